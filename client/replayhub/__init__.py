@@ -1,0 +1,59 @@
+"""ReplayHub: a replay buffer that many processes share.
+
+The names exported here are the public interface. Everything else may change.
+"""
+
+from ._batch import Batch, concat
+from ._batches import Batches
+from ._buffer import Buffer
+from ._client import Client
+from ._local import local
+from ._results import BufferInfo, Published, Snapshot, UpdateResult
+from ._schedules import linear
+from ._version import __version__
+from ._writer import Writer
+from .protocol.errors import (
+    AuthError,
+    BufferNotFoundError,
+    ConflictError,
+    InvalidRequestError,
+    MemoryLimitError,
+    ReplayHubError,
+    SchemaError,
+    ServerUnavailableError,
+    StorageError,
+    WaitTimeoutError,
+)
+from .protocol.schema import Field
+
+__all__ = [
+    "AuthError",
+    "Batch",
+    "Batches",
+    "Buffer",
+    "BufferInfo",
+    "BufferNotFoundError",
+    "Client",
+    "ConflictError",
+    "Field",
+    "InvalidRequestError",
+    "MemoryLimitError",
+    "Published",
+    "ReplayHubError",
+    "SchemaError",
+    "ServerUnavailableError",
+    "Snapshot",
+    "StorageError",
+    "UpdateResult",
+    "WaitTimeoutError",
+    "Writer",
+    "__version__",
+    "concat",
+    "linear",
+    "local",
+]
+
+# Tracebacks and pickles then name the public home, which outlasts any private one.
+for _name in __all__:
+    if callable(globals()[_name]):
+        globals()[_name].__module__ = __name__

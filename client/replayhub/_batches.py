@@ -1,0 +1,86 @@
+"""The learner's iterator."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+from ._batch import Batch, batch_of
+from ._feed import Feed
+from ._lifecycle import FLUSH, at_exit
+from ._remote import Remote, patience_after
+from .protocol import messages
+from .protocol.arrays import pack, pack_tree
+from .protocol.schema import Schema
+from .protocol.tree import flatten_item
+from .protocol.values import NO_ID, check_priorities, to_ids, to_priorities, to_values
+
+
+class Batches:
+    """An endless iterator of batches, which carries updates back. See `Buffer.batches`."""
+
+    def __init__(
+        self,
+        remote: Remote,
+        request: messages.Sample,
+        schedule: Callable[[int], float] | None,
+        prefetch: int | None,
+        timeout: float,
+    ) -> None:
+        self._remote = remote
+        self._feed = Feed(remote, request, schedule, prefetch, timeout)
+        self._schema: Schema | None = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Batch:
+        if self._feed.closed:
+            raise StopIteration
+        return batch_of(self._feed.next())
+
+    def update_priorities(self, ids: Any, priorities: Any) -> None:
+        """Check and copy the priorities now, and send them with the next request."""
+        wanted = to_ids(ids)
+        values = to_priorities(priorities, wanted.shape)
+        wanted = wanted.reshape(-1)
+        values[wanted == NO_ID] = 0
+        check_priorities(values)
+        self._carry(messages.UpdatePriorities(pack(wanted), pack(values)), 2 * values.nbytes)
+
+    def update(self, ids: Any, fields: Mapping[str, Any]) -> None:
+        """Check and copy new values of some fields now, and send them with the next request."""
+        wanted, values = to_ids(ids), to_values(flatten_item(fields))
+        if self._schema is None:
+            if (specs := self._remote.usable_info().schema) is None:
+                return  # A buffer without a schema has no items.
+            self._schema = Schema.from_specs(specs)
+        rows = self._schema.conform_some(values, wanted.shape, self._remote.name)
+        copies = {path: column.copy() for path, column in rows.items()}
+        size = wanted.nbytes + sum(column.nbytes for column in copies.values())
+        self._carry(messages.Update(pack(wanted), pack_tree(copies)), size)
+
+    def _carry(self, update: messages.UpdatePriorities | messages.Update, size: int) -> None:
+        feed = self._feed
+        if feed.exit_hook is None:
+            # Also when a loop is left without `with`, and the iterator is dropped.
+            feed.exit_hook = at_exit(feed.finish_quietly, FLUSH, or_with=self)
+        feed.carry(update, size)
+
+    def flush(self) -> None:
+        """Wait until the server has every update given so far."""
+        self._feed.flush()
+
+    def close(self) -> None:
+        """Flush, and drop the batches that were fetched ahead."""
+        self._feed.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            self.close()
+        else:
+            self._feed.finish_quietly(patience_after(error))
+
+    def __reduce__(self) -> Any:
+        raise TypeError("Batches cannot be pickled: pass its Buffer, and call batches() there")

@@ -1,0 +1,179 @@
+"""The connection to a server."""
+
+import logging
+import os
+import time
+import weakref
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, Self
+
+import msgspec
+
+from ._buffer import Buffer
+from ._net.address import Address, Verify
+from ._net.channel import Request
+from ._net.transport import Transport, encode, management
+from ._remote import Flushable, patience_after
+from ._results import BufferInfo, Published, info_of
+from ._tensors import import_torch, to_tensor
+from .protocol import messages
+from .protocol.arrays import Leaf, pack_values, unpack_owned
+from .protocol.errors import WaitTimeoutError
+from .protocol.limits import check_count, check_name, check_seconds
+from .protocol.schema import Schema
+from .protocol.tree import flatten, unflatten
+from .protocol.values import to_values
+
+log = logging.getLogger("replayhub")
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+_SAMPLING_OPTIONS = ("alpha", "beta", "epsilon", "stratified")
+
+
+class Client:
+    """A ReplayHub server. Does no I/O until it is used.
+
+    `url` and `token` default to REPLAYHUB_URL and REPLAYHUB_TOKEN. `timeout` is how long calls
+    wait for data or room, and how long a lost connection is retried. For HTTPS, `verify` may be
+    the path of a certificate authority, or False.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        token: str | None = None,
+        timeout: float = 60,
+        verify: Verify = True,
+    ) -> None:
+        if url is None:
+            url = os.environ.get("REPLAYHUB_URL") or DEFAULT_URL
+        address = Address(url, token or os.environ.get("REPLAYHUB_TOKEN") or None, verify)
+        # A token from the environment stays out of pickles.
+        self._arguments = {"url": address.url, "token": token, "timeout": timeout, "verify": verify}
+        self._transport = Transport(address, check_seconds(timeout))
+        self._open_streams: weakref.WeakSet[Flushable] = weakref.WeakSet()
+        self._stop_server: Callable[[], None] = lambda: None
+
+    @property
+    def url(self) -> str:
+        return self._transport.link.address.url
+
+    def __repr__(self) -> str:
+        return f"<Client of {self.url}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self._arguments
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Client.__init__(self, **state)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._close(patience_after(error))
+
+    def close(self) -> None:
+        """Flush and close its writers and iterators. A server from `local()` stops too."""
+        self._close(None)
+
+    def _close(self, patience: float | None) -> None:
+        try:
+            for stream in list(self._open_streams):
+                stream.finish_quietly(patience)
+        finally:
+            self._transport.close()
+            self._stop_server()
+
+    def create_buffer(
+        self,
+        name: str,
+        *,
+        kind: str | None = None,
+        capacity: int,
+        exist_ok: bool = False,
+        **options: Any,
+    ) -> Buffer:
+        """Create a buffer; `kind` defaults to "uniform". docs/buffers.md lists the options.
+
+        With `exist_ok`, an existing buffer is opened if it was created with the options given.
+        """
+        options["capacity"] = capacity
+        if kind is not None:
+            options["kind"] = kind
+        if options.get("schema") is not None:
+            options["schema"] = msgspec.to_builtins(Schema.from_tree(options["schema"]).specs())
+        request = management("PUT", check_name(name), options, "?exist_ok=true" if exist_ok else "")
+        info = self._transport.call(request, messages.Info)
+        unused = [option for option in _SAMPLING_OPTIONS if option in options]
+        if unused and info.config["sampler"] != "prioritized":
+            log.warning(
+                'buffer %r ignores %s: its sampler is %r; did you mean kind="prioritized"?',
+                *(name, " and ".join(unused), info.config["sampler"]),
+            )
+        return self._open(info)
+
+    def buffer(self, name: str, timeout: float | None = None) -> Buffer:
+        """Open a buffer, waiting up to `timeout` for the server and the buffer to appear."""
+        request = management("GET", check_name(name))
+        request.wait = self._transport.wait(timeout)
+        return self._open(self._transport.call(request, messages.Info, patience=request.wait))
+
+    def _open(self, info: messages.Info) -> Buffer:
+        # Training on last week's data by accident raises no error, so say it.
+        if info.loaded_saved_at is not None and info.size:
+            age = timedelta(seconds=max(round(time.time() - info.loaded_saved_at), 0))
+            log.warning(
+                "buffer %r holds %d items and was loaded from disk, as saved %s ago",
+                *(info.name, info.size, age),
+            )
+        for problem in info.problems:
+            log.warning("buffer %r: %s", info.name, problem)
+        return Buffer(self, info.name)
+
+    def buffers(self) -> list[BufferInfo]:
+        """Every buffer's info, by name."""
+        reply = self._transport.call(management("GET"), messages.InfoList)
+        return [info_of(info) for info in reply.buffers]
+
+    def delete_buffer(self, name: str) -> None:
+        """Remove a buffer with its snapshots and journal."""
+        self._transport.call(management("DELETE", check_name(name)), messages.Empty)
+        self._transport.link.marks.forget(name)
+
+    def publish(self, name: str, tree: Any) -> int:
+        """Replace a named tree of arrays, such as a `state_dict`, and return its version."""
+        message = messages.Publish(pack_values(to_values(flatten(tree))))
+        return self._transport.call(_published(name, "publish", message), messages.Version).version
+
+    def fetch(
+        self, name: str, *, newer_than: int = 0, timeout: float | None = None
+    ) -> Published | None:
+        """The newest published value, once its version is past `newer_than`.
+
+        With `timeout=0` and nothing newer, returns None. Any other timeout raises when it ends.
+        """
+        message = messages.Fetch(check_count(newer_than, "newer_than", 0, 2**63 - 1))
+        request = _published(name, "fetch", message)
+        request.wait = self._transport.wait(timeout)
+        try:
+            reply = self._transport.call(request, messages.Fetched)
+        except WaitTimeoutError:
+            if request.wait == 0:
+                return None
+            raise
+        value = unflatten({leaf.path: _as_published(leaf) for leaf in reply.value})
+        return Published(value=value, version=reply.version)
+
+
+def _published(name: str, verb: str, message: msgspec.Struct) -> Request:
+    return Request(f"/v1/published/{check_name(name, 'published')}/{verb}", encode(message))
+
+
+def _as_published(leaf: Leaf) -> Any:
+    array = unpack_owned(leaf)
+    if leaf.origin == "tensor":
+        return to_tensor(array, import_torch())
+    return array.tolist() if leaf.origin == "python" else array

@@ -1,0 +1,1 @@
+"""How requests reach a server: connections, retries and the pool."""

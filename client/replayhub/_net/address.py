@@ -1,0 +1,75 @@
+"""Where a server is, and how to be let in."""
+
+import os
+import socket
+from functools import cached_property
+from typing import TYPE_CHECKING
+from urllib.parse import quote, urlsplit
+
+from ..protocol.errors import AuthError, InvalidRequestError, show
+from ..protocol.limits import check_token
+
+if TYPE_CHECKING:
+    import ssl
+
+Verify = bool | str | os.PathLike[str]
+
+
+class Address:
+    def __init__(self, url: object, token: str | None, verify: Verify) -> None:
+        try:
+            if not isinstance(url, str) or not url.isprintable() or " " in url:
+                raise ValueError
+            parts = urlsplit(url if "://" in url else f"http://{url}")
+            self._secure = parts.scheme == "https"
+            self._host = parts.hostname or ""
+            self._port = parts.port or (443 if self._secure else 80)
+            host = parts.netloc.encode("idna")
+            if parts.scheme not in ("http", "https") or not self._host or parts.query:
+                raise ValueError
+        except ValueError:
+            raise InvalidRequestError(
+                f"url {show(url)} is not allowed: it must look like 'http://127.0.0.1:8000'"
+            ) from None
+        if b"@" in host:
+            raise InvalidRequestError("the url must hold no user or password: pass token=")
+        self.prefix = quote(parts.path.rstrip("/"), safe="/%")
+        self.url = f"{parts.scheme}://{parts.netloc}{self.prefix}"
+        self.headers = b"host: %s\r\n" % host
+        if token is not None:
+            self.headers += b"authorization: Bearer %s\r\n" % check_token(token).encode()
+        self._verify = verify
+
+    def connect(self, timeout: float) -> socket.socket:
+        """Proxy variables are ignored, so that no token or batch goes where it was not sent."""
+        connected = socket.create_connection((self._host, self._port), timeout)
+        try:
+            connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            return self._start_tls(connected) if self._secure else connected
+        except BaseException:
+            connected.close()
+            raise
+
+    def _start_tls(self, connected: socket.socket) -> socket.socket:
+        import ssl
+
+        try:
+            return self._tls.wrap_socket(connected, server_hostname=self._host)
+        except ssl.SSLCertVerificationError as error:
+            raise AuthError(
+                f"the certificate of {self.url} is not trusted ({error.verify_message}); "
+                "pass verify= with the path of its authority's certificate"
+            ) from None
+
+    @cached_property
+    def _tls(self) -> "ssl.SSLContext":
+        import ssl
+
+        authority = None if isinstance(self._verify, bool) else self._verify
+        try:
+            context = ssl.create_default_context(cafile=authority)
+        except (OSError, TypeError) as error:
+            raise InvalidRequestError(f"cannot use verify={show(authority)}: {error}") from None
+        if self._verify is False:
+            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        return context

@@ -1,0 +1,27 @@
+"""Arrays as torch tensors. torch is imported on first use."""
+
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from .protocol.dtypes import name_of
+
+
+def import_torch() -> ModuleType:
+    try:
+        import torch
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            "tensors need PyTorch, which is not installed: pip install torch", name="torch"
+        ) from error
+    return torch
+
+
+def to_tensor(value: Any, torch: ModuleType) -> Any:
+    """A tensor that shares the array's memory."""
+    if not isinstance(value, np.ndarray):
+        return value
+    if name_of(value.dtype) == "bfloat16":
+        return torch.from_numpy(value.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(value)

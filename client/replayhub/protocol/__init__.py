@@ -1,0 +1,1 @@
+"""What the SDK and the server share. Internal: the public names are those in `replayhub`."""

@@ -1,0 +1,58 @@
+"""What one request may hold. docs/server.md lists these for users."""
+
+import math
+import numbers
+import re
+
+from .errors import InvalidRequestError, ReplayHubError, show, show_bytes, with_status
+
+MAX_BODY_BYTES = 1 << 30
+MAX_REPLY_BYTES = 1 << 30
+# JSON becomes one Python object per number, so it costs many times its own size.
+MAX_JSON_BYTES = 4 << 20
+MAX_JSON_NUMBERS = 1 << 20
+MAX_ITEMS = 1 << 24
+MAX_FIELDS = 4096
+MAX_DEPTH = 16
+MAX_KEY_LENGTH = 256
+MAX_AXES = 16
+MAX_RIDERS = 256
+
+NAME_PATTERN = "[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
+_NAME = re.compile(NAME_PATTERN)
+
+
+def check_name(name: object, what: str = "buffer") -> str:
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise InvalidRequestError(
+            f"{what} name {show(name)} is not allowed: use 1 to 128 ASCII letters, digits, "
+            "'.', '_' or '-', starting with a letter or digit"
+        )
+    return name
+
+
+def check_count(value: object, what: str, least: int = 1, most: int = MAX_ITEMS) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | numbers.Integral):
+        raise InvalidRequestError(f"{what} is {show(value)}, but must be an integer")
+    if not least <= int(value) <= most:
+        raise InvalidRequestError(f"{what} is {value}, but must be from {least} to {most:,}")
+    return int(value)
+
+
+def check_seconds(value: object, what: str = "timeout") -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) >= 0:
+        raise InvalidRequestError(f"{what} is {show(value)}, but must be 0 or more seconds")
+    # Timers overflow long before floats do.
+    return float(value) if float(value) < 1e9 else math.inf
+
+
+def too_large(what: str, size: int, limit: int, cure: str) -> ReplayHubError:
+    message = f"{what} is {show_bytes(size)}, but the limit is {show_bytes(limit)}: {cure}"
+    return with_status(413, InvalidRequestError(message))
+
+
+def check_token(token: object, what: str = "token") -> str:
+    # The message leaves the value out, since it may end up in a log.
+    if not isinstance(token, str) or not re.fullmatch(r"[!-~]+", token):
+        raise InvalidRequestError(f"{what} must be a string of ASCII characters without spaces")
+    return token

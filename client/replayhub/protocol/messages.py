@@ -1,0 +1,191 @@
+"""The bodies of requests and replies. docs/http.md describes them for other clients."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from .arrays import Array, FieldSpec, FieldSpecs, Tree, WirePath
+from .limits import MAX_FIELDS, MAX_JSON_NUMBERS, MAX_RIDERS
+
+MSGPACK = "application/msgpack"
+JSON = "application/json"
+
+# "<channel>:<sequence>". A request that repeats its channel's last number takes effect once.
+KEY_HEADER = "replayhub-key"
+# "<boot>:<revision>". Replies to changes carry it, and the SDK sends its newest back.
+MARK_HEADER = "replayhub-mark"
+# On a reply, when the change that the request's mark names did not survive a restart.
+LOST_HEADER = "replayhub-lost"
+
+CHANNEL_PATTERN = "[A-Za-z0-9_-]{1,64}"
+
+Ids = Array | Annotated[list[int], Meta(max_length=MAX_JSON_NUMBERS)]
+Priorities = Array | Annotated[list[float], Meta(max_length=MAX_JSON_NUMBERS)]
+FieldNames = Annotated[list[str | WirePath], Meta(max_length=MAX_FIELDS)]
+Normalize = Literal["batch", "buffer", "none"]
+
+
+class Request(Struct, forbid_unknown_fields=True, omit_defaults=True):
+    """No arguments."""
+
+
+class Store(Request):
+    """Columns with a leading batch axis, or with `single` one item without it.
+
+    Items whose `has_priority` is false get the buffer's initial priority. With `partial`, a
+    blocking buffer takes as many of the first items as it has room for.
+    """
+
+    items: Tree
+    priorities: Priorities | None = None
+    has_priority: Array | None = None
+    partial: bool = False
+    single: bool = False
+
+
+class UpdatePriorities(Request):
+    ids: Ids
+    priorities: Priorities
+
+
+class Update(Request):
+    ids: Ids
+    fields: Tree
+
+
+class Rider(Request):
+    """An update on the back of another request. It is skipped if its number was seen before."""
+
+    channel: Annotated[str, Meta(pattern=f"^{CHANNEL_PATTERN}$")]
+    sequence: Annotated[int, Meta(ge=0, le=2**63 - 1)]
+    update_priorities: UpdatePriorities | None = None
+    update: Update | None = None
+
+
+Riders = Annotated[tuple[Rider, ...], Meta(max_length=MAX_RIDERS)]
+
+
+class Sample(Request):
+    n: int
+    beta: float | None = None
+    replace: bool | None = None
+    normalize: Normalize = "batch"
+    fields: FieldNames | None = None
+    riders: Riders = ()
+
+
+class Ride(Request):
+    riders: Riders
+
+
+class Get(Request):
+    ids: Ids
+    fields: FieldNames | None = None
+
+
+class Delete(Request):
+    ids: Ids
+
+
+class ProposeSchema(Request):
+    schema: FieldSpecs
+
+
+class Restore(Request):
+    name: str | None = None
+
+
+class Publish(Request):
+    value: Tree
+
+
+class Fetch(Request):
+    newer_than: int = 0
+
+
+class Empty(Struct):
+    pass
+
+
+class IdsReply(Struct):
+    ids: Array
+
+
+class Rows(Struct):
+    """A batch: the items' columns, and one value per row in each other array."""
+
+    items: Tree
+    ids: Array
+    weights: Array
+    probabilities: Array
+    priorities: Array
+    times_sampled: Array
+    stale: int
+
+
+class Applied(Struct):
+    applied: int
+    stale: int
+
+
+class SchemaReply(Struct):
+    schema: list[FieldSpec]
+
+
+class SnapshotEntry(Struct):
+    """A saved snapshot. `created_at` is in seconds since 1970."""
+
+    name: str
+    reason: str
+    created_at: float
+    file_bytes: int
+
+
+class SnapshotList(Struct):
+    snapshots: list[SnapshotEntry]
+
+
+class Version(Struct):
+    version: int
+
+
+class Fetched(Struct):
+    version: int
+    value: Tree
+
+
+class Info(Struct):
+    """A buffer's state. Times are in seconds since 1970."""
+
+    name: str
+    size: int
+    capacity: int
+    config: dict[str, Any]
+    schema: list[FieldSpec] | None
+    memory_bytes: int
+    inserted: int
+    sampled: int
+    evicted: int
+    deleted: int
+    consumed: int
+    priority_updates: int
+    stale_updates: int
+    created_at: float
+    loaded_saved_at: float | None
+    last_snapshot: SnapshotEntry | None
+    waiting: list[str]
+    problems: list[str]
+
+
+class InfoList(Struct):
+    buffers: list[Info]
+
+
+class Progress(Struct):
+    """What a request is waiting for or doing; null if the server does not have it."""
+
+    reason: str | None
+
+
+class Size(Struct):
+    size: int

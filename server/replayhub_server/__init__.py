@@ -1,0 +1,1 @@
+"""The ReplayHub server. Internal: run it with `replayhub serve` or `replayhub.local()`."""

@@ -1,0 +1,64 @@
+"""Who may make a request."""
+
+import hmac
+import ipaddress
+from urllib.parse import urlsplit
+
+from pydantic import SecretStr
+
+from replayhub.protocol.errors import AuthError, show, with_status
+
+from .call import Call
+from .settings import Settings
+
+# These hold nothing about any buffer, and a browser cannot send a token to open a page.
+STATIC_PREFIX = "/static"
+_OPEN_PATHS = ("/healthz", "/docs", "/openapi.json", "/")
+
+
+def _secret(token: SecretStr | None) -> bytes | None:
+    return None if token is None else token.get_secret_value().encode()
+
+
+class Access:
+    def __init__(self, settings: Settings) -> None:
+        self._token = _secret(settings.token)
+        self._read_token = _secret(settings.read_token)
+
+    def check(self, call: Call, path: str, *, read_only: bool) -> None:
+        if self._token is None:
+            if b"origin" in call.headers:
+                _check_page(call)
+            return
+        if read_only and (path in _OPEN_PATHS or path.startswith(STATIC_PREFIX + "/")):
+            return
+        scheme, _, given = call.headers.get(b"authorization", b"").partition(b" ")
+        if scheme.lower() != b"bearer":
+            raise AuthError(
+                "this server needs a token: pass token= or set REPLAYHUB_TOKEN "
+                "(over HTTP: 'Authorization: Bearer <token>')"
+            )
+        if hmac.compare_digest(given, self._token):
+            return
+        if self._read_token is None or not hmac.compare_digest(given, self._read_token):
+            raise AuthError("the token is not this server's")
+        if not read_only:
+            raise with_status(403, AuthError("the token is read-only, and this call changes state"))
+
+
+def _check_page(call: Call) -> None:
+    """Browsers name the page in Origin on every request that could change something.
+
+    Only our own pages pass, and only under a name that no outside DNS can point here.
+    """
+    origin = call.headers[b"origin"].decode("latin-1")
+    try:
+        parts = urlsplit(origin)
+        own = parts.netloc.encode("latin-1") == call.headers.get(b"host")
+        if own and parts.hostname != "localhost":
+            ipaddress.ip_address(parts.hostname or "")
+    except ValueError:
+        own = False
+    if not own:
+        message = f"a web page from {show(origin)} may not use a server that has no token"
+        raise with_status(403, AuthError(message))

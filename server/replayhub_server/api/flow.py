@@ -1,0 +1,129 @@
+"""Stores and samples: the requests that wait for room, for items or for the limiter."""
+
+import numpy as np
+from msgspec import Struct
+
+from replayhub.protocol import messages
+from replayhub.protocol.arrays import Array, pack, unpack, unpack_values
+from replayhub.protocol.errors import ConflictError, InvalidRequestError, show_bytes
+from replayhub.protocol.schema import count_items
+from replayhub.protocol.values import to_priorities
+
+from ..core.buffer import Arrival
+from ..core.samplers import Query
+from .call import Call
+from .hosted import Hosted
+from .waiting import Hold
+
+# Rows that a running snapshot had to copy before they were overwritten.
+MAX_UNWRITTEN_BYTES = 128 << 20
+
+
+class _Stored(Struct):
+    first_id: int
+    count: int
+
+
+def plain(value: Array | list[int] | list[float], what: str) -> object:
+    return unpack(value, what) if isinstance(value, Array) else value
+
+
+class _Store:
+    def __init__(self, hosted: Hosted, request: messages.Store, call: Call) -> None:
+        self._hosted, self._call, self._partial = hosted, call, request.partial
+        self._values = unpack_values(request.items)
+        self._lead = shape = () if request.single else (count_items(self._values),)
+        self._priorities = self._has_priority = None
+        if request.priorities is not None:
+            self._priorities = to_priorities(plain(request.priorities, "priorities"), shape)
+        if request.has_priority is not None:
+            self._has_priority = mask = unpack(request.has_priority, "has_priority")
+            if (mask.dtype, mask.shape) != (np.dtype(bool), shape) or request.priorities is None:
+                raise InvalidRequestError(
+                    f"has_priority needs priorities, and bools of shape {shape}"
+                )
+        self._checked_under: object = None
+        self._arrival: Arrival
+
+    def check(self) -> Hold | None:
+        hosted = self._hosted
+        if hosted.pause:
+            return hosted.pause
+        buffer = hosted.buffer
+        # While it waited, a restore or configure may have changed the rules.
+        if self._checked_under != (buffer.schema, buffer.config):
+            self._arrival = buffer.receive(
+                self._values, self._lead, self._priorities, self._has_priority
+            )
+            self._checked_under = (buffer.schema, buffer.config)
+        if not self._arrival.count:
+            return None
+        if buffer.capture and (unwritten := buffer.capture.queued_bytes) > MAX_UNWRITTEN_BYTES:
+            return Hold(f"a snapshot is {show_bytes(unwritten)} behind, waiting for the disk")
+        needed = 1 if self._partial else self._arrival.count
+        if needed > buffer.room():
+            return self._lack_of_room(needed)
+        if (reason := buffer.holds_stores()) and not self._starving_sample():
+            return Hold(reason)
+        return None
+
+    def _lack_of_room(self, needed: int) -> Hold:
+        buffer = self._hosted.buffer
+        name, size, capacity = buffer.name, buffer.size, buffer.config.capacity
+        if needed > capacity:
+            raise InvalidRequestError(
+                f"a store of {needed} items can never fit buffer {name!r}, which has a capacity "
+                f"of {capacity} and evicts nothing; store fewer at a time, or use writer()"
+            )
+        wanted = self._starving_sample(patient=True)
+        if wanted and not self._partial and self._call.timeout():
+            raise ConflictError(
+                f"buffer {name!r} is jammed: with {size} items and a capacity of {capacity}, a "
+                f"store of {needed} waits for room while a sample of {wanted} waits for items; "
+                "raise the capacity, or use writer(), which splits its batches to fit"
+            )
+        return Hold(f"it holds {size} of {capacity} items and the store needs room for {needed}")
+
+    def _starving_sample(self, *, patient: bool = False) -> int:
+        """The size of the first waiting sample if it lacks items, or else 0."""
+        first = next(iter(self._hosted.samples.waiters), None)
+        if first is None or first.hold is None or (patient and not first.timeout):
+            return 0
+        return first.hold.wanted
+
+    def act(self) -> _Stored:
+        hosted, buffer = self._hosted, self._hosted.buffer
+        count = int(min(self._arrival.count, buffer.room()))
+        if not count:
+            return _Stored(0, 0)
+        first_id = hosted.shared.serials.take(count)
+        change = buffer.plan_store(self._arrival, first_id, count)
+        return hosted.commit_for(self._call, "store", change, _Stored(first_id, count))
+
+
+async def store(hosted: Hosted, request: messages.Store, call: Call) -> messages.IdsReply:
+    stored = hosted.recall(call, "store", _Stored)
+    if stored is None:
+        pending = _Store(hosted, request, call)
+        stored = await hosted.room.serve(hosted.stores, call, pending.check, pending.act)
+    return messages.IdsReply(pack(np.arange(stored.count, dtype=np.int64) + stored.first_id))
+
+
+async def sample(hosted: Hosted, request: messages.Sample, call: Call) -> messages.Rows:
+    query: Query
+
+    def check() -> Hold | None:
+        nonlocal query
+        if hosted.pause:
+            return hosted.pause
+        buffer = hosted.buffer
+        query = buffer.query(request, call.reply_limit)
+        if reason := buffer.lacks_items(query):
+            return Hold(reason, wanted=query.n)
+        return Hold(reason) if (reason := buffer.holds_samples()) else None
+
+    def act() -> messages.Rows:
+        return hosted.commit_for(call, "sample", *hosted.buffer.plan_sample(query))
+
+    recalled = hosted.recall(call, "sample", messages.Rows)
+    return recalled or await hosted.room.serve(hosted.samples, call, check, act)

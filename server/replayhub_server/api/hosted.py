@@ -1,0 +1,154 @@
+"""A buffer as the server holds it: with its ledger, its journal and its waiters."""
+
+import asyncio
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from replayhub.protocol.errors import ReplayHubError, StorageError, show_bytes
+from replayhub.protocol.messages import LOST_HEADER, MARK_HEADER
+from replayhub.protocol.schema import Schema
+
+from ..core.buffer import Buffer, footprint
+from ..core.change import Change
+from ..core.ledger import Key, Ledger, Mark, Receipt
+from ..persistence.journal import Journal
+from ..persistence.serials import Serials
+from .call import Call, Calls
+from .memory import Budget
+from .waiting import Hold, Line, WaitingRoom
+
+_Outcome = TypeVar("_Outcome", bound=Struct)
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What all buffers of one run of the server have in common."""
+
+    boot: int
+    serials: Serials
+    budget: Budget
+    calls: Calls
+
+
+class Hosted:
+    def __init__(self, name: str, shared: Shared) -> None:
+        self.name = name
+        self.shared = shared
+        self.ledger = Ledger()
+        self.journal = Journal(name)
+        # Without a buffer, `fault` says why.
+        self.loaded: Buffer | None = None
+        self.fault: ReplayHubError = StorageError(f"buffer {name!r} is not loaded")
+        # Set while the contents are being replaced. Every request waits for that.
+        self.pause: Hold | None = None
+        # Counts every change, also those that the ledger's revision leaves out.
+        self.touches = 0
+        self._syncing = asyncio.Lock()
+        self.samples = Line(f"no sample from {name!r}", self._samples_compete)
+        self.stores = Line(f"no room in {name!r}", lambda: True)
+        self._others = Line(f"no answer from {name!r}")
+        self.room = WaitingRoom(shared.calls, self._others, self.samples, self.stores)
+
+    @property
+    def buffer(self) -> Buffer:
+        if self.loaded is None:
+            raise type(self.fault)(str(self.fault))
+        return self.loaded
+
+    def _samples_compete(self) -> bool:
+        config = self.loaded and self.loaded.config
+        return bool(config and (config.max_times_sampled or config.samples_per_insert))
+
+    def demand(self, capacity: int, schema: Schema | None) -> tuple[object, int, str]:
+        """The arguments with which to ask the budget for a buffer of this size."""
+        items = f" of {show_bytes(schema.item_bytes)} each" if schema else ""
+        what = f"buffer {self.name!r}, full with {capacity:,} items{items},"
+        return self, footprint(capacity, schema), what
+
+    def unload(self, fault: ReplayHubError) -> None:
+        """Free the buffer. From now on requests get `fault`, the waiting ones too."""
+        self.loaded, self.fault, self.pause = None, fault.with_traceback(None), None
+        self.journal.rotate(None)
+        self.shared.budget.release(self)
+        self.room.wake()
+
+    def commit(self, change: Change, receipt: Receipt | None = None) -> None:
+        """The one way in which a request changes the buffer. It never yields."""
+        buffer = self.buffer
+        demand = change.schema and self.demand(buffer.config.capacity, change.schema)
+        if demand:
+            self.shared.budget.check(*demand)
+        mark = self.next_mark()
+        if change.lasting:
+            self.journal.append(mark, change, receipt)
+        buffer.apply(change)
+        self.touches += 1
+        if change.lasting:
+            self.ledger.advance(mark)
+        if receipt is not None:
+            self.ledger.remember(receipt)
+        if demand:
+            self.shared.budget.reserve(*demand)
+
+    def next_mark(self) -> Mark:
+        return Mark(self.shared.boot, self.ledger.latest.revision + 1)
+
+    def commit_for(self, call: Call, operation: str, change: Change, outcome: _Outcome) -> _Outcome:
+        """Commit on behalf of `call`, keeping its outcome for a retry if the change lasts."""
+        self.commit(change, receipt(call.key, operation, outcome) if change.lasting else None)
+        call.changed |= change.lasting
+        return outcome
+
+    def recall(self, call: Call, operation: str, kind: type[_Outcome]) -> _Outcome | None:
+        outcome = self.ledger.recall(call.key, operation)
+        if outcome is None:
+            return None
+        call.changed = True
+        return msgspec.msgpack.decode(outcome, type=kind)
+
+    async def when_ready(self, call: Call, act: Callable[[], _Result]) -> _Result:
+        """Run `act` now, or after the restore that is under way."""
+        return await self.room.serve(self._others, call, lambda: self.pause, act, math.inf)
+
+    async def change_once(
+        self,
+        call: Call,
+        operation: str,
+        kind: type[_Outcome],
+        plan: Callable[[Buffer], tuple[Change, _Outcome]],
+    ) -> _Outcome:
+        """Make a change that needs neither data nor room."""
+        return self.recall(call, operation, kind) or await self.when_ready(
+            call, lambda: self.commit_for(call, operation, *plan(self.buffer))
+        )
+
+    def greet(self, call: Call) -> None:
+        """Tell a client if a restart took back the last change that it saw acknowledged."""
+        mark = call.mark
+        if mark and mark.boot != self.shared.boot and not self.ledger.includes(mark):
+            call.reply_headers.append((LOST_HEADER.encode(), b"%d:%d" % mark))
+
+    async def acknowledge(self, call: Call) -> None:
+        """Keep the buffer's promise of durability before a change is reported as done."""
+        if not call.changed:
+            return
+        call.reply_headers.append((MARK_HEADER.encode(), b"%d:%d" % self.ledger.latest))
+        if self.journal.active and self.loaded and self.loaded.config.journal_sync == "always":
+            await self.sync_journal(self.journal.appended)
+            self.journal.check()
+
+    async def sync_journal(self, through: float = math.inf) -> None:
+        # Those who queue up behind one sync share the next.
+        async with self._syncing:
+            if self.journal.needs_sync and self.journal.synced < through:
+                await asyncio.to_thread(self.journal.sync)
+
+
+def receipt(key: Key | None, operation: str, outcome: Struct) -> Receipt | None:
+    return None if key is None else Receipt(*key, operation, msgspec.msgpack.encode(outcome))

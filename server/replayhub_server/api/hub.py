@@ -1,0 +1,216 @@
+"""All of a server's buffers: finding, creating and deleting them, and their timers."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import time
+from collections.abc import Coroutine, Mapping
+from typing import Any
+
+from replayhub.protocol.errors import (
+    BufferNotFoundError,
+    ConflictError,
+    InvalidRequestError,
+    ReplayHubError,
+    StorageError,
+    WaitTimeoutError,
+    show,
+    suggest,
+)
+from replayhub.protocol.limits import check_name
+from replayhub.protocol.messages import Empty
+from replayhub.protocol.schema import Schema
+
+from ..core.buffer import Buffer
+from ..core.config import Config, parse_options, resolve
+from ..core.ledger import Ledger
+from ..persistence.data_dir import DataDir
+from ..persistence.meta import BufferMeta
+from .call import Call, Calls
+from .hosted import Hosted, Shared, receipt
+from .keeper import Keeper
+from .memory import Budget
+from .published import Board
+from .settings import Settings
+from .waiting import Hold, Line, WaitingRoom
+
+log = logging.getLogger("replayhub")
+
+MAX_BUFFERS = 1024
+
+
+class Hub:
+    def __init__(self, settings: Settings, *, automatic_snapshots: bool = True) -> None:
+        self._settings = settings
+        self._automatic = automatic_snapshots
+        self._data = DataDir(settings.data_dir)
+        self.calls = Calls()
+        budget = Budget(settings.max_memory)
+        self._shared = Shared(secrets.randbits(62), self._data.serials, budget, self.calls)
+        self.board = Board(self._shared)
+        self.keepers: dict[str, Keeper] = {}
+        self._creating = asyncio.Lock()
+        self._deletions = Ledger()
+        self._arrivals = Line("no such buffer")
+        self._room = WaitingRoom(self.calls, self._arrivals)
+        self._chores: dict[object, asyncio.Task[None]] = {}
+
+    def load(self) -> None:
+        for folder in self._data.folders():
+            if twin := self.keepers.get(folder.name):
+                raise StorageError(
+                    f"{twin.folder.path} and {folder.path} both hold buffer {folder.name!r}: "
+                    "move one of them away"
+                )
+            hosted = Hosted(folder.name, self._shared)
+            self.keepers[folder.name] = Keeper(hosted, folder, self._settings.keep_snapshots)
+            self.keepers[folder.name].load()
+        # On a full disk, sampling must still work. A store will report the failure.
+        with contextlib.suppress(StorageError):
+            self._data.serials.renew()
+
+    def find(self, name: str) -> Keeper:
+        keeper = self.keepers.get(name)
+        if keeper is None:
+            raise BufferNotFoundError(
+                f"there is no buffer {check_name(name)!r}{suggest(name, self.keepers)}"
+            )
+        return keeper
+
+    async def wait_for(self, name: str, call: Call) -> Keeper:
+        def check() -> Hold | None:
+            return None if name in self.keepers else Hold(f"{name!r} has not been created")
+
+        check_name(name)
+        with contextlib.suppress(WaitTimeoutError):
+            await self._room.serve(self._arrivals, call, check, lambda: None, call.timeout(0))
+        return self.find(name)
+
+    async def create(
+        self, name: str, options: Mapping[str, Any], call: Call, *, exist_ok: bool
+    ) -> tuple[Keeper, bool]:
+        """Returns the buffer, and whether this request made it."""
+        check_name(name)
+        given, schema = parse_options(options)
+        async with self._creating:
+            if (keeper := self.keepers.get(name)) is None:
+                return await self._create(name, resolve(given), schema, call), True
+        if call.key is not None and keeper.meta and keeper.meta.created_by == call.key:
+            return keeper, True
+        if not exist_ok:
+            raise ConflictError(f"buffer {name!r} exists already; pass exist_ok=True to open it")
+        _check_same(keeper, given, schema)
+        return keeper, False
+
+    async def _create(self, name: str, config: Config, schema: Schema | None, call: Call) -> Keeper:
+        if len(self.keepers) >= MAX_BUFFERS:
+            raise InvalidRequestError(
+                f"the server holds {MAX_BUFFERS} buffers, which is the limit: delete one"
+            )
+        seed = secrets.randbits(63) if config.seed is None else config.seed
+        meta = BufferMeta(config, config, schema, seed, time.time(), call.key)
+        hosted = Hosted(name, self._shared)
+        self._shared.budget.reserve(*hosted.demand(config.capacity, schema))
+        try:
+            buffer = Buffer(name, config, seed, schema)
+            folder = await asyncio.to_thread(self._data.create, name, meta)
+        except BaseException:
+            self._shared.budget.release(hosted)
+            raise
+        self.keepers[name] = keeper = Keeper(hosted, folder, self._settings.keep_snapshots)
+        keeper.start(meta, buffer)
+        self._room.wake()
+        log.info("buffer %r: created (%s, capacity %d)", name, config.kind, config.capacity)
+        return keeper
+
+    async def delete(self, name: str, call: Call) -> None:
+        # The receipt keeps a retry from deleting a new buffer of the same name.
+        if self._deletions.recall(call.key, "delete") is not None:
+            return
+        keeper = self.find(name)
+        gone = BufferNotFoundError(f"buffer {name!r} was deleted")
+        async with keeper.lock:
+            if self._deletions.recall(call.key, "delete") is not None:
+                return
+            if self.keepers.get(name) is not keeper:
+                raise gone
+            await asyncio.to_thread(self._data.withdraw, keeper.folder)
+            del self.keepers[name]
+            keeper.hosted.unload(gone)
+            if (kept := receipt(call.key, "delete", Empty())) is not None:
+                self._deletions.remember(kept)
+        await keeper.hosted.sync_journal()
+        await asyncio.to_thread(self._data.purge, keeper.folder)
+        log.info("buffer %r: deleted", name)
+
+    async def run_timers(self) -> None:
+        """Sync journals each second, take timed snapshots, and lease serials ahead of need."""
+        interval = self._settings.snapshot_interval
+        while True:
+            await asyncio.sleep(min(max(interval, 0.05), 1) if interval else 1)
+            if self._data.serials.running_low:
+                self._start_chore("serials", asyncio.to_thread(self._data.serials.renew))
+            for keeper in self.keepers.values():
+                if keeper.hosted.journal.needs_sync:
+                    self._start_chore(keeper.hosted, keeper.hosted.sync_journal())
+            # One at a time, which bounds the memory that they take.
+            if self._automatic and "snapshots" not in self._chores:
+                self._start_chore("snapshots", self._take_due_snapshots(interval))
+
+    async def _take_due_snapshots(self, interval: float) -> None:
+        for keeper in list(self.keepers.values()):
+            if keeper.snapshot_due(interval):
+                async with keeper.lock:
+                    with contextlib.suppress(ReplayHubError):  # It is in the log and in info().
+                        await keeper.snapshot("timer")
+
+    def _start_chore(self, name: object, work: Coroutine[Any, Any, None]) -> None:
+        async def run() -> None:
+            try:
+                # The request that needs it will report it.
+                with contextlib.suppress(StorageError):
+                    await work
+            finally:
+                del self._chores[name]
+
+        if name in self._chores:
+            work.close()
+        else:
+            self._chores[name] = asyncio.create_task(run())
+
+    async def close(self) -> bool:
+        """Save what has changed. Returns whether all of it was saved."""
+        await asyncio.gather(*self._chores.values(), return_exceptions=True)
+        saved = True
+        for keeper in list(self.keepers.values()):
+            async with keeper.lock:
+                try:
+                    if self._automatic and keeper.unsaved():
+                        await keeper.snapshot("shutdown")
+                except StorageError:
+                    saved = False
+                keeper.hosted.journal.rotate(None)
+                await keeper.hosted.sync_journal()
+        with contextlib.suppress(StorageError):
+            self._data.serials.release()
+        self._data.close()
+        return saved
+
+
+def _check_same(keeper: Keeper, given: Config, schema: Schema | None) -> None:
+    hosted, meta = keeper.hosted, keeper.meta
+    if meta is None:
+        raise StorageError(str(hosted.fault))
+    wanted: dict[str, object] = given.model_dump(exclude_unset=True)
+    actual: dict[str, object] = meta.created_config.model_dump()
+    if schema is not None:
+        wanted["schema"] = schema
+        actual["schema"] = hosted.loaded.schema if hosted.loaded else meta.schema
+    for option, value in wanted.items():
+        if value != actual[option]:
+            was, now = (repr(v) if option == "schema" else show(v) for v in (actual[option], value))
+            raise ConflictError(
+                f"buffer {hosted.name!r} was created with {option}={was}, not {now}; "
+                "use another name, or delete the buffer first"
+            )

@@ -1,0 +1,35 @@
+"""What `info()` reports."""
+
+from replayhub.protocol.messages import Info
+
+from ..core.change import Counters
+from .keeper import Keeper
+
+
+def describe_buffer(keeper: Keeper) -> Info:
+    """Works for a buffer that could not be loaded too: `problems` then says why."""
+    hosted, meta, buffer = keeper.hosted, keeper.meta, keeper.hosted.loaded
+    counters = buffer.counters if buffer else Counters()
+    schema = buffer.schema if buffer else meta and meta.schema
+    fault = hosted.pause.reason if hosted.pause else None if buffer else str(hosted.fault)
+    problems = [fault, hosted.journal.failure, keeper.snapshot_problem, *keeper.problems]
+    return Info(
+        name=hosted.name,
+        size=buffer.size if buffer else 0,
+        capacity=meta.config.capacity if meta else 0,
+        config=meta.config.model_dump() if meta else {},
+        schema=schema.specs() if schema else None,
+        memory_bytes=buffer.memory_bytes if buffer else 0,
+        inserted=counters.inserted,
+        sampled=counters.sampled,
+        evicted=counters.evicted,
+        deleted=counters.deleted,
+        consumed=counters.consumed,
+        priority_updates=counters.priority_updates,
+        stale_updates=counters.stale_updates,
+        created_at=meta.created_at if meta else 0.0,
+        loaded_saved_at=keeper.loaded_saved_at,
+        last_snapshot=keeper.last_snapshot,
+        waiting=hosted.room.reasons(),
+        problems=[problem for problem in problems if problem],
+    )

@@ -1,0 +1,114 @@
+"""JSON bodies, for curl: the same messages, with arrays as lists of numbers."""
+
+import base64
+import json
+import math
+from typing import Any
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from replayhub.protocol import messages
+from replayhub.protocol.arrays import Array, pack, pack_values, unpack
+from replayhub.protocol.dtypes import DTYPE_NAMES, cast, dtype_named, is_float, unsupported
+from replayhub.protocol.errors import InvalidRequestError, SchemaError, show
+from replayhub.protocol.limits import MAX_AXES, MAX_JSON_BYTES, too_large
+from replayhub.protocol.tree import flatten
+from replayhub.protocol.values import to_value
+
+_TREES = {messages.Store: "items", messages.Update: "fields", messages.Publish: "value"}
+_ARRAYS = ("ids", "priorities", "has_priority")
+# JSON has no such numbers.
+_SPECIAL = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+
+
+def parse_object(body: bytearray) -> dict[str, Any]:
+    if len(body) > MAX_JSON_BYTES:
+        raise too_large("a JSON body", len(body), MAX_JSON_BYTES, "send msgpack")
+    try:
+        content = json.loads(body) if body else {}
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"the body is neither a msgpack map nor JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise InvalidRequestError(f"the body is {show(content)}, but must be a JSON object")
+    return content
+
+
+def decode(body: bytearray, kind: type[messages.Request]) -> messages.Request:
+    content = parse_object(body)
+    if (key := _TREES.get(kind)) in content:
+        content[key] = _tree(content[key])
+    for name in _ARRAYS:
+        if isinstance(content.get(name), dict):
+            content[name] = _array(content[name], name)
+        elif isinstance(content.get(name), list):
+            content[name] = pack(to_value(_numbers(content[name]), name).array)
+    return msgspec.convert(content, kind)
+
+
+def _tree(tree: Any) -> Any:
+    if isinstance(tree, dict):
+        values = {path: to_value(_numbers(leaf), path) for path, leaf in flatten(tree).items()}
+        return pack_values(values)
+    if isinstance(tree, list):
+        return [
+            _array(leaf, f"field {show(leaf.get('path'))}") if isinstance(leaf, dict) else leaf
+            for leaf in tree
+        ]
+    return tree
+
+
+def _array(given: dict[str, Any], what: str) -> dict[str, Any]:
+    data, dtype = given.get("data"), given.get("dtype")
+    if data is None or not isinstance(dtype, str):
+        return given
+    if isinstance(data, str):
+        try:
+            return {**given, "data": memoryview(base64.b64decode(data, validate=True))}
+        except ValueError:
+            raise InvalidRequestError(f"{what} has data that is not base64: {show(data)}") from None
+    if dtype not in DTYPE_NAMES:
+        raise unsupported(what, dtype)
+    array, lost = cast(to_value(_numbers(data), what).array, dtype_named(dtype))
+    if lost is not None:
+        raise SchemaError(f"{what} has the value {lost}, which its dtype {dtype} cannot hold")
+    if array.ndim > 1 and given.get("shape", list(array.shape)) != list(array.shape):
+        raise SchemaError(f"{what} has data of shape {array.shape}, not {show(given['shape'])}")
+    return {"shape": array.shape, **given, "data": pack(array).data}
+
+
+def _numbers(data: Any, depth: int = 0) -> Any:
+    if isinstance(data, list) and depth <= MAX_AXES:
+        return [_numbers(entry, depth + 1) for entry in data]
+    return _SPECIAL.get(data, data) if isinstance(data, str) else data
+
+
+def encode(reply: Struct) -> bytes:
+    arrays: list[tuple[dict[str, Any], Array]] = []
+
+    def convert(value: object) -> object:
+        if isinstance(value, list):
+            return [convert(entry) for entry in value]
+        if not isinstance(value, Struct):
+            return value
+        fields = {name: convert(field) for name, field in msgspec.structs.asdict(value).items()}
+        if isinstance(value, Array):
+            arrays.append((fields, value))
+        return fields
+
+    content = convert(reply)
+    if (size := sum(array.data.nbytes for _, array in arrays)) > MAX_JSON_BYTES:
+        raise too_large("the data of this JSON reply", size, MAX_JSON_BYTES, "ask in msgpack")
+    for fields, array in arrays:
+        fields["data"] = _flat_list(array)
+    return msgspec.json.encode(content) + b"\n"
+
+
+def _flat_list(packed: Array) -> list[Any]:
+    array = unpack(packed, "the reply").reshape(-1)
+    if not is_float(array.dtype):
+        return list(array.tolist())
+    with np.errstate(invalid="ignore"):
+        numbers = array.astype(np.float64).tolist()
+    return [number if math.isfinite(number) else json.dumps(number) for number in numbers]

@@ -1,0 +1,304 @@
+"""Keeps one buffer on disk: loading, snapshots, restores and changes of config."""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, TypeVar
+
+from msgspec import Struct
+
+from replayhub.protocol.errors import (
+    BufferNotFoundError,
+    InvalidRequestError,
+    MemoryLimitError,
+    StorageError,
+    show,
+    show_bytes,
+    suggest,
+    with_status,
+)
+from replayhub.protocol.messages import Empty, SnapshotEntry
+from replayhub.protocol.schema import Schema
+
+from ..core.buffer import Buffer
+from ..core.capture import Capture
+from ..core.config import amend
+from ..core.ledger import Ledger
+from ..persistence import snapshots
+from ..persistence.disk import storage_errors
+from ..persistence.folder import META_FILE, BufferFolder, SnapshotFile
+from ..persistence.meta import BufferMeta
+from ..persistence.recovery import Recovery, reading
+from .call import Call
+from .hosted import Hosted, receipt
+from .waiting import Hold
+
+log = logging.getLogger("replayhub")
+_Outcome = TypeVar("_Outcome", bound=Struct)
+
+# A journal this much larger than its buffer is replaced by a snapshot before the timer is due.
+_JOURNAL_SLACK = 1 << 30
+_RETRY_SECONDS = 10
+
+
+class Keeper:
+    """Its jobs run one at a time, under `lock`, while stores and samples go on."""
+
+    def __init__(self, hosted: Hosted, folder: BufferFolder, keep_snapshots: int) -> None:
+        self.hosted = hosted
+        self.folder = folder
+        self.lock = asyncio.Lock()
+        self.meta: BufferMeta | None = None
+        self.problems: list[str] = []
+        self.snapshot_problem: str | None = None
+        self.last_snapshot: SnapshotEntry | None = None
+        self.loaded_saved_at: float | None = None
+        self._keep = keep_snapshots
+        self._doing = "starting"
+        self._mark_saved()
+
+    def _mark_saved(self) -> None:
+        self._saved = self._position()
+        self._attempted_at = time.monotonic()
+
+    def _position(self) -> tuple[int, int, int]:
+        return self.hosted.touches, self.hosted.ledger.latest.revision, self.hosted.journal.appended
+
+    def start(self, meta: BufferMeta, buffer: Buffer) -> None:
+        self.meta = meta
+        self.hosted.loaded, self.hosted.pause = buffer, None
+        journaled = meta.config.durability == "journal"
+        path = self.folder.segment_path(self.folder.next_number()) if journaled else None
+        self.hosted.journal.rotate(path)
+        self._mark_saved()
+        self.hosted.room.wake()
+
+    def load(self) -> None:
+        """At start. A buffer that cannot be loaded says why to every request, and is left alone."""
+        hosted = self.hosted
+        try:
+            with reading(self.folder.path / META_FILE, hosted.name):
+                self.folder.open()
+                self.meta = self.folder.read_meta()
+            recovery = Recovery(self.folder, self.meta, self._reserve, self.problems)
+            with storage_errors(f"load buffer {hosted.name!r}"):
+                buffer, hosted.ledger = recovery.run()
+        except (StorageError, MemoryLimitError) as error:
+            self._give_up(error)
+            return
+        hosted.shared.serials.pass_beyond(buffer.newest_id())
+        self.last_snapshot, self.loaded_saved_at = recovery.base, recovery.saved_at
+        self.start(self.meta, buffer)
+        if recovery.replayed:
+            self._saved = (-1, -1, 0)
+        log.info("buffer %r: loaded %d items", hosted.name, buffer.size)
+
+    def _give_up(self, error: StorageError | MemoryLimitError) -> None:
+        cure = "restored, cleared or deleted" if self.meta else "deleted"
+        if isinstance(error, StorageError):
+            error = StorageError(f"{error}; it cannot be used until it is {cure}")
+        log.error("%s", error)
+        self.hosted.unload(error)
+
+    def _reserve(self, schema: Schema | None) -> None:
+        self.hosted.shared.budget.reserve(*self.hosted.demand(self._meta().config.capacity, schema))
+
+    def _meta(self) -> BufferMeta:
+        fault = self.hosted.fault
+        if self.meta is None or isinstance(fault, BufferNotFoundError):
+            raise type(fault)(str(fault))
+        return self.meta
+
+    async def once(
+        self,
+        call: Call,
+        operation: str,
+        kind: type[_Outcome],
+        job: Callable[[], Awaitable[_Outcome]],
+    ) -> _Outcome:
+        """Run a job for a request. A retry waits for the first attempt and shares its outcome."""
+
+        async def run() -> _Outcome:
+            async with self.lock:
+                if (recalled := self.hosted.recall(call, operation, kind)) is not None:
+                    return recalled
+                self._doing = f"in a {operation}"
+                outcome = await job()
+                if (kept := receipt(call.key, operation, outcome)) is not None:
+                    self.hosted.ledger.remember(kept)
+                return outcome
+
+        call.progress = lambda: f"buffer {self.hosted.name!r} is {self._doing}"
+        # Shutdown cancels slow handlers, and a job must not stop halfway.
+        return await asyncio.shield(run())
+
+    def snapshot_due(self, interval: float) -> bool:
+        hosted, journal = self.hosted, self.hosted.journal
+        if not self._saved_automatically() or self.lock.locked():
+            return False
+        elapsed = time.monotonic() - self._attempted_at
+        _, revision, appended = self._saved
+        if journal.failure or journal.appended - appended > (
+            hosted.buffer.memory_bytes + _JOURNAL_SLACK
+        ):
+            return elapsed > _RETRY_SECONDS
+        return 0 < interval <= elapsed and hosted.ledger.latest.revision != revision
+
+    def unsaved(self) -> bool:
+        return self._saved_automatically() and self.hosted.touches != self._saved[0]
+
+    def _saved_automatically(self) -> bool:
+        return self.hosted.loaded is not None and self.hosted.loaded.config.durability != "none"
+
+    async def snapshot(self, reason: str, *, journal: bool | None = None) -> SnapshotEntry:
+        """Save one instant. With `journal`, changes from that instant on are journaled."""
+        hosted, buffer = self.hosted, self.hosted.buffer
+        started = time.monotonic()
+        number = self.folder.next_number()
+        manifest = snapshots.Manifest(
+            capacity=buffer.config.capacity,
+            size=buffer.size,
+            schema=buffer.schema.specs() if buffer.schema else None,
+            counters=buffer.counters,
+            ledger=hosted.ledger.save(),
+            saved_at=time.time(),
+        )
+        if journal or hosted.journal.active:
+            hosted.journal.rotate(self.folder.segment_path(number))
+        position, failure = self._position(), hosted.journal.failure
+        try:
+            with storage_errors(f"write a snapshot of buffer {hosted.name!r}"):
+                await self._write(number, reason, manifest, buffer.start_capture())
+                entry = await asyncio.to_thread(self.folder.tidy, self._keep)
+        except StorageError as error:
+            self.snapshot_problem = f"the last snapshot failed: {error}"
+            log.error("%s", error)
+            raise
+        finally:
+            self._attempted_at = time.monotonic()
+            buffer.capture = None
+            hosted.room.wake()
+        self._saved, self.last_snapshot, self.snapshot_problem = position, entry, None
+        if failure is not None:
+            hosted.journal.failure = None
+        size, took = show_bytes(entry.file_bytes), time.monotonic() - started
+        log.info("buffer %r: saved %s (%s in %.1f s)", hosted.name, entry.name, size, took)
+        return entry
+
+    async def _write(
+        self, number: int, reason: str, manifest: snapshots.Manifest, capture: Capture
+    ) -> None:
+        path = self.folder.snapshot_path(number, reason)
+        writer = await asyncio.to_thread(snapshots.SnapshotWriter, path)
+        try:
+            await asyncio.to_thread(writer.begin, manifest)
+            while (blocks := capture.take()) is not None:
+                self._doing = f"in a snapshot, of which {show_bytes(writer.written)} is written"
+                await asyncio.to_thread(writer.write, blocks)
+                self.hosted.room.wake()
+            await asyncio.to_thread(writer.finish)
+        finally:
+            await asyncio.to_thread(writer.close)
+
+    async def list_snapshots(self) -> list[SnapshotFile]:
+        with storage_errors(f"list the snapshots of buffer {self.hosted.name!r}"):
+            return await asyncio.to_thread(self.folder.snapshots)
+
+    async def restore(self, name: str | None) -> SnapshotEntry:
+        hosted, meta = self.hosted, self._meta()
+        source = _choose(await self.list_snapshots(), name, hosted.name)
+
+        def verify() -> snapshots.Manifest:
+            with reading(source.path, hosted.name), source.path.open("rb") as file:
+                return snapshots.verify(file, meta.config.capacity)
+
+        def load() -> Buffer:
+            with reading(source.path, hosted.name), source.path.open("rb") as file:
+                buffer, _ = snapshots.load(file, meta.config.capacity, lambda _: empty())
+            buffer.configure(meta.config)
+            return buffer
+
+        def empty() -> Buffer:
+            return Buffer(hosted.name, meta.config, meta.seed, schema)
+
+        schema = (await asyncio.to_thread(verify)).read_schema() or meta.schema
+        demand = hosted.demand(meta.config.capacity, schema)
+        hosted.shared.budget.check(*demand)
+        hosted.pause = Hold(f"snapshot {source.entry.name} is being restored")
+        ledger = Ledger(hosted.ledger.save())
+        ledger.advance(hosted.next_mark())
+        try:
+            with storage_errors(f"restore buffer {hosted.name!r}"):
+                await asyncio.to_thread(self.folder.promote, source, ledger.save())
+        except StorageError:
+            hosted.pause = None
+            hosted.room.wake()
+            raise
+        # The old contents go first, so that a restore needs no memory for two copies.
+        hosted.loaded, hosted.ledger = None, ledger
+        try:
+            hosted.shared.budget.reserve(*demand)
+            buffer = await asyncio.to_thread(load)
+        except (StorageError, MemoryLimitError) as error:
+            self._give_up(error)
+            raise
+        hosted.shared.serials.pass_beyond(buffer.newest_id())
+        hosted.journal.failure = self.loaded_saved_at = None
+        self.start(meta, buffer)
+        with contextlib.suppress(OSError):
+            self.last_snapshot = await asyncio.to_thread(self.folder.tidy, self._keep)
+        log.info("buffer %r: restored %s", hosted.name, source.entry.name)
+        return source.entry
+
+    async def clear(self, call: Call) -> Empty:
+        hosted = self.hosted
+        if hosted.loaded is not None:
+            hosted.commit_for(call, "clear", hosted.buffer.plan_clear(), Empty())
+        else:
+            await self._start_over()
+        self.loaded_saved_at = None
+        hosted.room.wake()
+        return Empty()
+
+    async def _start_over(self) -> None:
+        """Bring a buffer that could not be loaded back into use, empty."""
+        hosted, meta, fault = self.hosted, self._meta(), self.hosted.fault
+        hosted.loaded = Recovery(self.folder, meta, self._reserve).make_buffer(None)
+        hosted.pause = Hold("it is being cleared")
+        try:
+            await self.snapshot("clear")
+        except StorageError:
+            hosted.unload(fault)
+            raise
+        self.start(meta, hosted.buffer)
+
+    async def configure(self, options: Mapping[str, Any]) -> Empty:
+        hosted, buffer = self.hosted, self.hosted.buffer
+        config = amend(buffer.config, options)
+        buffer.check_config(config)
+        meta = dataclasses.replace(self._meta(), config=config)
+        try:
+            if config.durability == "journal" and not hosted.journal.active:
+                await self.snapshot("journal", journal=True)
+            with storage_errors(f"save the config of buffer {hosted.name!r}"):
+                await asyncio.to_thread(self.folder.write_meta, meta)
+            self.meta = meta
+            buffer.configure(config)
+            hosted.touches += 1
+        finally:
+            if buffer.config.durability != "journal":
+                hosted.journal.rotate(None)
+        hosted.room.wake()
+        return Empty()
+
+
+def _choose(saved: list[SnapshotFile], name: str | None, buffer: str) -> SnapshotFile:
+    for snapshot in reversed(saved):
+        if name in (None, snapshot.entry.name):
+            return snapshot
+    names = [snapshot.entry.name for snapshot in saved]
+    which = "to restore" if name is None else f"named {show(name)}{suggest(name, names)}"
+    raise with_status(404, InvalidRequestError(f"buffer {buffer!r} has no snapshot {which}"))

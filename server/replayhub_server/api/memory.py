@@ -1,0 +1,57 @@
+"""The memory budget. A buffer reserves its full size as soon as that is known."""
+
+import contextlib
+from pathlib import Path
+
+import psutil
+
+from replayhub.protocol.errors import MemoryLimitError, show_bytes
+
+# The rest is for the interpreter, requests in flight and snapshots.
+_DEFAULT_SHARE = 0.8
+
+
+class Budget:
+    def __init__(self, limit: int | None) -> None:
+        self.limit = limit or int(_DEFAULT_SHARE * available_memory())
+        self._reserved: dict[object, int] = {}
+
+    def check(self, owner: object, size: int, what: str) -> None:
+        others = sum(self._reserved.values()) - self._reserved.get(owner, 0)
+        if others + size > self.limit:
+            taken = f", and {show_bytes(others)} of that is reserved already" if others else ""
+            raise MemoryLimitError(
+                f"{what} needs {show_bytes(size)}, but the server's limit is "
+                f"{show_bytes(self.limit)}{taken}: make it smaller, delete a buffer, "
+                "or raise --max-memory"
+            )
+
+    def reserve(self, owner: object, size: int, what: str) -> None:
+        """Replace what `owner` has reserved."""
+        self.check(owner, size, what)
+        self._reserved[owner] = size
+
+    def release(self, owner: object) -> None:
+        self._reserved.pop(owner, None)
+
+
+def available_memory(
+    membership: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")
+) -> int:
+    """The machine's memory, or the least limit of the control groups that this process is in."""
+    limits = [int(psutil.virtual_memory().total)]
+    lines = membership.read_text().splitlines() if membership.exists() else []
+    for line in lines:
+        _, controllers, group = line.split(":", 2)
+        if not controllers:
+            root, name = mount, "memory.max"
+        elif "memory" in controllers.split(","):
+            root, name = mount / "memory", "memory.limit_in_bytes"
+        else:
+            continue
+        own = Path(group.lstrip("/"))
+        for folder in (own, *own.parents):
+            # Inside a container the outer groups are missing; "max" means no limit.
+            with contextlib.suppress(OSError, ValueError):
+                limits.append(int((root / folder / name).read_text()))
+    return min(limits)

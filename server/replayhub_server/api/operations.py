@@ -1,0 +1,249 @@
+"""The data routes. Each is one function here; the gateway and the OpenAPI page read this table."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, get_type_hints
+
+import msgspec
+from msgspec import Struct
+
+from replayhub.protocol import messages
+from replayhub.protocol.arrays import pack, unpack_values
+from replayhub.protocol.errors import InvalidRequestError, ReplayHubError
+from replayhub.protocol.schema import Schema
+from replayhub.protocol.values import to_ids, to_priorities
+
+from ..core.buffer import Buffer
+from ..core.change import Change
+from ..core.ledger import Key, Receipt
+from ..persistence.folder import MANUAL
+from . import flow
+from .call import Call
+from .flow import plain
+from .hosted import Hosted
+from .hub import Hub
+from .keeper import Keeper
+
+_Handler = Callable[..., Awaitable[Struct]]
+
+
+@dataclass(frozen=True)
+class Operation:
+    """`POST /v1/<collection>/{name}/<verb>`."""
+
+    collection: str
+    verb: str
+    run: Callable[[Hub, str, Any, Call], Awaitable[Struct]]
+    description: str
+    request: type[messages.Request]
+    reply: type[Struct]
+    decoder: msgspec.msgpack.Decoder[Any]
+    read_only: bool
+    waits: bool
+
+
+OPERATIONS: dict[tuple[str, str], Operation] = {}
+
+
+def _route(
+    collection: str, verb: str, *, read_only: bool = False, waits: bool = False
+) -> Callable[[_Handler], _Handler]:
+    def register(handler: _Handler) -> _Handler:
+        async def on_buffer(hub: Hub, name: str, request: Any, call: Call) -> Struct:
+            keeper = hub.find(name)
+            keeper.hosted.greet(call)
+            reply = await handler(keeper, request, call)
+            await keeper.hosted.acknowledge(call)
+            return reply
+
+        types = get_type_hints(handler)
+        OPERATIONS[collection, verb] = Operation(
+            collection,
+            verb,
+            on_buffer if collection == "buffers" else handler,
+            handler.__doc__ or "",
+            types["request"],
+            types["return"],
+            msgspec.msgpack.Decoder(types["request"]),
+            read_only,
+            waits,
+        )
+        return handler
+
+    return register
+
+
+@_route("buffers", "store", waits=True)
+async def store(keeper: Keeper, request: messages.Store, call: Call) -> messages.IdsReply:
+    """Store a batch of items, all or none. Waits while the buffer has no room."""
+    return await flow.store(keeper.hosted, request, call)
+
+
+@_route("buffers", "sample", waits=True)
+async def sample(keeper: Keeper, request: messages.Sample, call: Call) -> messages.Rows:
+    """Draw a batch of n items. Waits until it can be served."""
+    await _carry(keeper.hosted, request.riders, call)
+    return await flow.sample(keeper.hosted, request, call)
+
+
+def _plan_priorities(
+    buffer: Buffer, request: messages.UpdatePriorities
+) -> tuple[Change, messages.Applied]:
+    ids = to_ids(plain(request.ids, "ids"))
+    priorities = to_priorities(plain(request.priorities, "priorities"), ids.shape)
+    return buffer.plan_priorities(ids.reshape(-1), priorities)
+
+
+def _plan_update(buffer: Buffer, request: messages.Update) -> tuple[Change, messages.Applied]:
+    return buffer.plan_update(to_ids(plain(request.ids, "ids")), unpack_values(request.fields))
+
+
+@_route("buffers", "update-priorities")
+async def update_priorities(
+    keeper: Keeper, request: messages.UpdatePriorities, call: Call
+) -> messages.Applied:
+    """Set priorities. Ids that are gone count as stale."""
+    return await keeper.hosted.change_once(
+        call,
+        "update-priorities",
+        messages.Applied,
+        lambda buffer: _plan_priorities(buffer, request),
+    )
+
+
+@_route("buffers", "update")
+async def update(keeper: Keeper, request: messages.Update, call: Call) -> messages.Applied:
+    """Rewrite some fields of some items."""
+    return await keeper.hosted.change_once(
+        call, "update", messages.Applied, lambda buffer: _plan_update(buffer, request)
+    )
+
+
+@_route("buffers", "ride")
+async def ride(keeper: Keeper, request: messages.Ride, call: Call) -> messages.Empty:
+    """Apply the numbered updates that would have ridden on a sample."""
+    await _carry(keeper.hosted, request.riders, call)
+    return messages.Empty()
+
+
+async def _carry(hosted: Hosted, riders: messages.Riders, call: Call) -> None:
+    """A learner repeats each update until it is acknowledged, which keeps them in order."""
+
+    def apply() -> None:
+        for rider in riders:
+            key = Key(rider.channel, rider.sequence)
+            if hosted.ledger.has_seen(key):
+                continue
+            try:
+                hosted.commit(_plan_rider(hosted.buffer, rider), Receipt(*key, "ride", b""))
+            except ReplayHubError as error:
+                error._rider = rider.sequence
+                raise
+        call.changed = True
+
+    if riders:
+        await hosted.when_ready(call, apply)
+
+
+def _plan_rider(buffer: Buffer, rider: messages.Rider) -> Change:
+    if rider.update_priorities is not None and rider.update is None:
+        return _plan_priorities(buffer, rider.update_priorities)[0]
+    if rider.update is not None and rider.update_priorities is None:
+        return _plan_update(buffer, rider.update)[0]
+    raise InvalidRequestError("a rider needs exactly one of update_priorities and update")
+
+
+@_route("buffers", "delete")
+async def delete(keeper: Keeper, request: messages.Delete, call: Call) -> messages.Applied:
+    """Remove items."""
+    ids = to_ids(plain(request.ids, "ids")).reshape(-1)
+    return await keeper.hosted.change_once(
+        call, "delete", messages.Applied, lambda buffer: buffer.plan_delete(ids)
+    )
+
+
+@_route("buffers", "get", read_only=True)
+async def get(keeper: Keeper, request: messages.Get, call: Call) -> messages.Rows:
+    """Read items by id, without counting them as sampled."""
+    hosted, ids = keeper.hosted, to_ids(plain(request.ids, "ids")).reshape(-1)
+    return await hosted.when_ready(call, lambda: hosted.buffer.get(ids, request.fields))
+
+
+@_route("buffers", "ids", read_only=True)
+async def ids(keeper: Keeper, request: messages.Request, call: Call) -> messages.IdsReply:
+    """List the live ids, oldest first."""
+    hosted = keeper.hosted
+    return messages.IdsReply(pack(await hosted.when_ready(call, lambda: hosted.buffer.ids())))
+
+
+@_route("buffers", "size", read_only=True)
+async def size(keeper: Keeper, request: messages.Request, call: Call) -> messages.Size:
+    """Count the live items."""
+    hosted = keeper.hosted
+    return messages.Size(await hosted.when_ready(call, lambda: hosted.buffer.size))
+
+
+@_route("buffers", "epoch")
+async def epoch(keeper: Keeper, request: messages.Request, call: Call) -> messages.IdsReply:
+    """List the live ids in a new random order, to be read with get."""
+
+    def plan(buffer: Buffer) -> tuple[Change, messages.IdsReply]:
+        change, order = buffer.plan_epoch()
+        return change, messages.IdsReply(pack(order))
+
+    return await keeper.hosted.change_once(call, "epoch", messages.IdsReply, plan)
+
+
+@_route("buffers", "schema")
+async def schema(
+    keeper: Keeper, request: messages.ProposeSchema, call: Call
+) -> messages.SchemaReply:
+    """Give the buffer this schema if it has none, and return the one that it has."""
+    hosted, proposed = keeper.hosted, Schema.from_specs(request.schema)
+
+    def settle() -> Schema:
+        if hosted.buffer.schema is None:
+            hosted.commit(Change(hosted.buffer.counters, schema=proposed))
+        return hosted.buffer.schema or proposed
+
+    return messages.SchemaReply((await hosted.when_ready(call, settle)).specs())
+
+
+@_route("buffers", "clear")
+async def clear(keeper: Keeper, request: messages.Request, call: Call) -> messages.Empty:
+    """Remove every item, keeping the schema."""
+    return await keeper.once(call, "clear", messages.Empty, lambda: keeper.clear(call))
+
+
+@_route("buffers", "snapshot")
+async def snapshot(keeper: Keeper, request: messages.Request, call: Call) -> messages.SnapshotEntry:
+    """Save the buffer. Answers once the snapshot is safely on disk."""
+    return await keeper.once(
+        call, "snapshot", messages.SnapshotEntry, lambda: keeper.snapshot(MANUAL)
+    )
+
+
+@_route("buffers", "snapshots", read_only=True)
+async def snapshots(keeper: Keeper, request: messages.Request, call: Call) -> messages.SnapshotList:
+    """List the saved snapshots, oldest first."""
+    return messages.SnapshotList([saved.entry for saved in await keeper.list_snapshots()])
+
+
+@_route("buffers", "restore")
+async def restore(keeper: Keeper, request: messages.Restore, call: Call) -> messages.SnapshotEntry:
+    """Replace the contents with a snapshot, by default the newest."""
+    return await keeper.once(
+        call, "restore", messages.SnapshotEntry, lambda: keeper.restore(request.name)
+    )
+
+
+@_route("published", "publish")
+async def publish(hub: Hub, name: str, request: messages.Publish, call: Call) -> messages.Version:
+    """Replace a named tree of arrays."""
+    return hub.board.publish(name, request, call)
+
+
+@_route("published", "fetch", read_only=True, waits=True)
+async def fetch(hub: Hub, name: str, request: messages.Fetch, call: Call) -> messages.Fetched:
+    """Get a named tree of arrays. Waits for a version past `newer_than`."""
+    return await hub.board.fetch(name, request, call)

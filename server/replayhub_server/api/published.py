@@ -1,0 +1,54 @@
+"""Named trees of arrays, such as a policy's weights. Only the newest of each is kept."""
+
+import msgspec
+
+from replayhub.protocol import messages
+from replayhub.protocol.arrays import unpack_values
+from replayhub.protocol.errors import InvalidRequestError
+from replayhub.protocol.limits import check_name
+from replayhub.protocol.tree import check_paths
+
+from ..core.ledger import Ledger
+from .call import Call
+from .hosted import Shared, receipt
+from .waiting import Hold, Line, WaitingRoom
+
+MAX_NAMES = 1024
+
+
+class Board:
+    def __init__(self, shared: Shared) -> None:
+        self._shared = shared
+        self._values: dict[str, messages.Fetched] = {}
+        self._ledger = Ledger()
+        self._line = Line("nothing to fetch")
+        self._room = WaitingRoom(shared.calls, self._line)
+
+    def publish(self, name: str, request: messages.Publish, call: Call) -> messages.Version:
+        check_name(name, "published")
+        if (recalled := self._ledger.recall(call.key, "publish")) is not None:
+            return msgspec.msgpack.decode(recalled, type=messages.Version)
+        check_paths(unpack_values(request.value))
+        if name not in self._values and len(self._values) >= MAX_NAMES:
+            raise InvalidRequestError(
+                f"{MAX_NAMES} names are published already, which is the limit: reuse one"
+            )
+        reply = messages.Version(self._shared.serials.take(1))
+        self._shared.budget.reserve((self, name), call.body_bytes, f"published value {name!r}")
+        self._values[name] = messages.Fetched(reply.version, request.value)
+        if (kept := receipt(call.key, "publish", reply)) is not None:
+            self._ledger.remember(kept)
+        self._room.wake()
+        return reply
+
+    async def fetch(self, name: str, request: messages.Fetch, call: Call) -> messages.Fetched:
+        check_name(name, "published")
+
+        def check() -> Hold | None:
+            if name not in self._values:
+                return Hold(f"{name!r} has not been published since the server started")
+            if (version := self._values[name].version) <= request.newer_than:
+                return Hold(f"{name!r} is at version {version}, not past {request.newer_than}")
+            return None
+
+        return await self._room.serve(self._line, call, check, lambda: self._values[name])

@@ -1,0 +1,122 @@
+"""Runs the app on uvicorn, from binding the port to the last snapshot."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import socket
+import ssl
+import sys
+from collections.abc import Callable
+from types import FrameType
+
+import uvicorn
+
+from replayhub.protocol.errors import InvalidRequestError
+
+from .access import Access
+from .gateway import Gateway
+from .hub import Hub
+from .management import build_app
+from .settings import Settings
+
+log = logging.getLogger("replayhub")
+
+
+class _Server(uvicorn.Server):
+    """The last snapshot is taken here, since a second Ctrl-C would skip a lifespan's shutdown."""
+
+    def __init__(self, config: uvicorn.Config, hub: Hub, on_ready: Callable[[], None]) -> None:
+        super().__init__(config)
+        self._hub = hub
+        self._on_ready = on_ready
+        self.saved = False
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._timers = asyncio.create_task(self._hub.run_timers())
+        # Otherwise each full collection walks all of Numba and FastAPI, stalling every request.
+        gc.collect()
+        gc.freeze()
+        self._on_ready()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if self.should_exit:
+            log.warning("still saving; kill -9 would lose what is not saved")
+        self.should_exit = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        log.info("shutting down")
+        self._timers.cancel()
+        self._hub.calls.close()
+        await super().shutdown(sockets)
+        self.saved = await self._hub.close()
+
+
+def serve(
+    settings: Settings, on_ready: Callable[[str], None], *, automatic_snapshots: bool = True
+) -> bool:
+    """Serve until SIGINT or SIGTERM. Returns whether everything was saved on the way out."""
+    _allow_many_connections()
+    hub = Hub(settings, automatic_snapshots=automatic_snapshots)
+    config = uvicorn.Config(
+        Gateway(hub, Access(settings), build_app(hub)),
+        interface="asgi3",
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        date_header=False,
+        proxy_headers=False,
+        # A learner may compute for long between calls.
+        timeout_keep_alive=3600,
+        # A prefetched reply that nobody reads would hold shutdown for ever.
+        timeout_graceful_shutdown=2,
+        ssl_certfile=settings.tls_cert,
+        ssl_keyfile=settings.tls_key,
+    )
+    try:
+        config.load()
+    except (ssl.SSLError, OSError) as error:
+        raise InvalidRequestError(f"cannot use --tls-cert and --tls-key: {error}") from None
+    with _bind(settings) as listener:
+        hub.load()
+        host, port = listener.getsockname()[:2]
+        host = f"[{host}]" if ":" in host else host
+        url = f"{'https' if settings.tls_cert else 'http'}://{host}:{port}"
+        server = _Server(config, hub, lambda: on_ready(url))
+        server.run([listener])
+    return server.saved
+
+
+def _bind(settings: Settings) -> socket.socket:
+    """Bind before loading, so that a taken port is reported at once. uvicorn listens after."""
+    listener = socket.socket(socket.AF_INET6 if ":" in settings.host else socket.AF_INET)
+    try:
+        if sys.platform != "win32":
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((settings.host, settings.port))
+    except (OSError, TypeError) as error:
+        listener.close()
+        raise InvalidRequestError(
+            f"cannot listen on {settings.host!r}, port {settings.port}: {error}; "
+            "choose another --host or --port"
+        ) from None
+    # Connections inherit these. Keep-alive ends the waits of clients whose machine vanished.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in (("TCP_KEEPIDLE", 30), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 3)):
+        if hasattr(socket, option):
+            listener.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
+    return listener
+
+
+def _allow_many_connections() -> None:
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

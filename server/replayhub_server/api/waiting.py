@@ -1,0 +1,141 @@
+"""Requests that cannot be served yet. Waiting holds no thread and polls nothing."""
+
+import asyncio
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+from replayhub.protocol.errors import ReplayHubError, WaitTimeoutError
+
+from .call import Call, Calls, ClientLeftError
+
+_Result = TypeVar("_Result")
+
+
+class Hold(NamedTuple):
+    """Why a request must wait."""
+
+    reason: str
+    # For a sample that lacks items: how many it wants.
+    wanted: int = 0
+
+
+@dataclass(eq=False)
+class Waiter:
+    check: Callable[[], Hold | None]
+    act: Callable[[], Any]
+    hold: Hold | None
+    timeout: float
+    outcome: asyncio.Future[Any]
+
+
+@dataclass(eq=False)
+class Line:
+    """`lacking` starts the message of a timeout. An ordered line serves its first waiter only."""
+
+    lacking: str
+    ordered: Callable[[], bool] = lambda: False
+    waiters: list[Waiter] = field(default_factory=list)
+
+    def advance(self) -> bool:
+        """Serve those who can be served now. Returns whether anyone was."""
+        served = False
+        for waiter in self.waiters[: 1 if self.ordered() else None]:
+            try:
+                waiter.hold = waiter.check()
+                if waiter.hold is not None:
+                    continue
+                waiter.outcome.set_result(waiter.act())
+            except Exception as error:  # It belongs to the waiter, not to whoever woke the line.
+                waiter.outcome.set_exception(error)
+            self.waiters.remove(waiter)
+            served = True
+        return served
+
+    def reason(self, waiter: Waiter) -> str:
+        ahead = self.waiters.index(waiter) if self.ordered() and waiter in self.waiters else 0
+        hold = self.waiters[0].hold if ahead else waiter.hold
+        reason = hold.reason if hold else "it is about to be served"
+        return f"{ahead} earlier request(s) wait ahead of it: {reason}" if ahead else reason
+
+
+class WaitingRoom:
+    """Lines that depend on the same state. After any service the first line is tried again."""
+
+    def __init__(self, calls: Calls, *lines: Line) -> None:
+        self._calls = calls
+        self._lines = lines
+
+    def wake(self) -> None:
+        while any(line.advance() for line in self._lines if line.waiters):
+            pass
+
+    def reasons(self) -> list[str]:
+        return [
+            f"{line.lacking} for {len(line.waiters)} request(s): {line.reason(line.waiters[0])}"
+            for line in self._lines
+            if line.waiters
+        ]
+
+    async def serve(
+        self,
+        line: Line,
+        call: Call,
+        check: Callable[[], Hold | None],
+        act: Callable[[], _Result],
+        timeout: float | None = None,
+    ) -> _Result:
+        """Run `act` as soon as `check` finds no hold, with nothing in between.
+
+        A wait that times out, or whose client leaves, has not acted.
+        """
+        hold = check()
+        if hold is None and not (line.waiters and line.ordered()):
+            result = act()
+            self.wake()
+            return result
+        timeout = call.timeout() if timeout is None else timeout
+        waiter = Waiter(check, act, hold, timeout, asyncio.get_running_loop().create_future())
+        self._calls.start_waiting(call)
+        try:
+            waited: _Result = await self._wait(line, call, waiter)
+            return waited
+        finally:
+            self._calls.stop_waiting(call)
+
+    async def _wait(self, line: Line, call: Call, waiter: Waiter) -> Any:
+        def dismiss(error: ReplayHubError) -> None:
+            if not waiter.outcome.done():
+                line.waiters.remove(waiter)
+                waiter.outcome.set_exception(error)
+                # Not at once: a retry or a shutdown is still in the middle of its own work.
+                loop.call_soon(self.wake)
+
+        def expire() -> None:
+            message = f"{line.lacking} within {waiter.timeout:.3g} s: {line.reason(waiter)}"
+            dismiss(WaitTimeoutError(message))
+
+        async def watch() -> None:
+            await call.client_left()
+            dismiss(ClientLeftError("the client left"))
+
+        loop = asyncio.get_running_loop()
+        call.dismiss = dismiss
+        call.progress = lambda: f"{line.lacking} yet: {line.reason(waiter)}"
+        line.waiters.append(waiter)
+        # A sample that starts to wait can release a store, which may in turn serve it.
+        self.wake()
+        if waiter.timeout == 0:
+            expire()
+        timer = None if waiter.timeout == math.inf else loop.call_later(waiter.timeout, expire)
+        watcher = loop.create_task(watch())
+        try:
+            return await waiter.outcome
+        finally:
+            call.dismiss = None
+            watcher.cancel()
+            if timer is not None:
+                timer.cancel()
+            if waiter in line.waiters:
+                line.waiters.remove(waiter)

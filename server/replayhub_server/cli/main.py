@@ -1,0 +1,86 @@
+"""The `replayhub` command. The server is imported only to serve, which keeps --help quick."""
+
+import logging
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from replayhub import ReplayHubError, __version__
+
+from .logs import start_logging
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"replayhub {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def replayhub(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """A replay buffer that many processes share."""
+
+
+def _option(name: str, about: str, **details: Any) -> Any:
+    variable = "REPLAYHUB_" + name.upper().replace("-", "_")
+    return typer.Option(f"--{name}", envvar=variable, help=about, **details)
+
+
+@app.command()
+def serve(
+    host: Annotated[str, _option("host", "The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, _option("port", "The port; 0 picks a free one.")] = 8000,
+    data_dir: Annotated[Path, _option("data-dir", "Where buffers are saved.")] = Path(
+        "replayhub-data"
+    ),
+    token: Annotated[str | None, _option("token", "Require this bearer token.")] = None,
+    read_token: Annotated[
+        str | None, _option("read-token", "A second token, which can only look.")
+    ] = None,
+    allow_no_token: Annotated[
+        bool, _option("allow-no-token", "Listen beyond loopback without a token.")
+    ] = False,
+    tls_cert: Annotated[Path | None, _option("tls-cert", "Serve HTTPS with this PEM file.")] = None,
+    tls_key: Annotated[Path | None, _option("tls-key", "The certificate's key.")] = None,
+    max_memory: Annotated[
+        str | None,
+        _option(
+            "max-memory",
+            "The most that all buffers may take, such as 16GiB.",
+            metavar="SIZE",
+            show_default="80% of the machine or container",
+        ),
+    ] = None,
+    snapshot_interval: Annotated[
+        float, _option("snapshot-interval", "Seconds between timed snapshots; 0 for none.")
+    ] = 600,
+    keep_snapshots: Annotated[
+        int, _option("keep-snapshots", "How many automatic snapshots each buffer keeps.")
+    ] = 2,
+) -> None:
+    """Run the server until Ctrl-C or SIGTERM, then save its buffers."""
+    flags = dict(locals())
+    start_logging(logging.INFO)
+    from ..api.server import serve as run
+    from ..api.settings import parse_settings
+
+    def announce(url: str) -> None:
+        print(f"ReplayHub is ready at {url}", flush=True)
+
+    if not run(parse_settings(flags), announce):
+        raise typer.Exit(1)
+
+
+def main() -> None:
+    try:
+        app(prog_name="replayhub")
+    except ReplayHubError as error:
+        sys.exit(f"error: {error}")

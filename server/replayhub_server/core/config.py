@@ -1,0 +1,171 @@
+"""A buffer's options: their rules, their defaults, and the kinds that preset them."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import msgspec
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBool, ValidationError
+
+from replayhub.protocol.arrays import FieldSpecs
+from replayhub.protocol.errors import InvalidRequestError, SchemaError, show, suggest
+from replayhub.protocol.mass import MassRule
+from replayhub.protocol.schema import Schema
+
+from .eviction import EVICTIONS
+from .samplers import RANDOM_SAMPLERS, SAMPLERS
+
+KINDS: dict[str, dict[str, Any]] = {
+    "uniform": {"sampler": "uniform", "eviction": "oldest", "replace": True},
+    "fifo": {"sampler": "uniform", "eviction": "oldest", "replace": False},
+    "random_replace": {"sampler": "uniform", "eviction": "random", "replace": True},
+    "prioritized": {"sampler": "prioritized", "eviction": "oldest", "replace": True},
+    "queue": {"sampler": "oldest", "eviction": "block", "replace": False, "max_times_sampled": 1},
+}
+CHANGEABLE = (
+    "min_size",
+    "samples_per_insert",
+    "tolerance",
+    "alpha",
+    "beta",
+    "epsilon",
+    "max_priority",
+    "initial_priority",
+    "stratified",
+    "durability",
+    "journal_sync",
+)
+
+
+def _number(value: object) -> object:
+    # Not pydantic's strict mode, which would refuse capacity=1e6.
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise ValueError("it must be a number")
+    return value
+
+
+def _one_of(names: Mapping[str, object]) -> Any:
+    def check(value: object) -> object:
+        if not isinstance(value, str) or value not in names:
+            raise ValueError(f"it must be one of {', '.join(map(repr, names))}")
+        return value
+
+    return BeforeValidator(check)
+
+
+# Slots are int32 in the id table.
+_Count = Annotated[int, Field(ge=1, le=2**30), BeforeValidator(_number)]
+_Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
+_Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
+_Ratio = Annotated[float, Field(gt=0, le=1e12), BeforeValidator(_number)]
+_Seed = Annotated[int, Field(ge=0, lt=2**64), BeforeValidator(_number)]
+
+
+class Config(BaseModel):
+    """A buffer's options. `kind` presets sampler, eviction, replace and max_times_sampled."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    capacity: _Count
+    kind: Annotated[str, _one_of(KINDS), Field(json_schema_extra={"enum": [*KINDS]})] = "uniform"
+    sampler: Annotated[str, _one_of(SAMPLERS), Field(json_schema_extra={"enum": [*SAMPLERS]})] = (
+        "uniform"
+    )
+    eviction: Annotated[
+        str, _one_of(EVICTIONS), Field(json_schema_extra={"enum": [*EVICTIONS]})
+    ] = "oldest"
+    replace: StrictBool = True
+    seed: _Seed | None = None
+    min_size: _Count = 1
+    max_times_sampled: _Count | None = None
+    samples_per_insert: _Ratio | None = None
+    tolerance: _Amount | None = None
+    alpha: _Amount = 0.6
+    beta: _Amount = 0.4
+    epsilon: _Amount = 1e-6
+    max_priority: _Positive | None = None
+    initial_priority: Literal["max"] | _Amount = "max"
+    stratified: StrictBool = True
+    durability: Literal["snapshot", "journal", "none"] = "snapshot"
+    journal_sync: Literal["second", "always"] = "second"
+
+    @property
+    def mass_rule(self) -> MassRule:
+        return MassRule(self.alpha, self.epsilon, self.max_priority)
+
+    def why_distinct(self) -> str | None:
+        """The option that rules out drawing with replacement, if any."""
+        if self.sampler not in RANDOM_SAMPLERS:
+            return f"sampler={self.sampler!r}"
+        return f"max_times_sampled={self.max_times_sampled}" if self.max_times_sampled else None
+
+
+def parse_options(options: Mapping[str, Any]) -> tuple[Config, Schema | None]:
+    """Check each option alone. `model_fields_set` of the result says which were given."""
+    others = dict(options)
+    specs = others.pop("schema", None)
+    try:
+        schema = None if specs is None else Schema.from_specs(msgspec.convert(specs, FieldSpecs))
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise SchemaError(f"schema must be a list of {{path, dtype, shape}}: {error}") from None
+    return _parse(others), schema
+
+
+def resolve(given: Config) -> Config:
+    """Fill in what the kind presets, and refuse options that cannot work together."""
+    config = _parse(KINDS[given.kind] | given.model_dump(exclude_unset=True))
+    if config.why_distinct() and "replace" not in given.model_fields_set:
+        config = config.model_copy(update={"replace": False})
+    return _check(config)
+
+
+def amend(config: Config, options: Mapping[str, Any]) -> Config:
+    for name in options:
+        if name not in CHANGEABLE and name in (*Config.model_fields, "schema"):
+            raise InvalidRequestError(
+                f"option {name!r} is fixed when a buffer is created; "
+                f"these can change: {', '.join(CHANGEABLE)}"
+            )
+    current = config.model_dump()
+    if options.get("samples_per_insert", 1) is None:
+        current["tolerance"] = None
+    return _check(_parse({**current, **options}))
+
+
+def _parse(options: Mapping[str, Any]) -> Config:
+    for name in options:
+        if name not in Config.model_fields:
+            hint = suggest(name, [*Config.model_fields, "schema"])
+            raise InvalidRequestError(f"there is no option {show(name)}{hint}")
+    try:
+        return Config.model_validate(options)
+    except ValidationError as error:
+        raise InvalidRequestError(describe(error, "option")) from None
+
+
+def describe(error: ValidationError, noun: str) -> str:
+    """pydantic's first complaint, as one sentence with the name, the value and the rule."""
+    first, *others = error.errors()
+    name = first["loc"][0]
+    if first["type"] == "missing":
+        return f"{noun} {name!r} is required"
+    rules = [first["msg"], *(other["msg"] for other in others if other["loc"][0] == name)]
+    rule = " or ".join(rules).replace("Value error, ", "").replace("Input should", "it must")
+    return f"{noun} {name!r} is {show(first['input'])}, but {rule}"
+
+
+def _check(config: Config) -> Config:
+    ratio, most = config.samples_per_insert, config.max_times_sampled
+    if config.min_size > config.capacity:
+        problem = f"min_size={config.min_size} is above capacity={config.capacity}"
+    elif config.replace and config.why_distinct():
+        problem = f"replace=True cannot work with {config.why_distinct()}, which never repeats"
+    elif ratio and config.eviction == "block":
+        problem = f"samples_per_insert={ratio:g} cannot work with eviction='block'"
+    elif ratio and most and ratio > most:
+        problem = f"samples_per_insert={ratio:g} is above max_times_sampled={most}"
+    elif config.tolerance is not None and not ratio:
+        problem = f"tolerance={config.tolerance:g} needs samples_per_insert"
+    else:
+        config.mass_rule.check(1.0 if config.initial_priority == "max" else config.initial_priority)
+        return config
+    raise InvalidRequestError(problem)

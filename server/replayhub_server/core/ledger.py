@@ -1,0 +1,105 @@
+"""What a buffer remembers about requests, so that a retry takes effect once."""
+
+from collections import OrderedDict
+from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from replayhub.protocol.errors import ConflictError
+
+from .change import Count
+
+MAX_CHANNELS = 16_384
+MAX_OUTCOME_BYTES = 256 << 20
+_MAX_BOOTS = 64
+# Outcomes under this size are bounded well enough by the number of channels.
+_SMALL = 512
+
+
+class Key(NamedTuple):
+    """Names a request. A channel has one request in flight, and its numbers only increase."""
+
+    channel: str
+    sequence: int
+
+
+class Mark(NamedTuple):
+    """Names a change: the run of the server that made it, and its place in the buffer's history."""
+
+    boot: int
+    revision: Count
+
+
+class Receipt(Struct, frozen=True):
+    channel: str
+    sequence: int
+    operation: str
+    # None once it has been dropped to save memory.
+    outcome: bytes | None
+
+
+class SavedLedger(Struct):
+    marks: list[Mark]
+    receipts: list[Receipt]
+
+
+class Ledger:
+    def __init__(self, saved: SavedLedger | None = None) -> None:
+        self.latest = Mark(0, 0)
+        self._last_of_boot: dict[int, int] = {}
+        self._receipts: OrderedDict[str, Receipt] = OrderedDict()
+        self._large: dict[str, int] = {}
+        self._large_bytes = 0
+        for mark in saved.marks if saved else ():
+            self.advance(mark)
+        for receipt in saved.receipts if saved else ():
+            self.remember(receipt)
+
+    def save(self) -> SavedLedger:
+        marks = [Mark(*entry) for entry in self._last_of_boot.items()]
+        return SavedLedger(marks, list(self._receipts.values()))
+
+    def advance(self, mark: Mark) -> None:
+        self.latest = mark
+        self._last_of_boot[mark.boot] = mark.revision
+        if len(self._last_of_boot) > _MAX_BOOTS:
+            del self._last_of_boot[next(iter(self._last_of_boot))]
+
+    def includes(self, mark: Mark) -> bool:
+        return self._last_of_boot.get(mark.boot, -1) >= mark.revision
+
+    def has_seen(self, key: Key) -> bool:
+        receipt = self._receipts.get(key.channel)
+        return receipt is not None and receipt.sequence >= key.sequence
+
+    def recall(self, key: Key | None, operation: str) -> bytes | None:
+        """The outcome of this request if it has taken effect, or None if it is new."""
+        if key is None or not self.has_seen(key):
+            return None
+        receipt = self._receipts[key.channel]
+        if (receipt.sequence, receipt.operation) != (key.sequence, operation):
+            raise ConflictError(
+                f"request {key.sequence} ({operation}) of channel {key.channel!r} comes after "
+                f"its request {receipt.sequence} ({receipt.operation}): numbers must increase"
+            )
+        if receipt.outcome is None:
+            raise ConflictError(
+                f"this {operation} took effect, but its reply was lost and is no longer kept"
+            )
+        return receipt.outcome
+
+    def remember(self, receipt: Receipt) -> None:
+        self._large_bytes -= self._large.pop(receipt.channel, 0)
+        self._receipts[receipt.channel] = receipt
+        self._receipts.move_to_end(receipt.channel)
+        if len(self._receipts) > MAX_CHANNELS:
+            channel, _ = self._receipts.popitem(last=False)
+            self._large_bytes -= self._large.pop(channel, 0)
+        if receipt.outcome is not None and len(receipt.outcome) > _SMALL:
+            self._large[receipt.channel] = len(receipt.outcome)
+            self._large_bytes += len(receipt.outcome)
+            while self._large_bytes > MAX_OUTCOME_BYTES and len(self._large) > 1:
+                oldest = next(iter(self._large))
+                self._large_bytes -= self._large.pop(oldest)
+                self._receipts[oldest] = replace(self._receipts[oldest], outcome=None)

@@ -1,0 +1,126 @@
+"""Samplers. A new one is a class here and a line in SAMPLERS."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from replayhub.protocol.messages import Normalize
+from replayhub.protocol.tree import Path
+
+from .kernels import Floats, Ints
+from .order_tree import OrderTree
+from .randomness import shuffle
+from .slots import Slots
+from .sum_tree import SumTree
+
+_LOG_FLOAT32_MAX = 88.72
+
+
+@dataclass(slots=True)
+class Query:
+    """A sample request that has been checked, with the buffer's defaults filled in."""
+
+    n: int
+    beta: float
+    replace: bool
+    normalize: Normalize
+    stratified: bool
+    paths: list[Path]
+
+
+class Draw(NamedTuple):
+    slots: Ints
+    probabilities: Floats
+    weights: NDArray[np.float32]
+
+
+def certain(slots: Ints) -> Draw:
+    return Draw(slots, np.ones(len(slots), np.float64), np.ones(len(slots), np.float32))
+
+
+class Sampler(Protocol):
+    def drawable(self) -> int:
+        """How many items have a chance of being drawn."""
+
+    def draw(self, query: Query, noise: Floats) -> Draw:
+        """Pick `query.n` slots, using twice as many numbers in [0, 1)."""
+
+
+def _pick(tree: SumTree, query: Query, noise: Floats, *, stratified: bool) -> Ints:
+    fractions = noise[: query.n]
+    if not query.replace:
+        slots = tree.locate_distinct(fractions)
+    elif stratified:
+        slots = tree.locate((np.arange(query.n) + fractions) / query.n * tree.total)
+    else:
+        slots = tree.locate(fractions * tree.total)
+    # Strata come in slot order and successive draws heaviest first; any slice must be fair.
+    shuffle(slots, noise[query.n :])
+    return slots
+
+
+def _weights(masses: Floats, unit_mass: float, beta: float) -> NDArray[np.float32]:
+    """Importance weights, scaled so that an item of `unit_mass` weighs 1."""
+    # In logarithms: masses may be hundreds of orders of magnitude apart.
+    with np.errstate(over="ignore", divide="ignore"):
+        exponents = beta * (np.log(max(unit_mass, 5e-324)) - np.log(masses))
+    return np.asarray(np.exp(np.minimum(exponents, _LOG_FLOAT32_MAX)), np.float32)
+
+
+class Uniform:
+    def __init__(self, slots: Slots) -> None:
+        self._tree = slots.occupancy
+
+    def drawable(self) -> int:
+        return self._tree.positive
+
+    def draw(self, query: Query, noise: Floats) -> Draw:
+        slots = _pick(self._tree, query, noise, stratified=False)
+        return Draw(slots, np.full(query.n, 1 / self._tree.total), np.ones(query.n, np.float32))
+
+
+class Prioritized:
+    def __init__(self, slots: Slots) -> None:
+        self._slots = slots
+        self._tree = slots.masses
+
+    def drawable(self) -> int:
+        return self._tree.positive
+
+    def draw(self, query: Query, noise: Floats) -> Draw:
+        slots = _pick(self._tree, query, noise, stratified=query.stratified)
+        masses = self._tree.masses[slots]
+        if query.normalize == "batch":
+            unit_mass = float(masses.min())
+        elif query.normalize == "buffer":
+            unit_mass = self._slots.lightest.first_key(default=1.0)
+        else:
+            unit_mass = self._tree.total / self._slots.size
+        return Draw(slots, masses / self._tree.total, _weights(masses, unit_mass, query.beta))
+
+
+class Ordered:
+    def __init__(self, slots: Slots, order: OrderTree) -> None:
+        self._slots = slots
+        self._order = order
+
+    def drawable(self) -> int:
+        return self._slots.size
+
+    def draw(self, query: Query, noise: Floats) -> Draw:
+        return certain(self._order.first(query.n))
+
+
+RANDOM_SAMPLERS: dict[str, Callable[[Slots], Sampler]] = {
+    "uniform": Uniform,
+    "prioritized": Prioritized,
+}
+SAMPLERS: dict[str, Callable[[Slots], Sampler]] = {
+    **RANDOM_SAMPLERS,
+    "oldest": lambda slots: Ordered(slots, slots.oldest),
+    "newest": lambda slots: Ordered(slots, slots.newest),
+    "highest_priority": lambda slots: Ordered(slots, slots.highest),
+}

@@ -1,0 +1,1 @@
+"""The data folder: snapshots, journals and serial numbers. These calls block."""

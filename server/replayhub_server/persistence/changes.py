@@ -1,0 +1,108 @@
+"""A Change as it is stored, in snapshots and journals alike."""
+
+import contextlib
+from collections.abc import Iterator
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from replayhub.protocol.arrays import (
+    Array,
+    FieldSpecs,
+    Tree,
+    pack,
+    pack_tree,
+    unpack,
+    unpack_values,
+)
+from replayhub.protocol.dtypes import NDArrayAny
+from replayhub.protocol.errors import InvalidRequestError
+from replayhub.protocol.schema import Schema
+from replayhub.protocol.values import check_priorities
+
+from ..core.buffer import Buffer
+from ..core.change import Change, Counters
+from ..core.kernels import repeats
+from .records import DamagedError
+
+
+class StoredChange(Struct, tag="change", omit_defaults=True, forbid_unknown_fields=True):
+    counters: Counters
+    slots: Array
+    ids: Array | None = None
+    priorities: Array | None = None
+    times_sampled: Array | None = None
+    rows: Tree | None = None
+    removed: Array | None = None
+    schema: FieldSpecs | None = None
+    cleared: bool = False
+
+
+def store(change: Change) -> StoredChange:
+    return StoredChange(
+        change.counters,
+        pack(change.slots),
+        None if change.ids is None else pack(change.ids),
+        None if change.priorities is None else pack(change.priorities),
+        None if change.times_sampled is None else pack(change.times_sampled),
+        None if change.rows is None else pack_tree(change.rows),
+        None if change.removed is None else pack(change.removed),
+        None if change.schema is None else change.schema.specs(),
+        change.cleared,
+    )
+
+
+@contextlib.contextmanager
+def as_damage() -> Iterator[None]:
+    try:
+        yield
+    except (msgspec.DecodeError, UnicodeError, RecursionError, InvalidRequestError) as error:
+        raise DamagedError(f"a record makes no sense: {error}") from error
+
+
+def revive(stored: StoredChange, buffer: Buffer) -> Change:
+    """Check a Change against the buffer that it is for: the kernels check no bounds."""
+    slots = _slots(stored.slots, buffer)
+    change = Change(stored.counters, slots, cleared=stored.cleared)
+    if stored.schema is not None:
+        _require(buffer.schema is None, "a second schema")
+        change.schema = Schema.from_specs(stored.schema)
+    schema = change.schema or buffer.schema
+    if stored.ids is not None:
+        change.ids = ids = _column(stored.ids, "int64", len(slots))
+        _require(schema is not None and stored.priorities is not None, "incomplete items")
+        _require(bool(((ids > 0) & (ids < 2**62)).all()), "an id out of range")
+        _require(bool(repeats(ids)[0].all()) and not buffer.holds_any(ids), "an id used twice")
+        _require(bool(repeats(slots)[0].all()), "two items in one slot")
+    if stored.priorities is not None:
+        change.priorities = _column(stored.priorities, "float64", len(slots))
+        check_priorities(change.priorities)
+        _require(change.ids is not None or buffer.occupies(slots), "a priority without an item")
+    if stored.times_sampled is not None:
+        change.times_sampled = _column(stored.times_sampled, "int64", len(slots))
+    if stored.rows:
+        if schema is None:
+            raise DamagedError("a record has rows before any schema")
+        change.rows = schema.conform_some(unpack_values(stored.rows), slots.shape, buffer.name)
+    if stored.removed is not None:
+        change.removed = _slots(stored.removed, buffer)
+        _require(buffer.occupies(change.removed), "the removal of an item that is not there")
+    _require(not stored.cleared or (not len(slots) and not stored.removed), "writes in a clear")
+    return change
+
+
+def _slots(packed: Array, buffer: Buffer) -> NDArrayAny:
+    slots = _column(packed, "int64", packed.data.nbytes // 8)
+    _require(bool(((slots >= 0) & (slots < buffer.config.capacity)).all()), "a slot out of range")
+    return slots
+
+
+def _column(packed: Array, dtype: str, length: int) -> NDArrayAny:
+    _require((packed.dtype, packed.shape) == (dtype, (length,)), "a misshapen column")
+    return np.array(unpack(packed, "a column"))
+
+
+def _require(condition: bool, otherwise: str) -> None:
+    if not condition:
+        raise DamagedError(f"a record has {otherwise}")

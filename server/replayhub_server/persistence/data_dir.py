@@ -1,0 +1,71 @@
+"""The data folder: its lock, its serial, and one folder per buffer."""
+
+import re
+import secrets
+import shutil
+from pathlib import Path
+
+import filelock
+
+from replayhub.protocol.errors import StorageError
+from replayhub.protocol.limits import NAME_PATTERN, check_name
+
+from . import disk
+from .folder import BufferFolder
+from .meta import BufferMeta
+from .serials import Serials
+
+# The suffix keeps "Pong" and "pong" apart where file names ignore case, and "con" legal.
+_BUFFER_FOLDER = re.compile(NAME_PATTERN + "-[0-9a-f]{8}")
+
+
+class DataDir:
+    def __init__(self, path: Path) -> None:
+        self.path = path = path.expanduser().absolute()
+        self._buffers = path / "buffers"
+        self._lock = filelock.FileLock(path / "lock", thread_local=False)
+        with disk.storage_errors(f"use {path} as the data folder"):
+            self._buffers.mkdir(parents=True, exist_ok=True)
+            try:
+                self._lock.acquire(blocking=False)
+            except filelock.Timeout:
+                raise StorageError(
+                    f"another ReplayHub server is using the data folder {path}: "
+                    "stop it, or choose another folder with --data-dir"
+                ) from None
+            self.serials = Serials(path / "serial")
+
+    def folders(self) -> list[BufferFolder]:
+        with disk.storage_errors("list the data folder"):
+            paths = sorted(self._buffers.iterdir())
+        for path in paths:
+            if path.suffix == disk.PARTIAL and _BUFFER_FOLDER.fullmatch(path.stem):
+                shutil.rmtree(path, ignore_errors=True)
+        return [BufferFolder(path) for path in paths if _BUFFER_FOLDER.fullmatch(path.name)]
+
+    def create(self, name: str, meta: BufferMeta) -> BufferFolder:
+        path = self._buffers / f"{check_name(name)}-{secrets.token_hex(4)}"
+        with disk.storage_errors(f"create buffer {name!r}"):
+            try:
+                disk.partial(path).mkdir()
+                BufferFolder(disk.partial(path)).write_meta(meta)
+                disk.partial(path).rename(path)
+                disk.sync_folder(self._buffers)
+            except OSError:
+                for unfinished in (path, disk.partial(path)):
+                    shutil.rmtree(unfinished, ignore_errors=True)
+                raise
+        return BufferFolder(path)
+
+    def withdraw(self, folder: BufferFolder) -> None:
+        """Take a buffer out of the data folder in one step. `purge` then frees its space."""
+        with disk.storage_errors(f"delete buffer {folder.name!r}"):
+            if folder.path.exists():
+                folder.path.rename(disk.partial(folder.path))
+                disk.sync_folder(self._buffers)
+
+    def purge(self, folder: BufferFolder) -> None:
+        shutil.rmtree(disk.partial(folder.path), ignore_errors=True)
+
+    def close(self) -> None:
+        self._lock.release()

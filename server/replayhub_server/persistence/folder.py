@@ -1,0 +1,137 @@
+"""One buffer's folder: the names of its files, and which of them are kept."""
+
+import contextlib
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from replayhub.protocol.messages import SnapshotEntry
+
+from ..core.ledger import SavedLedger
+from . import disk, journal, meta, snapshots
+from .records import DamagedError, Format, NewerFormatError
+
+MANUAL = "manual"
+ASIDE = ".damaged"
+META_FILE = "buffer.json"
+_STAMP = "%Y%m%dT%H%M%S%z"
+_SNAPSHOT = re.compile(r"(\d+)-(\d{8}T\d{6}Z)-([a-z]+)\.snapshot", re.ASCII)
+_SEGMENT = re.compile(r"(\d+)\.journal", re.ASCII)
+
+
+@dataclass(frozen=True)
+class SnapshotFile:
+    number: int
+    path: Path
+    entry: SnapshotEntry
+
+
+class BufferFolder:
+    """Snapshots and journal segments share one count: segment n goes on from snapshot n."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.name = path.name.rpartition("-")[0]
+        self._last_number = 0
+
+    def open(self) -> None:
+        for file in self.path.iterdir():
+            if file.name.endswith(disk.PARTIAL):
+                disk.discard(file)
+            elif number := re.match(r"\d+", file.name, re.ASCII):
+                self._last_number = max(self._last_number, int(number[0]))
+
+    def read_meta(self) -> meta.BufferMeta:
+        return meta.decode((self.path / META_FILE).read_bytes())
+
+    def write_meta(self, content: meta.BufferMeta) -> None:
+        disk.write_atomically(self.path / META_FILE, meta.encode(content))
+
+    def next_number(self) -> int:
+        self._last_number += 1
+        return self._last_number
+
+    def snapshot_path(self, number: int, reason: str) -> Path:
+        return self.path / f"{number:06}-{datetime.now(UTC):%Y%m%dT%H%M%SZ}-{reason}.snapshot"
+
+    def segment_path(self, number: int) -> Path:
+        return self.path / f"{number:06}.journal"
+
+    def snapshots(self) -> list[SnapshotFile]:
+        """Oldest first."""
+        found = []
+        for path, match in self._matching(_SNAPSHOT):
+            # Retention may have removed it since the listing.
+            with contextlib.suppress(FileNotFoundError, ValueError):
+                created = datetime.strptime(match[2], _STAMP).timestamp()
+                entry = SnapshotEntry(path.stem, match[3], created, path.stat().st_size)
+                found.append(SnapshotFile(int(match[1]), path, entry))
+        return sorted(found, key=lambda snapshot: snapshot.number)
+
+    def segments(self) -> list[tuple[int, Path]]:
+        return sorted((int(match[1]), path) for path, match in self._matching(_SEGMENT))
+
+    def kept_aside(self) -> list[str]:
+        return sorted(path.name for path in self.path.iterdir() if path.suffix == ASIDE)
+
+    def keep_aside(self, path: Path, good_bytes: int = 0) -> None:
+        """Move a damaged file out of use. Its first `good_bytes` stay in use too."""
+        aside = path.with_name(path.name + ASIDE)
+        if good_bytes:
+            shutil.copyfile(path, aside)
+            os.truncate(path, good_bytes)
+        else:
+            path.replace(aside)
+
+    def promote(self, source: SnapshotFile, ledger: SavedLedger) -> None:
+        """Make `source` the newest snapshot, so that a restart does not undo a restore."""
+        number = self.next_number()
+        target = self.snapshot_path(number, "restore")
+        try:
+            # The segment means nothing until its snapshot exists, so the rename decides.
+            journal.write_restored(self.segment_path(number), ledger)
+            _duplicate(source.path, disk.partial(target))
+            disk.partial(target).replace(target)
+            disk.sync_folder(self.path)
+        except OSError:
+            for path in (target, disk.partial(target), self.segment_path(number)):
+                disk.discard(path)
+            raise
+
+    def tidy(self, keep: int) -> SnapshotEntry:
+        """Drop the segments that the newest snapshot covers, and old automatic snapshots."""
+        saved = self.snapshots()
+        automatic = [snapshot for snapshot in saved if snapshot.entry.reason != MANUAL]
+        for snapshot in automatic[:-keep]:
+            _discard_if_ours(snapshot.path, snapshots.FORMAT)
+        for number, path in self.segments():
+            if number < saved[-1].number:
+                _discard_if_ours(path, journal.FORMAT)
+        return saved[-1].entry
+
+    def _matching(self, pattern: re.Pattern[str]) -> Iterator[tuple[Path, re.Match[str]]]:
+        for path in self.path.iterdir():
+            if match := pattern.fullmatch(path.name):
+                yield path, match
+
+
+def _duplicate(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # Some file systems have no hard links.
+        shutil.copyfile(source, target)
+        with target.open("r+b") as file:
+            os.fsync(file.fileno())
+
+
+def _discard_if_ours(path: Path, file_format: Format) -> None:
+    try:
+        with path.open("rb") as file, contextlib.suppress(DamagedError):
+            file_format.check_head(file)
+    except (NewerFormatError, OSError):
+        return
+    disk.discard(path)

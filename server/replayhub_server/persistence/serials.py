@@ -1,0 +1,65 @@
+"""The server-wide serial that ids and published versions come from. It never repeats."""
+
+import contextlib
+import os
+import threading
+import time
+from pathlib import Path
+
+from . import disk
+
+_EPOCH_2025 = 1_735_689_600
+# Small, because a crash skips what is left of it, and the serial should stay near the clock.
+_LEASE = 1 << 24
+
+
+class Serials:
+    """A file holds a number that no serial has reached, so a crash reissues none.
+
+    Starting no lower than the clock in microseconds covers a lost data folder too.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lock = threading.Lock()
+        self._leased = 0
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            self._leased = int(path.read_bytes())
+        self._next = max(self._leased, int((time.time() - _EPOCH_2025) * 1e6), 1)
+
+    @property
+    def running_low(self) -> bool:
+        return self._leased - self._next < _LEASE // 2
+
+    def pass_beyond(self, serial: int) -> None:
+        self._next = max(self._next, serial + 1)
+
+    def take(self, count: int) -> int:
+        """The first of `count` consecutive serials."""
+        if self._next + count > self._leased:
+            self.renew(count)
+        self._next += count
+        return self._next - count
+
+    def renew(self, count: int = 0) -> None:
+        """Extend the lease. A thread does this ahead of time, so that `take` seldom waits."""
+        with self._lock:
+            lease = max(self._next + count + _LEASE, self._leased)
+            self._write(lease)
+            self._leased = lease
+
+    def release(self) -> None:
+        with self._lock:
+            self._leased = 0
+            self._write(self._next)
+
+    def _write(self, value: int) -> None:
+        # In place and within one sector: atomic, and possible on a full disk.
+        with disk.storage_errors("reserve ids"):
+            new = not self._path.exists()
+            with self._path.open("wb" if new else "r+b", buffering=0) as file:
+                file.write(b"%020d\n" % value)
+                file.truncate()
+                os.fsync(file.fileno())
+            if new:
+                disk.sync_folder(self._path.parent)

@@ -1,0 +1,133 @@
+"""A snapshot file: a manifest, the Changes that rebuild the buffer, and an end mark."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+from msgspec import Struct
+
+from replayhub.protocol.arrays import FieldSpecs
+from replayhub.protocol.schema import Schema
+
+from ..core.buffer import Buffer
+from ..core.change import Change, Counters
+from ..core.ledger import SavedLedger
+from . import changes, disk
+from .records import DamagedError, Format, record_head
+
+FORMAT = Format(b"RHUBSNAP", version=1)
+# Syncing as we go keeps the kernel's backlog short, which would otherwise stall journal writes.
+_SYNC_BYTES = 32 << 20
+
+
+class Manifest(Struct, tag="manifest", forbid_unknown_fields=True):
+    capacity: int
+    size: int
+    schema: FieldSpecs | None
+    counters: Counters
+    ledger: SavedLedger
+    saved_at: float
+
+    def read_schema(self) -> Schema | None:
+        return None if self.schema is None else Schema.from_specs(self.schema)
+
+
+class _End(Struct, tag="end"):
+    blocks: int
+
+
+_MANIFEST = msgspec.msgpack.Decoder(Manifest)
+_BLOCK = msgspec.msgpack.Decoder(changes.StoredChange | _End)
+
+
+class SnapshotWriter:
+    """Writes beside `path`. Nothing appears there until `finish` has synced all of it."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._file = disk.partial(path).open("wb")
+        self._blocks = 0
+        self._synced = 0
+        self.written = 0
+
+    def begin(self, manifest: Manifest) -> None:
+        self._file.write(FORMAT.head())
+        self._record(manifest)
+
+    def write(self, blocks: Iterable[Change]) -> None:
+        for block in blocks:
+            self._record(changes.store(block))
+            self._blocks += 1
+        if self.written - self._synced > _SYNC_BYTES:
+            self._sync()
+
+    def finish(self) -> None:
+        self._record(_End(self._blocks))
+        self._sync()
+        self._file.close()
+        disk.partial(self._path).replace(self._path)
+        disk.sync_folder(self._path.parent)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._file.close()
+        disk.discard(disk.partial(self._path))
+
+    def _record(self, content: Struct) -> None:
+        payload = msgspec.msgpack.encode(content)
+        self._file.write(record_head(payload))
+        self._file.write(payload)
+        self.written += len(payload)
+
+    def _sync(self) -> None:
+        self._file.flush()
+        os.fsync(self._file.fileno())
+        self._synced = self.written
+
+
+def verify(file: BinaryIO, capacity: int) -> Manifest:
+    """Check every checksum, holding one record at a time."""
+    with changes.as_damage():
+        manifest, blocks = _open(file, capacity)
+        manifest.read_schema()
+        for _ in blocks:
+            pass
+    return manifest
+
+
+def load(
+    file: BinaryIO, capacity: int, make_buffer: Callable[[Schema | None], Buffer]
+) -> tuple[Buffer, Manifest]:
+    with changes.as_damage():
+        manifest, blocks = _open(file, capacity)
+        buffer = make_buffer(manifest.read_schema())
+        for block in blocks:
+            buffer.apply(changes.revive(block, buffer))
+    if buffer.size != manifest.size:
+        raise DamagedError(f"it has {buffer.size} items, and its manifest says {manifest.size}")
+    buffer.apply(Change(manifest.counters))
+    return buffer, manifest
+
+
+def _open(file: BinaryIO, capacity: int) -> tuple[Manifest, Iterator[changes.StoredChange]]:
+    records = FORMAT.read(file)
+    manifest = _MANIFEST.decode(next(records, b""))
+    if manifest.capacity != capacity:
+        raise DamagedError(f"it is of a buffer of capacity {manifest.capacity}, not {capacity}")
+    return manifest, _blocks(records)
+
+
+def _blocks(records: Iterator[bytes]) -> Iterator[changes.StoredChange]:
+    for count, payload in enumerate(records):
+        block = _BLOCK.decode(payload)
+        if isinstance(block, _End):
+            if block.blocks != count or next(records, None) is not None:
+                raise DamagedError(f"it does not have the {block.blocks} blocks that it names")
+            return
+        if block.schema is not None:
+            raise DamagedError("a block has a schema of its own")
+        yield block
+    raise DamagedError("it has no end mark")
