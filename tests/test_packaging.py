@@ -1,0 +1,107 @@
+"""What a user installs works on its own, away from the checkout and without torch."""
+
+import importlib.metadata
+import sys
+import tarfile
+import tomllib
+import venv
+import zipfile
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+import replayhub
+from programs import ROOT, python_blocks, require, run, serving
+
+CONSTRAINTS = ROOT / "constraints.txt"
+
+
+def installs(test):
+    # A first download can be slow.
+    return pytest.mark.packaging(pytest.mark.timeout(600)(test))
+
+
+@pytest.fixture(scope="module")
+def dist(tmp_path_factory):
+    """The wheel is built from the sdist, so it also shows that the sdist is complete."""
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, ROOT, cwd=folder)
+    return folder
+
+
+def check_install(requirement, folder):
+    venv.create(folder / "env", symlinks=True)
+    python = folder / "env/bin/python"
+    pip = [sys.executable, "-m", "pip", "--python", python]
+    pins = ["--constraint", CONSTRAINTS, "--build-constraint", CONSTRAINTS]
+    run(*pip, "install", "--no-compile", *pins, requirement, cwd=folder)
+    installed = [line.partition("==")[0] for line in run(*pip, "freeze", cwd=folder).splitlines()]
+    assert "torch" not in installed
+
+    with (
+        serving(folder / "env/bin/replayhub", "serve", "--port", "0", cwd=folder) as url,
+        replayhub.Client(url) as client,
+    ):
+        assert client.buffers() == []
+    quick_start = python_blocks(ROOT / "README.md")[0]
+    assert "1000 items" in run(python, "-c", quick_start, cwd=folder)
+
+
+@installs
+def test_wheel_installs(dist, tmp_path):
+    (wheel,) = dist.glob("*.whl")
+    check_install(wheel, tmp_path)
+
+
+@installs
+def test_git_url_installs(tmp_path):
+    # A repository of its own, so that edits that are not committed yet are tested too.
+    repository = tmp_path / "replayhub.git"
+    run(require("git"), "init", "--bare", repository, cwd=tmp_path)
+    git = ["git", "--git-dir", repository, "--work-tree", ROOT]
+    author = ["-c", "user.name=Test", "-c", "user.email=test@example.com"]
+    run(*git, "add", "--all", cwd=ROOT)
+    run(*git, *author, "commit", "--no-gpg-sign", "--no-verify", "--message", "Test", cwd=ROOT)
+    check_install(f"git+{repository.as_uri()}", tmp_path)
+
+
+def test_archives_hold_the_packages_and_nothing_else(dist):
+    source = {
+        path.relative_to(ROOT).as_posix()
+        for pattern in (
+            "client/**/*.py",
+            "server/**/*.py",
+            "client/*/py.typed",
+            "server/*/py.typed",
+        )
+        for path in ROOT.glob(pattern)
+    }
+    with tarfile.open(next(dist.glob("*.tar.gz"))) as sdist:
+        names = {name.partition("/")[2] for name in sdist.getnames()}
+    assert names == source | {".gitignore", "PKG-INFO", "README.md", "pyproject.toml"}
+    with zipfile.ZipFile(next(dist.glob("*.whl"))) as wheel:
+        names = {name for name in wheel.namelist() if ".dist-info/" not in name}
+    assert names == {name.partition("/")[2] for name in source}
+
+
+def test_constraints_pin_everything_that_is_installed():
+    lines = [line for line in CONSTRAINTS.read_text().splitlines() if line and line[0] != "#"]
+    pins = {canonicalize_name(name): version for name, version in (x.split("==") for x in lines)}
+    config = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
+    extras = config["project"]["optional-dependencies"]
+    wanted = [*config["build-system"]["requires"], *config["project"]["dependencies"]]
+    for extra in ("torch", "gymnasium", "bench", "dev"):
+        wanted += extras[extra]
+
+    seen = {"replayhub"}
+    while wanted:
+        requirement = Requirement(wanted.pop())
+        name = canonicalize_name(requirement.name)
+        if name in seen or (requirement.marker and not requirement.marker.evaluate({"extra": ""})):
+            continue
+        seen.add(name)
+        assert name in pins, f"constraints.txt does not pin {name}"
+        assert requirement.specifier.contains(pins[name]), f"{requirement} excludes its pin"
+        for installed in importlib.metadata.distributions(name=name):
+            wanted += installed.requires or []
