@@ -45,7 +45,8 @@ $(VENV)/.installed-bench: WANTED := --editable '.[bench]'
 $(VENV)/.installed-format: WANTED := ruff
 
 $(VENV)/.installed-run $(VENV)/.installed-dev: NOTICE = $(TORCH_NOTICE)
-TORCH_NOTICE = [ "$$(uname)" != Linux ] || [ -n "$$PIP_EXTRA_INDEX_URL" ] || printf '%s\n' \
+TORCH_NOTICE = [ "$$(uname)" != Linux ] || [ -n "$$PIP_EXTRA_INDEX_URL" ] || \
+	[ -e $(BIN)/torchrun ] || printf '%s\n' \
 	"On Linux, PyTorch comes with several GB of CUDA libraries. To do without them, run:" \
 	"  PIP_EXTRA_INDEX_URL=https://download.pytorch.org/whl/cpu make $(MAKECMDGOALS)"
 

@@ -69,13 +69,9 @@ def test_git_url_installs(tmp_path):
 def test_archives_hold_the_packages_and_nothing_else(dist):
     source = {
         path.relative_to(ROOT).as_posix()
-        for pattern in (
-            "client/**/*.py",
-            "server/**/*.py",
-            "client/*/py.typed",
-            "server/*/py.typed",
-        )
-        for path in ROOT.glob(pattern)
+        for folder in ("client", "server")
+        for path in (ROOT / folder).rglob("[!.]*")
+        if path.is_file() and "__pycache__" not in path.parts
     }
     with tarfile.open(next(dist.glob("*.tar.gz"))) as sdist:
         names = {name.partition("/")[2] for name in sdist.getnames()}
