@@ -25,7 +25,8 @@ def dtype_named(name: str) -> np.dtype[Any]:
     # Only when it is needed: ml_dtypes 0.7 takes over a second to import.
     import ml_dtypes
 
-    return np.dtype(ml_dtypes.bfloat16)
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return dtype
 
 
 @functools.lru_cache(maxsize=256)

@@ -68,9 +68,12 @@ def _from_list(values: Any) -> Value:
     if array.dtype == np.float64 and (large := np.abs(array) >= 2.0**53).any():
         # NumPy makes floats of a list that mixes int64 with uint64 or with floats.
         exact = np.asarray(values, dtype=object)
-        if all(isinstance(number, int | np.integer) and number >= 0 for number in exact.flat):
+        whole = all(isinstance(number, int | np.integer) for number in exact.flat)
+        if whole and array.min() >= 0:
             array = exact.astype(np.uint64)
-        elif any(int(n) != float(n) for n in exact[large] if isinstance(n, int | np.integer)):
+        elif whole or any(
+            int(n) != float(n) for n in exact[large] if isinstance(n, int | np.integer)
+        ):
             raise ValueError("no dtype holds all of its numbers exactly")
     return Value(array, "python" if _is_python_number(first) else "array")
 

@@ -125,5 +125,8 @@ async def sample(hosted: Hosted, request: messages.Sample, call: Call) -> messag
     def act() -> messages.Rows:
         return hosted.commit_for(call, "sample", *hosted.buffer.plan_sample(query))
 
+    def likeness() -> str:
+        return repr((request.n, request.replace, request.fields))
+
     recalled = hosted.recall(call, "sample", messages.Rows)
-    return recalled or await hosted.room.serve(hosted.samples, call, check, act)
+    return recalled or await hosted.room.serve(hosted.samples, call, check, act, likeness=likeness)

@@ -86,7 +86,7 @@ class Gateway:
         if operation.waits:
             call.timeout()
         binary = _is_msgpack(call, body)
-        request = _decode(operation, body, binary=binary)
+        request = decode_request(operation, body, binary)
         if not binary:
             call.reply_limit = MAX_JSON_BYTES
         self._hub.calls.enter(call)
@@ -100,7 +100,7 @@ def _is_msgpack(call: Call, body: bytearray) -> bool:
     return starts_a_map or b"msgpack" in call.headers.get(b"content-type", b"")
 
 
-def _decode(operation: Operation, body: bytearray, *, binary: bool) -> Any:
+def decode_request(operation: Operation, body: bytearray, binary: bool) -> Any:
     try:
         if binary:
             return operation.decoder.decode(body or b"\x80")

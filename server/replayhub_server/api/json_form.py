@@ -95,6 +95,8 @@ def encode(reply: Struct) -> bytes:
         fields = {name: convert(field) for name, field in msgspec.structs.asdict(value).items()}
         if isinstance(value, Array):
             arrays.append((fields, value))
+            if fields.get("origin") == "array":
+                del fields["origin"]
         return fields
 
     content = convert(reply)

@@ -51,4 +51,10 @@ class Board:
                 return Hold(f"{name!r} is at version {version}, not past {request.newer_than}")
             return None
 
-        return await self._room.serve(self._line, call, check, lambda: self._values[name])
+        return await self._room.serve(
+            self._line,
+            call,
+            check,
+            lambda: self._values[name],
+            likeness=lambda: (name, request.newer_than),
+        )

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -25,6 +25,8 @@ class Hold(NamedTuple):
 class Waiter:
     check: Callable[[], Hold | None]
     act: Callable[[], Any]
+    # Waiters with the same likeness are held for the same reason, so a crowd costs one check.
+    likeness: Hashable
     hold: Hold | None
     timeout: float
     outcome: asyncio.Future[Any]
@@ -41,10 +43,12 @@ class Line:
     def advance(self) -> bool:
         """Serve those who can be served now. Returns whether anyone was."""
         served = False
+        holds: dict[Hashable, Hold] = {}
         for waiter in self.waiters[: 1 if self.ordered() else None]:
             try:
-                waiter.hold = waiter.check()
+                waiter.hold = holds.get(waiter.likeness) or waiter.check()
                 if waiter.hold is not None:
+                    holds[waiter.likeness] = waiter.hold
                     continue
                 waiter.outcome.set_result(waiter.act())
             except Exception as error:  # It belongs to the waiter, not to whoever woke the line.
@@ -85,6 +89,7 @@ class WaitingRoom:
         check: Callable[[], Hold | None],
         act: Callable[[], _Result],
         timeout: float | None = None,
+        likeness: Callable[[], Hashable] = object,
     ) -> _Result:
         """Run `act` as soon as `check` finds no hold, with nothing in between.
 
@@ -96,7 +101,8 @@ class WaitingRoom:
             self.wake()
             return result
         timeout = call.timeout() if timeout is None else timeout
-        waiter = Waiter(check, act, hold, timeout, asyncio.get_running_loop().create_future())
+        outcome = asyncio.get_running_loop().create_future()
+        waiter = Waiter(check, act, likeness(), hold, timeout, outcome)
         self._calls.start_waiting(call)
         try:
             waited: _Result = await self._wait(line, call, waiter)
@@ -109,8 +115,9 @@ class WaitingRoom:
             if not waiter.outcome.done():
                 line.waiters.remove(waiter)
                 waiter.outcome.set_exception(error)
-                # Not at once: a retry or a shutdown is still in the middle of its own work.
-                loop.call_soon(self.wake)
+                if line.ordered():
+                    # Not at once: a retry or a shutdown is still in the middle of its own work.
+                    loop.call_soon(self.wake)
 
         def expire() -> None:
             message = f"{line.lacking} within {waiter.timeout:.3g} s: {line.reason(waiter)}"

@@ -14,7 +14,7 @@ from ..core.ledger import Key
 from .changes import as_damage
 from .records import NewerFormatError
 
-_VERSION = 1
+VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class _Stored(_Versioned):
 
 def encode(meta: BufferMeta) -> bytes:
     stored = _Stored(
-        _VERSION,
+        VERSION,
         meta.config.model_dump(),
         meta.created_config.model_dump(),
         meta.schema.specs() if meta.schema else None,
@@ -58,8 +58,8 @@ def encode(meta: BufferMeta) -> bytes:
 def decode(content: bytes) -> BufferMeta:
     with as_damage():
         version = msgspec.json.decode(content, type=_Versioned).format
-        if version > _VERSION:
-            raise NewerFormatError(version, _VERSION)
+        if version > VERSION:
+            raise NewerFormatError(version, VERSION)
         stored = msgspec.json.decode(content, type=_Stored)
         return BufferMeta(
             resolve(parse_options(stored.config)[0]),
