@@ -1,0 +1,44 @@
+"""Write the test fixture of a new storage format: python scripts/make_fixture.py VERSION."""
+
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import replayhub
+
+
+def item(x: int) -> dict[str, Any]:
+    return {"x": x, "obs": {"parts": (np.array([x, x / 2], np.float16), x % 2 == 0)}}
+
+
+def fill(client: replayhub.Client) -> None:
+    ring = client.create_buffer(
+        "ring", kind="prioritized", capacity=5, eviction="random", seed=1, durability="journal"
+    )
+    ids = [ring.add(item(x), x + 1) for x in range(4)]
+    ring.sample(4, replace=False)
+    ring.snapshot()
+    ring.configure(alpha=0.5)
+    ring.add(item(4), 5)
+    ring.delete(ids[1:2])
+    ring.add({**item(5), "x": 2**53 + 1}, 6)
+    ring.update_priorities(ids[:1], [9])
+    ring.update(ids[2:3], {"x": [20]})
+
+    queue = client.create_buffer("queue", kind="queue", capacity=5, durability="journal")
+    queue.add({"x": -1})
+    queue.clear()
+    queue.extend({"x": np.arange(5)})
+    queue.sample(2)
+
+
+if __name__ == "__main__":
+    target = Path(__file__).parents[1] / "tests" / "fixtures" / f"format-{int(sys.argv[1])}"
+    with tempfile.TemporaryDirectory() as folder, replayhub.local(data_dir=folder) as client:
+        fill(client)
+        # Copied while the server runs, as a crash would leave it: shutdown trims the journal.
+        shutil.copytree(folder, target, ignore=shutil.ignore_patterns("lock"))

@@ -1,0 +1,87 @@
+import itertools
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from hypothesis import settings
+
+from harness import Server
+from proxy import Proxy
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+for variable in [name for name in os.environ if name in ("REPLAYHUB_URL", "REPLAYHUB_TOKEN")]:
+    del os.environ[variable]
+
+_numbers = itertools.count()
+
+
+@pytest.fixture(scope="session")
+def shared_server(tmp_path_factory):
+    server = Server(tmp_path_factory.mktemp("shared"), "--max-memory", "8GiB").start()
+    yield server
+    server.kill()
+    assert "Traceback" not in server.log
+
+
+@pytest.fixture
+def client(shared_server):
+    with shared_server.client(timeout=20) as client:
+        yield client
+        for info in client.buffers():
+            client.delete_buffer(info.name)
+
+
+@pytest.fixture
+def make(client):
+    """Create a buffer under a fresh name."""
+
+    def make(kind="uniform", capacity=100, **options):
+        if "prioritized" in (kind, options.get("sampler")):
+            options = {"alpha": 1, "epsilon": 0, **options}
+        options.setdefault("seed", 0)
+        return client.create_buffer(f"b{next(_numbers)}", kind=kind, capacity=capacity, **options)
+
+    return make
+
+
+@pytest.fixture
+def start_server(tmp_path):
+    """Start a server of the test's own."""
+    servers = []
+
+    def start(*flags):
+        servers.append(Server(tmp_path / f"server{len(servers)}", *flags))
+        return servers[-1].start()
+
+    yield start
+    for server in servers:
+        server.kill()
+    assert not any("Traceback" in server.log for server in servers), [s.log for s in servers]
+
+
+@pytest.fixture
+def server(start_server):
+    return start_server()
+
+
+@pytest.fixture
+def start_proxy():
+    proxies = []
+
+    def start(server):
+        proxies.append(Proxy(server.port))
+        return proxies[-1]
+
+    yield start
+    for proxy in proxies:
+        proxy.close()
+
+
+@pytest.fixture
+def background():
+    """Run a call in a thread, and return its future."""
+    pool = ThreadPoolExecutor(64)
+    yield pool.submit
+    pool.shutdown(wait=False, cancel_futures=True)

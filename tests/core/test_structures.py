@@ -1,0 +1,87 @@
+import numpy as np
+import pytest
+
+from replayhub import ConflictError
+from replayhub_server.core import ledger
+from replayhub_server.core.id_table import IdTable
+from replayhub_server.core.ledger import Key, Ledger, Receipt
+from replayhub_server.core.order_tree import OrderTree
+from replayhub_server.core.sum_tree import SumTree
+
+
+def sum_tree(masses):
+    masses = np.array(masses, np.float64)
+    tree = SumTree(len(masses), lambda slots: masses[slots])
+    tree.refresh(np.arange(len(masses)))
+    return tree
+
+
+@pytest.mark.parametrize("padding", [0, 11, 300, 5000])
+def test_draws_at_zero_and_at_the_total_avoid_massless_slots(padding):
+    tree = sum_tree([0, 1, 0, 1, 0] + [0] * padding)
+    targets = np.array([0.0, np.nextafter(1, 0), 1.0, 2.0, np.nextafter(2, 3)])
+    assert tree.locate(targets).tolist() == [1, 1, 3, 3, 3]
+
+
+@pytest.mark.parametrize("capacity", [1, 16, 17, 256, 4097, 70_000])
+def test_sum_tree_agrees_with_a_cumulative_sum(capacity):
+    rng = np.random.default_rng(capacity)
+    masses = rng.integers(0, 3, capacity).astype(float)
+    masses[-1] = 1
+    tree = sum_tree(masses)
+    targets = np.floor(rng.random(500) * masses.sum() * 2) / 2
+    expected = np.searchsorted(masses.cumsum(), targets, side="right")
+    assert tree.locate(targets).tolist() == expected.tolist()
+    assert tree.positive == np.count_nonzero(masses)
+
+
+def test_distinct_draws_reach_tiny_masses_and_leave_the_tree_as_it_was():
+    tree = sum_tree([1e280, 0, 1e-300, 1] + [0] * 40 + [5e-324])
+    assert tree.locate_distinct(np.full(4, 0.5)).tolist() == [0, 3, 2, 44]
+    assert (tree.total, tree.positive) == (1e280, 4)
+
+
+def test_order_tree_agrees_with_sorting_after_scattered_changes():
+    rng = np.random.default_rng(0)
+    ids, keys = np.zeros(5000, np.int64), np.zeros(5000)
+    tree = OrderTree(ids, keys, -1)
+    for turn in range(30):
+        slots = rng.choice(5000, 400, replace=False)
+        ids[slots] = (turn * 400 + np.arange(1, 401)) * (rng.random(400) < 0.8)
+        keys[slots] = rng.integers(0, 50, 400)
+        tree.refresh(slots)
+        expected = sorted(np.flatnonzero(ids), key=lambda slot: (-keys[slot], ids[slot]))
+        assert tree.first(300).tolist() == expected[:300]
+
+
+def test_id_table_finds_exactly_the_live_ids_after_heavy_turnover():
+    rng = np.random.default_rng(0)
+    table, live = IdTable(64), {}
+    for turn in range(2000):
+        slots = rng.choice(64, 9, replace=False)
+        ids = rng.integers(1, 2**53, 9)
+        table.vacate(slots)
+        gone = [live.pop(slot) for slot in slots.tolist() if slot in live]
+        if turn % 5:
+            table.occupy(slots, ids)
+            live.update(zip(slots.tolist(), ids.tolist(), strict=True))
+        found = table.find(np.array([*live.values(), *gone, 0, -1], np.int64))
+        assert found.tolist() == [*live, *[-1] * (len(gone) + 2)]
+
+
+def test_the_ledger_forgets_the_channels_that_were_silent_longest(monkeypatch):
+    monkeypatch.setattr(ledger, "MAX_CHANNELS", 3)
+    book = Ledger()
+    for sequence, channel in enumerate("abcad"):
+        book.remember(Receipt(channel, sequence, "store", b"done"))
+    assert [receipt.channel for receipt in book.save().receipts] == ["c", "a", "d"]
+
+
+def test_a_retry_whose_reply_was_dropped_for_memory_fails_instead_of_acting_twice(monkeypatch):
+    monkeypatch.setattr(ledger, "MAX_OUTCOME_BYTES", 2500)
+    book = Ledger()
+    for channel in "abc":
+        book.remember(Receipt(channel, 1, "sample", bytes(1000)))
+    assert book.recall(Key("b", 1), "sample") == bytes(1000)
+    with pytest.raises(ConflictError, match="took effect, but its reply was lost"):
+        book.recall(Key("a", 1), "sample")

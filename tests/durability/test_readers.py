@@ -1,0 +1,101 @@
+"""Any bytes give a value or a named error, and files of every released format still open."""
+
+import io
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import fuzz_targets
+import replayhub
+from fuzz_targets import JOURNAL, SNAPSHOT, TARGETS, load_snapshot
+from replayhub import Field
+from replayhub_server.persistence import journal, meta, snapshots
+from replayhub_server.persistence.records import DamagedError, TornError
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+@st.composite
+def mutations(draw, seeds):
+    data = bytearray(draw(st.sampled_from(seeds)))
+    for _ in range(draw(st.integers(1, 3))):
+        start = draw(st.integers(0, len(data) - 1))
+        piece = draw(st.binary(min_size=1, max_size=2))
+        data[start : start + draw(st.sampled_from([len(piece), len(piece), 0, 5]))] = piece
+    return bytes(data)
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_any_bytes_give_a_value_or_a_named_error(name):
+    read, seeds = TARGETS[name]
+    assert all(read(seed) for seed in seeds)
+
+    @settings(max_examples=600)
+    @given(mutations(seeds) | st.binary())
+    def check(data):
+        read(data)
+
+    check()
+
+
+def test_every_damaged_or_missing_byte_of_a_snapshot_is_noticed():
+    for position in range(len(SNAPSHOT)):
+        flipped = bytearray(SNAPSHOT)
+        flipped[position] ^= 1
+        for content in (bytes(flipped), SNAPSHOT[:position]):
+            with pytest.raises(DamagedError):
+                load_snapshot(content)
+
+
+def test_a_journal_cut_anywhere_is_torn_and_a_flip_before_its_last_record_is_damage():
+    def replay(content):
+        run = journal.Replay(*load_snapshot(SNAPSHOT), fuzz_targets.reserve)
+        ends = []
+        try:
+            ends.extend(run.segment(io.BytesIO(content), follows_base=True))
+        except DamagedError as error:
+            return ends, type(error)
+        return ends, None
+
+    ends, _ = replay(JOURNAL)
+    for position in range(0, len(JOURNAL), 3):
+        whole = [end for end in ends if end <= position]
+        assert replay(JOURNAL[:position]) in ((whole, TornError), (whole, None))
+        flipped = bytearray(JOURNAL)
+        flipped[position] ^= 1
+        kept, error = replay(bytes(flipped))
+        assert kept == whole
+        assert error is DamagedError or position >= ends[-2]
+
+
+def test_there_is_a_fixture_of_the_current_formats():
+    newest = max(snapshots.FORMAT.version, journal.FORMAT.version, meta.VERSION)
+    assert (FIXTURES / f"format-{newest}").is_dir()
+
+
+@pytest.mark.parametrize("fixture", sorted(FIXTURES.glob("format-*")), ids=lambda path: path.name)
+def test_a_data_folder_of_each_format_opens_whole(fixture, tmp_path):
+    """scripts/make_fixture.py wrote the folder. Never write an existing one again."""
+    shutil.copytree(fixture, tmp_path / "data")
+    with replayhub.local(data_dir=tmp_path / "data") as client:
+        assert [info.problems for info in client.buffers()] == [[], []]
+        ring, queue = client.buffer("ring"), client.buffer("queue")
+        info, rows = ring.info(), ring.get(ring.ids())
+        assert (info.inserted, info.deleted, info.config["alpha"]) == (6, 1, 0.5)
+        assert info.schema == {
+            "x": Field("int64"),
+            "obs": {"parts": (Field("float16", (2,)), Field("bool"))},
+        }
+        assert rows["x"].tolist() == [0, 20, 3, 4, 2**53 + 1]
+        assert rows.priorities.tolist() == [9, 3, 4, 5, 6]
+        assert rows["obs.parts.0"].tolist() == [[x, x / 2] for x in (0, 2, 3, 4, 5)]
+        assert np.diff(rows.ids).tolist() == [2, 1, 1, 1]
+        assert ring.add({"x": 6, "obs": {"parts": ([0, 0], True)}}) > rows.ids[-1]
+        ring.restore()
+        rows = ring.get(ring.ids())
+        assert (rows["x"].tolist(), rows.times_sampled.tolist()) == ([0, 1, 2, 3], [1, 1, 1, 1])
+        assert queue.sample(3)["x"].tolist() == [2, 3, 4]

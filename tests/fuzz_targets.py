@@ -1,0 +1,134 @@
+"""Readers of untrusted bytes. Each returns, or raises one of the errors that it names.
+
+Hypothesis runs them in CI, and run_fuzzer.py runs them under atheris.
+"""
+
+import contextlib
+import io
+from pathlib import Path
+
+import msgpack
+import msgspec
+import numpy as np
+
+from replayhub import InvalidRequestError, MemoryLimitError
+from replayhub.protocol import messages
+from replayhub.protocol.arrays import unpack, unpack_values
+from replayhub.protocol.schema import count_items
+from replayhub.protocol.values import to_priorities
+from replayhub_server.api import json_form
+from replayhub_server.api.flow import plain
+from replayhub_server.api.gateway import decode_request
+from replayhub_server.api.operations import OPERATIONS
+from replayhub_server.core.buffer import Buffer, footprint
+from replayhub_server.core.config import parse_options, resolve
+from replayhub_server.core.ledger import Ledger
+from replayhub_server.persistence import journal, snapshots
+from replayhub_server.persistence.records import DamagedError, NewerFormatError, record_head
+
+CONFIG = resolve(parse_options({"kind": "prioritized", "capacity": 5, "eviction": "random"})[0])
+FIXTURE = next((Path(__file__).parent / "fixtures/format-1/buffers").glob("ring-*"))
+FILE_ERRORS = (DamagedError, NewerFormatError, MemoryLimitError)
+# Between the records of an input. The framing is added here, so that checksums stop no mutation.
+SEPARATOR = b"<record>"
+
+
+def reserve(schema):
+    if footprint(CONFIG.capacity, schema) > 1 << 20:
+        raise MemoryLimitError("too large")
+
+
+def new_buffer(schema=None):
+    reserve(schema)
+    return Buffer("ring", CONFIG, 0, schema)
+
+
+def exercise(buffer):
+    """Whatever was accepted must leave a buffer that works."""
+    ids = buffer.ids()
+    assert len(ids) == buffer.size <= CONFIG.capacity
+    rows = buffer.get(ids)
+    assert rows.stale == 0
+    msgspec.msgpack.encode(rows)
+    json_form.encode(rows)
+    query = buffer.query(messages.Sample(3, normalize="buffer"))
+    if buffer.lacks_items(query) is None:
+        change, drawn = buffer.plan_sample(query)
+        buffer.apply(change)
+        assert np.isin(unpack(drawn.ids, "ids"), ids).all()
+        assert np.isfinite(unpack(drawn.weights, "weights")).all()
+
+
+def read_request(data):
+    buffer = new_buffer()
+    with contextlib.suppress(InvalidRequestError, MemoryLimitError):
+        request = decode_request(OPERATIONS["buffers", "store"], bytearray(data), data[:1] != b"{")
+        values = unpack_values(request.items)
+        lead = () if request.single else (count_items(values),)
+        priorities = None
+        if request.priorities is not None:
+            priorities = to_priorities(plain(request.priorities, "priorities"), lead)
+        arrival = buffer.receive(values, lead, priorities)
+        reserve(arrival.schema)
+        if arrival.count <= 10_000:
+            buffer.apply(buffer.plan_store(arrival, 1, arrival.count))
+    exercise(buffer)
+    return buffer.size
+
+
+def framed(file_format, data):
+    records = (record_head(payload) + payload for payload in data.split(SEPARATOR))
+    return file_format.head() + b"".join(records)
+
+
+def load_snapshot(content):
+    buffer, manifest = snapshots.load(io.BytesIO(content), CONFIG.capacity, new_buffer)
+    return buffer, Ledger(manifest.ledger)
+
+
+def read_snapshot(data):
+    size = None
+    for content in (data, framed(snapshots.FORMAT, data)):
+        try:
+            buffer, _ = load_snapshot(content)
+        except FILE_ERRORS:
+            continue
+        buffer.configure(CONFIG)
+        exercise(buffer)
+        size = buffer.size
+    return size
+
+
+def read_journal(data):
+    for content in (data, framed(journal.FORMAT, data)):
+        replay = journal.Replay(*load_snapshot(SNAPSHOT), reserve)
+        with contextlib.suppress(*FILE_ERRORS):
+            list(replay.segment(io.BytesIO(content), follows_base=True))
+        exercise(replay.buffer)
+    return replay.applied
+
+
+def unframed(file_format, content):
+    return SEPARATOR.join(file_format.read(io.BytesIO(content)))
+
+
+SNAPSHOT = next(FIXTURE.glob("*.snapshot")).read_bytes()
+JOURNAL = next(FIXTURE.glob("*.journal")).read_bytes()
+_LEAVES = [
+    {"path": ["obs", 0], "dtype": "float16", "shape": [2, 2], "data": bytes(8)},
+    {"path": ["reward"], "dtype": "int64", "shape": [2], "data": bytes(16), "origin": "python"},
+]
+# Each target, with valid inputs for mutations to start from.
+TARGETS = {
+    "request": (
+        read_request,
+        [
+            msgpack.packb({"items": _LEAVES, "priorities": [1.0, 2.0]}),
+            b'{"items": {"obs": {"a": [[1, 2.5], [3, "NaN"]]}, "b": [true, false]}}',
+            b'{"items": [{"path": ["x"], "dtype": "uint8", "shape": [2], "data": [1, 2]}], '
+            b'"priorities": {"dtype": "uint8", "shape": [2], "data": "AQI="}}',
+        ],
+    ),
+    "snapshot": (read_snapshot, [unframed(snapshots.FORMAT, SNAPSHOT)]),
+    "journal": (read_journal, [unframed(journal.FORMAT, JOURNAL)]),
+}

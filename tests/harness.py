@@ -1,0 +1,109 @@
+"""Real server processes, and waiting for conditions."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import psutil
+
+import replayhub
+
+
+def until(condition, timeout=30):
+    """Return the first true value of `condition()`."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition did not come true"
+        time.sleep(0.005)
+    return value
+
+
+def numbered(start, stop):
+    return {"x": np.arange(start, stop)}
+
+
+def contents(buffer):
+    """The field `x` of every item, oldest first."""
+    ids = buffer.ids()
+    return buffer.get(ids)["x"].tolist() if len(ids) else []
+
+
+def waiting(buffer, count=1):
+    """Wait until `count` requests wait in one of the buffer's lines."""
+    until(lambda: any(f"for {count} request" in line for line in buffer.info().waiting))
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "replayhub_server", *map(str, arguments)]
+
+
+def clean_environment(**extra):
+    # With bytecode cached, each of the many server starts is quicker.
+    unwanted = ("REPLAYHUB_", "PYTHONDONTWRITEBYTECODE")
+    return {k: v for k, v in os.environ.items() if not k.startswith(unwanted)} | extra
+
+
+class Server:
+    """`replayhub serve`. It keeps its port and its data folder across restarts."""
+
+    def __init__(self, folder, *flags):
+        self.data_dir = folder / "data"
+        self.flags = list(flags)
+        self._log = folder / "server.log"
+        self.port = 0
+        self.process = None
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def start(self):
+        serve = command("serve", "--port", self.port, "--data-dir", self.data_dir, *self.flags)
+        with self._log.open("ab") as log:
+            self.process = subprocess.Popen(
+                serve, stdout=subprocess.PIPE, stderr=log, text=True, env=clean_environment()
+            )
+        with self.process.stdout as output:
+            line = output.readline()
+        assert "is ready at" in line, self.log
+        self.url = line.split()[-1]
+        self.port = int(self.url.rpartition(":")[2])
+        return self
+
+    def stop(self, how=signal.SIGTERM):
+        self.process.send_signal(how)
+        return self.process.wait(60)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def restart(self):
+        assert self.stop() == 0, self.log
+        self.start()
+
+    def crash(self):
+        self.kill()
+        self.start()
+
+    def client(self, **options):
+        return replayhub.Client(self.url, **options)
+
+    def files(self, name, pattern="*"):
+        return sorted(self.data_dir.glob(f"buffers/{name}-????????/{pattern}"))
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    @property
+    def memory(self):
+        return psutil.Process(self.process.pid).memory_info().rss
+
+
+def flip_byte(path, position):
+    data = bytearray(path.read_bytes())
+    data[position] ^= 0xFF
+    # A new file, because a restored snapshot is a hard link to its source.
+    path.unlink()
+    path.write_bytes(data)

@@ -1,0 +1,166 @@
+import gc
+import math
+import threading
+
+import numpy as np
+import psutil
+import pytest
+
+from harness import contents, numbered, until
+from replayhub import (
+    BufferNotFoundError,
+    Field,
+    InvalidRequestError,
+    SchemaError,
+    WaitTimeoutError,
+)
+
+
+def test_overwriting_an_array_after_add_does_not_change_what_is_stored(make):
+    buffer = make()
+    obs, block = np.zeros(3, np.float32), np.zeros((2, 3), np.float32)
+    with buffer.writer(flush_interval=math.inf) as writer:
+        for step in range(3):
+            obs[:] = step
+            writer.add({"x": obs})
+        writer.extend({"x": block})
+        obs[:] = block[:] = 99
+    assert [row[0] for row in contents(buffer)] == [0, 1, 2, 0, 0]
+
+
+def test_a_bad_item_never_costs_good_ones(make):
+    buffer = make("prioritized")
+    with buffer.writer(flush_interval=math.inf) as writer:
+        writer.add({"x": 0}, 2.0)
+        for item, priority in [
+            ({"x": 0.5}, None),
+            ({"y": 1}, None),
+            ({"x": 1}, math.nan),
+            ({"x": 1}, -1.0),
+            ({"x": 1}, 1e308),
+            ({"x": 1}, [1, 2]),
+        ]:
+            with pytest.raises(InvalidRequestError):
+                writer.add(item, priority)
+        with pytest.raises(SchemaError):
+            writer.extend({"x": [7, 7.5]})
+        writer.add({"x": 1})
+    assert contents(buffer) == [0, 1]
+
+
+def test_items_keep_their_order_and_priorities_across_batches(make):
+    buffer = make("prioritized", initial_priority=0.5)
+    with buffer.writer(batch_size=4) as writer:
+        writer.add({"x": 0}, 3)
+        writer.add({"x": 1})
+        writer.extend(numbered(2, 13), np.arange(2, 13))
+        writer.extend(numbered(13, 13))
+        writer.extend(numbered(13, 15))
+        writer.add({"x": 15}, np.float32(0))
+    batch = buffer.get(buffer.ids())
+    assert batch["x"].tolist() == list(range(16))
+    assert batch.priorities.tolist() == [3, 0.5, *range(2, 13), 0.5, 0.5, 0]
+
+
+def test_it_sends_by_count_by_bytes_and_by_time(make):
+    by_count, by_bytes, by_time = make(), make(), make()
+    with (
+        by_count.writer(batch_size=3, flush_interval=math.inf) as counting,
+        by_bytes.writer(flush_interval=math.inf) as weighing,
+        by_time.writer(flush_interval=0.01) as timing,
+    ):
+        counting.extend(numbered(0, 7))
+        weighing.extend({"x": np.zeros((3, 3 << 20), np.uint8)})
+        timing.add({"x": 0})
+        until(lambda: (len(by_count), len(by_bytes), len(by_time)) == (6, 2, 1))
+        counting.flush()
+        assert len(by_count) == 7
+
+
+def test_threads_can_share_a_writer(make, background):
+    buffer = make(capacity=4000)
+    with buffer.writer(batch_size=16) as writer:
+
+        def act(start):
+            for x in range(start, start + 1000):
+                writer.add({"x": x, "twin": -x})
+
+        for done in [background(act, start) for start in range(0, 4000, 1000)]:
+            done.result()
+    batch = buffer.get(buffer.ids())
+    assert sorted(batch["x"]) == list(range(4000))
+    assert (batch["twin"] == -batch["x"]).all()
+
+
+def test_a_failed_send_is_raised_by_the_next_call_and_its_items_are_kept(client):
+    buffer = client.create_buffer("b", capacity=10)
+    with buffer.writer(flush_interval=math.inf) as writer:
+        writer.extend(numbered(0, 3))
+        client.delete_buffer("b")
+        with pytest.raises(BufferNotFoundError, match="the writer holds 3 items"):
+            writer.flush()
+        client.create_buffer("b", capacity=10)
+    assert contents(buffer) == [0, 1, 2]
+
+
+def test_items_that_no_retry_could_store_are_dropped_and_counted(client):
+    buffer = client.create_buffer("b", capacity=10)
+    with buffer.writer(flush_interval=math.inf) as writer:
+        writer.extend(numbered(0, 3))
+        client.delete_buffer("b")
+        client.create_buffer("b", capacity=10, schema={"y": Field("int8")})
+        with pytest.raises(SchemaError, match="the writer dropped those 3 items"):
+            writer.flush()
+
+
+def test_with_a_full_queue_and_no_learner_the_backlog_is_bounded(make):
+    buffer = make("queue", 10)
+    writer = buffer.writer(batch_size=5, flush_interval=math.inf, timeout=0.2)
+    writer.extend(numbered(0, 10))
+    writer.flush(timeout=20)
+    writer.extend(numbered(10, 50))
+    gc.collect()
+    files = psutil.Process().num_fds()
+    for _ in range(5):
+        with pytest.raises(WaitTimeoutError, match=r"holds 40 items: no room.*holds 10 of 10"):
+            writer.add({"x": -1})
+    assert psutil.Process().num_fds() <= files
+    assert buffer.sample(10)["x"].tolist() == list(range(10))
+    until(lambda: len(buffer) == 10)
+    with pytest.raises(WaitTimeoutError, match="gave those 30 up"):
+        writer.close()
+    until(lambda: not buffer.info().waiting)
+    assert contents(buffer) == list(range(10, 20))
+
+
+def test_a_closed_writer_refuses_items(make):
+    for used in (False, True):
+        with make().writer() as writer:
+            if used:
+                writer.add({"x": 1})
+        writer.close()
+        with pytest.raises(InvalidRequestError, match="is closed"):
+            writer.add({"x": 1})
+
+
+def test_a_dropped_writer_sends_its_items_and_ends_its_thread(make):
+    buffer = make()
+    buffer.writer(flush_interval=math.inf).add({"x": 1})
+    until(lambda: contents(buffer) == [1])
+    until(lambda: not any(thread.name.endswith(buffer.name) for thread in threading.enumerate()))
+
+
+def test_closing_the_client_flushes_its_writers(make, shared_server):
+    buffer = make()
+    with shared_server.client() as other:
+        writer = other.buffer(buffer.name).writer(flush_interval=math.inf)
+        writer.add({"x": 1})
+    assert contents(buffer) == [1]
+
+
+def test_an_error_in_the_body_still_flushes_and_is_not_masked(make):
+    buffer = make()
+    with pytest.raises(ZeroDivisionError), buffer.writer(flush_interval=math.inf) as writer:  # noqa: PT012
+        writer.add({"x": 1})
+        raise ZeroDivisionError
+    assert contents(buffer) == [1]
