@@ -80,7 +80,6 @@ def act(client: replayhub.Client, seed: list[int] | None) -> None:
     # What is on the server now may be left from an earlier run. Only a live learner adds to it.
     leftover = client.fetch(POLICY, timeout=0)
     policy = client.fetch(POLICY, newer_than=leftover.version if leftover else 0)
-    assert policy is not None
 
     env = gym.make(ENV)
     obs, _ = env.reset(seed=int(rng.integers(2**31)))

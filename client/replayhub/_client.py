@@ -6,7 +6,7 @@ import time
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, Self
+from typing import Any, Self, overload
 
 import msgspec
 
@@ -147,6 +147,12 @@ class Client:
         """Replace a named tree of arrays, such as a `state_dict`, and return its version."""
         message = messages.Publish(pack_values(to_values(flatten(tree))))
         return self._transport.call(_published(name, "publish", message), messages.Version).version
+
+    @overload
+    def fetch(self, name: str, *, newer_than: int = 0, timeout: None = None) -> Published: ...
+
+    @overload
+    def fetch(self, name: str, *, newer_than: int = 0, timeout: float) -> Published | None: ...
 
     def fetch(
         self, name: str, *, newer_than: int = 0, timeout: float | None = None

@@ -78,19 +78,18 @@ class Feed:
                 self._prefetch = 0 if consuming else DEFAULT_PREFETCH
             asked_at = time.monotonic()
             while len(self._flights) <= self._prefetch:
-                self._flights.append(self._launch(self._step + len(self._flights), self._timeout))
+                self._flights.append(self._launch(self._step + len(self._flights)))
             while (rows := self._land(asked_at)) is None:
-                left = max(asked_at + self._timeout - time.monotonic(), 0)
-                self._flights.appendleft(self._launch(self._step, left))
+                self._flights.appendleft(self._launch(self._step, time.monotonic() - asked_at))
             self._step += 1
             return rows
 
-    def _launch(self, step: int, wait: float) -> _Flight:
+    def _launch(self, step: int, waited: float = 0) -> _Flight:
         beta = self._request.beta if self._schedule is None else check_beta(self._schedule(step))
         riders, last = self._waiting_riders()
         message = replace(self._request, beta=beta, riders=riders)
         channel = self._remote.transport.acquire()
-        channel.start(self._remote.request("sample", message, wait))
+        channel.start(self._remote.request("sample", message, self._timeout), waited)
         return _Flight(channel, last, time.monotonic())
 
     def _land(self, asked_at: float) -> messages.Rows | None:

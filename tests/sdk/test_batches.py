@@ -103,6 +103,9 @@ def test_a_request_that_expired_while_the_learner_was_busy_is_no_error(make):
         until(lambda: not buffer.info().waiting)
         buffer.add({"x": 2})
         assert [next(batches)["x"][0] for _ in range(4)] == [2] * 4
+        buffer.clear()
+        with pytest.raises(WaitTimeoutError, match=r"within 0\.05 s: it holds 0 items"):
+            list(itertools.islice(batches, 3))
 
 
 def test_batches_wait_beyond_the_clients_timeout_and_log_why(

@@ -28,7 +28,9 @@ def test_fetch_waits_for_a_newer_version(client, background):
     assert client.fetch("policy", timeout=0) is None
     first = client.publish("policy", {"w": 1})
     assert client.fetch("policy", newer_than=first, timeout=0) is None
-    with pytest.raises(WaitTimeoutError, match=f"'policy' is at version {first}"):
+    with pytest.raises(
+        WaitTimeoutError, match=f"'policy' has not been published again since version {first}"
+    ):
         client.fetch("policy", newer_than=first, timeout=0.01)
     pending = background(client.fetch, "policy", newer_than=first)
     second = client.publish("policy", {"w": 2})

@@ -13,7 +13,12 @@ from dataclasses import dataclass
 import msgspec
 
 from .._lifecycle import on_fork
-from ..protocol.errors import ServerUnavailableError, decode_error
+from ..protocol.errors import (
+    ServerUnavailableError,
+    WaitTimeoutError,
+    decode_error,
+    restate_timeout,
+)
 from ..protocol.messages import KEY_HEADER, MSGPACK, Progress
 from .address import Address
 from .connection import Connection
@@ -80,15 +85,19 @@ class Channel:
         self._sent = False
         self._aborted = threading.Event()
 
-    def start(self, request: Request) -> None:
-        """Never fails for want of a connection: `finish` deals with that."""
+    def start(self, request: Request, waited: float = 0) -> None:
+        """Never fails for want of a connection: `finish` deals with that.
+
+        `waited` is the part of the request's wait that has passed already.
+        """
         if self._sent:
             self.close()
         self._sequence += 1
         self._request = request
-        self._wait_until = time.monotonic() + (request.wait or 0)
+        wait = None if request.wait is None else max(request.wait - waited, 0)
+        self._wait_until = time.monotonic() + (wait or 0)
         with contextlib.suppress(OSError):
-            self._send(request.wait)
+            self._send(wait)
 
     def finish(self, patience: float | None = None) -> memoryview:
         """The reply's body. After an error it may be called again: the request keeps its number."""
@@ -98,6 +107,8 @@ class Channel:
         while True:
             try:
                 return self._attempt()
+            except WaitTimeoutError as error:
+                raise restate_timeout(error, self._request.wait or 0) from None
             except (OSError, ServerUnavailableError) as error:
                 if self._failing_since is None:
                     silent = isinstance(error, TimeoutError)

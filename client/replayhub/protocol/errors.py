@@ -115,6 +115,16 @@ def decode_error(status: int, body: bytes) -> ReplayHubError:
     return error
 
 
+def timed_out(lacking: str, seconds: float, reason: str) -> WaitTimeoutError:
+    return WaitTimeoutError(f"{lacking} within {seconds:g} s: {reason}")
+
+
+def restate_timeout(error: WaitTimeoutError, seconds: float) -> WaitTimeoutError:
+    """The server knows only the last part of a wait that took several requests."""
+    lacking, _, rest = str(error).partition(" within ")
+    return timed_out(lacking, seconds, rest.partition(" s: ")[2]) if rest else error
+
+
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 140
 

@@ -48,7 +48,7 @@ class Board:
             if name not in self._values:
                 return Hold(f"{name!r} has not been published since the server started")
             if (version := self._values[name].version) <= request.newer_than:
-                return Hold(f"{name!r} is at version {version}, not past {request.newer_than}")
+                return Hold(f"{name!r} has not been published again since version {version}")
             return None
 
         return await self._room.serve(

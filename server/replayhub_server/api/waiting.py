@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
-from replayhub.protocol.errors import ReplayHubError, WaitTimeoutError
+from replayhub.protocol.errors import ReplayHubError, timed_out
 
 from .call import Call, Calls, ClientLeftError
 
@@ -120,8 +120,7 @@ class WaitingRoom:
                     loop.call_soon(self.wake)
 
         def expire() -> None:
-            message = f"{line.lacking} within {waiter.timeout:.3g} s: {line.reason(waiter)}"
-            dismiss(WaitTimeoutError(message))
+            dismiss(timed_out(line.lacking, waiter.timeout, line.reason(waiter)))
 
         async def watch() -> None:
             await call.client_left()
