@@ -1,0 +1,45 @@
+"""Fuzz a private server through its OpenAPI page: python tests/run_schemathesis.py SECONDS."""
+
+import contextlib
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import replayhub
+from harness import Server, numbered
+
+# A name that exists lets requests past the 404, and no request may wait.
+CONFIG = '[parameters]\n"path.name" = "b"\n"query.timeout" = 0\n'
+CHECKS = "not_a_server_error,content_type_conformance,response_schema_conformance"
+
+
+def restock(client):
+    """The fuzzer clears and deletes the buffer, and recreates it with any options."""
+    with contextlib.suppress(replayhub.ReplayHubError):
+        client.delete_buffer("b")
+    with contextlib.suppress(replayhub.ReplayHubError):
+        client.create_buffer("b", kind="prioritized", capacity=20).extend(
+            numbered(0, 10), timeout=0
+        )
+
+
+def main(seconds, folder):
+    (folder / "schemathesis.toml").write_text(CONFIG)
+    server = Server(folder, "--max-memory", "1GiB").start()
+    command = ["schemathesis", "run", f"{server.url}/openapi.json", "--checks", CHECKS]
+    command += ["--max-time", seconds, "--continue-on-failure", "--suppress-health-check", "all"]
+    with server.client() as client, subprocess.Popen(command, cwd=folder) as fuzzer:
+        while fuzzer.poll() is None:
+            restock(client)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                fuzzer.wait(2)
+    server.stop()
+    if "Traceback" in server.log:
+        sys.exit(server.log[server.log.index("Traceback") :][:10_000])
+    return fuzzer.returncode
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        sys.exit(main(sys.argv[1], Path(temporary)))
