@@ -20,8 +20,9 @@ from replayhub_server.api import json_form
 from replayhub_server.api.flow import plain
 from replayhub_server.api.gateway import decode_request
 from replayhub_server.api.operations import OPERATIONS
-from replayhub_server.core.buffer import Buffer, footprint
+from replayhub_server.core.buffer import Buffer
 from replayhub_server.core.config import parse_options, resolve
+from replayhub_server.core.contents import footprint
 from replayhub_server.core.ledger import Ledger
 from replayhub_server.persistence import journal, snapshots
 from replayhub_server.persistence.records import DamagedError, NewerFormatError, record_head
@@ -47,13 +48,13 @@ def exercise(buffer):
     """Whatever was accepted must leave a buffer that works."""
     ids = buffer.ids()
     assert len(ids) == buffer.size <= CONFIG.capacity
-    rows = buffer.get(ids)
+    rows = buffer.reader.get(ids)
     assert rows.stale == 0
     msgspec.msgpack.encode(rows)
     json_form.encode(rows)
-    query = buffer.query(messages.Sample(3, normalize="buffer"))
-    if buffer.lacks_items(query) is None:
-        change, drawn = buffer.plan_sample(query)
+    query = buffer.reader.query(messages.Sample(3, normalize="buffer"))
+    if buffer.reader.lacks_items(query) is None:
+        change, drawn = buffer.reader.plan_sample(query)
         buffer.apply(change)
         assert np.isin(unpack(drawn.ids, "ids"), ids).all()
         assert np.isfinite(unpack(drawn.weights, "weights")).all()
@@ -71,7 +72,7 @@ def read_request(data):
         arrival = buffer.receive(values, lead, priorities)
         reserve(arrival.schema)
         if arrival.count <= 10_000:
-            buffer.apply(buffer.plan_store(arrival, 1, arrival.count))
+            buffer.apply(buffer.plan_store(arrival, 1, arrival.count)[0])
     exercise(buffer)
     return buffer.size
 

@@ -7,7 +7,18 @@ from pathlib import Path
 import atheris
 
 # Numba cannot compile instrumented bytecode, so the modules with kernels are left out.
-KERNELS = ("kernels", "sum_tree", "order_tree", "id_table", "eviction", "randomness")
+KERNELS = (
+    "kernels",
+    "sum_tree",
+    "order_tree",
+    "id_table",
+    "eviction",
+    "randomness",
+    "links",
+    "views",
+    "streams",
+    "shaping",
+)
 
 with atheris.instrument_imports(
     include=["replayhub", "replayhub_server"],

@@ -7,6 +7,7 @@ from ._batch import Batch, concat
 from ._batches import Batches
 from ._buffer import Buffer
 from ._client import Client
+from ._hindsight import Hindsight
 from ._local import local
 from ._results import BufferInfo, Published, Snapshot, UpdateResult
 from ._schedules import linear
@@ -36,6 +37,7 @@ __all__ = [
     "Client",
     "ConflictError",
     "Field",
+    "Hindsight",
     "InvalidRequestError",
     "MemoryLimitError",
     "Published",

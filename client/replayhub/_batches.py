@@ -3,10 +3,11 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-from ._batch import Batch, batch_of
+from ._batch import Batch
 from ._feed import Feed
 from ._lifecycle import FLUSH, at_exit
-from ._remote import Remote, patience_after
+from ._remote import patience_after
+from ._sampling import Sampling
 from .protocol import messages
 from .protocol.arrays import pack, pack_tree
 from .protocol.schema import Schema
@@ -19,14 +20,13 @@ class Batches:
 
     def __init__(
         self,
-        remote: Remote,
-        request: messages.Sample,
+        sampling: Sampling,
         schedule: Callable[[int], float] | None,
         prefetch: int | None,
         timeout: float,
     ) -> None:
-        self._remote = remote
-        self._feed = Feed(remote, request, schedule, prefetch, timeout)
+        self._sampling, self._remote = sampling, sampling.remote
+        self._feed = Feed(sampling.remote, sampling.request, schedule, prefetch, timeout)
         self._schema: Schema | None = None
 
     def __iter__(self) -> Self:
@@ -35,7 +35,7 @@ class Batches:
     def __next__(self) -> Batch:
         if self._feed.closed:
             raise StopIteration
-        return batch_of(self._feed.next())
+        return self._sampling.batch(self._feed.next())
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Check and copy the priorities now, and send them with the next request."""
@@ -71,7 +71,7 @@ class Batches:
 
     def close(self) -> None:
         """Flush, and drop the batches that were fetched ahead."""
-        self._feed.close()
+        self._feed.finish()
 
     def __enter__(self) -> Self:
         return self

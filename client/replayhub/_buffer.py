@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ._batch import Batch, batch_of
+from ._batch import Batch, batch_of, split_episodes
 from ._batches import Batches
 from ._epoch import one_pass
 from ._feed import MAX_PREFETCH
 from ._net.transport import management
-from ._remote import FieldNames, Remote, field_names, sample_request
+from ._remote import Remote
 from ._results import BufferInfo, Snapshot, UpdateResult, info_of, snapshot_of, update_result
+from ._sampling import FieldNames, SampleOptions, Sampling, field_names
 from ._writer import Writer
 from .protocol import messages
 from .protocol.arrays import pack, pack_values, unpack_owned
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from ._client import Client
 
 _NO_ARGUMENTS = messages.Request()
+_EPISODES_PER_CALL = 256
 
 
 class Buffer:
@@ -68,32 +70,84 @@ class Buffer:
         self, items: Mapping[str, Any], priorities: Any = None, *, timeout: float | None = None
     ) -> NDArray[np.int64]:
         """Store columns with a leading batch axis, all rows or none, and return their ids."""
+        return self._store_columns(items, priorities, timeout, episode=False)
+
+    def add_episode(
+        self, items: Mapping[str, Any], priorities: Any = None, *, timeout: float | None = None
+    ) -> NDArray[np.int64]:
+        """Like `extend`, for the steps of one whole episode."""
+        return self._store_columns(items, priorities, timeout, episode=True)
+
+    def _store_columns(
+        self, items: Mapping[str, Any], priorities: Any, timeout: float | None, *, episode: bool
+    ) -> NDArray[np.int64]:
         values = to_values(flatten_item(items))
         lead = (count_items(values),)
         given = None if priorities is None else to_priorities(priorities, lead)
-        return self._store(messages.Store(pack_values(values)), given, timeout)
+        return self._store(messages.Store(pack_values(values), episode=episode), given, timeout)
 
     def _store(
         self, request: messages.Store, priorities: NDArray[np.float64] | None, timeout: float | None
     ) -> NDArray[np.int64]:
         request.priorities = None if priorities is None else pack(priorities)
         wait = self._remote.transport.wait(timeout)
-        return unpack_owned(self._remote.call("store", request, messages.IdsReply, wait).ids)
+        return unpack_owned(self._remote.call("store", request, messages.Stored, wait).ids)
 
     def writer(
         self,
         *,
+        num_envs: int | None = None,
         batch_size: int = 1024,
         flush_interval: float = 0.1,
         timeout: float | None = math.inf,
     ) -> Writer:
         """A writer that sends every `batch_size` items, 8 MiB or `flush_interval` seconds.
 
-        Its calls wait up to `timeout` for its backlog to drain.
+        Its consecutive steps are linked, as one stream or as `num_envs` streams along a leading
+        axis. Its calls wait up to `timeout` for its backlog to drain.
         """
-        return Writer(self._remote, batch_size, flush_interval, timeout)
+        return Writer(self._remote, num_envs, batch_size, flush_interval, timeout)
 
     def sample(
+        self,
+        n: int,
+        *,
+        beta: float | None = None,
+        timeout: float | None = None,
+        **options: Unpack[SampleOptions],
+    ) -> Batch:
+        """Draw `n` items, waiting until that is possible.
+
+        How to draw: `replace`, `normalize`, `fields`. What shape to give them: `n_step` and
+        `gamma`; `sequence_length` with `pad`, `cross_episodes`, `stride` and `first_only`; or
+        `hindsight`. docs/episodes.md explains those.
+        """
+        sampling = Sampling.of(self._remote, n, beta, options)
+        return sampling.batch(self._draw(sampling.request, timeout))
+
+    def _draw(self, request: messages.Sample, timeout: float | None) -> messages.Rows:
+        wait = self._remote.transport.wait(timeout)
+        return self._remote.call("sample", request, messages.Rows, wait)
+
+    def batches(
+        self,
+        n: int,
+        *,
+        prefetch: int | None = None,
+        beta: float | Callable[[int], float] | None = None,
+        timeout: float | None = math.inf,
+        **options: Unpack[SampleOptions],
+    ) -> Batches:
+        """Endless samples, `prefetch` of them drawn ahead. `beta` may be a function of the step."""
+        schedule, fixed = (beta, None) if callable(beta) else (None, beta)
+        return Batches(
+            Sampling.of(self._remote, n, fixed, options),
+            schedule,
+            None if prefetch is None else check_count(prefetch, "prefetch", 0, MAX_PREFETCH),
+            self._remote.transport.wait(timeout),
+        )
+
+    def sample_episodes(
         self,
         n: int,
         *,
@@ -102,32 +156,29 @@ class Buffer:
         normalize: messages.Normalize = "batch",
         fields: FieldNames | None = None,
         timeout: float | None = None,
-    ) -> Batch:
-        """Draw `n` items, waiting until that is possible."""
-        request = sample_request(n, beta, replace, normalize, fields)
-        wait = self._remote.transport.wait(timeout)
-        return batch_of(self._remote.call("sample", request, messages.Rows, wait))
+    ) -> list[Batch]:
+        """Draw `n` whole episodes, each with the mass of its first step."""
+        options = SampleOptions(replace=replace, normalize=normalize, fields=fields)
+        sampling = Sampling.of(self._remote, n, beta, options)
+        sampling.request.whole_episodes = True
+        rows = self._draw(sampling.request, timeout)
+        assert rows.episodes is not None
+        return split_episodes(sampling.batch(rows), rows.episodes)
 
-    def batches(
-        self,
-        n: int,
-        *,
-        prefetch: int | None = None,
-        beta: float | Callable[[int], float] | None = None,
-        replace: bool | None = None,
-        normalize: messages.Normalize = "batch",
-        fields: FieldNames | None = None,
-        timeout: float | None = math.inf,
-    ) -> Batches:
-        """Endless batches, `prefetch` of them drawn ahead. `beta` may be a function of the step."""
-        schedule, fixed = (beta, None) if callable(beta) else (None, beta)
-        return Batches(
-            self._remote,
-            sample_request(n, fixed, replace, normalize, fields),
-            schedule,
-            None if prefetch is None else check_count(prefetch, "prefetch", 0, MAX_PREFETCH),
-            self._remote.transport.wait(timeout),
-        )
+    def episodes(self, *, fields: FieldNames | None = None) -> Iterator[Batch]:
+        """The episodes that are whole now and still are at their turn, oldest first."""
+        names = field_names(fields)
+        reply = self._remote.call("episode-starts", _NO_ARGUMENTS, messages.IdsReply)
+
+        def read(starts: NDArray[np.int64]) -> Iterator[Batch]:
+            while len(starts):
+                request = messages.Get(pack(starts[:_EPISODES_PER_CALL]), names)
+                rows = self._remote.call("get-episodes", request, messages.Rows)
+                assert rows.episodes is not None
+                starts = starts[rows.episodes.lengths.shape[0] :]
+                yield from split_episodes(batch_of(rows), rows.episodes)
+
+        return read(unpack_owned(reply.ids))
 
     def epoch(
         self,

@@ -1,5 +1,6 @@
 """The connection to a server."""
 
+import contextlib
 import logging
 import os
 import time
@@ -19,7 +20,7 @@ from ._results import BufferInfo, Published, info_of
 from ._tensors import import_torch, to_tensor
 from .protocol import messages
 from .protocol.arrays import Leaf, pack_values, unpack_owned
-from .protocol.errors import WaitTimeoutError
+from .protocol.errors import ReplayHubError, WaitTimeoutError
 from .protocol.limits import check_count, check_name, check_seconds
 from .protocol.schema import Schema
 from .protocol.tree import flatten, unflatten
@@ -73,19 +74,24 @@ class Client:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._close(patience_after(error))
+        try:
+            self._close(patience_after(error))
+        except ReplayHubError as failure:
+            if error is None:
+                raise
+            log.error("%s", failure)
 
     def close(self) -> None:
         """Flush and close its writers and iterators. A server from `local()` stops too."""
         self._close(None)
 
     def _close(self, patience: float | None) -> None:
-        try:
+        # Each step runs whatever the others raise.
+        with contextlib.ExitStack() as steps:
+            steps.callback(self._stop_server)
+            steps.callback(self._transport.close)
             for stream in list(self._open_streams):
-                stream.finish_quietly(patience)
-        finally:
-            self._transport.close()
-            self._stop_server()
+                steps.callback(stream.finish, patience)
 
     def create_buffer(
         self,

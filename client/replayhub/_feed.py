@@ -13,7 +13,8 @@ from msgspec.structs import replace
 from ._lifecycle import ExitHook, on_fork
 from ._net.channel import Channel
 from ._net.transport import decode
-from ._remote import Remote, check_beta
+from ._remote import Remote
+from ._sampling import check_beta
 from .protocol import messages
 from .protocol.errors import (
     InvalidRequestError,
@@ -167,7 +168,7 @@ class Feed:
         if refusal is not None:
             raise refusal
 
-    def close(self, patience: float | None = None) -> None:
+    def finish(self, patience: float | None = None) -> None:
         if self.closed:
             return
         self.closed = True
@@ -184,6 +185,6 @@ class Feed:
     def finish_quietly(self, patience: float | None = None) -> None:
         """Close where nobody could catch an error."""
         try:
-            self.close(patience)
+            self.finish(patience)
         except ReplayHubError as error:
             log.error("the last updates to buffer %r failed: %s", self._remote.name, error)

@@ -6,14 +6,12 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
 
+from ._courier import Courier, Parcel
 from ._lifecycle import FLUSH, at_exit, on_fork
-from ._net.transport import decode
 from ._remote import Remote
 from ._rows import Cells, RowCodec
-from .protocol import messages
 from .protocol.errors import InvalidRequestError, ReplayHubError, WaitTimeoutError
 
 log = logging.getLogger("replayhub")
@@ -22,35 +20,31 @@ BATCH_BYTES = 8 << 20
 BACKLOG_BATCHES = 8
 
 
-@dataclass(slots=True)
-class _Parcel:
-    cells: Cells = field(default_factory=list)
-    count: int = 0
-    # Filled in by the sender.
-    columns: list[bytes] | None = None
-    stored: int = 0
-
-
 class Outbox:
     """Parcels leave in order. After a failure nothing is sent until a caller has heard of it."""
 
-    def __init__(self, remote: Remote, codec: RowCodec, batch_size: int, interval: float) -> None:
-        self.parcel_size = max(min(batch_size, BATCH_BYTES // (codec.schema.item_bytes + 8)), 1)
-        self._remote, self._codec, self._interval = remote, codec, interval
+    def __init__(
+        self,
+        remote: Remote,
+        codec: RowCodec,
+        streams: int,
+        batch_size: int,
+        interval: float,
+        timeout: float,
+    ) -> None:
+        self._remote, self._interval, self._timeout = remote, interval, timeout
+        self._parcel_size = max(min(batch_size, BATCH_BYTES // (codec.schema.item_bytes + 8)), 1)
+        self._courier = Courier(remote, codec, streams)
         # Reentrant, because a collected writer's finalizer may run in a thread that holds it.
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
-        self._open = _Parcel()
+        self._open = Parcel()
         self._due = math.inf
-        self._sealed: deque[_Parcel] = deque()
+        self._sealed: deque[Parcel] = deque()
         self._done = 0
         self._failure: ReplayHubError | None = None
-        self._failure_dropped = False
-        self._stopped = False
-        self._retiring = False
-        self._channel = remote.transport.acquire()
-        self._unanswered = False
-        self._piece = self.parcel_size
+        # Closing takes no more items. Stopped sends no more.
+        self._closing = self._stopped = self._retiring = False
         self._exit_hook = at_exit(self.finish_quietly, FLUSH)
         remote.open_streams.add(self)
         on_fork(self)
@@ -60,42 +54,55 @@ class Outbox:
     def after_fork(self) -> None:
         self._remote.open_streams.discard(self)
 
-    def put(self, cells: Cells, timeout: float) -> None:
+    def put(self, cells: Cells) -> None:
         with self._lock:
-            if self._failure or self._stopped or len(self._sealed) >= BACKLOG_BATCHES:
-                self._wait_for_space(timeout)
+            if self._failure or self._closing or len(self._sealed) >= BACKLOG_BATCHES:
+                self._wait_for_space()
             self._append(cells, 1)
 
-    def put_many(self, count: int, cut: Callable[[int, int], Cells], timeout: float) -> None:
+    def put_many(self, count: int, cut: Callable[[int, int], Cells]) -> None:
         """Take all `count` items or none. `cut(start, stop)` copies some of them."""
         with self._lock:
-            self._wait_for_space(timeout)
-            first = min(self.parcel_size - self._open.count, count)
-            edges = [0, *range(first, count, self.parcel_size), count]
+            self._wait_for_space()
+            first = min(self._parcel_size - self._open.count, count)
+            edges = [0, *range(first, count, self._parcel_size), count]
             runs = [(cut(start, stop), stop - start) for start, stop in itertools.pairwise(edges)]
             for cells, length in runs:
                 self._append(cells, length)
 
+    def end(self, streams: Iterable[int]) -> None:
+        """Never waits and never fails: a lost end would join two episodes."""
+        with self._lock:
+            self._refuse_if_closing()
+            self._append([], 0)
+            position = self._open.count
+            self._open.ends.update((position, stream) for stream in streams)
+
     def _append(self, cells: Cells, count: int) -> None:
         parcel = self._open
-        if not parcel.count:
+        if self._due == math.inf and self._interval < math.inf:
             self._due = time.monotonic() + self._interval
             self._changed.notify_all()
         parcel.cells += cells
         parcel.count += count
-        if parcel.count >= self.parcel_size:
+        if parcel.count >= self._parcel_size:
             self._seal()
 
     def _seal(self) -> None:
-        if self._open.cells:
-            parcel, self._open, self._due = self._open, _Parcel(), math.inf
+        self._due = math.inf
+        if self._open.cells or self._open.ends:
+            parcel, self._open = self._open, Parcel()
             self._sealed.append(parcel)
             self._changed.notify_all()
 
-    def _wait_for_space(self, timeout: float) -> None:
-        if self._stopped:
+    def _refuse_if_closing(self) -> None:
+        if self._closing:
             raise InvalidRequestError(f"the writer of buffer {self._remote.name!r} is closed")
-        self._wait(lambda: len(self._sealed) < BACKLOG_BATCHES, timeout)
+
+    def _wait_for_space(self) -> None:
+        self._refuse_if_closing()
+        self._wait(lambda: self._closing or len(self._sealed) < BACKLOG_BATCHES, self._timeout)
+        self._refuse_if_closing()
 
     def flush(self, timeout: float) -> None:
         with self._lock:
@@ -111,33 +118,37 @@ class Outbox:
         if (failure := self._failure) is not None:
             self._failure = None
             self._changed.notify_all()
-            kept = "" if self._failure_dropped else f"; the writer holds {self._held()} items"
+            kept = "" if _is_final(failure) else f"; the writer holds {self._held()} items"
             raise type(failure)(f"{failure}{kept}")
-        if self._stopped and self._held():
-            raise InvalidRequestError(f"the writer of buffer {self._remote.name!r} was closed")
-        if not satisfied():
-            raise WaitTimeoutError(
-                f"after {timeout:g} s the writer of buffer {self._remote.name!r} "
-                f"holds {self._held()} items: {self._channel.explain()}"
-            )
+        if satisfied():
+            return
+        name, held = self._remote.name, self._held()
+        if self._stopped:
+            raise InvalidRequestError(f"the writer of buffer {name!r} gave up {held} items")
+        reason = self._courier.channel.explain()
+        raise WaitTimeoutError(
+            f"after {timeout:g} s the writer of buffer {name!r} holds {held} items: {reason}"
+        )
 
     def _held(self) -> int:
         return self._open.count + sum(parcel.count - parcel.stored for parcel in self._sealed)
 
-    def close(self, timeout: float) -> None:
-        """Send everything, or say how many items were given up."""
+    def close(self, timeout: float, *, while_moving: bool = False) -> None:
+        """Send everything, or say how many items were given up.
+
+        With `while_moving`, the timeout starts again for as long as items keep leaving.
+        """
         with self._lock:
             if self._stopped:
                 return
+            self._closing = True
             # There is no later call to retry a failed send, so this one does.
-            refusal = self._failure if self._failure_dropped else None
-            self._failure = None
+            if not _is_final(self._failure):
+                self._failure = None
             self._changed.notify_all()
             try:
-                self.flush(timeout)
+                refusal = self._drain(timeout, while_moving)
             except ReplayHubError as error:
-                if not self._held():
-                    raise
                 raise type(error)(f"{error}; it closed, and gave those {self._held()} up") from None
             except BaseException:
                 log.warning("a writer of %r gave up %d items", self._remote.name, self._held())
@@ -147,10 +158,29 @@ class Outbox:
             if refusal is not None:
                 raise refusal
 
+    def _drain(self, timeout: float, while_moving: bool) -> InvalidRequestError | None:
+        """A refused parcel does not stop those behind it. Returns the first refusal."""
+        refusal = None
+        while not self._stopped:
+            held = self._held()
+            try:
+                self.flush(timeout)
+                break
+            except InvalidRequestError as error:
+                refusal = refusal or error
+            except WaitTimeoutError:
+                if not while_moving or self._held() == held:
+                    raise
+        return refusal
+
+    def finish(self, patience: float | None = None) -> None:
+        """Close on someone else's behalf, so without waiting for ever on a stalled buffer."""
+        self.close(self._remote.transport.wait(patience), while_moving=patience is None)
+
     def finish_quietly(self, patience: float | None = None) -> None:
         """Close where nobody could catch an error."""
         try:
-            self.close(self._remote.transport.wait(patience))
+            self.finish(patience)
         except ReplayHubError as error:
             log.error("%s", error)
 
@@ -158,40 +188,39 @@ class Outbox:
         """The writer was dropped: send what is left, then stop."""
         with self._lock:
             self._retiring = True
+            self._seal()
             self._changed.notify_all()
 
     def _stop(self) -> None:
-        self._stopped = True
+        self._closing = self._stopped = True
         self._exit_hook.cancel()
         if self._sealed:
-            self._channel.abort()
+            self._courier.channel.abort()
         self._changed.notify_all()
 
     def _run(self) -> None:
         while (parcel := self._next()) is not None:
             failure = None
             try:
-                self._send(parcel)
+                self._courier.deliver(parcel)
             except ReplayHubError as error:
                 failure = error
             except Exception as error:  # Otherwise the thread would die, and callers wait for ever.
                 failure = ReplayHubError(f"the writer failed: {error!r}")
             with self._lock:
                 self._settle(parcel, failure)
-        self._remote.transport.release(self._channel)
+        self._remote.transport.release(self._courier.channel)
 
-    def _next(self) -> _Parcel | None:
+    def _next(self) -> Parcel | None:
         with self._lock:
             while not self._stopped:
-                if self._retiring:
-                    self._seal()
+                if self._retiring and not self._closing and (self._failure or not self._sealed):
                     if self._failure:
                         log.error(
                             "%s; a dropped writer gave up %d items", self._failure, self._held()
                         )
-                    if self._failure or not self._sealed:
-                        self._stop()
-                        break
+                    self._stop()
+                    break
                 left = self._due - time.monotonic()
                 if left <= 0 and not self._sealed:
                     self._seal()
@@ -200,33 +229,20 @@ class Outbox:
                 self._changed.wait(left if 0 < left < math.inf else None)
         return None
 
-    def _send(self, parcel: _Parcel) -> None:
-        if parcel.columns is None:
-            parcel.columns, parcel.cells = self._codec.columns(parcel.cells), []
-            parcel.count = len(parcel.columns[-1]) // 8
-        while parcel.stored < parcel.count:
-            # A request whose fate is unknown is sent again as it was, under the same number.
-            if not self._unanswered:
-                stop = min(parcel.stored + self._piece, parcel.count)
-                message = self._codec.store_request(parcel.columns, parcel.stored, stop)
-                self._channel.start(self._remote.request("store", message, math.inf))
-                self._unanswered = True
-            taken = decode(self._channel.finish(), messages.IdsReply).ids.shape[0]
-            self._unanswered = False
-            parcel.stored += taken
-            # A full queue takes a few at a time; offering all each time would cost their square.
-            self._piece = max(2 * taken, 64) if parcel.stored < parcel.count else self.parcel_size
-
-    def _settle(self, parcel: _Parcel, failure: ReplayHubError | None) -> None:
+    def _settle(self, parcel: Parcel, failure: ReplayHubError | None) -> None:
         if self._stopped:
             return
-        self._failure_dropped = isinstance(failure, InvalidRequestError)
-        if failure is not None and self._failure_dropped:
+        if failure is not None and _is_final(failure):
+            self._courier.drop()
             lost = parcel.count - parcel.stored
             failure = type(failure)(f"{failure}; the writer dropped those {lost} items")
-            self._unanswered = False
-        if failure is None or self._failure_dropped:
+        if failure is None or _is_final(failure):
             self._sealed.popleft()
             self._done += 1
         self._failure = failure
         self._changed.notify_all()
+
+
+def _is_final(failure: ReplayHubError | None) -> bool:
+    """Whether no retry could succeed."""
+    return isinstance(failure, InvalidRequestError)

@@ -1,5 +1,6 @@
 """What calls return, other than batches."""
 
+import math
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -51,6 +52,10 @@ class BufferInfo:
     consumed: int
     priority_updates: int
     stale_updates: int
+    episodes: int
+    episodes_ended: int
+    recent_returns: list[float]
+    recent_lengths: list[int]
     created_at: datetime
     last_snapshot: Snapshot | None
     waiting: list[str]
@@ -74,6 +79,7 @@ def info_of(info: messages.Info) -> BufferInfo:
     values = {name: getattr(info, name) for name in BufferInfo.__dataclass_fields__}
     values.update(
         schema=None if info.schema is None else Schema.from_specs(info.schema).tree(),
+        recent_returns=[math.nan if total is None else total for total in info.recent_returns],
         created_at=datetime.fromtimestamp(info.created_at, UTC),
         last_snapshot=None if info.last_snapshot is None else snapshot_of(info.last_snapshot),
     )

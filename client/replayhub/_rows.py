@@ -14,7 +14,8 @@ from .protocol.schema import Field, Schema, Shape
 from .protocol.tree import Path, flatten, flatten_item
 from .protocol.values import to_value, to_values
 
-# Per item or run of items: the bytes of each field, then those of the priorities.
+# Per item or run of items: the bytes of each field, then those of the priorities, and for a
+# vector writer those of the stream numbers.
 Cells = list[bytes]
 
 pack_priority = struct.Struct("<d").pack
@@ -66,7 +67,8 @@ def _plan(node: Any, path: Path) -> _Plan:
 
 
 class RowCodec:
-    def __init__(self, schema: Schema, buffer: str) -> None:
+    def __init__(self, schema: Schema, buffer: str, *, vector: bool) -> None:
+        self._vector = vector
         self.schema = Schema(flatten(schema.tree()))
         self._buffer = buffer
         self._plan = _plan(self.schema.tree(), ())
@@ -101,8 +103,13 @@ class RowCodec:
                 cells.append(self.schema.fit(path, array, (), self._buffer).tobytes())
 
     def columns(self, cells: Cells) -> list[bytes]:
-        width = len(self.schema.fields) + 1
+        width = len(self.schema.fields) + 1 + self._vector
         return [b"".join(cells[index::width]) for index in range(width)]
+
+    def streams(self, columns: list[bytes]) -> NDArrayAny:
+        if self._vector:
+            return np.frombuffer(columns[-1], np.int64)
+        return np.zeros(len(columns[-1]) // 8, np.int64)
 
     def store_request(self, columns: list[bytes], start: int, stop: int) -> messages.Store:
         leaves = []
@@ -110,7 +117,7 @@ class RowCodec:
             size = self.schema.field_bytes[path]
             data = memoryview(column)[start * size : stop * size]
             leaves.append(Leaf(field.dtype, (stop - start, *field.shape), data, path))
-        priorities: NDArrayAny = np.frombuffer(columns[-1], np.float64)[start:stop]
+        priorities: NDArrayAny = np.frombuffer(columns[len(leaves)], np.float64)[start:stop]
         given = ~np.isnan(priorities)
         request = messages.Store(leaves, partial=True)
         if given.any():

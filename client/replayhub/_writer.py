@@ -1,6 +1,8 @@
 """The background writer."""
 
+import contextlib
 import enum
+import math
 import threading
 import weakref
 from collections.abc import Mapping
@@ -13,12 +15,15 @@ from ._outbox import Outbox
 from ._remote import Remote, patience_after
 from ._rows import NO_PRIORITY, Cells, RowCodec, pack_priority
 from .protocol import messages
-from .protocol.errors import InvalidRequestError
-from .protocol.limits import check_count, check_seconds
+from .protocol.dtypes import NDArrayAny
+from .protocol.errors import InvalidRequestError, SchemaError
+from .protocol.limits import MAX_STREAMS, check_count, check_seconds
 from .protocol.mass import MassRule
 from .protocol.schema import Schema, Shape, count_items
-from .protocol.tree import Path, flatten_item
-from .protocol.values import Value, check_priorities, to_priorities, to_values
+from .protocol.tree import Path, flatten_item, label
+from .protocol.values import Value, check_priorities, to_priorities, to_value, to_values
+
+_USUAL_PRIORITY = 1e30
 
 
 class _Default(enum.Enum):
@@ -43,50 +48,117 @@ class _Pipeline:
 
 
 class Writer:
-    """Checks and copies items at once, and sends them in the background. See `Buffer.writer`."""
+    """Checks and copies steps at once, and sends them in the background. See `Buffer.writer`."""
 
     def __init__(
-        self, remote: Remote, batch_size: int, flush_interval: float, timeout: float | None
+        self,
+        remote: Remote,
+        num_envs: int | None,
+        batch_size: int,
+        flush_interval: float,
+        timeout: float | None,
     ) -> None:
         self._remote = remote
+        self._envs = None if num_envs is None else check_count(num_envs, "num_envs", 1, MAX_STREAMS)
         self._batch_size = check_count(batch_size, "batch_size")
         self._interval = check_seconds(flush_interval, "flush_interval")
         self._timeout = remote.transport.wait(timeout)
         self._pipeline = _Pipeline()
         self._closed = False
-        self._mass_rule: MassRule | None = None
         # No priority from 0 to this one needs checking.
         self._safe_priority = -1.0
         weakref.finalize(self, self._pipeline.retire).atexit = False
 
-    def add(self, item: Mapping[str, Any], priority: Any = None) -> None:
-        """Take one item. If this raises, the item was not taken."""
+    def add(self, item: Mapping[str, Any], priority: Any = None, *, mask: Any = None) -> None:
+        """Take one step; with `num_envs`, one of each stream whose `mask` is true.
+
+        If this raises, nothing was taken.
+        """
+        if self._envs is not None or mask is not None:
+            self._add_vector(to_values(flatten_item(item)), priority, mask, ())
+            return
         if priority is None:
             last = NO_PRIORITY
         elif type(priority) is float and 0 <= priority <= self._safe_priority:
             last = pack_priority(priority)
         else:
-            last = self._checked(priority, ()).tobytes()
+            last = self._checked(to_priorities(priority, ())).tobytes()
         codec, outbox = self._pipeline.ready or self._start(to_values(flatten_item(item)), ())
         cells = codec.encode(item)
         cells.append(last)
-        outbox.put(cells, self._timeout)
+        outbox.put(cells)
 
-    def extend(self, items: Mapping[str, Any], priorities: Any = None) -> None:
-        """Take columns with a leading batch axis: all of their rows, or none."""
+    def extend(self, items: Mapping[str, Any], priorities: Any = None, *, mask: Any = None) -> None:
+        """Take consecutive steps, all or none. The leading axes are `(T,)` or `(T, num_envs)`."""
         values = to_values(flatten_item(items))
         lead = (count_items(values),)
-        last = np.full(lead, np.nan) if priorities is None else self._checked(priorities, lead)
-        if not len(last) and self._pipeline.ready is None:
+        if self._envs is not None or mask is not None:
+            self._add_vector(values, priorities, mask, lead)
+        else:
+            self._put(
+                values, lead[0], None if priorities is None else to_priorities(priorities, lead)
+            )
+
+    def end_episode(self, env: Any = None) -> None:
+        """End the episode at the last step added, as truncated, unless it has ended already.
+
+        `env` is one stream's number or a list of them. By default, all streams.
+        """
+        count = self._envs or 1
+        chosen = range(count) if env is None else np.atleast_1d(env).tolist()
+        streams = [check_count(stream, "env", 0, count - 1) for stream in chosen]
+        if self._pipeline.ready is not None:
+            self._pipeline.ready[1].end(streams)
+
+    def _add_vector(
+        self, values: dict[Path, Value], priorities: Any, mask: Any, time: Shape
+    ) -> None:
+        if self._envs is None:
+            raise InvalidRequestError("mask needs a writer of several streams: writer(num_envs=k)")
+        lead = (*time, self._envs)
+        for path, (array, _) in values.items():
+            if array.shape[: len(lead)] != lead:
+                raise SchemaError(
+                    f"{label(path)} has shape {array.shape}, but with num_envs={self._envs} "
+                    f"its leading axes must be {lead}"
+                )
+        count = math.prod(lead)
+        rows: Any = slice(None)
+        if mask is not None:
+            chosen = to_value(mask, "mask").array
+            if chosen.shape != lead or chosen.dtype != np.bool_:
+                raise InvalidRequestError(
+                    f"mask is {chosen.dtype} of shape {chosen.shape}, "
+                    f"but must be bool of shape {lead}"
+                )
+            rows = chosen.reshape(-1)
+        # Skipped rows may hold anything, so they go before any value is checked.
+        kept = {
+            path: Value(array.reshape(count, *array.shape[len(lead) :])[rows], origin)
+            for path, (array, origin) in values.items()
+        }
+        streams = (np.arange(count, dtype=np.int64) % self._envs)[rows]
+        given = None if priorities is None else to_priorities(priorities, lead)[rows]
+        self._put(kept, len(streams), given, streams)
+
+    def _put(
+        self,
+        values: dict[Path, Value],
+        count: int,
+        priorities: NDArrayAny | None,
+        *more: NDArrayAny,
+    ) -> None:
+        last = np.full(count, np.nan) if priorities is None else self._checked(priorities)
+        if not count and self._pipeline.ready is None:
             return
-        codec, outbox = self._pipeline.ready or self._start(values, lead)
-        columns = [*codec.schema.conform(values, lead, self._remote.name).values(), last]
+        codec, outbox = self._pipeline.ready or self._start(values, (count,))
+        columns = [*codec.schema.conform(values, (count,), self._remote.name).values(), last, *more]
 
         def cut(start: int, stop: int) -> Cells:
             return [column[start:stop].tobytes() for column in columns]
 
-        if len(last):
-            outbox.put_many(len(last), cut, self._timeout)
+        if count:
+            outbox.put_many(count, cut)
 
     def flush(self, timeout: float | _Default | None = _Default.WRITERS) -> None:
         """Wait until the server has every item taken so far."""
@@ -121,18 +193,18 @@ class Writer:
             return self._timeout
         return self._remote.transport.wait(timeout)
 
-    def _checked(self, priorities: object, shape: Shape) -> Any:
-        array = to_priorities(priorities, shape)
-        largest = check_priorities(array)
+    def _checked(self, priorities: NDArrayAny) -> NDArrayAny:
+        largest = check_priorities(priorities)
         if largest > self._safe_priority:
-            if self._mass_rule is None:
-                config = self._remote.usable_info().config
-                self._mass_rule = MassRule(
-                    config["alpha"], config["epsilon"], config["max_priority"]
-                )
-            self._mass_rule.check(largest)
-            self._safe_priority = largest
-        return array
+            # Asked afresh, since configure() may have changed the rule. It happens once for usual
+            # priorities, and each time only for those that a change of alpha could make too large.
+            config = self._remote.usable_info().config
+            rule = MassRule(config["alpha"], config["epsilon"], config["max_priority"])
+            rule.check(largest)
+            with contextlib.suppress(InvalidRequestError):
+                rule.check(_USUAL_PRIORITY)
+                self._safe_priority = _USUAL_PRIORITY
+        return priorities
 
     def _start(self, values: dict[Path, Value], lead: Shape) -> tuple[RowCodec, Outbox]:
         """Learn the buffer's schema, or give it one from these first values."""
@@ -141,12 +213,16 @@ class Writer:
             if self._closed:
                 raise InvalidRequestError(f"the writer of buffer {remote.name!r} is closed")
             if pipeline.ready is None:
-                specs = remote.usable_info().schema
-                if specs is None:
-                    inferred = Schema.infer(values, len(lead))
+                info = remote.usable_info()
+                if (specs := info.schema) is None:
+                    reward = (info.config["roles"] or {}).get("reward")
+                    inferred = Schema.infer(values, len(lead), reward)
                     inferred.conform(values, lead, remote.name)
                     proposal = messages.ProposeSchema(inferred.specs())
                     specs = remote.call("schema", proposal, messages.SchemaReply).schema
-                codec = RowCodec(Schema.from_specs(specs), remote.name)
-                pipeline.ready = codec, Outbox(remote, codec, self._batch_size, self._interval)
+                codec = RowCodec(
+                    Schema.from_specs(specs), remote.name, vector=self._envs is not None
+                )
+                pacing = (self._batch_size, self._interval, self._timeout)
+                pipeline.ready = codec, Outbox(remote, codec, self._envs or 1, *pacing)
             return pipeline.ready

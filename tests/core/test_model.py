@@ -60,7 +60,7 @@ class BufferMachine(RuleBasedStateMachine):
         ids = range(self.next_id, self.next_id + count)
         values = {("x",): Value(np.array(ids) * 10, "array")}
         arrival = self.buffer.receive(values, (count,), np.array(priorities) if given else None)
-        self.buffer.apply(self.buffer.plan_store(arrival, self.next_id, count))
+        self.buffer.apply(self.buffer.plan_store(arrival, self.next_id, count)[0])
         default = max((item["priority"] for item in self.model), default=1.0)
         for item_id, priority in zip(ids, priorities if given else [default] * count, strict=True):
             item = {"id": item_id, "x": item_id * 10, "priority": priority, "times": 0}
@@ -105,18 +105,18 @@ class BufferMachine(RuleBasedStateMachine):
     def sample(self, n, distinct):
         n = min(n, self.config.capacity)
         replace = False if distinct else None
-        query = self.buffer.query(messages.Sample(n, 1.0, replace, normalize="buffer"))
+        query = self.buffer.reader.query(messages.Sample(n, 1.0, replace, normalize="buffer"))
         weighted = self.config.sampler == "prioritized"
         mass = {item["id"]: item["priority"] if weighted else 1.0 for item in self.model}
         drawable = [value for value in mass.values() if value > 0]
-        servable = len(drawable) >= (1 if query.replace else n)
-        assert (self.buffer.lacks_items(query) is None) == servable
+        servable = len(drawable) >= (1 if query.picking.replace else n)
+        assert (self.buffer.reader.lacks_items(query) is None) == servable
         if not servable:
             return
-        change, rows = self.buffer.plan_sample(query)
+        change, rows = self.buffer.reader.plan_sample(query)
         self.buffer.apply(change)
         got = columns(rows)
-        assert query.replace or len(set(got["ids"])) == n
+        assert query.picking.replace or len(set(got["ids"])) == n
         if order := ORDERS.get(self.config.sampler):
             assert got["ids"] == [item["id"] for item in sorted(self.model, key=order)[:n]]
             assert got["probabilities"] == [1] * n
@@ -134,7 +134,7 @@ class BufferMachine(RuleBasedStateMachine):
     @precondition(lambda self: self.capture is None)
     @rule()
     def start_capture(self):
-        self.capture, self.blocks = self.buffer.start_capture(), []
+        self.capture, self.blocks = self.buffer.contents.start_capture(), []
         self.instant = [dict(item) for item in self.model]
 
     @precondition(lambda self: self.capture is not None)
@@ -147,7 +147,7 @@ class BufferMachine(RuleBasedStateMachine):
         for block in reversed(self.blocks):
             copy.apply(block)
         assert_holds(copy, self.instant)
-        self.capture = self.buffer.capture = None
+        self.capture = self.buffer.contents.capture = None
 
     @invariant()
     def holds_the_models_items(self):
@@ -155,7 +155,7 @@ class BufferMachine(RuleBasedStateMachine):
 
 
 def assert_holds(buffer, model):
-    got = columns(buffer.get(buffer.ids()))
+    got = columns(buffer.reader.get(buffer.ids()))
     assert buffer.size == len(model)
     assert list(
         zip(got["ids"], got["x"], got["priorities"], got["times_sampled"], strict=True)

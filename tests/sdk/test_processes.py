@@ -51,7 +51,7 @@ def finish(process):
 def test_the_public_names_are_pinned():
     assert " ".join(replayhub.__all__) == (
         "AuthError Batch Batches Buffer BufferInfo BufferNotFoundError Client ConflictError Field "
-        "InvalidRequestError MemoryLimitError Published ReplayHubError SchemaError "
+        "Hindsight InvalidRequestError MemoryLimitError Published ReplayHubError SchemaError "
         "ServerUnavailableError Snapshot StorageError UpdateResult WaitTimeoutError Writer "
         "__version__ concat linear local"
     )

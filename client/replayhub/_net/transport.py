@@ -1,6 +1,7 @@
 """A pool of channels to one server, and the bodies that travel on them."""
 
 import json
+import logging
 import os
 from collections import deque
 from collections.abc import Mapping
@@ -17,6 +18,8 @@ from .address import Address
 from .channel import Channel, Link, Request
 from .marks import Marks
 
+log = logging.getLogger("replayhub")
+
 _Reply = TypeVar("_Reply", bound=Struct)
 
 
@@ -26,6 +29,12 @@ class Transport:
     def __init__(self, address: Address, timeout: float) -> None:
         self.link = Link(address, timeout, Marks())
         self._idle: deque[Channel] = deque()
+        self._warned: set[str] = set()
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning("%s", message)
 
     def wait(self, timeout: float | None) -> float:
         """A call's timeout in seconds. None is the client's."""

@@ -17,6 +17,9 @@ MAX_DEPTH = 16
 MAX_KEY_LENGTH = 256
 MAX_AXES = 16
 MAX_RIDERS = 256
+MAX_STREAMS = 1 << 16
+# Of a window, or of an n-step return.
+MAX_STEPS = (1 << 16) - 1
 
 NAME_PATTERN = "[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
 _NAME = re.compile(NAME_PATTERN)

@@ -22,6 +22,7 @@ CHANNEL_PATTERN = "[A-Za-z0-9_-]{1,64}"
 Ids = Array | Annotated[list[int], Meta(max_length=MAX_JSON_NUMBERS)]
 Priorities = Array | Annotated[list[float], Meta(max_length=MAX_JSON_NUMBERS)]
 FieldNames = Annotated[list[str | WirePath], Meta(max_length=MAX_FIELDS)]
+Strategy = Literal["future", "final", "episode"]
 Normalize = Literal["batch", "buffer", "none"]
 
 
@@ -29,11 +30,35 @@ class Request(Struct, forbid_unknown_fields=True, omit_defaults=True):
     """No arguments."""
 
 
+class Cursors(Struct, forbid_unknown_fields=True):
+    """Where each stream stands: its newest id (int64), and its episode's steps (int64) and
+    return (float64) so far. Start with zeros; after a gap, give 0 and -1 for the first two.
+    """
+
+    previous: Array
+    steps: Array
+    returns: Array
+
+
+class Streams(Request):
+    """Links a store's rows to the steps before them.
+
+    `stream_of` (int64) is each row's stream, by default 0. `last` (bool, per row) and
+    `end_previous` (bool, per stream) end an episode at a row or at the stream's newest step.
+    """
+
+    cursors: Cursors
+    stream_of: Array | None = None
+    last: Array | None = None
+    end_previous: Array | None = None
+
+
 class Store(Request):
     """Columns with a leading batch axis, or with `single` one item without it.
 
     Items whose `has_priority` is false get the buffer's initial priority. With `partial`, a
-    blocking buffer takes as many of the first items as it has room for.
+    blocking buffer takes as many of the first items as it has room for. With `episode`, the
+    items are one whole episode.
     """
 
     items: Tree
@@ -41,6 +66,8 @@ class Store(Request):
     has_priority: Array | None = None
     partial: bool = False
     single: bool = False
+    streams: Streams | None = None
+    episode: bool = False
 
 
 class UpdatePriorities(Request):
@@ -65,6 +92,14 @@ class Rider(Request):
 Riders = Annotated[tuple[Rider, ...], Meta(max_length=MAX_RIDERS)]
 
 
+class Hindsight(Request):
+    """Asks for new goals. With `terminated`, the client will work that flag out again."""
+
+    strategy: Strategy = "future"
+    ratio: float = 0.8
+    terminated: bool = False
+
+
 class Sample(Request):
     n: int
     beta: float | None = None
@@ -72,6 +107,15 @@ class Sample(Request):
     normalize: Normalize = "batch"
     fields: FieldNames | None = None
     riders: Riders = ()
+    n_step: int | None = None
+    gamma: float | None = None
+    sequence_length: int | None = None
+    pad: bool = False
+    cross_episodes: bool = False
+    stride: int = 1
+    first_only: FieldNames | None = None
+    hindsight: Hindsight | None = None
+    whole_episodes: bool = False
 
 
 class Ride(Request):
@@ -111,7 +155,30 @@ class IdsReply(Struct):
     ids: Array
 
 
-class Rows(Struct):
+class Stored(Struct, omit_defaults=True):
+    ids: Array
+    cursors: Cursors | None = None
+
+
+class Goals(Struct):
+    """A new goal for each of some rows, and the fields that depend on the goal."""
+
+    rows: Array
+    goals: Array
+    reward: WirePath
+    terminated: WirePath | None
+    truncated: WirePath | None
+    done: WirePath | None
+
+
+class EpisodeRows(Struct):
+    """The rows are whole episodes, one after another."""
+
+    lengths: Array
+    reward: WirePath | None
+
+
+class Rows(Struct, omit_defaults=True):
     """A batch: the items' columns, and one value per row in each other array."""
 
     items: Tree
@@ -121,6 +188,13 @@ class Rows(Struct):
     priorities: Array
     times_sampled: Array
     stale: int
+    discounts: Array | None = None
+    mask: Array | None = None
+    step_ids: Array | None = None
+    is_first: Array | None = None
+    goals: Goals | None = None
+    episodes: EpisodeRows | None = None
+    warnings: tuple[str, ...] = ()
 
 
 class Applied(Struct):
@@ -170,6 +244,10 @@ class Info(Struct):
     consumed: int
     priority_updates: int
     stale_updates: int
+    episodes: int
+    episodes_ended: int
+    recent_returns: list[float | None]
+    recent_lengths: list[int]
     created_at: float
     loaded_saved_at: float | None
     last_snapshot: SnapshotEntry | None

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -102,10 +102,20 @@ class Schema:
         return cls(fields)
 
     @classmethod
-    def infer(cls, values: Mapping[Path, Value], batch_axes: int) -> "Schema":
+    def infer(
+        cls,
+        values: Mapping[Path, Value],
+        batch_axes: int,
+        reward: str | Sequence[str | int] | None = None,
+    ) -> "Schema":
+        """`reward` is the field that `roles` names as the reward, if any."""
+        named = reward if reward is None or isinstance(reward, str) else dotted(tuple(reward))
         return cls(
             {
-                path: Field(first_dtype(value, path), value.array.shape[batch_axes:])
+                path: Field(
+                    first_dtype(value, is_reward=path[0] == "reward" or dotted(path) == named),
+                    value.array.shape[batch_axes:],
+                )
                 for path, value in values.items()
             }
         )

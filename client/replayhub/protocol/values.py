@@ -139,9 +139,9 @@ def _argument(value: object, what: str) -> NDArrayAny:
         raise InvalidRequestError(str(error)) from None
 
 
-def first_dtype(value: Value, path: Path) -> np.dtype[Any]:
+def first_dtype(value: Value, *, is_reward: bool) -> np.dtype[Any]:
     """The dtype that a field takes from its first value."""
     # A first reward of 0 must not make every later one an integer.
-    if value.origin == "python" and (is_float(value.array.dtype) or path[0] == "reward"):
+    if value.origin == "python" and (is_reward or is_float(value.array.dtype)):
         return np.dtype(np.float32)
     return value.array.dtype

@@ -1,7 +1,10 @@
 """Stores and samples: the requests that wait for room, for items or for the limiter."""
 
+import math
+
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from replayhub.protocol import messages
 from replayhub.protocol.arrays import Array, pack, unpack, unpack_values
@@ -10,7 +13,8 @@ from replayhub.protocol.schema import count_items
 from replayhub.protocol.values import to_priorities
 
 from ..core.buffer import Arrival
-from ..core.samplers import Query
+from ..core.queries import Query
+from ..core.streams import Streams
 from .call import Call
 from .hosted import Hosted
 from .waiting import Hold
@@ -22,10 +26,19 @@ MAX_UNWRITTEN_BYTES = 128 << 20
 class _Stored(Struct):
     first_id: int
     count: int
+    cursors: messages.Cursors | None = None
 
 
 def plain(value: Array | list[int] | list[float], what: str) -> object:
     return unpack(value, what) if isinstance(value, Array) else value
+
+
+def _streams(request: messages.Store, count: int) -> Streams | None:
+    if not request.episode:
+        return Streams.read(request.streams, count) if request.streams else None
+    if request.streams or request.partial:
+        raise InvalidRequestError("episode cannot work with streams or partial")
+    return Streams.one_episode(count) if count else None
 
 
 class _Store:
@@ -42,6 +55,7 @@ class _Store:
                 raise InvalidRequestError(
                     f"has_priority needs priorities, and bools of shape {shape}"
                 )
+        self._streams = _streams(request, math.prod(shape))
         self._checked_under: object = None
         self._arrival: Arrival
 
@@ -53,12 +67,13 @@ class _Store:
         # While it waited, a restore or configure may have changed the rules.
         if self._checked_under != (buffer.schema, buffer.config):
             self._arrival = buffer.receive(
-                self._values, self._lead, self._priorities, self._has_priority
+                self._values, self._lead, self._priorities, self._has_priority, self._streams
             )
             self._checked_under = (buffer.schema, buffer.config)
         if not self._arrival.count:
             return None
-        if buffer.capture and (unwritten := buffer.capture.queued_bytes) > MAX_UNWRITTEN_BYTES:
+        capture = buffer.contents.capture
+        if capture and (unwritten := capture.queued_bytes) > MAX_UNWRITTEN_BYTES:
             return Hold(f"a snapshot is {show_bytes(unwritten)} behind, waiting for the disk")
         needed = 1 if self._partial else self._arrival.count
         if needed > buffer.room():
@@ -94,19 +109,20 @@ class _Store:
     def act(self) -> _Stored:
         hosted, buffer = self._hosted, self._hosted.buffer
         count = int(min(self._arrival.count, buffer.room()))
-        if not count:
+        if not count and self._streams is None:
             return _Stored(0, 0)
         first_id = hosted.shared.serials.take(count)
-        change = buffer.plan_store(self._arrival, first_id, count)
-        return hosted.commit_for(self._call, "store", change, _Stored(first_id, count))
+        change, cursors = buffer.plan_store(self._arrival, first_id, count)
+        return hosted.commit_for(self._call, "store", change, _Stored(first_id, count, cursors))
 
 
-async def store(hosted: Hosted, request: messages.Store, call: Call) -> messages.IdsReply:
+async def store(hosted: Hosted, request: messages.Store, call: Call) -> messages.Stored:
     stored = hosted.recall(call, "store", _Stored)
     if stored is None:
         pending = _Store(hosted, request, call)
         stored = await hosted.room.serve(hosted.stores, call, pending.check, pending.act)
-    return messages.IdsReply(pack(np.arange(stored.count, dtype=np.int64) + stored.first_id))
+    ids = pack(np.arange(stored.count, dtype=np.int64) + stored.first_id)
+    return messages.Stored(ids, stored.cursors if request.streams else None)
 
 
 async def sample(hosted: Hosted, request: messages.Sample, call: Call) -> messages.Rows:
@@ -117,16 +133,16 @@ async def sample(hosted: Hosted, request: messages.Sample, call: Call) -> messag
         if hosted.pause:
             return hosted.pause
         buffer = hosted.buffer
-        query = buffer.query(request, call.reply_limit)
-        if reason := buffer.lacks_items(query):
-            return Hold(reason, wanted=query.n)
+        query = buffer.reader.query(request, call.reply_limit)
+        if reason := buffer.reader.lacks_items(query):
+            return Hold(reason, wanted=request.n)
         return Hold(reason) if (reason := buffer.holds_samples()) else None
 
     def act() -> messages.Rows:
-        return hosted.commit_for(call, "sample", *hosted.buffer.plan_sample(query))
+        return hosted.commit_for(call, "sample", *hosted.buffer.reader.plan_sample(query))
 
     def likeness() -> str:
-        return repr((request.n, request.replace, request.fields))
+        return repr(replace(request, beta=None, riders=()))
 
     recalled = hosted.recall(call, "sample", messages.Rows)
     return recalled or await hosted.room.serve(hosted.samples, call, check, act, likeness=likeness)

@@ -13,8 +13,9 @@ from replayhub.protocol.errors import ReplayHubError, StorageError, show_bytes
 from replayhub.protocol.messages import LOST_HEADER, MARK_HEADER
 from replayhub.protocol.schema import Schema
 
-from ..core.buffer import Buffer, footprint
+from ..core.buffer import Buffer
 from ..core.change import Change
+from ..core.contents import footprint
 from ..core.ledger import Key, Ledger, Mark, Receipt
 from ..persistence.journal import Journal
 from ..persistence.serials import Serials

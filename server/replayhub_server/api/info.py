@@ -13,13 +13,14 @@ def describe_buffer(keeper: Keeper) -> Info:
     schema = buffer.schema if buffer else meta and meta.schema
     fault = hosted.pause.reason if hosted.pause else None if buffer else str(hosted.fault)
     problems = [fault, hosted.journal.failure, keeper.snapshot_problem, *keeper.problems]
+    recent = buffer.contents.episodes.recent if buffer else ()
     return Info(
         name=hosted.name,
         size=buffer.size if buffer else 0,
         capacity=meta.config.capacity if meta else 0,
         config=meta.config.model_dump() if meta else {},
         schema=schema.specs() if schema else None,
-        memory_bytes=buffer.memory_bytes if buffer else 0,
+        memory_bytes=buffer.contents.memory_bytes if buffer else 0,
         inserted=counters.inserted,
         sampled=counters.sampled,
         evicted=counters.evicted,
@@ -27,6 +28,10 @@ def describe_buffer(keeper: Keeper) -> Info:
         consumed=counters.consumed,
         priority_updates=counters.priority_updates,
         stale_updates=counters.stale_updates,
+        episodes=buffer.contents.episodes.whole.size if buffer else 0,
+        episodes_ended=counters.episodes_ended,
+        recent_returns=[episode.total_reward for episode in recent],
+        recent_lengths=[episode.length for episode in recent],
         created_at=meta.created_at if meta else 0.0,
         loaded_saved_at=keeper.loaded_saved_at,
         last_snapshot=keeper.last_snapshot,

@@ -142,7 +142,7 @@ class Keeper:
         elapsed = time.monotonic() - self._attempted_at
         _, revision, appended = self._saved
         if journal.failure or journal.appended - appended > (
-            hosted.buffer.memory_bytes + _JOURNAL_SLACK
+            hosted.buffer.contents.memory_bytes + _JOURNAL_SLACK
         ):
             return elapsed > _RETRY_SECONDS
         return 0 < interval <= elapsed and hosted.ledger.latest.revision != revision
@@ -165,13 +165,14 @@ class Keeper:
             counters=buffer.counters,
             ledger=hosted.ledger.save(),
             saved_at=time.time(),
+            recent=tuple(buffer.contents.episodes.recent),
         )
         if journal or hosted.journal.active:
             hosted.journal.rotate(self.folder.segment_path(number))
         position, failure = self._position(), hosted.journal.failure
         try:
             with storage_errors(f"write a snapshot of buffer {hosted.name!r}"):
-                await self._write(number, reason, manifest, buffer.start_capture())
+                await self._write(number, reason, manifest, buffer.contents.start_capture())
                 entry = await asyncio.to_thread(self.folder.tidy, self._keep)
         except StorageError as error:
             self.snapshot_problem = f"the last snapshot failed: {error}"
@@ -179,7 +180,7 @@ class Keeper:
             raise
         finally:
             self._attempted_at = time.monotonic()
-            buffer.capture = None
+            buffer.contents.capture = None
             hosted.room.wake()
         self._saved, self.last_snapshot, self.snapshot_problem = position, entry, None
         if failure is not None:

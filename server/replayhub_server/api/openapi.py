@@ -65,7 +65,8 @@ def _components() -> dict[str, Any]:
             "description": "In msgpack: binary. In JSON: a list of numbers, or base64.",
             "anyOf": [{"type": "array"}, {"type": "string", "contentEncoding": "base64"}],
         }
-    options = Config.model_json_schema()
+    options = Config.model_json_schema(ref_template="#/components/schemas/{model}")
+    schemas |= options.pop("$defs")
     changeable = {name: options["properties"][name] for name in CHANGEABLE}
     fields = {"type": "array", "items": {"$ref": "#/components/schemas/FieldSpec"}}
     options["properties"]["schema"] = fields

@@ -74,7 +74,7 @@ def _route(
 
 
 @_route("buffers", "store", waits=True)
-async def store(keeper: Keeper, request: messages.Store, call: Call) -> messages.IdsReply:
+async def store(keeper: Keeper, request: messages.Store, call: Call) -> messages.Stored:
     """Store a batch of items, all or none. Waits while the buffer has no room."""
     return await flow.store(keeper.hosted, request, call)
 
@@ -166,7 +166,7 @@ async def delete(keeper: Keeper, request: messages.Delete, call: Call) -> messag
 async def get(keeper: Keeper, request: messages.Get, call: Call) -> messages.Rows:
     """Read items by id, without counting them as sampled."""
     hosted, ids = keeper.hosted, to_ids(plain(request.ids, "ids")).reshape(-1)
-    return await hosted.when_ready(call, lambda: hosted.buffer.get(ids, request.fields))
+    return await hosted.when_ready(call, lambda: hosted.buffer.reader.get(ids, request.fields))
 
 
 @_route("buffers", "ids", read_only=True)
@@ -174,6 +174,25 @@ async def ids(keeper: Keeper, request: messages.Request, call: Call) -> messages
     """List the live ids, oldest first."""
     hosted = keeper.hosted
     return messages.IdsReply(pack(await hosted.when_ready(call, lambda: hosted.buffer.ids())))
+
+
+@_route("buffers", "episode-starts", read_only=True)
+async def episode_starts(
+    keeper: Keeper, request: messages.Request, call: Call
+) -> messages.IdsReply:
+    """List the id of the first step of each whole episode, oldest first."""
+    hosted = keeper.hosted
+    starts = await hosted.when_ready(call, lambda: hosted.buffer.reader.episode_starts())
+    return messages.IdsReply(pack(starts))
+
+
+@_route("buffers", "get-episodes", read_only=True)
+async def get_episodes(keeper: Keeper, request: messages.Get, call: Call) -> messages.Rows:
+    """Read the episodes that start at the first few of these ids, without sampling them."""
+    hosted, ids = keeper.hosted, to_ids(plain(request.ids, "ids")).reshape(-1)
+    return await hosted.when_ready(
+        call, lambda: hosted.buffer.reader.get_episodes(ids, request.fields)
+    )
 
 
 @_route("buffers", "size", read_only=True)
@@ -188,7 +207,7 @@ async def epoch(keeper: Keeper, request: messages.Request, call: Call) -> messag
     """List the live ids in a new random order, to be read with get."""
 
     def plan(buffer: Buffer) -> tuple[Change, messages.IdsReply]:
-        change, order = buffer.plan_epoch()
+        change, order = buffer.reader.plan_epoch()
         return change, messages.IdsReply(pack(order))
 
     return await keeper.hosted.change_once(call, "epoch", messages.IdsReply, plan)
@@ -203,7 +222,7 @@ async def schema(
 
     def settle() -> Schema:
         if hosted.buffer.schema is None:
-            hosted.commit(Change(hosted.buffer.counters, schema=proposed))
+            hosted.commit(hosted.buffer.plan_schema(proposed))
         return hosted.buffer.schema or proposed
 
     return messages.SchemaReply((await hosted.when_ready(call, settle)).specs())

@@ -7,6 +7,7 @@ import numpy as np
 from .change import Change, Counters
 from .columns import Columns
 from .kernels import Ints
+from .links import Links
 from .slots import Slots
 
 SLICE_BYTES = 2 << 20
@@ -30,14 +31,15 @@ class Capture:
     about to overwrite. Nothing else is ever copied twice, and nothing forks.
     """
 
-    def __init__(self, slots: Slots, columns: Columns, item_bytes: int, counters: Counters) -> None:
+    def __init__(
+        self, slots: Slots, links: Links, columns: Columns, item_bytes: int, counters: Counters
+    ) -> None:
         def read_entries(at: Ints) -> Change:
-            return Change(
-                counters, at, slots.ids[at], slots.priorities[at], slots.times_sampled[at]
-            )
+            entries = (slots.ids[at], slots.priorities[at], slots.times_sampled[at])
+            return Change(counters, at, *entries, places=links.places(at))
 
         self._reach = slots.reach
-        self._entries = _Part(slots, 24, read_entries)
+        self._entries = _Part(slots, 37, read_entries)
         self._rows = _Part(
             slots, item_bytes, lambda at: Change(counters, at, rows=columns.read(at))
         )
@@ -48,6 +50,9 @@ class Capture:
         self._save(self._entries, change.slots)
         if change.removed is not None:
             self._save(self._entries, change.removed)
+        if change.ended is not None:
+            self._save(self._entries, change.ended)
+            self._save(self._rows, change.ended)
         if change.rows is not None:
             self._save(self._rows, change.slots)
 

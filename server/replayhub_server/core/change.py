@@ -1,7 +1,8 @@
 """The one form in which a buffer is changed."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from msgspec import Meta, Struct
@@ -25,6 +26,7 @@ class Counters(Struct, frozen=True, omit_defaults=True):
     consumed: Count = 0
     priority_updates: Count = 0
     stale_updates: Count = 0
+    episodes_ended: Count = 0
     # Positions in the random streams. That of eviction is `evicted`.
     draws: Count = 0
     epochs: Count = 0
@@ -33,17 +35,42 @@ class Counters(Struct, frozen=True, omit_defaults=True):
     limiter_origin: float = 0.0
 
 
+# A step's flags.
+IN_STREAM, ENDED = 1, 2
+
+
+class Places(NamedTuple):
+    """Where steps stand in their streams."""
+
+    # 0 where no step came before.
+    previous_ids: Ints
+    # Counted from 1 within the episode, or 0 where its start is unknown.
+    numbers: NDArrayAny
+    flags: NDArrayAny
+
+
+class Finished(NamedTuple):
+    """An episode that has ended."""
+
+    total_reward: float | None
+    length: Count
+
+
 @dataclass(slots=True)
 class Change:
     """A planned mutation. It holds final values, so that replaying it decides nothing."""
 
     counters: Counters
-    # The slots that the next four fields write. With `ids` they get new items.
+    # The slots that the next five fields write. With `ids` they get new items.
     slots: Ints = field(default_factory=lambda: np.empty(0, np.int64))
     ids: Ints | None = None
     priorities: Floats | None = None
     times_sampled: Ints | None = None
     rows: dict[Path, NDArrayAny] | None = None
+    places: Places | None = None
+    # Before the writes, the episodes of these stored steps end, as truncated.
+    ended: Ints | None = None
+    finished: Sequence[Finished] = ()
     # Emptied after the writes.
     removed: Ints | None = None
     # Set before the writes.

@@ -22,6 +22,9 @@ class Columns:
         chosen = self._arrays if paths is None else paths
         return {path: self._arrays[path].take(slots, axis=0) for path in chosen}
 
+    def take(self, path: Path, slots: Ints) -> NDArrayAny:
+        return self._arrays[path].take(slots, axis=0)
+
     def write(self, slots: Ints, rows: Mapping[Path, NDArrayAny]) -> None:
         for path, values in rows.items():
             self._arrays[path][slots] = values

@@ -12,6 +12,7 @@ from replayhub.protocol.mass import MassRule
 from replayhub.protocol.schema import Schema
 
 from .eviction import EVICTIONS
+from .roles import RoleNames
 from .samplers import RANDOM_SAMPLERS, SAMPLERS
 
 KINDS: dict[str, dict[str, Any]] = {
@@ -75,6 +76,7 @@ class Config(BaseModel):
     ] = "oldest"
     replace: StrictBool = True
     seed: _Seed | None = None
+    roles: RoleNames | None = None
     min_size: _Count = 1
     max_times_sampled: _Count | None = None
     samples_per_insert: _Ratio | None = None
@@ -136,6 +138,10 @@ def _parse(options: Mapping[str, Any]) -> Config:
         if name not in Config.model_fields:
             hint = suggest(name, [*Config.model_fields, "schema"])
             raise InvalidRequestError(f"there is no option {show(name)}{hint}")
+    if isinstance(roles := options.get("roles"), dict):
+        for role in roles.keys() - RoleNames.model_fields.keys():
+            hint = suggest(role, RoleNames.model_fields)
+            raise InvalidRequestError(f"there is no role {show(role)}{hint}")
     try:
         return Config.model_validate(options)
     except ValidationError as error:

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replayhub.protocol.messages import Normalize
-from replayhub.protocol.tree import Path
 
 from .kernels import Floats, Ints
 from .order_tree import OrderTree
+from .population import Population
 from .randomness import shuffle
 from .slots import Slots
 from .sum_tree import SumTree
@@ -20,15 +20,14 @@ _LOG_FLOAT32_MAX = 88.72
 
 
 @dataclass(slots=True)
-class Query:
-    """A sample request that has been checked, with the buffer's defaults filled in."""
+class Picking:
+    """How to draw: a request's options, with the buffer's defaults filled in."""
 
     n: int
     beta: float
     replace: bool
     normalize: Normalize
     stratified: bool
-    paths: list[Path]
 
 
 class Draw(NamedTuple):
@@ -45,20 +44,20 @@ class Sampler(Protocol):
     def drawable(self) -> int:
         """How many items have a chance of being drawn."""
 
-    def draw(self, query: Query, noise: Floats) -> Draw:
-        """Pick `query.n` slots, using twice as many numbers in [0, 1)."""
+    def draw(self, picking: Picking, noise: Floats) -> Draw:
+        """Pick `picking.n` slots, using twice as many numbers in [0, 1)."""
 
 
-def _pick(tree: SumTree, query: Query, noise: Floats, *, stratified: bool) -> Ints:
-    fractions = noise[: query.n]
-    if not query.replace:
+def _pick(tree: SumTree, picking: Picking, noise: Floats, *, stratified: bool) -> Ints:
+    fractions = noise[: picking.n]
+    if not picking.replace:
         slots = tree.locate_distinct(fractions)
     elif stratified:
-        slots = tree.locate((np.arange(query.n) + fractions) / query.n * tree.total)
+        slots = tree.locate((np.arange(picking.n) + fractions) / picking.n * tree.total)
     else:
         slots = tree.locate(fractions * tree.total)
     # Strata come in slot order and successive draws heaviest first; any slice must be fair.
-    shuffle(slots, noise[query.n :])
+    shuffle(slots, noise[picking.n :])
     return slots
 
 
@@ -71,35 +70,35 @@ def _weights(masses: Floats, unit_mass: float, beta: float) -> NDArray[np.float3
 
 
 class Uniform:
-    def __init__(self, slots: Slots) -> None:
-        self._tree = slots.occupancy
+    def __init__(self, population: Population) -> None:
+        self._tree = population.occupancy
 
     def drawable(self) -> int:
         return self._tree.positive
 
-    def draw(self, query: Query, noise: Floats) -> Draw:
-        slots = _pick(self._tree, query, noise, stratified=False)
-        return Draw(slots, np.full(query.n, 1 / self._tree.total), np.ones(query.n, np.float32))
+    def draw(self, picking: Picking, noise: Floats) -> Draw:
+        slots = _pick(self._tree, picking, noise, stratified=False)
+        return Draw(slots, np.full(picking.n, 1 / self._tree.total), np.ones(picking.n, np.float32))
 
 
 class Prioritized:
-    def __init__(self, slots: Slots) -> None:
-        self._slots = slots
-        self._tree = slots.masses
+    def __init__(self, population: Population) -> None:
+        self._population = population
+        self._tree = population.masses
 
     def drawable(self) -> int:
         return self._tree.positive
 
-    def draw(self, query: Query, noise: Floats) -> Draw:
-        slots = _pick(self._tree, query, noise, stratified=query.stratified)
+    def draw(self, picking: Picking, noise: Floats) -> Draw:
+        slots = _pick(self._tree, picking, noise, stratified=picking.stratified)
         masses = self._tree.masses[slots]
-        if query.normalize == "batch":
+        if picking.normalize == "batch":
             unit_mass = float(masses.min())
-        elif query.normalize == "buffer":
-            unit_mass = self._slots.lightest.first_key(default=1.0)
+        elif picking.normalize == "buffer":
+            unit_mass = self._population.lightest.first_key(default=1.0)
         else:
-            unit_mass = self._tree.total / self._slots.size
-        return Draw(slots, masses / self._tree.total, _weights(masses, unit_mass, query.beta))
+            unit_mass = self._tree.total / self._population.size
+        return Draw(slots, masses / self._tree.total, _weights(masses, unit_mass, picking.beta))
 
 
 class Ordered:
@@ -110,11 +109,11 @@ class Ordered:
     def drawable(self) -> int:
         return self._slots.size
 
-    def draw(self, query: Query, noise: Floats) -> Draw:
-        return certain(self._order.first(query.n))
+    def draw(self, picking: Picking, noise: Floats) -> Draw:
+        return certain(self._order.first(picking.n))
 
 
-RANDOM_SAMPLERS: dict[str, Callable[[Slots], Sampler]] = {
+RANDOM_SAMPLERS: dict[str, Callable[[Population], Sampler]] = {
     "uniform": Uniform,
     "prioritized": Prioritized,
 }

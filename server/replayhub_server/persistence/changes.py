@@ -22,9 +22,15 @@ from replayhub.protocol.schema import Schema
 from replayhub.protocol.values import check_priorities
 
 from ..core.buffer import Buffer
-from ..core.change import Change, Counters
+from ..core.change import Change, Counters, Finished, Places
 from ..core.kernels import repeats
 from .records import DamagedError
+
+
+class _StoredPlaces(Struct, forbid_unknown_fields=True):
+    previous_ids: Array
+    numbers: Array
+    flags: Array
 
 
 class StoredChange(Struct, tag="change", omit_defaults=True, forbid_unknown_fields=True):
@@ -37,6 +43,9 @@ class StoredChange(Struct, tag="change", omit_defaults=True, forbid_unknown_fiel
     removed: Array | None = None
     schema: FieldSpecs | None = None
     cleared: bool = False
+    places: _StoredPlaces | None = None
+    ended: Array | None = None
+    finished: tuple[Finished, ...] = ()
 
 
 def store(change: Change) -> StoredChange:
@@ -50,6 +59,9 @@ def store(change: Change) -> StoredChange:
         None if change.removed is None else pack(change.removed),
         None if change.schema is None else change.schema.specs(),
         change.cleared,
+        None if change.places is None else _StoredPlaces(*map(pack, change.places)),
+        None if change.ended is None else pack(change.ended),
+        tuple(change.finished),
     )
 
 
@@ -64,7 +76,8 @@ def as_damage() -> Iterator[None]:
 def revive(stored: StoredChange, buffer: Buffer) -> Change:
     """Check a Change against the buffer that it is for: the kernels check no bounds."""
     slots = _slots(stored.slots, buffer)
-    change = Change(stored.counters, slots, cleared=stored.cleared)
+    change = Change(stored.counters, slots, cleared=stored.cleared, finished=stored.finished)
+    held = buffer.contents.slots
     if stored.schema is not None:
         _require(buffer.schema is None, "a second schema")
         change.schema = Schema.from_specs(stored.schema)
@@ -73,12 +86,20 @@ def revive(stored: StoredChange, buffer: Buffer) -> Change:
         change.ids = ids = _column(stored.ids, "int64", len(slots))
         _require(schema is not None and stored.priorities is not None, "incomplete items")
         _require(bool(((ids > 0) & (ids < 2**62)).all()), "an id out of range")
-        _require(bool(repeats(ids)[0].all()) and not buffer.holds_any(ids), "an id used twice")
+        _require(
+            bool(repeats(ids)[0].all()) and not (held.find(ids) >= 0).any(), "an id used twice"
+        )
         _require(bool(repeats(slots)[0].all()), "two items in one slot")
+        change.places = _places(stored.places, ids) if stored.places else None
+    if stored.ended is not None:
+        change.ended = _slots(stored.ended, buffer)
+        _require(bool(held.ids[change.ended].all()), "an end without an item")
     if stored.priorities is not None:
         change.priorities = _column(stored.priorities, "float64", len(slots))
         check_priorities(change.priorities)
-        _require(change.ids is not None or buffer.occupies(slots), "a priority without an item")
+        _require(
+            change.ids is not None or bool(held.ids[slots].all()), "a priority without an item"
+        )
     if stored.times_sampled is not None:
         change.times_sampled = _column(stored.times_sampled, "int64", len(slots))
     if stored.rows:
@@ -87,9 +108,23 @@ def revive(stored: StoredChange, buffer: Buffer) -> Change:
         change.rows = schema.conform_some(unpack_values(stored.rows), slots.shape, buffer.name)
     if stored.removed is not None:
         change.removed = _slots(stored.removed, buffer)
-        _require(buffer.occupies(change.removed), "the removal of an item that is not there")
-    _require(not stored.cleared or (not len(slots) and not stored.removed), "writes in a clear")
+        _require(bool(held.ids[change.removed].all()), "the removal of an item that is not there")
+    _require(
+        not stored.cleared or not (len(slots) or stored.removed or stored.ended),
+        "writes in a clear",
+    )
     return change
+
+
+def _places(stored: _StoredPlaces, ids: NDArrayAny) -> Places:
+    places = Places(
+        _column(stored.previous_ids, "int64", len(ids)),
+        _column(stored.numbers, "int32", len(ids)),
+        _column(stored.flags, "uint8", len(ids)),
+    )
+    # Links then form no loop.
+    _require(bool((places.previous_ids < ids).all()), "a step that follows a later one")
+    return places
 
 
 def _slots(packed: Array, buffer: Buffer) -> NDArrayAny:

@@ -13,7 +13,7 @@ from replayhub.protocol.arrays import FieldSpecs
 from replayhub.protocol.schema import Schema
 
 from ..core.buffer import Buffer
-from ..core.change import Change, Counters
+from ..core.change import Change, Counters, Finished
 from ..core.ledger import SavedLedger
 from . import changes, disk
 from .records import DamagedError, Format, record_head
@@ -30,6 +30,7 @@ class Manifest(Struct, tag="manifest", forbid_unknown_fields=True):
     counters: Counters
     ledger: SavedLedger
     saved_at: float
+    recent: tuple[Finished, ...] = ()
 
     def read_schema(self) -> Schema | None:
         return None if self.schema is None else Schema.from_specs(self.schema)
@@ -108,7 +109,8 @@ def load(
             buffer.apply(changes.revive(block, buffer))
     if buffer.size != manifest.size:
         raise DamagedError(f"it has {buffer.size} items, and its manifest says {manifest.size}")
-    buffer.apply(Change(manifest.counters))
+    buffer.contents.episodes.finish_loading()
+    buffer.apply(Change(manifest.counters, finished=manifest.recent))
     return buffer, manifest
 
 

@@ -1,0 +1,88 @@
+"""Delivers a writer's parcels, and keeps each of its streams linked from one to the next."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ._net.transport import decode
+from ._remote import Remote
+from ._rows import Cells, RowCodec
+from .protocol import messages
+from .protocol.arrays import pack
+
+
+@dataclass(slots=True)
+class Parcel:
+    cells: Cells = field(default_factory=list)
+    count: int = 0
+    # Calls of end_episode: how many rows came before each, and its stream.
+    ends: set[tuple[int, int]] = field(default_factory=set)
+    # How many rows the server has.
+    stored: int = 0
+
+
+class _Load:
+    """A parcel as columns."""
+
+    def __init__(self, parcel: Parcel, codec: RowCodec, streams: int) -> None:
+        self.columns, parcel.cells = codec.columns(parcel.cells), []
+        self.stream_of = codec.streams(self.columns)
+        parcel.count = len(self.stream_of)
+        self.last = np.zeros(parcel.count, np.bool_)
+        self.end_previous = np.zeros(streams, np.bool_)
+        for position, stream in parcel.ends:
+            if len(earlier := np.flatnonzero(self.stream_of[:position] == stream)):
+                self.last[earlier[-1]] = True
+            else:
+                self.end_previous[stream] = True
+
+
+class Courier:
+    """Used by one thread. A request whose fate is unknown is sent again as it was."""
+
+    def __init__(self, remote: Remote, codec: RowCodec, streams: int) -> None:
+        self._remote, self._codec, self._streams = remote, codec, streams
+        self.channel = remote.transport.acquire()
+        zeros = pack(np.zeros(streams, np.int64))
+        self._cursors = messages.Cursors(zeros, zeros, pack(np.zeros(streams)))
+        self._load: _Load | None = None
+        self._unanswered = False
+        self._piece = 0
+
+    def deliver(self, parcel: Parcel) -> None:
+        """Send the parcel, or the rest of it if the last call failed."""
+        if self._load is None:
+            self._load = _Load(parcel, self._codec, self._streams)
+            self._piece = parcel.count
+        while self._load is not None:
+            if not self._unanswered:
+                stop = min(parcel.stored + self._piece, parcel.count)
+                message = self._message(self._load, parcel.stored, stop)
+                self.channel.start(self._remote.request("store", message, math.inf))
+                self._unanswered = True
+            reply = decode(self.channel.finish(), messages.Stored)
+            self._unanswered = False
+            self._cursors = reply.cursors or self._cursors
+            self._load.end_previous[:] = False
+            parcel.stored += reply.ids.shape[0]
+            # A full queue takes a few at a time; offering all each time would cost their square.
+            self._piece = max(2 * reply.ids.shape[0], 64)
+            if parcel.stored == parcel.count:
+                self._load = None
+
+    def _message(self, load: _Load, start: int, stop: int) -> messages.Store:
+        message = self._codec.store_request(load.columns, start, stop)
+        message.streams = messages.Streams(
+            self._cursors,
+            pack(load.stream_of[start:stop]) if self._streams > 1 else None,
+            pack(load.last[start:stop]) if load.last.any() else None,
+            pack(load.end_previous) if load.end_previous.any() else None,
+        )
+        return message
+
+    def drop(self) -> None:
+        """Give up the parcel. What follows must not be linked across the gap."""
+        steps = np.full(self._streams, -1, np.int64)
+        self._cursors = messages.Cursors(pack(steps * 0), pack(steps), self._cursors.returns)
+        self._load, self._unanswered = None, False

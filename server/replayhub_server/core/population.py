@@ -1,0 +1,80 @@
+"""A set of slots that a sampler can draw from."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import TypeVar
+
+import numpy as np
+
+from replayhub.protocol.dtypes import NDArrayAny
+
+from .kernels import Floats, Ints
+from .order_tree import OrderTree
+from .sum_tree import SumTree
+
+_Tree = TypeVar("_Tree", SumTree, OrderTree)
+MassOf = Callable[[Floats], Floats]
+
+
+class Population:
+    """The slots where `members` is not zero.
+
+    Each tree is built when it is first asked for and kept current from then on. It depends only
+    on the columns, so a buffer loaded from disk behaves exactly like one that never stopped.
+    No tree refers to self: a cycle would keep a dropped buffer's memory until the next GC.
+    """
+
+    def __init__(self, members: NDArrayAny, ids: Ints, priorities: Floats, mass_of: MassOf) -> None:
+        self.members, self.ids, self.priorities, self.mass_of = members, ids, priorities, mass_of
+        self.capacity = len(ids)
+        self.size = 0
+        # No slot from here on has been used.
+        self.reach = 0
+        self._trees: list[SumTree | OrderTree] = []
+        self._priority_trees: list[SumTree | OrderTree] = []
+
+    def refresh(self, slots: Ints, *, priorities_only: bool = False) -> None:
+        for tree in self._priority_trees if priorities_only else self._trees:
+            tree.refresh(slots)
+
+    def remeasure(self, mass_of: MassOf) -> None:
+        """Give every item the mass that a new rule assigns to its priority."""
+        self.mass_of = mass_of
+        if "masses" in vars(self):
+            self.masses.mass_of = self._mass_by_slot()
+        for tree in self._priority_trees:
+            self._fill(tree)
+
+    @cached_property
+    def occupancy(self) -> SumTree:
+        members = self.members
+        return self._adopt(SumTree(self.capacity, lambda slots: (members[slots] != 0) * 1.0))
+
+    @cached_property
+    def masses(self) -> SumTree:
+        return self._adopt(SumTree(self.capacity, self._mass_by_slot()), by_priority=True)
+
+    @cached_property
+    def lightest(self) -> OrderTree:
+        return self._adopt(OrderTree(self.ids, self.masses.masses, 1, floor=0), by_priority=True)
+
+    def _mass_by_slot(self) -> Callable[[Ints], Floats]:
+        mass_of, priorities, members = self.mass_of, self.priorities, self.members
+        return lambda slots: mass_of(priorities[slots]) * (members[slots] != 0)
+
+    def _adopt(self, tree: _Tree, *, by_priority: bool = False) -> _Tree:
+        self._fill(tree)
+        self._trees.append(tree)
+        if by_priority:
+            self._priority_trees.append(tree)
+        return tree
+
+    def _fill(self, tree: SumTree | OrderTree) -> None:
+        for slots in in_pieces(self.reach):
+            tree.refresh(slots)
+
+
+def in_pieces(count: int) -> Iterator[Ints]:
+    """The first `count` slots, the last piece first. A rebuild then needs no copy of a column."""
+    for stop in range(count, 0, -(1 << 16)):
+        yield np.arange(max(stop - (1 << 16), 0), stop, dtype=np.int64)
