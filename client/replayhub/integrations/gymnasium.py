@@ -1,0 +1,328 @@
+"""Schemas from Gymnasium's spaces, and wrappers that store what happens in an environment."""
+
+import copy
+import warnings
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from gymnasium.error import ResetNeeded
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+
+from .. import Buffer, Field, InvalidRequestError, SchemaError, Writer
+from ..protocol.dtypes import NDArrayAny, cast, dtype_named
+from ..protocol.errors import show
+from ..protocol.schema import Schema, Shape
+from ..protocol.tree import Path, flatten, label
+from ..protocol.values import to_value
+
+__all__ = ["Record", "RecordVector", "schema_for"]
+
+_Env = gym.Env[Any, Any]
+_Envs = VectorEnv[Any, Any, Any]
+_Wrapper = gym.Wrapper[Any, Any, Any, Any]
+_Info = dict[str, Any]
+_Step = tuple[Any, Any, Any, Any, _Info]
+
+_ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+def schema_for(env: _Env | _Envs) -> dict[str, Any]:
+    """The fields of one transition, for `create_buffer(schema=...)`. `env` may be a vector."""
+    if isinstance(env, VectorEnv):
+        obs, action = env.single_observation_space, env.single_action_space
+    else:
+        obs, action = env.observation_space, env.action_space
+    fields = {
+        "obs": _fields(obs, ("obs",)),
+        "action": _fields(action, ("action",)),
+        "reward": Field("float32"),
+        "next_obs": _fields(obs, ("next_obs",)),
+        "terminated": Field("bool"),
+        "truncated": Field("bool"),
+    }
+    return Schema.from_tree(fields).tree()
+
+
+def _fields(space: gym.Space[Any], path: Path) -> Any:
+    if isinstance(space, spaces.Dict):
+        return {key: _fields(part, (*path, key)) for key, part in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_fields(part, (*path, n)) for n, part in enumerate(space.spaces))
+    if isinstance(space, _ARRAY_SPACES):
+        return Field(space.dtype, space.shape or ())
+    raise SchemaError(
+        f"{label(path)} is a {type(space).__name__} space, but only Box, Discrete, MultiDiscrete, "
+        "MultiBinary, Dict and Tuple can be stored; convert or drop it with a wrapper"
+    )
+
+
+def _own(fields: Any, value: Any, path: Path, lead: Shape = ()) -> Any:
+    """A copy of `value` with the nesting, dtypes and shapes of `fields`, after the axes `lead`."""
+    if isinstance(fields, dict):
+        if not isinstance(value, Mapping) or any(key not in value for key in fields):
+            raise SchemaError(
+                f"{label(path)} is {show(value)}, but its space has the keys {list(fields)}"
+            )
+        return {key: _own(part, value[key], (*path, key), lead) for key, part in fields.items()}
+    if isinstance(fields, tuple):
+        listed = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+        if not listed or len(value) != len(fields):
+            raise SchemaError(
+                f"{label(path)} is {show(value)}, but its space is a Tuple of {len(fields)}"
+            )
+        return tuple(_own(part, value[n], (*path, n), lead) for n, part in enumerate(fields))
+
+    given, shape = to_value(value, path).array, lead + fields.shape
+    # Axes of length 1 may come or go, as when a number stands for a Box of one value.
+    if given.shape != shape and given.squeeze().shape != tuple(n for n in shape if n != 1):
+        raise SchemaError(f"{label(path)} has shape {given.shape}, but its space needs {shape}")
+    array, lost = cast(given, dtype_named(fields.dtype))
+    if lost is not None:
+        raise SchemaError(
+            f"{label(path)} has the value {lost}, which its space's {fields.dtype} cannot hold"
+        )
+    return array.reshape(shape).copy()
+
+
+def _outcome(schema: dict[str, Any], result: _Step, lead: Shape = ()) -> dict[str, Any]:
+    names = ("next_obs", "reward", "terminated", "truncated")
+    return {
+        name: _own(schema[name], value, (name,), lead)
+        for name, value in zip(names, result[:4], strict=True)
+    }
+
+
+def _reset_needed(what: str) -> ResetNeeded:
+    return ResetNeeded(
+        f"{what} has no episode under way: call reset() before the first step, after an end "
+        "that nothing resets by itself, and after a step() or reset() that raised"
+    )
+
+
+class Record(_Wrapper):
+    """Stores each transition of `env` in `buffer`. `options` are those of `Buffer.writer`."""
+
+    def __init__(self, env: _Env, buffer: Buffer, **options: Any) -> None:
+        if isinstance(env, VectorEnv):
+            raise InvalidRequestError("Record takes a single environment: use RecordVector")
+        super().__init__(env)
+        self._schema = schema_for(env)
+        self._autoresets = _has_autoreset(env)
+        # None where no step may follow. That includes a step that raised: it may have happened
+        # without being stored, and the episode must not go on across the gap.
+        self._obs: Any = None
+        self._resetting = False
+        self.writer: Writer = buffer.writer(num_envs=None, **options)
+
+    def reset(self, *, seed: int | None = None, options: _Info | None = None) -> tuple[Any, _Info]:
+        self._obs, self._resetting = None, False
+        self.writer.end_episode()
+        obs, info = self.env.reset(seed=seed, options=options)
+        self._obs = _own(self._schema["obs"], obs, ("obs",))
+        return obs, info
+
+    def step(self, action: Any) -> _Step:
+        if self._obs is None:
+            raise _reset_needed("the environment")
+        # Copied first, because an environment may change its action in place.
+        item = {"obs": self._obs, "action": _own(self._schema["action"], action, ("action",))}
+        self._obs = None
+        result = self.env.step(action)
+        item |= _outcome(self._schema, result)
+        if not self._resetting:
+            self.writer.add(item)
+        self._resetting = bool(item["terminated"] or item["truncated"])
+        if self._autoresets or not self._resetting:
+            self._obs = item["next_obs"]
+        return result
+
+    def close(self) -> None:
+        """Send what is left, and close the environment even if that fails."""
+        self.__exit__(None, None, None)
+
+    def __exit__(self, *error: Any) -> Literal[False]:
+        try:
+            self.writer.__exit__(*error)
+        finally:
+            self.env.close()
+        return False
+
+
+def _has_autoreset(env: _Env) -> bool:
+    while isinstance(env, gym.Wrapper):
+        if isinstance(env, gym.wrappers.Autoreset):
+            return True
+        env = env.env
+    return False
+
+
+class RecordVector(VectorWrapper[Any, Any, Any, Any, Any]):
+    """Stores each environment's transitions as a stream. `options` are those of `Buffer.writer`."""
+
+    def __init__(self, envs: _Envs, buffer: Buffer, **options: Any) -> None:
+        if not isinstance(envs, VectorEnv):
+            raise InvalidRequestError("RecordVector takes a vector environment: use Record")
+        super().__init__(envs)
+        self._schema = schema_for(envs)
+        self._mode = _autoreset_mode(envs)
+        self._lead = (envs.num_envs,)
+        self._obs: Any = None
+        # A step that raised may have happened without being stored, so it stops every stream.
+        self._stopped = np.ones(self._lead, bool)
+        # The streams whose next step may be an autoreset, which is no transition.
+        self._resetting = np.zeros(self._lead, bool)
+        self.writer: Writer = buffer.writer(num_envs=envs.num_envs, **options)
+
+        base = envs.unwrapped
+        self._obeys_masks = isinstance(base, SyncVectorEnv | AsyncVectorEnv)
+        # Without shared memory, Gymnasium's workers go through with an autoreset despite reset().
+        self._reset_cancels = not isinstance(base, AsyncVectorEnv) or base.shared_memory
+        # In SAME_STEP, the reset overwrites a final observation whose array is reused. That can
+        # be prevented in this process, but in a worker only noticed.
+        self._workers = base if isinstance(base, AsyncVectorEnv) else None
+        self._checked = np.zeros(self._lead, bool)
+        if self._mode is AutoresetMode.SAME_STEP and isinstance(base, SyncVectorEnv):
+            base.envs[:] = map(_CopyFinal, base.envs)
+
+    def reset(self, *, seed: Any = None, options: _Info | None = None) -> tuple[Any, _Info]:
+        # Read first, because Gymnasium removes the key.
+        mask = np.array((options or {}).get("reset_mask", np.ones(self._lead)), bool)
+        stopped, self._stopped = self._stopped, np.ones(self._lead, bool)
+        obs, info = self.env.reset(seed=seed, options=options)
+        before, self._obs = self._obs, _own(self._schema["obs"], obs, ("obs",), self._lead)
+        if self._reset_cancels:
+            self._resetting &= ~mask
+        if not self._obeys_masks and before is not None and not mask.all():
+            # Some, such as Gymnasium's vectorized CartPole, ignore the mask and reset everything.
+            mask |= _changed_rows(before, self._obs)
+        self.writer.end_episode(np.flatnonzero(mask))
+        self._stopped = stopped & ~mask
+        return obs, info
+
+    def step(self, actions: Any) -> _Step:
+        if self._stopped.any():
+            raise _reset_needed(f"environment {np.flatnonzero(self._stopped)[0]}")
+        # Copied first, because an environment may change its action in place.
+        action = _own(self._schema["action"], actions, ("action",), self._lead)
+        next_step = self._mode is AutoresetMode.NEXT_STEP
+        real = ~self._resetting
+        # These stand if the step raises, when it is unknown which episodes have ended.
+        self._stopped[:], self._resetting[:] = True, next_step
+        result = self.env.step(actions)
+
+        item = {"obs": self._obs, "action": action, **_outcome(self._schema, result, self._lead)}
+        self._obs = item["next_obs"]
+        ended = item["terminated"] | item["truncated"]
+        self._resetting = ended & next_step
+        if self._mode is AutoresetMode.SAME_STEP and ended.any():
+            item["next_obs"] = self._with_final_obs(ended, result[4])
+        elif "final_obs" in result[4] and ended.any():
+            raise InvalidRequestError(
+                "info has a 'final_obs', so the environments reset in the same step, but their "
+                f"mode is {self._mode.name}: set metadata['autoreset_mode'] to SAME_STEP"
+            )
+        self.writer.add(item, mask=real)
+        self._stopped = ended & (self._mode is AutoresetMode.DISABLED)
+        return result
+
+    def _with_final_obs(self, ended: NDArrayAny, info: _Info) -> Any:
+        """The observations just returned, with those of the resets put back to the final ones."""
+        if "final_obs" not in info:
+            raise InvalidRequestError(
+                "an episode ended in autoreset mode SAME_STEP, but info has no 'final_obs'"
+            )
+        finals, fields = info["final_obs"], self._schema["next_obs"]
+        next_obs = copy.deepcopy(self._obs)
+        columns = flatten(next_obs)
+        # Gymnasium's own classes give one object per environment; others may give a batch.
+        one_each = isinstance(finals, np.ndarray) and finals.dtype == object
+        batch = {} if one_each else flatten(_own(fields, finals, ("next_obs",), self._lead))
+        for n in np.flatnonzero(ended):
+            if one_each:
+                final = flatten(_own(fields, finals[n], ("next_obs",)))
+            else:
+                final = {path: column[n] for path, column in batch.items()}
+            for path, column in columns.items():
+                if self._workers is not None and column[n].tobytes() == final[path].tobytes():
+                    self._refuse_reuse(self._workers, int(n))
+                column[n] = final[path]
+        return next_obs
+
+    def _refuse_reuse(self, workers: AsyncVectorEnv, n: int) -> None:
+        """An episode may truly end as the next begins. Only a copy in this process can tell."""
+        if self._checked[n]:
+            return
+        with workers.env_fns[n]() as env:
+            env.reset(seed=0)
+            env.action_space.seed(0)
+            stepped = env.step(env.action_space.sample())[0]
+            before = _own(self._schema["obs"], stepped, ("obs",))
+            fresh = env.reset(seed=1)[0]
+            after = _own(self._schema["obs"], stepped, ("obs",))
+            pairs = zip(flatten(before).values(), flatten(after).values(), strict=True)
+            overwritten = any(old.tobytes() != new.tobytes() for old, new in pairs)
+            if overwritten or _share_memory(stepped, fresh):
+                raise InvalidRequestError(
+                    f"environment {n} reuses its observation, so in autoreset mode SAME_STEP its "
+                    "reset overwrites the final one inside the AsyncVectorEnv's worker; make it "
+                    "return copies, or use NEXT_STEP"
+                )
+        self._checked[n] = True
+
+    def close(self, **kwargs: Any) -> None:
+        """Send what is left, and close the environments even if that fails."""
+        try:
+            self.writer.close()
+        finally:
+            self.env.close(**kwargs)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: Any) -> Literal[False]:
+        try:
+            self.writer.__exit__(*error)
+        finally:
+            self.env.close()
+        return False
+
+
+def _autoreset_mode(envs: _Envs) -> AutoresetMode:
+    if "autoreset_mode" in envs.metadata:
+        return AutoresetMode(envs.metadata["autoreset_mode"])
+    warnings.warn(
+        f"{envs} has no metadata['autoreset_mode'], so RecordVector assumes NEXT_STEP; "
+        "in any other mode it would store wrong transitions",
+        stacklevel=3,
+    )
+    return AutoresetMode.NEXT_STEP
+
+
+def _changed_rows(before: Any, after: Any) -> Any:
+    pairs = zip(flatten(before).values(), flatten(after).values(), strict=True)
+    changed = [
+        [a.tobytes() != b.tobytes() for a, b in zip(old, new, strict=True)] for old, new in pairs
+    ]
+    return np.any(changed, axis=0)
+
+
+def _share_memory(one: Any, other: Any) -> bool:
+    """Whether a write to one observation could change the other."""
+    if isinstance(one, np.ndarray):
+        return one.flags.writeable and np.shares_memory(one, other)
+    if one is other and isinstance(one, dict | list):
+        return True
+    if isinstance(one, Mapping):
+        return any(_share_memory(one[key], other[key]) for key in one if key in other)
+    return isinstance(one, list | tuple) and any(map(_share_memory, one, other))
+
+
+class _CopyFinal(_Wrapper):
+    def step(self, action: Any) -> _Step:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        if terminated or truncated:
+            obs = copy.deepcopy(obs)
+        return obs, reward, terminated, truncated, info
