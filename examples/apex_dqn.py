@@ -38,6 +38,7 @@ WARMUP = 1_000  # transitions stored before learning starts
 BATCH_SIZE = 128
 SAMPLES_PER_INSERT = 32
 GAMMA = 0.99
+N_STEP = 3  # actors store single steps, and the server sums their rewards as it samples
 REWARD_SCALE = 0.1  # values then stay under 10, which a small network fits far more reliably
 LEARNING_RATE = 1e-3
 EPSILONS = (0.4, 0.2, 0.1, 0.02)
@@ -159,7 +160,7 @@ def train(
     started = time.monotonic()
 
     beta = replayhub.linear(0.4, 1.0, steps=steps)
-    with buffer.batches(BATCH_SIZE, beta=beta, timeout=None) as batches:
+    with buffer.batches(BATCH_SIZE, beta=beta, n_step=N_STEP, gamma=GAMMA, timeout=None) as batches:
         for step, batch in enumerate(itertools.islice(batches, steps), start=1):
             batch = batch.torch("cpu")
             td_error = td_errors(network, target, batch)
@@ -192,9 +193,8 @@ def td_errors(network: QNetwork, target: QNetwork, batch: replayhub.Batch) -> to
     with torch.no_grad():
         next_action = network(batch["next_obs"]).argmax(1, keepdim=True)
         next_value = target(batch["next_obs"]).gather(1, next_action).squeeze(1)
-    # Only failure ends the return. An episode that the time limit truncated would have gone on.
-    next_value[batch["terminated"]] = 0
-    wanted: torch.Tensor = REWARD_SCALE * batch["reward"] + GAMMA * next_value
+    # Only failure makes a discount 0. An episode that the time limit truncated would have gone on.
+    wanted: torch.Tensor = REWARD_SCALE * batch["reward"] + batch.discounts * next_value
     value: torch.Tensor = network(batch["obs"]).gather(1, batch["action"][:, None]).squeeze(1)
     return wanted - value
 
