@@ -1,4 +1,4 @@
-"""The Ape-X example, run as a user would run it."""
+"""The examples, run as a user would run them."""
 
 import contextlib
 import os
@@ -13,21 +13,21 @@ import pytest
 
 import replayhub
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "apex_dqn.py"
+EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 @pytest.fixture
 def start():
-    """Starts the example, and ends whatever is left of it after the test."""
+    """Starts an example, and ends whatever is left of it after the test."""
     inherited = {key: value for key, value in os.environ.items() if "REPLAYHUB_" not in key}
 
     def end(process):
         if process.poll() is None:
             os.killpg(process.pid, signal.SIGKILL)
 
-    def start(*arguments, **variables):
+    def start(*arguments, example="apex_dqn.py", **variables):
         process = subprocess.Popen(
-            [sys.executable, EXAMPLE, *arguments],
+            [sys.executable, EXAMPLES / example, *arguments],
             env=inherited | variables,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -113,3 +113,10 @@ def test_ctrl_c_ends_every_process(start):
     # The output ends only once every process that shares it has exited, or is about to.
     _, alive = psutil.wait_procs(children, timeout=5)
     assert [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
+
+
+def test_bit_flipping_is_solved_only_with_hindsight(start):
+    output = finish(start(example="her_bit_flip.py"), status=0)
+    rates = dict(re.findall(r"success rate (\w+) hindsight: ([\d.]+)%", output))
+    assert float(rates["without"]) <= 10
+    assert float(rates["with"]) >= 90
