@@ -1,12 +1,12 @@
 """The learner's iterator."""
 
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from ._batch import Batch
 from ._feed import Feed
-from ._lifecycle import FLUSH, at_exit
-from ._remote import patience_after
+from ._lifecycle import finish_quietly, patience_after
 from ._sampling import Sampling
 from .protocol import messages
 from .protocol.arrays import pack, pack_tree
@@ -28,13 +28,13 @@ class Batches:
         self._sampling, self._remote = sampling, sampling.remote
         self._feed = Feed(sampling.remote, sampling.request, schedule, prefetch, timeout)
         self._schema: Schema | None = None
+        # For a loop that is left without `with`.
+        weakref.finalize(self, finish_quietly, self._feed).atexit = False
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Batch:
-        if self._feed.closed:
-            raise StopIteration
         return self._sampling.batch(self._feed.next())
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
@@ -44,7 +44,7 @@ class Batches:
         wanted = wanted.reshape(-1)
         values[wanted == NO_ID] = 0
         check_priorities(values)
-        self._carry(messages.UpdatePriorities(pack(wanted), pack(values)), 2 * values.nbytes)
+        self._feed.carry(messages.UpdatePriorities(pack(wanted), pack(values)), 2 * values.nbytes)
 
     def update(self, ids: Any, fields: Mapping[str, Any]) -> None:
         """Check and copy new values of some fields now, and send them with the next request."""
@@ -56,14 +56,7 @@ class Batches:
         rows = self._schema.conform_some(values, wanted.shape, self._remote.name)
         copies = {path: column.copy() for path, column in rows.items()}
         size = wanted.nbytes + sum(column.nbytes for column in copies.values())
-        self._carry(messages.Update(pack(wanted), pack_tree(copies)), size)
-
-    def _carry(self, update: messages.UpdatePriorities | messages.Update, size: int) -> None:
-        feed = self._feed
-        if feed.exit_hook is None:
-            # Also when a loop is left without `with`, and the iterator is dropped.
-            feed.exit_hook = at_exit(feed.finish_quietly, FLUSH, or_with=self)
-        feed.carry(update, size)
+        self._feed.carry(messages.Update(pack(wanted), pack_tree(copies)), size)
 
     def flush(self) -> None:
         """Wait until the server has every update given so far."""
@@ -80,7 +73,7 @@ class Batches:
         if error is None:
             self.close()
         else:
-            self._feed.finish_quietly(patience_after(error))
+            finish_quietly(self._feed, patience_after(error))
 
     def __reduce__(self) -> Any:
         raise TypeError("Batches cannot be pickled: pass its Buffer, and call batches() there")

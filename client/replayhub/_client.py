@@ -12,18 +12,18 @@ from typing import Any, Self, overload
 import msgspec
 
 from ._buffer import Buffer
+from ._lifecycle import Flushable, patience_after
 from ._net.address import Address, Verify
 from ._net.channel import Request
 from ._net.transport import Transport, encode, management
-from ._remote import Flushable, patience_after
 from ._results import BufferInfo, Published, info_of
 from ._tensors import import_torch, to_tensor
 from .protocol import messages
 from .protocol.arrays import Leaf, pack_values, unpack_owned
-from .protocol.errors import ReplayHubError, WaitTimeoutError
+from .protocol.errors import ReplayHubError, SchemaError, WaitTimeoutError
 from .protocol.limits import check_count, check_name, check_seconds
 from .protocol.schema import Schema
-from .protocol.tree import flatten, unflatten
+from .protocol.tree import flatten, label, unflatten
 from .protocol.values import to_values
 
 log = logging.getLogger("replayhub")
@@ -151,7 +151,14 @@ class Client:
 
     def publish(self, name: str, tree: Any) -> int:
         """Replace a named tree of arrays, such as a `state_dict`, and return its version."""
-        message = messages.Publish(pack_values(to_values(flatten(tree))))
+        leaves = flatten(tree)
+        for path, leaf in leaves.items():
+            if isinstance(leaf, list) and not all(isinstance(n, int | float | list) for n in leaf):
+                raise SchemaError(
+                    f"{label(path)} is a list, which would come back as one array: "
+                    "keep its members apart in a tuple or a dict"
+                )
+        message = messages.Publish(pack_values(to_values(leaves)))
         return self._transport.call(_published(name, "publish", message), messages.Version).version
 
     @overload

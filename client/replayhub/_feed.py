@@ -1,6 +1,5 @@
 """Keeps sample requests in flight, without threads, and lets updates ride on them."""
 
-import logging
 import os
 import threading
 import time
@@ -10,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ._lifecycle import ExitHook, on_fork
+from ._lifecycle import on_fork
 from ._net.channel import Channel
 from ._net.transport import decode
 from ._remote import Remote
@@ -20,11 +19,10 @@ from .protocol.errors import (
     InvalidRequestError,
     ReplayHubError,
     ServerUnavailableError,
+    StorageError,
     WaitTimeoutError,
 )
 from .protocol.limits import MAX_RIDERS
-
-log = logging.getLogger("replayhub")
 
 DEFAULT_PREFETCH = 2
 MAX_PREFETCH = 32
@@ -56,10 +54,11 @@ class Feed:
         self._remote, self._request, self._schedule = remote, request, schedule
         self._prefetch, self._timeout = prefetch, timeout
         self._step = 0
-        self.closed = False
+        self._consuming: bool | None = None
+        self._closed = False
+        remote.open_streams.add(self)
         self.after_fork()
         on_fork(self)
-        remote.open_streams.add(self)
 
     def after_fork(self) -> None:
         # What was in flight or waiting belongs to the parent.
@@ -69,21 +68,41 @@ class Feed:
         self._next_lock = threading.Lock()
         self._rider_channel = os.urandom(12).hex()
         self._numbered = 0
-        self.exit_hook: ExitHook | None = None
+        self._acknowledged = 0
+        self._unsaved: str | None = None
+        self._tracked = False
 
     def next(self) -> messages.Rows:
         with self._next_lock:
-            if self._prefetch is None:
-                # A batch that is fetched ahead and never used would be lost for good.
-                consuming = self._remote.usable_info().config["max_times_sampled"]
-                self._prefetch = 0 if consuming else DEFAULT_PREFETCH
-            asked_at = time.monotonic()
-            while len(self._flights) <= self._prefetch:
-                self._flights.append(self._launch(self._step + len(self._flights)))
-            while (rows := self._land(asked_at)) is None:
-                self._flights.appendleft(self._launch(self._step, time.monotonic() - asked_at))
-            self._step += 1
-            return rows
+            try:
+                if not self._closed:
+                    return self._next()
+            except ServerUnavailableError:
+                if not self._closed:
+                    raise
+            finally:
+                if self._closed:
+                    self._drop_flights()
+        raise StopIteration
+
+    def _next(self) -> messages.Rows:
+        if self._consuming is None:
+            self._consuming = bool(self._remote.usable_info().config["max_times_sampled"])
+        # Consuming requests go one at a time, or a later one could take an earlier one's items.
+        prefetch = DEFAULT_PREFETCH if self._prefetch is None else self._prefetch
+        asked_at = time.monotonic()
+        while len(self._flights) <= (0 if self._consuming else prefetch):
+            self._flights.append(self._launch(self._step + len(self._flights)))
+        while (rows := self._land(asked_at)) is None:
+            self._flights.appendleft(self._launch(self._step, time.monotonic() - asked_at))
+        self._step += 1
+        # Only when asked for: a consumed batch that is never used is lost for good.
+        if self._consuming and self._prefetch:
+            self._flights.append(self._launch(self._step))
+        if rows.unsaved is not None:
+            self._unsaved = f"updates were dropped: {rows.unsaved}"
+            self._remote.transport.warn_once(self._unsaved)
+        return rows
 
     def _launch(self, step: int, waited: float = 0) -> _Flight:
         beta = self._request.beta if self._schedule is None else check_beta(self._schedule(step))
@@ -94,8 +113,10 @@ class Feed:
         return _Flight(channel, last, time.monotonic())
 
     def _land(self, asked_at: float) -> messages.Rows | None:
-        """The oldest request's batch, or None if its time ran out before the caller's did."""
+        """The oldest request's batch, or None if it failed for a reason that no longer holds."""
         flight = self._flights[0]
+        if self._closed:
+            raise StopIteration
         try:
             body = flight.channel.finish()
         except ServerUnavailableError:
@@ -107,8 +128,11 @@ class Feed:
                 return None
             raise
         except ReplayHubError as error:
+            heard_before = error._rider is not None and error._rider <= self._acknowledged
             self._forget_refused(error)
             self._drop_flights()
+            if heard_before:
+                return None
             raise
         self._retire(flight)
         return decode(body, messages.Rows)
@@ -123,9 +147,12 @@ class Feed:
             self._remote.transport.release(self._flights.popleft().channel)
 
     def carry(self, update: messages.UpdatePriorities | messages.Update, size: int) -> None:
-        if self.closed:
-            raise InvalidRequestError("these batches are closed: update the buffer itself")
         with self._riders_lock:
+            if self._closed:
+                raise InvalidRequestError("these batches are closed: update the buffer itself")
+            if not self._tracked:
+                self._tracked = True
+                self._remote.track(self)
             self._numbered += 1
             rider = messages.Rider(self._rider_channel, self._numbered)
             if isinstance(update, messages.Update):
@@ -144,6 +171,7 @@ class Feed:
 
     def _acknowledge(self, through: int) -> None:
         with self._riders_lock:
+            self._acknowledged = max(self._acknowledged, through)
             while self._riders and self._riders[0][0].sequence <= through:
                 self._riders.popleft()
 
@@ -165,15 +193,15 @@ class Feed:
                 refusal = refusal or error
             else:
                 self._acknowledge(waiting[1])
-        if refusal is not None:
-            raise refusal
+        unsaved, self._unsaved = self._unsaved, None
+        if refusal is not None or unsaved is not None:
+            raise refusal or StorageError(unsaved)
 
     def finish(self, patience: float | None = None) -> None:
-        if self.closed:
-            return
-        self.closed = True
-        if self.exit_hook is not None:
-            self.exit_hook.cancel()
+        with self._riders_lock:
+            if self._closed:
+                return
+            self._closed = True
         if self._next_lock.acquire(blocking=False):
             self._drop_flights()
             self._next_lock.release()
@@ -181,10 +209,3 @@ class Feed:
             for flight in list(self._flights):
                 flight.channel.abort()
         self.flush(patience)
-
-    def finish_quietly(self, patience: float | None = None) -> None:
-        """Close where nobody could catch an error."""
-        try:
-            self.finish(patience)
-        except ReplayHubError as error:
-            log.error("the last updates to buffer %r failed: %s", self._remote.name, error)

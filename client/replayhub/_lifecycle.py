@@ -1,20 +1,40 @@
 """Hooks for the two moments that a library does not control: fork and exit."""
 
+import atexit
+import logging
 import os
+import sys
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Protocol
 
-# Higher goes first. Negative ones run once the process's children have been joined.
-FLUSH, STOP_SERVER = 20, -20
+from .protocol.errors import ReplayHubError, ServerUnavailableError, WaitTimeoutError
+
+log = logging.getLogger("replayhub")
 
 
 class _ForkAware(Protocol):
     def after_fork(self) -> None: ...
 
 
-class ExitHook(Protocol):
-    def cancel(self) -> None: ...
+class Flushable(Protocol):
+    def finish(self, patience: float | None = None) -> None:
+        """Send what is held, and close."""
+
+
+def patience_after(error: BaseException | None) -> float | None:
+    """How long to go on sending on the way out. None is the client's timeout."""
+    hurry = isinstance(error, KeyboardInterrupt | ServerUnavailableError | WaitTimeoutError)
+    return 1.0 if hurry else None
+
+
+def finish_quietly(stream: Flushable, patience: float | None = None) -> None:
+    """For where nobody could catch an error, or where another is on its way out."""
+    try:
+        stream.finish(patience)
+    except ReplayHubError as error:
+        log.error("%s", error)
 
 
 _fork_aware: "weakref.WeakSet[_ForkAware]" = weakref.WeakSet()
@@ -34,11 +54,61 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-def at_exit(action: Callable[[], object], order: int, *, or_with: object = None) -> ExitHook:
-    """Run `action` once when this process exits, or earlier if `or_with` is collected.
+class _Exit:
+    """Flushes open streams once every thread that could still use them has ended."""
 
-    Not `atexit`, which multiprocessing's children skip.
-    """
+    def __init__(self) -> None:
+        self.after_fork()
+        on_fork(self)
+        atexit.register(self.flush)
+
+    def after_fork(self) -> None:
+        self._streams: weakref.WeakSet[Flushable] = weakref.WeakSet()
+        self._lock = threading.Lock()
+        self._watcher: threading.Thread | None = None
+        self._flushed = False
+
+    def add(self, stream: Flushable) -> None:
+        self._streams.add(stream)
+        if self._flushed:
+            log.warning("this process is exiting: what it writes now is sent only by close()")
+        # multiprocessing's children skip atexit, but they do wait for threads.
+        multiprocessing = sys.modules.get("multiprocessing")
+        with self._lock:
+            if self._watcher is None and multiprocessing and multiprocessing.parent_process():
+                self._watcher = threading.Thread(
+                    target=self.flush, name="replayhub exit", daemon=False
+                )
+                self._watcher.start()
+
+    def flush(self) -> None:
+        ours = (threading.current_thread(), self._watcher)
+        # Only in a child can this come before the interpreter has waited for them itself.
+        while self._watcher and (
+            others := [
+                thread
+                for thread in threading.enumerate()
+                if thread.is_alive() and not thread.daemon and thread not in ours
+            ]
+        ):
+            others[0].join()
+        # Set when an exception ends the program, and by any error at an interactive prompt.
+        error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        for stream in list(self._streams):
+            finish_quietly(stream, patience_after(error))
+        self._flushed = True
+
+
+_exit = _Exit()
+flush_at_exit = _exit.add
+
+
+def last_at_exit(action: Callable[[], None]) -> Callable[[], object]:
+    """Run `action` after the flush, once child processes are joined. Returns how to cancel it."""
     from multiprocessing.util import Finalize
 
-    return Finalize(or_with, action, exitpriority=order)
+    def run() -> None:
+        _exit.flush()
+        action()
+
+    return Finalize(None, run, exitpriority=-1).cancel

@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from ._client import Client
-from ._lifecycle import STOP_SERVER, at_exit
+from ._lifecycle import last_at_exit
 from ._net.transport import plain_value
 from .protocol.errors import ServerUnavailableError, StorageError, decode_error
 from .protocol.limits import check_seconds
@@ -59,7 +59,7 @@ class _PrivateServer:
             self._input.close()
             self._process.wait()
             raise
-        self._exit_hook = at_exit(self.stop, STOP_SERVER)
+        self._cancel_exit_hook = last_at_exit(self.stop)
 
     def _say(self, line: str) -> None:
         with contextlib.suppress(OSError):
@@ -88,7 +88,7 @@ class _PrivateServer:
         if os.getpid() != self._owner or self._stopped:
             return
         self._stopped = True
-        self._exit_hook.cancel()
+        self._cancel_exit_hook()
         self._say("stop")
         self._input.close()
         if self._process.wait() == NOT_SAVED:

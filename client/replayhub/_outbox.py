@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 
 from ._courier import Courier, Parcel
-from ._lifecycle import FLUSH, at_exit, on_fork
+from ._lifecycle import on_fork
 from ._remote import Remote
 from ._rows import Cells, RowCodec
 from .protocol.errors import InvalidRequestError, ReplayHubError, WaitTimeoutError
@@ -45,8 +45,7 @@ class Outbox:
         self._failure: ReplayHubError | None = None
         # Closing takes no more items. Stopped sends no more.
         self._closing = self._stopped = self._retiring = False
-        self._exit_hook = at_exit(self.finish_quietly, FLUSH)
-        remote.open_streams.add(self)
+        remote.track(self)
         on_fork(self)
         name = f"replayhub writer of {remote.name}"
         threading.Thread(target=self._run, name=name, daemon=True).start()
@@ -71,7 +70,7 @@ class Outbox:
                 self._append(cells, length)
 
     def end(self, streams: Iterable[int]) -> None:
-        """Never waits and never fails: a lost end would join two episodes."""
+        """Neither waits nor raises a failed send: a lost end would join two episodes."""
         with self._lock:
             self._refuse_if_closing()
             self._append([], 0)
@@ -177,13 +176,6 @@ class Outbox:
         """Close on someone else's behalf, so without waiting for ever on a stalled buffer."""
         self.close(self._remote.transport.wait(patience), while_moving=patience is None)
 
-    def finish_quietly(self, patience: float | None = None) -> None:
-        """Close where nobody could catch an error."""
-        try:
-            self.finish(patience)
-        except ReplayHubError as error:
-            log.error("%s", error)
-
     def retire(self) -> None:
         """The writer was dropped: send what is left, then stop."""
         with self._lock:
@@ -193,7 +185,6 @@ class Outbox:
 
     def _stop(self) -> None:
         self._closing = self._stopped = True
-        self._exit_hook.cancel()
         if self._sealed:
             self._courier.channel.abort()
         self._changed.notify_all()

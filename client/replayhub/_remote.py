@@ -2,26 +2,16 @@
 
 import weakref
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from msgspec import Struct
 
+from ._lifecycle import Flushable, flush_at_exit
 from ._net.channel import Request
 from ._net.transport import Transport, encode, management
 from .protocol import messages
-from .protocol.errors import ServerUnavailableError, WaitTimeoutError
 
 _Reply = TypeVar("_Reply", bound=Struct)
-
-
-class Flushable(Protocol):
-    def finish(self, patience: float | None = None) -> None: ...
-
-
-def patience_after(error: BaseException | None) -> float | None:
-    """How long to go on sending on the way out. None is the client's timeout."""
-    hurry = isinstance(error, KeyboardInterrupt | ServerUnavailableError | WaitTimeoutError)
-    return 1.0 if hurry else None
 
 
 @dataclass(frozen=True)
@@ -30,6 +20,10 @@ class Remote:
     name: str
     # The client's writers and iterators, which it flushes when it closes.
     open_streams: "weakref.WeakSet[Flushable]"
+
+    def track(self, stream: Flushable) -> None:
+        self.open_streams.add(stream)
+        flush_at_exit(stream)
 
     def request(self, verb: str, message: Struct, wait: float | None = None) -> Request:
         return Request(f"/v1/buffers/{self.name}/{verb}", encode(message), wait, self.name)

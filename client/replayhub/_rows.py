@@ -116,6 +116,9 @@ class RowCodec:
         for (path, field), column in zip(self.schema.fields.items(), columns, strict=False):
             size = self.schema.field_bytes[path]
             data = memoryview(column)[start * size : stop * size]
+            if field.dtype == "bool":
+                # A view of other bytes can hold a true that is not 1, which the server refuses.
+                data = (np.frombuffer(data, np.uint8) != 0).data
             leaves.append(Leaf(field.dtype, (stop - start, *field.shape), data, path))
         priorities: NDArrayAny = np.frombuffer(columns[len(leaves)], np.float64)[start:stop]
         given = ~np.isnan(priorities)

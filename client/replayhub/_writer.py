@@ -10,9 +10,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from ._lifecycle import on_fork
+from ._lifecycle import finish_quietly, on_fork, patience_after
 from ._outbox import Outbox
-from ._remote import Remote, patience_after
+from ._remote import Remote
 from ._rows import NO_PRIORITY, Cells, RowCodec, pack_priority
 from .protocol import messages
 from .protocol.dtypes import NDArrayAny
@@ -183,7 +183,7 @@ class Writer:
         # The error that is on its way out matters more than one of ours.
         self._closed = True
         if self._pipeline.ready is not None:
-            self._pipeline.ready[1].finish_quietly(patience_after(error))
+            finish_quietly(self._pipeline.ready[1], patience_after(error))
 
     def __reduce__(self) -> Any:
         raise TypeError("a Writer cannot be pickled: pass its Buffer, and call writer() there")

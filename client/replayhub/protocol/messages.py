@@ -195,6 +195,8 @@ class Rows(Struct, omit_defaults=True):
     goals: Goals | None = None
     episodes: EpisodeRows | None = None
     warnings: tuple[str, ...] = ()
+    # Why the riders were dropped, if the journal could not take them.
+    unsaved: str | None = None
 
 
 class Applied(Struct):

@@ -113,7 +113,7 @@ class Schema:
         return cls(
             {
                 path: Field(
-                    first_dtype(value, is_reward=path[0] == "reward" or dotted(path) == named),
+                    first_dtype(value, is_reward=path[:1] == ("reward",) or dotted(path) == named),
                     value.array.shape[batch_axes:],
                 )
                 for path, value in values.items()
@@ -173,7 +173,7 @@ class Schema:
             raise SchemaError(
                 f"{label(path)} has the value {lost}, but buffer {buffer!r} stores {field.dtype}, "
                 f"which cannot hold it; create the buffer with {Field(wider, field.shape)} for "
-                f"this field in its schema, or make the first value that it stores {wider}"
+                f"this field in its schema, or store a NumPy {wider} first"
             )
         return result
 

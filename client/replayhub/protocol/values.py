@@ -52,6 +52,8 @@ def to_value(value: object, what: Path | str) -> Value:
 def _convert(value: Any) -> Value:
     if _is_tensor(value):
         return Value(_from_tensor(value), "tensor")
+    if isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
+        raise TypeError("its mask would be lost; store filled() and the mask as two fields")
     if isinstance(value, list | tuple):
         return _from_list(value)
     return Value(np.asarray(value), "python" if _is_python_number(value) else "array")
