@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from replayhub.protocol import messages
 from replayhub.protocol.arrays import Array, pack, unpack, unpack_values
-from replayhub.protocol.errors import ConflictError, InvalidRequestError, show_bytes
+from replayhub.protocol.errors import ConflictError, InvalidRequestError
+from replayhub.protocol.limits import too_large
 from replayhub.protocol.schema import count_items
 from replayhub.protocol.values import to_priorities
 
@@ -18,9 +19,6 @@ from ..core.streams import Streams
 from .call import Call
 from .hosted import Hosted
 from .waiting import Hold
-
-# Rows that a running snapshot had to copy before they were overwritten.
-MAX_UNWRITTEN_BYTES = 128 << 20
 
 
 class _Stored(Struct):
@@ -55,6 +53,10 @@ class _Store:
                 raise InvalidRequestError(
                     f"has_priority needs priorities, and bools of shape {shape}"
                 )
+        if (ids_bytes := 8 * math.prod(shape)) > call.reply_limit:
+            raise too_large(
+                "the reply with these items' ids", ids_bytes, call.reply_limit, "send msgpack"
+            )
         self._streams = _streams(request, math.prod(shape))
         self._checked_under: object = None
         self._arrival: Arrival
@@ -72,9 +74,8 @@ class _Store:
             self._checked_under = (buffer.schema, buffer.config)
         if not self._arrival.count:
             return None
-        capture = buffer.contents.capture
-        if capture and (unwritten := capture.queued_bytes) > MAX_UNWRITTEN_BYTES:
-            return Hold(f"a snapshot is {show_bytes(unwritten)} behind, waiting for the disk")
+        if hold := hosted.holds_writes():
+            return hold
         needed = 1 if self._partial else self._arrival.count
         if needed > buffer.room():
             return self._lack_of_room(needed)

@@ -1,6 +1,7 @@
 """A buffer as the server holds it: with its ledger, its journal and its waiters."""
 
 import asyncio
+import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ from .waiting import Hold, Line, WaitingRoom
 
 _Outcome = TypeVar("_Outcome", bound=Struct)
 _Result = TypeVar("_Result")
+
+MAX_UNWRITTEN_BYTES = 128 << 20
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,9 @@ class Hosted:
         self.loaded, self.fault, self.pause = None, fault.with_traceback(None), None
         self.journal.rotate(None)
         self.shared.budget.release(self)
-        self.room.wake()
+        # Without a loop, as at start, nobody waits.
+        with contextlib.suppress(RuntimeError):
+            asyncio.get_running_loop().call_soon(self.room.wake)
 
     def commit(self, change: Change, receipt: Receipt | None = None) -> None:
         """The one way in which a request changes the buffer. It never yields."""
@@ -85,10 +90,22 @@ class Hosted:
         demand = change.schema and self.demand(buffer.config.capacity, change.schema)
         if demand:
             self.shared.budget.check(*demand)
-        mark = self.next_mark()
-        if change.lasting:
-            self.journal.append(mark, change, receipt)
-        buffer.apply(change)
+        mark, recorded = self.next_mark(), False
+
+        def record() -> None:
+            nonlocal recorded
+            if change.lasting:
+                self.journal.append(mark, change, receipt)
+            recorded = True
+
+        try:
+            buffer.apply(change, record)
+        except Exception as error:
+            if recorded:
+                # Half of a change is neither served nor saved.
+                message = f"buffer {self.name!r} failed in the middle of a change ({error!r})"
+                self.unload(StorageError(f"{message}; restore it, or restart the server"))
+            raise
         self.touches += 1
         if change.lasting:
             self.ledger.advance(mark)
@@ -113,9 +130,20 @@ class Hosted:
         call.changed = True
         return msgspec.msgpack.decode(outcome, type=kind)
 
-    async def when_ready(self, call: Call, act: Callable[[], _Result]) -> _Result:
+    def holds_writes(self) -> Hold | None:
+        """Rows that are overwritten during a snapshot wait in memory for the disk."""
+        capture = None if self.pause else self.buffer.contents.capture
+        if capture and capture.unwritten_bytes > MAX_UNWRITTEN_BYTES:
+            behind = show_bytes(capture.unwritten_bytes)
+            return Hold(f"a snapshot is {behind} behind, waiting for the disk")
+        return self.pause
+
+    async def when_ready(
+        self, call: Call, act: Callable[[], _Result], *, writes_rows: bool = False
+    ) -> _Result:
         """Run `act` now, or after the restore that is under way."""
-        return await self.room.serve(self._others, call, lambda: self.pause, act, math.inf)
+        check = self.holds_writes if writes_rows else lambda: self.pause
+        return await self.room.serve(self._others, call, check, act, math.inf)
 
     async def change_once(
         self,
@@ -123,10 +151,14 @@ class Hosted:
         operation: str,
         kind: type[_Outcome],
         plan: Callable[[Buffer], tuple[Change, _Outcome]],
+        *,
+        writes_rows: bool = False,
     ) -> _Outcome:
         """Make a change that needs neither data nor room."""
         return self.recall(call, operation, kind) or await self.when_ready(
-            call, lambda: self.commit_for(call, operation, *plan(self.buffer))
+            call,
+            lambda: self.commit_for(call, operation, *plan(self.buffer)),
+            writes_rows=writes_rows,
         )
 
     def greet(self, call: Call) -> None:

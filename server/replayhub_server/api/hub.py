@@ -19,16 +19,14 @@ from replayhub.protocol.errors import (
     suggest,
 )
 from replayhub.protocol.limits import check_name
-from replayhub.protocol.messages import Empty
 from replayhub.protocol.schema import Schema
 
 from ..core.buffer import Buffer
 from ..core.config import Config, parse_options, resolve
-from ..core.ledger import Ledger
 from ..persistence.data_dir import DataDir
 from ..persistence.meta import BufferMeta
 from .call import Call, Calls
-from .hosted import Hosted, Shared, receipt
+from .hosted import Hosted, Shared
 from .keeper import Keeper
 from .memory import Budget
 from .published import Board
@@ -51,7 +49,6 @@ class Hub:
         self.board = Board(self._shared)
         self.keepers: dict[str, Keeper] = {}
         self._creating = asyncio.Lock()
-        self._deletions = Ledger()
         self._arrivals = Line("no such buffer")
         self._room = WaitingRoom(self.calls, self._arrivals)
         self._chores: dict[object, asyncio.Task[None]] = {}
@@ -125,21 +122,18 @@ class Hub:
         return keeper
 
     async def delete(self, name: str, call: Call) -> None:
-        # The receipt keeps a retry from deleting a new buffer of the same name.
-        if self._deletions.recall(call.key, "delete") is not None:
+        if self._data.withdrawn_by(call.key):
             return
         keeper = self.find(name)
         gone = BufferNotFoundError(f"buffer {name!r} was deleted")
-        async with keeper.lock:
-            if self._deletions.recall(call.key, "delete") is not None:
+        async with keeper.turn(call):
+            if self._data.withdrawn_by(call.key):
                 return
             if self.keepers.get(name) is not keeper:
                 raise gone
-            await asyncio.to_thread(self._data.withdraw, keeper.folder)
+            await asyncio.to_thread(self._data.withdraw, keeper.folder, call.key)
             del self.keepers[name]
             keeper.hosted.unload(gone)
-            if (kept := receipt(call.key, "delete", Empty())) is not None:
-                self._deletions.remember(kept)
         await keeper.hosted.sync_journal()
         await asyncio.to_thread(self._data.purge, keeper.folder)
         log.info("buffer %r: deleted", name)
@@ -152,6 +146,7 @@ class Hub:
             if self._data.serials.running_low:
                 self._start_chore("serials", asyncio.to_thread(self._data.serials.renew))
             for keeper in self.keepers.values():
+                keeper.hosted.ledger.expire()
                 if keeper.hosted.journal.needs_sync:
                     self._start_chore(keeper.hosted, keeper.hosted.sync_journal())
             # One at a time, which bounds the memory that they take.

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import logging
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 
 from msgspec import Struct
@@ -14,6 +14,7 @@ from replayhub.protocol.errors import (
     BufferNotFoundError,
     InvalidRequestError,
     MemoryLimitError,
+    ReplayHubError,
     StorageError,
     show,
     show_bytes,
@@ -26,13 +27,14 @@ from replayhub.protocol.schema import Schema
 from ..core.buffer import Buffer
 from ..core.capture import Capture
 from ..core.config import amend
-from ..core.ledger import Ledger
+from ..core.ledger import Key, Ledger
 from ..persistence import snapshots
 from ..persistence.disk import storage_errors
 from ..persistence.folder import META_FILE, BufferFolder, SnapshotFile
 from ..persistence.meta import BufferMeta
 from ..persistence.recovery import Recovery, reading
-from .call import Call
+from .call import Call, ClientLeftError
+from .failures import explain
 from .hosted import Hosted, receipt
 from .waiting import Hold
 
@@ -86,8 +88,8 @@ class Keeper:
             recovery = Recovery(self.folder, self.meta, self._reserve, self.problems)
             with storage_errors(f"load buffer {hosted.name!r}"):
                 buffer, hosted.ledger = recovery.run()
-        except (StorageError, MemoryLimitError) as error:
-            self._give_up(error)
+        except (StorageError, MemoryLimitError, MemoryError) as error:
+            self._give_up(explain(error))
             return
         hosted.shared.serials.pass_beyond(buffer.newest_id())
         self.last_snapshot, self.loaded_saved_at = recovery.base, recovery.saved_at
@@ -96,7 +98,7 @@ class Keeper:
             self._saved = (-1, -1, 0)
         log.info("buffer %r: loaded %d items", hosted.name, buffer.size)
 
-    def _give_up(self, error: StorageError | MemoryLimitError) -> None:
+    def _give_up(self, error: ReplayHubError) -> None:
         cure = "restored, cleared or deleted" if self.meta else "deleted"
         if isinstance(error, StorageError):
             error = StorageError(f"{error}; it cannot be used until it is {cure}")
@@ -112,6 +114,26 @@ class Keeper:
             raise type(fault)(str(fault))
         return self.meta
 
+    @contextlib.asynccontextmanager
+    async def turn(self, call: Call) -> AsyncIterator[None]:
+        """Hold the lock for a request, unless its client left while it waited for that."""
+        call.progress = lambda: f"buffer {self.hosted.name!r} is {self._doing}"
+        calls, left = self.hosted.shared.calls, None
+        calls.start_waiting(call)
+        try:
+            if self.lock.locked():
+                left = asyncio.create_task(call.client_left())
+            await self.lock.acquire()
+        finally:
+            calls.stop_waiting(call)
+            still_there = left is None or left.cancel()
+        try:
+            if not still_there:
+                raise ClientLeftError("the client left")
+            yield
+        finally:
+            self.lock.release()
+
     async def once(
         self,
         call: Call,
@@ -122,7 +144,7 @@ class Keeper:
         """Run a job for a request. A retry waits for the first attempt and shares its outcome."""
 
         async def run() -> _Outcome:
-            async with self.lock:
+            async with self.turn(call):
                 if (recalled := self.hosted.recall(call, operation, kind)) is not None:
                     return recalled
                 self._doing = f"in a {operation}"
@@ -131,7 +153,6 @@ class Keeper:
                     self.hosted.ledger.remember(kept)
                 return outcome
 
-        call.progress = lambda: f"buffer {self.hosted.name!r} is {self._doing}"
         # Shutdown cancels slow handlers, and a job must not stop halfway.
         return await asyncio.shield(run())
 
@@ -141,14 +162,20 @@ class Keeper:
             return False
         elapsed = time.monotonic() - self._attempted_at
         _, revision, appended = self._saved
-        if journal.failure or journal.appended - appended > (
-            hosted.buffer.contents.memory_bytes + _JOURNAL_SLACK
-        ):
-            return elapsed > _RETRY_SECONDS
+        too_long = (
+            journal.appended - appended > hosted.buffer.contents.memory_bytes + _JOURNAL_SLACK
+        )
+        if journal.failure or too_long or self._base_removed():
+            return self.snapshot_problem is None or elapsed > _RETRY_SECONDS
         return 0 < interval <= elapsed and hosted.ledger.latest.revision != revision
 
     def unsaved(self) -> bool:
-        return self._saved_automatically() and self.hosted.touches != self._saved[0]
+        changed = self.hosted.touches != self._saved[0]
+        return self._saved_automatically() and (changed or self._base_removed())
+
+    def _base_removed(self) -> bool:
+        """Whether someone has removed the snapshot that the next start would load."""
+        return self.last_snapshot is not None and not self.folder.has(self.last_snapshot)
 
     def _saved_automatically(self) -> bool:
         return self.hosted.loaded is not None and self.hosted.loaded.config.durability != "none"
@@ -206,9 +233,12 @@ class Keeper:
 
     async def list_snapshots(self) -> list[SnapshotFile]:
         with storage_errors(f"list the snapshots of buffer {self.hosted.name!r}"):
-            return await asyncio.to_thread(self.folder.snapshots)
+            try:
+                return await asyncio.to_thread(self.folder.snapshots)
+            except FileNotFoundError:
+                raise BufferNotFoundError(f"buffer {self.hosted.name!r} was deleted") from None
 
-    async def restore(self, name: str | None) -> SnapshotEntry:
+    async def restore(self, name: str | None, key: Key | None) -> SnapshotEntry:
         hosted, meta = self.hosted, self._meta()
         source = _choose(await self.list_snapshots(), name, hosted.name)
 
@@ -231,6 +261,8 @@ class Keeper:
         hosted.pause = Hold(f"snapshot {source.entry.name} is being restored")
         ledger = Ledger(hosted.ledger.save())
         ledger.advance(hosted.next_mark())
+        if (kept := receipt(key, "restore", source.entry)) is not None:
+            ledger.remember(kept)
         try:
             with storage_errors(f"restore buffer {hosted.name!r}"):
                 await asyncio.to_thread(self.folder.promote, source, ledger.save())
@@ -243,8 +275,8 @@ class Keeper:
         try:
             hosted.shared.budget.reserve(*demand)
             buffer = await asyncio.to_thread(load)
-        except (StorageError, MemoryLimitError) as error:
-            self._give_up(error)
+        except Exception as error:  # Whatever it was, requests must not stay paused.
+            self._give_up(explain(error))
             raise
         hosted.shared.serials.pass_beyond(buffer.newest_id())
         hosted.journal.failure = self.loaded_saved_at = None

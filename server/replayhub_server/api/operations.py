@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from replayhub.protocol import messages
 from replayhub.protocol.arrays import pack, unpack_values
-from replayhub.protocol.errors import InvalidRequestError, ReplayHubError
+from replayhub.protocol.errors import InvalidRequestError, ReplayHubError, StorageError
 from replayhub.protocol.schema import Schema
 from replayhub.protocol.values import to_ids, to_priorities
 
@@ -82,8 +82,14 @@ async def store(keeper: Keeper, request: messages.Store, call: Call) -> messages
 @_route("buffers", "sample", waits=True)
 async def sample(keeper: Keeper, request: messages.Sample, call: Call) -> messages.Rows:
     """Draw a batch of n items. Waits until it can be served."""
-    await _carry(keeper.hosted, request.riders, call)
-    return await flow.sample(keeper.hosted, request, call)
+    unsaved = None
+    try:
+        await _carry(keeper.hosted, request.riders, call)
+    except StorageError as error:  # A full disk does not stop sampling.
+        unsaved = str(error)
+    rows = await flow.sample(keeper.hosted, request, call)
+    rows.unsaved = unsaved
+    return rows
 
 
 def _plan_priorities(
@@ -115,7 +121,11 @@ async def update_priorities(
 async def update(keeper: Keeper, request: messages.Update, call: Call) -> messages.Applied:
     """Rewrite some fields of some items."""
     return await keeper.hosted.change_once(
-        call, "update", messages.Applied, lambda buffer: _plan_update(buffer, request)
+        call,
+        "update",
+        messages.Applied,
+        lambda buffer: _plan_update(buffer, request),
+        writes_rows=True,
     )
 
 
@@ -142,7 +152,7 @@ async def _carry(hosted: Hosted, riders: messages.Riders, call: Call) -> None:
         call.changed = True
 
     if riders:
-        await hosted.when_ready(call, apply)
+        await hosted.when_ready(call, apply, writes_rows=any(rider.update for rider in riders))
 
 
 def _plan_rider(buffer: Buffer, rider: messages.Rider) -> Change:
@@ -252,7 +262,7 @@ async def snapshots(keeper: Keeper, request: messages.Request, call: Call) -> me
 async def restore(keeper: Keeper, request: messages.Restore, call: Call) -> messages.SnapshotEntry:
     """Replace the contents with a snapshot, by default the newest."""
     return await keeper.once(
-        call, "restore", messages.SnapshotEntry, lambda: keeper.restore(request.name)
+        call, "restore", messages.SnapshotEntry, lambda: keeper.restore(request.name, call.key)
     )
 
 

@@ -83,7 +83,7 @@ class Buffer:
         return int(slots.ids[: slots.reach].max(initial=0))
 
     def check_config(self, config: Config) -> None:
-        config.mass_rule.check(self.contents.highest.first_key(default=0.0))
+        config.mass_rule.check(self.contents.slots.highest.first_key(default=0.0))
 
     def configure(self, config: Config) -> None:
         self._limiter, self._mass_rule = Limiter(config), config.mass_rule
@@ -178,7 +178,9 @@ class Buffer:
         if arrival.priorities is not None and arrival.has_priority is None:
             return arrival.priorities
         initial = self.config.initial_priority
-        default = self.contents.highest.first_key(default=1.0) if initial == "max" else initial
+        default = (
+            self.contents.slots.highest.first_key(default=1.0) if initial == "max" else initial
+        )
         if arrival.priorities is None or arrival.has_priority is None:
             return np.full(arrival.count, default, np.float64)
         return np.where(arrival.has_priority, arrival.priorities, default)

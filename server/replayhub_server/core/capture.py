@@ -44,7 +44,12 @@ class Capture:
             slots, item_bytes, lambda at: Change(counters, at, rows=columns.read(at))
         )
         self._queue: list[Change] = []
-        self.queued_bytes = 0
+        self._queued_bytes = self._taken_bytes = 0
+
+    @property
+    def unwritten_bytes(self) -> int:
+        """What was taken last counts too: it is being written until the next `take`."""
+        return self._queued_bytes + self._taken_bytes
 
     def preserve(self, change: Change) -> None:
         self._save(self._entries, change.slots)
@@ -60,12 +65,13 @@ class Capture:
         """What was preserved since the last call, and the next slice; None when all is saved."""
         # Entries go first, because every sample and priority update touches them.
         part = self._entries if self._entries.cursor < self._reach else self._rows
+        self._taken_bytes = self._queued_bytes
         if part.cursor >= self._reach and not self._queue:
             return None
         end = min(part.cursor + max(SLICE_BYTES // part.row_bytes, 1), self._reach)
         self._save(part, np.arange(part.cursor, end, dtype=np.int64))
         part.cursor = end
-        taken, self._queue, self.queued_bytes = self._queue, [], 0
+        taken, self._queue, self._queued_bytes = self._queue, [], 0
         return taken
 
     def _save(self, part: _Part, slots: Ints) -> None:
@@ -77,4 +83,4 @@ class Capture:
         part.unsaved[slots] = False
         step = max(SLICE_BYTES // part.row_bytes, 1)
         self._queue += [part.read(slots[i : i + step]) for i in range(0, len(slots), step)]
-        self.queued_bytes += len(slots) * part.row_bytes
+        self._queued_bytes += len(slots) * part.row_bytes

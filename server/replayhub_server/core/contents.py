@@ -1,5 +1,7 @@
 """What a buffer holds, and the one function that changes it."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from replayhub.protocol.schema import Schema
@@ -10,9 +12,9 @@ from .change import Change, Counters
 from .columns import Columns
 from .config import Config
 from .episodes import Episodes
-from .eviction import EVICTIONS
+from .eviction import EVICTIONS, Eviction
 from .roles import find_roles
-from .samplers import SAMPLERS
+from .samplers import SAMPLERS, Sampler
 from .slots import Slots
 
 
@@ -22,6 +24,13 @@ def footprint(capacity: int, schema: Schema | None) -> int:
     return capacity * (per_slot + (schema.item_bytes if schema else 0))
 
 
+def _empty(config: Config) -> tuple[Slots, Episodes, Sampler, Eviction | None]:
+    empty, rule = Slots(config.capacity, config.mass_rule), EVICTIONS[config.eviction]
+    # Built now, so that no store pays for building it.
+    _ = empty.highest
+    return empty, Episodes(empty), SAMPLERS[config.sampler](empty), rule(empty) if rule else None
+
+
 class Contents:
     def __init__(
         self, name: str, config: Config, schema: Schema | None, counters: Counters
@@ -29,32 +38,27 @@ class Contents:
         self.name, self.config, self.schema, self.counters = name, config, schema, counters
         self.roles = find_roles(config.roles, schema)
         self.capture: Capture | None = None
-        self._start_empty()
-
-    def _start_empty(self) -> None:
-        self.slots = Slots(self.config.capacity, self.config.mass_rule)
-        self.columns = Columns(self.schema, self.config.capacity)
-        self.episodes = Episodes(self.slots)
-        self.sampler = SAMPLERS[self.config.sampler](self.slots)
-        rule = EVICTIONS[self.config.eviction]
-        self.eviction = rule(self.slots) if rule else None
-        # Built now, so that no store pays for building it.
-        self.highest = self.slots.highest
+        self.columns = Columns(schema, config.capacity)
+        self.slots, self.episodes, self.sampler, self.eviction = _empty(config)
 
     @property
     def memory_bytes(self) -> int:
         item_bytes = self.schema.item_bytes if self.schema else 0
         return self.slots.reach * (slots.BYTES_PER_SLOT + self.episodes.bytes_per_slot + item_bytes)
 
-    def apply(self, change: Change) -> None:
+    def apply(self, change: Change, record: Callable[[], None] = lambda: None) -> None:
+        """`record` runs once the memory is taken. If either fails, nothing has changed."""
         if self.capture is not None:
             self.capture.preserve(change)
-        if change.schema is not None:
-            self.roles = find_roles(self.config.roles, change.schema)
-            self.columns = Columns(change.schema, self.config.capacity)
-            self.schema = change.schema
-        if change.cleared:
-            self._start_empty()
+        schema, roles, columns = change.schema or self.schema, self.roles, self.columns
+        if change.schema is not None or change.cleared:
+            roles = find_roles(self.config.roles, schema)
+            columns = Columns(schema, self.config.capacity)
+        empty = _empty(self.config) if change.cleared else None
+        record()
+        self.schema, self.roles, self.columns = schema, roles, columns
+        if empty is not None:
+            self.slots, self.episodes, self.sampler, self.eviction = empty
         if change.ended is not None and self.roles.truncated is not None:
             self.columns.write(change.ended, {self.roles.truncated: np.ones((), np.uint8)})
         if change.rows is not None:

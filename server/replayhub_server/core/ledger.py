@@ -1,5 +1,6 @@
 """What a buffer remembers about requests, so that a retry takes effect once."""
 
+import time
 from collections import OrderedDict
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from .change import Count
 
 MAX_CHANNELS = 16_384
 MAX_OUTCOME_BYTES = 256 << 20
+OUTCOME_SECONDS = 600
 _MAX_BOOTS = 64
 # Outcomes under this size are bounded well enough by the number of channels.
 _SMALL = 512
@@ -38,6 +40,10 @@ class Receipt(Struct, frozen=True):
     # None once it has been dropped to save memory.
     outcome: bytes | None
 
+    @property
+    def is_large(self) -> bool:
+        return self.outcome is not None and len(self.outcome) > _SMALL
+
 
 class SavedLedger(Struct):
     marks: list[Mark]
@@ -49,7 +55,8 @@ class Ledger:
         self.latest = Mark(0, 0)
         self._last_of_boot: dict[int, int] = {}
         self._receipts: OrderedDict[str, Receipt] = OrderedDict()
-        self._large: dict[str, int] = {}
+        # By channel, oldest first: the size of a large outcome, and when it came.
+        self._large: dict[str, tuple[int, float]] = {}
         self._large_bytes = 0
         for mark in saved.marks if saved else ():
             self.advance(mark)
@@ -90,16 +97,27 @@ class Ledger:
         return receipt.outcome
 
     def remember(self, receipt: Receipt) -> None:
-        self._large_bytes -= self._large.pop(receipt.channel, 0)
+        self._release(receipt.channel)
         self._receipts[receipt.channel] = receipt
         self._receipts.move_to_end(receipt.channel)
         if len(self._receipts) > MAX_CHANNELS:
-            channel, _ = self._receipts.popitem(last=False)
-            self._large_bytes -= self._large.pop(channel, 0)
-        if receipt.outcome is not None and len(receipt.outcome) > _SMALL:
-            self._large[receipt.channel] = len(receipt.outcome)
-            self._large_bytes += len(receipt.outcome)
+            self._release(self._receipts.popitem(last=False)[0])
+        if receipt.is_large:
+            size = len(receipt.outcome or b"")
+            self._large[receipt.channel] = (size, time.monotonic())
+            self._large_bytes += size
             while self._large_bytes > MAX_OUTCOME_BYTES and len(self._large) > 1:
-                oldest = next(iter(self._large))
-                self._large_bytes -= self._large.pop(oldest)
-                self._receipts[oldest] = replace(self._receipts[oldest], outcome=None)
+                self._drop_outcome(next(iter(self._large)))
+
+    def expire(self) -> None:
+        """Free the large outcomes that nobody has asked for again."""
+        oldest = time.monotonic() - OUTCOME_SECONDS
+        for channel in [channel for channel, (_, at) in self._large.items() if at < oldest]:
+            self._drop_outcome(channel)
+
+    def _drop_outcome(self, channel: str) -> None:
+        self._release(channel)
+        self._receipts[channel] = replace(self._receipts[channel], outcome=None)
+
+    def _release(self, channel: str) -> None:
+        self._large_bytes -= self._large.pop(channel, (0, 0))[0]

@@ -1,15 +1,20 @@
 """The data folder: its lock, its serial, and one folder per buffer."""
 
+import contextlib
+import os
 import re
 import secrets
 import shutil
+import threading
 from pathlib import Path
 
 import filelock
+import msgspec
 
 from replayhub.protocol.errors import StorageError
 from replayhub.protocol.limits import NAME_PATTERN, check_name
 
+from ..core.ledger import Key
 from . import disk
 from .folder import BufferFolder
 from .meta import BufferMeta
@@ -17,6 +22,7 @@ from .serials import Serials
 
 # The suffix keeps "Pong" and "pong" apart where file names ignore case, and "con" legal.
 _BUFFER_FOLDER = re.compile(NAME_PATTERN + "-[0-9a-f]{8}")
+_MAX_DELETIONS = 256
 
 
 class DataDir:
@@ -34,6 +40,12 @@ class DataDir:
                     "stop it, or choose another folder with --data-dir"
                 ) from None
             self.serials = Serials(path / "serial")
+        # Keeps a retry from deleting a new buffer of the same name.
+        self._deletions: dict[Key, str] = {}
+        self._deleting = threading.Lock()
+        with contextlib.suppress(OSError, msgspec.DecodeError, UnicodeError):
+            noted = (path / "deletions").read_bytes()
+            self._deletions = dict(msgspec.json.decode(noted, type=list[tuple[Key, str]]))
 
     def folders(self) -> list[BufferFolder]:
         with disk.storage_errors("list the data folder"):
@@ -57,8 +69,19 @@ class DataDir:
                 raise
         return BufferFolder(path)
 
-    def withdraw(self, folder: BufferFolder) -> None:
+    def withdrawn_by(self, key: Key | None) -> bool:
+        """Whether this request has deleted its buffer, perhaps before a restart."""
+        name = self._deletions.get(key) if key else None
+        return name is not None and not os.path.exists(self._buffers / name)
+
+    def withdraw(self, folder: BufferFolder, key: Key | None) -> None:
         """Take a buffer out of the data folder in one step. `purge` then frees its space."""
+        if key is not None:
+            # A full disk is a reason to delete, so this note must not stand in the way.
+            with self._deleting, contextlib.suppress(OSError):
+                kept = [*self._deletions.items(), (key, folder.path.name)][-_MAX_DELETIONS:]
+                self._deletions = dict(kept)
+                disk.write_atomically(self.path / "deletions", msgspec.json.encode(kept))
         with disk.storage_errors(f"delete buffer {folder.name!r}"):
             if folder.path.exists():
                 folder.path.rename(disk.partial(folder.path))

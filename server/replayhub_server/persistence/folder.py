@@ -15,7 +15,7 @@ from ..core.ledger import SavedLedger
 from . import disk, journal, meta, snapshots
 from .records import DamagedError, Format, NewerFormatError
 
-MANUAL = "manual"
+MANUAL, RESTORE = "manual", "restore"
 ASIDE = ".damaged"
 META_FILE = "buffer.json"
 _STAMP = "%Y%m%dT%H%M%S%z"
@@ -72,6 +72,9 @@ class BufferFolder:
                 found.append(SnapshotFile(int(match[1]), path, entry))
         return sorted(found, key=lambda snapshot: snapshot.number)
 
+    def has(self, snapshot: SnapshotEntry) -> bool:
+        return os.path.exists(self.path / f"{snapshot.name}.snapshot")
+
     def segments(self) -> list[tuple[int, Path]]:
         return sorted((int(match[1]), path) for path, match in self._matching(_SEGMENT))
 
@@ -90,7 +93,7 @@ class BufferFolder:
     def promote(self, source: SnapshotFile, ledger: SavedLedger) -> None:
         """Make `source` the newest snapshot, so that a restart does not undo a restore."""
         number = self.next_number()
-        target = self.snapshot_path(number, "restore")
+        target = self.snapshot_path(number, RESTORE)
         try:
             # The segment means nothing until its snapshot exists, so the rename decides.
             journal.write_restored(self.segment_path(number), ledger)
@@ -105,9 +108,16 @@ class BufferFolder:
     def tidy(self, keep: int) -> SnapshotEntry:
         """Drop the segments that the newest snapshot covers, and old automatic snapshots."""
         saved = self.snapshots()
-        automatic = [snapshot for snapshot in saved if snapshot.entry.reason != MANUAL]
-        for snapshot in automatic[:-keep]:
-            _discard_if_ours(snapshot.path, snapshots.FORMAT)
+        # A restored snapshot is a link to its source, so the two are one copy.
+        copies: set[int] = set()
+        for snapshot in reversed(saved):
+            reason, copy = snapshot.entry.reason, snapshot.path.stat().st_ino or snapshot.number
+            if reason == MANUAL:
+                continue
+            if (reason == RESTORE) if copy in copies else len(copies) >= keep:
+                _discard_if_ours(snapshot.path, snapshots.FORMAT)
+            else:
+                copies.add(copy)
         for number, path in self.segments():
             if number < saved[-1].number:
                 _discard_if_ours(path, journal.FORMAT)

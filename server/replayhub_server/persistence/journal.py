@@ -22,6 +22,10 @@ from .records import DamagedError, Format, record_head
 FORMAT = Format(b"RHUBJRNL", version=1)
 
 
+class GapError(DamagedError):
+    """Changes are missing before this record."""
+
+
 class _Entry(Struct, tag="entry", forbid_unknown_fields=True):
     mark: Mark
     change: changes.StoredChange
@@ -154,7 +158,7 @@ class Replay:
     def _apply(self, entry: _Entry) -> None:
         expected = self.ledger.latest.revision + 1
         if entry.mark.revision != expected:
-            raise DamagedError(f"it goes on at change {entry.mark.revision}, not {expected}")
+            raise GapError(f"it goes on at change {entry.mark.revision}, not {expected}")
         change = changes.revive(entry.change, self.buffer)
         if change.schema is not None:
             self.reserve(change.schema)

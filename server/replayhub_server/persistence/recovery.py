@@ -15,7 +15,7 @@ from ..core.buffer import Buffer
 from ..core.ledger import Ledger
 from . import disk, snapshots
 from .folder import ASIDE, BufferFolder
-from .journal import Replay
+from .journal import GapError, Replay
 from .meta import BufferMeta
 from .records import DamagedError, NewerFormatError, TornError
 
@@ -96,6 +96,14 @@ class Recovery:
                 with contextlib.suppress(OSError):
                     os.truncate(path, good)
         except DamagedError as error:
+            if (
+                isinstance(error, GapError)
+                and not good
+                and self.meta.config.durability != "journal"
+            ):
+                # Left by a switch to the journal that did not finish, so nothing was promised.
+                disk.discard(path)
+                return
             lost = f"cannot be replayed past byte {good}, and its later changes are lost: {error}"
             self._keep_aside(path, lost, good)
         if replay.applied > before:

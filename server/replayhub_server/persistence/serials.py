@@ -9,14 +9,20 @@ from pathlib import Path
 from . import disk
 
 _EPOCH_2025 = 1_735_689_600
-# Small, because a crash skips what is left of it, and the serial should stay near the clock.
-_LEASE = 1 << 24
+# A crash skips the rest of a lease. This is one second of the clock, less than a restart takes.
+_LEAST_LEASE = 1 << 20
+_LOW = 1 << 23
+
+
+def _clock() -> int:
+    return int((time.time() - _EPOCH_2025) * 1e6)
 
 
 class Serials:
     """A file holds a number that no serial has reached, so a crash reissues none.
 
-    Starting no lower than the clock in microseconds covers a lost data folder too.
+    Starting no lower than the clock in microseconds covers a lost data folder too, unless the
+    server has averaged over a million items a second since it started.
     """
 
     def __init__(self, path: Path) -> None:
@@ -25,11 +31,11 @@ class Serials:
         self._leased = 0
         with contextlib.suppress(FileNotFoundError, ValueError):
             self._leased = int(path.read_bytes())
-        self._next = max(self._leased, int((time.time() - _EPOCH_2025) * 1e6), 1)
+        self._next = max(self._leased, _clock(), 1)
 
     @property
     def running_low(self) -> bool:
-        return self._leased - self._next < _LEASE // 2
+        return self._leased - self._next < _LOW
 
     def pass_beyond(self, serial: int) -> None:
         self._next = max(self._next, serial + 1)
@@ -44,7 +50,7 @@ class Serials:
     def renew(self, count: int = 0) -> None:
         """Extend the lease. A thread does this ahead of time, so that `take` seldom waits."""
         with self._lock:
-            lease = max(self._next + count + _LEASE, self._leased)
+            lease = max(self._next + count + _LEAST_LEASE, _clock(), self._leased)
             self._write(lease)
             self._leased = lease
 

@@ -8,13 +8,14 @@ from typing import BinaryIO
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from replayhub.protocol.arrays import FieldSpecs
 from replayhub.protocol.schema import Schema
 
 from ..core.buffer import Buffer
 from ..core.change import Change, Counters, Finished
-from ..core.ledger import SavedLedger
+from ..core.ledger import Receipt, SavedLedger
 from . import changes, disk
 from .records import DamagedError, Format, record_head
 
@@ -36,12 +37,18 @@ class Manifest(Struct, tag="manifest", forbid_unknown_fields=True):
         return None if self.schema is None else Schema.from_specs(self.schema)
 
 
+class _LargeReceipt(Struct, tag="receipt"):
+    """Apart from the manifest, whose encoding would otherwise hold up every request."""
+
+    receipt: Receipt
+
+
 class _End(Struct, tag="end"):
     blocks: int
 
 
 _MANIFEST = msgspec.msgpack.Decoder(Manifest)
-_BLOCK = msgspec.msgpack.Decoder(changes.StoredChange | _End)
+_BLOCK = msgspec.msgpack.Decoder(changes.StoredChange | _LargeReceipt | _End)
 
 
 class SnapshotWriter:
@@ -56,7 +63,13 @@ class SnapshotWriter:
 
     def begin(self, manifest: Manifest) -> None:
         self._file.write(FORMAT.head())
-        self._record(manifest)
+        marks, receipts = manifest.ledger.marks, manifest.ledger.receipts
+        small = [receipt for receipt in receipts if not receipt.is_large]
+        self._record(replace(manifest, ledger=SavedLedger(marks, small)))
+        for receipt in receipts:
+            if receipt.is_large:
+                self._record(_LargeReceipt(receipt))
+                self._blocks += 1
 
     def write(self, blocks: Iterable[Change]) -> None:
         for block in blocks:
@@ -119,17 +132,20 @@ def _open(file: BinaryIO, capacity: int) -> tuple[Manifest, Iterator[changes.Sto
     manifest = _MANIFEST.decode(next(records, b""))
     if manifest.capacity != capacity:
         raise DamagedError(f"it is of a buffer of capacity {manifest.capacity}, not {capacity}")
-    return manifest, _blocks(records)
+    return manifest, _blocks(records, manifest.ledger)
 
 
-def _blocks(records: Iterator[bytes]) -> Iterator[changes.StoredChange]:
+def _blocks(records: Iterator[bytes], ledger: SavedLedger) -> Iterator[changes.StoredChange]:
     for count, payload in enumerate(records):
         block = _BLOCK.decode(payload)
         if isinstance(block, _End):
             if block.blocks != count or next(records, None) is not None:
                 raise DamagedError(f"it does not have the {block.blocks} blocks that it names")
             return
-        if block.schema is not None:
+        if isinstance(block, _LargeReceipt):
+            ledger.receipts.append(block.receipt)
+        elif block.schema is not None:
             raise DamagedError("a block has a schema of its own")
-        yield block
+        else:
+            yield block
     raise DamagedError("it has no end mark")
