@@ -9,7 +9,7 @@ import platform
 import sys
 from importlib.metadata import version
 
-NAMES = ("learner", "journal", "snapshot")
+NAMES = ("learner", "shapes", "journal", "snapshot")
 
 
 def main(names: list[str]) -> int:

@@ -12,18 +12,31 @@ import replayhub
 
 
 def item(x: int) -> dict[str, Any]:
-    return {"x": x, "obs": {"parts": (np.array([x, x / 2], np.float16), x % 2 == 0)}}
+    return {
+        "x": x,
+        "reward": x,
+        "truncated": False,
+        "obs": {"parts": (np.array([x, x / 2], np.float16), x % 2 == 0)},
+    }
 
 
 def fill(client: replayhub.Client) -> None:
     ring = client.create_buffer(
         "ring", kind="prioritized", capacity=5, eviction="random", seed=1, durability="journal"
     )
-    ids = [ring.add(item(x), x + 1) for x in range(4)]
-    ring.sample(4, replace=False)
-    ring.snapshot()
-    ring.configure(alpha=0.5)
-    ring.add(item(4), 5)
+    with ring.writer() as writer:
+        for x in range(4):
+            writer.add(item(x), x + 1)
+            if x == 1:
+                writer.end_episode()
+        writer.flush()
+        ids = ring.ids()
+        ring.sample(4, replace=False)
+        ring.snapshot()
+        ring.configure(alpha=0.5)
+        writer.add(item(4), 5)
+        writer.flush()
+        writer.end_episode()
     ring.delete(ids[1:2])
     ring.add({**item(5), "x": 2**53 + 1}, 6)
     ring.update_priorities(ids[:1], [9])

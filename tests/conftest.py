@@ -51,8 +51,8 @@ def start_server(tmp_path):
     """Start a server of the test's own."""
     servers = []
 
-    def start(*flags):
-        servers.append(Server(tmp_path / f"server{len(servers)}", *flags))
+    def start(*flags, **options):
+        servers.append(Server(tmp_path / f"server{len(servers)}", *flags, **options))
         return servers[-1].start()
 
     yield start

@@ -5,6 +5,7 @@ Hypothesis runs them in CI, and run_fuzzer.py runs them under atheris.
 
 import contextlib
 import io
+import math
 from pathlib import Path
 
 import msgpack
@@ -24,11 +25,13 @@ from replayhub_server.core.buffer import Buffer
 from replayhub_server.core.config import parse_options, resolve
 from replayhub_server.core.contents import footprint
 from replayhub_server.core.ledger import Ledger
+from replayhub_server.core.streams import Streams
 from replayhub_server.persistence import journal, snapshots
 from replayhub_server.persistence.records import DamagedError, NewerFormatError, record_head
 
 CONFIG = resolve(parse_options({"kind": "prioritized", "capacity": 5, "eviction": "random"})[0])
 FIXTURE = next((Path(__file__).parent / "fixtures/format-1/buffers").glob("ring-*"))
+SHAPES = [{}, {"n_step": 2, "gamma": 0.5}, {"sequence_length": 2}, {"whole_episodes": True}]
 FILE_ERRORS = (DamagedError, NewerFormatError, MemoryLimitError)
 # Between the records of an input. The framing is added here, so that checksums stop no mutation.
 SEPARATOR = b"<record>"
@@ -52,12 +55,18 @@ def exercise(buffer):
     assert rows.stale == 0
     msgspec.msgpack.encode(rows)
     json_form.encode(rows)
-    query = buffer.reader.query(messages.Sample(3, normalize="buffer"))
-    if buffer.reader.lacks_items(query) is None:
-        change, drawn = buffer.reader.plan_sample(query)
-        buffer.apply(change)
-        assert np.isin(unpack(drawn.ids, "ids"), ids).all()
-        assert np.isfinite(unpack(drawn.weights, "weights")).all()
+    episodes = buffer.reader.get_episodes(buffer.reader.episode_starts(), None)
+    assert np.isin(unpack(episodes.ids, "ids"), ids).all()
+    for shape in SHAPES:
+        try:
+            query = buffer.reader.query(messages.Sample(3, normalize="buffer", **shape))
+        except InvalidRequestError:
+            continue
+        if buffer.reader.lacks_items(query) is None:
+            change, drawn = buffer.reader.plan_sample(query)
+            buffer.apply(change)
+            assert np.isin(unpack(drawn.step_ids or drawn.ids, "ids"), ids).all()
+            assert np.isfinite(unpack(drawn.weights, "weights")).all()
 
 
 def read_request(data):
@@ -69,9 +78,10 @@ def read_request(data):
         priorities = None
         if request.priorities is not None:
             priorities = to_priorities(plain(request.priorities, "priorities"), lead)
-        arrival = buffer.receive(values, lead, priorities)
-        reserve(arrival.schema)
-        if arrival.count <= 10_000:
+        if math.prod(lead) <= 10_000:
+            streams = request.streams and Streams.read(request.streams, math.prod(lead))
+            arrival = buffer.receive(values, lead, priorities, streams=streams)
+            reserve(arrival.schema)
             buffer.apply(buffer.plan_store(arrival, 1, arrival.count)[0])
     exercise(buffer)
     return buffer.size
@@ -119,12 +129,19 @@ _LEAVES = [
     {"path": ["obs", 0], "dtype": "float16", "shape": [2, 2], "data": bytes(8)},
     {"path": ["reward"], "dtype": "int64", "shape": [2], "data": bytes(16), "origin": "python"},
 ]
+_ZERO = {"dtype": "int64", "shape": [1], "data": bytes(8)}
+_STREAMS = {
+    "cursors": {"previous": _ZERO, "steps": _ZERO, "returns": {**_ZERO, "dtype": "float64"}},
+    "stream_of": {"dtype": "int64", "shape": [2], "data": bytes(16)},
+    "last": {"dtype": "bool", "shape": [2], "data": b"\0\1"},
+}
 # Each target, with valid inputs for mutations to start from.
 TARGETS = {
     "request": (
         read_request,
         [
             msgpack.packb({"items": _LEAVES, "priorities": [1.0, 2.0]}),
+            msgpack.packb({"items": _LEAVES, "streams": _STREAMS}),
             b'{"items": {"obs": {"a": [[1, 2.5], [3, "NaN"]]}, "b": [true, false]}}',
             b'{"items": [{"path": ["x"], "dtype": "uint8", "shape": [2], "data": [1, 2]}], '
             b'"priorities": {"dtype": "uint8", "shape": [2], "data": "AQI="}}',

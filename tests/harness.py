@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import textwrap
 import time
 
 import numpy as np
@@ -31,6 +32,18 @@ def contents(buffer):
     return buffer.get(ids)["x"].tolist() if len(ids) else []
 
 
+def steps(start, stop, *last_flags):
+    """Consecutive steps. Each pays its own number, and the last has the flags named."""
+    x = np.arange(start, stop)
+    flags = {flag: (x == stop - 1) & (flag in last_flags) for flag in ("terminated", "truncated")}
+    return {"x": x, "next_x": x + 1, "reward": x.astype(np.float32), **flags}
+
+
+def chains(buffer, **options):
+    """Every distinct window of `x` that a large sample holds."""
+    return np.unique(buffer.sample(2000, timeout=0, **options)["x"], axis=0).tolist()
+
+
 def waiting(buffer, count=1):
     """Wait until `count` requests wait in one of the buffer's lines."""
     until(lambda: any(f"for {count} request" in line for line in buffer.info().waiting))
@@ -49,7 +62,9 @@ def clean_environment(**extra):
 class Server:
     """`replayhub serve`. It keeps its port and its data folder across restarts."""
 
-    def __init__(self, folder, *flags):
+    def __init__(self, folder, *flags, prelude=""):
+        # Code to run in the server first, to lower a limit or to slow its disk.
+        self.prelude = textwrap.dedent(prelude)
         self.data_dir = folder / "data"
         self.flags = list(flags)
         self._log = folder / "server.log"
@@ -59,6 +74,8 @@ class Server:
 
     def start(self):
         serve = command("serve", "--port", self.port, "--data-dir", self.data_dir, *self.flags)
+        if self.prelude:
+            serve[1:3] = ["-c", f"{self.prelude}\nimport replayhub_server.__main__"]
         with self._log.open("ab") as log:
             self.process = subprocess.Popen(
                 serve, stdout=subprocess.PIPE, stderr=log, text=True, env=clean_environment()
@@ -104,6 +121,4 @@ class Server:
 def flip_byte(path, position):
     data = bytearray(path.read_bytes())
     data[position] ^= 0xFF
-    # A new file, because a restored snapshot is a hard link to its source.
-    path.unlink()
     path.write_bytes(data)

@@ -85,3 +85,14 @@ def test_a_retry_whose_reply_was_dropped_for_memory_fails_instead_of_acting_twic
     assert book.recall(Key("b", 1), "sample") == bytes(1000)
     with pytest.raises(ConflictError, match="took effect, but its reply was lost"):
         book.recall(Key("a", 1), "sample")
+
+
+def test_large_outcomes_expire_and_small_ones_stay(monkeypatch):
+    book = Ledger()
+    book.remember(Receipt("learner", 1, "sample", bytes(1000)))
+    book.remember(Receipt("actor", 1, "store", b"done"))
+    book.expire()
+    assert book.recall(Key("learner", 1), "sample")
+    monkeypatch.setattr(ledger, "OUTCOME_SECONDS", -1)
+    book.expire()
+    assert [receipt.outcome for receipt in book.save().receipts] == [None, b"done"]

@@ -73,6 +73,11 @@ def test_a_change_that_the_journal_cannot_take_is_refused_whole_and_can_be_retri
         with pytest.raises(StorageError, match="the writer holds 14 items"):
             writer.flush()
         assert set(buffer.sample(200)["x"]) == set(range(6))
+        batches = buffer.batches(6, replace=False)
+        for _ in range(5):
+            batches.update(next(batches).ids, rows(90, 96))
+        with pytest.raises(StorageError, match="cannot write the journal"):
+            batches.close()
     writer.close()
     server.crash()
     assert (contents(buffer), buffer.info().problems) == (list(range(20)), [])

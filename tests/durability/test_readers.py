@@ -88,14 +88,19 @@ def test_a_data_folder_of_each_format_opens_whole(fixture, tmp_path):
         assert (info.inserted, info.deleted, info.config["alpha"]) == (6, 1, 0.5)
         assert info.schema == {
             "x": Field("int64"),
+            "reward": Field("float32"),
+            "truncated": Field("bool"),
             "obs": {"parts": (Field("float16", (2,)), Field("bool"))},
         }
         assert rows["x"].tolist() == [0, 20, 3, 4, 2**53 + 1]
         assert rows.priorities.tolist() == [9, 3, 4, 5, 6]
         assert rows["obs.parts.0"].tolist() == [[x, x / 2] for x in (0, 2, 3, 4, 5)]
         assert np.diff(rows.ids).tolist() == [2, 1, 1, 1]
-        assert ring.add({"x": 6, "obs": {"parts": ([0, 0], True)}}) > rows.ids[-1]
+        assert [episode["truncated"].tolist() for episode in ring.episodes()] == [[0, 0, 1]]
+        assert info.recent_returns == [1, 9]
+        assert ring.extend(ring.get(rows.ids[:1]).data)[0] > rows.ids[-1]
         ring.restore()
         rows = ring.get(ring.ids())
         assert (rows["x"].tolist(), rows.times_sampled.tolist()) == ([0, 1, 2, 3], [1, 1, 1, 1])
+        assert [episode["x"].tolist() for episode in ring.episodes()] == [[0, 1]]
         assert queue.sample(3)["x"].tolist() == [2, 3, 4]

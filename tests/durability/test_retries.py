@@ -96,11 +96,30 @@ def test_a_retry_takes_effect_once_across_a_restart(server, start_proxy, durabil
     client = replayhub.Client(proxy.url)
     queue = client.create_buffer("q", kind="queue", capacity=100, durability=durability)
     proxy.drop(b"/store", then=getattr(server, stop))
-    ids = queue.extend(numbered(0, 10))
+    ids = queue.extend({**numbered(0, 10), "padding": [[0] * 100] * 10})
     assert queue.ids().tolist() == ids.tolist()
     proxy.drop(b"/sample", then=getattr(server, stop))
     assert queue.sample(4)["x"].tolist() == [0, 1, 2, 3]
     assert (proxy.faults, contents(queue)) == (2, [4, 5, 6, 7, 8, 9])
+
+
+def test_a_restore_or_delete_retried_across_a_crash_spares_what_came_after(server, start_proxy):
+    proxy, direct = start_proxy(server), server.client()
+    client = replayhub.Client(proxy.url)
+    buffer = client.create_buffer("b", capacity=10, durability="journal")
+    buffer.add({"x": 0})
+    buffer.snapshot()
+
+    def store_and_crash():
+        direct.create_buffer("b", capacity=10, durability="journal", exist_ok=True).add({"x": 1})
+        server.crash()
+
+    proxy.drop(b"/restore", then=store_and_crash)
+    buffer.restore()
+    assert contents(buffer) == [0, 1]
+    proxy.drop(b"DELETE ", then=store_and_crash)
+    client.delete_buffer("b")
+    assert (contents(buffer), proxy.faults) == ([1], 2)
 
 
 def test_writers_and_learners_ride_out_restarts(server, background, caplog):

@@ -249,13 +249,38 @@ def test_a_snapshot_is_one_instant_while_stores_and_updates_go_on(server, backgr
     np.testing.assert_equal(ours.times_sampled, theirs.times_sampled)
 
 
-def test_requests_during_a_restore_wait_and_see_only_whole_states(server, background):
+def test_a_column_of_many_blocks_is_saved_and_restored_exactly(server):
+    """No record is larger than a block of 2 MiB, so 4 GiB is no different."""
     buffer = filled(server, "b")
     buffer.snapshot()
-    buffer.delete(buffer.ids()[1:])
-    restoring = background(buffer.restore)
-    sizes = set()
-    while not restoring.done():
-        sizes.add(len(buffer))
-    restoring.result()
-    assert sizes | {len(buffer), 1} == {1, 16_000}
+    with server.files("b", "*.snapshot")[0].open("rb") as file:
+        sizes = [len(record) for record in snapshots.FORMAT.read(file)]
+    assert (len(sizes) > 60, max(sizes) < 2.01 * 2**20) == (True, True)
+    buffer.clear()
+    buffer.restore()
+    np.testing.assert_equal(buffer.get(buffer.ids()).data, wide(0, 16_000))
+
+
+def test_the_copy_that_a_restore_links_to_is_not_the_only_one_kept(server):
+    buffer = server.client().create_buffer("b", capacity=10)
+    for x in range(2):
+        buffer.add({"x": x})
+        server.restart()
+    for _ in range(3):
+        buffer.restore()
+    assert [s.reason for s in buffer.snapshots()] == ["shutdown", "shutdown", "restore"]
+    server.kill()
+    flip_byte(server.files("b", "*.snapshot")[-1], 50)
+    server.start()
+    assert contents(buffer) == [0]
+
+
+def test_a_newest_snapshot_that_someone_removed_is_made_again(server):
+    buffer = server.client().create_buffer("b", capacity=10, durability="journal")
+    buffer.add({"x": 0})
+    buffer.snapshot()
+    buffer.add({"x": 1})
+    server.files("b", "*.snapshot")[0].unlink()
+    until(lambda: buffer.info().last_snapshot.reason == "timer")
+    server.crash()
+    assert (contents(buffer), buffer.info().problems) == ([0, 1], [])

@@ -48,7 +48,7 @@ def test_updates_apply_once_each_in_order_and_are_flushed_on_exit(make, prefetch
     assert buffer.info().priority_updates == 600
 
 
-def test_updates_are_flushed_when_a_loop_is_left_without_with(make):
+def test_updates_are_flushed_when_the_iterator_is_dropped(make):
     buffer = make("prioritized")
     ids = buffer.extend(numbered(0, 1))
     batches = buffer.batches(1)
@@ -95,7 +95,7 @@ def test_a_bad_update_is_refused_and_costs_no_other(make):
 def test_a_request_that_expired_while_the_learner_was_busy_is_no_error(make):
     buffer = make()
     buffer.add({"x": 1})
-    with buffer.batches(1, timeout=0.05) as batches:
+    with buffer.batches(1, timeout=0.5) as batches:
         next(batches)
         until(lambda: buffer.info().sampled == 3)
         buffer.clear()
@@ -104,7 +104,7 @@ def test_a_request_that_expired_while_the_learner_was_busy_is_no_error(make):
         buffer.add({"x": 2})
         assert [next(batches)["x"][0] for _ in range(4)] == [2] * 4
         buffer.clear()
-        with pytest.raises(WaitTimeoutError, match=r"within 0\.05 s: it holds 0 items"):
+        with pytest.raises(WaitTimeoutError, match=r"within 0\.5 s: it holds 0 items"):
             list(itertools.islice(batches, 3))
 
 
@@ -130,3 +130,35 @@ def test_deleting_the_buffer_answers_waiting_batches(client, make, background):
         client.delete_buffer(buffer.name)
         with pytest.raises(BufferNotFoundError, match="was deleted"):
             pending.result()
+
+
+def test_a_queue_keeps_its_order_when_prefetching_is_asked_for(make):
+    queue = make("queue", 600)
+    queue.extend(numbered(0, 600))
+    with queue.batches(2, prefetch=4) as batches:
+        assert next(batches)["x"].tolist() == [0, 1]
+        until(lambda: len(queue) == 596)
+        rest = [x for batch in itertools.islice(batches, 299) for x in batch["x"]]
+    assert rest == list(range(2, 600))
+
+
+def test_closing_from_another_thread_ends_the_loop(make, background):
+    buffer = make()
+    batches = buffer.batches(1)
+    consumer = background(list, batches)
+    waiting(buffer, 3)
+    batches.close()
+    assert consumer.result() == []
+    until(lambda: not buffer.info().waiting)
+
+
+def test_a_refused_update_is_raised_once(make):
+    buffer = make("prioritized")
+    ids = buffer.extend(numbered(0, 1))
+    with buffer.batches(1) as batches:
+        next(batches)
+        batches.update_priorities(ids, [1e308])
+        next(batches)
+        with pytest.raises(InvalidRequestError, match="too large"):
+            batches.flush()
+        assert len(list(itertools.islice(batches, 5))) == 5

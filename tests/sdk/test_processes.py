@@ -90,6 +90,49 @@ def test_children_write_through_the_parents_buffer_and_flush_at_exit(make, progr
     assert sorted(contents(buffer)) == list(range(400))
 
 
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_the_flush_at_exit_waits_for_threads_and_for_the_programs_own_handlers(
+    make, program, method
+):
+    buffer = make()
+    source = """
+        import atexit, multiprocessing, threading
+
+        def act(buffer, start):
+            global writer
+            threading.main_thread().join()
+            writer = buffer.writer(flush_interval=math.inf)
+            writer.extend({"x": range(start, start + 5)})
+
+        def start_thread(buffer, start):
+            threading.Thread(target=act, args=(buffer, start)).start()
+
+        if __name__ == "__main__":
+            buffer = replayhub.Client().buffer(sys.argv[1])
+            context = multiprocessing.get_context(sys.argv[2])
+            child = context.Process(target=start_thread, args=(buffer, 0))
+            child.start()
+            child.join()
+            start_thread(buffer, 5)
+            atexit.register(lambda: writer.add({"x": 10}))
+    """
+    finish(program(source, buffer.name, method))
+    assert contents(buffer) == list(range(11))
+
+
+def test_ctrl_c_is_not_held_up_by_an_open_writer_at_exit(make, program):
+    queue = make("queue", 1)
+    source = """
+        writer = replayhub.Client(timeout=math.inf).buffer(sys.argv[1]).writer()
+        writer.extend({"x": range(5)})
+        writer.flush()
+    """
+    process = program(source, queue.name)
+    waiting(queue)
+    process.send_signal(signal.SIGINT)
+    assert "gave those 4 up" in process.communicate(timeout=60)[1]
+
+
 def test_a_forked_child_takes_neither_the_parents_batches_nor_its_updates(make, program):
     buffer = make("prioritized")
     buffer.extend(numbered(0, 10))

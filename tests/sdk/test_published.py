@@ -43,3 +43,8 @@ def test_a_bad_name_or_value_is_refused(client):
         client.publish("../w", {"w": 1})
     with pytest.raises(InvalidRequestError, match="field 'w' is 'text'"):
         client.publish("w", {"w": "text"})
+
+
+def test_a_list_of_arrays_is_refused_instead_of_being_stacked(client):
+    with pytest.raises(InvalidRequestError, match="in a tuple or a dict"):
+        client.publish("layers", [np.ones(2, np.float32), np.ones(2, np.int64)])

@@ -166,6 +166,7 @@ def test_another_structure_is_refused_by_name(make, store, item, message):
         ({"a": 1}, "'a' is a scalar"),
         ({"a": [2**63, -1]}, "'a'"),
         ({"a": [2**53 + 1, 0.5]}, "no dtype holds all of its numbers exactly"),
+        ({"a": np.ma.masked_array([1, 2], [0, 1])}, "its mask would be lost"),
         ({"a": [1e300]}, "'a' has the value 1e"),
     ],
 )

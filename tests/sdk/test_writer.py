@@ -1,12 +1,16 @@
+import concurrent.futures
+import contextlib
 import gc
+import itertools
 import math
 import threading
+import tracemalloc
 
 import numpy as np
 import psutil
 import pytest
 
-from harness import contents, numbered, until
+from harness import contents, numbered, until, waiting
 from replayhub import (
     BufferNotFoundError,
     Field,
@@ -164,3 +168,76 @@ def test_an_error_in_the_body_still_flushes_and_is_not_masked(make):
         writer.add({"x": 1})
         raise ZeroDivisionError
     assert contents(buffer) == [1]
+
+
+def test_an_actor_that_keeps_writing_to_a_full_queue_holds_no_more_memory(make):
+    item = {"x": np.ones(1 << 20, np.uint8)}
+    writer = make("queue", 1).writer(batch_size=1, timeout=0)
+    tracemalloc.start()
+    try:
+        for _ in range(300):
+            with contextlib.suppress(WaitTimeoutError):
+                writer.add(item)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 20 << 20
+    with pytest.raises(WaitTimeoutError, match="gave those"):
+        writer.close()
+
+
+def test_an_item_added_during_close_is_stored_or_refused_but_never_lost(make, background):
+    buffer = make(capacity=10**6)
+    writer, taken = buffer.writer(), []
+
+    def act():
+        with pytest.raises(InvalidRequestError, match="is closed"):  # noqa: PT012
+            for x in itertools.count():
+                writer.add({"x": x})
+                taken.append(x)
+
+    actor = background(act)
+    until(lambda: len(taken) > 3000)
+    writer.close()
+    actor.result()
+    assert contents(buffer) == taken
+
+
+def test_close_goes_on_past_a_refused_batch(make, background):
+    queue = make("queue", 2)
+    writer = queue.writer(batch_size=2)
+    writer.extend(numbered(0, 8), [1, 1, 1, 1, 1e20, 1, 1, 1])
+    waiting(queue)
+    queue.configure(alpha=20)
+    closing = background(writer.close)
+    assert [queue.sample(2)["x"].tolist() for _ in range(3)] == [[0, 1], [2, 3], [6, 7]]
+    with pytest.raises(InvalidRequestError, match="dropped those 2 items"):
+        closing.result()
+
+
+def test_a_huge_priority_is_checked_by_the_current_alpha_and_any_true_byte_is_true(make):
+    buffer = make("prioritized")
+    with buffer.writer() as writer:
+        writer.add({"x": np.array([255, 0], np.uint8).view(bool)}, 1e200)
+        writer.flush()
+        buffer.update_priorities(buffer.ids(), [1])
+        buffer.configure(alpha=2)
+        with pytest.raises(InvalidRequestError, match="too large"):
+            writer.add({"x": [True, True]}, 1e200)
+    assert contents(buffer) == [[True, False]]
+
+
+def test_a_closing_client_waits_while_items_move_and_raises_when_they_stop(
+    make, shared_server, background
+):
+    queue = make("queue", 1)
+    hasty = shared_server.client(timeout=1)
+    writer = hasty.buffer(queue.name).writer()
+    writer.extend(numbered(0, 10))
+    closing = background(hasty.close)
+    for _ in range(5):
+        # Longer than the client's timeout in all, but never at a stretch.
+        assert not concurrent.futures.wait([closing], timeout=0.3).done
+        queue.sample(1)
+    with pytest.raises(WaitTimeoutError, match="gave those 4 up"):
+        closing.result()

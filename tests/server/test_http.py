@@ -196,3 +196,9 @@ def test_openapi_lists_every_route_and_its_page_needs_no_internet(web):
     page = web.get("/", follow_redirects=True).text
     assert "://" not in page
     assert web.get(page.split('<script src="')[1].split('"')[0]).status_code == 200
+
+
+def test_a_json_store_whose_reply_could_not_be_sent_stores_nothing(web):
+    response = web.post("/v1/buffers/b/store", json={"items": {"x": [0] * 600_000}})
+    assert refusal(response).startswith("413")
+    assert web.get("/v1/buffers/b").json()["inserted"] == 0

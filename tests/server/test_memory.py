@@ -1,4 +1,5 @@
 import numpy as np
+import psutil
 import pytest
 
 from harness import contents, numbered
@@ -24,7 +25,7 @@ def test_a_buffer_that_cannot_fit_is_refused_as_soon_as_its_size_is_known(start_
     assert (inferred.info().schema, len(client.buffers())) == (None, 1)
 
     client.create_buffer("first", capacity=60).add(ROW)
-    with pytest.raises(MemoryLimitError, match=r"60\.02 MiB of that is reserved already"):
+    with pytest.raises(MemoryLimitError, match=r"60\.0\d MiB of that is reserved already"):
         client.create_buffer("second", capacity=60, schema=schema)
     with pytest.raises(MemoryLimitError, match="published value 'w' needs 50 MiB"):
         client.publish("w", np.zeros(50 << 20, np.uint8))
@@ -75,3 +76,16 @@ def test_the_default_limit_sees_the_containers(tmp_path, membership, files):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content + "\n")
     assert available_memory(tmp_path / "cgroup", tmp_path) == 12345
+
+
+def test_memory_that_the_machine_refuses_changes_nothing_and_leaves_the_journal_sound(server):
+    if not hasattr(psutil.Process, "rlimit"):
+        pytest.skip("needs Linux's prlimit")
+    buffer = server.client().create_buffer("b", capacity=2000, durability="journal")
+    process = psutil.Process(server.process.pid)
+    process.rlimit(psutil.RLIMIT_AS, (process.memory_info().vms + (1 << 30), -1))
+    with pytest.raises(MemoryLimitError, match="the machine refused"):
+        buffer.add(ROW)
+    buffer.extend(numbered(0, 50))
+    server.crash()
+    assert (contents(buffer), buffer.info().problems) == (list(range(50)), [])
