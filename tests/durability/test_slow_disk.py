@@ -11,7 +11,7 @@ from replayhub import ServerUnavailableError, WaitTimeoutError
 
 PRELUDE = """
     import os, time
-    from replayhub_server.api import call, hosted, keeper
+    from replayhub_server.api import call, hosted, saver
     from replayhub_server.persistence import snapshots
 
     def stalling(function):
@@ -23,7 +23,7 @@ PRELUDE = """
 
     snapshots.SnapshotWriter.write = stalling(snapshots.SnapshotWriter.write)
     snapshots.load = stalling(snapshots.load)
-    hosted.MAX_UNWRITTEN_BYTES = call.MAX_WAITING_BYTES = keeper._JOURNAL_SLACK = 100_000
+    hosted.MAX_UNWRITTEN_BYTES = call.MAX_WAITING_BYTES = saver._JOURNAL_SLACK = 100_000
 """
 
 

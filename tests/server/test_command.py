@@ -29,8 +29,8 @@ def test_a_mistake_is_one_line_and_a_failing_exit(shared_server, tmp_path):
         (own_folder, {"REPLAYHUB_MAX_MEMORY": "lots"}, "setting 'max_memory' is 'lots'"),
     ]:
         result = run("serve", *flags, **variables)
-        assert (result.returncode, result.stderr.count("\n")) == (1, 1), result.stderr
-        assert message in result.stderr
+        (line,) = [line for line in result.stderr.splitlines() if "still starting" not in line]
+        assert (result.returncode, message in line) == (1, True), line
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])

@@ -155,10 +155,10 @@ class Hub:
 
     async def _take_due_snapshots(self, interval: float) -> None:
         for keeper in list(self.keepers.values()):
-            if keeper.snapshot_due(interval):
+            if not keeper.lock.locked() and keeper.saver.due(interval):
                 async with keeper.lock:
                     with contextlib.suppress(ReplayHubError):  # It is in the log and in info().
-                        await keeper.snapshot("timer")
+                        await keeper.saver.snapshot("timer")
 
     def _start_chore(self, name: object, work: Coroutine[Any, Any, None]) -> None:
         async def run() -> None:
@@ -181,8 +181,8 @@ class Hub:
         for keeper in list(self.keepers.values()):
             async with keeper.lock:
                 try:
-                    if self._automatic and keeper.unsaved():
-                        await keeper.snapshot("shutdown")
+                    if self._automatic and keeper.saver.unsaved():
+                        await keeper.saver.snapshot("shutdown")
                 except StorageError:
                     saved = False
                 keeper.hosted.journal.rotate(None)

@@ -12,7 +12,7 @@ def describe_buffer(keeper: Keeper) -> Info:
     counters = buffer.counters if buffer else Counters()
     schema = buffer.schema if buffer else meta and meta.schema
     fault = hosted.pause.reason if hosted.pause else None if buffer else str(hosted.fault)
-    problems = [fault, hosted.journal.failure, keeper.snapshot_problem, *keeper.problems]
+    problems = [fault, hosted.journal.failure, keeper.saver.problem, *keeper.problems]
     recent = buffer.contents.episodes.recent if buffer else ()
     return Info(
         name=hosted.name,
@@ -34,7 +34,7 @@ def describe_buffer(keeper: Keeper) -> Info:
         recent_lengths=[episode.length for episode in recent],
         created_at=meta.created_at if meta else 0.0,
         loaded_saved_at=keeper.loaded_saved_at,
-        last_snapshot=keeper.last_snapshot,
+        last_snapshot=keeper.saver.newest,
         waiting=hosted.room.reasons(),
         problems=[problem for problem in problems if problem],
     )

@@ -1,10 +1,9 @@
-"""Keeps one buffer on disk: loading, snapshots, restores and changes of config."""
+"""Keeps one buffer on disk: loading, restoring, clearing and changing its config."""
 
 import asyncio
 import contextlib
 import dataclasses
 import logging
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 
@@ -17,7 +16,6 @@ from replayhub.protocol.errors import (
     ReplayHubError,
     StorageError,
     show,
-    show_bytes,
     suggest,
     with_status,
 )
@@ -25,7 +23,6 @@ from replayhub.protocol.messages import Empty, SnapshotEntry
 from replayhub.protocol.schema import Schema
 
 from ..core.buffer import Buffer
-from ..core.capture import Capture
 from ..core.config import amend
 from ..core.ledger import Key, Ledger
 from ..persistence import snapshots
@@ -36,14 +33,11 @@ from ..persistence.recovery import Recovery, reading
 from .call import Call, ClientLeftError
 from .failures import explain
 from .hosted import Hosted, receipt
+from .saver import Saver
 from .waiting import Hold
 
 log = logging.getLogger("replayhub")
 _Outcome = TypeVar("_Outcome", bound=Struct)
-
-# A journal this much larger than its buffer is replaced by a snapshot before the timer is due.
-_JOURNAL_SLACK = 1 << 30
-_RETRY_SECONDS = 10
 
 
 class Keeper:
@@ -55,19 +49,9 @@ class Keeper:
         self.lock = asyncio.Lock()
         self.meta: BufferMeta | None = None
         self.problems: list[str] = []
-        self.snapshot_problem: str | None = None
-        self.last_snapshot: SnapshotEntry | None = None
+        self.saver = Saver(hosted, folder, keep_snapshots)
         self.loaded_saved_at: float | None = None
-        self._keep = keep_snapshots
-        self._doing = "starting"
-        self._mark_saved()
-
-    def _mark_saved(self) -> None:
-        self._saved = self._position()
-        self._attempted_at = time.monotonic()
-
-    def _position(self) -> tuple[int, int, int]:
-        return self.hosted.touches, self.hosted.ledger.latest.revision, self.hosted.journal.appended
+        self._doing = "busy"
 
     def start(self, meta: BufferMeta, buffer: Buffer) -> None:
         self.meta = meta
@@ -75,7 +59,7 @@ class Keeper:
         journaled = meta.config.durability == "journal"
         path = self.folder.segment_path(self.folder.next_number()) if journaled else None
         self.hosted.journal.rotate(path)
-        self._mark_saved()
+        self.saver.mark_saved()
         self.hosted.room.wake()
 
     def load(self) -> None:
@@ -92,10 +76,10 @@ class Keeper:
             self._give_up(explain(error))
             return
         hosted.shared.serials.pass_beyond(buffer.newest_id())
-        self.last_snapshot, self.loaded_saved_at = recovery.base, recovery.saved_at
+        self.saver.newest, self.loaded_saved_at = recovery.base, recovery.saved_at
         self.start(self.meta, buffer)
         if recovery.replayed:
-            self._saved = (-1, -1, 0)
+            self.saver.mark_unsaved()
         log.info("buffer %r: loaded %d items", hosted.name, buffer.size)
 
     def _give_up(self, error: ReplayHubError) -> None:
@@ -117,7 +101,9 @@ class Keeper:
     @contextlib.asynccontextmanager
     async def turn(self, call: Call) -> AsyncIterator[None]:
         """Hold the lock for a request, unless its client left while it waited for that."""
-        call.progress = lambda: f"buffer {self.hosted.name!r} is {self._doing}"
+        call.progress = lambda: (
+            f"buffer {self.hosted.name!r} is {self.saver.progress or self._doing}"
+        )
         calls, left = self.hosted.shared.calls, None
         calls.start_waiting(call)
         try:
@@ -155,81 +141,6 @@ class Keeper:
 
         # Shutdown cancels slow handlers, and a job must not stop halfway.
         return await asyncio.shield(run())
-
-    def snapshot_due(self, interval: float) -> bool:
-        hosted, journal = self.hosted, self.hosted.journal
-        if not self._saved_automatically() or self.lock.locked():
-            return False
-        elapsed = time.monotonic() - self._attempted_at
-        _, revision, appended = self._saved
-        too_long = (
-            journal.appended - appended > hosted.buffer.contents.memory_bytes + _JOURNAL_SLACK
-        )
-        if journal.failure or too_long or self._base_removed():
-            return self.snapshot_problem is None or elapsed > _RETRY_SECONDS
-        return 0 < interval <= elapsed and hosted.ledger.latest.revision != revision
-
-    def unsaved(self) -> bool:
-        changed = self.hosted.touches != self._saved[0]
-        return self._saved_automatically() and (changed or self._base_removed())
-
-    def _base_removed(self) -> bool:
-        """Whether someone has removed the snapshot that the next start would load."""
-        return self.last_snapshot is not None and not self.folder.has(self.last_snapshot)
-
-    def _saved_automatically(self) -> bool:
-        return self.hosted.loaded is not None and self.hosted.loaded.config.durability != "none"
-
-    async def snapshot(self, reason: str, *, journal: bool | None = None) -> SnapshotEntry:
-        """Save one instant. With `journal`, changes from that instant on are journaled."""
-        hosted, buffer = self.hosted, self.hosted.buffer
-        started = time.monotonic()
-        number = self.folder.next_number()
-        manifest = snapshots.Manifest(
-            capacity=buffer.config.capacity,
-            size=buffer.size,
-            schema=buffer.schema.specs() if buffer.schema else None,
-            counters=buffer.counters,
-            ledger=hosted.ledger.save(),
-            saved_at=time.time(),
-            recent=tuple(buffer.contents.episodes.recent),
-        )
-        if journal or hosted.journal.active:
-            hosted.journal.rotate(self.folder.segment_path(number))
-        position, failure = self._position(), hosted.journal.failure
-        try:
-            with storage_errors(f"write a snapshot of buffer {hosted.name!r}"):
-                await self._write(number, reason, manifest, buffer.contents.start_capture())
-                entry = await asyncio.to_thread(self.folder.tidy, self._keep)
-        except StorageError as error:
-            self.snapshot_problem = f"the last snapshot failed: {error}"
-            log.error("%s", error)
-            raise
-        finally:
-            self._attempted_at = time.monotonic()
-            buffer.contents.capture = None
-            hosted.room.wake()
-        self._saved, self.last_snapshot, self.snapshot_problem = position, entry, None
-        if failure is not None:
-            hosted.journal.failure = None
-        size, took = show_bytes(entry.file_bytes), time.monotonic() - started
-        log.info("buffer %r: saved %s (%s in %.1f s)", hosted.name, entry.name, size, took)
-        return entry
-
-    async def _write(
-        self, number: int, reason: str, manifest: snapshots.Manifest, capture: Capture
-    ) -> None:
-        path = self.folder.snapshot_path(number, reason)
-        writer = await asyncio.to_thread(snapshots.SnapshotWriter, path)
-        try:
-            await asyncio.to_thread(writer.begin, manifest)
-            while (blocks := capture.take()) is not None:
-                self._doing = f"in a snapshot, of which {show_bytes(writer.written)} is written"
-                await asyncio.to_thread(writer.write, blocks)
-                self.hosted.room.wake()
-            await asyncio.to_thread(writer.finish)
-        finally:
-            await asyncio.to_thread(writer.close)
 
     async def list_snapshots(self) -> list[SnapshotFile]:
         with storage_errors(f"list the snapshots of buffer {self.hosted.name!r}"):
@@ -281,8 +192,7 @@ class Keeper:
         hosted.shared.serials.pass_beyond(buffer.newest_id())
         hosted.journal.failure = self.loaded_saved_at = None
         self.start(meta, buffer)
-        with contextlib.suppress(OSError):
-            self.last_snapshot = await asyncio.to_thread(self.folder.tidy, self._keep)
+        await self.saver.tidy()
         log.info("buffer %r: restored %s", hosted.name, source.entry.name)
         return source.entry
 
@@ -302,7 +212,7 @@ class Keeper:
         hosted.loaded = Recovery(self.folder, meta, self._reserve).make_buffer(None)
         hosted.pause = Hold("it is being cleared")
         try:
-            await self.snapshot("clear")
+            await self.saver.snapshot("clear")
         except StorageError:
             hosted.unload(fault)
             raise
@@ -315,7 +225,7 @@ class Keeper:
         meta = dataclasses.replace(self._meta(), config=config)
         try:
             if config.durability == "journal" and not hosted.journal.active:
-                await self.snapshot("journal", journal=True)
+                await self.saver.snapshot("journal", journal=True)
             with storage_errors(f"save the config of buffer {hosted.name!r}"):
                 await asyncio.to_thread(self.folder.write_meta, meta)
             self.meta = meta

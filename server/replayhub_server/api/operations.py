@@ -248,7 +248,7 @@ async def clear(keeper: Keeper, request: messages.Request, call: Call) -> messag
 async def snapshot(keeper: Keeper, request: messages.Request, call: Call) -> messages.SnapshotEntry:
     """Save the buffer. Answers once the snapshot is safely on disk."""
     return await keeper.once(
-        call, "snapshot", messages.SnapshotEntry, lambda: keeper.snapshot(MANUAL)
+        call, "snapshot", messages.SnapshotEntry, lambda: keeper.saver.snapshot(MANUAL)
     )
 
 

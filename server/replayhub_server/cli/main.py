@@ -9,7 +9,7 @@ import typer
 
 from replayhub import ReplayHubError, __version__
 
-from .logs import start_logging
+from .logs import explaining_a_slow_import, start_logging
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -69,8 +69,9 @@ def serve(
     """Run the server until Ctrl-C or SIGTERM, then save its buffers."""
     flags = dict(locals())
     start_logging(logging.INFO)
-    from ..api.server import serve as run
-    from ..api.settings import parse_settings
+    with explaining_a_slow_import():
+        from ..api.server import serve as run
+        from ..api.settings import parse_settings
 
     def announce(url: str) -> None:
         print(f"ReplayHub is ready at {url}", flush=True)

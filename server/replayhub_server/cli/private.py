@@ -20,7 +20,7 @@ import psutil
 from replayhub._local import NOT_SAVED
 from replayhub.protocol.errors import ReplayHubError, encode_error
 
-from .logs import start_logging
+from .logs import explaining_a_slow_import, start_logging
 
 
 def _watch_parent(pid: int) -> None:
@@ -48,8 +48,9 @@ def main() -> int:
     start_logging(logging.WARNING, "replayhub server: %(message)s")
     request = json.loads(sys.stdin.buffer.readline())
     threading.Thread(target=_watch_parent, args=(request["parent"],), daemon=True).start()
-    from ..api.server import serve
-    from ..api.settings import parse_settings
+    with explaining_a_slow_import():
+        from ..api.server import serve
+        from ..api.settings import parse_settings
 
     def ready(url: str) -> None:
         threading.Thread(target=_watch_input, daemon=True).start()
