@@ -1,6 +1,7 @@
 """A batch of rows, as samples return it."""
 
 import itertools
+import numbers
 from collections.abc import Callable, ItemsView, Iterable, KeysView, ValuesView
 from typing import Any, NoReturn
 
@@ -105,10 +106,10 @@ class Batch:
             )
         if not self._episode or self._episode not in self:
             raise InvalidRequestError(
-                "returns() needs the reward, which this episode does not have"
+                "returns() needs a reward of shape () or (1,) among the episode's fields"
             )
-        if not 0 <= gamma <= 1:
-            raise InvalidRequestError(f"gamma is {gamma}, but must be from 0 to 1")
+        if not isinstance(gamma, numbers.Real) or not 0 <= float(gamma) <= 1:
+            raise InvalidRequestError(f"gamma is {show(gamma)}, but must be from 0 to 1")
         column, discount = self[self._episode], float(gamma)
         stored = to_value(column, self._episode).array
         backwards = stored.reshape(-1).astype(np.float64)[::-1].tolist()

@@ -1,6 +1,7 @@
 """Delivers a writer's parcels, and keeps each of its streams linked from one to the next."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,13 +10,15 @@ from ._net.transport import decode
 from ._remote import Remote
 from ._rows import Cells, RowCodec
 from .protocol import messages
-from .protocol.arrays import pack
+from .protocol.arrays import pack, unpack
 
 
 @dataclass(slots=True)
 class Parcel:
     cells: Cells = field(default_factory=list)
     count: int = 0
+    # The streams that have lost steps before this parcel.
+    cuts: set[int] = field(default_factory=set)
     # Calls of end_episode: how many rows came before each, and its stream.
     ends: set[tuple[int, int]] = field(default_factory=set)
     # How many rows the server has.
@@ -55,6 +58,7 @@ class Courier:
         if self._load is None:
             self._load = _Load(parcel, self._codec, self._streams)
             self._piece = parcel.count
+            self._cut(parcel.cuts)
         while self._load is not None:
             if not self._unanswered:
                 stop = min(parcel.stored + self._piece, parcel.count)
@@ -82,7 +86,14 @@ class Courier:
         return message
 
     def drop(self) -> None:
-        """Give up the parcel. What follows must not be linked across the gap."""
-        steps = np.full(self._streams, -1, np.int64)
-        self._cursors = messages.Cursors(pack(steps * 0), pack(steps), self._cursors.returns)
+        """Give up the parcel."""
+        self._cut(range(self._streams))
         self._load, self._unanswered = None, False
+
+    def _cut(self, streams: Collection[int]) -> None:
+        """What follows is not linked across the gap, and is not the start of an episode."""
+        if streams:
+            previous = unpack(self._cursors.previous, "previous").copy()
+            steps = unpack(self._cursors.steps, "steps").copy()
+            previous[list(streams)], steps[list(streams)] = 0, -1
+            self._cursors = messages.Cursors(pack(previous), pack(steps), self._cursors.returns)

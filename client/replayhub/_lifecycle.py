@@ -60,43 +60,69 @@ class _Exit:
     def __init__(self) -> None:
         self.after_fork()
         on_fork(self)
-        atexit.register(self.flush)
+        atexit.register(self._flush)
 
     def after_fork(self) -> None:
         self._streams: weakref.WeakSet[Flushable] = weakref.WeakSet()
         self._lock = threading.Lock()
+        self._hooked = self._flushed = False
+        self._error: BaseException | None = None
         self._watcher: threading.Thread | None = None
-        self._flushed = False
+        self._afterwards: list[Callable[[], None]] = []
 
     def add(self, stream: Flushable) -> None:
         self._streams.add(stream)
         if self._flushed:
             log.warning("this process is exiting: what it writes now is sent only by close()")
-        # multiprocessing's children skip atexit, but they do wait for threads.
         multiprocessing = sys.modules.get("multiprocessing")
+        if not self._hooked and multiprocessing and multiprocessing.parent_process():
+            from multiprocessing import util
+
+            self._hooked = True
+            util.Finalize(None, self._child_exits, exitpriority=10)
+            if util.is_exiting():
+                self._child_exits()
+
+    def _child_exits(self) -> None:
+        """multiprocessing's children skip atexit, and run its finalizers before threads end."""
+        self._error = sys.exception()
+        busy = _other_threads() or threading.current_thread() is not threading.main_thread()
         with self._lock:
-            if self._watcher is None and multiprocessing and multiprocessing.parent_process():
+            if self._watcher is None and busy:
                 self._watcher = threading.Thread(
-                    target=self.flush, name="replayhub exit", daemon=False
+                    target=self._watch, name="replayhub exit", daemon=False
                 )
                 self._watcher.start()
+        if self._watcher is None:
+            self._flush()
 
-    def flush(self) -> None:
-        ours = (threading.current_thread(), self._watcher)
-        # Only in a child can this come before the interpreter has waited for them itself.
-        while self._watcher and (
-            others := [
-                thread
-                for thread in threading.enumerate()
-                if thread.is_alive() and not thread.daemon and thread not in ours
-            ]
-        ):
+    def _watch(self) -> None:
+        while others := _other_threads():
             others[0].join()
+        self._flush()
+        for action in self._afterwards:
+            action()
+
+    def _flush(self) -> None:
         # Set when an exception ends the program, and by any error at an interactive prompt.
-        error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
         for stream in list(self._streams):
-            finish_quietly(stream, patience_after(error))
+            finish_quietly(stream, patience_after(self._error or uncaught))
         self._flushed = True
+
+    def after_flush(self, action: Callable[[], None]) -> None:
+        if self._watcher is not None and self._watcher.is_alive():
+            self._afterwards.append(action)
+        else:
+            self._flush()
+            action()
+
+
+def _other_threads() -> list[threading.Thread]:
+    others = (
+        thread for thread in threading.enumerate() if thread is not threading.current_thread()
+    )
+    return [thread for thread in others if thread.is_alive() and not thread.daemon]
 
 
 _exit = _Exit()
@@ -107,8 +133,4 @@ def last_at_exit(action: Callable[[], None]) -> Callable[[], object]:
     """Run `action` after the flush, once child processes are joined. Returns how to cancel it."""
     from multiprocessing.util import Finalize
 
-    def run() -> None:
-        _exit.flush()
-        action()
-
-    return Finalize(None, run, exitpriority=-1).cancel
+    return Finalize(None, _exit.after_flush, (action,), exitpriority=-1).cancel

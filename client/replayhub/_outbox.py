@@ -77,6 +77,11 @@ class Outbox:
             position = self._open.count
             self._open.ends.update((position, stream) for stream in streams)
 
+    def cut(self, streams: Iterable[int]) -> None:
+        with self._lock:
+            self._seal()
+            self._open.cuts.update(streams)
+
     def _append(self, cells: Cells, count: int) -> None:
         parcel = self._open
         if self._due == math.inf and self._interval < math.inf:

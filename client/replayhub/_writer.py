@@ -33,14 +33,19 @@ class _Default(enum.Enum):
 class _Pipeline:
     """What a writer builds on first use, and builds again in a forked child."""
 
-    def __init__(self) -> None:
+    def __init__(self, streams: int) -> None:
+        self._streams = streams
+        self.ready: tuple[RowCodec, Outbox] | None = None
+        # Streams that are cut before there is an outbox to tell.
+        self.cuts: set[int] = set()
         self.after_fork()
         on_fork(self)
 
     def after_fork(self) -> None:
-        # The items that were held belong to the parent, which will send them.
+        # The items that were held belong to the parent, and its episodes may be under way.
+        if self.ready is not None:
+            self.ready, self.cuts = None, set(range(self._streams))
         self.lock = threading.Lock()
-        self.ready: tuple[RowCodec, Outbox] | None = None
 
     def retire(self) -> None:
         if self.ready is not None:
@@ -63,7 +68,7 @@ class Writer:
         self._batch_size = check_count(batch_size, "batch_size")
         self._interval = check_seconds(flush_interval, "flush_interval")
         self._timeout = remote.transport.wait(timeout)
-        self._pipeline = _Pipeline()
+        self._pipeline = _Pipeline(self._envs or 1)
         self._closed = False
         # No priority from 0 to this one needs checking.
         self._safe_priority = -1.0
@@ -107,8 +112,17 @@ class Writer:
         count = self._envs or 1
         chosen = range(count) if env is None else np.atleast_1d(env).tolist()
         streams = [check_count(stream, "env", 0, count - 1) for stream in chosen]
-        if self._pipeline.ready is not None:
+        if self._pipeline.ready is None:
+            self._pipeline.cuts.difference_update(streams)
+        else:
             self._pipeline.ready[1].end(streams)
+
+    def _cut(self, streams: list[int]) -> None:
+        """For integrations: these streams may have lost a step."""
+        if self._pipeline.ready is None:
+            self._pipeline.cuts.update(streams)
+        else:
+            self._pipeline.ready[1].cut(streams)
 
     def _add_vector(
         self, values: dict[Path, Value], priorities: Any, mask: Any, time: Shape
@@ -224,5 +238,7 @@ class Writer:
                     Schema.from_specs(specs), remote.name, vector=self._envs is not None
                 )
                 pacing = (self._batch_size, self._interval, self._timeout)
-                pipeline.ready = codec, Outbox(remote, codec, self._envs or 1, *pacing)
+                outbox = Outbox(remote, codec, self._envs or 1, *pacing)
+                outbox.cut(pipeline.cuts)
+                pipeline.ready = codec, outbox
             return pipeline.ready

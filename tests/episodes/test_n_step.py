@@ -137,6 +137,8 @@ def test_fields_that_cannot_play_their_role_are_stored_but_refuse_shapes(make):
     assert len(buffer.sample(1)) == 1
     with pytest.raises(SchemaError, match=r"'terminated' .* cannot end episodes"):
         buffer.sample(1, gamma=0.9)
+    renamed = write(make(roles={"terminated": "all"}), {"done": [[1, 1]], "all": [1]})
+    assert renamed.sample(1, gamma=0.9).discounts.tolist() == [0]
     with pytest.raises(InvalidRequestError, match="n_step=2 needs a reward"):
         write(make(), {"reward": [[1.0, 2.0]], "done": [True]}).sample(1, n_step=2, gamma=0.9)
 

@@ -203,3 +203,12 @@ def test_end_flags_cannot_be_updated(make):
     with pytest.raises(SchemaError, match="'terminated' ends episodes, so it cannot be updated"):
         buffer.update(ids, {"x": [5, 5], "terminated": [True, False]})
     assert episodes(buffer) == [[0, 1]]
+
+
+def test_an_episode_or_a_reply_that_cannot_fit_is_refused(make):
+    buffer = make(capacity=100_000)
+    with pytest.raises(InvalidRequestError, match="100001 steps can never be whole"):
+        buffer.add_episode(steps(0, 100_001))
+    buffer.add_episode(steps(0, 100_000))
+    with pytest.raises(InvalidRequestError, match="a reply of 100000000000 items"):
+        buffer.sample_episodes(1_000_000)

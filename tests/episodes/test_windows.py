@@ -162,3 +162,13 @@ def test_items_that_stand_alone_point_to_the_writer(make):
             draw()
     buffer.add_episode(steps(10, 12))
     assert chains(buffer, sequence_length=2) == [[10, 11]]
+
+
+def test_a_learner_that_waits_for_windows_holds_up_no_other_under_a_limiter(make, background):
+    buffer = make(samples_per_insert=1, tolerance=5)
+    buffer.add_episode(steps(0, 3))
+    pending = background(buffer.sample, 1, sequence_length=5)
+    waiting(buffer)
+    assert len(buffer.sample(1, timeout=0)) == 1
+    buffer.add_episode(steps(3, 8))
+    assert pending.result()["x"].tolist() == [[3, 4, 5, 6, 7]]

@@ -401,3 +401,26 @@ def test_each_wrapper_points_to_the_other(make):
         Record(counters("sync", NEXT_STEP), make())
     with pytest.raises(InvalidRequestError, match=r"use Record$"):
         RecordVector(Counter(2), make())
+
+
+def test_episode_whose_first_step_may_have_been_skipped_is_not_whole(make):
+    class FailsOnce(gym.vector.VectorWrapper):
+        failed = False
+
+        def step(self, actions):
+            result = self.env.step(actions)
+            if not self.failed:
+                self.failed = True
+                raise RuntimeError("the wrapper crashed")
+            return result
+
+    buffer = make()
+    with RecordVector(FailsOnce(VECTORS["piped"]([lambda: Counter(3)])), buffer) as envs:
+        envs.reset()
+        with pytest.raises(RuntimeError):
+            envs.step(np.ones(1, int))
+        envs.reset()
+        for _ in range(7):
+            envs.step(np.ones(1, int))
+    assert [episode["obs"].ravel().tolist() for episode in buffer.episodes()] == [[320, 321, 322]]
+    assert buffer.info().recent_returns == [3]

@@ -120,17 +120,63 @@ def test_the_flush_at_exit_waits_for_threads_and_for_the_programs_own_handlers(
     assert contents(buffer) == list(range(11))
 
 
-def test_ctrl_c_is_not_held_up_by_an_open_writer_at_exit(make, program):
+@pytest.mark.parametrize("start", ["act()", "Process(target=act).start()"])
+def test_ctrl_c_is_not_held_up_by_an_open_writer_at_exit(make, program, start):
     queue = make("queue", 1)
-    source = """
-        writer = replayhub.Client(timeout=math.inf).buffer(sys.argv[1]).writer()
-        writer.extend({"x": range(5)})
-        writer.flush()
+    source = f"""
+        from multiprocessing import get_context
+        Process = get_context("fork").Process
+
+        def act():
+            writer = replayhub.Client(timeout=math.inf).buffer(sys.argv[1]).writer()
+            writer.extend({{"x": range(5)}})
+            writer.flush()
+
+        {start}
     """
     process = program(source, queue.name)
     waiting(queue)
-    process.send_signal(signal.SIGINT)
+    os.killpg(process.pid, signal.SIGINT)
     assert "gave those 4 up" in process.communicate(timeout=60)[1]
+
+
+def test_a_child_with_threads_of_its_own_exits_and_so_does_its_private_server(program, tmp_path):
+    source = """
+        import multiprocessing, threading
+        from concurrent.futures import ThreadPoolExecutor
+
+        def act():
+            global writer, pool
+            client = replayhub.local(data_dir=sys.argv[1])
+            writer = client.create_buffer("b", capacity=5).writer(flush_interval=math.inf)
+            writer.add({"x": 1})
+            for thread in threading.enumerate():
+                if not thread.daemon and thread is not threading.current_thread():
+                    thread.join()
+            pool = ThreadPoolExecutor(1)
+            pool.submit(writer.add, {"x": 2})
+
+        child = multiprocessing.get_context("fork").Process(target=act)
+        child.start()
+        child.join()
+    """
+    finish(program(source, tmp_path / "kept"))
+    with replayhub.local(data_dir=tmp_path / "kept") as client:
+        assert contents(client.buffer("b")) == [1, 2]
+
+
+def test_an_episode_that_a_forked_child_finishes_is_not_whole(make, program):
+    buffer = make()
+    source = """
+        with replayhub.Client().buffer(sys.argv[1]).writer() as writer:
+            writer.add({"x": 0, "done": False})
+            if child := os.fork():
+                os.waitpid(child, 0)
+            else:
+                writer.extend({"x": [1, 2, 3], "done": [True, False, True]})
+    """
+    finish(program(source, buffer.name))
+    assert (len(buffer), [episode["x"].tolist() for episode in buffer.episodes()]) == (4, [[2, 3]])
 
 
 def test_a_forked_child_takes_neither_the_parents_batches_nor_its_updates(make, program):

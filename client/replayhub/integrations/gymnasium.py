@@ -174,6 +174,7 @@ class RecordVector(VectorWrapper[Any, Any, Any, Any, Any]):
         self._stopped = np.ones(self._lead, bool)
         # The streams whose next step may be an autoreset, which is no transition.
         self._resetting = np.zeros(self._lead, bool)
+        self._guessing = False
         self.writer: Writer = buffer.writer(num_envs=envs.num_envs, **options)
 
         base = envs.unwrapped
@@ -209,14 +210,19 @@ class RecordVector(VectorWrapper[Any, Any, Any, Any, Any]):
         action = _own(self._schema["action"], actions, ("action",), self._lead)
         next_step = self._mode is AutoresetMode.NEXT_STEP
         real = ~self._resetting
+        if self._guessing and not real.all():
+            # The step that is skipped may be a real one.
+            self.writer._cut(np.flatnonzero(~real).tolist())
         # These stand if the step raises, when it is unknown which episodes have ended.
-        self._stopped[:], self._resetting[:] = True, next_step
+        self._stopped[:], self._resetting[:], self._guessing = True, next_step, True
         result = self.env.step(actions)
 
         item = {"obs": self._obs, "action": action, **_outcome(self._schema, result, self._lead)}
         self._obs = item["next_obs"]
         ended = item["terminated"] | item["truncated"]
-        self._resetting = ended & next_step
+        self._resetting, self._guessing = ended & next_step, False
+        if not isinstance(result[4], Mapping):
+            raise InvalidRequestError("info is not a dict: put RecordVector inside DictInfoToList")
         if self._mode is AutoresetMode.SAME_STEP and ended.any():
             item["next_obs"] = self._with_final_obs(ended, result[4])
         elif "final_obs" in result[4] and ended.any():

@@ -101,11 +101,11 @@ class _Store:
         return Hold(f"it holds {size} of {capacity} items and the store needs room for {needed}")
 
     def _starving_sample(self, *, patient: bool = False) -> int:
-        """The size of the first waiting sample if it lacks items, or else 0."""
-        first = next(iter(self._hosted.samples.waiters), None)
-        if first is None or first.hold is None or (patient and not first.timeout):
-            return 0
-        return first.hold.wanted
+        """The size of a waiting sample that lacks items, or else 0."""
+        for waiter in self._hosted.samples.in_turn():
+            if waiter.hold and waiter.hold.wanted and (waiter.timeout or not patient):
+                return waiter.hold.wanted
+        return 0
 
     def act(self) -> _Stored:
         hosted, buffer = self._hosted, self._hosted.buffer

@@ -66,8 +66,8 @@ class Hosted:
         return self.loaded
 
     def _samples_compete(self) -> bool:
-        config = self.loaded and self.loaded.config
-        return bool(config and (config.max_times_sampled or config.samples_per_insert))
+        # The limiter holds all samples alike, so under it they keep their order without this.
+        return bool(self.loaded and self.loaded.config.max_times_sampled)
 
     def demand(self, capacity: int, schema: Schema | None) -> tuple[object, int, str]:
         """The arguments with which to ask the budget for a buffer of this size."""

@@ -40,11 +40,14 @@ class Line:
     ordered: Callable[[], bool] = lambda: False
     waiters: list[Waiter] = field(default_factory=list)
 
+    def in_turn(self) -> list[Waiter]:
+        return self.waiters[: 1 if self.ordered() else None]
+
     def advance(self) -> bool:
         """Serve those who can be served now. Returns whether anyone was."""
         served = False
         holds: dict[Hashable, Hold] = {}
-        for waiter in self.waiters[: 1 if self.ordered() else None]:
+        for waiter in self.in_turn():
             try:
                 waiter.hold = holds.get(waiter.likeness) or waiter.check()
                 if waiter.hold is not None:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from replayhub.protocol import messages
 from replayhub.protocol.dtypes import NDArrayAny
-from replayhub.protocol.errors import SchemaError
+from replayhub.protocol.errors import InvalidRequestError, SchemaError
 from replayhub.protocol.schema import Schema, Shape
 from replayhub.protocol.tree import Path, label
 from replayhub.protocol.values import NO_ID, Value, check_priorities
@@ -123,7 +123,12 @@ class Buffer:
             rows = {path: row[None] for path, row in rows.items()}
         if priorities is not None:
             self._mass_rule.check(check_priorities(priorities))
-        if streams and not streams.truncates and (early := ends(rows, roles, count)[:-1]).any():
+        if streams and streams.whole and count > self.config.capacity:
+            raise InvalidRequestError(
+                f"an episode of {count} steps can never be whole in buffer {self.name!r}, "
+                f"whose capacity is {self.config.capacity}"
+            )
+        if streams and streams.whole and (early := ends(rows, roles, count)[:-1]).any():
             raise SchemaError(
                 f"an episode ends at its last step only, but step {early.argmax()} of these "
                 f"{count} has a true end flag; store several episodes with writer().extend()"

@@ -73,7 +73,9 @@ class Reader:
         noise = self._sampling.read(counters.draws, 4 * n if request.hindsight else 2 * n)
         draw = self._sampler(query).draw(query.picking, noise[: 2 * n])
         if query.window == WHOLE_EPISODES:
-            lengths = shaper.links.remaining(draw.slots)
+            # Each episode is walked once, however often it was drawn.
+            distinct, which = np.unique(draw.slots, return_inverse=True)
+            lengths = shaper.links.remaining(distinct)[which]
             self._check_reply(query.paths, int(lengths.sum()), query.reply_limit)
             draw = shaper.episodes(draw, lengths)
         times = held.slots.times_sampled[draw.slots] + repeats(draw.slots)[1]

@@ -82,7 +82,7 @@ def find_roles(names: RoleNames | None, schema: Schema | None) -> Roles:
         truncated,
         tuple(path for path in (terminated, truncated, done) if path is not None),
         tuple(following),
-        tuple(role for role in unfit if role != "reward"),
+        tuple(role for role in unfit if role != "reward" and not (role == "done" and terminated)),
     )
 
 

@@ -35,8 +35,8 @@ class Streams:
     stream_of: Ints
     last: Mask
     end_previous: Mask
-    # Whether `last` sets the stored truncated flag.
-    truncates: bool = True
+    # One whole episode, whose flags are stored as they are.
+    whole: bool = False
 
     @classmethod
     def read(cls, message: messages.Streams, rows: int) -> "Streams":
@@ -60,7 +60,7 @@ class Streams:
     def one_episode(cls, rows: int) -> "Streams":
         zero, last = np.zeros(1, np.int64), np.arange(rows) == rows - 1
         stream_of = np.zeros(rows, np.int64)
-        return cls(zero, zero, np.zeros(1), stream_of, last, np.zeros(1, np.bool_), truncates=False)
+        return cls(zero, zero, np.zeros(1), stream_of, last, np.zeros(1, np.bool_), whole=True)
 
 
 def _column(packed: Array | None, name: str, dtype: str, length: int) -> NDArrayAny:
@@ -143,7 +143,7 @@ def link(
     previous = streams.previous * (joins & ((steps == 0) == (over | closing)))
 
     flagged, last = ends(rows, roles, count), streams.last[:count]
-    if streams.truncates and roles.truncated is not None and (last & ~flagged).any():
+    if not streams.whole and roles.truncated is not None and (last & ~flagged).any():
         rows[roles.truncated] = column = rows[roles.truncated].copy()
         column[last & ~flagged] = 1
     ended = flagged | last
@@ -157,7 +157,7 @@ def link(
     return Linked(
         Places(previous_ids, numbers, flags),
         ended_before if len(ended_before) else None,
-        int(np.count_nonzero(closing) + np.count_nonzero(ended)),
+        int(np.count_nonzero(closing & (joins | (streams.steps > 0))) + np.count_nonzero(ended)),
         finished + _finished(totals[ended], numbers[ended], roles),
         messages.Cursors(pack(previous), pack(steps), pack(returns)),
     )
