@@ -13,6 +13,8 @@ from .protocol.errors import ReplayHubError, ServerUnavailableError, WaitTimeout
 
 log = logging.getLogger("replayhub")
 
+HURRY_SECONDS = 1.0
+
 
 class _ForkAware(Protocol):
     def after_fork(self) -> None: ...
@@ -26,7 +28,7 @@ class Flushable(Protocol):
 def patience_after(error: BaseException | None) -> float | None:
     """How long to go on sending on the way out. None is the client's timeout."""
     hurry = isinstance(error, KeyboardInterrupt | ServerUnavailableError | WaitTimeoutError)
-    return 1.0 if hurry else None
+    return HURRY_SECONDS if hurry else None
 
 
 def finish_quietly(stream: Flushable, patience: float | None = None) -> None:
@@ -66,7 +68,6 @@ class _Exit:
         self._streams: weakref.WeakSet[Flushable] = weakref.WeakSet()
         self._lock = threading.Lock()
         self._hooked = self._flushed = False
-        self._error: BaseException | None = None
         self._watcher: threading.Thread | None = None
         self._afterwards: list[Callable[[], None]] = []
 
@@ -85,7 +86,6 @@ class _Exit:
 
     def _child_exits(self) -> None:
         """multiprocessing's children skip atexit, and run its finalizers before threads end."""
-        self._error = sys.exception()
         busy = _other_threads() or threading.current_thread() is not threading.main_thread()
         with self._lock:
             if self._watcher is None and busy:
@@ -107,7 +107,7 @@ class _Exit:
         # Set when an exception ends the program, and by any error at an interactive prompt.
         uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
         for stream in list(self._streams):
-            finish_quietly(stream, patience_after(self._error or uncaught))
+            finish_quietly(stream, patience_after(uncaught))
         self._flushed = True
 
     def after_flush(self, action: Callable[[], None]) -> None:

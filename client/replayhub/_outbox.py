@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 
 from ._courier import Courier, Parcel
-from ._lifecycle import on_fork
+from ._lifecycle import HURRY_SECONDS, on_fork
 from ._remote import Remote
 from ._rows import Cells, RowCodec
 from .protocol.errors import InvalidRequestError, ReplayHubError, WaitTimeoutError
@@ -42,6 +42,7 @@ class Outbox:
         self._due = math.inf
         self._sealed: deque[Parcel] = deque()
         self._done = 0
+        self._interrupted_at: int | None = None
         self._failure: ReplayHubError | None = None
         # Closing takes no more items. Stopped sends no more.
         self._closing = self._stopped = self._retiring = False
@@ -115,10 +116,14 @@ class Outbox:
             self._wait(lambda: self._done >= goal, timeout)
 
     def _wait(self, satisfied: Callable[[], bool], timeout: float) -> None:
-        self._changed.wait_for(
-            lambda: self._failure or self._stopped or satisfied(),
-            None if timeout == math.inf else timeout,
-        )
+        try:
+            self._changed.wait_for(
+                lambda: self._failure or self._stopped or satisfied(),
+                None if timeout == math.inf else timeout,
+            )
+        except KeyboardInterrupt:
+            self._interrupted_at = self._done
+            raise
         if (failure := self._failure) is not None:
             self._failure = None
             self._changed.notify_all()
@@ -179,7 +184,10 @@ class Outbox:
 
     def finish(self, patience: float | None = None) -> None:
         """Close on someone else's behalf, so without waiting for ever on a stalled buffer."""
-        self.close(self._remote.transport.wait(patience), while_moving=patience is None)
+        # A child process leaves no other trace of the Ctrl-C that ends it.
+        stuck_since_ctrl_c = patience is None and self._interrupted_at == self._done
+        timeout = HURRY_SECONDS if stuck_since_ctrl_c else self._remote.transport.wait(patience)
+        self.close(timeout, while_moving=patience is None)
 
     def retire(self) -> None:
         """The writer was dropped: send what is left, then stop."""

@@ -1,5 +1,6 @@
 """The SDK across fork, spawn, exit and Ctrl-C. Each program runs in a process of its own."""
 
+import contextlib
 import os
 import pickle
 import signal
@@ -38,8 +39,8 @@ def program(tmp_path, shared_server):
 
     yield start
     for process in started:
-        with process:
-            process.kill()
+        with process, contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
 
 
 def finish(process):
