@@ -11,7 +11,8 @@ import psutil
 import replayhub
 
 ITEM_BYTES = 165
-ROUNDS = 5
+# Many short rounds, because a shared machine's speed drifts from one second to the next.
+ROUNDS = 25
 
 
 def items(start: int, stop: int) -> dict[str, Any]:
@@ -43,17 +44,19 @@ def private_server() -> Iterator[tuple[replayhub.Client, psutil.Process]]:
         yield client, process
 
 
-def alternate(contenders: dict[str, Callable[[], float]]) -> dict[str, float]:
-    """Run the contenders in turn, after a round of warm-up. Print and return their medians."""
-    rates: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(ROUNDS + 1):
-        for name, measure in contenders.items():
-            rates[name].append(measure())
-    medians = {}
-    for name, (_, *measured) in rates.items():
-        medians[name] = statistics.median(measured)
-        print(f"  {name:<48}{medians[name]:>9,.0f}  ({min(measured):,.0f} to {max(measured):,.0f})")
-    return medians
+def alternate(contenders: dict[str, Callable[[], float]]) -> dict[str, list[float]]:
+    """Run the contenders in turn, after a round of warm-up. Returns each round's rates."""
+    rounds = [[measure() for measure in contenders.values()] for _ in range(ROUNDS + 1)]
+    rates = dict(zip(contenders, map(list, zip(*rounds[1:], strict=True)), strict=True))
+    for name, measured in rates.items():
+        spread = f"({min(measured):,.0f} to {max(measured):,.0f})"
+        print(f"  {name:<48}{statistics.median(measured):>9,.0f}  {spread}")
+    return rates
+
+
+def ratio(rates: list[float], others: list[float]) -> float:
+    """The median over rounds, each compared within itself."""
+    return statistics.median(rate / other for rate, other in zip(rates, others, strict=True))
 
 
 def report(

@@ -4,9 +4,9 @@ import functools
 import time
 
 import replayhub
-from common import alternate, items, private_server, report
+from common import alternate, items, private_server, ratio, report
 
-STORES = 3000
+STORES = 600
 MODES = {
     "no journal": {"durability": "snapshot"},
     'durability="journal"': {"durability": "journal"},
@@ -37,7 +37,7 @@ def run() -> bool:
         ).values()
     return all(
         [
-            report("journal / no journal", journaled / without, least=0.7),
-            report("always / no journal", always / without),
+            report("journal / no journal", ratio(journaled, without), least=0.7),
+            report("always / no journal", ratio(always, without)),
         ]
     )

@@ -8,11 +8,11 @@ import cpprb
 import numpy as np
 
 import replayhub
-from common import ITEM_BYTES, alternate, check, items, private_server, report
+from common import ITEM_BYTES, alternate, check, items, private_server, ratio, report
 
 CAPACITY = 1_000_000
 BATCH = 256
-STEPS = 3000
+STEPS = 600
 PRIORITIES = np.random.default_rng(0).random((STEPS, BATCH)) + 0.01
 
 
@@ -72,8 +72,8 @@ def run() -> bool:
             raise AssertionError("not every priority update arrived")
     return all(
         [
-            report("batches() / cpprb", ours / theirs, least=0.5),
-            report("plain calls / cpprb", plain / theirs),
+            report("batches() / cpprb", ratio(ours, theirs), least=0.5),
+            report("plain calls / cpprb", ratio(plain, theirs)),
             report("server bytes per item beyond the payload", overhead, most=128),
         ]
     )

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 import replayhub
-from common import ITEM_BYTES, alternate, items, private_server, report
+from common import ITEM_BYTES, alternate, items, private_server, ratio, report
 
-STEPS = 1000
+STEPS = 300
 GAMMA = 0.99
 SHAPES: dict[str, tuple[int, dict[str, Any]]] = {
     "256 single steps": (256, {}),
@@ -71,10 +71,10 @@ def run() -> bool:
     _, n_step_small, _, windows_small = (rates[f"{shape}, 100k"] for shape in SHAPES)
     return all(
         [
-            report("rate of n_step=3 / single steps", n_step / single, least=0.7),
-            report("cost of 16 windows / 1,024 single steps", many / windows, most=1.5),
-            report("cost of n_step=3 at 1M / at 100k", n_step_small / n_step, most=2),
-            report("cost of windows at 1M / at 100k", windows_small / windows, most=2),
+            report("rate of n_step=3 / single steps", ratio(n_step, single), least=0.7),
+            report("cost of 16 windows / 1,024 single steps", ratio(many, windows), most=1.5),
+            report("cost of n_step=3 at 1M / at 100k", ratio(n_step_small, n_step), most=2),
+            report("cost of windows at 1M / at 100k", ratio(windows_small, windows), most=2),
             report("server bytes per item beyond the payload", overhead, most=128),
         ]
     )
