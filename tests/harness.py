@@ -1,6 +1,5 @@
 """Real server processes, and waiting for conditions."""
 
-import os
 import signal
 import subprocess
 import sys
@@ -11,6 +10,7 @@ import numpy as np
 import psutil
 
 import replayhub
+from programs import environment
 
 
 def until(condition, timeout=30):
@@ -53,12 +53,6 @@ def command(*arguments):
     return [sys.executable, "-m", "replayhub_server", *map(str, arguments)]
 
 
-def clean_environment(**extra):
-    # With bytecode cached, each of the many server starts is quicker.
-    unwanted = ("REPLAYHUB_", "PYTHONDONTWRITEBYTECODE")
-    return {k: v for k, v in os.environ.items() if not k.startswith(unwanted)} | extra
-
-
 class Server:
     """`replayhub serve`. It keeps its port and its data folder across restarts."""
 
@@ -78,7 +72,7 @@ class Server:
             serve[1:3] = ["-c", f"{self.prelude}\nimport replayhub_server.__main__"]
         with self._log.open("ab") as log:
             self.process = subprocess.Popen(
-                serve, stdout=subprocess.PIPE, stderr=log, text=True, env=clean_environment()
+                serve, stdout=subprocess.PIPE, stderr=log, text=True, env=environment()
             )
         with self.process.stdout as output:
             line = output.readline()

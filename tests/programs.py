@@ -26,7 +26,9 @@ def require(name):
 def environment(**extra):
     """Our variables, less those that would point a child at the developer's own things."""
     personal = ("REPLAYHUB_", "COMPOSE_", "GIT_", "PYTHONPATH")
-    return {key: value for key, value in os.environ.items() if not key.startswith(personal)} | extra
+    # With bytecode cached, each of the many server starts is quicker.
+    unwanted = (*personal, "PYTHONDONTWRITEBYTECODE")
+    return {key: value for key, value in os.environ.items() if not key.startswith(unwanted)} | extra
 
 
 def run(*command, cwd, env=None):

@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 import replayhub
+from programs import environment
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -19,7 +20,6 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 @pytest.fixture
 def start():
     """Starts an example, and ends whatever is left of it after the test."""
-    inherited = {key: value for key, value in os.environ.items() if "REPLAYHUB_" not in key}
 
     def end(process):
         if process.poll() is None:
@@ -28,7 +28,7 @@ def start():
     def start(*arguments, example="apex_dqn.py", **variables):
         process = subprocess.Popen(
             [sys.executable, EXAMPLES / example, *arguments],
-            env=inherited | variables,
+            env=environment(**variables),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,

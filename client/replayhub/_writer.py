@@ -23,6 +23,7 @@ from .protocol.schema import Schema, Shape, count_items
 from .protocol.tree import Path, flatten_item, label
 from .protocol.values import Value, check_priorities, to_priorities, to_value, to_values
 
+# Up to this, a priority has a legal mass under any alpha below 9.
 _USUAL_PRIORITY = 1e30
 
 

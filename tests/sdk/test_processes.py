@@ -13,7 +13,8 @@ import psutil
 import pytest
 
 import replayhub
-from harness import clean_environment, contents, numbered, until, waiting
+from harness import contents, numbered, until, waiting
+from programs import environment
 
 
 @pytest.fixture
@@ -23,7 +24,7 @@ def program(tmp_path, shared_server):
     def start(source, *arguments):
         script = tmp_path / "program.py"
         script.write_text("import math, os, sys, replayhub\n" + textwrap.dedent(source))
-        environment = clean_environment(REPLAYHUB_URL=shared_server.url, TMPDIR=str(tmp_path))
+        env = environment(REPLAYHUB_URL=shared_server.url, TMPDIR=str(tmp_path))
         started.append(
             subprocess.Popen(
                 [sys.executable, "-u", script, *arguments],
@@ -31,7 +32,7 @@ def program(tmp_path, shared_server):
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 text=True,
-                env=environment,
+                env=env,
                 start_new_session=True,
             )
         )

@@ -4,14 +4,13 @@ import subprocess
 import pytest
 
 import replayhub
-from harness import clean_environment, command, contents, numbered, until
+from harness import command, contents, numbered, until
+from programs import environment
 
 
 def run(*arguments, **variables):
-    environment = clean_environment(**variables)
-    return subprocess.run(
-        command(*arguments), capture_output=True, text=True, env=environment, timeout=100
-    )
+    env = environment(**variables)
+    return subprocess.run(command(*arguments), capture_output=True, text=True, env=env, timeout=100)
 
 
 def test_version():

@@ -102,6 +102,14 @@ def _reset_needed(what: str) -> ResetNeeded:
     )
 
 
+def _leave(writer: Writer, env: _Env | _Envs, error: tuple[Any, ...]) -> Literal[False]:
+    try:
+        writer.__exit__(*error)
+    finally:
+        env.close()
+    return False
+
+
 class Record(_Wrapper):
     """Stores each transition of `env` in `buffer`. `options` are those of `Buffer.writer`."""
 
@@ -144,11 +152,7 @@ class Record(_Wrapper):
         self.__exit__(None, None, None)
 
     def __exit__(self, *error: Any) -> Literal[False]:
-        try:
-            self.writer.__exit__(*error)
-        finally:
-            self.env.close()
-        return False
+        return _leave(self.writer, self.env, error)
 
 
 def _has_autoreset(env: _Env) -> bool:
@@ -289,11 +293,7 @@ class RecordVector(VectorWrapper[Any, Any, Any, Any, Any]):
         return self
 
     def __exit__(self, *error: Any) -> Literal[False]:
-        try:
-            self.writer.__exit__(*error)
-        finally:
-            self.env.close()
-        return False
+        return _leave(self.writer, self.env, error)
 
 
 def _autoreset_mode(envs: _Envs) -> AutoresetMode:

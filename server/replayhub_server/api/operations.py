@@ -232,7 +232,7 @@ async def schema(
 
     def settle() -> Schema:
         if hosted.buffer.schema is None:
-            hosted.commit(hosted.buffer.plan_schema(proposed))
+            hosted.commit(Change(hosted.buffer.counters, schema=proposed))
         return hosted.buffer.schema or proposed
 
     return messages.SchemaReply((await hosted.when_ready(call, settle)).specs())

@@ -53,7 +53,6 @@ class Buffer:
     def __init__(self, name: str, config: Config, seed: int, schema: Schema | None = None) -> None:
         self.name = name
         self._limiter = Limiter(config)
-        self._mass_rule = config.mass_rule
         self._evicting = randomness.Stream(seed, randomness.EVICTION)
         self.contents = Contents(name, config, schema, self._limiter.start())
         self.reader = Reader(self.contents, seed)
@@ -86,7 +85,7 @@ class Buffer:
         config.mass_rule.check(self.contents.slots.highest.first_key(default=0.0))
 
     def configure(self, config: Config) -> None:
-        self._limiter, self._mass_rule = Limiter(config), config.mass_rule
+        self._limiter = Limiter(config)
         self.contents.configure(config)
         self.apply(Change(self._limiter.adopt(self.counters)))
 
@@ -101,10 +100,6 @@ class Buffer:
 
     def holds_samples(self) -> str | None:
         return self._limiter.holds_samples(self.counters)
-
-    def plan_schema(self, schema: Schema) -> Change:
-        find_roles(self.config.roles, schema)
-        return Change(self.counters, schema=schema)
 
     def receive(
         self,
@@ -122,7 +117,7 @@ class Buffer:
         if not lead:
             rows = {path: row[None] for path, row in rows.items()}
         if priorities is not None:
-            self._mass_rule.check(check_priorities(priorities))
+            self.config.mass_rule.check(check_priorities(priorities))
         if streams and streams.whole and count > self.config.capacity:
             raise InvalidRequestError(
                 f"an episode of {count} steps can never be whole in buffer {self.name!r}, "
@@ -193,7 +188,7 @@ class Buffer:
     def plan_priorities(self, ids: Ints, priorities: Floats) -> tuple[Change, messages.Applied]:
         padding = ids == NO_ID
         real = np.where(padding, 0.0, priorities) if padding.any() else priorities
-        self._mass_rule.check(check_priorities(real))
+        self.config.mass_rule.check(check_priorities(real))
         found, counters = self._find_last(ids), self.counters
         counters = replace(
             counters,

@@ -20,7 +20,7 @@ class Columns:
 
     def read(self, slots: Ints, paths: Iterable[Path] | None = None) -> dict[Path, NDArrayAny]:
         chosen = self._arrays if paths is None else paths
-        return {path: self._arrays[path].take(slots, axis=0) for path in chosen}
+        return {path: self.take(path, slots) for path in chosen}
 
     def take(self, path: Path, slots: Ints) -> NDArrayAny:
         return self._arrays[path].take(slots, axis=0)

@@ -36,8 +36,12 @@ class Query:
     reply_limit: int = 0
 
 
+def step_bytes(schema: Schema, paths: list[Path]) -> int:
+    return _STEP_EXTRAS + sum(schema.field_bytes[path] for path in paths)
+
+
 def check_reply(schema: Schema, paths: list[Path], steps: int, limit: int) -> None:
-    size = steps * (_STEP_EXTRAS + sum(schema.field_bytes[path] for path in paths))
+    size = steps * step_bytes(schema, paths)
     if size > limit:
         raise too_large(f"a reply of {steps} items", size, limit, "ask for fewer items or fields")
 
@@ -97,7 +101,7 @@ def _shape(query: Query, name: str, config: Config) -> None:
     if length is None:
         _refuse_window_options(request)
     else:
-        query.window = _window(request, length, name, config)
+        query.window = _window(request, length, name, config, query.picking)
         if length > 1:
             query.spans = f"sequence_length={length}"
     check_count(request.n * (n_step or 1) * (length or 1), "the number of steps that a batch reads")
@@ -121,12 +125,14 @@ def _shape(query: Query, name: str, config: Config) -> None:
         )
 
 
-def _window(request: messages.Sample, length: int, name: str, config: Config) -> Window | None:
+def _window(
+    request: messages.Sample, length: int, name: str, config: Config, picking: Picking
+) -> Window | None:
     check_count(length, "sequence_length", 1, MAX_STEPS)
     stride = check_count(request.stride, "stride")
     needed = 1 if request.pad else length
     most = config.capacity - needed + 1
-    if most < (1 if request.replace or (request.replace is None and config.replace) else request.n):
+    if most < (1 if picking.replace else picking.n):
         raise InvalidRequestError(
             f"{request.n} windows of sequence_length={length} can never be drawn from buffer "
             f"{name!r}, whose capacity is {config.capacity}"

@@ -14,7 +14,7 @@ from . import randomness
 from .change import Change
 from .contents import Contents
 from .kernels import Ints, repeats
-from .queries import Query, check_reply, make_query
+from .queries import Query, check_reply, make_query, step_bytes
 from .samplers import RANDOM_SAMPLERS, Draw, Sampler, certain
 from .shaping import Shaper
 from .views import WHOLE_EPISODES
@@ -142,10 +142,8 @@ class Reader:
         whole = (slots >= 0) & held.episodes.whole.members[slots]
         lengths = np.zeros(len(slots), np.int64)
         lengths[whole] = shaper.links.remaining(slots[whole])
-        step_bytes = sum(held.schema.field_bytes[path] for path in paths) if held.schema else 0
-        count = (
-            int(np.searchsorted(lengths.cumsum() * (step_bytes + 36), _EPISODES_REPLY_BYTES)) + 1
-        )
+        sizes = lengths.cumsum() * (step_bytes(held.schema, paths) if held.schema else 0)
+        count = int(np.searchsorted(sizes, _EPISODES_REPLY_BYTES)) + 1
         rows = self._read(shaper.episodes(certain(slots[:count]), lengths[:count]), paths)
         rows.episodes = messages.EpisodeRows(pack(lengths[:count]), held.roles.reward)
         return rows
