@@ -10,6 +10,7 @@ import numpy as np
 import psutil
 
 import replayhub
+from forking import Forked
 from programs import environment
 
 
@@ -54,32 +55,47 @@ def command(*arguments):
 
 
 class Server:
-    """`replayhub serve`. It keeps its port and its data folder across restarts."""
+    """`replayhub serve`. It keeps its port and its data folder across restarts.
 
-    def __init__(self, folder, *flags, prelude=""):
+    It is forked from a process that has imported the server. `fresh` starts a new interpreter
+    instead, which takes seconds, and has its own hash seed and an RSS that counts its libraries.
+    """
+
+    def __init__(self, folder, *flags, prelude="", fresh=False):
         # Code to run in the server first, to lower a limit or to slow its disk.
         self.prelude = textwrap.dedent(prelude)
         self.data_dir = folder / "data"
         self.flags = list(flags)
+        self._fresh = fresh
+        self._output = folder / "server.out"
         self._log = folder / "server.log"
         self.port = 0
         self.process = None
         folder.mkdir(parents=True, exist_ok=True)
 
     def start(self):
-        serve = command("serve", "--port", self.port, "--data-dir", self.data_dir, *self.flags)
-        if self.prelude:
-            serve[1:3] = ["-c", f"{self.prelude}\nimport replayhub_server.__main__"]
-        with self._log.open("ab") as log:
-            self.process = subprocess.Popen(
-                serve, stdout=subprocess.PIPE, stderr=log, text=True, env=environment()
-            )
-        with self.process.stdout as output:
-            line = output.readline()
+        self._output.write_text("")
+        self._log.touch()
+        self.process = self._launch()
+        # Long enough to compile the kernels on a busy machine.
+        until(lambda: "\n" in self._output.read_text() or self.process.poll() is not None, 150)
+        line = self._output.read_text().partition("\n")[0]
         assert "is ready at" in line, self.log
         self.url = line.split()[-1]
         self.port = int(self.url.rpartition(":")[2])
         return self
+
+    def _launch(self):
+        serve = command("serve", "--port", self.port, "--data-dir", self.data_dir, *self.flags)
+        code = f"{self.prelude}\nimport replayhub_server.__main__"
+        if not self._fresh:
+            # A prelude must be able to patch a name before other modules copy it by importing it.
+            options = {"env": environment(), "reimport": bool(self.prelude)}
+            return Forked(code, serve[3:], stdout=self._output, stderr=self._log, **options)
+        if self.prelude:
+            serve[1:3] = ["-c", code]
+        with self._output.open("ab") as output, self._log.open("ab") as log:
+            return subprocess.Popen(serve, stdout=output, stderr=log, env=environment())
 
     def stop(self, how=signal.SIGTERM):
         self.process.send_signal(how)

@@ -33,7 +33,8 @@ def test_a_mistake_is_one_line_and_a_failing_exit(shared_server, tmp_path):
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
-def test_shutdown_saves_despite_an_unread_reply_and_a_second_signal(server, how):
+def test_shutdown_saves_despite_an_unread_reply_and_a_second_signal(start_server, how):
+    server = start_server(fresh=True)
     buffer = server.client(timeout=1).create_buffer("b", capacity=10)
     buffer.extend({**numbered(0, 3), "big": [[0] * 100_000] * 3})
     batches = buffer.batches(30)
