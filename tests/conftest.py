@@ -1,5 +1,6 @@
 import itertools
 import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,6 +14,9 @@ settings.load_profile("seeded")
 
 for variable in [name for name in os.environ if name in ("REPLAYHUB_URL", "REPLAYHUB_TOKEN")]:
     del os.environ[variable]
+
+# A shell's background jobs ignore SIGINT, and the programs that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _numbers = itertools.count()
 

@@ -101,10 +101,7 @@ def test_actor_gives_up_without_a_learner(start):
 
 
 def test_ctrl_c_ends_every_process(start):
-    # A shell's background jobs ignore SIGINT, and the example would inherit that from pytest.
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     example = start("--actors", "1")
-    signal.signal(signal.SIGINT, handler)
     read_until(example, "greedy return")
     children = psutil.Process(example.pid).children(recursive=True)
     os.killpg(example.pid, signal.SIGINT)
