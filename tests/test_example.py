@@ -11,7 +11,6 @@ from pathlib import Path
 import psutil
 import pytest
 
-import replayhub
 from programs import environment
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -74,9 +73,10 @@ def test_fails_when_it_has_not_learned(start):
 
 
 @pytest.mark.timeout(400)
-def test_separate_roles_learn_on_a_server_that_an_earlier_run_used(start):
-    with replayhub.local(token="a-token-for-the-example") as client:
-        server = {"REPLAYHUB_URL": client.url, "REPLAYHUB_TOKEN": "a-token-for-the-example"}
+def test_separate_roles_learn_on_a_server_that_an_earlier_run_used(start, start_server):
+    token = "a-token-for-the-example"
+    with start_server("--token", token).client(token=token) as client:
+        server = {"REPLAYHUB_URL": client.url, "REPLAYHUB_TOKEN": token}
         # With no actors, this learner gives up and leaves its buffer and its "done" behind.
         output = finish(start("--role", "learner", "--timeout", "2", **server), status=1)
         assert "is an actor running?" in output
@@ -94,10 +94,9 @@ def test_separate_roles_learn_on_a_server_that_an_earlier_run_used(start):
         assert client.buffer("apex-cartpole").info().priority_updates > 0
 
 
-def test_actor_gives_up_without_a_learner(start):
-    with replayhub.local() as client:
-        actor = start("--role", "actor", "--url", client.url, "--timeout", "1")
-        assert "apex-cartpole-policy" in finish(actor, status=1)
+def test_actor_gives_up_without_a_learner(start, server):
+    actor = start("--role", "actor", "--url", server.url, "--timeout", "1")
+    assert "apex-cartpole-policy" in finish(actor, status=1)
 
 
 def test_ctrl_c_ends_every_process(start):
