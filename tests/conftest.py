@@ -21,6 +21,15 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 _numbers = itertools.count()
 
 
+def pytest_collection_modifyitems(items):
+    """Long tests go first, so that no worker is left with one after the others have finished."""
+
+    def is_long(item):
+        return item.path.name == "test_example.py" or item.get_closest_marker("packaging")
+
+    items.sort(key=lambda item: not is_long(item))
+
+
 @pytest.fixture(scope="session")
 def shared_server(tmp_path_factory):
     server = Server(tmp_path_factory.mktemp("shared"), "--max-memory", "8GiB").start()
