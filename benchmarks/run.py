@@ -9,7 +9,7 @@ import platform
 import sys
 from importlib.metadata import version
 
-NAMES = ("learner", "shapes", "journal", "snapshot")
+NAMES = ("learner", "shapes", "journal", "snapshot", "frames")
 
 
 def main(names: list[str]) -> int:

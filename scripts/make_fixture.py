@@ -48,6 +48,16 @@ def fill(client: replayhub.Client) -> None:
     queue.extend({"x": np.arange(5)})
     queue.sample(2)
 
+    arena = client.create_buffer(
+        "arena", capacity=9, frames={"obs": -1}, max_bytes=700, durability="journal"
+    )
+    frames = np.arange(4 * 64, dtype=np.uint8).reshape(4, 64) // [[1], [8], [64], [255]]
+    stacks = np.stack([frames[:-1], frames[1:]], axis=-1).astype(np.uint8)
+    tokens, turns = [[], [1, 2], [3] * 50], [["hi", "yo"], [], [""]]
+    ids = arena.extend({"obs": stacks, "text": ["", "café", "c"], "tokens": tokens, "turns": turns})
+    arena.snapshot()
+    arena.update(ids[2:], {"text": ["z" * 150]})
+
 
 if __name__ == "__main__":
     target = Path(__file__).parents[1] / "tests" / "fixtures" / f"format-{int(sys.argv[1])}"

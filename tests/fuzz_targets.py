@@ -14,22 +14,25 @@ import numpy as np
 
 from replayhub import InvalidRequestError, MemoryLimitError
 from replayhub.protocol import messages
-from replayhub.protocol.arrays import unpack, unpack_values
+from replayhub.protocol.arrays import unpack
+from replayhub.protocol.frames import Coder, Stacking, Stacks
+from replayhub.protocol.leaves import pack_values, unpack_values
 from replayhub.protocol.schema import count_items
-from replayhub.protocol.values import to_priorities
+from replayhub.protocol.values import Value, to_priorities, to_values
 from replayhub_server.api import json_form
 from replayhub_server.api.flow import plain
 from replayhub_server.api.gateway import decode_request
 from replayhub_server.api.operations import OPERATIONS
 from replayhub_server.core.buffer import Buffer
 from replayhub_server.core.config import parse_options, resolve
-from replayhub_server.core.contents import footprint
+from replayhub_server.core.contents import Demand, footprint
 from replayhub_server.core.ledger import Ledger
 from replayhub_server.core.streams import Streams
 from replayhub_server.persistence import journal, snapshots
 from replayhub_server.persistence.records import DamagedError, NewerFormatError, record_head
 
 CONFIG = resolve(parse_options({"kind": "prioritized", "capacity": 5, "eviction": "random"})[0])
+FRAMES = CONFIG.model_copy(update={"frames": {"pixels": 0}, "max_bytes": 500})
 FIXTURE = next((Path(__file__).parent / "fixtures/format-1/buffers").glob("ring-*"))
 SHAPES = [{}, {"n_step": 2, "gamma": 0.5}, {"sequence_length": 2}, {"whole_episodes": True}]
 FILE_ERRORS = (DamagedError, NewerFormatError, MemoryLimitError)
@@ -37,14 +40,14 @@ FILE_ERRORS = (DamagedError, NewerFormatError, MemoryLimitError)
 SEPARATOR = b"<record>"
 
 
-def reserve(schema):
-    if footprint(CONFIG.capacity, schema) > 1 << 20:
+def reserve(demand, config=CONFIG):
+    if footprint("ring", config, demand) > 1 << 20:
         raise MemoryLimitError("too large")
 
 
-def new_buffer(schema=None):
-    reserve(schema)
-    return Buffer("ring", CONFIG, 0, schema)
+def new_buffer(demand, config=CONFIG):
+    reserve(demand, config)
+    return Buffer("ring", config, 0, demand.schema)
 
 
 def exercise(buffer):
@@ -70,7 +73,7 @@ def exercise(buffer):
 
 
 def read_request(data):
-    buffer = new_buffer()
+    buffer = new_buffer(Demand(None), FRAMES if b"pixels" in data else CONFIG)
     with contextlib.suppress(InvalidRequestError, MemoryLimitError):
         request = decode_request(OPERATIONS["buffers", "store"], bytearray(data), data[:1] != b"{")
         values = unpack_values(request.items)
@@ -80,9 +83,9 @@ def read_request(data):
             priorities = to_priorities(plain(request.priorities, "priorities"), lead)
         if math.prod(lead) <= 10_000:
             streams = request.streams and Streams.read(request.streams, math.prod(lead))
-            arrival = buffer.receive(values, lead, priorities, streams=streams)
-            reserve(arrival.schema)
-            buffer.apply(buffer.plan_store(arrival, 1, arrival.count)[0])
+            arrival = buffer.storer.receive(values, lead, priorities, streams=streams)
+            reserve(Demand(arrival.layout.schema))
+            buffer.apply(buffer.storer.plan(arrival, 1, arrival.count)[0])
     exercise(buffer)
     return buffer.size
 
@@ -135,6 +138,12 @@ _STREAMS = {
     "stream_of": {"dtype": "int64", "shape": [2], "data": bytes(16)},
     "last": {"dtype": "bool", "shape": [2], "data": b"\0\1"},
 }
+_STACKING = Stacking("uint8", (2, 32), 0)
+_PIXELS = Coder().code(np.arange(128, dtype=np.uint8).reshape(2, 2, 32) // 48, _STACKING)
+_INDIRECT = {
+    ("pixels",): Value(Stacks.of(_STACKING, (2,), _PIXELS, {}), "array"),
+    **to_values({("tokens",): [[1, 2], []], ("text",): ["é", ""], ("turns",): [["a"], []]}),
+}
 # Each target, with valid inputs for mutations to start from.
 TARGETS = {
     "request": (
@@ -142,6 +151,9 @@ TARGETS = {
         [
             msgpack.packb({"items": _LEAVES, "priorities": [1.0, 2.0]}),
             msgpack.packb({"items": _LEAVES, "streams": _STREAMS}),
+            msgspec.msgpack.encode(messages.Store(pack_values(_INDIRECT))),
+            b'{"items": {"pixels": [[[1, 2], [1, 2]], [[3, 4], [1, 2]]], "t": [[1], [2, 3]]}}',
+            b'{"items": [{"path": ["x"], "dtype": "bytes", "data": ["AQI=", ""]}]}',
             b'{"items": {"obs": {"a": [[1, 2.5], [3, "NaN"]]}, "b": [true, false]}}',
             b'{"items": [{"path": ["x"], "dtype": "uint8", "shape": [2], "data": [1, 2]}], '
             b'"priorities": {"dtype": "uint8", "shape": [2], "data": "AQI="}}',

@@ -12,7 +12,7 @@ class Proxy:
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
         self._rules = []
         self._sockets = []
-        self.faults = 0
+        self.faults = self.sent_bytes = 0
         self.release = threading.Event()
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -53,6 +53,7 @@ class Proxy:
             while data := near.recv(1 << 16):
                 if self._rules and self._rules[0][0] in data:
                     due.append(self._rules.pop(0))
+                self.sent_bytes += len(data)
                 far.sendall(data)
         _shut(far)
 

@@ -18,6 +18,8 @@ KERNELS = (
     "views",
     "streams",
     "shaping",
+    "pool",
+    "byte_limit",
 )
 
 with atheris.instrument_imports(

@@ -25,7 +25,7 @@ from .protocol.errors import (
     StorageError,
     WaitTimeoutError,
 )
-from .protocol.schema import Field
+from .protocol.fields import Field
 
 __all__ = [
     "AuthError",

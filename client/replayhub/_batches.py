@@ -7,12 +7,13 @@ from typing import Any, Self
 from ._batch import Batch
 from ._feed import Feed
 from ._lifecycle import finish_quietly, patience_after
+from ._net.transport import decode, encode
 from ._sampling import Sampling
 from .protocol import messages
-from .protocol.arrays import pack, pack_tree
+from .protocol.arrays import pack
 from .protocol.schema import Schema
 from .protocol.tree import flatten_item
-from .protocol.values import NO_ID, check_priorities, to_ids, to_priorities, to_values
+from .protocol.values import NO_ID, Value, check_priorities, to_ids, to_priorities, to_values
 
 
 class Batches:
@@ -54,9 +55,12 @@ class Batches:
                 return  # A buffer without a schema has no items.
             self._schema = Schema.from_specs(specs)
         rows = self._schema.conform_some(values, wanted.shape, self._remote.name)
-        copies = {path: column.copy() for path, column in rows.items()}
-        size = wanted.nbytes + sum(column.nbytes for column in copies.values())
-        self._feed.carry(messages.Update(pack(wanted), pack_tree(copies)), size)
+        leaves = self._remote.pack(
+            {p: Value(column, "array") for p, column in rows.items()}, wanted.ndim
+        )
+        # Encoding copies the values, which the caller may go on to change.
+        body = encode(messages.Update(pack(wanted), leaves))
+        self._feed.carry(decode(memoryview(body), messages.Update), len(body))
 
     def flush(self) -> None:
         """Wait until the server has every update given so far."""

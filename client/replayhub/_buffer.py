@@ -17,7 +17,7 @@ from ._results import BufferInfo, Snapshot, UpdateResult, info_of, snapshot_of, 
 from ._sampling import FieldNames, SampleOptions, Sampling, field_names
 from ._writer import Writer
 from .protocol import messages
-from .protocol.arrays import pack, pack_values, unpack_owned
+from .protocol.arrays import pack, unpack_owned
 from .protocol.errors import InvalidRequestError, show
 from .protocol.limits import check_count
 from .protocol.schema import count_items
@@ -62,7 +62,7 @@ class Buffer:
         self, item: Mapping[str, Any], priority: Any = None, *, timeout: float | None = None
     ) -> int:
         """Store one item and return its id. For an actor's loop, `writer` is far faster."""
-        request = messages.Store(pack_values(to_values(flatten_item(item))), single=True)
+        request = messages.Store(self._remote.pack(to_values(flatten_item(item)), 0), single=True)
         priorities = None if priority is None else to_priorities(priority, ())
         return int(self._store(request, priorities, timeout)[0])
 
@@ -84,7 +84,8 @@ class Buffer:
         values = to_values(flatten_item(items))
         lead = (count_items(values),)
         given = None if priorities is None else to_priorities(priorities, lead)
-        return self._store(messages.Store(pack_values(values), episode=episode), given, timeout)
+        request = messages.Store(self._remote.pack(values, 1), episode=episode)
+        return self._store(request, given, timeout)
 
     def _store(
         self, request: messages.Store, priorities: NDArray[np.float64] | None, timeout: float | None
@@ -172,7 +173,7 @@ class Buffer:
 
         def read(starts: NDArray[np.int64]) -> Iterator[Batch]:
             while len(starts):
-                request = messages.Get(pack(starts[:_EPISODES_PER_CALL]), names)
+                request = messages.Get(pack(starts[:_EPISODES_PER_CALL]), names, coded_frames=True)
                 rows = self._remote.call("get-episodes", request, messages.Rows)
                 assert rows.episodes is not None
                 starts = starts[rows.episodes.lengths.shape[0] :]
@@ -209,12 +210,13 @@ class Buffer:
 
     def get(self, ids: Any, *, fields: FieldNames | None = None) -> Batch:
         """Read items in the order of `ids`. Those that are gone count in `batch.stale`."""
-        request = messages.Get(pack(to_ids(ids)), field_names(fields))
+        request = messages.Get(pack(to_ids(ids)), field_names(fields), coded_frames=True)
         return batch_of(self._remote.call("get", request, messages.Rows))
 
     def update(self, ids: Any, fields: Mapping[str, Any]) -> UpdateResult:
         """Rewrite some fields. Their leading axes are the shape of `ids`."""
-        request = messages.Update(pack(to_ids(ids)), pack_values(to_values(flatten_item(fields))))
+        wanted, values = to_ids(ids), to_values(flatten_item(fields))
+        request = messages.Update(pack(wanted), self._remote.pack(values, wanted.ndim))
         return update_result(self._remote.call("update", request, messages.Applied))
 
     def delete(self, ids: Any) -> UpdateResult:

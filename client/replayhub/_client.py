@@ -5,7 +5,7 @@ import logging
 import os
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any, Self, overload
 
@@ -15,21 +15,24 @@ from ._buffer import Buffer
 from ._lifecycle import Flushable, patience_after
 from ._net.address import Address, Verify
 from ._net.channel import Request
-from ._net.transport import Transport, encode, management
+from ._net.transport import Transport, encode, management, plain_value
 from ._results import BufferInfo, Published, info_of
 from ._tensors import import_torch, to_tensor
 from .protocol import messages
-from .protocol.arrays import Leaf, pack_values, unpack_owned
+from .protocol.arrays import Leaf
 from .protocol.errors import ReplayHubError, SchemaError, WaitTimeoutError
+from .protocol.leaves import pack_values, unpack_reply
 from .protocol.limits import check_count, check_name, check_seconds
+from .protocol.ragged import Ragged, nest
 from .protocol.schema import Schema
-from .protocol.tree import flatten, label, unflatten
+from .protocol.tree import dotted, flatten, label, unflatten
 from .protocol.values import to_values
 
 log = logging.getLogger("replayhub")
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 _SAMPLING_OPTIONS = ("alpha", "beta", "epsilon", "stratified")
+_PLAIN = (int, float, str, bytes, list)
 
 
 class Client:
@@ -111,6 +114,11 @@ class Client:
             options["kind"] = kind
         if options.get("schema") is not None:
             options["schema"] = msgspec.to_builtins(Schema.from_tree(options["schema"]).specs())
+        if isinstance(frames := options.get("frames"), Mapping):
+            options["frames"] = {
+                dotted(name) if isinstance(name, tuple) else name: plain_value("frames", axis)
+                for name, axis in frames.items()
+            }
         request = management("PUT", check_name(name), options, "?exist_ok=true" if exist_ok else "")
         info = self._transport.call(request, messages.Info)
         unused = [option for option in _SAMPLING_OPTIONS if option in options]
@@ -137,7 +145,9 @@ class Client:
             )
         for problem in info.problems:
             log.warning("buffer %r: %s", info.name, problem)
-        return Buffer(self, info.name)
+        buffer = Buffer(self, info.name)
+        buffer._remote.frames = info.config.get("frames")
+        return buffer
 
     def buffers(self) -> list[BufferInfo]:
         """Every buffer's info, by name."""
@@ -153,7 +163,7 @@ class Client:
         """Replace a named tree of arrays, such as a `state_dict`, and return its version."""
         leaves = flatten(tree)
         for path, leaf in leaves.items():
-            if isinstance(leaf, list) and not all(isinstance(n, int | float | list) for n in leaf):
+            if isinstance(leaf, list) and not all(isinstance(n, _PLAIN) for n in leaf):
                 raise SchemaError(
                     f"{label(path)} is a list, which would come back as one array: "
                     "keep its members apart in a tuple or a dict"
@@ -192,7 +202,10 @@ def _published(name: str, verb: str, message: msgspec.Struct) -> Request:
 
 
 def _as_published(leaf: Leaf) -> Any:
-    array = unpack_owned(leaf)
+    array = unpack_reply([leaf])[leaf.path]
+    if isinstance(array, Ragged):
+        cells = [cell if array.text else cell.tolist() for cell in array.cells()]
+        return nest(cells, array.lengths.shape)
     if leaf.origin == "tensor":
         return to_tensor(array, import_torch())
     return array.tolist() if leaf.origin == "python" else array

@@ -17,6 +17,8 @@ from .protocol.arrays import pack, unpack
 class Parcel:
     cells: Cells = field(default_factory=list)
     count: int = 0
+    # In bytes.
+    size: int = 0
     # The streams that have lost steps before this parcel.
     cuts: set[int] = field(default_factory=set)
     # Calls of end_episode: how many rows came before each, and its stream.

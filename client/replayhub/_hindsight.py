@@ -12,7 +12,7 @@ from .protocol.arrays import unpack_owned
 from .protocol.dtypes import NDArrayAny, cast
 from .protocol.errors import InvalidRequestError, SchemaError, show
 from .protocol.tree import Path, label, unflatten
-from .protocol.values import to_value
+from .protocol.values import to_array
 
 GoalFunction = Callable[[Any, Any, Any], Any]
 
@@ -44,10 +44,14 @@ class Hindsight:
             raise InvalidRequestError(f"ratio is {show(self.ratio)}, but must be from 0 to 1")
 
 
+def _rows(column: Any, rows: NDArrayAny) -> Any:
+    return [column[row] for row in rows] if isinstance(column, list) else column[rows]
+
+
 def relabel(
     hindsight: Hindsight,
     goals: messages.Goals,
-    items: dict[Path, NDArrayAny],
+    items: dict[Path, Any],
     discounts: NDArrayAny | None,
     gamma: float | None,
 ) -> None:
@@ -64,10 +68,10 @@ def relabel(
         items[path][rows] = converted.reshape(len(rows), *items[path].shape[1:])
 
     def compute(function: GoalFunction, name: str) -> NDArrayAny:
-        info = unflatten({path: a[rows] for path, a in items.items() if path[0] == "info"})
+        info = unflatten({path: _rows(a, rows) for path, a in items.items() if path[0] == "info"})
         achieved, desired = items["next_obs", "achieved_goal"], items["next_obs", "desired_goal"]
         result = function(achieved[rows], desired[rows], info.get("info", {}))
-        values = to_value(result, f"the result of {name}").array
+        values = to_array(result, f"the result of {name}")
         if values.shape not in ((len(rows),), (len(rows), 1)):
             raise InvalidRequestError(
                 f"{name} returned the shape {values.shape} for {len(rows)} rows, but must work on "

@@ -1,6 +1,5 @@
 """A writer's backlog, and the thread that sends it."""
 
-import itertools
 import logging
 import math
 import threading
@@ -11,13 +10,15 @@ from collections.abc import Callable, Iterable
 from ._courier import Courier, Parcel
 from ._lifecycle import HURRY_SECONDS, on_fork
 from ._remote import Remote
-from ._rows import Cells, RowCodec
+from ._rows import Cells, RowCodec, Run
 from .protocol.errors import InvalidRequestError, ReplayHubError, WaitTimeoutError
 
 log = logging.getLogger("replayhub")
 
 BATCH_BYTES = 8 << 20
 BACKLOG_BATCHES = 8
+# Frames that compress well must not make a batch too large for the server to decode.
+_RAW_BATCH_BYTES = 256 << 20
 
 
 class Outbox:
@@ -33,7 +34,9 @@ class Outbox:
         timeout: float,
     ) -> None:
         self._remote, self._interval, self._timeout = remote, interval, timeout
-        self._parcel_size = max(min(batch_size, BATCH_BYTES // (codec.schema.item_bytes + 8)), 1)
+        self._parcel_size = max(
+            min(batch_size, _RAW_BATCH_BYTES // (codec.schema.item_bytes + 32)), 1
+        )
         self._courier = Courier(remote, codec, streams)
         # Reentrant, because a collected writer's finalizer may run in a thread that holds it.
         self._lock = threading.RLock()
@@ -54,27 +57,33 @@ class Outbox:
     def after_fork(self) -> None:
         self._remote.open_streams.discard(self)
 
-    def put(self, cells: Cells) -> None:
+    def put(self, cells: Cells, size: int) -> None:
         with self._lock:
             if self._failure or self._closing or len(self._sealed) >= BACKLOG_BATCHES:
                 self._wait_for_space()
-            self._append(cells, 1)
+            self._append(cells, 1, size)
 
-    def put_many(self, count: int, cut: Callable[[int, int], Cells]) -> None:
-        """Take all `count` items or none. `cut(start, stop)` copies some of them."""
+    def put_many(self, run: Run) -> None:
+        """Take all of the items or none."""
+        totals, pieces, start = run.totals, [], 0
         with self._lock:
             self._wait_for_space()
-            first = min(self._parcel_size - self._open.count, count)
-            edges = [0, *range(first, count, self._parcel_size), count]
-            runs = [(cut(start, stop), stop - start) for start, stop in itertools.pairwise(edges)]
-            for cells, length in runs:
-                self._append(cells, length)
+            room, space = self._parcel_size - self._open.count, BATCH_BYTES - self._open.size
+            while start < len(totals) - 1:
+                full = int(totals.searchsorted(totals[start] + space))
+                stop = min(start + room, full, len(totals) - 1)
+                pieces.append(
+                    (run.cut(start, stop), stop - start, int(totals[stop] - totals[start]))
+                )
+                start, room, space = stop, self._parcel_size, BATCH_BYTES
+            for piece in pieces:
+                self._append(*piece)
 
     def end(self, streams: Iterable[int]) -> None:
         """Neither waits nor raises a failed send: a lost end would join two episodes."""
         with self._lock:
             self._refuse_if_closing()
-            self._append([], 0)
+            self._append([], 0, 0)
             position = self._open.count
             self._open.ends.update((position, stream) for stream in streams)
 
@@ -83,14 +92,15 @@ class Outbox:
             self._seal()
             self._open.cuts.update(streams)
 
-    def _append(self, cells: Cells, count: int) -> None:
+    def _append(self, cells: Cells, count: int, size: int) -> None:
         parcel = self._open
         if self._due == math.inf and self._interval < math.inf:
             self._due = time.monotonic() + self._interval
             self._changed.notify_all()
         parcel.cells += cells
         parcel.count += count
-        if parcel.count >= self._parcel_size:
+        parcel.size += size
+        if parcel.count >= self._parcel_size or parcel.size >= BATCH_BYTES:
             self._seal()
 
     def _seal(self) -> None:

@@ -1,25 +1,35 @@
 """One buffer on one server: what `Buffer`, `Writer` and `Batches` send their requests through."""
 
 import weakref
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
+import numpy as np
 from msgspec import Struct
 
 from ._lifecycle import Flushable, flush_at_exit
 from ._net.channel import Request
 from ._net.transport import Transport, encode, management
 from .protocol import messages
+from .protocol.arrays import Leaf
+from .protocol.dtypes import name_of
+from .protocol.frames import Coder, Stacking, Stacks
+from .protocol.leaves import pack_values
+from .protocol.tree import Path, dotted
+from .protocol.values import Value
 
 _Reply = TypeVar("_Reply", bound=Struct)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Remote:
     transport: Transport
     name: str
     # The client's writers and iterators, which it flushes when it closes.
     open_streams: "weakref.WeakSet[Flushable]"
+    # The buffer's `frames` as last heard. It only saves work: the server codes what comes plain.
+    frames: Mapping[str, int | None] | None = None
 
     def track(self, stream: Flushable) -> None:
         self.open_streams.add(stream)
@@ -34,7 +44,15 @@ class Remote:
         return self.transport.call(self.request(verb, message, wait), kind)
 
     def info(self) -> messages.Info:
-        return self.transport.call(management("GET", self.name), messages.Info)
+        info = self.transport.call(management("GET", self.name), messages.Info)
+        self.frames = info.config.get("frames")
+        return info
+
+    def pack(self, values: Mapping[Path, Value], batch_axes: int) -> list[Leaf]:
+        """Items or some of their fields, with the frames coded."""
+        if self.frames:
+            values = {**values, **_coded(values, batch_axes, self.frames)}
+        return pack_values(values)
 
     def usable_info(self) -> messages.Info:
         """Like `info`, but a buffer that could not be loaded raises its error."""
@@ -42,3 +60,20 @@ class Remote:
         if info.problems:
             self.call("size", messages.Request(), messages.Size)
         return info
+
+
+def _coded(
+    values: Mapping[Path, Value], batch_axes: int, frames: Mapping[str, int | None]
+) -> dict[Path, Value]:
+    """What does not look like frames is left for the server to name in its error."""
+    coded, coder = {}, Coder()
+    tables: dict[int, dict[bytes, int]] = {}
+    for path, (array, origin) in values.items():
+        if dotted(path) not in frames or not isinstance(array, np.ndarray) or not array.size:
+            continue
+        lead, shape, axis = array.shape[:batch_axes], array.shape[batch_axes:], frames[dotted(path)]
+        if -len(shape) <= (axis or 0) < len(shape):
+            stacking = Stacking(name_of(array.dtype), shape, axis and axis % len(shape))
+            stacks = Stacks.of(stacking, lead, coder.code(array, stacking), tables)
+            coded[path] = Value(stacks, origin)
+    return coded

@@ -45,6 +45,9 @@ class BufferInfo:
     config: dict[str, Any]
     schema: dict[str, Any] | None
     memory_bytes: int
+    raw_bytes: int
+    stored_bytes: int
+    compression_ratio: float
     inserted: int
     sampled: int
     evicted: int

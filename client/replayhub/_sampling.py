@@ -41,6 +41,7 @@ class Sampling:
     @classmethod
     def of(cls, remote: Remote, n: int, beta: object, options: SampleOptions) -> "Sampling":
         request = messages.Sample(check_count(n, "the batch size"), check_beta(beta))
+        request.coded_frames = True
         for name, value in options.items():
             if name not in _CHECKS:
                 hint = suggest(name, [*_CHECKS, "beta", "timeout"])

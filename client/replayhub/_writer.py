@@ -13,18 +13,27 @@ import numpy as np
 from ._lifecycle import finish_quietly, on_fork, patience_after
 from ._outbox import Outbox
 from ._remote import Remote
-from ._rows import NO_PRIORITY, Cells, RowCodec, pack_priority
+from ._rows import NO_PRIORITY, RowCodec, pack_priority
 from .protocol import messages
 from .protocol.dtypes import NDArrayAny
 from .protocol.errors import InvalidRequestError, SchemaError
+from .protocol.fields import Shape
 from .protocol.limits import MAX_STREAMS, check_count, check_seconds
 from .protocol.mass import MassRule
-from .protocol.schema import Schema, Shape, count_items
+from .protocol.ragged import Ragged
+from .protocol.schema import Schema, count_items
 from .protocol.tree import Path, flatten_item, label
-from .protocol.values import Value, check_priorities, to_priorities, to_value, to_values
+from .protocol.values import Column, Value, check_priorities, to_array, to_priorities, to_values
 
 # Up to this, a priority has a legal mass under any alpha below 9.
 _USUAL_PRIORITY = 1e30
+
+
+def _pick(column: Any, lead: Shape, rows: Any) -> Column:
+    """Some rows, counted along all of the leading axes."""
+    if isinstance(column, Ragged):
+        return column.rows(len(lead), rows)
+    return np.asarray(column.reshape(math.prod(lead), *column.shape[len(lead) :])[rows])
 
 
 class _Default(enum.Enum):
@@ -92,7 +101,7 @@ class Writer:
         codec, outbox = self._pipeline.ready or self._start(to_values(flatten_item(item)), ())
         cells = codec.encode(item)
         cells.append(last)
-        outbox.put(cells)
+        outbox.put(cells, codec.item_bytes or codec.weigh(cells))
 
     def extend(self, items: Mapping[str, Any], priorities: Any = None, *, mask: Any = None) -> None:
         """Take consecutive steps, all or none. The leading axes are `(T,)` or `(T, num_envs)`."""
@@ -131,16 +140,16 @@ class Writer:
         if self._envs is None:
             raise InvalidRequestError("mask needs a writer of several streams: writer(num_envs=k)")
         lead = (*time, self._envs)
-        for path, (array, _) in values.items():
-            if array.shape[: len(lead)] != lead:
+        for path, (column, _) in values.items():
+            if column.shape[: len(lead)] != lead:
                 raise SchemaError(
-                    f"{label(path)} has shape {array.shape}, but with num_envs={self._envs} "
+                    f"{label(path)} has shape {column.shape}, but with num_envs={self._envs} "
                     f"its leading axes must be {lead}"
                 )
         count = math.prod(lead)
         rows: Any = slice(None)
         if mask is not None:
-            chosen = to_value(mask, "mask").array
+            chosen = to_array(mask, "mask")
             if chosen.shape != lead or chosen.dtype != np.bool_:
                 raise InvalidRequestError(
                     f"mask is {chosen.dtype} of shape {chosen.shape}, "
@@ -149,8 +158,8 @@ class Writer:
             rows = chosen.reshape(-1)
         # Skipped rows may hold anything, so they go before any value is checked.
         kept = {
-            path: Value(array.reshape(count, *array.shape[len(lead) :])[rows], origin)
-            for path, (array, origin) in values.items()
+            path: Value(_pick(column, lead, rows), origin)
+            for path, (column, origin) in values.items()
         }
         streams = (np.arange(count, dtype=np.int64) % self._envs)[rows]
         given = None if priorities is None else to_priorities(priorities, lead)[rows]
@@ -167,13 +176,9 @@ class Writer:
         if not count and self._pipeline.ready is None:
             return
         codec, outbox = self._pipeline.ready or self._start(values, (count,))
-        columns = [*codec.schema.conform(values, (count,), self._remote.name).values(), last, *more]
-
-        def cut(start: int, stop: int) -> Cells:
-            return [column[start:stop].tobytes() for column in columns]
-
+        run = codec.encode_many(values, count, last, *more)
         if count:
-            outbox.put_many(count, cut)
+            outbox.put_many(run)
 
     def flush(self, timeout: float | _Default | None = _Default.WRITERS) -> None:
         """Wait until the server has every item taken so far."""
@@ -235,9 +240,8 @@ class Writer:
                     inferred.conform(values, lead, remote.name)
                     proposal = messages.ProposeSchema(inferred.specs())
                     specs = remote.call("schema", proposal, messages.SchemaReply).schema
-                codec = RowCodec(
-                    Schema.from_specs(specs), remote.name, vector=self._envs is not None
-                )
+                schema, vector = Schema.from_specs(specs), self._envs is not None
+                codec = RowCodec(schema, info.config, remote.name, vector=vector)
                 pacing = (self._batch_size, self._interval, self._timeout)
                 outbox = Outbox(remote, codec, self._envs or 1, *pacing)
                 outbox.cut(pipeline.cuts)

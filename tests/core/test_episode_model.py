@@ -85,8 +85,8 @@ class EpisodeMachine(RuleBasedStateMachine):
         )
         values = {(name,): Value(column, "array") for name, column in columns.items()}
         streams = Streams.read(message, len(ids))
-        arrival = self.buffer.receive(values, ids.shape, priorities, streams=streams)
-        change, self.cursors = self.buffer.plan_store(arrival, self.next_id, len(ids))
+        arrival = self.buffer.storer.receive(values, ids.shape, priorities, streams=streams)
+        change, self.cursors = self.buffer.storer.plan(arrival, self.next_id, len(ids))
         self.buffer.apply(change)
         self.next_id += len(ids)
 

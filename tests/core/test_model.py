@@ -59,8 +59,10 @@ class BufferMachine(RuleBasedStateMachine):
         count = len(priorities)
         ids = range(self.next_id, self.next_id + count)
         values = {("x",): Value(np.array(ids) * 10, "array")}
-        arrival = self.buffer.receive(values, (count,), np.array(priorities) if given else None)
-        self.buffer.apply(self.buffer.plan_store(arrival, self.next_id, count)[0])
+        arrival = self.buffer.storer.receive(
+            values, (count,), np.array(priorities) if given else None
+        )
+        self.buffer.apply(self.buffer.storer.plan(arrival, self.next_id, count)[0])
         default = max((item["priority"] for item in self.model), default=1.0)
         for item_id, priority in zip(ids, priorities if given else [default] * count, strict=True):
             item = {"id": item_id, "x": item_id * 10, "priority": priority, "times": 0}

@@ -82,7 +82,7 @@ def test_a_data_folder_of_each_format_opens_whole(fixture, tmp_path):
     """scripts/make_fixture.py wrote the folder. Never write an existing one again."""
     shutil.copytree(fixture, tmp_path / "data")
     with replayhub.local(data_dir=tmp_path / "data") as client:
-        assert [info.problems for info in client.buffers()] == [[], []]
+        assert [info.problems for info in client.buffers()] == [[], [], []]
         ring, queue = client.buffer("ring"), client.buffer("queue")
         info, rows = ring.info(), ring.get(ring.ids())
         assert (info.inserted, info.deleted, info.config["alpha"]) == (6, 1, 0.5)
@@ -104,3 +104,12 @@ def test_a_data_folder_of_each_format_opens_whole(fixture, tmp_path):
         assert (rows["x"].tolist(), rows.times_sampled.tolist()) == ([0, 1, 2, 3], [1, 1, 1, 1])
         assert [episode["x"].tolist() for episode in ring.episodes()] == [[0, 1]]
         assert queue.sample(3)["x"].tolist() == [2, 3, 4]
+
+        arena = client.buffer("arena")
+        frames = np.arange(256).reshape(4, 64) // [[1], [8], [64], [255]]
+        rows = arena.get(arena.ids())
+        assert np.array_equal(rows["obs"], np.stack([frames[1:3], frames[2:]], axis=-1))
+        assert (rows["text"], rows["turns"]) == (["café", "z" * 150], [[], [""]])
+        assert [row.tolist() for row in rows["tokens"]] == [[1, 2], [3] * 50]
+        arena.restore()
+        assert arena.get(arena.ids())["text"] == ["", "café", "c"]

@@ -1,5 +1,6 @@
 import shutil
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -68,6 +69,7 @@ def test_existence_and_config_survive_a_crash_in_every_mode_and_ids_move_on(serv
     client.create_buffer("deleted", capacity=5)
     client.delete_buffer("deleted")
     server.crash()
+    crashed = time.monotonic()
     infos = {info.name: (info.size, info.config["min_size"]) for info in client.buffers()}
     assert infos == {"none": (0, 2), "snapshot": (0, 2), "journal": (1, 2)}
     new = [buffer.add({"x": 2}) for buffer in buffers]
@@ -76,6 +78,8 @@ def test_existence_and_config_survive_a_crash_in_every_mode_and_ids_move_on(serv
     assert [len(buffer) for buffer in buffers] == [0, 1, 2]
     server.stop()
     shutil.rmtree(server.data_dir)
+    # A crash skips a second's worth of ids. A real restart takes longer, but a forked one does not.
+    until(lambda: time.monotonic() > crashed + 1.1)
     server.start()
     assert client.create_buffer("none", capacity=5).add({"x": 3}) > max(new)
 

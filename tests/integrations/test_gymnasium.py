@@ -143,7 +143,9 @@ def test_schema_follows_the_spaces_of_one_environment():
     assert schema_for(SyncVectorEnv([lambda: Fixed(NESTED)] * 3)) == NESTED_SCHEMA
 
 
-@pytest.mark.parametrize("space", [spaces.Text(5), spaces.Sequence(spaces.Discrete(2))])
+@pytest.mark.parametrize(
+    "space", [spaces.OneOf([spaces.Discrete(2)]), spaces.Sequence(spaces.Discrete(2))]
+)
 def test_unsupported_space_is_named_with_its_path(space):
     env = Fixed(spaces.Dict(task=spaces.Tuple([spaces.Discrete(2), space])))
     with pytest.raises(SchemaError, match=f"'obs.task.1' is a {type(space).__name__} space"):
@@ -424,3 +426,56 @@ def test_episode_whose_first_step_may_have_been_skipped_is_not_whole(make):
             envs.step(np.ones(1, int))
     assert [episode["obs"].ravel().tolist() for episode in buffer.episodes()] == [[320, 321, 322]]
     assert buffer.info().recent_returns == [3]
+
+
+class Echo(gym.Env):
+    """Says what it was told, and ends at "stop"."""
+
+    action_space = spaces.Text(9)
+    observation_space = spaces.Dict(said=spaces.Text(20), count=spaces.Discrete(9))
+
+    def reset(self, *, seed=None, options=None):
+        self.count = 0
+        return {"said": "hello", "count": 0}, {}
+
+    def step(self, action):
+        self.count += 1
+        return {"said": action * 2, "count": self.count}, 1, action == "stop", False, {}
+
+
+def dialogue(buffer):
+    batch = buffer.get(buffer.ids())
+    return sorted(zip(batch["obs.said"], batch["action"], batch["next_obs.said"], strict=True))
+
+
+def test_text_spaces_are_stored_as_strings(make):
+    buffer = make(schema=schema_for(Echo()))
+    with Record(Echo(), buffer) as env:
+        env.reset()
+        env.step("a")
+        env.step("stop")
+    assert dialogue(buffer) == [("aa", "stop", "stopstop"), ("hello", "a", "aa")]
+
+
+@pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
+@pytest.mark.parametrize(
+    "vector",
+    [SyncVectorEnv, functools.partial(AsyncVectorEnv, context="fork", shared_memory=False)],
+)
+def test_text_spaces_in_vector_environments(make, vector, mode):
+    buffer = make()
+    with RecordVector(vector([Echo] * 2, autoreset_mode=mode), buffer) as envs:
+        envs.reset()
+        envs.step(("a", "stop"))
+        envs.step(("b", "c"))
+    after_reset = [("hello", "c", "cc")] if mode is AutoresetMode.SAME_STEP else []
+    assert dialogue(buffer) == sorted(
+        [("hello", "a", "aa"), ("hello", "stop", "stopstop"), ("aa", "b", "bb"), *after_reset]
+    )
+
+
+def test_text_through_shared_memory_is_refused(make):
+    envs = AsyncVectorEnv([Echo], context="fork")
+    with pytest.raises(InvalidRequestError, match="shared_memory=False"):
+        RecordVector(envs, make())
+    envs.close()

@@ -41,8 +41,8 @@ def test_fetch_waits_for_a_newer_version(client, background):
 def test_a_bad_name_or_value_is_refused(client):
     with pytest.raises(InvalidRequestError, match=r"published name '\.\./w'"):
         client.publish("../w", {"w": 1})
-    with pytest.raises(InvalidRequestError, match="field 'w' is 'text'"):
-        client.publish("w", {"w": "text"})
+    with pytest.raises(InvalidRequestError, match="field 'w' is None"):
+        client.publish("w", {"w": None})
 
 
 def test_a_list_of_arrays_is_refused_instead_of_being_stacked(client):

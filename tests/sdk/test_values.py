@@ -143,7 +143,7 @@ GOOD = {"obs": {"camera": np.zeros((4, 4, 3), np.uint8)}, "action": 1}
         ({**GOOD, "obs": GOOD["obs"]["camera"]}, "'obs' is not a field"),
         ({**GOOD, "action": (1,)}, "'action.0' is not a field"),
         ({**GOOD, "action": [1]}, "'action' has shape"),
-        ({**GOOD, "action": [[1], [1, 2]]}, "'action' is not an array of numbers"),
+        ({**GOOD, "action": [[1], [1, 2]]}, r"'action' has shape \((1, )?2, None\)"),
     ],
 )
 def test_another_structure_is_refused_by_name(make, store, item, message):

@@ -74,9 +74,9 @@ def test_it_sends_by_count_by_bytes_and_by_time(make):
         by_time.writer(flush_interval=0.01) as timing,
     ):
         counting.extend(numbered(0, 7))
-        weighing.extend({"x": np.zeros((3, 3 << 20), np.uint8)})
+        weighing.extend({"x": np.zeros((4, 3 << 20), np.uint8)})
         timing.add({"x": 0})
-        until(lambda: (len(by_count), len(by_bytes), len(by_time)) == (6, 2, 1))
+        until(lambda: (len(by_count), len(by_bytes), len(by_time)) == (6, 3, 1))
         counting.flush()
         assert len(by_count) == 7
 

@@ -14,9 +14,10 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from .. import Buffer, Field, InvalidRequestError, SchemaError, Writer
 from ..protocol.dtypes import NDArrayAny, cast, dtype_named
 from ..protocol.errors import show
-from ..protocol.schema import Schema, Shape
+from ..protocol.fields import Shape
+from ..protocol.schema import Schema
 from ..protocol.tree import Path, flatten, label
-from ..protocol.values import to_value
+from ..protocol.values import to_array
 
 __all__ = ["Record", "RecordVector", "schema_for"]
 
@@ -53,9 +54,11 @@ def _fields(space: gym.Space[Any], path: Path) -> Any:
         return tuple(_fields(part, (*path, n)) for n, part in enumerate(space.spaces))
     if isinstance(space, _ARRAY_SPACES):
         return Field(space.dtype, space.shape or ())
+    if isinstance(space, spaces.Text):
+        return Field("str")
     raise SchemaError(
         f"{label(path)} is a {type(space).__name__} space, but only Box, Discrete, MultiDiscrete, "
-        "MultiBinary, Dict and Tuple can be stored; convert or drop it with a wrapper"
+        "MultiBinary, Text, Dict and Tuple can be stored; convert or drop it with a wrapper"
     )
 
 
@@ -74,8 +77,14 @@ def _own(fields: Any, value: Any, path: Path, lead: Shape = ()) -> Any:
                 f"{label(path)} is {show(value)}, but its space is a Tuple of {len(fields)}"
             )
         return tuple(_own(part, value[n], (*path, n), lead) for n, part in enumerate(fields))
+    if fields.dtype == "str":
+        # Objects, because NumPy's own strings lose their trailing NULs.
+        text = np.array(value, object)
+        if text.shape != lead or not all(isinstance(cell, str) for cell in text.flat):
+            raise SchemaError(f"{label(path)} is {show(value)}, but its space is Text")
+        return text
 
-    given, shape = to_value(value, path).array, lead + fields.shape
+    given, shape = to_array(value, path), lead + fields.shape
     # Axes of length 1 may come or go, as when a number stands for a Box of one value.
     if given.shape != shape and given.squeeze().shape != tuple(n for n in shape if n != 1):
         raise SchemaError(f"{label(path)} has shape {given.shape}, but its space needs {shape}")
@@ -171,6 +180,7 @@ class RecordVector(VectorWrapper[Any, Any, Any, Any, Any]):
             raise InvalidRequestError("RecordVector takes a vector environment: use Record")
         super().__init__(envs)
         self._schema = schema_for(envs)
+        _refuse_shared_text(envs.unwrapped)
         self._mode = _autoreset_mode(envs)
         self._lead = (envs.num_envs,)
         self._obs: Any = None
@@ -256,9 +266,9 @@ class RecordVector(VectorWrapper[Any, Any, Any, Any, Any]):
             else:
                 final = {path: column[n] for path, column in batch.items()}
             for path, column in columns.items():
-                if self._workers is not None and column[n].tobytes() == final[path].tobytes():
+                if self._workers is not None and _same(column[n], final[path]):
                     self._refuse_reuse(self._workers, int(n))
-                column[n] = final[path]
+                column[n, ...] = final[path]
         return next_obs
 
     def _refuse_reuse(self, workers: AsyncVectorEnv, n: int) -> None:
@@ -273,7 +283,7 @@ class RecordVector(VectorWrapper[Any, Any, Any, Any, Any]):
             fresh = env.reset(seed=1)[0]
             after = _own(self._schema["obs"], stepped, ("obs",))
             pairs = zip(flatten(before).values(), flatten(after).values(), strict=True)
-            overwritten = any(old.tobytes() != new.tobytes() for old, new in pairs)
+            overwritten = not all(_same(old, new) for old, new in pairs)
             if overwritten or _share_memory(stepped, fresh):
                 raise InvalidRequestError(
                     f"environment {n} reuses its observation, so in autoreset mode SAME_STEP its "
@@ -296,6 +306,20 @@ class RecordVector(VectorWrapper[Any, Any, Any, Any, Any]):
         return _leave(self.writer, self.env, error)
 
 
+def _refuse_shared_text(base: _Envs) -> None:
+    def has_text(space: gym.Space[Any]) -> bool:
+        members = getattr(space, "spaces", ())
+        parts = members.values() if isinstance(members, Mapping) else members
+        return isinstance(space, spaces.Text) or any(map(has_text, parts))
+
+    shared = isinstance(base, AsyncVectorEnv) and base.shared_memory
+    if shared and has_text(base.single_observation_space):
+        raise InvalidRequestError(
+            "AsyncVectorEnv returns wrong Text observations through shared memory: "
+            "create it with shared_memory=False"
+        )
+
+
 def _autoreset_mode(envs: _Envs) -> AutoresetMode:
     if "autoreset_mode" in envs.metadata:
         return AutoresetMode(envs.metadata["autoreset_mode"])
@@ -307,11 +331,15 @@ def _autoreset_mode(envs: _Envs) -> AutoresetMode:
     return AutoresetMode.NEXT_STEP
 
 
+def _same(one: Any, other: Any) -> bool:
+    if isinstance(one, str) or one.dtype == object:
+        return bool(np.array(one, object) == np.array(other, object))
+    return bool(one.tobytes() == other.tobytes())
+
+
 def _changed_rows(before: Any, after: Any) -> Any:
     pairs = zip(flatten(before).values(), flatten(after).values(), strict=True)
-    changed = [
-        [a.tobytes() != b.tobytes() for a, b in zip(old, new, strict=True)] for old, new in pairs
-    ]
+    changed = [[not _same(a, b) for a, b in zip(old, new, strict=True)] for old, new in pairs]
     return np.any(changed, axis=0)
 
 

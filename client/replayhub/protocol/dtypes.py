@@ -35,10 +35,8 @@ def name_of(dtype: np.dtype[Any]) -> str:
     return dtype.name if dtype.name in DTYPE_NAMES and dtype.isnative else ""
 
 
-def unsupported(what: str, dtype: object) -> SchemaError:
-    return SchemaError(
-        f"{what} has dtype {show(dtype)}, but must be one of {', '.join(DTYPE_NAMES)}"
-    )
+def unsupported(what: str, dtype: object, names: tuple[str, ...] = DTYPE_NAMES) -> SchemaError:
+    return SchemaError(f"{what} has dtype {show(dtype)}, but must be one of {', '.join(names)}")
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:

@@ -54,6 +54,15 @@ def too_large(what: str, size: int, limit: int, cure: str) -> ReplayHubError:
     return with_status(413, InvalidRequestError(message))
 
 
+def check_item_size(size: int, max_bytes: int | None, buffer: str) -> None:
+    """`size` is that of the largest item's values, before any compression."""
+    if max_bytes is not None and size > max_bytes:
+        raise InvalidRequestError(
+            f"an item of {size:,} bytes can never fit buffer {buffer!r}, "
+            f"whose max_bytes is {max_bytes:,}"
+        )
+
+
 def check_token(token: object, what: str = "token") -> str:
     # The message leaves the value out, since it may end up in a log.
     if not isinstance(token, str) or not re.fullmatch(r"[!-~]+", token):

@@ -116,6 +116,7 @@ class Sample(Request):
     first_only: FieldNames | None = None
     hindsight: Hindsight | None = None
     whole_episodes: bool = False
+    coded_frames: bool = False
 
 
 class Ride(Request):
@@ -125,6 +126,7 @@ class Ride(Request):
 class Get(Request):
     ids: Ids
     fields: FieldNames | None = None
+    coded_frames: bool = False
 
 
 class Delete(Request):
@@ -239,6 +241,9 @@ class Info(Struct):
     config: dict[str, Any]
     schema: list[FieldSpec] | None
     memory_bytes: int
+    raw_bytes: int
+    stored_bytes: int
+    compression_ratio: float
     inserted: int
     sampled: int
     evicted: int

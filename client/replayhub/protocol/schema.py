@@ -1,57 +1,16 @@
-"""A buffer's fields, and the rules by which values fit them."""
+"""A buffer's fields."""
 
-import math
-import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from .arrays import FieldSpec
-from .dtypes import DTYPE_NAMES, NDArrayAny, cast, dtype_named, is_float, name_of, unsupported
+from .dtypes import unsupported
 from .errors import SchemaError, show, show_bytes, suggest
-from .limits import MAX_AXES, MAX_BODY_BYTES, check_count
+from .fields import FIELD_DTYPES, Field, Fitting, Shape, first_field, fixed_bytes, is_variable
+from .frames import Stacking
+from .limits import MAX_BODY_BYTES, check_count
 from .tree import Path, check_paths, dotted, flatten_item, label, select, unflatten
-from .values import Value, first_dtype
-
-Shape = tuple[int, ...]
-
-
-@dataclass(frozen=True, init=False, repr=False)
-class Field:
-    """The dtype and shape of one field of one item: `Field("float32", (17,))`."""
-
-    dtype: str
-    shape: tuple[int, ...]
-
-    def __init__(self, dtype: Any, shape: Iterable[int] | int = ()) -> None:
-        object.__setattr__(self, "dtype", _dtype_name(dtype))
-        object.__setattr__(self, "shape", _shape(shape))
-
-    def __repr__(self) -> str:
-        return f"Field({self.dtype!r}, {self.shape})"
-
-
-def _dtype_name(dtype: Any) -> str:
-    if isinstance(dtype, np.dtype | type) and name_of(np.dtype(dtype)):
-        return name_of(np.dtype(dtype))
-    name = str(dtype).removeprefix("torch.")
-    if name not in DTYPE_NAMES:
-        raise unsupported("a Field", dtype)
-    return name
-
-
-def _shape(shape: Any) -> Shape:
-    axes = tuple(shape) if isinstance(shape, Iterable) else (shape,)
-    whole = all(isinstance(n, numbers.Integral) and int(n) >= 0 for n in axes)
-    # Empty axes count as 1: NumPy refuses a huge shape even where it holds nothing.
-    if not whole or len(axes) >= MAX_AXES or math.prod(int(n) or 1 for n in axes) > MAX_BODY_BYTES:
-        raise SchemaError(
-            f"a Field has shape {show(shape)}, but must have under {MAX_AXES} axes, each of "
-            f"length 0 or more, and at most {MAX_BODY_BYTES:,} values"
-        )
-    return tuple(map(int, axes))
+from .values import Column, Value
 
 
 class Schema:
@@ -62,11 +21,11 @@ class Schema:
         if not all(path and isinstance(path[0], str) for path in fields):
             raise SchemaError("an item is a dict, so every field's path must start with a string")
         self.fields = dict(fields)
-        self.field_bytes = {
-            path: dtype_named(field.dtype).itemsize * math.prod(field.shape)
-            for path, field in fields.items()
-        }
+        self.variable = [path for path, field in fields.items() if is_variable(field)]
+        self.field_bytes = {path: fixed_bytes(field) for path, field in fields.items()}
         self.item_bytes = sum(self.field_bytes.values())
+        # Of the fields that have a fixed shape.
+        self.fixed_bytes = self.item_bytes - sum(self.field_bytes[path] for path in self.variable)
         if self.item_bytes > MAX_BODY_BYTES:
             raise SchemaError(
                 f"one item is {show_bytes(self.item_bytes)}, "
@@ -96,8 +55,8 @@ class Schema:
         for spec in specs:
             if spec.path in fields:
                 raise SchemaError(f"{label(spec.path)} is in the schema twice")
-            if spec.dtype not in DTYPE_NAMES:
-                raise unsupported(label(spec.path), spec.dtype)
+            if spec.dtype not in FIELD_DTYPES:
+                raise unsupported(label(spec.path), spec.dtype, FIELD_DTYPES)
             fields[spec.path] = Field(spec.dtype, spec.shape)
         return cls(fields)
 
@@ -112,9 +71,8 @@ class Schema:
         named = reward if reward is None or isinstance(reward, str) else dotted(tuple(reward))
         return cls(
             {
-                path: Field(
-                    first_dtype(value, is_reward=path[:1] == ("reward",) or dotted(path) == named),
-                    value.array.shape[batch_axes:],
+                path: first_field(
+                    value, batch_axes, is_reward=path[:1] == ("reward",) or dotted(path) == named
                 )
                 for path, value in values.items()
             }
@@ -133,49 +91,45 @@ class Schema:
         chosen = {path for name in names for path in select(self.fields, name)}
         return [path for path in self.fields if path in chosen]
 
-    def conform(
-        self, values: Mapping[Path, Value], lead: Shape, buffer: str
-    ) -> dict[Path, NDArrayAny]:
+    def leaf(self, name: str | Path) -> Path:
+        """The one field that has this name, which may be dotted."""
+        path, *others = [name] if name in self.fields else select(self.fields, name)
+        wanted = (name,) if isinstance(name, str) else name
+        if others or dotted(tuple(path)) != dotted(wanted):
+            raise SchemaError(f"{label(wanted)} is a group: give its fields, such as {path}")
+        return tuple(path)
+
+    def stackings(self, frames: Mapping[str, int | None] | None) -> dict[Path, Stacking]:
+        """The fields that the option `frames` names."""
+        found: dict[Path, Stacking] = {}
+        for name, axis in (frames or {}).items():
+            try:
+                path = self.leaf(name)
+                stacking = _stacking(self.fields[path], axis)
+            except SchemaError as error:
+                raise SchemaError(f"frames names {show(name)}, but {error}") from None
+            found[path] = stacking
+        return found
+
+    def conform(self, values: Mapping[Path, Value], lead: Shape, buffer: str) -> dict[Path, Column]:
         """Whole items with the leading axes `lead`, in the fields' order and dtypes."""
         if values.keys() != self.fields.keys():
             raise self._other_fields(values, buffer)
-        return {path: self.fit(path, values[path].array, lead, buffer) for path in self.fields}
+        return {path: self.fit(path, values[path].column, lead, buffer) for path in self.fields}
 
     def conform_some(
         self, values: Mapping[Path, Value], lead: Shape, buffer: str
-    ) -> dict[Path, NDArrayAny]:
+    ) -> dict[Path, Column]:
         """Like `conform` for some of the fields, which may have dotted names."""
         rows = {}
         for name, value in values.items():
-            path, *others = [name] if name in self.fields else select(self.fields, name)
-            if others or dotted(path) != dotted(name):
-                raise SchemaError(f"{label(name)} is a group: give its fields, such as {path}")
-            if path in rows:
+            if (path := self.leaf(name)) in rows:
                 raise SchemaError(f"{label(path)} is given twice")
-            rows[path] = self.fit(path, value.array, lead, buffer)
+            rows[path] = self.fit(path, value.column, lead, buffer)
         return rows
 
-    def fit(self, path: Path, array: NDArrayAny, lead: Shape, buffer: str) -> NDArrayAny:
-        field = self.fields[path]
-        dtype = dtype_named(field.dtype)
-        if array.shape != lead + field.shape:
-            # An empty list cannot say what shape its rows would have had.
-            if array.shape == lead and not array.size:
-                return np.empty(lead + field.shape, dtype)
-            batch = f", so this batch needs {lead + field.shape}" if lead else ""
-            raise SchemaError(
-                f"{label(path)} has shape {array.shape}, "
-                f"but buffer {buffer!r} stores {field.shape}{batch}"
-            )
-        result, lost = cast(array, dtype)
-        if lost is not None:
-            wider = "float32" if is_float(array.dtype) and not is_float(dtype) else array.dtype
-            raise SchemaError(
-                f"{label(path)} has the value {lost}, but buffer {buffer!r} stores {field.dtype}, "
-                f"which cannot hold it; create the buffer with {Field(wider, field.shape)} for "
-                f"this field in its schema, or store a NumPy {wider} first"
-            )
-        return result
+    def fit(self, path: Path, column: Column, lead: Shape, buffer: str) -> Column:
+        return Fitting(path, self.fields[path], lead, buffer).fit(column)
 
     def _other_fields(self, values: Mapping[Path, Value], buffer: str) -> SchemaError:
         missing = [path for path in self.fields if path not in values]
@@ -191,19 +145,28 @@ class Schema:
         )
 
 
+def _stacking(field: Field, axis: int | None) -> Stacking:
+    axes = len(field.shape)
+    if is_variable(field) or 0 in field.shape or axes <= (axis is not None):
+        raise SchemaError(f"it is {field}, and a frame is an array of a fixed shape")
+    if axis is not None and not -axes <= axis < axes:
+        raise SchemaError(f"its shape {field.shape} has no axis {axis}")
+    return Stacking(field.dtype, field.shape, None if axis is None else axis % axes)
+
+
 def count_items(values: Mapping[Path, Value]) -> int:
     """The length of the leading axis, on which all columns must agree."""
     if not values:
         raise SchemaError("items must have at least one field")
-    first, count = next((path, value.array.shape[:1]) for path, value in values.items())
+    first, count = next((path, value.column.shape[:1]) for path, value in values.items())
     for path, value in values.items():
-        if not value.array.ndim:
+        if (rows := value.column.shape[:1]) in ((), (None,)):
             raise SchemaError(
                 f"{label(path)} is a scalar, but a batch needs a leading axis; "
                 "store a single item with add()"
             )
-        if value.array.shape[:1] != count:
+        if rows != count:
             raise SchemaError(
-                f"{label(path)} has {len(value.array)} rows, but {label(first)} has {count[0]}"
+                f"{label(path)} has {rows[0]} rows, but {label(first)} has {count[0]}"
             )
     return check_count(count[0], "the number of items", least=0)

@@ -17,6 +17,11 @@ def label(path: Path) -> str:
     return f"field {show(dotted(path))}" if path else "the value"
 
 
+def describe(what: Path | str) -> str:
+    """A field or an argument, as messages name it."""
+    return what if isinstance(what, str) else label(what)
+
+
 def flatten(tree: object) -> dict[Path, Any]:
     leaves: dict[Path, Any] = {}
     _walk(tree, (), leaves)

@@ -1,24 +1,30 @@
-"""Users' values (arrays, tensors, lists, scalars) as NumPy arrays."""
+"""Users' values (arrays, tensors, lists, scalars, text) as columns."""
 
 import sys
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .dtypes import NDArrayAny, dtype_named, is_float, name_of, unsupported
+from .arrays import Origin
+from .dtypes import NDArrayAny, cast, dtype_named, name_of, unsupported
 from .errors import InvalidRequestError, SchemaError, show
+from .frames import Stacks
 from .limits import MAX_AXES, check_count
-from .tree import Path, label
+from .ragged import LISTED, Ragged
+from .tree import Path, describe
 
-Origin = Literal["array", "python", "tensor"]
+Column = NDArrayAny | Ragged | Stacks
+_Numbers = tuple[NDArrayAny, Origin]
+_Result = TypeVar("_Result")
 
 # Pads arrays of ids. Every call ignores it.
 NO_ID = -1
 
 
 class Value(NamedTuple):
-    array: NDArrayAny
+    column: Column
     # Python numbers have no dtype of their own, which matters when a schema is inferred.
     origin: Origin
 
@@ -27,45 +33,125 @@ def to_values(leaves: dict[Path, Any]) -> dict[Path, Value]:
     return {path: to_value(leaf, path) for path, leaf in leaves.items()}
 
 
-def to_value(value: object, what: Path | str) -> Value:
+def to_value(value: Any, what: Path | str) -> Value:
+    """A field's value: an array, text, or lists of either whose lengths differ along one axis."""
     if type(value) is np.ndarray and name_of(value.dtype) and value.ndim <= MAX_AXES:
         return Value(value, "array")
-    name = what if isinstance(what, str) else label(what)
+    if isinstance(value, np.ndarray) and value.dtype.kind in "OUST":
+        value = value.tolist()
+    if isinstance(first := _first(value), str | bytes):
+        kind = "str" if isinstance(first, str) else "bytes"
+        return Value(_explained(lambda: _text(value, kind), value, what, kind), "python")
     try:
-        array, origin = _convert(value)
+        return Value(*_numbers(value, what))
+    except SchemaError:
+        shape, cells = _cells(value)
+        if not cells or not all(map(_is_sequence, cells)):
+            raise
+    rows = [_numbers(cell, what) for cell in cells if len(cell)]
+    joined = _explained(lambda: _join([row for row, _ in rows]), value, what, "rows of numbers")
+    lengths = np.fromiter(map(len, cells), np.int64, len(cells)).reshape(shape)
+    return Value(Ragged(joined, lengths), rows[0][1])
+
+
+def to_array(value: object, what: Path | str) -> NDArrayAny:
+    return _numbers(value, what)[0]
+
+
+def _explained(
+    convert: Callable[[], _Result], value: object, what: Path | str, wanted: str
+) -> _Result:
+    try:
+        return convert()
     except (ValueError, TypeError, RuntimeError, OverflowError) as error:
-        raise SchemaError(f"{name} is not an array of numbers: {show(value)} ({error})") from None
+        raise SchemaError(f"{describe(what)} is not {wanted}: {show(value)} ({error})") from None
+
+
+def _numbers(value: object, what: Path | str) -> _Numbers:
+    if type(value) is np.ndarray and name_of(value.dtype) and value.ndim <= MAX_AXES:
+        return value, "array"
+    array, origin = _explained(lambda: _convert(value), value, what, "an array of numbers")
     if array.dtype.kind in "OUST":
         raise SchemaError(
-            f"{name} is {show(value)}, but must be a number that fits 64 bits, "
+            f"{describe(what)} is {show(value)}, but must be a number that fits 64 bits, "
             "or an array, tensor or list of such numbers"
         )
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
     if not name_of(array.dtype):
-        raise unsupported(name, str(array.dtype))
+        raise unsupported(describe(what), str(array.dtype))
     if array.ndim > MAX_AXES:
-        raise SchemaError(f"{name} has {array.ndim} axes, but the limit is {MAX_AXES}")
-    return Value(array, origin)
+        raise SchemaError(f"{describe(what)} has {array.ndim} axes, but the limit is {MAX_AXES}")
+    return array, origin
 
 
-def _convert(value: Any) -> Value:
+def _is_sequence(value: object) -> bool:
+    return isinstance(value, list | tuple | bytearray) or getattr(value, "ndim", 0) > 0
+
+
+def _first(value: Any, depth: int = 0) -> Any:
+    """The first thing in nested lists that is not a list, or None."""
+    is_text_array = isinstance(value, np.ndarray) and value.dtype.kind in "OUST" and value.ndim
+    if not (isinstance(value, list | tuple) or is_text_array) or depth == MAX_AXES:
+        return value
+    for member in value:
+        empty = _is_sequence(member) and len(member) == 0
+        if not empty and (first := _first(member, depth + 1)) is not None:
+            return first
+    return None
+
+
+def _cells(value: Any) -> tuple[tuple[int, ...], list[Any]]:
+    """Open up nested lists for as long as their lengths agree."""
+    shape: tuple[int, ...] = ()
+    cells = [value]
+    while len(shape) < MAX_AXES - 1 and cells and all(map(_is_sequence, cells)):
+        if len(set(map(len, cells))) > 1:
+            break
+        shape += (len(cells[0]),)
+        cells = [member for cell in cells for member in cell]
+    return shape, cells
+
+
+def _text(value: Any, kind: str) -> Ragged:
+    def plain(cell: Any) -> Any:
+        if not isinstance(cell, str if kind == "str" else bytes | bytearray):
+            raise TypeError(f"it holds {show(cell)} too")
+        return str.__str__(cell) if isinstance(cell, str) else bytes(cell)
+
+    shape, cells = _cells(value)
+    if not all(map(_is_sequence, cells)):
+        return Ragged.of_text(list(map(plain, cells)), shape, kind)
+    return Ragged.of_text([list(map(plain, cell)) for cell in cells], shape, kind + LISTED)
+
+
+def _join(rows: list[NDArrayAny]) -> NDArrayAny:
+    if len({row.shape[1:] for row in rows}) != 1:
+        raise ValueError("only one axis may vary in length")
+    dtype = np.result_type(*{row.dtype for row in rows})
+    if dtype.kind == "f" and all(row.dtype.kind in "biu" for row in rows):
+        # NumPy's answer to int64 beside uint64.
+        dtype = np.dtype(np.uint64 if min(row.min(initial=0) for row in rows) >= 0 else np.int64)
+    converted = [cast(row, dtype) for row in rows]
+    if any(lost is not None for _, lost in converted):
+        raise ValueError("no dtype holds all of its numbers exactly")
+    return np.concatenate([row for row, _ in converted])
+
+
+def _convert(value: Any) -> _Numbers:
     if _is_tensor(value):
-        return Value(_from_tensor(value), "tensor")
+        return _from_tensor(value), "tensor"
     if isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
         raise TypeError("its mask would be lost; store filled() and the mask as two fields")
     if isinstance(value, list | tuple):
         return _from_list(value)
-    return Value(np.asarray(value), "python" if _is_python_number(value) else "array")
+    return np.asarray(value), "python" if _is_python_number(value) else "array"
 
 
-def _from_list(values: Any) -> Value:
-    first = values
-    for _ in range(MAX_AXES + 1):
-        if isinstance(first, list | tuple) and first:
-            first = first[0]
+def _from_list(values: Any) -> _Numbers:
+    first = _first(values)
     if _is_tensor(first):
-        return Value(np.stack([_convert(value).array for value in values]), "tensor")
+        return np.stack([_convert(value)[0] for value in values]), "tensor"
     array = np.asarray(values)
     if array.dtype == np.float64 and (large := np.abs(array) >= 2.0**53).any():
         # NumPy makes floats of a list that mixes int64 with uint64 or with floats.
@@ -77,7 +163,7 @@ def _from_list(values: Any) -> Value:
             int(n) != float(n) for n in exact[large] if isinstance(n, int | np.integer)
         ):
             raise ValueError("no dtype holds all of its numbers exactly")
-    return Value(array, "python" if _is_python_number(first) else "array")
+    return array, "python" if _is_python_number(first) else "array"
 
 
 def _is_python_number(value: object) -> bool:
@@ -136,14 +222,6 @@ def check_priorities(priorities: NDArray[np.float64]) -> float:
 
 def _argument(value: object, what: str) -> NDArrayAny:
     try:
-        return to_value(value, what).array
+        return to_array(value, what)
     except SchemaError as error:
         raise InvalidRequestError(str(error)) from None
-
-
-def first_dtype(value: Value, *, is_reward: bool) -> np.dtype[Any]:
-    """The dtype that a field takes from its first value."""
-    # A first reward of 0 must not make every later one an integer.
-    if value.origin == "python" and (is_reward or is_float(value.array.dtype)):
-        return np.dtype(np.float32)
-    return value.array.dtype

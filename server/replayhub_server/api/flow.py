@@ -7,14 +7,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from replayhub.protocol import messages
-from replayhub.protocol.arrays import Array, pack, unpack, unpack_values
+from replayhub.protocol.arrays import Array, pack, unpack
 from replayhub.protocol.errors import ConflictError, InvalidRequestError
+from replayhub.protocol.leaves import unpack_values
 from replayhub.protocol.limits import too_large
 from replayhub.protocol.schema import count_items
 from replayhub.protocol.values import to_priorities
 
-from ..core.buffer import Arrival
 from ..core.queries import Query
+from ..core.storing import Arrival
 from ..core.streams import Streams
 from .call import Call
 from .hosted import Hosted
@@ -68,7 +69,7 @@ class _Store:
         buffer = hosted.buffer
         # While it waited, a restore or configure may have changed the rules.
         if self._checked_under != (buffer.schema, buffer.config):
-            self._arrival = buffer.receive(
+            self._arrival = buffer.storer.receive(
                 self._values, self._lead, self._priorities, self._has_priority, self._streams
             )
             self._checked_under = (buffer.schema, buffer.config)
@@ -77,7 +78,7 @@ class _Store:
         if hold := hosted.holds_writes():
             return hold
         needed = 1 if self._partial else self._arrival.count
-        if needed > buffer.room():
+        if needed > buffer.storer.room(self._arrival):
             return self._lack_of_room(needed)
         if (reason := buffer.holds_stores()) and not self._starving_sample():
             return Hold(reason)
@@ -92,6 +93,8 @@ class _Store:
                 f"of {capacity} and evicts nothing; store fewer at a time, or use writer()"
             )
         wanted = self._starving_sample(patient=True)
+        if size + needed <= capacity:
+            return self._lack_of_bytes(wanted)
         if wanted and not self._partial and self._call.timeout():
             raise ConflictError(
                 f"buffer {name!r} is jammed: with {size} items and a capacity of {capacity}, a "
@@ -99,6 +102,22 @@ class _Store:
                 "raise the capacity, or use writer(), which splits its batches to fit"
             )
         return Hold(f"it holds {size} of {capacity} items and the store needs room for {needed}")
+
+    def _lack_of_bytes(self, wanted: int) -> Hold:
+        buffer = self._hosted.buffer
+        most, size = buffer.config.max_bytes or 0, self._arrival.bytes_alone()
+        if size > most and not self._partial:
+            raise InvalidRequestError(
+                f"a store of {size:,} bytes can never fit buffer {buffer.name!r}, which has "
+                f"max_bytes={most:,} and evicts nothing; store fewer at a time, or use writer()"
+            )
+        state = f"its {buffer.size} items take {buffer.contents.stored_bytes:,} bytes of {most:,}"
+        if wanted and self._call.timeout():
+            raise ConflictError(
+                f"buffer {buffer.name!r} is jammed: {state}, and a store waits for room while a "
+                f"sample of {wanted} waits for items; raise max_bytes, or sample fewer at a time"
+            )
+        return Hold(f"{state} (max_bytes), which leaves too little for the store")
 
     def _starving_sample(self, *, patient: bool = False) -> int:
         """The size of a waiting sample that lacks items, or else 0."""
@@ -109,11 +128,11 @@ class _Store:
 
     def act(self) -> _Stored:
         hosted, buffer = self._hosted, self._hosted.buffer
-        count = int(min(self._arrival.count, buffer.room()))
+        count = buffer.storer.room(self._arrival)
         if not count and self._streams is None:
             return _Stored(0, 0)
         first_id = hosted.shared.serials.take(count)
-        change, cursors = buffer.plan_store(self._arrival, first_id, count)
+        change, cursors = buffer.storer.plan(self._arrival, first_id, count)
         return hosted.commit_for(self._call, "store", change, _Stored(first_id, count, cursors))
 
 

@@ -12,11 +12,11 @@ from msgspec import Struct
 
 from replayhub.protocol.errors import ReplayHubError, StorageError, show_bytes
 from replayhub.protocol.messages import LOST_HEADER, MARK_HEADER
-from replayhub.protocol.schema import Schema
 
 from ..core.buffer import Buffer
 from ..core.change import Change
-from ..core.contents import footprint
+from ..core.config import Config
+from ..core.contents import Demand, footprint
 from ..core.ledger import Key, Ledger, Mark, Receipt
 from ..persistence.journal import Journal
 from ..persistence.serials import Serials
@@ -69,11 +69,19 @@ class Hosted:
         # The limiter holds all samples alike, so under it they keep their order without this.
         return bool(self.loaded and self.loaded.config.max_times_sampled)
 
-    def demand(self, capacity: int, schema: Schema | None) -> tuple[object, int, str]:
+    def claim(self, config: Config, demand: Demand) -> tuple[object, int, str]:
         """The arguments with which to ask the budget for a buffer of this size."""
-        items = f" of {show_bytes(schema.item_bytes)} each" if schema else ""
-        what = f"buffer {self.name!r}, full with {capacity:,} items{items},"
-        return self, footprint(capacity, schema), what
+        schema, what = demand.schema, f"buffer {self.name!r}, full with {config.capacity:,} items"
+        if demand.arena_bytes:
+            what = (
+                f"buffer {self.name!r}, with {show_bytes(demand.arena_bytes)} of frames and values "
+                "of variable length (which max_bytes can bound)"
+            )
+        elif schema and not (schema.variable or config.frames):
+            what += f" of {show_bytes(schema.item_bytes)} each"
+        if config.max_bytes:
+            what += f" and max_bytes of {show_bytes(config.max_bytes)}"
+        return self, footprint(self.name, config, demand), f"{what},"
 
     def unload(self, fault: ReplayHubError) -> None:
         """Free the buffer. From now on requests get `fault`, the waiting ones too."""
@@ -87,13 +95,16 @@ class Hosted:
     def commit(self, change: Change, receipt: Receipt | None = None) -> None:
         """The one way in which a request changes the buffer. It never yields."""
         buffer = self.buffer
-        demand = change.schema and self.demand(buffer.config.capacity, change.schema)
-        if demand:
-            self.shared.budget.check(*demand)
-        mark, recorded = self.next_mark(), False
+        if change.schema is not None:
+            # Before its columns are made, which the machine might refuse in worse words.
+            self.shared.budget.check(*self.claim(buffer.config, Demand(change.schema)))
+        mark, recorded, claim = self.next_mark(), False, None
 
-        def record() -> None:
-            nonlocal recorded
+        def record(demand: Demand | None) -> None:
+            nonlocal recorded, claim
+            if demand is not None:
+                claim = self.claim(buffer.config, demand)
+                self.shared.budget.check(*claim)
             if change.lasting:
                 self.journal.append(mark, change, receipt)
             recorded = True
@@ -111,8 +122,12 @@ class Hosted:
             self.ledger.advance(mark)
         if receipt is not None:
             self.ledger.remember(receipt)
-        if demand:
-            self.shared.budget.reserve(*demand)
+        if claim is not None:
+            self.shared.budget.reserve(*claim)
+        if change.rows is not None and change.ids is None and (trim := buffer.storer.plan_trim()):
+            # The update itself has taken effect, and the next store would evict these too.
+            with contextlib.suppress(StorageError):
+                self.commit(trim)
 
     def next_mark(self) -> Mark:
         return Mark(self.shared.boot, self.ledger.latest.revision + 1)

@@ -23,6 +23,7 @@ from replayhub.protocol.schema import Schema
 
 from ..core.buffer import Buffer
 from ..core.config import Config, parse_options, resolve
+from ..core.contents import Demand
 from ..persistence.data_dir import DataDir
 from ..persistence.meta import BufferMeta
 from .call import Call, Calls
@@ -108,7 +109,7 @@ class Hub:
         seed = secrets.randbits(63) if config.seed is None else config.seed
         meta = BufferMeta(config, config, schema, seed, time.time(), call.key)
         hosted = Hosted(name, self._shared)
-        self._shared.budget.reserve(*hosted.demand(config.capacity, schema))
+        self._shared.budget.reserve(*hosted.claim(config, Demand(schema)))
         try:
             buffer = Buffer(name, config, seed, schema)
             folder = await asyncio.to_thread(self._data.create, name, meta)

@@ -14,6 +14,7 @@ def describe_buffer(keeper: Keeper) -> Info:
     fault = hosted.pause.reason if hosted.pause else None if buffer else str(hosted.fault)
     problems = [fault, hosted.journal.failure, keeper.saver.problem, *keeper.problems]
     recent = buffer.contents.episodes.recent if buffer else ()
+    raw, stored = (buffer.contents.raw_bytes, buffer.contents.stored_bytes) if buffer else (0, 0)
     return Info(
         name=hosted.name,
         size=buffer.size if buffer else 0,
@@ -21,6 +22,9 @@ def describe_buffer(keeper: Keeper) -> Info:
         config=meta.config.model_dump() if meta else {},
         schema=schema.specs() if schema else None,
         memory_bytes=buffer.contents.memory_bytes if buffer else 0,
+        raw_bytes=raw,
+        stored_bytes=stored,
+        compression_ratio=raw / stored if stored else 1.0,
         inserted=counters.inserted,
         sampled=counters.sampled,
         evicted=counters.evicted,

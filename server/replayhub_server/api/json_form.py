@@ -10,12 +10,14 @@ import numpy as np
 from msgspec import Struct
 
 from replayhub.protocol import messages
-from replayhub.protocol.arrays import Array, pack, pack_values, unpack
+from replayhub.protocol.arrays import Array, Leaf, WireShape, pack, unpack
 from replayhub.protocol.dtypes import DTYPE_NAMES, cast, dtype_named, is_float, unsupported
 from replayhub.protocol.errors import InvalidRequestError, SchemaError, show
+from replayhub.protocol.leaves import pack_leaf, pack_values, unpack_reply
 from replayhub.protocol.limits import MAX_AXES, MAX_JSON_BYTES, too_large
+from replayhub.protocol.ragged import LISTED, TEXT_NAMES, Ragged
 from replayhub.protocol.tree import flatten
-from replayhub.protocol.values import to_value
+from replayhub.protocol.values import to_array, to_value
 
 _TREES = {messages.Store: "items", messages.Update: "fields", messages.Publish: "value"}
 _ARRAYS = ("ids", "priorities", "has_priority")
@@ -43,20 +45,41 @@ def decode(body: bytearray, kind: type[messages.Request]) -> messages.Request:
         if isinstance(content.get(name), dict):
             content[name] = _array(content[name], name)
         elif isinstance(content.get(name), list):
-            content[name] = pack(to_value(_numbers(content[name]), name).array)
+            content[name] = pack(to_array(_numbers(content[name]), name))
     return msgspec.convert(content, kind)
 
 
 def _tree(tree: Any) -> Any:
     if isinstance(tree, dict):
-        values = {path: to_value(_numbers(leaf), path) for path, leaf in flatten(tree).items()}
+        values = {
+            path: to_value(_numbers_or_text(leaf), path) for path, leaf in flatten(tree).items()
+        }
         return pack_values(values)
     if isinstance(tree, list):
-        return [
-            _array(leaf, f"field {show(leaf.get('path'))}") if isinstance(leaf, dict) else leaf
-            for leaf in tree
-        ]
+        return [_leaf(leaf) if isinstance(leaf, dict) else leaf for leaf in tree]
     return tree
+
+
+def _leaf(given: dict[str, Any]) -> dict[str, Any]:
+    what = f"field {show(given.get('path'))}"
+    if given.get("dtype") in TEXT_NAMES and "lengths" not in given:
+        return _text(given, what)
+    if isinstance(given.get("lengths"), dict):
+        given = {**given, "lengths": _array(given["lengths"], f"the lengths of {what}")}
+    return _array(given, what)
+
+
+def _text(given: dict[str, Any], what: str) -> dict[str, Any]:
+    """Text as a reply has it: a flat list of cells, and the shape that they make."""
+    text, kind = given["dtype"], bytes if given["dtype"].startswith("bytes") else str
+    cell_type: Any = list[kind] if text.endswith(LISTED) else kind  # type: ignore[valid-type]
+    try:
+        cells = msgspec.convert(given.get("data"), list[cell_type])
+        shape = msgspec.convert(given.get("shape", [len(cells)]), WireShape)
+        leaf = pack_leaf((), Ragged.of_text(cells, shape, text))
+    except ValueError as error:
+        raise SchemaError(f"{what} is not a list of {text} that fills its shape: {error}") from None
+    return {**given, "shape": leaf.shape, "data": leaf.data, "lengths": leaf.lengths}
 
 
 def _array(given: dict[str, Any], what: str) -> dict[str, Any]:
@@ -70,7 +93,7 @@ def _array(given: dict[str, Any], what: str) -> dict[str, Any]:
             raise InvalidRequestError(f"{what} has data that is not base64: {show(data)}") from None
     if dtype not in DTYPE_NAMES:
         raise unsupported(what, dtype)
-    array, lost = cast(to_value(_numbers(data), what).array, dtype_named(dtype))
+    array, lost = cast(to_array(_numbers(data), what), dtype_named(dtype))
     if lost is not None:
         raise SchemaError(f"{what} has the value {lost}, which its dtype {dtype} cannot hold")
     if array.ndim > 1 and given.get("shape", list(array.shape)) != list(array.shape):
@@ -84,6 +107,18 @@ def _numbers(data: Any, depth: int = 0) -> Any:
     return _SPECIAL.get(data, data) if isinstance(data, str) else data
 
 
+def _numbers_or_text(data: Any) -> Any:
+    """A "NaN" is text only beside other strings."""
+
+    def has_text(node: Any, depth: int) -> bool:
+        if isinstance(node, list) and depth <= MAX_AXES:
+            return any(has_text(entry, depth + 1) for entry in node)
+        return isinstance(node, str)
+
+    numbers = _numbers(data)
+    return data if has_text(numbers, 0) else numbers
+
+
 def encode(reply: Struct) -> bytes:
     arrays: list[tuple[dict[str, Any], Array]] = []
 
@@ -95,15 +130,22 @@ def encode(reply: Struct) -> bytes:
         fields = {name: convert(field) for name, field in msgspec.structs.asdict(value).items()}
         if isinstance(value, Array):
             arrays.append((fields, value))
-            if fields.get("origin") == "array":
-                del fields["origin"]
+            for name, default in (("origin", "array"), ("lengths", None), ("frames", None)):
+                if fields.get(name, ...) == default:
+                    del fields[name]
         return fields
 
     content = convert(reply)
     if (size := sum(array.data.nbytes for _, array in arrays)) > MAX_JSON_BYTES:
         raise too_large("the data of this JSON reply", size, MAX_JSON_BYTES, "ask in msgpack")
     for fields, array in arrays:
-        fields["data"] = _flat_list(array)
+        if isinstance(array, Leaf) and array.dtype in TEXT_NAMES:
+            text = unpack_reply([array])[array.path]
+            assert isinstance(text, Ragged)
+            fields.update(shape=text.lengths.shape, data=text.cells())
+            del fields["lengths"]
+        else:
+            fields["data"] = _flat_list(array)
     return msgspec.json.encode(content) + b"\n"
 
 

@@ -20,10 +20,10 @@ from replayhub.protocol.errors import (
     with_status,
 )
 from replayhub.protocol.messages import Empty, SnapshotEntry
-from replayhub.protocol.schema import Schema
 
 from ..core.buffer import Buffer
 from ..core.config import amend
+from ..core.contents import Demand
 from ..core.ledger import Key, Ledger
 from ..persistence import snapshots
 from ..persistence.disk import storage_errors
@@ -89,8 +89,8 @@ class Keeper:
         log.error("%s", error)
         self.hosted.unload(error)
 
-    def _reserve(self, schema: Schema | None) -> None:
-        self.hosted.shared.budget.reserve(*self.hosted.demand(self._meta().config.capacity, schema))
+    def _reserve(self, demand: Demand) -> None:
+        self.hosted.shared.budget.reserve(*self.hosted.claim(self._meta().config, demand))
 
     def _meta(self) -> BufferMeta:
         fault = self.hosted.fault
@@ -166,9 +166,10 @@ class Keeper:
         def empty() -> Buffer:
             return Buffer(hosted.name, meta.config, meta.seed, schema)
 
-        schema = (await asyncio.to_thread(verify)).read_schema() or meta.schema
-        demand = hosted.demand(meta.config.capacity, schema)
-        hosted.shared.budget.check(*demand)
+        demand = (await asyncio.to_thread(verify)).demand()
+        schema = demand.schema or meta.schema
+        claim = hosted.claim(meta.config, Demand(schema, demand.arena_bytes))
+        hosted.shared.budget.check(*claim)
         hosted.pause = Hold(f"snapshot {source.entry.name} is being restored")
         ledger = Ledger(hosted.ledger.save())
         ledger.advance(hosted.next_mark())
@@ -184,7 +185,7 @@ class Keeper:
         # The old contents go first, so that a restore needs no memory for two copies.
         hosted.loaded, hosted.ledger = None, ledger
         try:
-            hosted.shared.budget.reserve(*demand)
+            hosted.shared.budget.reserve(*claim)
             buffer = await asyncio.to_thread(load)
         except Exception as error:  # Whatever it was, requests must not stay paused.
             self._give_up(explain(error))
@@ -209,7 +210,7 @@ class Keeper:
     async def _start_over(self) -> None:
         """Bring a buffer that could not be loaded back into use, empty."""
         hosted, meta, fault = self.hosted, self._meta(), self.hosted.fault
-        hosted.loaded = Recovery(self.folder, meta, self._reserve).make_buffer(None)
+        hosted.loaded = Recovery(self.folder, meta, self._reserve).make_buffer(Demand(None))
         hosted.pause = Hold("it is being cleared")
         try:
             await self.saver.snapshot("clear")

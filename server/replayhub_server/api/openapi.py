@@ -10,7 +10,9 @@ from replayhub.protocol import messages
 from replayhub.protocol.arrays import FieldSpec
 from replayhub.protocol.dtypes import DTYPE_NAMES
 from replayhub.protocol.errors import ErrorReply
+from replayhub.protocol.fields import FIELD_DTYPES
 from replayhub.protocol.limits import NAME_PATTERN
+from replayhub.protocol.ragged import TEXT_NAMES
 
 from ..core.config import CHANGEABLE, Config
 from .call import DEFAULT_TIMEOUT
@@ -58,8 +60,9 @@ def _components() -> dict[str, Any]:
     _, schemas = msgspec.json.schema_components(
         [*used, *_MANAGEMENT_TYPES], ref_template="#/components/schemas/{name}"
     )
-    for name in ("Array", "Leaf", "FieldSpec"):
-        schemas[name]["properties"]["dtype"] = {"enum": list(DTYPE_NAMES)}
+    dtypes = {"Leaf": (*DTYPE_NAMES, *TEXT_NAMES), "FieldSpec": FIELD_DTYPES}
+    for name in ("Array", "Frames", "Leaf", "FieldSpec"):
+        schemas[name]["properties"]["dtype"] = {"enum": list(dtypes.get(name, DTYPE_NAMES))}
     for name in ("Array", "Leaf"):
         schemas[name]["properties"]["data"] = {
             "description": "In msgpack: binary. In JSON: a list of numbers, or base64.",

@@ -8,8 +8,9 @@ import msgspec
 from msgspec import Struct
 
 from replayhub.protocol import messages
-from replayhub.protocol.arrays import pack, unpack_values
+from replayhub.protocol.arrays import pack
 from replayhub.protocol.errors import InvalidRequestError, ReplayHubError, StorageError
+from replayhub.protocol.leaves import unpack_values
 from replayhub.protocol.schema import Schema
 from replayhub.protocol.values import to_ids, to_priorities
 
@@ -176,7 +177,10 @@ async def delete(keeper: Keeper, request: messages.Delete, call: Call) -> messag
 async def get(keeper: Keeper, request: messages.Get, call: Call) -> messages.Rows:
     """Read items by id, without counting them as sampled."""
     hosted, ids = keeper.hosted, to_ids(plain(request.ids, "ids")).reshape(-1)
-    return await hosted.when_ready(call, lambda: hosted.buffer.reader.get(ids, request.fields))
+    return await hosted.when_ready(
+        call,
+        lambda: hosted.buffer.reader.get(ids, request.fields, coded_frames=request.coded_frames),
+    )
 
 
 @_route("buffers", "ids", read_only=True)
@@ -201,7 +205,10 @@ async def get_episodes(keeper: Keeper, request: messages.Get, call: Call) -> mes
     """Read the episodes that start at the first few of these ids, without sampling them."""
     hosted, ids = keeper.hosted, to_ids(plain(request.ids, "ids")).reshape(-1)
     return await hosted.when_ready(
-        call, lambda: hosted.buffer.reader.get_episodes(ids, request.fields)
+        call,
+        lambda: hosted.buffer.reader.get_episodes(
+            ids, request.fields, coded_frames=request.coded_frames
+        ),
     )
 
 

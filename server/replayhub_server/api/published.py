@@ -3,8 +3,8 @@
 import msgspec
 
 from replayhub.protocol import messages
-from replayhub.protocol.arrays import unpack_values
 from replayhub.protocol.errors import InvalidRequestError
+from replayhub.protocol.leaves import unpack_values
 from replayhub.protocol.limits import check_name
 from replayhub.protocol.tree import check_paths
 
@@ -28,6 +28,8 @@ class Board:
         check_name(name, "published")
         if (recalled := self._ledger.recall(call.key, "publish")) is not None:
             return msgspec.msgpack.decode(recalled, type=messages.Version)
+        if any(leaf.frames for leaf in request.value):
+            raise InvalidRequestError("a published value cannot have coded frames")
         check_paths(unpack_values(request.value))
         if name not in self._values and len(self._values) >= MAX_NAMES:
             raise InvalidRequestError(

@@ -82,6 +82,7 @@ class Saver:
             ledger=hosted.ledger.save(),
             saved_at=time.time(),
             recent=tuple(buffer.contents.episodes.recent),
+            arena_bytes=buffer.contents.columns.arena.live_bytes,
         )
         if journal or hosted.journal.active:
             hosted.journal.rotate(self.folder.segment_path(number))

@@ -1,42 +1,26 @@
-"""A buffer: contents, a reader, a limiter, and the planning of what callers write."""
+"""A buffer: contents, a reader, a storer, a limiter, and the planning of changes by id."""
 
-import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
 from replayhub.protocol import messages
-from replayhub.protocol.dtypes import NDArrayAny
-from replayhub.protocol.errors import InvalidRequestError, SchemaError
-from replayhub.protocol.schema import Schema, Shape
+from replayhub.protocol.errors import SchemaError
+from replayhub.protocol.limits import check_item_size
+from replayhub.protocol.schema import Schema
 from replayhub.protocol.tree import Path, label
 from replayhub.protocol.values import NO_ID, Value, check_priorities
 
-from . import randomness
-from .change import Change, Counters, Places
+from .change import Blobs, Change, Counters
 from .config import Config
 from .contents import Contents
-from .kernels import Floats, Ints, Mask, repeats
+from .kernels import Floats, Ints, repeats
+from .layout import Rows
 from .limiter import Limiter
 from .reader import Reader
-from .roles import Roles, find_roles
-from .streams import Streams, ends, link
-
-
-@dataclass(slots=True)
-class Arrival:
-    """Items that have been checked and wait to be stored."""
-
-    schema: Schema
-    roles: Roles
-    count: int
-    rows: dict[Path, NDArrayAny]
-    priorities: Floats | None
-    has_priority: Mask | None
-    streams: Streams | None
+from .storing import Storer
 
 
 class _Found(NamedTuple):
@@ -53,9 +37,8 @@ class Buffer:
     def __init__(self, name: str, config: Config, seed: int, schema: Schema | None = None) -> None:
         self.name = name
         self._limiter = Limiter(config)
-        self._evicting = randomness.Stream(seed, randomness.EVICTION)
         self.contents = Contents(name, config, schema, self._limiter.start())
-        self.reader = Reader(self.contents, seed)
+        self.reader, self.storer = Reader(self.contents, seed), Storer(self.contents, seed)
         self.apply = self.contents.apply
 
     @property
@@ -89,10 +72,6 @@ class Buffer:
         self.contents.configure(config)
         self.apply(Change(self._limiter.adopt(self.counters)))
 
-    def room(self) -> float:
-        """How many items can be stored now."""
-        return math.inf if self.contents.eviction else self.config.capacity - self.size
-
     def holds_stores(self) -> str | None:
         if self.size < self.config.min_size:
             return None
@@ -100,90 +79,6 @@ class Buffer:
 
     def holds_samples(self) -> str | None:
         return self._limiter.holds_samples(self.counters)
-
-    def receive(
-        self,
-        values: Mapping[Path, Value],
-        lead: Shape,
-        priorities: Floats | None = None,
-        has_priority: Mask | None = None,
-        streams: Streams | None = None,
-    ) -> Arrival:
-        """Check columns with the leading axis `lead`, or one item if that is empty."""
-        names, count = self.config.roles, math.prod(lead)
-        schema = self.schema or Schema.infer(values, len(lead), names.reward if names else None)
-        roles = self.contents.roles if self.schema or not count else find_roles(names, schema)
-        rows = schema.conform(values, lead, self.name)
-        if not lead:
-            rows = {path: row[None] for path, row in rows.items()}
-        if priorities is not None:
-            self.config.mass_rule.check(check_priorities(priorities))
-        if streams and streams.whole and count > self.config.capacity:
-            raise InvalidRequestError(
-                f"an episode of {count} steps can never be whole in buffer {self.name!r}, "
-                f"whose capacity is {self.config.capacity}"
-            )
-        if streams and streams.whole and (early := ends(rows, roles, count)[:-1]).any():
-            raise SchemaError(
-                f"an episode ends at its last step only, but step {early.argmax()} of these "
-                f"{count} has a true end flag; store several episodes with writer().extend()"
-            )
-        return Arrival(schema, roles, count, rows, priorities, has_priority, streams)
-
-    def plan_store(
-        self, arrival: Arrival, first_id: int, count: int
-    ) -> tuple[Change, messages.Cursors | None]:
-        """Store the first `count` items of `arrival`, under consecutive ids."""
-        held = self.contents
-        priorities = self._initial_priorities(arrival)[:count]
-        slots, evicted = self._find_room(priorities)
-        ids = np.arange(first_id, first_id + count, dtype=np.int64)
-        rows = {path: column[:count] for path, column in arrival.rows.items()}
-        counters = replace(
-            held.counters,
-            inserted=held.counters.inserted + count,
-            evicted=held.counters.evicted + evicted,
-        )
-        change, cursors = Change(counters, slots, ids, priorities, rows=rows), None
-        if arrival.streams is not None:
-            links = held.episodes.links
-            linked = link(
-                arrival.streams, rows, (first_id, count), arrival.roles, held.slots, links
-            )
-            change.places, change.ended, ended, change.finished, cursors = linked
-            change.counters = replace(counters, episodes_ended=counters.episodes_ended + ended)
-        if evicted and not (kept := repeats(slots)[0]).all():
-            change.slots, change.ids, change.priorities = slots[kept], ids[kept], priorities[kept]
-            change.rows = {path: column[kept] for path, column in rows.items()}
-            change.places = change.places and Places(*(column[kept] for column in change.places))
-        if not count:
-            change.ids = change.priorities = change.rows = change.places = None
-        elif held.schema is None:
-            change.schema = arrival.schema
-        return change, cursors
-
-    def _find_room(self, priorities: Floats) -> tuple[Ints, int]:
-        """A slot for each new item, and how many items that evicts."""
-        held = self.contents
-        slots = held.slots.vacant(min(len(priorities), held.config.capacity - held.slots.size))
-        if len(slots) == len(priorities):
-            return slots, 0
-        assert held.eviction is not None, "a blocking buffer waits for room first"
-        victims = held.eviction.victims(
-            slots, priorities, lambda n: self._evicting.read(held.counters.evicted, n)
-        )
-        return np.concatenate([slots, victims]), len(victims)
-
-    def _initial_priorities(self, arrival: Arrival) -> Floats:
-        if arrival.priorities is not None and arrival.has_priority is None:
-            return arrival.priorities
-        initial = self.config.initial_priority
-        default = (
-            self.contents.slots.highest.first_key(default=1.0) if initial == "max" else initial
-        )
-        if arrival.priorities is None or arrival.has_priority is None:
-            return np.full(arrival.count, default, np.float64)
-        return np.where(arrival.has_priority, arrival.priorities, default)
 
     def plan_priorities(self, ids: Ints, priorities: Floats) -> tuple[Change, messages.Applied]:
         padding = ids == NO_ID
@@ -208,14 +103,21 @@ class Buffer:
                 f"{label(path)} ends episodes, so it cannot be updated; a writer's end_episode() "
                 "ends one after its last step was added"
             )
-        rows = {
-            path: column.reshape(ids.size, *column.shape[ids.ndim :])[found.positions]
-            for path, column in given.items()
-        }
+        rows, blobs = self.contents.columns.layout.intake(given, ids.shape)
+        rows = {path: column[found.positions] for path, column in rows.items()}
+        self._check_sizes(found.slots, rows, blobs)
         counters = replace(self.counters, stale_updates=self.counters.stale_updates + found.stale)
-        return Change(counters, found.slots, rows=rows), messages.Applied(
-            found.applied, found.stale
-        )
+        change = Change(counters, found.slots, rows=rows, blobs=blobs)
+        return change, messages.Applied(found.applied, found.stale)
+
+    def _check_sizes(self, slots: Ints, rows: Rows, blobs: Blobs) -> None:
+        """An item that grew past `max_bytes` would push out every other, and then itself."""
+        columns, layout = self.contents.columns, self.contents.columns.layout
+        if self.config.max_bytes and self.schema and len(slots):
+            others = [path for path in self.schema.variable if path not in rows]
+            sizes = columns.arena.sizes(columns.handles(slots, others)).sum(axis=1)
+            sizes += layout.raw_bytes + layout.variable_bytes(rows, blobs, len(slots))
+            check_item_size(int(sizes.max()), self.config.max_bytes, self.name)
 
     def plan_delete(self, ids: Ints) -> tuple[Change, messages.Applied]:
         found = self._find_last(ids)

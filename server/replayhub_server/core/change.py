@@ -49,6 +49,18 @@ class Places(NamedTuple):
     flags: NDArrayAny
 
 
+class Blobs(NamedTuple):
+    """Frames and values of variable length. Rows refer to them by number: 1 is the first."""
+
+    # Two int64 for each: a frame's hash, or else zeros.
+    hashes: Ints
+    sizes: Ints
+    data: NDArrayAny
+
+
+NO_BLOBS = Blobs(np.empty((0, 2), np.int64), np.empty(0, np.int64), np.empty(0, np.uint8))
+
+
 class Finished(NamedTuple):
     """An episode that has ended."""
 
@@ -68,6 +80,7 @@ class Change:
     times_sampled: Ints | None = None
     rows: dict[Path, NDArrayAny] | None = None
     places: Places | None = None
+    blobs: Blobs = NO_BLOBS
     # Before the writes, the episodes of these stored steps end, as truncated.
     ended: Ints | None = None
     finished: Sequence[Finished] = ()

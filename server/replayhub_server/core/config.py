@@ -4,7 +4,17 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import msgspec
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBool, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    StrictBool,
+    StrictInt,
+    StrictStr,
+    ValidationError,
+)
 
 from replayhub.protocol.arrays import FieldSpecs
 from replayhub.protocol.errors import InvalidRequestError, SchemaError, show, suggest
@@ -44,6 +54,10 @@ def _number(value: object) -> object:
     return value
 
 
+def _size(value: object) -> object:
+    return value if isinstance(value, str) else _number(value)
+
+
 def _one_of(names: Mapping[str, object]) -> Any:
     def check(value: object) -> object:
         if not isinstance(value, str) or value not in names:
@@ -77,6 +91,8 @@ class Config(BaseModel):
     replace: StrictBool = True
     seed: _Seed | None = None
     roles: RoleNames | None = None
+    frames: dict[StrictStr, StrictInt | None] | None = None
+    max_bytes: Annotated[ByteSize, Field(ge=1, le=2**62), BeforeValidator(_size)] | None = None
     min_size: _Count = 1
     max_times_sampled: _Count | None = None
     samples_per_insert: _Ratio | None = None
@@ -142,6 +158,11 @@ def _parse(options: Mapping[str, Any]) -> Config:
         for role in roles.keys() - RoleNames.model_fields.keys():
             hint = suggest(role, RoleNames.model_fields)
             raise InvalidRequestError(f"there is no role {show(role)}{hint}")
+    if not isinstance(frames := options.get("frames"), dict | None):
+        raise InvalidRequestError(
+            f"option 'frames' is {show(frames)}, but must give each field's stacking axis, "
+            "or None for a single image: {'obs': 0, 'next_obs': 0}"
+        )
     try:
         return Config.model_validate(options)
     except ValidationError as error:

@@ -1,6 +1,7 @@
 """What a buffer holds, and the one function that changes it."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,15 +14,27 @@ from .columns import Columns
 from .config import Config
 from .episodes import Episodes
 from .eviction import EVICTIONS, Eviction
-from .roles import find_roles
+from .layout import Layout
 from .samplers import SAMPLERS, Sampler
 from .slots import Slots
 
 
-def footprint(capacity: int, schema: Schema | None) -> int:
-    """The most memory that a buffer can take, once it is full."""
+class Demand(NamedTuple):
+    """What decides a buffer's memory, beside its config."""
+
+    schema: Schema | None
+    arena_bytes: int = 0
+
+
+# Is told the buffer's new demand, if a change alters it.
+Record = Callable[[Demand | None], None]
+
+
+def footprint(name: str, config: Config, demand: Demand) -> int:
+    """The most memory that a buffer can take once it is full, unless its arena grows."""
     per_slot = slots.BYTES_PER_SLOT + episodes.BYTES_PER_SLOT
-    return capacity * (per_slot + (schema.item_bytes if schema else 0))
+    items = Layout(name, demand.schema, config).footprint(demand.arena_bytes)
+    return config.capacity * per_slot + items
 
 
 def _empty(config: Config) -> tuple[Slots, Episodes, Sampler, Eviction | None]:
@@ -36,33 +49,47 @@ class Contents:
         self, name: str, config: Config, schema: Schema | None, counters: Counters
     ) -> None:
         self.name, self.config, self.schema, self.counters = name, config, schema, counters
-        self.roles = find_roles(config.roles, schema)
         self.capture: Capture | None = None
-        self.columns = Columns(schema, config.capacity)
+        self.columns = Columns(Layout(name, schema, config), config.capacity)
+        self.roles = self.columns.layout.roles
         self.slots, self.episodes, self.sampler, self.eviction = _empty(config)
 
     @property
     def memory_bytes(self) -> int:
-        item_bytes = self.schema.item_bytes if self.schema else 0
-        return self.slots.reach * (slots.BYTES_PER_SLOT + self.episodes.bytes_per_slot + item_bytes)
+        layout, index = self.columns.layout, slots.BYTES_PER_SLOT + self.episodes.bytes_per_slot
+        per_slot = index + layout.plain_bytes + 4 * layout.references
+        return self.slots.reach * per_slot + self.columns.arena.memory_bytes
 
-    def apply(self, change: Change, record: Callable[[], None] = lambda: None) -> None:
+    @property
+    def raw_bytes(self) -> int:
+        """What the items' values would take as plain arrays."""
+        return self.slots.size * self.columns.layout.raw_bytes + self.columns.arena.variable_bytes
+
+    @property
+    def stored_bytes(self) -> int:
+        """What they take with each frame compressed, and counted once."""
+        return self.slots.size * self.columns.layout.plain_bytes + self.columns.arena.stored_bytes
+
+    def apply(self, change: Change, record: Record = lambda demand: None) -> None:
         """`record` runs once the memory is taken. If either fails, nothing has changed."""
         if self.capture is not None:
             self.capture.preserve(change)
-        schema, roles, columns = change.schema or self.schema, self.roles, self.columns
+        schema, columns = change.schema or self.schema, self.columns
         if change.schema is not None or change.cleared:
-            roles = find_roles(self.config.roles, schema)
-            columns = Columns(schema, self.config.capacity)
+            columns = Columns(Layout(self.name, schema, self.config), self.config.capacity)
         empty = _empty(self.config) if change.cleared else None
-        record()
-        self.schema, self.roles, self.columns = schema, roles, columns
+        turnover, demand = columns.plan(change), None
+        arena_bytes = turnover.memory_bytes if turnover else columns.arena.memory_bytes
+        if columns is not self.columns or arena_bytes != columns.arena.memory_bytes:
+            demand = Demand(schema, arena_bytes)
+        record(demand)
+        self.schema, self.roles, self.columns = schema, columns.layout.roles, columns
         if empty is not None:
             self.slots, self.episodes, self.sampler, self.eviction = empty
         if change.ended is not None and self.roles.truncated is not None:
-            self.columns.write(change.ended, {self.roles.truncated: np.ones((), np.uint8)})
-        if change.rows is not None:
-            self.columns.write(change.slots, change.rows)
+            columns.write(change.ended, {self.roles.truncated: np.ones((), np.uint8)})
+        if change.rows is not None or turnover is not None:
+            columns.apply(change, turnover)
         self.slots.apply(change)
         self.episodes.apply(change)
         self.counters = change.counters
@@ -74,7 +101,5 @@ class Contents:
             self.episodes.remeasure(config.mass_rule)
 
     def start_capture(self) -> Capture:
-        item_bytes = self.schema.item_bytes if self.schema else 0
-        links = self.episodes.links
-        self.capture = Capture(self.slots, links, self.columns, item_bytes, self.counters)
+        self.capture = Capture(self.slots, self.episodes.links, self.columns, self.counters)
         return self.capture

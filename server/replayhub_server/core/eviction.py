@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -12,6 +12,17 @@ from .slots import Slots
 Noise = Callable[[int], Floats]
 
 
+class Ranking(NamedTuple):
+    """Of the items that are there at any moment, the one with the least key goes next."""
+
+    # The first few of the held items, in that order, and their keys.
+    slots: Ints
+    keys: Floats
+    # The keys of the new items. If `relative`, each counts from the last victim's key.
+    arriving: Floats
+    relative: bool = False
+
+
 class Eviction(Protocol):
     def victims(self, filled: Ints, priorities: Floats, noise: Noise) -> Ints:
         """Slots for the new items beyond the first `len(filled)`, which took the empty ones.
@@ -19,6 +30,9 @@ class Eviction(Protocol):
         The choice is that of adding the items one by one, so a slot comes up again where an
         item of this batch is itself evicted.
         """
+
+    def rank(self, count: int, priorities: Floats, noise: Noise) -> Ranking:
+        """For eviction by size: `count` of the held items, and new ones with these priorities."""
 
 
 class Oldest:
@@ -32,14 +46,25 @@ class Oldest:
             return oldest
         return np.resize(np.concatenate([oldest, filled]), count)
 
+    def rank(self, count: int, priorities: Floats, noise: Noise) -> Ranking:
+        # Among equal keys the older item goes first.
+        return Ranking(self._order.first(count), np.zeros(count), np.zeros(len(priorities)))
+
 
 class Random:
     def __init__(self, slots: Slots) -> None:
-        self._capacity = slots.capacity
+        self._slots = slots
 
     def victims(self, filled: Ints, priorities: Floats, noise: Noise) -> Ints:
         # Only a full buffer evicts, so every slot holds an item.
-        return (noise(len(priorities) - len(filled)) * self._capacity).astype(np.int64)
+        return (noise(len(priorities) - len(filled)) * self._slots.capacity).astype(np.int64)
+
+    def rank(self, count: int, priorities: Floats, noise: Noise) -> Ranking:
+        """Each item has an exponential clock, so the next to ring is any of them alike."""
+        arriving, held = np.split(noise(len(priorities) + 2 * count), [len(priorities)])
+        slots = self._slots.occupancy.locate_distinct(held[::2].copy())
+        gaps = -np.log1p(-held[1::2]) / (self._slots.size - np.arange(count))
+        return Ranking(slots, gaps.cumsum(), -np.log1p(-arriving), relative=True)
 
 
 @kernel("i8[::1](i8[::1], f8[::1], f8[::1])")
@@ -64,6 +89,10 @@ class LowestPriority:
         lowest = self._order.first(len(arriving))
         held = np.concatenate([self._priorities[lowest], early])
         return _displace(np.concatenate([lowest, filled]), held, arriving)
+
+    def rank(self, count: int, priorities: Floats, noise: Noise) -> Ranking:
+        lowest = self._order.first(count)
+        return Ranking(lowest, self._priorities[lowest], priorities)
 
 
 # "block" has no rule: stores wait for room instead.

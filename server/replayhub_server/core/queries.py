@@ -173,6 +173,10 @@ def _check_fields(query: Query, name: str, schema: Schema, roles: Roles) -> None
     for path in GOAL_FIELDS:
         if path not in schema.fields:
             raise SchemaError(f"hindsight needs the field {dotted(path)!r} in buffer {name!r}")
+        if path in schema.variable:
+            raise SchemaError(
+                f"hindsight needs goals of a fixed shape, but {dotted(path)!r} varies"
+            )
         if schema.fields[path].shape != schema.fields[GOAL_FIELDS[0]].shape:
             raise SchemaError(f"hindsight needs goals of one shape, but {dotted(path)!r} differs")
     needed += [path for path in schema.fields if path[0] == "info"]

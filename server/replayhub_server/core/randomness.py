@@ -4,7 +4,7 @@ import numpy as np
 
 from .kernels import Floats, Ints, kernel
 
-SAMPLING, EVICTION, EPOCHS = range(3)
+SAMPLING, EVICTION, EPOCHS, EVICTION_BY_SIZE = range(4)
 
 
 class Stream:

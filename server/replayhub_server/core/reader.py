@@ -49,6 +49,13 @@ class Reader:
         return RANDOM_SAMPLERS[held.config.sampler](held.episodes.view(query.window))
 
     def lacks_items(self, query: Query) -> str | None:
+        held, reason = self._contents, self._lacks_items(query)
+        if reason and held.config.max_bytes and held.counters.evicted:
+            most = held.config.max_bytes
+            reason += f"; it takes {held.stored_bytes:,} bytes, and evicts past max_bytes={most:,}"
+        return reason
+
+    def _lacks_items(self, query: Query) -> str | None:
         held, wanted = self._contents, query.picking
         size = held.slots.size
         if size < held.config.min_size:
@@ -68,7 +75,8 @@ class Reader:
         return f"it holds {things}{some} and the batch needs {wanted.n} distinct ones"
 
     def plan_sample(self, query: Query) -> tuple[Change, messages.Rows]:
-        held, request, shaper = self._contents, query.request, self._shaper()
+        held, request = self._contents, query.request
+        shaper = self._shaper(request.coded_frames, query.reply_limit)
         counters, n = held.counters, request.n
         noise = self._sampling.read(counters.draws, 4 * n if request.hindsight else 2 * n)
         draw = self._sampler(query).draw(query.picking, noise[: 2 * n])
@@ -121,10 +129,12 @@ class Reader:
         randomness.shuffle(ids, self._shuffling.read(counters.epochs, len(ids)))
         return Change(replace(counters, epochs=counters.epochs + len(ids)), lasting=False), ids
 
-    def get(self, ids: Ints, fields: messages.FieldNames | None = None) -> messages.Rows:
+    def get(
+        self, ids: Ints, fields: messages.FieldNames | None = None, *, coded_frames: bool = False
+    ) -> messages.Rows:
         slots = self._contents.slots.find(ids[ids != NO_ID])
         live = slots[slots >= 0]
-        rows = self._read(certain(live), self._paths(fields))
+        rows = self._read(self._shaper(coded_frames), certain(live), self._paths(fields))
         rows.stale = len(slots) - len(live)
         return rows
 
@@ -133,9 +143,11 @@ class Reader:
         whole = self._contents.episodes.whole
         return np.sort(whole.ids[np.flatnonzero(whole.members[: whole.reach])])
 
-    def get_episodes(self, starts: Ints, fields: messages.FieldNames | None) -> messages.Rows:
+    def get_episodes(
+        self, starts: Ints, fields: messages.FieldNames | None, *, coded_frames: bool = False
+    ) -> messages.Rows:
         """The first few of these episodes. One that is no longer whole has a length of 0."""
-        held, shaper, paths = self._contents, self._shaper(), self._paths(fields)
+        held, shaper, paths = self._contents, self._shaper(coded_frames), self._paths(fields)
         if not repeats(starts)[0].all():
             raise InvalidRequestError("the ids of the episodes to get must be distinct")
         slots = held.slots.find(starts)
@@ -144,15 +156,24 @@ class Reader:
         lengths[whole] = shaper.links.remaining(slots[whole])
         sizes = lengths.cumsum() * (step_bytes(held.schema, paths) if held.schema else 0)
         count = int(np.searchsorted(sizes, _EPISODES_REPLY_BYTES)) + 1
-        rows = self._read(shaper.episodes(certain(slots[:count]), lengths[:count]), paths)
+        if held.schema and held.schema.variable:
+            count = self._within_reply(slots[:count], lengths[:count], paths)
+        rows = self._read(shaper, shaper.episodes(certain(slots[:count]), lengths[:count]), paths)
         rows.episodes = messages.EpisodeRows(pack(lengths[:count]), held.roles.reward)
         return rows
 
-    def _read(self, draw: Draw, paths: list[Path]) -> messages.Rows:
+    def _within_reply(self, starts: Ints, lengths: Ints, paths: list[Path]) -> int:
+        """How many of these episodes to send, by their values of variable length."""
+        held = self._contents
+        sizes = held.columns.weigh(held.episodes.links.chains(starts, lengths), paths)
+        totals = np.concatenate([[0], sizes.cumsum()])[lengths.cumsum()]
+        return min(int(np.searchsorted(totals, _EPISODES_REPLY_BYTES)) + 1, len(starts))
+
+    def _read(self, shaper: Shaper, draw: Draw, paths: list[Path]) -> messages.Rows:
         held = self._contents
         self._check_reply(paths, len(draw.slots), MAX_REPLY_BYTES)
         times = held.slots.times_sampled[draw.slots]
-        return self._shaper().rows(draw, times, held.columns.read(draw.slots, paths))
+        return shaper.rows(draw, times, held.columns.read(draw.slots, paths))
 
     def _paths(self, fields: messages.FieldNames | None) -> list[Path]:
         schema = self._contents.schema
@@ -162,9 +183,11 @@ class Reader:
         if (schema := self._contents.schema) is not None:
             check_reply(schema, paths, steps, limit)
 
-    def _shaper(self) -> Shaper:
+    def _shaper(self, coded_frames: bool, reply_limit: int = MAX_REPLY_BYTES) -> Shaper:
         held = self._contents
-        return Shaper(held.slots, held.columns, held.episodes.links, held.roles)
+        return Shaper(
+            held.slots, held.columns, held.episodes.links, held.roles, coded_frames, reply_limit
+        )
 
 
 def _describe(query: Query) -> str:

@@ -55,7 +55,7 @@ def find_roles(names: RoleNames | None, schema: Schema | None) -> Roles:
         name = given or role
         path, *others = _select(schema, role, name)
         is_leaf = not others and dotted(path) == (name if isinstance(name, str) else dotted(name))
-        if is_leaf and schema.fields[path].shape in ((), (1,)):
+        if is_leaf and schema.fields[path].shape in ((), (1,)) and path not in schema.variable:
             return path
         if given is not None:
             raise SchemaError(

@@ -6,12 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replayhub.protocol import messages
-from replayhub.protocol.arrays import pack, pack_tree
+from replayhub.protocol.arrays import pack
 from replayhub.protocol.dtypes import NDArrayAny
+from replayhub.protocol.limits import MAX_REPLY_BYTES
 from replayhub.protocol.tree import Path
 from replayhub.protocol.values import NO_ID
 
 from .columns import Columns
+from .export import decoded, export
 from .kernels import Floats, Ints, kernel
 from .links import Links
 from .queries import GOAL_FIELDS, Query
@@ -44,10 +46,12 @@ class Shaper:
     columns: Columns
     links: Links
     roles: Roles
+    coded_frames: bool
+    reply_limit: int = MAX_REPLY_BYTES
 
     def rows(self, draw: Draw, times: Ints, items: dict[Path, NDArrayAny]) -> messages.Rows:
         return messages.Rows(
-            items=pack_tree(items),
+            items=export(self.columns, items, self.reply_limit, coded=self.coded_frames),
             ids=pack(self.slots.ids[draw.slots]),
             weights=pack(draw.weights),
             probabilities=pack(draw.probabilities),
@@ -122,7 +126,7 @@ class Shaper:
         slots = self.links.later(slots, None if wanted.strategy == "final" else fractions)
         roles = self.roles
         assert roles.reward is not None, "the query was checked"
-        achieved = self.columns.take(GOAL_FIELDS[-1], slots)
+        achieved = decoded(self.columns, GOAL_FIELDS[-1], self.columns.take(GOAL_FIELDS[-1], slots))
         others = [path for path in roles.flags if path not in (roles.terminated, roles.truncated)]
         return messages.Goals(
             pack(chosen),

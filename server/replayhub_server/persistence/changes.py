@@ -7,23 +7,18 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from replayhub.protocol.arrays import (
-    Array,
-    FieldSpecs,
-    Tree,
-    pack,
-    pack_tree,
-    unpack,
-    unpack_values,
-)
+from replayhub.protocol.arrays import Array, FieldSpecs, Tree, pack, unpack
 from replayhub.protocol.dtypes import NDArrayAny
 from replayhub.protocol.errors import InvalidRequestError
+from replayhub.protocol.fields import unit_bytes
+from replayhub.protocol.leaves import pack_tree
 from replayhub.protocol.schema import Schema
 from replayhub.protocol.values import check_priorities
 
 from ..core.buffer import Buffer
-from ..core.change import Change, Counters, Finished, Places
+from ..core.change import Blobs, Change, Counters, Finished, Places
 from ..core.kernels import repeats
+from ..core.layout import Layout, Rows
 from .records import DamagedError
 
 
@@ -31,6 +26,12 @@ class _StoredPlaces(Struct, forbid_unknown_fields=True):
     previous_ids: Array
     numbers: Array
     flags: Array
+
+
+class _StoredBlobs(Struct, forbid_unknown_fields=True):
+    hashes: Array
+    sizes: Array
+    data: Array
 
 
 class StoredChange(Struct, tag="change", omit_defaults=True, forbid_unknown_fields=True):
@@ -46,6 +47,7 @@ class StoredChange(Struct, tag="change", omit_defaults=True, forbid_unknown_fiel
     places: _StoredPlaces | None = None
     ended: Array | None = None
     finished: tuple[Finished, ...] = ()
+    blobs: _StoredBlobs | None = None
 
 
 def store(change: Change) -> StoredChange:
@@ -62,6 +64,7 @@ def store(change: Change) -> StoredChange:
         None if change.places is None else _StoredPlaces(*map(pack, change.places)),
         None if change.ended is None else pack(change.ended),
         tuple(change.finished),
+        _StoredBlobs(*map(pack, change.blobs)) if len(change.blobs.sizes) else None,
     )
 
 
@@ -105,15 +108,47 @@ def revive(stored: StoredChange, buffer: Buffer) -> Change:
     if stored.rows:
         if schema is None:
             raise DamagedError("a record has rows before any schema")
-        change.rows = schema.conform_some(unpack_values(stored.rows), slots.shape, buffer.name)
+        layout = buffer.contents.columns.layout
+        if change.schema is not None:
+            layout = Layout(buffer.name, schema, buffer.config)
+        if stored.blobs is not None:
+            change.blobs = _blobs(stored.blobs)
+        change.rows = _rows(stored.rows, layout, change.blobs, len(slots))
+        _require(bool(repeats(slots)[0].all()), "two rows for one slot")
     if stored.removed is not None:
         change.removed = _slots(stored.removed, buffer)
         _require(bool(held.ids[change.removed].all()), "the removal of an item that is not there")
+        touched = np.concatenate([change.removed, slots]) if stored.rows else change.removed
+        _require(bool(repeats(touched)[0].all()), "a slot that it changes twice")
     _require(
         not stored.cleared or not (len(slots) or stored.removed or stored.ended),
         "writes in a clear",
     )
     return change
+
+
+def _blobs(stored: _StoredBlobs) -> Blobs:
+    sizes = _column(stored.sizes, "int64", stored.sizes.data.nbytes // 8)
+    _require(bool(((sizes >= 0) & (sizes < 2**31)).all()), "a size out of range")
+    hashes = _column(stored.hashes, "int64", len(sizes), 2)
+    return Blobs(hashes, sizes, _column(stored.data, "uint8", int(sizes.sum())))
+
+
+def _rows(leaves: Tree, layout: Layout, blobs: Blobs, count: int) -> Rows:
+    rows: Rows = {}
+    for leaf in leaves:
+        field = layout.columns.get(leaf.path)
+        if field is None or (leaf.dtype, leaf.shape) != (field.dtype, (count, *field.shape)):
+            raise DamagedError("a record has rows that do not fit the schema")
+        rows[leaf.path] = row = unpack(leaf, leaf.path)
+        if leaf.path not in layout.indirect:
+            continue
+        _require(bool(((row >= 0) & (row <= len(blobs.sizes))).all()), "a missing blob")
+        if layout.schema and leaf.path not in layout.stackings:
+            used, unit = row[row > 0] - 1, unit_bytes(layout.schema.fields[leaf.path])
+            whole = not (blobs.sizes[used] % unit).any() and not blobs.hashes[used].any()
+            _require(whole, "a misshapen value")
+    return rows
 
 
 def _places(stored: _StoredPlaces, ids: NDArrayAny) -> Places:
@@ -133,8 +168,8 @@ def _slots(packed: Array, buffer: Buffer) -> NDArrayAny:
     return slots
 
 
-def _column(packed: Array, dtype: str, length: int) -> NDArrayAny:
-    _require((packed.dtype, packed.shape) == (dtype, (length,)), "a misshapen column")
+def _column(packed: Array, dtype: str, *shape: int) -> NDArrayAny:
+    _require((packed.dtype, packed.shape) == (dtype, shape), "a misshapen column")
     return np.array(unpack(packed, "a column"))
 
 

@@ -11,10 +11,10 @@ import msgspec
 from msgspec import Struct
 
 from replayhub.protocol.errors import StorageError
-from replayhub.protocol.schema import Schema
 
 from ..core.buffer import Buffer
 from ..core.change import Change
+from ..core.contents import Demand
 from ..core.ledger import Ledger, Mark, Receipt, SavedLedger
 from . import changes, disk
 from .records import DamagedError, Format, record_head
@@ -141,7 +141,7 @@ class Replay:
 
     buffer: Buffer
     ledger: Ledger
-    reserve: Callable[[Schema], None]
+    reserve: Callable[[Demand], None]
     applied: int = 0
 
     def segment(self, file: BinaryIO, *, follows_base: bool) -> Iterator[int]:
@@ -161,8 +161,8 @@ class Replay:
             raise GapError(f"it goes on at change {entry.mark.revision}, not {expected}")
         change = changes.revive(entry.change, self.buffer)
         if change.schema is not None:
-            self.reserve(change.schema)
-        self.buffer.apply(change)
+            self.reserve(Demand(change.schema))
+        self.buffer.apply(change, lambda demand: self.reserve(demand) if demand else None)
         self.ledger.advance(entry.mark)
         if entry.receipt is not None:
             self.ledger.remember(entry.receipt)

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from replayhub.protocol.errors import StorageError
 from replayhub.protocol.messages import SnapshotEntry
-from replayhub.protocol.schema import Schema
 
 from ..core.buffer import Buffer
+from ..core.contents import Demand
 from ..core.ledger import Ledger
 from . import disk, snapshots
 from .folder import ASIDE, BufferFolder
@@ -35,11 +35,11 @@ def reading(path: Path, buffer: str) -> Iterator[None]:
 
 @dataclass
 class Recovery:
-    """`reserve` is told a buffer's schema before its memory is taken, and may refuse."""
+    """`reserve` is told a buffer's demand before its memory is taken, and may refuse."""
 
     folder: BufferFolder
     meta: BufferMeta
-    reserve: Callable[[Schema | None], None]
+    reserve: Callable[[Demand], None]
     problems: list[str] = field(default_factory=list)
     base: SnapshotEntry | None = None
     saved_at: float | None = None
@@ -59,9 +59,9 @@ class Recovery:
         replay.buffer.configure(self.meta.config)
         return replay.buffer, replay.ledger
 
-    def make_buffer(self, schema: Schema | None) -> Buffer:
-        schema = schema or self.meta.schema
-        self.reserve(schema)
+    def make_buffer(self, demand: Demand) -> Buffer:
+        schema = demand.schema or self.meta.schema
+        self.reserve(Demand(schema, demand.arena_bytes))
         return Buffer(self.folder.name, self.meta.config, self.meta.seed, schema)
 
     def _load_base(self) -> tuple[int, Replay]:
@@ -81,7 +81,7 @@ class Recovery:
             return snapshot.number, Replay(buffer, Ledger(manifest.ledger), self.reserve)
         if damaged:
             raise StorageError(f"buffer {self.folder.name!r} has no readable snapshot")
-        return 0, Replay(self.make_buffer(None), Ledger(), self.reserve)
+        return 0, Replay(self.make_buffer(Demand(None)), Ledger(), self.reserve)
 
     def _replay(self, replay: Replay, path: Path, *, follows_base: bool) -> None:
         good, before, modified = 0, replay.applied, path.stat().st_mtime

@@ -14,7 +14,8 @@ from replayhub.protocol.arrays import FieldSpecs
 from replayhub.protocol.schema import Schema
 
 from ..core.buffer import Buffer
-from ..core.change import Change, Counters, Finished
+from ..core.change import Change, Count, Counters, Finished
+from ..core.contents import Demand
 from ..core.ledger import Receipt, SavedLedger
 from . import changes, disk
 from .records import DamagedError, Format, record_head
@@ -32,9 +33,11 @@ class Manifest(Struct, tag="manifest", forbid_unknown_fields=True):
     ledger: SavedLedger
     saved_at: float
     recent: tuple[Finished, ...] = ()
+    arena_bytes: Count = 0
 
-    def read_schema(self) -> Schema | None:
-        return None if self.schema is None else Schema.from_specs(self.schema)
+    def demand(self) -> Demand:
+        schema = None if self.schema is None else Schema.from_specs(self.schema)
+        return Demand(schema, self.arena_bytes)
 
 
 class _LargeReceipt(Struct, tag="receipt"):
@@ -106,18 +109,18 @@ def verify(file: BinaryIO, capacity: int) -> Manifest:
     """Check every checksum, holding one record at a time."""
     with changes.as_damage():
         manifest, blocks = _open(file, capacity)
-        manifest.read_schema()
+        manifest.demand()
         for _ in blocks:
             pass
     return manifest
 
 
 def load(
-    file: BinaryIO, capacity: int, make_buffer: Callable[[Schema | None], Buffer]
+    file: BinaryIO, capacity: int, make_buffer: Callable[[Demand], Buffer]
 ) -> tuple[Buffer, Manifest]:
     with changes.as_damage():
         manifest, blocks = _open(file, capacity)
-        buffer = make_buffer(manifest.read_schema())
+        buffer = make_buffer(manifest.demand())
         for block in blocks:
             buffer.apply(changes.revive(block, buffer))
     if buffer.size != manifest.size:
