@@ -87,8 +87,8 @@ def test_constraints_pin_everything_that_is_installed():
     config = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
     extras = config["project"]["optional-dependencies"]
     wanted = [*config["build-system"]["requires"], *config["project"]["dependencies"]]
-    for extra in ("torch", "gymnasium", "bench", "dev"):
-        wanted += extras[extra]
+    for requirements in extras.values():
+        wanted += requirements
 
     seen = {"replayhub"}
     while wanted:

@@ -3,13 +3,14 @@
 import logging
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from replayhub import ReplayHubError, __version__
 
 from .logs import explaining_a_slow_import, start_logging
+from .options import setting
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -29,30 +30,25 @@ def replayhub(
     """A replay buffer that many processes share."""
 
 
-def _option(name: str, about: str, **details: Any) -> Any:
-    variable = "REPLAYHUB_" + name.upper().replace("-", "_")
-    return typer.Option(f"--{name}", envvar=variable, help=about, **details)
-
-
 @app.command()
 def serve(
-    host: Annotated[str, _option("host", "The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, _option("port", "The port; 0 picks a free one.")] = 8000,
-    data_dir: Annotated[Path, _option("data-dir", "Where buffers are saved.")] = Path(
+    host: Annotated[str, setting("host", "The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, setting("port", "The port; 0 picks a free one.")] = 8000,
+    data_dir: Annotated[Path, setting("data-dir", "Where buffers are saved.")] = Path(
         "replayhub-data"
     ),
-    token: Annotated[str | None, _option("token", "Require this bearer token.")] = None,
+    token: Annotated[str | None, setting("token", "Require this bearer token.")] = None,
     read_token: Annotated[
-        str | None, _option("read-token", "A second token, which can only look.")
+        str | None, setting("read-token", "A second token, which can only look.")
     ] = None,
     allow_no_token: Annotated[
-        bool, _option("allow-no-token", "Listen beyond loopback without a token.")
+        bool, setting("allow-no-token", "Listen beyond loopback without a token.")
     ] = False,
-    tls_cert: Annotated[Path | None, _option("tls-cert", "Serve HTTPS with this PEM file.")] = None,
-    tls_key: Annotated[Path | None, _option("tls-key", "The certificate's key.")] = None,
+    tls_cert: Annotated[Path | None, setting("tls-cert", "Serve HTTPS with this PEM file.")] = None,
+    tls_key: Annotated[Path | None, setting("tls-key", "The certificate's key.")] = None,
     max_memory: Annotated[
         str | None,
-        _option(
+        setting(
             "max-memory",
             "The most that all buffers may take, such as 16GiB.",
             metavar="SIZE",
@@ -60,10 +56,10 @@ def serve(
         ),
     ] = None,
     snapshot_interval: Annotated[
-        float, _option("snapshot-interval", "Seconds between timed snapshots; 0 for none.")
+        float, setting("snapshot-interval", "Seconds between timed snapshots; 0 for none.")
     ] = 600,
     keep_snapshots: Annotated[
-        int, _option("keep-snapshots", "How many automatic snapshots each buffer keeps.")
+        int, setting("keep-snapshots", "How many automatic snapshots each buffer keeps.")
     ] = 2,
 ) -> None:
     """Run the server until Ctrl-C or SIGTERM, then save its buffers."""
