@@ -37,16 +37,21 @@ def bytes_per_step(steps: Play, capacity: int, eviction: str) -> float:
 
 
 def drift(steps: Play, eviction: str) -> float:
-    """The server's growth after 20 times the capacity, against that after 5 times."""
-    capacity = steps.steps // 20
+    """The server's growth after 20 times the capacity, against that after 5 times.
+
+    The play comes round again after 5 times the capacity, when under 1% of it is still there.
+    A smaller buffer would be lost among the megabytes that requests take.
+    """
     with private_server() as (client, server):
-        empty = server.memory_info().rss
-        buffer = client.create_buffer("b", capacity=capacity, eviction=eviction, frames=FRAMES)
-        write(buffer, steps, 0, 5 * capacity)
-        early = server.memory_info().rss - empty
-        write(buffer, steps, 5 * capacity, 20 * capacity)
+        empty, grown = server.memory_info().rss, []
+        buffer = client.create_buffer(
+            "b", capacity=steps.steps // 5, eviction=eviction, frames=FRAMES
+        )
+        for _ in range(4):
+            write(buffer, steps, 0, steps.steps)
+            grown.append(server.memory_info().rss - empty)
         steps.check(buffer.sample(BATCH), BATCH)
-        return (server.memory_info().rss - empty) / early
+        return grown[-1] / grown[0]
 
 
 def noise_overhead() -> float:
