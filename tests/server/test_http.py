@@ -193,7 +193,7 @@ def test_openapi_lists_every_route_and_its_page_needs_no_internet(web):
     text = json.dumps(document)
     references = {part.split('"')[0] for part in text.split('"#/components/schemas/')[1:]}
     assert references <= document["components"]["schemas"].keys()
-    page = web.get("/", follow_redirects=True).text
+    page = web.get("/docs").text
     assert "://" not in page
     assert web.get(page.split('<script src="')[1].split('"')[0]).status_code == 200
 

@@ -5,6 +5,8 @@ import logging
 import math
 import os
 import random
+import re
+import socket
 import threading
 import time
 from collections.abc import Callable
@@ -19,7 +21,7 @@ from ..protocol.errors import (
     decode_error,
     restate_timeout,
 )
-from ..protocol.messages import KEY_HEADER, MSGPACK, Progress
+from ..protocol.messages import KEY_HEADER, MSGPACK, SENDER_HEADER, Progress
 from .address import Address
 from .connection import Connection
 from .marks import Marks
@@ -81,6 +83,8 @@ class Channel:
     def after_fork(self) -> None:
         self._connection.abandon()
         self._id = os.urandom(12).hex()
+        host = re.sub(r"[^\w.-]", "_", socket.gethostname(), flags=re.ASCII)
+        self._sender = f"{SENDER_HEADER}: {host[:64]}/{os.getpid()}\r\n"
         self._sequence = 0
         self._sent = False
         self._aborted = threading.Event()
@@ -136,9 +140,9 @@ class Channel:
     def _send(self, wait: float | None) -> None:
         request = self._request
         target = request.target if wait is None else f"{request.target}?timeout={wait:f}"
-        headers = (
-            f"content-type: {request.content_type}\r\n{KEY_HEADER}: {self._id}:{self._sequence}\r\n"
-        ).encode() + self._link.marks.header(request.buffer)
+        key = f"{KEY_HEADER}: {self._id}:{self._sequence}\r\n"
+        headers = f"content-type: {request.content_type}\r\n{key}{self._sender}".encode()
+        headers += self._link.marks.header(request.buffer)
         self._sent = True
         try:
             self._connection.send(request.method, target, headers, request.body)

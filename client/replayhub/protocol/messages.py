@@ -16,6 +16,8 @@ KEY_HEADER = "replayhub-key"
 MARK_HEADER = "replayhub-mark"
 # On a reply, when the change that the request's mark names did not survive a restart.
 LOST_HEADER = "replayhub-lost"
+# How the dashboard names the client.
+SENDER_HEADER = "replayhub-sender"
 
 CHANNEL_PATTERN = "[A-Za-z0-9_-]{1,64}"
 

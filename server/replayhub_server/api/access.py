@@ -13,7 +13,11 @@ from .settings import Settings
 
 # These hold nothing about any buffer, and a browser cannot send a token to open a page.
 STATIC_PREFIX = "/static"
+ASSETS_PREFIX = "/assets"
+_OPEN_PREFIXES = (STATIC_PREFIX + "/", ASSETS_PREFIX + "/")
 _OPEN_PATHS = ("/healthz", "/docs", "/openapi.json", "/")
+# The routes that show stored items to a browser, which sends no Origin with its own page's GET.
+INSIDE_PREFIX = "/watch/inside/"
 
 
 def _secret(token: SecretStr | None) -> bytes | None:
@@ -28,9 +32,11 @@ class Access:
     def check(self, call: Call, path: str, *, read_only: bool) -> None:
         if self._token is None:
             if b"origin" in call.headers:
-                _check_page(call)
+                _check_page(call, call.headers[b"origin"])
+            elif path.startswith(INSIDE_PREFIX):
+                _check_page(call, b"//" + call.headers.get(b"host", b""))
             return
-        if read_only and (path in _OPEN_PATHS or path.startswith(STATIC_PREFIX + "/")):
+        if read_only and (path in _OPEN_PATHS or path.startswith(_OPEN_PREFIXES)):
             return
         scheme, _, given = call.headers.get(b"authorization", b"").partition(b" ")
         if scheme.lower() != b"bearer":
@@ -46,12 +52,12 @@ class Access:
             raise with_status(403, AuthError("the token is read-only, and this call changes state"))
 
 
-def _check_page(call: Call) -> None:
+def _check_page(call: Call, page: bytes) -> None:
     """Browsers name the page in Origin on every request that could change something.
 
     Only our own pages pass, and only under a name that no outside DNS can point here.
     """
-    origin = call.headers[b"origin"].decode("latin-1")
+    origin = page.decode("latin-1")
     try:
         parts = urlsplit(origin)
         own = parts.netloc.encode("latin-1") == call.headers.get(b"host")
@@ -60,5 +66,8 @@ def _check_page(call: Call) -> None:
     except ValueError:
         own = False
     if not own:
-        message = f"a web page from {show(origin)} may not use a server that has no token"
+        message = (
+            f"a web page from {show(origin.lstrip('/'))} may not use a server that has no token: "
+            "open the server by its IP address or as localhost, or give it a --token"
+        )
         raise with_status(403, AuthError(message))

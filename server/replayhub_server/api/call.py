@@ -16,7 +16,7 @@ from replayhub.protocol.errors import (
     with_status,
 )
 from replayhub.protocol.limits import MAX_REPLY_BYTES, check_seconds, too_large
-from replayhub.protocol.messages import CHANNEL_PATTERN, KEY_HEADER, MARK_HEADER
+from replayhub.protocol.messages import CHANNEL_PATTERN, KEY_HEADER, MARK_HEADER, SENDER_HEADER
 
 from ..core.ledger import Key, Mark
 
@@ -27,6 +27,7 @@ MAX_WAITING_BYTES = 2 << 30
 _KEY = re.compile(f"({CHANNEL_PATTERN}):([0-9]{{1,18}})".encode())
 _MARK = re.compile(rb"([0-9]{1,19}):([0-9]{1,18})")
 _KEY_HEADER, _MARK_HEADER = KEY_HEADER.encode(), MARK_HEADER.encode()
+_SENDER_HEADER = SENDER_HEADER.encode()
 
 
 class ClientLeftError(ServerUnavailableError):
@@ -43,6 +44,11 @@ def _timeout(query: bytes) -> float | None:
         return check_seconds(given)
 
 
+@functools.lru_cache(maxsize=1024)
+def _plain(name: bytes) -> str:
+    return "".join(c if c.isprintable() else "?" for c in name.decode(errors="replace"))
+
+
 class Call:
     def __init__(self, scope: Scope, receive: Receive) -> None:
         self._receive = receive
@@ -51,6 +57,10 @@ class Call:
         self.reply_headers: list[tuple[bytes, bytes]] = []
         self.reply_limit = MAX_REPLY_BYTES
         self.body_bytes = 0
+        self._peer = scope.get("client")
+        # For the metrics.
+        self.route = "other"
+        self.error_code: str | None = None
         self.key: Key | None = None
         self.mark: Mark | None = None
         # Whether the reply acknowledges a change.
@@ -68,6 +78,12 @@ class Call:
             self.key = Key(match[1].decode(), int(match[2]))
         if match := _MARK.fullmatch(self.headers.get(_MARK_HEADER, b"")):
             self.mark = Mark(int(match[1]), int(match[2]))
+
+    @property
+    def sender(self) -> str:
+        """What the client calls itself, or else its address."""
+        given = self.headers.get(_SENDER_HEADER, b"")
+        return _plain(given[:100]) or (self._peer[0] if self._peer else "unknown")
 
     def timeout(self, default: float = DEFAULT_TIMEOUT) -> float:
         given = _timeout(self._query)

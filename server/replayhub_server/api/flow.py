@@ -17,6 +17,7 @@ from replayhub.protocol.values import to_priorities
 from ..core.queries import Query
 from ..core.storing import Arrival
 from ..core.streams import Streams
+from ..watch.activity import clock
 from .call import Call
 from .hosted import Hosted
 from .waiting import Hold
@@ -59,6 +60,7 @@ class _Store:
                 "the reply with these items' ids", ids_bytes, call.reply_limit, "send msgpack"
             )
         self._streams = _streams(request, math.prod(shape))
+        self.stream_count = len(self._streams.steps) if self._streams and request.streams else 0
         self._checked_under: object = None
         self._arrival: Arrival
 
@@ -140,7 +142,10 @@ async def store(hosted: Hosted, request: messages.Store, call: Call) -> messages
     stored = hosted.recall(call, "store", _Stored)
     if stored is None:
         pending = _Store(hosted, request, call)
-        stored = await hosted.room.serve(hosted.stores, call, pending.check, pending.act)
+        channel, streams = call.key.channel if call.key else "", pending.stream_count
+        with hosted.activity.writers.hear(call.sender, channel, streams, clock()) as writer:
+            stored = await hosted.room.serve(hosted.stores, call, pending.check, pending.act)
+        writer.stored(stored.count, clock())
     ids = pack(np.arange(stored.count, dtype=np.int64) + stored.first_id)
     return messages.Stored(ids, stored.cursors if request.streams else None)
 
@@ -159,7 +164,9 @@ async def sample(hosted: Hosted, request: messages.Sample, call: Call) -> messag
         return Hold(reason) if (reason := buffer.holds_samples()) else None
 
     def act() -> messages.Rows:
-        return hosted.commit_for(call, "sample", *hosted.buffer.reader.plan_sample(query))
+        rows = hosted.commit_for(call, "sample", *hosted.buffer.reader.plan_sample(query))
+        hosted.activity.timeline.sampled(np.frombuffer(rows.ids.data, np.int64), clock())
+        return rows
 
     def likeness() -> str:
         return repr(replace(request, beta=None, riders=()))

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import time
 from typing import Any
 
 import msgspec
@@ -19,7 +20,7 @@ from replayhub.protocol.messages import JSON, MSGPACK
 
 from . import json_form
 from .access import Access
-from .call import Call
+from .call import Call, ClientLeftError
 from .failures import explain
 from .hub import Hub
 from .operations import OPERATIONS, Operation
@@ -40,20 +41,25 @@ class Gateway:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return
-        call = Call(scope, receive)
+        call, started = Call(scope, receive), time.perf_counter()
         try:
             reply = await self._handle(call, scope, receive, send)
             if reply is None:
                 return
             status, (content_type, body) = 200, reply
         except (Exception, asyncio.CancelledError) as error:
-            (status, body), content_type = encode_error(explain(error)), _JSON
+            refusal = explain(error)
+            (status, body), content_type = encode_error(refusal), _JSON
+            # A learner that closes its iterator leaves requests behind, and that is no fault.
+            call.error_code = None if isinstance(error, ClientLeftError) else refusal.code
+            del refusal
             if status == 401:
                 call.reply_headers.append((b"www-authenticate", b"Bearer"))
             if status == 405:
                 call.reply_headers.append((b"allow", b"POST"))
         finally:
             self._hub.calls.leave(call)
+            self._hub.traffic.note(call.route, time.perf_counter() - started, call.error_code)
         headers = [(b"content-type", content_type), (b"content-length", b"%d" % len(body))]
         headers += call.reply_headers
         await send({"type": "http.response.start", "status": status, "headers": headers})
@@ -65,6 +71,10 @@ class Gateway:
         method, path = scope["method"], scope["path"]
         route = _DATA_ROUTE.fullmatch(path)
         operation = OPERATIONS.get((route[1], route[3])) if route else None
+        if operation:
+            call.route = operation.verb
+        elif path.startswith("/v1/"):
+            call.route = "manage"
         read_only = operation.read_only if operation else method in ("GET", "HEAD")
         self._access.check(call, path, read_only=read_only)
         call.read_headers()

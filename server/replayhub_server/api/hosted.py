@@ -20,6 +20,7 @@ from ..core.contents import Demand, footprint
 from ..core.ledger import Key, Ledger, Mark, Receipt
 from ..persistence.journal import Journal
 from ..persistence.serials import Serials
+from ..watch.activity import Activity
 from .call import Call, Calls
 from .memory import Budget
 from .waiting import Hold, Line, WaitingRoom
@@ -46,6 +47,7 @@ class Hosted:
         self.shared = shared
         self.ledger = Ledger()
         self.journal = Journal(name)
+        self.activity = Activity()
         # Without a buffer, `fault` says why.
         self.loaded: Buffer | None = None
         self.fault: ReplayHubError = StorageError(f"buffer {name!r} is not loaded")
@@ -98,7 +100,7 @@ class Hosted:
         if change.schema is not None:
             # Before its columns are made, which the machine might refuse in worse words.
             self.shared.budget.check(*self.claim(buffer.config, Demand(change.schema)))
-        mark, recorded, claim = self.next_mark(), False, None
+        mark, before, recorded, claim = self.next_mark(), buffer.counters, False, None
 
         def record(demand: Demand | None) -> None:
             nonlocal recorded, claim
@@ -118,6 +120,7 @@ class Hosted:
                 self.unload(StorageError(f"{message}; restore it, or restart the server"))
             raise
         self.touches += 1
+        self.activity.note(before, change)
         if change.lasting:
             self.ledger.advance(mark)
         if receipt is not None:

@@ -26,12 +26,14 @@ from ..core.config import Config, parse_options, resolve
 from ..core.contents import Demand
 from ..persistence.data_dir import DataDir
 from ..persistence.meta import BufferMeta
+from ..watch.activity import clock
 from .call import Call, Calls
 from .hosted import Hosted, Shared
 from .keeper import Keeper
 from .memory import Budget
 from .published import Board
 from .settings import Settings
+from .traffic import Traffic
 from .waiting import Hold, Line, WaitingRoom
 
 log = logging.getLogger("replayhub")
@@ -44,8 +46,9 @@ class Hub:
         self._settings = settings
         self._automatic = automatic_snapshots
         self._data = DataDir(settings.data_dir)
-        self.calls = Calls()
-        budget = Budget(settings.max_memory)
+        self.calls, self.traffic, self.started_at = Calls(), Traffic(), clock()
+        self.budget = budget = Budget(settings.max_memory)
+        self.snapshot_interval = settings.snapshot_interval if automatic_snapshots else 0
         self._shared = Shared(secrets.randbits(62), self._data.serials, budget, self.calls)
         self.board = Board(self._shared)
         self.keepers: dict[str, Keeper] = {}
@@ -153,6 +156,14 @@ class Hub:
             # One at a time, which bounds the memory that they take.
             if self._automatic and "snapshots" not in self._chores:
                 self._start_chore("snapshots", self._take_due_snapshots(interval))
+
+    async def record_history(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            for keeper in self.keepers.values():
+                buffer = keeper.hosted.loaded
+                held = (buffer.size, buffer.contents.memory_bytes) if buffer else (0, 0)
+                keeper.hosted.activity.tick(*held)
 
     async def _take_due_snapshots(self, interval: float) -> None:
         for keeper in list(self.keepers.values()):

@@ -1,26 +1,30 @@
 """The JSON routes, on FastAPI."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
-import msgspec
 from fastapi import APIRouter, FastAPI, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import RedirectResponse
 from fastapi_offline import FastAPIOffline
-from msgspec import Struct
 from starlette.exceptions import HTTPException
 
 from replayhub import __version__
 from replayhub.protocol import messages
-from replayhub.protocol.errors import InvalidRequestError, ReplayHubError, encode_error, show
+from replayhub.protocol.errors import (
+    InvalidRequestError,
+    ReplayHubError,
+    encode_error,
+    show,
+    with_status,
+)
 
-from . import json_form, openapi
+from . import dashboard, json_form, metrics, openapi, watching
 from .access import STATIC_PREFIX
 from .call import Call
 from .failures import explain
 from .hub import Hub
 from .info import describe_buffer
 from .keeper import Keeper
+from .replies import json_reply
 
 # `:path`, so that a name with a slash is told the rule for names instead of "not found".
 _BUFFER = "/v1/buffers/{name:path}"
@@ -37,8 +41,10 @@ def build_app(hub: Hub) -> FastAPI:
         # By default the page would send the API's address to an outside validator.
         swagger_ui_parameters={"validatorUrl": None},
     )
-    app.state.hub = hub
-    app.include_router(router)
+    app.state.hub, app.state.metrics = hub, metrics.registry_of(hub)
+    for routes in (router, metrics.router, watching.router):
+        app.include_router(routes)
+    dashboard.attach(app)
     app.add_exception_handler(ReplayHubError, _refuse)
     app.add_exception_handler(MemoryError, _refuse)
     app.add_exception_handler(HTTPException, _refuse)
@@ -50,14 +56,16 @@ def build_app(hub: Hub) -> FastAPI:
 async def _refuse(request: Request, error: Exception) -> Response:
     headers = None
     if isinstance(error, HTTPException):
-        refusal = InvalidRequestError(f"{error.detail}: {request.method} {show(request['path'])}")
-        status, body, headers = error.status_code, encode_error(refusal)[1], error.headers
+        message = f"{error.detail}: {request.method} {show(request['path'])}"
+        headers = error.headers
+        error = with_status(error.status_code, InvalidRequestError(message))
     elif isinstance(error, RequestValidationError):
         first = error.errors()[0]
         message = f"{first['loc'][-1]} is {show(first.get('input'))}: {first['msg']}"
-        status, body = encode_error(InvalidRequestError(message))
-    else:
-        status, body = encode_error(explain(error))
+        error = InvalidRequestError(message)
+    refusal = explain(error)
+    request["call"].error_code = refusal.code
+    status, body = encode_error(refusal)
     return Response(body, status, headers, messages.JSON)
 
 
@@ -68,33 +76,24 @@ def _parts(request: Request) -> tuple[Hub, Call]:
     return request.app.state.hub, request["call"]
 
 
-def _reply(content: Struct | dict[str, Any], status: int = 200) -> Response:
-    return Response(msgspec.json.encode(content) + b"\n", status, media_type=messages.JSON)
-
-
 def _info(keeper: Keeper, call: Call, status: int = 200) -> Response:
     keeper.hosted.greet(call)
-    response = _reply(describe_buffer(keeper), status)
+    response = json_reply(describe_buffer(keeper), status)
     response.raw_headers += call.reply_headers
     return response
-
-
-@router.get("/", include_in_schema=False)
-async def home() -> Response:
-    return RedirectResponse("docs")
 
 
 @router.get("/healthz")
 async def health() -> Response:
     """Answers once the buffers are loaded. Needs no token."""
-    return _reply({"status": "ok", "version": __version__})
+    return json_reply({"status": "ok", "version": __version__})
 
 
 @router.get("/v1/buffers", openapi_extra=openapi.json_route(messages.InfoList))
 async def list_buffers(request: Request) -> Response:
     hub, _ = _parts(request)
     infos = [describe_buffer(hub.keepers[name]) for name in sorted(hub.keepers)]
-    return _reply(messages.InfoList(infos))
+    return json_reply(messages.InfoList(infos))
 
 
 @router.put(_BUFFER, status_code=201, openapi_extra=openapi.json_route(messages.Info, "Options"))
@@ -130,11 +129,11 @@ async def delete_buffer(request: Request, name: str) -> Response:
     """Remove a buffer with all of its files."""
     hub, call = _parts(request)
     await hub.delete(name, call)
-    return _reply(messages.Empty())
+    return json_reply(messages.Empty())
 
 
 @router.get("/v1/channels/{channel}", openapi_extra=openapi.json_route(messages.Progress))
 async def request_progress(request: Request, channel: str) -> Response:
     """What the request that is in flight on a channel is waiting for."""
     hub, _ = _parts(request)
-    return _reply(messages.Progress(hub.calls.progress(channel)))
+    return json_reply(messages.Progress(hub.calls.progress(channel)))

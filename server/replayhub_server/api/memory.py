@@ -16,8 +16,12 @@ class Budget:
         self.limit = limit or int(_DEFAULT_SHARE * available_memory())
         self._reserved: dict[object, int] = {}
 
+    @property
+    def reserved(self) -> int:
+        return sum(self._reserved.values())
+
     def check(self, owner: object, size: int, what: str) -> None:
-        others = sum(self._reserved.values()) - self._reserved.get(owner, 0)
+        others = self.reserved - self._reserved.get(owner, 0)
         if others + size > self.limit:
             taken = f", and {show_bytes(others)} of that is reserved already" if others else ""
             raise MemoryLimitError(

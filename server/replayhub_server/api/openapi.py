@@ -15,10 +15,14 @@ from replayhub.protocol.limits import NAME_PATTERN
 from replayhub.protocol.ragged import TEXT_NAMES
 
 from ..core.config import CHANGEABLE, Config
+from ..watch import reports
 from .call import DEFAULT_TIMEOUT
 from .operations import OPERATIONS, Operation
 
-_MANAGEMENT_TYPES = (ErrorReply, FieldSpec, messages.InfoList, messages.Progress)
+_MANAGEMENT_TYPES = (
+    *(ErrorReply, FieldSpec, messages.InfoList, messages.Progress),
+    *(reports.Overview, reports.Detail, reports.Items, reports.Fields),
+)
 
 
 def _content(name: str, *media_types: str) -> dict[str, Any]:

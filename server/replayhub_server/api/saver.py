@@ -62,6 +62,12 @@ class Saver:
         changed = self.hosted.touches != self._saved[0]
         return self._saved_automatically() and (changed or self._base_removed())
 
+    def at_risk(self) -> bool:
+        """Whether a crash now would lose an acknowledged change."""
+        journal = self.hosted.journal
+        kept = journal.active and not journal.failure
+        return not kept and self.hosted.ledger.latest.revision != self._saved[1]
+
     def _base_removed(self) -> bool:
         """Whether someone has removed the snapshot that the next start would load."""
         return self.newest is not None and not self.folder.has(self.newest)

@@ -34,7 +34,10 @@ class _Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        self._timers = asyncio.create_task(self._hub.run_timers())
+        self._timers = [
+            asyncio.create_task(timer)
+            for timer in (self._hub.run_timers(), self._hub.record_history())
+        ]
         # Otherwise each full collection walks all of Numba and FastAPI, stalling every request.
         gc.collect()
         gc.freeze()
@@ -47,7 +50,8 @@ class _Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         log.info("shutting down")
-        self._timers.cancel()
+        for timer in self._timers:
+            timer.cancel()
         self._hub.calls.close()
         await super().shutdown(sockets)
         self.saved = await self._hub.close()

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from replayhub.protocol.errors import ReplayHubError, timed_out
 
+from ..watch.activity import clock
 from .call import Call, Calls, ClientLeftError
 
 _Result = TypeVar("_Result")
@@ -30,6 +31,8 @@ class Waiter:
     hold: Hold | None
     timeout: float
     outcome: asyncio.Future[Any]
+    sender: str
+    since: float = field(default_factory=clock)
 
 
 @dataclass(eq=False)
@@ -39,6 +42,15 @@ class Line:
     lacking: str
     ordered: Callable[[], bool] = lambda: False
     waiters: list[Waiter] = field(default_factory=list)
+    _waited: float = 0
+
+    def remove(self, waiter: Waiter) -> None:
+        self.waiters.remove(waiter)
+        self._waited += clock() - waiter.since
+
+    def waited(self, now: float) -> float:
+        """The seconds that all requests together have spent in the line."""
+        return self._waited + sum(now - waiter.since for waiter in self.waiters)
 
     def in_turn(self) -> list[Waiter]:
         return self.waiters[: 1 if self.ordered() else None]
@@ -56,7 +68,7 @@ class Line:
                 waiter.outcome.set_result(waiter.act())
             except Exception as error:  # It belongs to the waiter, not to whoever woke the line.
                 waiter.outcome.set_exception(error)
-            self.waiters.remove(waiter)
+            self.remove(waiter)
             served = True
         return served
 
@@ -105,7 +117,7 @@ class WaitingRoom:
             return result
         timeout = call.timeout() if timeout is None else timeout
         outcome = asyncio.get_running_loop().create_future()
-        waiter = Waiter(check, act, likeness(), hold, timeout, outcome)
+        waiter = Waiter(check, act, likeness(), hold, timeout, outcome, call.sender)
         self._calls.start_waiting(call)
         try:
             waited: _Result = await self._wait(line, call, waiter)
@@ -116,7 +128,7 @@ class WaitingRoom:
     async def _wait(self, line: Line, call: Call, waiter: Waiter) -> Any:
         def dismiss(error: ReplayHubError) -> None:
             if not waiter.outcome.done():
-                line.waiters.remove(waiter)
+                line.remove(waiter)
                 waiter.outcome.set_exception(error)
                 if line.ordered():
                     # Not at once: a retry or a shutdown is still in the middle of its own work.
@@ -147,4 +159,4 @@ class WaitingRoom:
             if timer is not None:
                 timer.cancel()
             if waiter in line.waiters:
-                line.waiters.remove(waiter)
+                line.remove(waiter)

@@ -1,0 +1,168 @@
+"""A look at a buffer's items. Each look reads a bounded number of bytes."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from replayhub.protocol.dtypes import NDArrayAny
+from replayhub.protocol.errors import InvalidRequestError, show_bytes, with_status
+from replayhub.protocol.fields import Field, fixed_bytes
+from replayhub.protocol.leaves import unpack_reply
+from replayhub.protocol.ragged import Ragged
+from replayhub.protocol.tree import Path, dotted
+
+from ..core.buffer import Buffer
+from ..core.kernels import Ints
+from . import picking, pictures
+from .activity import clock
+from .ages import Timeline
+from .reports import Fields, FieldStats, Item, Items, Order, Place, Shown
+
+MAX_READ_BYTES = 16 << 20
+MAX_SHOWN_FIELDS = 1024
+STATS_ITEMS = 1024
+_CHARACTERS, _NUMBERS = 2000, 64
+
+
+class Look:
+    """One request's look, with random numbers of its own."""
+
+    def __init__(self, buffer: Buffer, timeline: Timeline) -> None:
+        self._buffer, self._timeline = buffer, timeline
+        self._slots, self._columns = buffer.contents.slots, buffer.contents.columns
+        self._fields = buffer.schema.fields if buffer.schema else {}
+        self._rng = np.random.default_rng()
+        self._budget = MAX_READ_BYTES
+
+    def items(self, order: Order, count: int) -> Items:
+        if order == "newest":
+            slots = picking.newest(self._slots, count)
+        elif order == "priority":
+            slots = self._slots.highest.first(count)
+        else:
+            slots = picking.at_random(self._slots, count, self._rng)
+        slots = slots[: max(MAX_SHOWN_FIELDS // max(len(self._fields), 1), 1)]
+        sizes = sum(self._sizes(path, slots) for path in self._fields)
+        fitting = max(int(np.cumsum(sizes).searchsorted(MAX_READ_BYTES, "right")), 1)
+        return Items([self._item(slot) for slot in slots[:fitting, None]])
+
+    def step(self, item_id: int, move: int) -> Item:
+        """The step so many later or earlier in its episode, or the nearest that there is."""
+        slot = self._slots.find(np.array([item_id]))
+        if slot[0] < 0:
+            gone = f"item {item_id} is not in buffer {self._buffer.name!r} any more"
+            raise with_status(404, InvalidRequestError(gone))
+        if (place := self._place(slot)) is not None:
+            links = self._buffer.contents.episodes.links
+            index = min(max(place.index + move, 0), place.length - 1)
+            slot = links.chains(links.earliest(slot), np.array([index + 1]))[-1:]
+        return self._item(slot)
+
+    def _place(self, slot: Ints) -> Place | None:
+        episodes = self._buffer.contents.episodes
+        if not episodes.links.flags[slot[0]]:
+            return None
+        first = episodes.links.earliest(slot)
+        length, remaining = episodes.links.remaining(np.concatenate([first, slot])).tolist()
+        return Place(length - remaining, length, bool(episodes.whole.members[first[0]]))
+
+    def _item(self, slot: Ints) -> Item:
+        slots, ids = self._slots, self._slots.ids[slot]
+        age = clock() - float(self._timeline.stored_at(ids)[0])
+        return Item(
+            id=str(ids[0]),
+            priority=float(slots.priorities[slot[0]]),
+            times_sampled=int(slots.times_sampled[slot[0]]),
+            age=None if np.isnan(age) else age,
+            place=self._place(slot),
+            fields=[self._show(path, field, slot) for path, field in self._fields.items()],
+        )
+
+    def _show(self, path: Path, field: Field, slot: Ints) -> Shown:
+        shown = Shown(dotted(path), field.dtype, list(field.shape))
+        if (size := int(self._sizes(path, slot)[0])) > self._budget:
+            shown.note = f"{show_bytes(size)} is too large to show"
+            return shown
+        self._budget -= size
+        column = self._read(path, slot)
+        if isinstance(column, Ragged):
+            text = "\n".join(_lines(column))
+        elif drawing := pictures.draw(column[0], self._columns.layout.stackings.get(path)):
+            shown.picture, shown.note = drawing.picture, "; ".join(drawing.notes) or None
+            return shown
+        else:
+            text = _numbers(column[0])
+        shown.text = text[:_CHARACTERS]
+        shown.note = f"the first {_CHARACTERS:,} characters" if text[_CHARACTERS:] else None
+        return shown
+
+    def fields(self) -> Fields:
+        slots = picking.at_random(self._slots, STATS_ITEMS, self._rng)
+        sizes = {path: self._sizes(path, slots) for path in self._fields}
+        stats = {}
+        # The small fields first, so that what they leave of the budget goes to the large.
+        for done, path in enumerate(sorted(sizes, key=lambda path: sizes[path].sum())):
+            totals = sizes[path].cumsum()
+            count = int(totals.searchsorted(self._budget // (len(sizes) - done), "right"))
+            field = self._fields[path]
+            stats[path] = FieldStats(dotted(path), field.dtype, list(field.shape), count)
+            if count:
+                self._budget -= int(totals[count - 1])
+                _measure(self._read(path, slots[:count]), stats[path])
+        return Fields([stats[path] for path in self._fields])
+
+    def _sizes(self, path: Path, slots: Ints) -> Ints:
+        sizes = np.full(len(slots), fixed_bytes(self._fields[path]))
+        if self._buffer.schema and path in self._buffer.schema.variable:
+            sizes += self._columns.weigh(slots, [path])
+        return sizes
+
+    def _read(self, path: Path, slots: Ints) -> NDArrayAny | Ragged:
+        rows = self._buffer.reader.get(self._slots.ids[slots], [path], coded_frames=True)
+        return unpack_reply(rows.items)[path]
+
+
+def _numbers(array: NDArrayAny) -> str:
+    if array.dtype.name == "bfloat16":
+        array = array.astype(np.float32)
+    # NumPy's own summary of many short axes would still print every value.
+    array = array.ravel() if array.size > _NUMBERS and array.ndim > 2 else array
+    return np.array2string(
+        np.asarray(array), sys.maxsize, 5, separator=", ", threshold=_NUMBERS, edgeitems=8
+    )
+
+
+def _lines(column: Ragged) -> Iterator[str]:
+    """One for each cell, until there is more than can be shown."""
+    lengths = column.lengths.ravel()[: _CHARACTERS + 2]
+    shown = 0
+    for cell in Ragged(column.values, lengths, column.text).cells():
+        yield (line := _line(cell))
+        if (shown := shown + len(line) + 1) > _CHARACTERS + 1:
+            return
+
+
+def _line(cell: Any) -> str:
+    if isinstance(cell, np.ndarray):
+        return f"{_numbers(cell)} (length {len(cell):,})"
+    cell = cell[: _CHARACTERS + 1]
+    if isinstance(cell, list):
+        return "\n".join(map(_line, cell))
+    return cell if isinstance(cell, str) else repr(cell)
+
+
+def _measure(column: NDArrayAny | Ragged, stats: FieldStats) -> None:
+    if isinstance(column, Ragged):
+        column = column.lengths if column.text else column.values
+    stats.values = column.size
+    with np.errstate(invalid="ignore", over="ignore"):
+        if column.dtype.kind not in "biu":
+            finite = np.isfinite(column)
+            stats.nan = int(np.count_nonzero(np.isnan(column)))
+            stats.infinite = column.size - int(np.count_nonzero(finite)) - stats.nan
+            column = column[finite].astype(np.promote_types(column.dtype, np.float32))
+        if column.size:
+            stats.minimum, stats.maximum = float(column.min()), float(column.max())
+            stats.mean = float(column.mean(dtype=np.float64))

@@ -1,0 +1,186 @@
+"""What the dashboard and `replayhub top` are told.
+
+Times are in seconds since 1970, by the server's clock, and rates are items a second. In JSON, a
+number that is not finite is null. Ids are strings, since JavaScript would round them.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from replayhub.protocol.messages import Info
+
+State = Literal["active", "idle", "waiting", "problem"]
+Span = Literal["recent", "run"]
+Order = Literal["newest", "random", "priority"]
+
+
+class Summary(Struct):
+    name: str
+    kind: str
+    size: int
+    capacity: int
+    memory_bytes: int
+    store_rate: float
+    sample_rate: float
+    # Samples per stored item, of late. Null while nothing is stored.
+    replay_ratio: float | None
+    smoothed_return: float | None
+    # How many have stored something of late, or wait to.
+    writers: int
+    state: State
+    # Who waits for what.
+    sentence: str
+
+
+class Overview(Struct):
+    now: float
+    started_at: float
+    version: str
+    memory_limit: int
+    memory_reserved: int
+    buffers: list[Summary]
+
+
+class History(Struct):
+    """One value per point in each list. A rate is the mean since the point before."""
+
+    time: list[float]
+    size: list[float]
+    memory_bytes: list[float]
+    store_rate: list[float]
+    sample_rate: list[float]
+    replay_ratio: list[float | None]
+
+
+class Returns(Struct):
+    """One value per episode in each list. Times never fall, but may repeat."""
+
+    time: list[float]
+    raw: list[float]
+    smoothed: list[float]
+
+
+class Priorities(Struct):
+    """A histogram of `looked_at` items. `edges` are positive, and spaced by a constant factor."""
+
+    looked_at: int
+    edges: list[float]
+    # For each bin: the share of all items, and for the prioritized sampler that of all draws.
+    items: list[float]
+    draws: list[float] | None
+    # The share of items with a priority of 0, which no bin holds.
+    zero: float
+    highest: float
+    # How many equally likely items would repeat as seldom. Null for ordered samplers.
+    effective_size: float | None
+
+
+class Ages(Struct):
+    """How many seconds before their draw the items of the latest batches were stored."""
+
+    # The first is 0, and the others are spaced by a constant factor.
+    edges: list[float]
+    counts: list[int]
+    # Those stored before this server started, which no bin holds.
+    unknown: int
+    median: float | None
+
+
+class Writer(Struct):
+    name: str
+    # Environments. 0 for a process that calls add or extend.
+    streams: int
+    items: int
+    rate: float
+    heard_at: float
+    waiting: bool
+
+
+class Saving(Struct):
+    """`info.last_snapshot` has the newest snapshot."""
+
+    # Whether a crash now would lose a change.
+    unsaved: bool
+    # What the snapshot that is being written has done so far.
+    progress: str | None
+    # Seconds between timed snapshots, or null for none.
+    interval: float | None
+
+
+class Detail(Struct):
+    now: float
+    summary: Summary
+    info: Info
+    history: History
+    returns: Returns
+    priorities: Priorities | None
+    ages: Ages | None
+    # The most recently heard first, and how many there are in all.
+    writers: list[Writer]
+    writer_count: int
+    saving: Saving
+
+
+class Picture(Struct):
+    """`count` images, one after another, in rows of pixels of 1 (grey) or 3 (RGB) bytes."""
+
+    count: int
+    height: int
+    width: int
+    channels: int
+    data: bytes
+
+
+class Shown(Struct):
+    """One field of one item: a picture, or else text. `note` says what was scaled or left out."""
+
+    name: str
+    dtype: str
+    shape: list[int | None]
+    text: str | None = None
+    picture: Picture | None = None
+    note: str | None = None
+
+
+class Place(Struct):
+    """Where a step stands among those of its episode that can be reached without a gap."""
+
+    index: int
+    length: int
+    whole: bool
+
+
+class Item(Struct):
+    id: str
+    priority: float
+    times_sampled: int
+    # In seconds. Null if it was stored before this server started.
+    age: float | None
+    # Null for an item that stands alone.
+    place: Place | None
+    fields: list[Shown]
+
+
+class Items(Struct):
+    items: list[Item]
+
+
+class FieldStats(Struct):
+    """Over the finite values; for text, over its lengths in bytes. Null where there are none."""
+
+    name: str
+    dtype: str
+    shape: list[int | None]
+    # How many items were read, and how many values they hold.
+    looked_at: int
+    values: int = 0
+    minimum: float | None = None
+    mean: float | None = None
+    maximum: float | None = None
+    nan: int = 0
+    infinite: int = 0
+
+
+class Fields(Struct):
+    fields: list[FieldStats]
