@@ -237,12 +237,11 @@ class Buffer:
 
     def snapshot(self) -> Snapshot:
         """Save the buffer as it is now. Returns once that is safely on disk."""
-        return snapshot_of(self._remote.call("snapshot", _NO_ARGUMENTS, messages.SnapshotEntry))
+        return snapshot_of(self._remote.snapshot())
 
     def snapshots(self) -> list[Snapshot]:
         """The saved snapshots, oldest first."""
-        reply = self._remote.call("snapshots", _NO_ARGUMENTS, messages.SnapshotList)
-        return [snapshot_of(entry) for entry in reply.snapshots]
+        return [snapshot_of(entry) for entry in self._remote.snapshots()]
 
     def restore(self, name: str | Snapshot | None = None) -> Snapshot:
         """Replace the contents with a snapshot, by default the newest. The config stays."""

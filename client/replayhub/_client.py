@@ -119,6 +119,9 @@ class Client:
                 dotted(name) if isinstance(name, tuple) else name: plain_value("frames", axis)
                 for name, axis in frames.items()
             }
+        return self._open(self._create(name, options, exist_ok=exist_ok))
+
+    def _create(self, name: str, options: Mapping[str, Any], *, exist_ok: bool) -> messages.Info:
         request = management("PUT", check_name(name), options, "?exist_ok=true" if exist_ok else "")
         info = self._transport.call(request, messages.Info)
         unused = [option for option in _SAMPLING_OPTIONS if option in options]
@@ -127,7 +130,7 @@ class Client:
                 'buffer %r ignores %s: its sampler is %r; did you mean kind="prioritized"?',
                 *(name, " and ".join(unused), info.config["sampler"]),
             )
-        return self._open(info)
+        return info
 
     def buffer(self, name: str, timeout: float | None = None) -> Buffer:
         """Open a buffer, waiting up to `timeout` for the server and the buffer to appear."""
@@ -151,8 +154,10 @@ class Client:
 
     def buffers(self) -> list[BufferInfo]:
         """Every buffer's info, by name."""
-        reply = self._transport.call(management("GET"), messages.InfoList)
-        return [info_of(info) for info in reply.buffers]
+        return [info_of(info) for info in self._infos()]
+
+    def _infos(self) -> list[messages.Info]:
+        return self._transport.call(management("GET"), messages.InfoList).buffers
 
     def delete_buffer(self, name: str) -> None:
         """Remove a buffer with its snapshots and journal."""

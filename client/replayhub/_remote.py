@@ -48,6 +48,12 @@ class Remote:
         self.frames = info.config.get("frames")
         return info
 
+    def snapshot(self) -> messages.SnapshotEntry:
+        return self.call("snapshot", messages.Request(), messages.SnapshotEntry)
+
+    def snapshots(self) -> list[messages.SnapshotEntry]:
+        return self.call("snapshots", messages.Request(), messages.SnapshotList).snapshots
+
     def pack(self, values: Mapping[Path, Value], batch_axes: int) -> list[Leaf]:
         """Items or some of their fields, with the frames coded."""
         if self.frames:

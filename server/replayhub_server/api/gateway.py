@@ -1,6 +1,7 @@
 """The front of the app: access and errors for every route, and the lean path of the data routes."""
 
 import asyncio
+import contextlib
 import re
 import time
 from typing import Any
@@ -88,7 +89,9 @@ class Gateway:
             raise with_status(404, InvalidRequestError(message))
         body = await call.read_body(MAX_JSON_BYTES, "management calls are small")
         self._hub.calls.enter(call)
-        await self._management({**scope, "call": call, "body": body}, receive, send)
+        # FastAPI answers a failure, which logs it, and then raises it again.
+        with contextlib.suppress(Exception):
+            await self._management({**scope, "call": call, "body": body}, receive, send)
         return None
 
     async def _run(self, operation: Operation, name: str, call: Call) -> tuple[bytes, bytes]:

@@ -24,6 +24,7 @@ from replayhub.protocol.schema import Schema
 from ..core.buffer import Buffer
 from ..core.config import Config, parse_options, resolve
 from ..core.contents import Demand
+from ..core.ledger import Key
 from ..persistence.data_dir import DataDir
 from ..persistence.meta import BufferMeta
 from ..watch.activity import clock
@@ -96,21 +97,23 @@ class Hub:
         given, schema = parse_options(options)
         async with self._creating:
             if (keeper := self.keepers.get(name)) is None:
-                return await self._create(name, resolve(given), schema, call), True
+                return await self.add(name, resolve(given), schema, call.key), True
         if call.key is not None and keeper.meta and keeper.meta.created_by == call.key:
             return keeper, True
         if not exist_ok:
             raise ConflictError(f"buffer {name!r} exists already; pass exist_ok=True to open it")
-        _check_same(keeper, given, schema)
+        check_same(keeper, given.model_dump(exclude_unset=True), schema)
         return keeper, False
 
-    async def _create(self, name: str, config: Config, schema: Schema | None, call: Call) -> Keeper:
+    async def add(
+        self, name: str, config: Config, schema: Schema | None, key: Key | None = None
+    ) -> Keeper:
         if len(self.keepers) >= MAX_BUFFERS:
             raise InvalidRequestError(
                 f"the server holds {MAX_BUFFERS} buffers, which is the limit: delete one"
             )
         seed = secrets.randbits(63) if config.seed is None else config.seed
-        meta = BufferMeta(config, config, schema, seed, time.time(), call.key)
+        meta = BufferMeta(config, config, schema, seed, time.time(), key)
         hosted = Hosted(name, self._shared)
         self._shared.budget.reserve(*hosted.claim(config, Demand(schema)))
         try:
@@ -129,15 +132,18 @@ class Hub:
         if self._data.withdrawn_by(call.key):
             return
         keeper = self.find(name)
-        gone = BufferNotFoundError(f"buffer {name!r} was deleted")
         async with keeper.turn(call):
             if self._data.withdrawn_by(call.key):
                 return
             if self.keepers.get(name) is not keeper:
-                raise gone
-            await asyncio.to_thread(self._data.withdraw, keeper.folder, call.key)
-            del self.keepers[name]
-            keeper.hosted.unload(gone)
+                raise BufferNotFoundError(f"buffer {name!r} was deleted")
+            await self.remove(keeper, call.key)
+
+    async def remove(self, keeper: Keeper, key: Key | None = None) -> None:
+        name = keeper.hosted.name
+        await asyncio.to_thread(self._data.withdraw, keeper.folder, key)
+        del self.keepers[name]
+        keeper.hosted.unload(BufferNotFoundError(f"buffer {name!r} was deleted"))
         await keeper.hosted.sync_journal()
         await asyncio.to_thread(self._data.purge, keeper.folder)
         log.info("buffer %r: deleted", name)
@@ -205,11 +211,11 @@ class Hub:
         return saved
 
 
-def _check_same(keeper: Keeper, given: Config, schema: Schema | None) -> None:
+def check_same(keeper: Keeper, given: Mapping[str, object], schema: Schema | None) -> None:
     hosted, meta = keeper.hosted, keeper.meta
     if meta is None:
         raise StorageError(str(hosted.fault))
-    wanted: dict[str, object] = given.model_dump(exclude_unset=True)
+    wanted = dict(given)
     actual: dict[str, object] = meta.created_config.model_dump()
     if schema is not None:
         wanted["schema"] = schema

@@ -22,7 +22,7 @@ from replayhub.protocol.errors import (
 from replayhub.protocol.messages import Empty, SnapshotEntry
 
 from ..core.buffer import Buffer
-from ..core.config import amend
+from ..core.config import Config, amend
 from ..core.contents import Demand
 from ..core.ledger import Key, Ledger
 from ..persistence import snapshots
@@ -205,6 +205,7 @@ class Keeper:
             await self._start_over()
         self.loaded_saved_at = None
         hosted.room.wake()
+        log.info("buffer %r: cleared", hosted.name)
         return Empty()
 
     async def _start_over(self) -> None:
@@ -219,11 +220,17 @@ class Keeper:
             raise
         self.start(meta, hosted.buffer)
 
-    async def configure(self, options: Mapping[str, Any]) -> Empty:
+    async def configure(self, options: Mapping[str, Any], *, as_created: bool = False) -> Empty:
+        """With `as_created`, `exist_ok` compares with the new values from now on."""
         hosted, buffer = self.hosted, self.hosted.buffer
         config = amend(buffer.config, options)
         buffer.check_config(config)
         meta = dataclasses.replace(self._meta(), config=config)
+        if as_created:
+            created = meta.created_config.model_dump() | {
+                key: getattr(config, key) for key in options
+            }
+            meta = dataclasses.replace(meta, created_config=Config.model_validate(created))
         try:
             if config.durability == "journal" and not hosted.journal.active:
                 await self.saver.snapshot("journal", journal=True)
@@ -236,6 +243,8 @@ class Keeper:
             if buffer.config.durability != "journal":
                 hosted.journal.rotate(None)
         hosted.room.wake()
+        changed = ", ".join(f"{option}={getattr(config, option)!r}" for option in options)
+        log.info("buffer %r: configured %s", hosted.name, changed or "nothing")
         return Empty()
 
 

@@ -47,6 +47,7 @@ def build_app(hub: Hub) -> FastAPI:
     dashboard.attach(app)
     app.add_exception_handler(ReplayHubError, _refuse)
     app.add_exception_handler(MemoryError, _refuse)
+    app.add_exception_handler(Exception, _refuse)
     app.add_exception_handler(HTTPException, _refuse)
     app.add_exception_handler(RequestValidationError, _refuse)
     openapi.complete(app)

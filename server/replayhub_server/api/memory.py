@@ -13,7 +13,7 @@ _DEFAULT_SHARE = 0.8
 
 class Budget:
     def __init__(self, limit: int | None) -> None:
-        self.limit = limit or int(_DEFAULT_SHARE * available_memory())
+        self.limit = int(limit or _DEFAULT_SHARE * available_memory())
         self._reserved: dict[object, int] = {}
 
     @property

@@ -14,6 +14,7 @@ import uvicorn
 
 from replayhub.protocol.errors import InvalidRequestError
 
+from . import declared
 from .access import Access
 from .gateway import Gateway
 from .hub import Hub
@@ -26,13 +27,20 @@ log = logging.getLogger("replayhub")
 class _Server(uvicorn.Server):
     """The last snapshot is taken here, since a second Ctrl-C would skip a lifespan's shutdown."""
 
-    def __init__(self, config: uvicorn.Config, hub: Hub, on_ready: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        config: uvicorn.Config,
+        hub: Hub,
+        declarations: list[declared.Declaration],
+        on_ready: Callable[[], None],
+    ) -> None:
         super().__init__(config)
-        self._hub = hub
+        self._hub, self._declarations = hub, declarations
         self._on_ready = on_ready
         self.saved = False
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await declared.apply(self._hub, self._declarations)
         await super().startup(sockets)
         self._timers = [
             asyncio.create_task(timer)
@@ -61,6 +69,7 @@ def serve(
     settings: Settings, on_ready: Callable[[str], None], *, automatic_snapshots: bool = True
 ) -> bool:
     """Serve until SIGINT or SIGTERM. Returns whether everything was saved on the way out."""
+    declarations = declared.read(settings.config) if settings.config else []
     _allow_many_connections()
     hub = Hub(settings, automatic_snapshots=automatic_snapshots)
     config = uvicorn.Config(
@@ -89,7 +98,7 @@ def serve(
         host, port = listener.getsockname()[:2]
         host = f"[{host}]" if ":" in host else host
         url = f"{'https' if settings.tls_cert else 'http'}://{host}:{port}"
-        server = _Server(config, hub, lambda: on_ready(url))
+        server = _Server(config, hub, declarations, lambda: on_ready(url))
         server.run([listener])
     return server.saved
 

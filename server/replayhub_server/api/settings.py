@@ -19,6 +19,7 @@ class Settings(BaseModel):
     host: str = "127.0.0.1"
     port: Annotated[int, Field(ge=0, le=65535)] = 8000
     data_dir: Path = Path("replayhub-data")
+    config: Path | None = None
     token: SecretStr | None = None
     read_token: SecretStr | None = None
     allow_no_token: bool = False

@@ -3,6 +3,7 @@
 from ..watch import priorities
 from ..watch.activity import clock
 from ..watch.reports import Detail, Saving, Span, State, Summary
+from ..watch.words import duration
 from .hosted import Hosted
 from .info import describe_buffer
 from .keeper import Keeper
@@ -79,7 +80,9 @@ def _who_waits(line: Line, role: str, what: str) -> str:
         f"the {role} at {first.sender} has" if len(senders) == 1 else f"{len(senders)} {role}s have"
     )
     most = "" if len(senders) == 1 else "up to "
-    return f"{who} waited {most}{_span(clock() - first.since)} for {what}, as {line.reason(first)}"
+    return (
+        f"{who} waited {most}{duration(clock() - first.since)} for {what}, as {line.reason(first)}"
+    )
 
 
 def _traffic(hosted: Hosted) -> tuple[State, str]:
@@ -93,15 +96,8 @@ def _traffic(hosted: Hosted) -> tuple[State, str]:
             clauses.append(going)
             active = True
         elif at is not None:
-            clauses.append(f"{stopped} for {_span(now - at)}")
+            clauses.append(f"{stopped} for {duration(now - at)}")
         else:
             from_disk = hosted.buffer.counters.inserted > activity.stored
             clauses.append(f"{stopped} {'since the server started' if from_disk else 'yet'}")
     return "active" if active else "idle", f"Nobody is waiting: {', and '.join(clauses)}."
-
-
-def _span(seconds: float) -> str:
-    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds // length:.0f} {unit}"
-    return f"{seconds:.0f} s" if seconds >= 1 else "under 1 s"

@@ -1,18 +1,35 @@
-"""The `replayhub` command. The server is imported only to serve, which keeps --help quick."""
+"""The `replayhub` command."""
 
-import logging
 import sys
-from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from replayhub import ReplayHubError, __version__
 
-from .logs import explaining_a_slow_import, start_logging
-from .options import setting
+from . import manage, report, serve, top
+from .terminal import plain
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+# Typer does not export it, and takes it from click or from its own copy, by version.
+_UsageError: Any = typer.BadParameter.__base__
+# Without rich's formatting, --help has much less to import.
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["--help", "-h"]},
+)
+app.command()(serve.serve)
+app.command()(report.ls)
+app.command()(report.info)
+app.command()(top.top)
+app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(
+    manage.create
+)
+app.command()(manage.snapshot)
+app.command()(manage.restore)
+app.command()(manage.clear)
+app.command()(manage.delete)
 
 
 def _print_version(wanted: bool) -> None:
@@ -30,54 +47,18 @@ def replayhub(
     """A replay buffer that many processes share."""
 
 
-@app.command()
-def serve(
-    host: Annotated[str, setting("host", "The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, setting("port", "The port; 0 picks a free one.")] = 8000,
-    data_dir: Annotated[Path, setting("data-dir", "Where buffers are saved.")] = Path(
-        "replayhub-data"
-    ),
-    token: Annotated[str | None, setting("token", "Require this bearer token.")] = None,
-    read_token: Annotated[
-        str | None, setting("read-token", "A second token, which can only look.")
-    ] = None,
-    allow_no_token: Annotated[
-        bool, setting("allow-no-token", "Listen beyond loopback without a token.")
-    ] = False,
-    tls_cert: Annotated[Path | None, setting("tls-cert", "Serve HTTPS with this PEM file.")] = None,
-    tls_key: Annotated[Path | None, setting("tls-key", "The certificate's key.")] = None,
-    max_memory: Annotated[
-        str | None,
-        setting(
-            "max-memory",
-            "The most that all buffers may take, such as 16GiB.",
-            metavar="SIZE",
-            show_default="80% of the machine or container",
-        ),
-    ] = None,
-    snapshot_interval: Annotated[
-        float, setting("snapshot-interval", "Seconds between timed snapshots; 0 for none.")
-    ] = 600,
-    keep_snapshots: Annotated[
-        int, setting("keep-snapshots", "How many automatic snapshots each buffer keeps.")
-    ] = 2,
-) -> None:
-    """Run the server until Ctrl-C or SIGTERM, then save its buffers."""
-    flags = dict(locals())
-    start_logging(logging.INFO)
-    with explaining_a_slow_import():
-        from ..api.server import serve as run
-        from ..api.settings import parse_settings
-
-    def announce(url: str) -> None:
-        print(f"ReplayHub is ready at {url}", flush=True)
-
-    if not run(parse_settings(flags), announce):
-        raise typer.Exit(1)
+def run(arguments: list[str]) -> int:
+    """Returns the exit status: 1 after an error, and 2 for arguments that make no sense."""
+    try:
+        return app(arguments or ["--help"], "replayhub", standalone_mode=False) or 0
+    except ReplayHubError as error:
+        message, status = str(error), 1
+    except _UsageError as error:
+        command = error.ctx.command_path if error.ctx else "replayhub"
+        message, status = f"{error.format_message().rstrip('.')}; see `{command} --help`", 2
+    print(f"error: {plain(message)}", file=sys.stderr)
+    return status
 
 
 def main() -> None:
-    try:
-        app(prog_name="replayhub")
-    except ReplayHubError as error:
-        sys.exit(f"error: {error}")
+    sys.exit(run(sys.argv[1:]))

@@ -4,7 +4,9 @@ from typing import Annotated, Any
 
 import typer
 
-from replayhub import Client
+from replayhub import Buffer, Client
+from replayhub.protocol.limits import check_name
+from replayhub.protocol.messages import Info
 
 # A person at a terminal should soon hear that nothing answers. A busy server gets the usual time.
 _FIRST_ANSWER_SECONDS = 3
@@ -27,5 +29,11 @@ Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
 
 def connect(url: str | None, token: str | None) -> Client:
     with Client(url, token=token, timeout=_FIRST_ANSWER_SECONDS) as probe:
-        probe.buffers()
+        probe._infos()
     return Client(url, token=token)
+
+
+def existing(client: Client, name: str) -> tuple[Buffer, Info]:
+    """Unlike `client.buffer`, it neither waits nor logs."""
+    buffer = Buffer(client, check_name(name))
+    return buffer, buffer._remote.info()

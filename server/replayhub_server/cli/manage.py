@@ -1,0 +1,137 @@
+"""The commands that change a buffer."""
+
+import sys
+import tomllib
+from typing import Annotated, Any
+
+import typer
+
+from replayhub import InvalidRequestError
+from replayhub.protocol.errors import show, show_bytes, suggest
+
+from ..api.toml_options import wire_options
+from .options import Json, Name, Token, Url, Yes, connect, existing
+from .terminal import plain, show_json
+
+
+def create(
+    context: typer.Context,
+    name: Name,
+    capacity: Annotated[str, typer.Option(metavar="N", help="The most items, such as 1e6.")],
+    kind: Annotated[
+        str | None,
+        typer.Option(
+            "--kind",
+            metavar="KIND",
+            help="uniform, fifo, random_replace, prioritized or queue.",
+            show_default="uniform",
+        ),
+    ] = None,
+    exist_ok: Annotated[
+        bool, typer.Option("--exist-ok", help="Succeed if it exists with these options.")
+    ] = False,
+    url: Url = None,
+    token: Token = None,
+    as_json: Json = False,
+) -> None:
+    """Create a buffer.
+
+    Any other option of a buffer may follow its name, with a value as in TOML:
+    --alpha 0.7 --min-size 1000 --frames '{obs = 0, next_obs = 0}'
+    """
+    if name.startswith("-"):
+        raise typer.BadParameter(f"the buffer's name must come before {show(name)}")
+    typed = {"capacity": _value(capacity), **_more_options(context.args)}
+    options = wire_options(typed if kind is None else {**typed, "kind": kind})
+    with connect(url, token) as client:
+        info = client._create(name, options, exist_ok=exist_ok)
+    if as_json:
+        return show_json(info)
+    return print(f"Buffer {name!r} is ready: {info.config['kind']}, capacity {info.capacity:,}.")
+
+
+def _more_options(words: list[str]) -> dict[str, Any]:
+    options, rest = {}, iter(words)
+    for word in rest:
+        flag, joined, attached = word.partition("=")
+        text = attached if joined else next(rest, None)
+        if not flag.startswith("--") or text is None or text.startswith("--"):
+            raise typer.BadParameter(f"{show(word)} is not an option with a value, as --alpha 0.7")
+        options[flag[2:].replace("-", "_")] = _value(text)
+    return options
+
+
+def _value(text: str) -> object:
+    """A word needs no quotes."""
+    try:
+        return tomllib.loads(f"value = {text.lower() if text in ('True', 'False') else text}")[
+            "value"
+        ]
+    except (ValueError, RecursionError):
+        return text
+
+
+def _confirm(question: str, yes: bool) -> None:
+    if yes:
+        return
+    print(f"{plain(question)} [y/N] ", end="", file=sys.stderr, flush=True)
+    answer = sys.stdin.readline() if sys.stdin else ""
+    if not (answer and sys.stdin.isatty()):
+        print(file=sys.stderr)
+    if answer.strip().lower() not in ("y", "yes"):
+        raise InvalidRequestError("nothing was changed; answer y, or pass --yes")
+
+
+def snapshot(name: Name, url: Url = None, token: Token = None, as_json: Json = False) -> None:
+    """Save a buffer now."""
+    with connect(url, token) as client:
+        saved = existing(client, name)[0]._remote.snapshot()
+    if as_json:
+        return show_json(saved)
+    return print(plain(f"Saved buffer {name!r} as {saved.name} ({show_bytes(saved.file_bytes)})."))
+
+
+def restore(
+    name: Name,
+    snapshot: Annotated[
+        str | None, typer.Argument(help="One that `info` lists; by default the newest.")
+    ] = None,
+    url: Url = None,
+    token: Token = None,
+    yes: Yes = False,
+) -> None:
+    """Replace a buffer's contents with a snapshot."""
+    with connect(url, token) as client:
+        buffer, info = existing(client, name)
+        names = [saved.name for saved in buffer.snapshots()]
+        if not names:
+            raise InvalidRequestError(f"buffer {name!r} has no snapshot to restore")
+        # By name, so that the one that was confirmed is the one that is restored.
+        snapshot = names[-1] if snapshot is None else snapshot
+        if snapshot not in names:
+            hint = suggest(snapshot, names)
+            raise InvalidRequestError(f"buffer {name!r} has no snapshot {show(snapshot)}{hint}")
+        _confirm(f"Replace the {info.size:,} items of buffer {name!r} with {snapshot}?", yes)
+        buffer.restore(snapshot)
+        print(plain(f"Restored {snapshot}: buffer {name!r} holds {len(buffer):,} items."))
+
+
+def clear(name: Name, url: Url = None, token: Token = None, yes: Yes = False) -> None:
+    """Remove a buffer's items, and keep its snapshots."""
+    with connect(url, token) as client:
+        buffer, info = existing(client, name)
+        _confirm(f"Remove the {info.size:,} items of buffer {name!r} at {client.url}?", yes)
+        buffer.clear()
+    print(f"Cleared buffer {name!r}.")
+
+
+def delete(name: Name, url: Url = None, token: Token = None, yes: Yes = False) -> None:
+    """Remove a buffer, with its snapshots and journal."""
+    with connect(url, token) as client:
+        _, info = existing(client, name)
+        _confirm(
+            f"Delete buffer {name!r} at {client.url}, with {info.size:,} items and its snapshots?",
+            yes,
+        )
+        client.delete_buffer(name)
+    print(f"Deleted buffer {name!r}.")

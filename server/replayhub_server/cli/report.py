@@ -1,0 +1,84 @@
+"""`replayhub ls` and `replayhub info`."""
+
+import time
+from collections.abc import Iterator
+
+import msgspec
+
+from replayhub.protocol.errors import show_bytes
+from replayhub.protocol.messages import Info, SnapshotEntry
+from replayhub.protocol.tree import dotted
+
+from ..watch.words import duration
+from .options import Json, Name, Token, Url, connect, existing
+from .terminal import fill, number, plain, show, show_json, table
+
+NO_BUFFERS = "There are no buffers yet. Make one with: replayhub create NAME --capacity 100000"
+_SAMPLER_OPTIONS = ("alpha", "beta", "epsilon", "stratified")
+
+
+def _age(snapshot: SnapshotEntry | None) -> str:
+    return "never" if snapshot is None else f"{duration(time.time() - snapshot.created_at)} ago"
+
+
+def ls(url: Url = None, token: Token = None, as_json: Json = False) -> None:
+    """List the buffers."""
+    with connect(url, token) as client:
+        infos = client._infos()
+    if as_json:
+        return show_json(infos)
+    if not infos:
+        return print(NO_BUFFERS)
+    headers = ("BUFFER", "KIND", ">ITEMS", ">CAPACITY", ">FULL", ">MEMORY", ">SAMPLED", "SAVED")
+    rows = [
+        (
+            *(i.name, i.config.get("kind", "-"), f"{i.size:,}", f"{i.capacity:,}"),
+            *(fill(i.size, i.capacity), show_bytes(i.memory_bytes), f"{i.sampled:,}"),
+            _age(i.last_snapshot),
+        )
+        for i in infos
+    ]
+    problems = [plain(f"{i.name}: {problem}") for i in infos for problem in i.problems]
+    return show(table(headers, rows), *problems)
+
+
+def info(name: Name, url: Url = None, token: Token = None, as_json: Json = False) -> None:
+    """Show a buffer's state, options, fields and snapshots."""
+    with connect(url, token) as client:
+        buffer, state = existing(client, name)
+        snapshots = buffer._remote.snapshots()
+    if as_json:
+        return show_json({**msgspec.structs.asdict(state), "snapshots": snapshots})
+    fields = [(dotted(field.path), field.dtype, field.shape) for field in state.schema or ()]
+    saved = [(s.name, show_bytes(s.file_bytes), _age(s)) for s in snapshots]
+    return show(
+        table(("", ""), _facts(state)),
+        "",
+        table(("FIELD", "DTYPE", "SHAPE"), fields)
+        if fields
+        else "The first write sets the fields.",
+        "",
+        table(("SNAPSHOT", ">SIZE", "SAVED"), saved) if saved else "There is no snapshot yet.",
+    )
+
+
+def _facts(i: Info) -> Iterator[tuple[str, str]]:
+    yield "buffer", i.name
+    yield from (("problem", problem) for problem in i.problems)
+    yield from (("waiting", reason) for reason in i.waiting)
+    yield "items", f"{i.size:,} of {i.capacity:,} ({fill(i.size, i.capacity)})"
+    ratio = f", compressed {i.compression_ratio:.3g} to 1" if i.raw_bytes != i.stored_bytes else ""
+    yield "memory", show_bytes(i.memory_bytes) + ratio
+    yield "inserted", f"{i.inserted:,}"
+    yield "sampled", f"{i.sampled:,}"
+    yield "removed", f"{i.evicted:,} evicted, {i.consumed:,} consumed, {i.deleted:,} deleted"
+    yield "updates", f"{i.priority_updates:,} priorities set, {i.stale_updates:,} stale"
+    episodes = f"{i.episodes:,} whole, {i.episodes_ended:,} ended"
+    if returns := [total for total in i.recent_returns if total is not None]:
+        episodes += (
+            f"; mean return {number(sum(returns) / len(returns))} in the last {len(returns)}"
+        )
+    yield "episodes", episodes
+    unused = ("capacity", *(() if i.config.get("sampler") == "prioritized" else _SAMPLER_OPTIONS))
+    options = {key: v for key, v in i.config.items() if v is not None and key not in unused}
+    yield "options", " ".join(f"{key}={value}" for key, value in options.items())

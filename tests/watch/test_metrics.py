@@ -1,0 +1,89 @@
+import re
+import subprocess
+
+import httpx
+import pytest
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+from harness import numbered, until, waiting
+from programs import require
+from replayhub import SchemaError
+
+
+def scrape(server):
+    return httpx.get(f"{server.url}/metrics", trust_env=False).text
+
+
+def series(server):
+    return {
+        (sample.name.removeprefix("replayhub_"), *sample.labels.values()): sample.value
+        for family in text_string_to_metric_families(scrape(server))
+        for sample in family.samples
+    }
+
+
+def test_metrics_count_what_happened_and_go_with_their_buffer(server, background):
+    client = server.client()
+    buffer = client.create_buffer("a.b-c", kind="prioritized", capacity=4)
+    ids = buffer.extend(numbered(0, 6))
+    buffer.sample(5)
+    buffer.update_priorities(ids, [1] * 6)
+    with pytest.raises(SchemaError):
+        buffer.add({"y": 1})
+    httpx.post(f'{server.url}/v1/buffers/"}}/<b>', trust_env=False)
+    assert ("snapshot_age_seconds", "a.b-c") not in series(server)
+    buffer.snapshot()
+    buffer.clear()
+    buffer.add({"x": 1})
+    learner = background(buffer.sample, 2, replace=False)
+    waiting(buffer)
+
+    seen = series(server)
+    totals = {"stored_items": 7, "sampled_items": 5, "evicted_items": 2, "stale_updates": 2}
+    assert {name: seen[f"{name}_total", "a.b-c"] for name in totals} == totals
+    assert (seen["items", "a.b-c"], seen["stored_bytes", "a.b-c"]) == (1, 8)
+    assert seen["waiting_requests", "a.b-c", "sample"] == seen["healthy", "a.b-c"] == 1
+    assert (
+        seen["wait_seconds_total", "a.b-c", "sample"] > 0 <= seen["snapshot_age_seconds", "a.b-c"]
+    )
+    errors = {key[1:]: count for key, count in seen.items() if key[0] == "errors_total"}
+    assert errors == {("schema", "store"): 1, ("invalid_request", "manage"): 1}
+    assert seen["request_duration_seconds_count", "store"] == 3
+    assert seen["request_duration_seconds_bucket", "60.0", "store"] == 3
+    check = [require("promtool"), "check", "metrics"]
+    checked = subprocess.run(check, input=scrape(server), text=True, capture_output=True)
+    assert (checked.returncode, checked.stdout + checked.stderr) == (0, "")
+
+    buffer.add({"x": 2})
+    learner.result()
+    client.delete_buffer("a.b-c")
+    assert "a.b-c" not in scrape(server)
+
+
+def test_prometheus_scrapes_with_a_read_token(start_server, tmp_path):
+    server = start_server("--token", "full", "--read-token", "read")
+    server.client(token="full").create_buffer("b", capacity=9).extend(numbered(0, 7))
+    job = {
+        "job_name": "replayhub",
+        "scrape_interval": "200ms",
+        "authorization": {"credentials": "read"},
+        "static_configs": [{"targets": [f"127.0.0.1:{server.port}"]}],
+    }
+    (tmp_path / "prometheus.yml").write_text(yaml.safe_dump({"scrape_configs": [job]}))
+    flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=tsdb"]
+    command = [require("prometheus"), *flags, "--web.listen-address=127.0.0.1:0"]
+    log = tmp_path / "prometheus.log"
+    with log.open("w") as file, subprocess.Popen(command, cwd=tmp_path, stderr=file) as prometheus:
+        try:
+            until(lambda: "ready to receive" in log.read_text())
+            address = re.search(r'"Listening on".*address=(\S+)', log.read_text())[1]
+
+            def results():
+                url = f"http://{address}/api/v1/query?query=replayhub_items"
+                return httpx.get(url, trust_env=False).json()["data"]["result"]
+
+            (result,) = until(results)
+            assert (result["metric"]["buffer"], result["value"][1]) == ("b", "7")
+        finally:
+            prometheus.kill()
