@@ -248,6 +248,19 @@ def test_a_writer_sends_each_frame_once(client, shared_server, start_proxy):
     assert 51 * 7056 < proxy.sent_bytes < 53 * 7056
 
 
+@pytest.mark.parametrize("frames", [{"obs": None}, None])
+def test_a_coded_frame_of_bools_holds_only_zeros_and_ones(make, frames):
+    buffer, frame = make(frames=frames), coded()
+    table = {"sizes": array([len(frame)], "int64"), "data": frame}
+    coding = {"dtype": "bool", "shape": [100], "axis": None, "table": table}
+    leaf = {"path": ["obs"], **array([[0]], "int32"), "frames": coding}
+    assert "must be 0 or 1" in post(buffer, "store", {"items": [leaf]}).text
+    assert len(buffer) == 0
+
+    both, items = make(frames={"a": None, "b": None}), {"a": noise(2), "b": noise(2) > 9}
+    assert_same(both.get(both.extend(items)).data, items)
+
+
 RAW = bytes(range(10)) * 10
 
 

@@ -105,6 +105,14 @@ def _ragged(leaf: Leaf) -> Ragged:
     return ragged
 
 
+def _check_bools(table: dict[bytes, int], index: NDArrayAny, frame_bytes: int, path: Path) -> None:
+    """Only the frames that this field uses: the table may hold those of other dtypes too."""
+    coded = list(table)
+    used = [coded[position][frames.HASH_BYTES :] for position in np.unique(index)]
+    raw = frames.expand(b"".join(used), len(used), frame_bytes)
+    unpack(Array("bool", raw.shape, bytes_of(raw)), path)
+
+
 class _Tables:
     """The tables of frames of one tree, checked."""
 
@@ -131,6 +139,8 @@ class _Tables:
                 f"{name} must have {stacking.depth} positions for each item, "
                 f"each in its table of {len(table)} frames"
             )
+        if coding.dtype == "bool":
+            _check_bools(table, index, size, leaf.path)
         return Stacks(stacking, index, table)
 
     def _read(self, table: FrameTable, frame_bytes: int, name: str) -> dict[bytes, int]:
