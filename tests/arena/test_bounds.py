@@ -39,7 +39,7 @@ def test_max_bytes_bounds_fixed_items_too_and_takes_a_unit(make):
         buffer.sample(126, replace=False, timeout=0)
 
 
-@pytest.mark.parametrize("max_bytes", [0, -1, True, 1.5, "lots"])
+@pytest.mark.parametrize("max_bytes", [0, -1, True, 1.5, "lots", "1,5GB", "1,000", "1GB 500MB"])
 def test_max_bytes_must_be_a_size(make, max_bytes):
     with pytest.raises(InvalidRequestError, match="max_bytes"):
         make(max_bytes=max_bytes)

@@ -26,6 +26,7 @@ def test_a_mistake_is_one_line_and_a_failing_exit(shared_server, tmp_path):
         (["--port", 0, "--data-dir", tmp_path / "text"], {}, "as the data folder"),
         (["--port", 0, "--tls-cert", tmp_path / "text", *own_folder], {}, "cannot use --tls-cert"),
         (own_folder, {"REPLAYHUB_MAX_MEMORY": "lots"}, "setting 'max_memory' is 'lots'"),
+        (own_folder, {"REPLAYHUB_MAX_MEMORY": "1,5GB"}, "setting 'max_memory' is '1,5GB'"),
     ]:
         result = run("serve", *flags, **variables)
         (line,) = [line for line in result.stderr.splitlines() if "still starting" not in line]

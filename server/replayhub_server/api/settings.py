@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ByteSize, ConfigDict, Field, FilePath, SecretStr, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, FilePath, SecretStr, ValidationError
 
 from replayhub.protocol.errors import InvalidRequestError, show, suggest
 from replayhub.protocol.limits import check_token
 
-from ..core.config import describe
+from ..core.config import Size, describe
 
 
 class Settings(BaseModel):
@@ -25,7 +25,7 @@ class Settings(BaseModel):
     allow_no_token: bool = False
     tls_cert: FilePath | None = None
     tls_key: FilePath | None = None
-    max_memory: Annotated[ByteSize, Field(gt=0)] | None = None
+    max_memory: Size | None = None
     snapshot_interval: Annotated[float, Field(ge=0)] = 600
     keep_snapshots: Annotated[int, Field(ge=1)] = 2
 

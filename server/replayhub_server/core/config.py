@@ -1,5 +1,6 @@
 """A buffer's options: their rules, their defaults, and the kinds that preset them."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -55,7 +56,15 @@ def _number(value: object) -> object:
 
 
 def _size(value: object) -> object:
-    return value if isinstance(value, str) else _number(value)
+    if not isinstance(value, str):
+        return _number(value)
+    # pydantic ignores what follows a size, and would read "1,5GB" as one byte.
+    if not re.fullmatch(r"\s*[\d_]*\.?\d+\s*\w*\s*", value):
+        raise ValueError("it must be a number of bytes, or one size such as '1.5GB'")
+    return value
+
+
+Size = Annotated[ByteSize, Field(ge=1, le=2**62), BeforeValidator(_size)]
 
 
 def _one_of(names: Mapping[str, object]) -> Any:
@@ -92,7 +101,7 @@ class Config(BaseModel):
     seed: _Seed | None = None
     roles: RoleNames | None = None
     frames: dict[StrictStr, StrictInt | None] | None = None
-    max_bytes: Annotated[ByteSize, Field(ge=1, le=2**62), BeforeValidator(_size)] | None = None
+    max_bytes: Size | None = None
     min_size: _Count = 1
     max_times_sampled: _Count | None = None
     samples_per_insert: _Ratio | None = None
