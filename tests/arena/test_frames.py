@@ -220,6 +220,12 @@ def test_a_misspelt_name_fails_at_creation_or_at_a_writers_first_item(client, ma
         writer.add({"obs": noise(4)})
 
 
+@pytest.mark.parametrize("options", [{"frames": {"\ud800": 0}}, {"roles": {"next": ["\ud800"]}}])
+def test_a_name_that_is_not_unicode_is_refused(make, options):
+    with pytest.raises(InvalidRequestError, match="valid Unicode"):
+        make(**options)
+
+
 def post(buffer, verb, body):
     url = f"{buffer._client.url}/v1/buffers/{buffer.name}/{verb}"
     return httpx.post(url, content=msgpack.packb(body), trust_env=False)

@@ -173,9 +173,18 @@ def _parse(options: Mapping[str, Any]) -> Config:
             "or None for a single image: {'obs': 0, 'next_obs': 0}"
         )
     try:
-        return Config.model_validate(options)
+        config = Config.model_validate(options)
     except ValidationError as error:
         raise InvalidRequestError(describe(error, "option")) from None
+    for name, value in config.model_dump().items():
+        try:
+            msgspec.json.encode(value)
+        except UnicodeEncodeError:
+            # JSON can spell a lone surrogate, but the buffer's file could not hold it.
+            raise InvalidRequestError(
+                f"option {name!r} is {show(options[name])}, but its names must be valid Unicode"
+            ) from None
+    return config
 
 
 def describe(error: ValidationError, noun: str) -> str:
