@@ -32,5 +32,10 @@ def pad(column: list[Any], form: Ragged, value: object, side: str) -> tuple[Any,
         return values, mask
     torch = import_torch()
     padded, real = (to_tensor(array, torch).to(rows[0].device) for array in (values, mask))
-    padded[real] = torch.cat(rows)
+    target, joined = padded, torch.cat(rows)
+    if dtype.kind == "u" and joined.dtype == padded.dtype:
+        # torch cannot assign through a mask in the unsigned types above uint8.
+        signed = getattr(torch, dtype.name.removeprefix("u"))
+        target, joined = padded.view(signed), joined.view(signed)
+    target[real] = joined
     return padded, real

@@ -248,6 +248,13 @@ def test_padded(make, convert):
             batch.padded(name, **options)
 
 
+@pytest.mark.parametrize("dtype", ["uint16", "uint32", "uint64"])
+def test_padded_tensors_of_wide_unsigned_tokens(make, dtype):
+    buffer, most = make(schema={"x": Field(dtype, (None,))}), int(np.iinfo(dtype).max)
+    values, _ = buffer.get(buffer.extend({"x": [[most], [1, 2]]})).torch().padded("x", most - 1)
+    assert (values.dtype, values.tolist()) == (getattr(torch, dtype), [[most, most - 1], [1, 2]])
+
+
 def test_torch_leaves_text_as_text(make):
     buffer = make(schema=SCHEMA)
     batch = buffer.get(buffer.extend(ITEMS)).torch()
