@@ -129,6 +129,38 @@ def test_rows_may_be_arrays_tensors_or_bytearrays(make):
     }
 
 
+@pytest.mark.parametrize(
+    ("field", "column", "stored"),
+    [
+        (Field("bfloat16", (None,)), [torch.zeros(0, dtype=torch.bfloat16)], [[]]),
+        (Field("float32", (None,)), [torch.zeros(0, requires_grad=True)], [[]]),
+        (Field("float32", (None, 3)), [[], np.zeros((0, 3))], [[], []]),
+        (Field("bytes", (None,)), [[bytearray(b"a"), bytearray(b"b")]], [[b"a", b"b"]]),
+        (
+            Field("int64", (None,)),
+            [torch.tensor([2**53 + 1]), torch.ones(1, dtype=torch.uint64)],
+            [[2**53 + 1], [1]],
+        ),
+    ],
+)
+def test_rows_that_happen_to_have_one_length_are_taken_like_others(make, field, column, stored):
+    buffer = make(schema={"x": field})
+    buffer.extend({"x": column})
+    assert everything(buffer) == {"x": stored}
+
+
+@pytest.mark.parametrize(
+    ("column", "complaint"),
+    [
+        ([torch.tensor([2**53 + 1]), torch.ones(1)], "no dtype holds"),
+        ([np.ma.array([1, 2], mask=[0, 1])] * 2, "mask would be lost"),
+    ],
+)
+def test_rows_that_happen_to_have_one_length_lose_nothing(make, column, complaint):
+    with pytest.raises(SchemaError, match=complaint):
+        make(schema={"x": Field("int64", (None,))}).extend({"x": column})
+
+
 def test_a_first_write_sets_text_and_uneven_fields(make):
     buffer = make()
     buffer.extend({**ITEMS, "scores": [[0.5], [], [1, 2]], "reward": ["good", "bad", "good"]})

@@ -157,7 +157,9 @@ class Fitting:
             if no_items or (None in field.shape and column.shape == (*cells, 0)):
                 return ragged_of(field, b"", np.zeros(cells, np.int64))
             if column.ndim > len(cells):
-                column = Ragged.of_array(column, len(cells))
+                # Bytearrays of one length arrive as an array, whose last axis is their bytes.
+                axis = column.ndim - 1 if field.dtype == "bytes" else len(cells)
+                column = Ragged.of_array(column, axis)
         if isinstance(column, Ragged) and field.dtype in TEXT_TYPES:
             column = self._as_text(column)
         if _dtype_of(column) != field.dtype and {_dtype_of(column), field.dtype} & {*TEXT_TYPES}:

@@ -46,6 +46,9 @@ def to_value(value: Any, what: Path | str) -> Value:
         return Value(*_numbers(value, what))
     except SchemaError:
         shape, cells = _cells(value)
+        if isinstance(value, list | tuple) and not cells:
+            # Only empty rows, which NumPy cannot join if they differ in kind or are on a GPU.
+            return Value(np.empty(shape), "python")
         if not cells or not all(map(_is_sequence, cells)):
             raise
     rows = [_numbers(cell, what) for cell in cells if len(cell)]
@@ -141,7 +144,7 @@ def _join(rows: list[NDArrayAny]) -> NDArrayAny:
 def _convert(value: Any) -> _Numbers:
     if _is_tensor(value):
         return _from_tensor(value), "tensor"
-    if isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
+    if _is_masked(value):
         raise TypeError("its mask would be lost; store filled() and the mask as two fields")
     if isinstance(value, list | tuple):
         return _from_list(value)
@@ -150,8 +153,8 @@ def _convert(value: Any) -> _Numbers:
 
 def _from_list(values: Any) -> _Numbers:
     first = _first(values)
-    if _is_tensor(first):
-        return np.stack([_convert(value)[0] for value in values]), "tensor"
+    if _is_tensor(first) or _is_masked(first):
+        return _join([_convert(value)[0][None] for value in values]), "tensor"
     array = np.asarray(values)
     if array.dtype == np.float64 and (large := np.abs(array) >= 2.0**53).any():
         # NumPy makes floats of a list that mixes int64 with uint64 or with floats.
@@ -168,6 +171,10 @@ def _from_list(values: Any) -> _Numbers:
 
 def _is_python_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, np.generic)
+
+
+def _is_masked(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ()))
 
 
 def _is_tensor(value: object) -> bool:
