@@ -163,7 +163,9 @@ class Fitting:
         if isinstance(column, Ragged) and field.dtype in TEXT_TYPES:
             column = self._as_text(column)
         if _dtype_of(column) != field.dtype and {_dtype_of(column), field.dtype} & {*TEXT_TYPES}:
-            raise self._other_dtype(given)
+            # The float64 of an empty list is NumPy's choice, not the caller's.
+            empty = isinstance(given, np.ndarray) and not given.size
+            raise self._other_shape(given) if empty else self._other_dtype(given)
         if not (isinstance(column, Ragged) and self._has_shape(column)):
             raise self._other_shape(given)
         return column if column.text else Ragged(self._cast(column.values), column.lengths)

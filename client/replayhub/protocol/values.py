@@ -43,7 +43,7 @@ def to_value(value: Any, what: Path | str) -> Value:
         kind = "str" if isinstance(first, str) else "bytes"
         return Value(_explained(lambda: _text(value, kind), value, what, kind), "python")
     try:
-        return Value(*_numbers(value, what))
+        return Value(*_numbers(value, what, "text, bytes, a number"))
     except SchemaError:
         shape, cells = _cells(value)
         if isinstance(value, list | tuple) and not cells:
@@ -51,6 +51,10 @@ def to_value(value: Any, what: Path | str) -> Value:
             return Value(np.empty(shape), "python")
         if not cells or not all(map(_is_sequence, cells)):
             raise
+    if any(map(_is_uneven, cells)):
+        raise SchemaError(
+            f"{describe(what)} is {show(value)}, but only one axis may vary in length"
+        )
     rows = [_numbers(cell, what) for cell in cells if len(cell)]
     joined = _explained(lambda: _join([row for row, _ in rows]), value, what, "rows of numbers")
     lengths = np.fromiter(map(len, cells), np.int64, len(cells)).reshape(shape)
@@ -70,13 +74,13 @@ def _explained(
         raise SchemaError(f"{describe(what)} is not {wanted}: {show(value)} ({error})") from None
 
 
-def _numbers(value: object, what: Path | str) -> _Numbers:
+def _numbers(value: object, what: Path | str, allowed: str = "a number") -> _Numbers:
     if type(value) is np.ndarray and name_of(value.dtype) and value.ndim <= MAX_AXES:
         return value, "array"
     array, origin = _explained(lambda: _convert(value), value, what, "an array of numbers")
     if array.dtype.kind in "OUST":
         raise SchemaError(
-            f"{describe(what)} is {show(value)}, but must be a number that fits 64 bits, "
+            f"{describe(what)} is {show(value)}, but must be {allowed} that fits 64 bits, "
             "or an array, tensor or list of such numbers"
         )
     if not array.dtype.isnative:
@@ -114,6 +118,12 @@ def _cells(value: Any) -> tuple[tuple[int, ...], list[Any]]:
         shape += (len(cells[0]),)
         cells = [member for cell in cells for member in cell]
     return shape, cells
+
+
+def _is_uneven(row: Any) -> bool:
+    if not (isinstance(row, list | tuple) and all(map(_is_sequence, row))):
+        return False
+    return len(set(map(len, row))) > 1
 
 
 def _text(value: Any, kind: str) -> Ragged:
