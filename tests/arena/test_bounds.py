@@ -128,6 +128,13 @@ def test_noise_costs_under_five_percent_more_than_its_raw_size(make):
     assert plain.info().memory_bytes < framed.info().memory_bytes < 1.05 * noise.nbytes
 
 
+def test_bookkeeping_beyond_max_bytes_is_charged_and_named(start_server):
+    with start_server("--max-memory", "4MB").client() as client:
+        buffer = client.create_buffer("b", capacity=20_000, max_bytes="100kB", schema=SCHEMA)
+        with pytest.raises(MemoryLimitError, match="bookkeeping included, and max_bytes of"):
+            buffer.extend(blobs(*[1] * 20_000))
+
+
 def test_the_arena_counts_toward_max_memory(start_server):
     server = start_server("--max-memory", "10MB")
     with server.client() as client:

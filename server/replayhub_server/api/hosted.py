@@ -77,7 +77,10 @@ class Hosted:
         if demand.arena_bytes:
             what = (
                 f"buffer {self.name!r}, with {show_bytes(demand.arena_bytes)} of frames and values "
-                "of variable length (which max_bytes can bound)"
+                "of variable length"
+            )
+            what += (
+                ", bookkeeping included," if config.max_bytes else " (which max_bytes can bound)"
             )
         elif schema and not (schema.variable or config.frames):
             what += f" of {show_bytes(schema.item_bytes)} each"
