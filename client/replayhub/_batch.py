@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._padding import pad
-from ._tensors import import_torch, to_tensor
+from ._tensors import import_torch, to_device, to_tensor
 from .protocol import messages
 from .protocol.arrays import unpack_owned
 from .protocol.dtypes import NDArrayAny
@@ -92,7 +92,8 @@ class Batch:
     def torch(self, device: Any = "cpu") -> "Batch":
         """The same batch as tensors of the same dtypes. `ids` and `step_ids` stay in NumPy.
 
-        Rows of variable length become lists of tensors, and text stays text.
+        Rows of variable length become lists of tensors, and text stays text. Copies to a CUDA
+        device go through pinned memory, and are queued on its current stream.
         """
         torch = import_torch()
         target = torch.device(device)
@@ -101,7 +102,11 @@ class Batch:
             return batch
         # Apple's GPUs have no float64.
         staying = _IDS + _FLOAT64 if target.type == "mps" else _IDS
-        return _map(batch, _each_array(lambda tensor: tensor.to(target)), staying)
+        return _map(batch, _each_array(lambda tensor: to_device(tensor, target, torch)), staying)
+
+    def pin_memory(self) -> "Batch":
+        """The same batch as CPU tensors in pinned memory, for `DataLoader(pin_memory=True)`."""
+        return _map(self.torch(), _each_array(lambda tensor: tensor.pin_memory()), _IDS)
 
     def padded(
         self, name: str | Path, value: Any = 0, side: Literal["left", "right"] = "right"

@@ -25,3 +25,14 @@ def to_tensor(value: Any, torch: ModuleType) -> Any:
     if name_of(value.dtype) == "bfloat16":
         return torch.from_numpy(value.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(value)
+
+
+def to_device(tensor: Any, device: Any, torch: ModuleType) -> Any:
+    if device.type != "cuda" or not tensor.is_cpu:
+        # A copy to the CPU that did not block could be read before it has arrived.
+        return tensor.to(device)
+    torch.cuda.init()  # Without CUDA, this has the error that says so.
+    # So that pinning opens no context on another GPU.
+    with torch.cuda.device(device):
+        # The pinned copy may be dropped at once: torch reuses its memory only after the transfer.
+        return tensor.pin_memory().to(device, non_blocking=True)
