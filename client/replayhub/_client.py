@@ -17,6 +17,7 @@ from ._net.address import Address, Verify
 from ._net.channel import Request
 from ._net.transport import Transport, encode, management, plain_value
 from ._results import BufferInfo, Published, info_of
+from ._state_dicts import attach_metadata, detach_metadata
 from ._tensors import import_torch, to_tensor
 from .protocol import messages
 from .protocol.arrays import Leaf
@@ -166,7 +167,7 @@ class Client:
 
     def publish(self, name: str, tree: Any) -> int:
         """Replace a named tree of arrays, such as a `state_dict`, and return its version."""
-        leaves = flatten(tree)
+        leaves = flatten(detach_metadata(tree))
         for path, leaf in leaves.items():
             if isinstance(leaf, list) and not all(isinstance(n, _PLAIN) for n in leaf):
                 raise SchemaError(
@@ -199,7 +200,7 @@ class Client:
                 return None
             raise
         value = unflatten({leaf.path: _as_published(leaf) for leaf in reply.value})
-        return Published(value=value, version=reply.version)
+        return Published(value=attach_metadata(value), version=reply.version)
 
 
 def _published(name: str, verb: str, message: msgspec.Struct) -> Request:
