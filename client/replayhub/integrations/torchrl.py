@@ -1,0 +1,268 @@
+"""A buffer with the calls of TorchRL's `TensorDictReplayBuffer`."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any, Unpack
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+
+from .. import Batch, Buffer, InvalidRequestError, SchemaError
+from .._sampling import SampleOptions, Sampling
+from ..protocol.dtypes import NDArrayAny
+from ..protocol.errors import show
+from ..protocol.limits import MAX_STREAMS
+from ..protocol.tree import Path, dotted, flatten
+from ..protocol.values import NO_ID, to_array, to_priorities, to_values
+from ._tensordicts import FLAGS, columns_of, tensordict_of
+from ._trajectories import Steps, Trajectories, fingerprints
+
+__all__ = ["RemoteReplayBuffer"]
+
+_MASK = ("collector", "mask")
+_TRAJECTORY = ("collector", "traj_ids")
+_STEPS = "steps_to_next_obs"
+# Without one of these, the other fields would mean something else.
+_ESSENTIAL = {(name,) for name in (*FLAGS, _STEPS)}
+_REFUSED_OPTIONS = {
+    "first_only": "every field of a TensorDict has its time axis",
+    "cross_episodes": "a trajectory is not linked to the one after it",
+}
+_COUNT_SECONDS = 0.1
+
+
+class RemoteReplayBuffer:
+    """Stores and samples TensorDicts. Each call has taken effect when it returns.
+
+    `options` are those of `Buffer.sample`. `beta` may be a function of the number of samples so
+    far, and `normalize` defaults to "buffer", as in TorchRL.
+    """
+
+    # A multi-process collector fills a buffer that lacks this with made-up steps, to allocate it.
+    _storage = None
+
+    def __init__(
+        self,
+        buffer: Buffer,
+        batch_size: int | None = None,
+        *,
+        device: Any = "cpu",
+        priority_key: str | tuple[str, ...] = "td_error",
+        beta: float | Callable[[int], float] | None = None,
+        timeout: float | None = None,
+        **options: Unpack[SampleOptions],
+    ) -> None:
+        for option, reason in _REFUSED_OPTIONS.items():
+            if options.get(option):
+                raise InvalidRequestError(f"RemoteReplayBuffer cannot take {option}: {reason}")
+        options.setdefault("normalize", "buffer")
+        # A wrong option should fail here, and not after the collector's warm-up.
+        size = 1 if batch_size is None else batch_size
+        Sampling.of(buffer._remote, size, None if callable(beta) else beta, options)
+        self._buffer, self._batch_size, self._options = buffer, batch_size, options
+        self._device, self._priority_key = torch.device(device), priority_key
+        self._beta, self._timeout = beta, timeout
+        self._trajectories = Trajectories(buffer)
+        self._surplus: set[Path] = set()
+        self._samples = 0
+        # When the server was last asked, and its answer.
+        self._counted: tuple[float, int] | None = None
+
+    def __repr__(self) -> str:
+        return f"<RemoteReplayBuffer of {self._buffer!r}>"
+
+    def __len__(self) -> int:
+        return len(self._buffer)
+
+    @property
+    def write_count(self) -> int:
+        """How many steps anyone ever stored. Those of others may count 0.1 s late."""
+        # A collector with `init_random_frames` asks at every step of its whole run.
+        counted, now = self._counted, time.monotonic()
+        if counted is None or not 0 <= now - counted[0] < _COUNT_SECONDS:
+            counted = self._counted = now, self._buffer.info().inserted
+        return counted[1]
+
+    def add(self, data: Any) -> Any:
+        """Store one step and return its id; with batch axes, one step of each environment."""
+        index = self._store(data, time_axes=0)
+        return index if data.ndim else int(index)
+
+    def extend(self, data: Any) -> torch.Tensor:
+        """Store steps whose last batch axis is time, and return their ids in one axis."""
+        return self._store(data, time_axes=1)
+
+    def _store(self, data: Any, time_axes: int) -> torch.Tensor:
+        if not isinstance(data, TensorDictBase):
+            raise SchemaError(f"steps must come as a TensorDict, not as {type(data).__name__}")
+        if data.ndim < time_axes:
+            raise SchemaError("extend() needs a TensorDict with a batch_size; for one step, add()")
+        shape, count = tuple(data.batch_size), math.prod(data.batch_size)
+        index = np.full(count, NO_ID)
+        if not count:
+            return torch.from_numpy(index)
+        columns = columns_of(data.exclude("index", "priority_weight", self._priority_key, _MASK))
+        columns = {path: _array(column, path) for path, column in columns.items()}
+        priorities = self._priorities(data)
+        if _TRAJECTORY in columns:
+            keys = columns[_TRAJECTORY].reshape(count, -1)[:, 0].astype(np.int64)
+        else:  # Negative, so that an environment's number is never taken for a trajectory's.
+            keys = -1 - np.arange(count) // (shape[-1] if time_axes else 1)
+        real = np.arange(count)
+        if (mask := data.get(_MASK, None)) is not None:
+            real = real[to_array(mask, _MASK).reshape(count, -1).any(axis=1)]
+        # Each step may need a stream of its own.
+        for start in range(0, len(real), MAX_STREAMS):
+            rows = slice(start, start + MAX_STREAMS)
+            part = rows if mask is None else real[rows]
+            index[part] = self._store_rows(
+                {path: column[part] for path, column in columns.items()},
+                None if priorities is None else priorities[part],
+                keys[part],
+            )
+        if not data.is_locked:
+            data.set("index", torch.tensor(index).reshape(shape))
+        return torch.from_numpy(index)
+
+    def _store_rows(
+        self, columns: dict[Path, NDArrayAny], priorities: NDArrayAny | None, keys: NDArrayAny
+    ) -> NDArrayAny:
+        count, state = len(keys), _state_fields(columns)
+        ended = np.zeros(count, np.bool_)
+        for flag in FLAGS:
+            if (column := columns.get((flag,))) is not None and column.size == count:
+                ended |= column.reshape(count) != 0
+        before = fingerprints((columns[path] for path in state), count)
+        after = fingerprints((columns["next", *path] for path in state), count)
+        steps = Steps(keys, before, after, ended)
+
+        def store() -> tuple[NDArrayAny, bool]:
+            kept = {path: column for path, column in columns.items() if path not in self._surplus}
+            return self._trajectories.store(to_values(kept), priorities, steps, self._timeout)
+
+        try:
+            ids, broken = store()
+        except SchemaError:
+            if not self._find_surplus(columns):
+                raise
+            ids, broken = store()
+        finally:
+            self._counted = None
+        if broken and _TRAJECTORY in columns and (_STEPS,) not in columns:
+            self._buffer._remote.transport.warn_once(
+                f"buffer {self._buffer.name!r} got steps of one trajectory that do not follow on: "
+                f"one of {show([dotted(path) for path in state])} differs from the last step's "
+                "under 'next'. They are stored, but n-step returns and windows stop at each gap"
+            )
+        return ids
+
+    def _find_surplus(self, columns: dict[Path, NDArrayAny]) -> bool:
+        """A collector's random steps come first and fix the schema, without the policy's keys."""
+        schema = self._buffer.info().schema
+        fields = flatten(schema).keys() if schema else columns.keys()
+        surplus = columns.keys() - fields
+        if surplus == self._surplus or fields - columns.keys() or surplus & _ESSENTIAL:
+            return False
+        self._surplus = surplus
+        if surplus:
+            self._buffer._remote.transport.warn_once(
+                f"buffer {self._buffer.name!r} has no fields {sorted(map(dotted, surplus))}, so "
+                "they are not stored: the first steps, or schema=, decide which keys are kept"
+            )
+        return True
+
+    def sample(self, batch_size: int | None = None, return_info: bool = False) -> Any:
+        """A TensorDict with `index` and `priority_weight`. Waits until it can be served."""
+        if (size := self._batch_size if batch_size is None else batch_size) is None:
+            raise InvalidRequestError("give a batch_size, to RemoteReplayBuffer or to sample()")
+        beta = self._beta(self._samples) if callable(self._beta) else self._beta
+        batch = self._buffer.sample(size, beta=beta, timeout=self._timeout, **self._options)
+        self._samples += 1
+        ids = batch.ids if batch.step_ids is None else batch.step_ids
+        steps = self._steps_ahead(batch)
+        batch = batch.torch(self._device)
+        data = tensordict_of(batch.data, ids.shape, self._device)
+        data.set("index", torch.from_numpy(ids))
+        if batch.mask is None:
+            data.set("priority_weight", batch.weights)
+        else:
+            data.set("priority_weight", batch.weights[:, None].repeat(1, ids.shape[1]))
+            data.set(_MASK, batch.mask)
+            data.refine_names(..., "time")
+        if steps is not None:
+            data.set(_STEPS, torch.from_numpy(steps))
+        if return_info:
+            return data, {key: data.get(key) for key in ("index", "priority_weight")}
+        return data
+
+    def _steps_ahead(self, batch: Batch) -> NDArrayAny | None:
+        """TorchRL's losses take the k of our discount, gamma ** k."""
+        n_step, gamma = self._options.get("n_step") or 1, self._options.get("gamma") or 0
+        if n_step == 1:
+            return None
+        if _STEPS in batch.data:
+            raise InvalidRequestError(
+                f"n_step={n_step} cannot work with buffer {self._buffer.name!r}, whose {_STEPS!r} "
+                "shows that its rewards are sums already: drop either it or TorchRL's MultiStep"
+            )
+        for path in flatten(batch.data):
+            if path[0] == "next" and path[-1] == "reward":
+                raise InvalidRequestError(
+                    f"n_step={n_step} sums only ('next', 'reward'), and would leave {path} as one "
+                    "step's: sum rewards with TorchRL's MultiStep instead"
+                )
+        # Where the discount does not tell k, k makes no difference to the target.
+        steps = np.full(batch.discounts.shape, n_step)
+        if 0 < gamma < 1:
+            told = batch.discounts > 0
+            steps[told] = np.rint(np.log(batch.discounts[told], dtype=np.float64) / math.log(gamma))
+        # Shaped like the reward: the distributional loss broadcasts it against its atoms.
+        return steps[..., None]
+
+    def update_priority(self, index: Any, priority: Any) -> None:
+        """Set the priorities of ids. One number stands for all of them."""
+        ids, values = to_array(index, "index"), to_array(priority, "priority")
+        if values.size == 1:
+            values = np.broadcast_to(values.reshape(()), ids.shape)
+        self._buffer.update_priorities(ids, values)
+
+    def update_tensordict_priority(self, data: Any) -> None:
+        """Give the steps of a sample the priorities that a loss wrote into it."""
+        index, priorities = data.get("index", None), self._priorities(data)
+        if index is None or priorities is None:
+            missing = "index" if index is None else self._priority_key
+            raise InvalidRequestError(
+                f"the TensorDict has no {show(missing)}: pass the very sample that the loss was "
+                "called on, with the same priority key in the loss and in RemoteReplayBuffer"
+            )
+        self._buffer.update_priorities(index.reshape(-1), priorities)
+
+    def _priorities(self, data: Any) -> NDArrayAny | None:
+        """Of several values for one step the largest counts, as in TorchRL."""
+        if (errors := data.get(self._priority_key, None)) is None:
+            return None
+        count = math.prod(data.batch_size)
+        return to_priorities(errors.reshape(count, -1).amax(dim=1), (count,))
+
+    def empty(self) -> None:
+        """Remove every step, for every process that shares the buffer."""
+        self._buffer.clear()
+
+
+def _array(column: Any, path: Path) -> NDArrayAny:
+    return column if isinstance(column, np.ndarray) else to_array(column, path)
+
+
+def _state_fields(columns: dict[Path, NDArrayAny]) -> list[Path]:
+    """The fields that an environment copies from under "next" to the top of its next step."""
+    return [
+        path
+        for path, column in columns.items()
+        if (later := columns.get(("next", *path))) is not None
+        and (later.dtype, later.shape) == (column.dtype, column.shape)
+        and column.size
+        and column.dtype != object
+        and path[-1] not in ("reward", *FLAGS)
+    ]
