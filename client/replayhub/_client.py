@@ -60,6 +60,8 @@ class Client:
         self._transport = Transport(address, check_seconds(timeout))
         self._open_streams: weakref.WeakSet[Flushable] = weakref.WeakSet()
         self._stop_server: Callable[[], None] = lambda: None
+        # The streams, of any client, that would lose their server when this one closes.
+        self._dependents: Callable[[], list[Flushable]] = list
 
     @property
     def url(self) -> str:
@@ -94,7 +96,7 @@ class Client:
         with contextlib.ExitStack() as steps:
             steps.callback(self._stop_server)
             steps.callback(self._transport.close)
-            for stream in list(self._open_streams):
+            for stream in {*self._open_streams, *self._dependents()}:
                 steps.callback(stream.finish, patience)
 
     def create_buffer(

@@ -65,14 +65,18 @@ class _Exit:
         atexit.register(self._flush)
 
     def after_fork(self) -> None:
-        self._streams: weakref.WeakSet[Flushable] = weakref.WeakSet()
+        # Each with its server's URL.
+        self._streams: weakref.WeakKeyDictionary[Flushable, str] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
         self._hooked = self._flushed = False
         self._watcher: threading.Thread | None = None
         self._afterwards: list[Callable[[], None]] = []
 
-    def add(self, stream: Flushable) -> None:
-        self._streams.add(stream)
+    def streams_to(self, url: str) -> list[Flushable]:
+        return [stream for stream in list(self._streams) if self._streams.get(stream) == url]
+
+    def add(self, stream: Flushable, url: str) -> None:
+        self._streams[stream] = url
         if self._flushed:
             log.warning("this process is exiting: what it writes now is sent only by close()")
         multiprocessing = sys.modules.get("multiprocessing")
@@ -127,6 +131,7 @@ def _other_threads() -> list[threading.Thread]:
 
 _exit = _Exit()
 flush_at_exit = _exit.add
+streams_to = _exit.streams_to
 
 
 def last_at_exit(action: Callable[[], None]) -> Callable[[], object]:

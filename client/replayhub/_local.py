@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from ._client import Client
-from ._lifecycle import last_at_exit
+from ._lifecycle import Flushable, last_at_exit, streams_to
 from ._net.transport import plain_value
 from .protocol.errors import ServerUnavailableError, StorageError, decode_error
 from .protocol.limits import check_seconds
@@ -29,6 +29,7 @@ def local(*, timeout: float = 60, **settings: Any) -> Client:
     # Its certificate is the caller's own, and loopback has nobody in between.
     client = Client(server.url, token=settings.get("token"), timeout=timeout, verify=False)
     client._stop_server = server.stop
+    client._dependents = server.dependents
     client._transport.link.hopeless = server.why_gone
     return client
 
@@ -82,6 +83,9 @@ class _PrivateServer:
         if os.getpid() == self._owner and (status := self._process.poll()) is not None:
             return f"the private server exited with status {status}"
         return None
+
+    def dependents(self) -> list[Flushable]:
+        return streams_to(self.url) if os.getpid() == self._owner else []
 
     def stop(self) -> None:
         # A forked child shares the server, but does not own it.

@@ -33,7 +33,7 @@ class Remote:
 
     def track(self, stream: Flushable) -> None:
         self.open_streams.add(stream)
-        flush_at_exit(stream)
+        flush_at_exit(stream, self.transport.link.address.url)
 
     def request(self, verb: str, message: Struct, wait: float | None = None) -> Request:
         return Request(f"/v1/buffers/{self.name}/{verb}", encode(message), wait, self.name)

@@ -282,6 +282,18 @@ def test_at_exit_writers_flush_before_a_private_server_saves_and_stops(program, 
         len(buffer)
 
 
+def test_closing_a_private_server_first_closes_other_clients_writers_to_it(make, tmp_path):
+    elsewhere = make().writer()
+    elsewhere.add({"x": 1})
+    with replayhub.local(data_dir=tmp_path) as client:
+        client.create_buffer("b", capacity=5)
+        writer = replayhub.Client(client.url, timeout=5).buffer("b").writer(flush_interval=3600)
+        writer.add({"x": 7})
+    # With the item still held, this would find no server.
+    writer.flush()
+    elsewhere.add({"x": 2})
+
+
 def test_a_bad_setting_of_a_private_server_is_named():
     with pytest.raises(replayhub.InvalidRequestError, match="did you mean 'max_memory'"):
         replayhub.local(max_memroy="1GB")
