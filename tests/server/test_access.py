@@ -32,7 +32,9 @@ def test_a_token_guards_every_route_and_a_read_token_only_looks(start_server, mo
             assert set(statuses(wrong).values()) == {401}
         allowed = {route for route, status in statuses(READ_TOKEN).items() if status != 403}
     verbs = {path.rpartition("/")[2] for method, path in allowed if method != "GET"}
-    assert verbs == {"get", "ids", "size", "snapshots", "fetch", "episode-starts", "get-episodes"}
+    assert " ".join(sorted(verbs)) == (
+        "episode-starts fetch get get-episodes ids size snapshots walk"
+    )
 
     looker = server.client(token=READ_TOKEN).buffer("b")
     assert looker.get([item_id])["x"].tolist() == [1]

@@ -47,12 +47,14 @@ class Streams(Request):
 
     `stream_of` (int64) is each row's stream, by default 0. `last` (bool, per row) and
     `end_previous` (bool, per stream) end an episode at a row or at the stream's newest step.
+    With `keep_flags`, `last` does not set the row's `truncated`.
     """
 
     cursors: Cursors
     stream_of: Array | None = None
     last: Array | None = None
     end_previous: Array | None = None
+    keep_flags: bool = False
 
 
 class Store(Request):
@@ -131,6 +133,14 @@ class Get(Request):
     coded_frames: bool = False
 
 
+class Walk(Request):
+    """Continues after the id `last`, among the items whose id is at most `newest`."""
+
+    limit: int = 1 << 16
+    last: int = 0
+    newest: int | None = None
+
+
 class Delete(Request):
     ids: Ids
 
@@ -157,6 +167,15 @@ class Empty(Struct):
 
 class IdsReply(Struct):
     ids: Array
+
+
+class Walked(Struct):
+    """`size` counts the items up to `newest`. If it changes, the pages do not fit together."""
+
+    ids: Array
+    marks: Array
+    newest: int
+    size: int
 
 
 class Stored(Struct, omit_defaults=True):

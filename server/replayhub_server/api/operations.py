@@ -17,6 +17,7 @@ from replayhub.protocol.values import to_ids, to_priorities
 from ..core.buffer import Buffer
 from ..core.change import Change
 from ..core.ledger import Key, Receipt
+from ..core.walk import walk_page
 from ..persistence.folder import MANUAL
 from . import flow
 from .call import Call
@@ -210,6 +211,13 @@ async def get_episodes(keeper: Keeper, request: messages.Get, call: Call) -> mes
             ids, request.fields, coded_frames=request.coded_frames
         ),
     )
+
+
+@_route("buffers", "walk", read_only=True)
+async def walk(keeper: Keeper, request: messages.Walk, call: Call) -> messages.Walked:
+    """List a page of the live ids, with each episode's steps together and its ends marked."""
+    hosted = keeper.hosted
+    return await hosted.when_ready(call, lambda: walk_page(hosted.buffer, request))
 
 
 @_route("buffers", "size", read_only=True)

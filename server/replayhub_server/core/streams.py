@@ -35,7 +35,8 @@ class Streams:
     stream_of: Ints
     last: Mask
     end_previous: Mask
-    # One whole episode, whose flags are stored as they are.
+    keep_flags: bool = False
+    # One whole episode.
     whole: bool = False
 
     @classmethod
@@ -51,6 +52,7 @@ class Streams:
             _column(message.stream_of, "stream_of", "int64", rows),
             _column(message.last, "last", "bool", rows),
             _column(message.end_previous, "end_previous", "bool", count),
+            message.keep_flags,
         )
         if rows and not 0 <= streams.stream_of.min() <= streams.stream_of.max() < count:
             raise InvalidRequestError(f"stream_of must hold numbers from 0 to {count - 1}")
@@ -60,7 +62,8 @@ class Streams:
     def one_episode(cls, rows: int) -> "Streams":
         zero, last = np.zeros(1, np.int64), np.arange(rows) == rows - 1
         stream_of = np.zeros(rows, np.int64)
-        return cls(zero, zero, np.zeros(1), stream_of, last, np.zeros(1, np.bool_), whole=True)
+        never = np.zeros(1, np.bool_)
+        return cls(zero, zero, np.zeros(1), stream_of, last, never, keep_flags=True, whole=True)
 
 
 def _column(packed: Array | None, name: str, dtype: str, length: int) -> NDArrayAny:
@@ -143,7 +146,7 @@ def link(
     previous = streams.previous * (joins & ((steps == 0) == (over | closing)))
 
     flagged, last = ends(rows, roles, count), streams.last[:count]
-    if not streams.whole and roles.truncated is not None and (last & ~flagged).any():
+    if not streams.keep_flags and roles.truncated is not None and (last & ~flagged).any():
         rows[roles.truncated] = column = rows[roles.truncated].copy()
         column[last & ~flagged] = 1
     ended = flagged | last
