@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from hypothesis import settings
 
+import replayhub
 from harness import Server
 from proxy import Proxy
 
@@ -38,9 +39,34 @@ def shared_server(tmp_path_factory):
     assert "Traceback" not in server.log
 
 
+@pytest.fixture(scope="session")
+def shared_shards(tmp_path_factory):
+    servers = [Server(tmp_path_factory.mktemp("shard"), "--max-memory", "8GiB") for _ in range(3)]
+    yield [server.start() for server in servers]
+    for server in servers:
+        server.kill()
+    assert not any("Traceback" in server.log for server in servers)
+
+
+def pytest_generate_tests(metafunc):
+    """The SDK's behaviour tests run against one server, and against three shards."""
+    node = metafunc.definition
+    behaviour = node.path.parent.name in ("sdk", "episodes", "arena")
+    if (
+        behaviour
+        and "client" in metafunc.fixturenames
+        and not node.get_closest_marker("one_server")
+    ):
+        metafunc.parametrize("client", ["one", "shards"], indirect=True)
+
+
 @pytest.fixture
-def client(shared_server):
-    with shared_server.client(timeout=20) as client:
+def client(request):
+    if getattr(request, "param", "one") == "one":
+        servers = [request.getfixturevalue("shared_server")]
+    else:
+        servers = request.getfixturevalue("shared_shards")
+    with replayhub.Client([server.url for server in servers], timeout=20) as client:
         yield client
         for info in client.buffers():
             client.delete_buffer(info.name)

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from ._batch import Batch
-from ._feed import Feed
+from ._feed import Pacing
 from ._lifecycle import finish_quietly, patience_after
 from ._net.transport import decode, encode
-from ._sampling import Sampling
+from ._sampling import Sampling, check_beta
 from .protocol import messages
 from .protocol.arrays import pack
 from .protocol.schema import Schema
@@ -27,7 +27,13 @@ class Batches:
         timeout: float,
     ) -> None:
         self._sampling, self._remote = sampling, sampling.remote
-        self._feed = Feed(sampling.remote, sampling.request, schedule, prefetch, timeout)
+        fixed = sampling.request.beta
+        pacing = Pacing(
+            lambda step: fixed if schedule is None else check_beta(schedule(step)),
+            prefetch,
+            timeout,
+        )
+        self._feed = self._remote.feed(sampling.request, pacing)
         self._schema: Schema | None = None
         # For a loop that is left without `with`.
         weakref.finalize(self, finish_quietly, self._feed).atexit = False

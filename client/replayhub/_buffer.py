@@ -11,8 +11,6 @@ from ._batch import Batch, batch_of, split_episodes
 from ._batches import Batches
 from ._epoch import one_pass
 from ._feed import MAX_PREFETCH
-from ._net.transport import management
-from ._remote import Remote
 from ._results import BufferInfo, Snapshot, UpdateResult, info_of, snapshot_of, update_result
 from ._sampling import FieldNames, SampleOptions, Sampling, field_names
 from ._writer import Writer
@@ -40,7 +38,7 @@ class Buffer:
 
     def __init__(self, client: "Client", name: str) -> None:
         self._client = client
-        self._remote = Remote(client._transport, name, client._open_streams)
+        self._remote = client._servers.remote(name, client._open_streams)
 
     @property
     def name(self) -> str:
@@ -233,7 +231,7 @@ class Buffer:
 
     def configure(self, **options: Any) -> None:
         """Change `min_size`, the limiter, the priority options or durability."""
-        self._remote.transport.call(management("PATCH", self.name, options), messages.Info)
+        self._remote.configure(options)
 
     def snapshot(self) -> Snapshot:
         """Save the buffer as it is now. Returns once that is safely on disk."""

@@ -5,7 +5,7 @@ import logging
 import os
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, Self, overload
 
@@ -14,14 +14,14 @@ import msgspec
 from ._buffer import Buffer
 from ._lifecycle import Flushable, patience_after
 from ._net.address import Address, Verify
-from ._net.channel import Request
-from ._net.transport import Transport, encode, management, plain_value
+from ._net.transport import Transport, plain_value
 from ._results import BufferInfo, Published, info_of
+from ._server import Server, Servers
 from ._state_dicts import attach_metadata, detach_metadata
 from ._tensors import import_torch, to_tensor
 from .protocol import messages
 from .protocol.arrays import Leaf
-from .protocol.errors import ReplayHubError, SchemaError, WaitTimeoutError
+from .protocol.errors import InvalidRequestError, ReplayHubError, SchemaError, WaitTimeoutError
 from .protocol.leaves import pack_values, unpack_reply
 from .protocol.limits import check_count, check_name, check_seconds
 from .protocol.ragged import Ragged, nest
@@ -37,7 +37,7 @@ _PLAIN = (int, float, str, bytes, list)
 
 
 class Client:
-    """A ReplayHub server. Does no I/O until it is used.
+    """A ReplayHub server, or with several urls the shards of one. Does no I/O until it is used.
 
     `url` and `token` default to REPLAYHUB_URL and REPLAYHUB_TOKEN. `timeout` is how long calls
     wait for data or room, and how long a lost connection is retried. For HTTPS, `verify` may be
@@ -46,7 +46,7 @@ class Client:
 
     def __init__(
         self,
-        url: str | None = None,
+        url: str | Sequence[str] | None = None,
         *,
         token: str | None = None,
         timeout: float = 60,
@@ -54,10 +54,13 @@ class Client:
     ) -> None:
         if url is None:
             url = os.environ.get("REPLAYHUB_URL") or DEFAULT_URL
-        address = Address(url, token or os.environ.get("REPLAYHUB_TOKEN") or None, verify)
+        secret = token or os.environ.get("REPLAYHUB_TOKEN") or None
+        transports = [
+            Transport(Address(one, secret, verify), check_seconds(timeout)) for one in _urls(url)
+        ]
+        self._servers, self._transport = _servers(transports), transports[0]
         # A token from the environment stays out of pickles.
-        self._arguments = {"url": address.url, "token": token, "timeout": timeout, "verify": verify}
-        self._transport = Transport(address, check_seconds(timeout))
+        self._arguments = {"url": self.url, "token": token, "timeout": timeout, "verify": verify}
         self._open_streams: weakref.WeakSet[Flushable] = weakref.WeakSet()
         self._stop_server: Callable[[], None] = lambda: None
         # The streams, of any client, that would lose their server when this one closes.
@@ -65,7 +68,8 @@ class Client:
 
     @property
     def url(self) -> str:
-        return self._transport.link.address.url
+        """For several servers, their urls joined by commas."""
+        return ",".join(transport.link.address.url for transport in self._servers.transports)
 
     def __repr__(self) -> str:
         return f"<Client of {self.url}>"
@@ -95,7 +99,8 @@ class Client:
         # Each step runs whatever the others raise.
         with contextlib.ExitStack() as steps:
             steps.callback(self._stop_server)
-            steps.callback(self._transport.close)
+            for transport in self._servers.transports:
+                steps.callback(transport.close)
             for stream in {*self._open_streams, *self._dependents()}:
                 steps.callback(stream.finish, patience)
 
@@ -125,8 +130,9 @@ class Client:
         return self._open(self._create(name, options, exist_ok=exist_ok))
 
     def _create(self, name: str, options: Mapping[str, Any], *, exist_ok: bool) -> messages.Info:
-        request = management("PUT", check_name(name), options, "?exist_ok=true" if exist_ok else "")
-        info = self._transport.call(request, messages.Info)
+        if "shard" in options:
+            raise InvalidRequestError("there is no option 'shard': give Client a list of urls")
+        info = self._servers.create(check_name(name), options, exist_ok=exist_ok)
         unused = [option for option in _SAMPLING_OPTIONS if option in options]
         if unused and info.config["sampler"] != "prioritized":
             log.warning(
@@ -137,9 +143,7 @@ class Client:
 
     def buffer(self, name: str, timeout: float | None = None) -> Buffer:
         """Open a buffer, waiting up to `timeout` for the server and the buffer to appear."""
-        request = management("GET", check_name(name))
-        request.wait = self._transport.wait(timeout)
-        return self._open(self._transport.call(request, messages.Info, patience=request.wait))
+        return self._open(self._servers.find(check_name(name), self._transport.wait(timeout)))
 
     def _open(self, info: messages.Info) -> Buffer:
         # Training on last week's data by accident raises no error, so say it.
@@ -157,15 +161,11 @@ class Client:
 
     def buffers(self) -> list[BufferInfo]:
         """Every buffer's info, by name."""
-        return [info_of(info) for info in self._infos()]
-
-    def _infos(self) -> list[messages.Info]:
-        return self._transport.call(management("GET"), messages.InfoList).buffers
+        return [info_of(info) for info in self._servers.infos()]
 
     def delete_buffer(self, name: str) -> None:
         """Remove a buffer with its snapshots and journal."""
-        self._transport.call(management("DELETE", check_name(name)), messages.Empty)
-        self._transport.link.marks.forget(name)
+        self._servers.delete(check_name(name))
 
     def publish(self, name: str, tree: Any) -> int:
         """Replace a named tree of arrays, such as a `state_dict`, and return its version."""
@@ -177,7 +177,7 @@ class Client:
                     "keep its members apart in a tuple or a dict"
                 )
         message = messages.Publish(pack_values(to_values(leaves)))
-        return self._transport.call(_published(name, "publish", message), messages.Version).version
+        return self._servers.publish(check_name(name, "published"), message)
 
     @overload
     def fetch(self, name: str, *, newer_than: int = 0, timeout: None = None) -> Published: ...
@@ -193,20 +193,29 @@ class Client:
         With `timeout=0` and nothing newer, returns None. Any other timeout raises when it ends.
         """
         message = messages.Fetch(check_count(newer_than, "newer_than", 0, 2**63 - 1))
-        request = _published(name, "fetch", message)
-        request.wait = self._transport.wait(timeout)
+        wait = self._transport.wait(timeout)
         try:
-            reply = self._transport.call(request, messages.Fetched)
+            reply = self._servers.fetch(check_name(name, "published"), message, wait)
         except WaitTimeoutError:
-            if request.wait == 0:
+            if wait == 0:
                 return None
             raise
         value = unflatten({leaf.path: _as_published(leaf) for leaf in reply.value})
         return Published(value=attach_metadata(value), version=reply.version)
 
 
-def _published(name: str, verb: str, message: msgspec.Struct) -> Request:
-    return Request(f"/v1/published/{check_name(name, 'published')}/{verb}", encode(message))
+def _urls(url: object) -> list[object]:
+    if isinstance(url, str) and "," in url:
+        return [one.strip() for one in url.split(",") if one.strip()] or [url]
+    return list(url) if isinstance(url, list | tuple) and url else [url]
+
+
+def _servers(transports: list[Transport]) -> Servers:
+    if len(transports) == 1:
+        return Server(transports[0])
+    from ._shards.group import Group
+
+    return Group(transports)
 
 
 def _as_published(leaf: Leaf) -> Any:

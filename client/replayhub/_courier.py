@@ -1,12 +1,10 @@
 """Delivers a writer's parcels, and keeps each of its streams linked from one to the next."""
 
-import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from ._net.transport import decode
 from ._remote import Remote
 from ._rows import Cells, RowCodec
 from .protocol import messages
@@ -47,8 +45,8 @@ class Courier:
     """Used by one thread. A request whose fate is unknown is sent again as it was."""
 
     def __init__(self, remote: Remote, codec: RowCodec, streams: int) -> None:
-        self._remote, self._codec, self._streams = remote, codec, streams
-        self.channel = remote.transport.acquire()
+        self._codec, self._streams = codec, streams
+        self.dispatcher = remote.dispatcher()
         zeros = pack(np.zeros(streams, np.int64))
         self._cursors = messages.Cursors(zeros, zeros, pack(np.zeros(streams)))
         self._load: _Load | None = None
@@ -65,9 +63,9 @@ class Courier:
             if not self._unanswered:
                 stop = min(parcel.stored + self._piece, parcel.count)
                 message = self._message(self._load, parcel.stored, stop)
-                self.channel.start(self._remote.request("store", message, math.inf))
+                self.dispatcher.start(message)
                 self._unanswered = True
-            reply = decode(self.channel.finish(), messages.Stored)
+            reply = self.dispatcher.finish()
             self._unanswered = False
             self._cursors = reply.cursors or self._cursors
             self._load.end_previous[:] = False

@@ -11,7 +11,12 @@ from ._courier import Courier, Parcel
 from ._lifecycle import HURRY_SECONDS, on_fork
 from ._remote import Remote
 from ._rows import Cells, RowCodec, Run
-from .protocol.errors import InvalidRequestError, ReplayHubError, WaitTimeoutError
+from .protocol.errors import (
+    InvalidRequestError,
+    ReplayHubError,
+    ServerUnavailableError,
+    WaitTimeoutError,
+)
 
 log = logging.getLogger("replayhub")
 
@@ -19,6 +24,9 @@ BATCH_BYTES = 8 << 20
 BACKLOG_BATCHES = 8
 # Frames that compress well must not make a batch too large for the server to decode.
 _RAW_BATCH_BYTES = 256 << 20
+# An idle writer tries this often for rows that wait for a lost shard, with this as its parcel.
+_RESUME_SECONDS = 0.1
+_NO_PARCEL = Parcel()
 
 
 class Outbox:
@@ -38,6 +46,7 @@ class Outbox:
             min(batch_size, _RAW_BATCH_BYTES // (codec.schema.item_bytes + 32)), 1
         )
         self._courier = Courier(remote, codec, streams)
+        self._dispatcher = self._courier.dispatcher
         # Reentrant, because a collected writer's finalizer may run in a thread that holds it.
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
@@ -123,7 +132,20 @@ class Outbox:
         with self._lock:
             self._seal()
             goal = self._done + len(self._sealed)
+            started = time.monotonic()
             self._wait(lambda: self._done >= goal, timeout)
+            if self._aside():
+                self._wait_for_lost_shard(max(timeout - (time.monotonic() - started), 0))
+
+    def _aside(self) -> int:
+        return self._dispatcher.set_aside()[0]
+
+    def _wait_for_lost_shard(self, timeout: float) -> None:
+        patience = self._remote.transport.wait(None)
+        try:
+            self._wait(lambda: not self._aside(), min(timeout, patience))
+        except WaitTimeoutError as error:
+            raise error if timeout < patience else ServerUnavailableError(str(error)) from None
 
     def _wait(self, satisfied: Callable[[], bool], timeout: float) -> None:
         try:
@@ -144,13 +166,14 @@ class Outbox:
         name, held = self._remote.name, self._held()
         if self._stopped:
             raise InvalidRequestError(f"the writer of buffer {name!r} gave up {held} items")
-        reason = self._courier.channel.explain()
+        reason = self._dispatcher.explain() if self._sealed else self._dispatcher.set_aside()[1]
         raise WaitTimeoutError(
             f"after {timeout:g} s the writer of buffer {name!r} holds {held} items: {reason}"
         )
 
     def _held(self) -> int:
-        return self._open.count + sum(parcel.count - parcel.stored for parcel in self._sealed)
+        sealed = sum(parcel.count - parcel.stored for parcel in self._sealed)
+        return self._open.count + sealed + self._aside()
 
     def close(self, timeout: float, *, while_moving: bool = False) -> None:
         """Send everything, or say how many items were given up.
@@ -208,49 +231,59 @@ class Outbox:
 
     def _stop(self) -> None:
         self._closing = self._stopped = True
-        if self._sealed:
-            self._courier.channel.abort()
+        if self._sealed or self._aside():
+            self._dispatcher.abort()
         self._changed.notify_all()
 
     def _run(self) -> None:
         while (parcel := self._next()) is not None:
             failure = None
             try:
-                self._courier.deliver(parcel)
+                if parcel is _NO_PARCEL:
+                    self._dispatcher.resume()
+                else:
+                    self._courier.deliver(parcel)
             except ReplayHubError as error:
                 failure = error
             except Exception as error:  # Otherwise the thread would die, and callers wait for ever.
                 failure = ReplayHubError(f"the writer failed: {error!r}")
             with self._lock:
                 self._settle(parcel, failure)
-        self._remote.transport.release(self._courier.channel)
+        self._dispatcher.release()
 
     def _next(self) -> Parcel | None:
+        resume_at = time.monotonic() + _RESUME_SECONDS
         with self._lock:
             while not self._stopped:
-                if self._retiring and not self._closing and (self._failure or not self._sealed):
+                idle = not self._sealed and not self._aside()
+                if self._retiring and not self._closing and (self._failure or idle):
                     if self._failure:
                         log.error(
                             "%s; a dropped writer gave up %d items", self._failure, self._held()
                         )
                     self._stop()
                     break
-                left = self._due - time.monotonic()
-                if left <= 0 and not self._sealed:
+                now = time.monotonic()
+                if now >= self._due and not self._sealed:
                     self._seal()
                 if self._sealed and not self._failure:
                     return self._sealed[0]
+                left = self._due - now
+                if self._aside() and not self._failure:
+                    if now >= resume_at:
+                        return _NO_PARCEL
+                    left = min(left, resume_at - now)
                 self._changed.wait(left if 0 < left < math.inf else None)
         return None
 
     def _settle(self, parcel: Parcel, failure: ReplayHubError | None) -> None:
         if self._stopped:
             return
-        if failure is not None and _is_final(failure):
+        if parcel is not _NO_PARCEL and failure is not None and _is_final(failure):
             self._courier.drop()
             lost = parcel.count - parcel.stored
             failure = type(failure)(f"{failure}; the writer dropped those {lost} items")
-        if failure is None or _is_final(failure):
+        if parcel is not _NO_PARCEL and (failure is None or _is_final(failure)):
             self._sealed.popleft()
             self._done += 1
         self._failure = failure

@@ -3,11 +3,13 @@
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from msgspec import Struct
 
+from ._dispatch import DirectDispatcher, Dispatcher
+from ._feed import DirectFeed, Feed, Pacing
 from ._lifecycle import Flushable, flush_at_exit
 from ._net.channel import Request
 from ._net.transport import Transport, encode, management
@@ -22,7 +24,7 @@ from .protocol.values import Value
 _Reply = TypeVar("_Reply", bound=Struct)
 
 
-@dataclass
+@dataclass(eq=False)
 class Remote:
     transport: Transport
     name: str
@@ -30,13 +32,16 @@ class Remote:
     open_streams: "weakref.WeakSet[Flushable]"
     # The buffer's `frames` as last heard. It only saves work: the server codes what comes plain.
     frames: Mapping[str, int | None] | None = None
+    # Header lines for each request.
+    headers: str = ""
 
     def track(self, stream: Flushable) -> None:
         self.open_streams.add(stream)
         flush_at_exit(stream, self.transport.link.address.url)
 
     def request(self, verb: str, message: Struct, wait: float | None = None) -> Request:
-        return Request(f"/v1/buffers/{self.name}/{verb}", encode(message), wait, self.name)
+        target = f"/v1/buffers/{self.name}/{verb}"
+        return Request(target, encode(message), wait, self.name, headers=self.headers)
 
     def call(
         self, verb: str, message: Struct, kind: type[_Reply], wait: float | None = None
@@ -47,6 +52,17 @@ class Remote:
         info = self.transport.call(management("GET", self.name), messages.Info)
         self.frames = info.config.get("frames")
         return info
+
+    def configure(self, options: Mapping[str, Any]) -> None:
+        self.transport.call(management("PATCH", self.name, options), messages.Info)
+
+    def dispatcher(self) -> Dispatcher:
+        """What sends one writer's stores."""
+        return DirectDispatcher(self)
+
+    def feed(self, request: messages.Sample, pacing: Pacing) -> Feed:
+        """What fetches one iterator's batches."""
+        return DirectFeed(self, request, pacing)
 
     def snapshot(self) -> messages.SnapshotEntry:
         return self.call("snapshot", messages.Request(), messages.SnapshotEntry)

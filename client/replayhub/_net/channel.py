@@ -45,6 +45,8 @@ class Request:
     buffer: str | None = None
     method: str = "POST"
     content_type: str = MSGPACK
+    # More header lines.
+    headers: str = ""
 
 
 _NO_REQUEST = Request("")
@@ -60,11 +62,12 @@ class Link:
     # Says why retrying is pointless, if it is.
     hopeless: Callable[[], str | None] = lambda: None
     outage_logged_at: float = -math.inf
+    longest_silence: float = FIRST_NOTICE_SECONDS
 
     @property
     def silence(self) -> float:
         """How long a request may go unanswered before we ask the server about it."""
-        return min(max(self.timeout / 4, 0.5), FIRST_NOTICE_SECONDS)
+        return min(max(self.timeout / 4, 0.5), self.longest_silence)
 
 
 class Channel:
@@ -77,6 +80,8 @@ class Channel:
         self._wait_until = self._heard_at = self._notice_at = 0.0
         self._failing_since: float | None = None
         self._trouble: str | None = None
+        # Whether a byte of the request has left, and whether it still lacks a final answer.
+        self.may_have_arrived = self.unanswered = False
         self.after_fork()
         on_fork(self)
 
@@ -97,6 +102,7 @@ class Channel:
         if self._sent:
             self.close()
         self._sequence += 1
+        self.may_have_arrived, self.unanswered = False, True
         self._request = request
         wait = None if request.wait is None else max(request.wait - waited, 0)
         self._wait_until = time.monotonic() + (wait or 0)
@@ -133,6 +139,7 @@ class Channel:
             raise
         self._sent, self._trouble = False, None
         self._link.marks.note(self._request.buffer, reply.headers)
+        self.unanswered = reply.status in (429, 502, 503, 504)
         if reply.status >= 300:
             raise decode_error(reply.status, bytes(reply.body))
         return reply.body
@@ -141,10 +148,12 @@ class Channel:
         request = self._request
         target = request.target if wait is None else f"{request.target}?timeout={wait:f}"
         key = f"{KEY_HEADER}: {self._id}:{self._sequence}\r\n"
-        headers = f"content-type: {request.content_type}\r\n{key}{self._sender}".encode()
-        headers += self._link.marks.header(request.buffer)
+        lines = f"content-type: {request.content_type}\r\n{key}{self._sender}{request.headers}"
+        headers = lines.encode() + self._link.marks.header(request.buffer)
         self._sent = True
         try:
+            self._connection.open()
+            self.may_have_arrived = True
             self._connection.send(request.method, target, headers, request.body)
         except BaseException:
             self.close()
@@ -196,6 +205,18 @@ class Channel:
         """Make `finish` fail in the thread that is in it. The channel is of no more use."""
         self._aborted.set()
         self._connection.interrupt()
+
+    @property
+    def speaks_json(self) -> bool:
+        return self._request.content_type != MSGPACK
+
+    @property
+    def aborted(self) -> bool:
+        return self._aborted.is_set()
+
+    def freshen(self) -> None:
+        """Before `start`. A request into a connection that is dead already has no known fate."""
+        self._connection.close_if_ended()
 
     def close(self) -> None:
         self._connection.close()

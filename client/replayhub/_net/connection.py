@@ -51,9 +51,27 @@ class Connection:
     def __del__(self) -> None:
         self.abandon()
 
+    def open(self) -> socket.socket:
+        if (connected := self._socket) is None:
+            self._socket = connected = self._address.connect(self._silence)
+        return connected
+
+    def close_if_ended(self) -> None:
+        """Nothing comes on an idle connection but its end."""
+        if (connected := self._socket) is None:
+            return
+        connected.settimeout(0)
+        try:
+            socket.socket.recv(connected, 1, socket.MSG_PEEK)
+        except BlockingIOError:
+            connected.settimeout(self._silence)
+            return
+        except OSError:
+            pass
+        self.close()
+
     def send(self, method: str, target: str, headers: bytes, body: bytes) -> None:
-        if self._socket is None:
-            self._socket = self._address.connect(self._silence)
+        connected = self.open()
         line = f"{method} {self._address.prefix}{target} HTTP/1.1\r\n".encode()
         head = b"%s%s%scontent-length: %d\r\n\r\n" % (
             line,
@@ -65,7 +83,7 @@ class Connection:
             # Not sendall, whose timeout covers the whole of a large body.
             rest = memoryview(part)
             while rest:
-                rest = rest[self._socket.send(rest) :]
+                rest = rest[connected.send(rest) :]
 
     def receive(self, still_coming: Callable[[], bool]) -> Reply:
         """Read one reply. After each spell of silence, `still_coming` says whether to go on."""

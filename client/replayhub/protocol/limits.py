@@ -21,6 +21,11 @@ MAX_STREAMS = 1 << 16
 # Of a window, or of an n-step return.
 MAX_STEPS = (1 << 16) - 1
 
+# An id is a shard's number above a serial.
+SERIAL_BITS = 53
+SERIAL_MASK = (1 << SERIAL_BITS) - 1
+MAX_SHARDS = 1024
+
 NAME_PATTERN = "[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
 _NAME = re.compile(NAME_PATTERN)
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from .arrays import Array, FieldSpec, FieldSpecs, Tree, WirePath
-from .limits import MAX_FIELDS, MAX_JSON_NUMBERS, MAX_RIDERS
+from .limits import MAX_FIELDS, MAX_JSON_NUMBERS, MAX_RIDERS, SERIAL_MASK
 
 MSGPACK = "application/msgpack"
 JSON = "application/json"
@@ -18,12 +18,15 @@ MARK_HEADER = "replayhub-mark"
 LOST_HEADER = "replayhub-lost"
 # How the dashboard names the client.
 SENDER_HEADER = "replayhub-sender"
+# "<group>:<number>". The request is refused unless the buffer is that shard.
+SHARD_HEADER = "replayhub-shard"
 
 CHANNEL_PATTERN = "[A-Za-z0-9_-]{1,64}"
 
 Ids = Array | Annotated[list[int], Meta(max_length=MAX_JSON_NUMBERS)]
 Priorities = Array | Annotated[list[float], Meta(max_length=MAX_JSON_NUMBERS)]
 FieldNames = Annotated[list[str | WirePath], Meta(max_length=MAX_FIELDS)]
+Serial = Annotated[int, Meta(ge=0, le=SERIAL_MASK)]
 Strategy = Literal["future", "final", "episode"]
 Normalize = Literal["batch", "buffer", "none"]
 
@@ -62,7 +65,7 @@ class Store(Request):
 
     Items whose `has_priority` is false get the buffer's initial priority. With `partial`, a
     blocking buffer takes as many of the first items as it has room for. With `episode`, the
-    items are one whole episode.
+    items are one whole episode. A shard gives ids whose serials are above `after`.
     """
 
     items: Tree
@@ -72,6 +75,7 @@ class Store(Request):
     single: bool = False
     streams: Streams | None = None
     episode: bool = False
+    after: Serial = 0
 
 
 class UpdatePriorities(Request):
@@ -149,12 +153,22 @@ class ProposeSchema(Request):
     schema: FieldSpecs
 
 
+class TakeSnapshot(Request):
+    """A tag goes into the snapshot's name. Shards that are saved together share one."""
+
+    tag: Annotated[str, Meta(pattern=r"^[0-9a-f]{8}$", max_length=8)] | None = None
+
+
 class Restore(Request):
     name: str | None = None
 
 
 class Publish(Request):
+    """For several servers, the first picks a version above `after`, and the others get it."""
+
     value: Tree
+    after: Serial | None = None
+    version: Serial | None = None
 
 
 class Fetch(Request):
@@ -178,9 +192,41 @@ class Walked(Struct):
     size: int
 
 
+class Fill(Struct):
+    """How many items it holds, about how many more it has room for, and how many it ever got."""
+
+    size: int
+    room: int
+    inserted: int
+
+
+class Standing(Struct):
+    """What a shard could give to one kind of sample."""
+
+    size: int
+    # Items or valid windows; those that can be drawn; their mass; and the least mass above 0.
+    population: int
+    drawable: int
+    mass: float
+    lightest: float
+    # The position in its random stream.
+    draws: int
+    # The buffer's options, or the request's where it has them.
+    min_size: int
+    beta: float
+    replace: bool
+    stratified: bool
+    # Why it has nothing to draw.
+    lack: str | None
+    # For an ordered sampler, asked by `standing`: the ids and priorities of its next n items.
+    upcoming: tuple[Array, Array] | None = None
+
+
 class Stored(Struct, omit_defaults=True):
     ids: Array
     cursors: Cursors | None = None
+    # From a shard.
+    fill: Fill | None = None
 
 
 class Goals(Struct):
@@ -220,6 +266,8 @@ class Rows(Struct, omit_defaults=True):
     warnings: tuple[str, ...] = ()
     # Why the riders were dropped, if the journal could not take them.
     unsaved: str | None = None
+    # From a shard, as it is after the draw.
+    standing: Standing | None = None
 
 
 class Applied(Struct):
@@ -253,6 +301,15 @@ class Fetched(Struct):
     value: Tree
 
 
+class Shard(Struct):
+    """One of the parts of a buffer. `urls` and `boots` are their servers' when it was created."""
+
+    group: str
+    number: int
+    urls: list[str]
+    boots: list[str]
+
+
 class Info(Struct):
     """A buffer's state. Times are in seconds since 1970."""
 
@@ -281,10 +338,16 @@ class Info(Struct):
     last_snapshot: SnapshotEntry | None
     waiting: list[str]
     problems: list[str]
+    end_flags: list[WirePath]
+    # For a shard, `config` is the whole buffer's, and the rest is its own.
+    shard: Shard | None
 
 
 class InfoList(Struct):
+    """`boot` differs between servers, and between runs of one."""
+
     buffers: list[Info]
+    boot: str
 
 
 class Progress(Struct):

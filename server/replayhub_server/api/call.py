@@ -16,7 +16,13 @@ from replayhub.protocol.errors import (
     with_status,
 )
 from replayhub.protocol.limits import MAX_REPLY_BYTES, check_seconds, too_large
-from replayhub.protocol.messages import CHANNEL_PATTERN, KEY_HEADER, MARK_HEADER, SENDER_HEADER
+from replayhub.protocol.messages import (
+    CHANNEL_PATTERN,
+    KEY_HEADER,
+    MARK_HEADER,
+    SENDER_HEADER,
+    SHARD_HEADER,
+)
 
 from ..core.ledger import Key, Mark
 
@@ -27,7 +33,7 @@ MAX_WAITING_BYTES = 2 << 30
 _KEY = re.compile(f"({CHANNEL_PATTERN}):([0-9]{{1,18}})".encode())
 _MARK = re.compile(rb"([0-9]{1,19}):([0-9]{1,18})")
 _KEY_HEADER, _MARK_HEADER = KEY_HEADER.encode(), MARK_HEADER.encode()
-_SENDER_HEADER = SENDER_HEADER.encode()
+_SENDER_HEADER, _SHARD_HEADER = SENDER_HEADER.encode(), SHARD_HEADER.encode()
 
 
 class ClientLeftError(ServerUnavailableError):
@@ -63,6 +69,7 @@ class Call:
         self.error_code: str | None = None
         self.key: Key | None = None
         self.mark: Mark | None = None
+        self.shard = self.headers.get(_SHARD_HEADER)
         # Whether the reply acknowledges a change.
         self.changed = False
         self.progress: Callable[[], str] = lambda: "the server is working on it"

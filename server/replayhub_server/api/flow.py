@@ -10,7 +10,7 @@ from replayhub.protocol import messages
 from replayhub.protocol.arrays import Array, pack, unpack
 from replayhub.protocol.errors import ConflictError, InvalidRequestError
 from replayhub.protocol.leaves import unpack_values
-from replayhub.protocol.limits import too_large
+from replayhub.protocol.limits import SERIAL_BITS, too_large
 from replayhub.protocol.schema import count_items
 from replayhub.protocol.values import to_priorities
 
@@ -44,6 +44,7 @@ def _streams(request: messages.Store, count: int) -> Streams | None:
 class _Store:
     def __init__(self, hosted: Hosted, request: messages.Store, call: Call) -> None:
         self._hosted, self._call, self._partial = hosted, call, request.partial
+        self._after = request.after
         self._values = unpack_values(request.items)
         self._lead = shape = () if request.single else (count_items(self._values),)
         self._priorities = self._has_priority = None
@@ -133,7 +134,9 @@ class _Store:
         count = buffer.storer.room(self._arrival)
         if not count and self._streams is None:
             return _Stored(0, 0)
-        first_id = hosted.shared.serials.take(count)
+        if (shard := buffer.config.shard) is not None:
+            hosted.shared.serials.follow(self._after)
+        first_id = hosted.shared.serials.take(count) | (shard.number << SERIAL_BITS if shard else 0)
         change, cursors = buffer.storer.plan(self._arrival, first_id, count)
         return hosted.commit_for(self._call, "store", change, _Stored(first_id, count, cursors))
 
@@ -147,7 +150,9 @@ async def store(hosted: Hosted, request: messages.Store, call: Call) -> messages
             stored = await hosted.room.serve(hosted.stores, call, pending.check, pending.act)
         writer.stored(stored.count, clock())
     ids = pack(np.arange(stored.count, dtype=np.int64) + stored.first_id)
-    return messages.Stored(ids, stored.cursors if request.streams else None)
+    buffer = hosted.loaded
+    fill = buffer.storer.fill() if buffer and buffer.config.shard else None
+    return messages.Stored(ids, stored.cursors if request.streams else None, fill)
 
 
 async def sample(hosted: Hosted, request: messages.Sample, call: Call) -> messages.Rows:
@@ -166,6 +171,8 @@ async def sample(hosted: Hosted, request: messages.Sample, call: Call) -> messag
     def act() -> messages.Rows:
         rows = hosted.commit_for(call, "sample", *hosted.buffer.reader.plan_sample(query))
         hosted.activity.timeline.sampled(np.frombuffer(rows.ids.data, np.int64), clock())
+        if hosted.buffer.config.shard:
+            rows.standing = hosted.buffer.reader.standing(query)
         return rows
 
     def likeness() -> str:

@@ -51,7 +51,7 @@ class Hub:
         self.budget = budget = Budget(settings.max_memory)
         self.snapshot_interval = settings.snapshot_interval if automatic_snapshots else 0
         self._shared = Shared(secrets.randbits(62), self._data.serials, budget, self.calls)
-        self.board = Board(self._shared)
+        self.boot, self.board = f"{self._shared.boot:016x}", Board(self._shared)
         self.keepers: dict[str, Keeper] = {}
         self._creating = asyncio.Lock()
         self._arrivals = Line("no such buffer")
@@ -113,6 +113,8 @@ class Hub:
                 f"the server holds {MAX_BUFFERS} buffers, which is the limit: delete one"
             )
         seed = secrets.randbits(63) if config.seed is None else config.seed
+        # Shards of one size would otherwise draw the same slots.
+        seed = (seed + (config.shard.number if config.shard else 0)) % 2**64
         meta = BufferMeta(config, config, schema, seed, time.time(), key)
         hosted = Hosted(name, self._shared)
         self._shared.budget.reserve(*hosted.claim(config, Demand(schema)))
@@ -215,8 +217,8 @@ def check_same(keeper: Keeper, given: Mapping[str, object], schema: Schema | Non
     hosted, meta = keeper.hosted, keeper.meta
     if meta is None:
         raise StorageError(str(hosted.fault))
-    wanted = dict(given)
-    actual: dict[str, object] = meta.created_config.model_dump()
+    wanted = {option: value for option, value in given.items() if option != "shard"}
+    actual: dict[str, object] = meta.created_config.shown()
     if schema is not None:
         wanted["schema"] = schema
         actual["schema"] = hosted.loaded.schema if hosted.loaded else meta.schema

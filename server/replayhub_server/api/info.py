@@ -1,6 +1,6 @@
 """What `info()` reports."""
 
-from replayhub.protocol.messages import Info
+from replayhub.protocol.messages import Info, Shard
 
 from ..core.change import Counters
 from .keeper import Keeper
@@ -15,11 +15,12 @@ def describe_buffer(keeper: Keeper) -> Info:
     problems = [fault, hosted.journal.failure, keeper.saver.problem, *keeper.problems]
     recent = buffer.contents.episodes.recent if buffer else ()
     raw, stored = (buffer.contents.raw_bytes, buffer.contents.stored_bytes) if buffer else (0, 0)
+    part = meta.config.shard if meta else None
     return Info(
         name=hosted.name,
         size=buffer.size if buffer else 0,
         capacity=meta.config.capacity if meta else 0,
-        config=meta.config.model_dump() if meta else {},
+        config=meta.config.shown() if meta else {},
         schema=schema.specs() if schema else None,
         memory_bytes=buffer.contents.memory_bytes if buffer else 0,
         raw_bytes=raw,
@@ -41,4 +42,6 @@ def describe_buffer(keeper: Keeper) -> Info:
         last_snapshot=keeper.saver.newest,
         waiting=hosted.room.reasons(),
         problems=[problem for problem in problems if problem],
+        end_flags=list(buffer.contents.roles.flags) if buffer else [],
+        shard=None if part is None else Shard(part.group, part.number, part.urls, part.boots),
     )

@@ -98,6 +98,14 @@ class Keeper:
             raise type(fault)(str(fault))
         return self.meta
 
+    def check_is_shard(self, wanted: bytes) -> None:
+        """A client that knew an earlier buffer of this name would send ids to the wrong shards."""
+        shard = self.meta.config.shard if self.meta else None
+        if self.meta and (shard is None or wanted != f"{shard.group}:{shard.number}".encode()):
+            raise BufferNotFoundError(
+                f"buffer {self.hosted.name!r} was deleted, and another has its name now"
+            )
+
     @contextlib.asynccontextmanager
     async def turn(self, call: Call) -> AsyncIterator[None]:
         """Hold the lock for a request, unless its client left while it waited for that."""

@@ -94,7 +94,7 @@ async def health() -> Response:
 async def list_buffers(request: Request) -> Response:
     hub, _ = _parts(request)
     infos = [describe_buffer(hub.keepers[name]) for name in sorted(hub.keepers)]
-    return json_reply(messages.InfoList(infos))
+    return json_reply(messages.InfoList(infos, hub.boot))
 
 
 @router.put(_BUFFER, status_code=201, openapi_extra=openapi.json_route(messages.Info, "Options"))

@@ -53,6 +53,8 @@ def _route(
     def register(handler: _Handler) -> _Handler:
         async def on_buffer(hub: Hub, name: str, request: Any, call: Call) -> Struct:
             keeper = hub.find(name)
+            if call.shard is not None:
+                keeper.check_is_shard(call.shard)
             keeper.hosted.greet(call)
             reply = await handler(keeper, request, call)
             await keeper.hosted.acknowledge(call)
@@ -92,6 +94,24 @@ async def sample(keeper: Keeper, request: messages.Sample, call: Call) -> messag
     rows = await flow.sample(keeper.hosted, request, call)
     rows.unsaved = unsaved
     return rows
+
+
+@_route("buffers", "standing")
+async def standing(keeper: Keeper, request: messages.Sample, call: Call) -> messages.Standing:
+    """Tell what a shard could give to this sample, without drawing it."""
+    hosted = keeper.hosted
+
+    def tell() -> messages.Standing:
+        return hosted.buffer.reader.standing(hosted.buffer.reader.query(request), upcoming=True)
+
+    return await hosted.when_ready(call, tell)
+
+
+@_route("buffers", "fill", read_only=True)
+async def fill(keeper: Keeper, request: messages.Request, call: Call) -> messages.Fill:
+    """Tell how much room a shard has."""
+    hosted = keeper.hosted
+    return await hosted.when_ready(call, lambda: hosted.buffer.storer.fill())
 
 
 def _plan_priorities(
@@ -260,10 +280,13 @@ async def clear(keeper: Keeper, request: messages.Request, call: Call) -> messag
 
 
 @_route("buffers", "snapshot")
-async def snapshot(keeper: Keeper, request: messages.Request, call: Call) -> messages.SnapshotEntry:
+async def snapshot(
+    keeper: Keeper, request: messages.TakeSnapshot, call: Call
+) -> messages.SnapshotEntry:
     """Save the buffer. Answers once the snapshot is safely on disk."""
+    reason = f"{MANUAL}-{request.tag}" if request.tag else MANUAL
     return await keeper.once(
-        call, "snapshot", messages.SnapshotEntry, lambda: keeper.saver.snapshot(MANUAL)
+        call, "snapshot", messages.SnapshotEntry, lambda: keeper.saver.snapshot(reason)
     )
 
 

@@ -35,13 +35,26 @@ class Board:
             raise InvalidRequestError(
                 f"{MAX_NAMES} names are published already, which is the limit: reuse one"
             )
-        reply = messages.Version(self._shared.serials.take(1))
-        self._shared.budget.reserve((self, name), call.body_bytes, f"published value {name!r}")
-        self._values[name] = messages.Fetched(reply.version, request.value)
+        reply = messages.Version(self._version(request))
+        # A copy may arrive after that of a newer value.
+        if name not in self._values or self._values[name].version < reply.version:
+            self._shared.budget.reserve((self, name), call.body_bytes, f"published value {name!r}")
+            self._values[name] = messages.Fetched(reply.version, request.value)
         if (kept := receipt(call.key, "publish", reply)) is not None:
             self._ledger.remember(kept)
         self._room.wake()
         return reply
+
+    def _version(self, request: messages.Publish) -> int:
+        serials, seen = self._shared.serials, request.version or request.after
+        if seen is not None:
+            serials.follow(seen)
+        own = serials.take(1)
+        if request.version is not None and request.version > own:
+            raise InvalidRequestError(
+                f"version {request.version} is over a minute ahead of this server's clock"
+            )
+        return request.version or own
 
     async def fetch(self, name: str, request: messages.Fetch, call: Call) -> messages.Fetched:
         check_name(name, "published")

@@ -29,7 +29,7 @@ Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
 
 def connect(url: str | None, token: str | None) -> Client:
     with Client(url, token=token, timeout=_FIRST_ANSWER_SECONDS) as probe:
-        probe._infos()
+        probe._servers.infos()
     return Client(url, token=token)
 
 

@@ -24,7 +24,7 @@ def _age(snapshot: SnapshotEntry | None) -> str:
 def ls(url: Url = None, token: Token = None, as_json: Json = False) -> None:
     """List the buffers."""
     with connect(url, token) as client:
-        infos = client._infos()
+        infos = client._servers.infos()
     if as_json:
         return show_json(infos)
     if not infos:

@@ -25,6 +25,7 @@ from replayhub.protocol.schema import Schema
 from .eviction import EVICTIONS
 from .roles import RoleNames
 from .samplers import RANDOM_SAMPLERS, SAMPLERS
+from .sharding import ShardOptions, as_whole, own_share
 
 KINDS: dict[str, dict[str, Any]] = {
     "uniform": {"sampler": "uniform", "eviction": "oldest", "replace": True},
@@ -45,6 +46,10 @@ CHANGEABLE = (
     "stratified",
     "durability",
     "journal_sync",
+)
+NO_DISTINCT_BY_MASS = (
+    "cannot work with the prioritized sampler across shards: "
+    "each draw without replacement changes the share of the next"
 )
 
 
@@ -114,6 +119,14 @@ class Config(BaseModel):
     stratified: StrictBool = True
     durability: Literal["snapshot", "journal", "none"] = "snapshot"
     journal_sync: Literal["second", "always"] = "second"
+    shard: ShardOptions | None = None
+
+    @property
+    def whole_capacity(self) -> int:
+        return (self.shard and self.shard.capacity) or self.capacity
+
+    def shown(self) -> dict[str, Any]:
+        return as_whole(self.model_dump())
 
     @property
     def mass_rule(self) -> MassRule:
@@ -139,7 +152,7 @@ def parse_options(options: Mapping[str, Any]) -> tuple[Config, Schema | None]:
 
 def resolve(given: Config) -> Config:
     """Fill in what the kind presets, and refuse options that cannot work together."""
-    config = _parse(KINDS[given.kind] | given.model_dump(exclude_unset=True))
+    config = _parse(own_share(KINDS[given.kind] | given.model_dump(exclude_unset=True)))
     if config.why_distinct() and "replace" not in given.model_fields_set:
         config = config.model_copy(update={"replace": False})
     return _check(config)
@@ -200,8 +213,15 @@ def describe(error: ValidationError, noun: str) -> str:
 
 def _check(config: Config) -> Config:
     ratio, most = config.samples_per_insert, config.max_times_sampled
-    if config.min_size > config.capacity:
-        problem = f"min_size={config.min_size} is above capacity={config.capacity}"
+    if config.min_size > config.whole_capacity:
+        problem = f"min_size={config.min_size} is above capacity={config.whole_capacity}"
+    elif config.shard and ratio:
+        problem = (
+            f"samples_per_insert={ratio:g} cannot work across shards: each sees only its own "
+            "stores and samples, and one could hold the learner while another holds the writers"
+        )
+    elif config.shard and config.sampler == "prioritized" and not config.replace:
+        problem = f"{config.why_distinct() or 'replace=False'} {NO_DISTINCT_BY_MASS}"
     elif config.replace and config.why_distinct():
         problem = f"replace=True cannot work with {config.why_distinct()}, which never repeats"
     elif ratio and config.eviction == "block":

@@ -9,7 +9,7 @@ from replayhub.protocol.limits import MAX_STEPS, check_count, too_large
 from replayhub.protocol.schema import Schema
 from replayhub.protocol.tree import Path, dotted
 
-from .config import Config
+from .config import NO_DISTINCT_BY_MASS, Config
 from .roles import Roles
 from .samplers import RANDOM_SAMPLERS, Picking
 from .views import WHOLE_EPISODES, Window
@@ -79,10 +79,12 @@ def _picking(request: messages.Sample, name: str, config: Config) -> Picking:
             f"replace=True cannot work in buffer {name!r}: its {option} never repeats"
         )
     replace = config.replace if request.replace is None else request.replace
-    if not replace and n > config.capacity:
+    if config.shard and config.sampler == "prioritized" and not replace:
+        raise InvalidRequestError(f"replace=False {NO_DISTINCT_BY_MASS}")
+    if not replace and n > config.whole_capacity:
         raise InvalidRequestError(
             f"a batch of {n} distinct items can never be drawn from buffer {name!r}, "
-            f"whose capacity is {config.capacity}"
+            f"whose capacity is {config.whole_capacity}"
         )
     return Picking(n, beta, replace, request.normalize, config.stratified)
 
@@ -131,7 +133,7 @@ def _window(
     check_count(length, "sequence_length", 1, MAX_STEPS)
     stride = check_count(request.stride, "stride")
     needed = 1 if request.pad else length
-    most = config.capacity - needed + 1
+    most = (config.capacity - needed + 1) * (len(config.shard.urls) if config.shard else 1)
     if most < (1 if picking.replace else picking.n):
         raise InvalidRequestError(
             f"{request.n} windows of sequence_length={length} can never be drawn from buffer "

@@ -58,7 +58,8 @@ class Reader:
     def _lacks_items(self, query: Query) -> str | None:
         held, wanted = self._contents, query.picking
         size = held.slots.size
-        if size < held.config.min_size:
+        # A shard's min_size is that of the whole buffer, which its client checks.
+        if size < held.config.min_size and not (held.config.shard and size):
             return f"it holds {size} items and min_size is {held.config.min_size}"
         drawable = self._sampler(query).drawable()
         if drawable >= (1 if wanted.replace else wanted.n):
@@ -73,6 +74,29 @@ class Reader:
             return f"all of its {things} have a priority of 0, so none can be drawn"
         some = "" if drawable == count else f", {drawable} of them with a priority above 0,"
         return f"it holds {things}{some} and the batch needs {wanted.n} distinct ones"
+
+    def standing(self, query: Query, *, upcoming: bool = False) -> messages.Standing:
+        held, picking, sampler = self._contents, query.picking, self._sampler(query)
+        among = held.slots if query.window is None else held.episodes.view(query.window)
+        drawable, by_mass = sampler.drawable(), held.config.sampler == "prioritized"
+        weighs = by_mass and picking.normalize == "buffer"
+        standing = messages.Standing(
+            size=held.slots.size,
+            population=int(among.size),
+            drawable=int(drawable),
+            mass=float(among.masses.total if by_mass else drawable),
+            lightest=among.lightest.first_key(default=1.0) if weighs else 1.0,
+            draws=held.counters.draws,
+            min_size=held.config.min_size,
+            beta=picking.beta,
+            replace=picking.replace,
+            stratified=by_mass and picking.stratified,
+            lack=None if drawable or not held.slots.size else self._lacks_items(query),
+        )
+        if upcoming and held.config.sampler not in RANDOM_SAMPLERS:
+            slots = sampler.draw(picking, np.empty(0)).slots
+            standing.upcoming = pack(held.slots.ids[slots]), pack(held.slots.priorities[slots])
+        return standing
 
     def plan_sample(self, query: Query) -> tuple[Change, messages.Rows]:
         held, request = self._contents, query.request

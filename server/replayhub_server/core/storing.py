@@ -113,6 +113,15 @@ class Storer:
         # A frame that does not compress takes a little more than its size was checked at.
         return fitting if held.slots.size else max(fitting, 1)
 
+    def fill(self) -> messages.Fill:
+        held, size = self._contents, self._contents.slots.size
+        room, most = held.config.capacity - size, held.config.max_bytes
+        if most and held.stored_bytes:
+            fitting = (most - held.stored_bytes) * size // held.stored_bytes
+            # What eviction happens to leave free is no room.
+            room = min(room, max(fitting - bool(held.eviction), 0))
+        return messages.Fill(size, int(room), held.counters.inserted)
+
     def plan(
         self, arrival: Arrival, first_id: int, count: int
     ) -> tuple[Change, messages.Cursors | None]:

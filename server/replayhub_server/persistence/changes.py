@@ -12,6 +12,7 @@ from replayhub.protocol.dtypes import NDArrayAny
 from replayhub.protocol.errors import InvalidRequestError
 from replayhub.protocol.fields import unit_bytes
 from replayhub.protocol.leaves import pack_tree
+from replayhub.protocol.limits import SERIAL_MASK
 from replayhub.protocol.schema import Schema
 from replayhub.protocol.values import check_priorities
 
@@ -88,7 +89,7 @@ def revive(stored: StoredChange, buffer: Buffer) -> Change:
     if stored.ids is not None:
         change.ids = ids = _column(stored.ids, "int64", len(slots))
         _require(schema is not None and stored.priorities is not None, "incomplete items")
-        _require(bool(((ids > 0) & (ids < 2**62)).all()), "an id out of range")
+        _require(bool(((ids > 0) & (ids & SERIAL_MASK < 2**52)).all()), "an id out of range")
         _require(
             bool(repeats(ids)[0].all()) and not (held.find(ids) >= 0).any(), "an id used twice"
         )

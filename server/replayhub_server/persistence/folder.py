@@ -19,7 +19,7 @@ MANUAL, RESTORE = "manual", "restore"
 ASIDE = ".damaged"
 META_FILE = "buffer.json"
 _STAMP = "%Y%m%dT%H%M%S%z"
-_SNAPSHOT = re.compile(r"(\d+)-(\d{8}T\d{6}Z)-([a-z]+)\.snapshot", re.ASCII)
+_SNAPSHOT = re.compile(r"(\d+)-(\d{8}T\d{6}Z)-([a-z]+)(?:-[0-9a-f]{8})?\.snapshot", re.ASCII)
 _SEGMENT = re.compile(r"(\d+)\.journal", re.ASCII)
 
 

@@ -6,12 +6,16 @@ import threading
 import time
 from pathlib import Path
 
+from replayhub.protocol.limits import SERIAL_MASK
+
 from . import disk
 
 _EPOCH_2025 = 1_735_689_600
 # A crash skips the rest of a lease. This is one second of the clock, less than a restart takes.
 _LEAST_LEASE = 1 << 20
 _LOW = 1 << 23
+# How far another server's serials can pull ours ahead of the clock.
+_MAX_SKEW = 60_000_000
 
 
 def _clock() -> int:
@@ -28,7 +32,7 @@ class Serials:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._lock = threading.Lock()
-        self._leased = 0
+        self._leased, self._following = 0, False
         with contextlib.suppress(FileNotFoundError, ValueError):
             self._leased = int(path.read_bytes())
         self._next = max(self._leased, _clock(), 1)
@@ -37,8 +41,13 @@ class Serials:
     def running_low(self) -> bool:
         return self._leased - self._next < _LOW
 
-    def pass_beyond(self, serial: int) -> None:
-        self._next = max(self._next, serial + 1)
+    def pass_beyond(self, item_id: int) -> None:
+        self._next = max(self._next, (item_id & SERIAL_MASK) + 1)
+
+    def follow(self, after: int) -> None:
+        """Keep up with the clock, and with a serial of another server, so that the two compare."""
+        self._following = True
+        self._next = max(self._next, _clock(), min(after + 1, _clock() + _MAX_SKEW))
 
     def take(self, count: int) -> int:
         """The first of `count` consecutive serials."""
@@ -51,6 +60,8 @@ class Serials:
         """Extend the lease. A thread does this ahead of time, so that `take` seldom waits."""
         with self._lock:
             lease = max(self._next + count + _LEAST_LEASE, _clock(), self._leased)
+            if self._following:  # Enough to last until the timer's next turn.
+                lease = max(lease, _clock() + 2 * _LEAST_LEASE)
             self._write(lease)
             self._leased = lease
 

@@ -1,0 +1,203 @@
+"""One sample: split by the shards' masses, fetched in parallel, and shuffled together."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from .._net.channel import FIRST_NOTICE_SECONDS, NOTICE_SECONDS
+from .._riders import Riders
+from ..protocol import messages
+from ..protocol.arrays import pack
+from ..protocol.errors import (
+    ReplayHubError,
+    ServerUnavailableError,
+    WaitTimeoutError,
+    timed_out,
+)
+from . import splitting
+from .layout import Layout, Shard
+from .rows import join, runs, view
+from .standings import Part, Standings
+
+log = logging.getLogger("replayhub")
+
+_LONGEST_PAUSE = 0.1
+_RANDOM_SAMPLERS = ("uniform", "prioritized")
+
+
+class Flight(NamedTuple):
+    request: messages.Sample
+    standings: dict[Shard, messages.Standing]
+    parts: deque[Part]
+    sent_at: float
+
+
+class Drawer:
+    """No shard knows whether the whole buffer can serve, so the waiting is done here."""
+
+    def __init__(
+        self, layout: Layout, standings: Standings, riders: Mapping[Shard, Riders] | None = None
+    ) -> None:
+        self._layout, self._standings, self._riders = layout, standings, riders or {}
+        self._sampler = layout.config["sampler"]
+        self._consuming = bool(layout.config["max_times_sampled"])
+        self.can_prefetch = self._sampler in _RANDOM_SAMPLERS and not self._consuming
+
+    def draw(
+        self, request: messages.Sample, timeout: float, check: Callable[[], None] = lambda: None
+    ) -> messages.Rows:
+        """`check` may raise, to end the wait."""
+        started = time.monotonic()
+        notice_at, pause, afresh = started + FIRST_NOTICE_SECONDS, 0.002, False
+        attempt = self._consume if self._consuming else self._attempt
+        while not isinstance(outcome := attempt(request, afresh), messages.Rows):
+            check()
+            now = time.monotonic()
+            # Without a reason, a shard was not as it had said. That is no cause to wait.
+            if outcome and (afresh or not self.can_prefetch):
+                if now - started >= timeout:
+                    raise timed_out(f"no sample from {self._layout.name!r}", timeout, outcome)
+                if now >= notice_at:
+                    notice_at = now + NOTICE_SECONDS
+                    log.warning("waiting: no sample from %r yet: %s", self._layout.name, outcome)
+                time.sleep(min(pause, started + timeout - now))
+                pause = min(2 * pause, _LONGEST_PAUSE)
+            afresh = True
+        return outcome
+
+    def _attempt(self, request: messages.Sample, afresh: bool) -> messages.Rows | str | None:
+        flight = self.launch(request, afresh=afresh or not self.can_prefetch)
+        return flight if isinstance(flight, str) else self.land(flight)
+
+    def launch(self, request: messages.Sample, *, afresh: bool = False) -> Flight | str:
+        """The flight, or why there can be none yet."""
+        standings = self._standings.current(request, afresh=afresh)
+        if reason := self._standings.lack(standings, request.n):
+            return reason
+        each, rng = list(standings.values()), self._standings.rng(standings)
+        counts = splitting.counts(each, request.n, self._sampler, rng).tolist()
+        flight = Flight(request, standings, deque(), time.monotonic())
+        for shard, count, share in zip(standings, counts, splitting.shares(each), strict=True):
+            if count:
+                riders, last = self._riders[shard].boarding() if self._riders else ((), 0)
+                message = shard.remote.request(
+                    "sample", replace(request, n=count, riders=riders), 0
+                )
+                channel = shard.member.start(message, once=self._consuming)
+                flight.parts.append(Part(shard, channel, share, last))
+        return flight
+
+    def land(self, flight: Flight) -> messages.Rows | None:
+        """None if a shard could not give its part. What the others gave would be a biased batch."""
+        try:
+            parts = [self._receive(flight, part) for part in flight.parts]
+        finally:
+            self.drop(flight)
+        whole = [rows for rows in parts if rows is not None]
+        return self._merge(flight, whole) if len(whole) == len(parts) else None
+
+    def drop(self, flight: Flight) -> None:
+        while flight.parts:
+            part = flight.parts.pop()
+            part.shard.member.transport.release(part.channel)
+
+    def _receive(self, flight: Flight, part: Part) -> messages.Rows | None:
+        shard, riders = part.shard, self._riders.get(part.shard)
+        try:
+            rows = shard.member.finish(part.channel, messages.Rows)
+        except ServerUnavailableError:
+            return None
+        except WaitTimeoutError:
+            rows = None
+            self._standings.changed(shard)
+        except ReplayHubError as error:
+            if riders is None or riders.is_news(error):
+                raise self._layout.blame(shard, error) from None
+            return None
+        if riders is not None:
+            riders.acknowledge(part.carries)
+        if rows is None:
+            return None
+        if riders is not None:
+            riders.note(rows)
+        if rows.standing is not None:
+            self._standings.note(flight.request, shard, rows.standing, flight.sent_at)
+        if self._sampler in _RANDOM_SAMPLERS:
+            rows.probabilities = pack(view(rows.probabilities) * part.share)
+        return rows
+
+    def _consume(self, request: messages.Sample, afresh: bool) -> messages.Rows | str | None:
+        """A shard cannot take rows back, so they are kept until they fill a batch."""
+        left, parts = self._standings.leftovers(request), []
+        flight = Flight(request, {}, deque(), 0)
+        try:
+            for _ in range(len(left.pinned)):
+                flight.parts.append(left.pinned.popleft())
+            self._collect(flight, left.pinned, left.rows)
+            missing = request.n
+            while left.rows and left.rows[0].ids.shape[0] <= missing:
+                parts.append(left.rows.popleft())
+                missing -= parts[-1].ids.shape[0]
+            if missing:
+                launched = self.launch(replace(request, n=missing), afresh=True)
+                if isinstance(launched, str):
+                    return launched
+                self._collect(flight := launched, left.pinned, parts)
+            if sum(rows.ids.shape[0] for rows in parts) < request.n:
+                return None
+            batch, parts = self._merge(flight, parts), []
+            return batch
+        finally:
+            left.rows.extendleft(reversed(parts))
+            left.pinned.extend(flight.parts)
+
+    def _collect(
+        self, flight: Flight, pinned: deque[Part], into: deque[messages.Rows] | list[messages.Rows]
+    ) -> None:
+        while flight.parts:
+            part = flight.parts[0]
+            member, waiting = part.shard.member, not flight.standings and part.shard.member.lost
+            try:
+                rows = None if waiting else self._receive(flight, part)
+            except ReplayHubError:
+                member.transport.release(flight.parts.popleft().channel)
+                raise
+            flight.parts.popleft()
+            if (
+                rows is None
+                and (waiting or part.channel.unanswered)
+                and part.channel.may_have_arrived
+            ):
+                pinned.append(part._replace(carries=0))
+            else:
+                member.transport.release(part.channel)
+                into.extend([rows] if rows else [])
+
+    def _merge(self, flight: Flight, parts: list[messages.Rows]) -> messages.Rows:
+        rows = parts[0] if len(parts) == 1 else self._join(parts, flight)
+        if self._sampler == "prioritized":
+            each, request = list(flight.standings.values()), flight.request
+            beta = each[0].beta if request.beta is None else request.beta
+            rows.weights = pack(
+                splitting.weights(view(rows.probabilities), each, beta, request.normalize)
+            )
+        return rows
+
+    def _join(self, parts: list[messages.Rows], flight: Flight) -> messages.Rows:
+        if self._sampler not in _RANDOM_SAMPLERS:
+            ids = np.concatenate([view(rows.ids) for rows in parts])
+            priorities = np.concatenate([view(rows.priorities) for rows in parts])
+            return join(parts, splitting.in_order(self._sampler, ids, priorities))
+        rng = self._standings.rng(flight.standings)
+        if parts[0].episodes is None:
+            return join(parts, rng.permutation(sum(rows.ids.shape[0] for rows in parts)))
+        lengths = np.concatenate([view(rows.episodes.lengths) for rows in parts if rows.episodes])
+        order = rng.permutation(len(lengths))
+        rows = join(parts, runs((lengths.cumsum() - lengths)[order], lengths[order]))
+        rows.episodes = replace(parts[0].episodes, lengths=pack(lengths[order]))
+        return rows

@@ -1,0 +1,135 @@
+"""What one client knows of one sharded buffer."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._lifecycle import on_fork
+from .._net.transport import management
+from ..protocol import messages
+from ..protocol.arrays import Array, Leaf
+from ..protocol.errors import BufferNotFoundError, ReplayHubError, ServerUnavailableError
+from ..protocol.leaves import unpack_values
+from ..protocol.mass import MassRule
+from ..protocol.schema import Schema
+from ..protocol.tree import Path
+from ..protocol.values import check_priorities
+from . import layout as layouts
+from .infos import whole_info
+from .layout import Layout, Shard
+from .members import Member, ask
+from .placement import Placement
+from .rows import view
+from .standings import Standings
+
+# Up to this, a priority has a legal mass under any alpha below 9.
+_USUAL_PRIORITY = 1e30
+
+
+class Opened:
+    def __init__(self, layout: Layout) -> None:
+        self.layout, self.standings = layout, Standings(layout)
+        self.schema: Schema | None = None
+        self.end_flags: list[Path] = []
+        # The newest that any shard gave this client. Its next items get later ones.
+        self.serial = 0
+        self.after_fork()
+        on_fork(self)
+
+    def after_fork(self) -> None:
+        self.placement = Placement(self.layout)
+
+    def infos(self) -> dict[Member, messages.Info]:
+        layout = self.layout
+        infos: dict[Member, messages.Info] = {}
+        while not infos:
+            live = layout.live()
+            calls = ((shard.member, management("GET", layout.name)) for shard in live)
+            for shard, outcome in zip(live, ask(calls, messages.Info), strict=True):
+                if isinstance(outcome, ServerUnavailableError):
+                    continue
+                if not isinstance(outcome, ReplayHubError) and not shard.is_described_by(outcome):
+                    outcome = BufferNotFoundError(f"buffer {layout.name!r} was deleted")
+                if isinstance(outcome, ReplayHubError):
+                    raise layout.blame(shard, outcome)
+                infos[shard.member], shard.typed = outcome, outcome.schema is not None
+        return infos
+
+    def info(self) -> messages.Info:
+        infos = self.infos()
+        info = whole_info(infos, [m for m in self.layout.members if m not in infos])
+        self.layout.config = info.config or self.layout.config
+        if info.schema is not None:
+            self.end_flags, self.schema = info.end_flags, Schema.from_specs(info.schema)
+        return info
+
+    def propose(self, proposal: messages.ProposeSchema) -> Schema:
+        """Shard 0 decides between writers who come at once, and the others follow it."""
+        if self.schema is None:
+            self.info()
+        if self.schema is None:
+            first = {self.layout.shards[0]: proposal}
+            (reply,) = self.layout.ask("schema", first, messages.SchemaReply, every=True).values()
+            self.layout.ask_live(
+                "schema", messages.ProposeSchema(reply.schema), messages.SchemaReply
+            )
+            self.info()
+        if self.schema is None:
+            raise ServerUnavailableError(f"buffer {self.layout.name!r} lost its shard 0 at once")
+        return self.schema
+
+    def adopt_schema(self, store: messages.Store, count: int) -> None:
+        """Before the first store. One that would be refused must not set the schema."""
+        if self.schema is None:
+            self.info()
+        if self.schema is None and count:
+            values, lead = unpack_values(store.items), () if store.single else (count,)
+            reward = (self.layout.config["roles"] or {}).get("reward")
+            schema = Schema.infer(values, len(lead), reward)
+            schema.conform(values, lead, self.layout.name)
+            self.check_priorities(store.priorities)
+            self.propose(messages.ProposeSchema(schema.specs()))
+
+    def give_schema(self, shard: Shard) -> None:
+        """A shard that was lost, or lost its data, must not take another from its first rows."""
+        if self.schema is not None and not shard.typed:
+            proposal = {shard: messages.ProposeSchema(self.schema.specs())}
+            if not self.layout.ask("schema", proposal, messages.SchemaReply, every=False):
+                raise ServerUnavailableError(str(shard.member.lost))
+            shard.typed = True
+
+    def flagged(self, leaves: list[Leaf], count: int) -> NDArray[np.bool_]:
+        """Which rows have a true end flag. One of another shape is the server's to refuse."""
+        ended = np.zeros(count, np.bool_)
+        for leaf in leaves:
+            if leaf.path in self.end_flags and not leaf.lengths and view(leaf).size == count:
+                ended |= view(leaf).reshape(count) != 0
+        return ended
+
+    def check(self, store: messages.Store, count: int) -> None:
+        if self.schema is not None:
+            self.schema.conform(unpack_values(store.items), (count,), self.layout.name)
+        self.check_priorities(store.priorities)
+
+    def check_priorities(self, priorities: messages.Priorities | None) -> None:
+        if not isinstance(priorities, Array):
+            return
+        largest = check_priorities(view(priorities).reshape(-1))
+        if largest > _USUAL_PRIORITY:
+            self.info()
+        config: Mapping[str, float] = self.layout.config
+        MassRule(config["alpha"], config["epsilon"], config["max_priority"]).check(largest)
+
+
+class Shared:
+    """A name, and the buffer that has it now. A client's handles of one name share it."""
+
+    def __init__(self, members: list[Member], name: str) -> None:
+        self.members, self.name = members, name
+        self._opened: Opened | None = None
+
+    def opened(self) -> Opened:
+        if (opened := self._opened) is None or opened.layout.outdated:
+            self._opened = opened = Opened(layouts.find(self.members, self.name, 0)[0])
+        return opened

@@ -1,0 +1,116 @@
+"""What each shard last said of its mass, and what consuming samples have left over."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from .._lifecycle import on_fork
+from .._net.channel import Channel
+from ..protocol import messages
+from .layout import Layout, Shard
+
+FRESH_SECONDS = 1.0
+_MAX_KINDS = 64
+
+
+class Part(NamedTuple):
+    """A request to one shard. `share` was that shard's chance at each draw."""
+
+    shard: Shard
+    channel: Channel
+    share: float
+    # The number of the last update that it carries.
+    carries: int
+
+
+class Leftovers:
+    """Rows that shards have given up but no batch has taken, and requests that may hold more."""
+
+    def __init__(self) -> None:
+        self.rows: deque[messages.Rows] = deque()
+        self.pinned: deque[Part] = deque()
+
+
+class Standings:
+    """One client's knowledge of one buffer. Threads share it, and a race costs only a request."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self.after_fork()
+        on_fork(self)
+
+    def after_fork(self) -> None:
+        self._known: dict[Hashable, dict[Shard, tuple[messages.Standing, float]]] = {}
+        self._changed_at: dict[Shard, float] = {}
+        self._sizes: dict[Shard, int] = {}
+        self._leftovers: dict[str, Leftovers] = {}
+        self._rng: np.random.Generator | None = None
+
+    def changed(self, shard: Shard) -> None:
+        """This client has changed the shard, so its next sample must not use the old mass."""
+        self._changed_at[shard] = time.monotonic()
+
+    def _of(self, r: messages.Sample) -> dict[Shard, tuple[messages.Standing, float]]:
+        shape = (r.sequence_length, r.pad, r.cross_episodes, r.stride, r.whole_episodes)
+        if len(self._known) > _MAX_KINDS:
+            self._known = {}
+        return self._known.setdefault((*shape, r.replace, r.normalize, r.beta is None), {})
+
+    def note(
+        self, request: messages.Sample, shard: Shard, standing: messages.Standing, asked_at: float
+    ) -> None:
+        known = self._of(request)
+        if asked_at >= known.get(shard, (None, -math.inf))[1]:
+            known[shard], self._sizes[shard] = (standing, asked_at), standing.size
+
+    def current(self, request: messages.Sample, *, afresh: bool) -> dict[Shard, messages.Standing]:
+        """Those of the shards that answer: one or more."""
+        layout, known = self._layout, self._of(request)
+        while True:
+            now, live = time.monotonic(), layout.live()
+            since = {s: max(now - FRESH_SECONDS, self._changed_at.get(s, -math.inf)) for s in live}
+            due = [s for s in live if afresh or s not in known or known[s][1] <= since[s]]
+            replies: dict[Shard, messages.Standing] = {}
+            if due:
+                asked = dict.fromkeys(due, replace(request, riders=()))
+                replies = layout.ask("standing", asked, messages.Standing, every=False)
+            for shard, standing in replies.items():
+                self.note(request, shard, standing, now)
+            if current := {
+                shard: replies.get(shard) or known[shard][0]
+                for shard in live
+                if shard in replies or shard not in due
+            }:
+                return current
+
+    def lack(self, standings: dict[Shard, messages.Standing], n: int) -> str | None:
+        """Why `n` cannot be drawn. A lost shard still counts toward min_size."""
+        some, size = next(iter(standings.values())), sum(self._sizes.values())
+        drawable = sum(standing.drawable for standing in standings.values())
+        if size >= some.min_size and drawable >= (1 if some.replace else n):
+            return None
+        if size < some.min_size:
+            reason = f"it holds {size} items and min_size is {some.min_size}"
+        elif drawable:
+            things = "items" if some.population == some.size else "windows or episodes"
+            reason = f"it holds {drawable} {things} and the batch needs {n} distinct ones"
+        else:
+            lacks = [f"on {s.member.url}, {own.lack}" for s, own in standings.items() if own.lack]
+            reason = "; ".join(lacks) or "the shards that answer are empty"
+        lost = [str(member.lost) for member in self._layout.members if member.lost]
+        return "; ".join([reason, *lost])
+
+    def leftovers(self, request: messages.Sample) -> Leftovers:
+        return self._leftovers.setdefault(repr(replace(request, beta=None)), Leftovers())
+
+    def rng(self, standings: dict[Shard, messages.Standing]) -> np.random.Generator:
+        if self._rng is None:
+            # With the draws so far, or each new client of a seeded buffer would split alike.
+            seed, draws = self._layout.config["seed"], sum(s.draws for s in standings.values())
+            self._rng = np.random.default_rng(None if seed is None else [seed, draws])
+        return self._rng
