@@ -1,0 +1,100 @@
+"""Creates or finds the server's buffer, and refuses one that SB3 would misread."""
+
+import logging
+from collections.abc import Mapping
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from ... import (
+    Buffer,
+    BufferInfo,
+    BufferNotFoundError,
+    Client,
+    ConflictError,
+    InvalidRequestError,
+)
+from ...protocol import messages
+from ...protocol.schema import Schema
+from ._layout import Layout
+
+log = logging.getLogger("replayhub")
+
+_REFUSED = {
+    "token": "model.save() would write it as plain text; set REPLAYHUB_TOKEN instead",
+    "capacity": "the model's buffer_size sets it",
+    "schema": "the model's spaces set it",
+    "roles": "the fields have the usual names",
+    "n_step": "SB3 calls it 'n_steps'",
+}
+
+
+def check_options(options: Mapping[str, Any]) -> None:
+    """The server checks the others."""
+    for option in filter(_REFUSED.get, options):
+        raise InvalidRequestError(f"RemoteReplayBuffer takes no {option!r}: {_REFUSED[option]}")
+
+
+def create_or_join(
+    client: Client, name: str, capacity: int, layout: Layout, options: Mapping[str, Any]
+) -> tuple[Buffer, BufferInfo]:
+    try:
+        buffer = client.create_buffer(name, capacity=capacity, schema=layout.schema, **options)
+        created = True
+    except ConflictError:
+        # Without the schema, which has to serve us but need not equal ours.
+        buffer = client.create_buffer(name, capacity=capacity, exist_ok=True, **options)
+        created = False
+    info = buffer.info()
+    if problem := _unfit(info.config):
+        if created:
+            # Left behind, it would conflict with the corrected options.
+            client.delete_buffer(name)
+        raise InvalidRequestError(f"buffer {name!r} has {problem}")
+    layout.check(info.schema or _propose(buffer, layout), name)
+    if info.size:
+        age = timedelta(
+            seconds=max(round((datetime.now(UTC) - info.created_at).total_seconds()), 0)
+        )
+        log.warning(
+            "buffer %r was created %s ago and already holds %d steps, which this model will "
+            "train on; unless you mean to share or resume it, use another name",
+            *(name, age, info.size),
+        )
+    return buffer, info
+
+
+def find_again(
+    client: Client, name: str, created_at: datetime, size: int
+) -> tuple[Buffer, BufferInfo]:
+    """The buffer that a pickle points to. A new one would silently take the place of its steps."""
+    advice = (
+        f"the saved replay buffer is only the address of its {size} steps; "
+        "to go on without them, leave out load_replay_buffer()"
+    )
+    if not any(info.name == name for info in client.buffers()):
+        raise BufferNotFoundError(f"{client.url} has no buffer {name!r}, and {advice}")
+    buffer = client.buffer(name)
+    info = buffer.info()
+    if info.created_at != created_at:
+        raise ConflictError(f"buffer {name!r} is not the one that was saved, and {advice}")
+    if info.size < size:
+        log.warning("buffer %r holds %d steps, but had %d when it was saved", name, info.size, size)
+    return buffer, info
+
+
+def _unfit(config: Mapping[str, Any]) -> str | None:
+    if config["sampler"] != "uniform":
+        return (
+            f"sampler={config['sampler']!r}, but SB3 assumes uniform draws: it neither applies "
+            "importance weights nor updates priorities; use kind='uniform'"
+        )
+    if config["roles"] and any(config["roles"].values()):
+        return "roles, but SB3 reads the fields with the usual names; create it without them"
+    return None
+
+
+def _propose(buffer: Buffer, layout: Layout) -> dict[str, Any]:
+    """Give the buffer our schema, unless another writer is first. Returns the one that it has."""
+    proposal = messages.ProposeSchema(Schema.from_tree(layout.schema).specs())
+    reply = buffer._remote.call("schema", proposal, messages.SchemaReply)
+    return Schema.from_specs(reply.schema).tree()
