@@ -303,16 +303,17 @@ def test_a_seed_repeats_a_run_exactly(model, where):
 
 
 @pytest.mark.parametrize("timeouts", [True, False])
-def test_a_second_learn_starts_new_episodes(model, timeouts):
-    env = envs(lengths=(50, 50))
+@pytest.mark.parametrize("k", [1, 2])
+def test_a_second_learn_starts_new_episodes(model, timeouts, k):
+    env = envs(lengths=[50] * k)
     options = {"n_steps": 9, "gamma": 0.5, "handle_timeout_termination": timeouts}
     agent = model(env=env, learning_starts=99, **options)
-    agent.learn(4)
-    agent.learn(2, reset_num_timesteps=False)
-    agent.learn(4)
+    agent.learn(2 * k)
+    agent.learn(k, reset_num_timesteps=False)
+    agent.learn(2 * k)
     samples = distinct(agent.replay_buffer.sample(1000))
     # Each environment has a run of 3 steps and one of 2.
-    assert sorted(samples["discounts "].flatten()) == [0.125] * 2 + [0.25] * 4 + [0.5] * 4
+    assert sorted(samples["discounts "].flatten()) == [0.125] * k + [0.25] * 2 * k + [0.5] * 2 * k
     assert not samples["dones "].any()
 
 
@@ -333,6 +334,20 @@ def test_a_sample_sees_steps_that_were_just_added(adapter):
     add(buffer, 1, 2)
     assert rewards(buffer) == {0, 1, 2}
     assert len(buffer.sample(7).rewards) == 7
+
+
+def test_batches_that_share_a_request_are_independent_draws(adapter):
+    buffer = adapter()
+    add(buffer, *range(50))
+    batches = [tuple(buffer.sample(20).rewards.flatten().tolist()) for _ in range(30)]
+    assert (len(set(batches)), set(map(len, batches))) == (30, {20})
+
+
+def test_without_replacement_a_batch_may_be_the_whole_buffer(adapter):
+    buffer = adapter(kind="fifo", timeout=5)
+    add(buffer, 0, 1, 2)
+    for _ in range(3):
+        assert sorted(buffer.sample(3).rewards.flatten().tolist()) == [0, 1, 2]
 
 
 def test_the_last_steps_arrive_without_a_flush(model, client, where):

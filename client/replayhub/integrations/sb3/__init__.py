@@ -13,16 +13,16 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from ... import Buffer, Client, ConflictError, InvalidRequestError
 from ...protocol.dtypes import NDArrayAny
-from ...protocol.limits import check_count, check_name, check_seconds
+from ...protocol.limits import check_count, check_name
 from . import _opening
 from ._layout import Layout, Obs
 from ._recorder import Recorder
-from ._sampler import Sampler
+from ._sampler import Pace, Sampler, check_returns
 
 __all__ = ["RemoteReplayBuffer"]
 
 # Writing behind and drawing ahead may hide this share of a model's newest steps from a sample.
-_MOST_HIDDEN = 0.05
+_MOST_HIDDEN = 0.1
 
 
 @dataclass
@@ -35,6 +35,33 @@ class _History:
     # Its count of inserts when it was last seen empty, if it ever was, and ours since then.
     empty_at: int | None
     added: int = 0
+
+
+@dataclass
+class _Link:
+    """A model's use of its buffer in this process."""
+
+    buffer: Buffer
+    history: _History
+    sampler: Sampler
+    # A limiter may hold our steps until we sample, so we must not wait for them.
+    limited: bool
+    recorder: Recorder | None = None
+    # The steps added since the last `catch_up`.
+    hidden: int = 0
+
+    def flush(self, *, even_if_limited: bool = False) -> None:
+        if self.recorder is not None and (even_if_limited or not self.limited):
+            self.recorder.writer.flush()
+
+    def catch_up(self) -> None:
+        self.flush()
+        self.sampler.forget()
+        self.hidden = 0
+
+    def count(self) -> int:
+        self.flush()
+        return len(self.buffer)
 
 
 class RemoteReplayBuffer(ReplayBuffer):
@@ -68,27 +95,16 @@ class RemoteReplayBuffer(ReplayBuffer):
                 "'frames': {'obs': 0, 'next_obs': 0} in replay_buffer_kwargs"
             )
         _opening.check_options(options)
-        self._name, self._capacity = (
-            check_name(name),
-            check_count(buffer_size, "buffer_size", 1, 2**30),
-        )
-        self._options = options
-        self._arguments = {
-            "url": url,
-            "timeout": check_seconds(timeout),
-            "n_steps": n_steps,
-            "gamma": gamma,
-        }
+        check_returns(n_steps, gamma)
+        self._name, self._url, self._timeout = check_name(name), url, timeout
+        self._capacity = check_count(buffer_size, "buffer_size", 1, 2**30)
+        self._n_steps, self._gamma, self._options = n_steps, gamma, options
         self._client = Client(url, timeout=timeout)
         self._layout = Layout(observation_space, action_space)
         # With a seed, what a sample sees must not depend on timing.
         self._repeatable = options.get("seed") is not None
-        self._sampler = Sampler(self._layout, n_steps, gamma, prefetch=not self._repeatable)
-        self._recorder: Recorder | None = None
-        self._buffer: Buffer | None = None
         self._history: _History | None = None
-        self._limited = False
-        self._hidden = 0
+        self._link: _Link | None = None
 
         self.buffer_size, self.n_envs = max(buffer_size // n_envs, 1), n_envs
         self.observation_space, self.action_space = observation_space, action_space
@@ -108,27 +124,28 @@ class RemoteReplayBuffer(ReplayBuffer):
         infos: list[dict[str, Any]],
     ) -> None:
         """Store one step of each environment, in the background."""
-        buffer, history = self._open()
+        link, n_envs = self._open(), len(infos)
         # A model may load a replay buffer that was saved with another number of environments.
-        if self._recorder is None or self._recorder.n_envs != len(infos):
-            self._flush()
+        if link.recorder is None or link.recorder.n_envs != n_envs:
+            link.flush()
             # Where a truncation counts as an end, marking a reset as one would change a target.
             mark = self.handle_timeout_termination
-            self._recorder = Recorder(buffer, self._layout, len(infos), mark_resets=mark)
-        self._recorder.add(obs, next_obs, action, reward, done, infos)
-        history.added += len(infos)
-        self._hidden += len(infos)
+            link.recorder = Recorder(link.buffer, self._layout, n_envs, mark_resets=mark)
+            self.buffer_size, self.n_envs = max(self._capacity // n_envs, 1), n_envs
+        link.recorder.add(obs, next_obs, action, reward, done, infos)
+        link.history.added += n_envs
+        link.hidden += n_envs
 
     def sample(  # type: ignore[override]
         self, batch_size: int, env: VecNormalize | None = None
     ) -> ReplayBufferSamples | DictReplayBufferSamples:
         """Draw from everyone's steps, normalized by `env` if there is one."""
-        buffer, history = self._open()
-        allowed = 0 if self._repeatable else _MOST_HIDDEN * min(history.added, self._capacity)
-        if self._hidden > allowed and not self._limited:
-            self._catch_up()
-        arrays = self._sampler.draw(
-            buffer, batch_size, env, timeouts_end=not self.handle_timeout_termination
+        link = self._open()
+        allowed = 0 if self._repeatable else _MOST_HIDDEN * min(link.history.added, self._capacity)
+        if link.hidden > allowed and not link.limited:
+            link.catch_up()
+        arrays = link.sampler.draw(
+            batch_size, env, timeouts_end=not self.handle_timeout_termination
         )
         kind = DictReplayBufferSamples if isinstance(self.obs_shape, dict) else ReplayBufferSamples
         return kind(*map(self._tensors, arrays))
@@ -136,38 +153,38 @@ class RemoteReplayBuffer(ReplayBuffer):
     @property
     def buffer(self) -> Buffer:
         """The server's buffer, once it has the steps added so far."""
-        buffer, _ = self._open()
-        self._catch_up()
-        return buffer
+        link = self._open()
+        # Whoever asks may change it, so what was drawn ahead goes too.
+        link.catch_up()
+        return link.buffer
 
     def size(self) -> int:
         """Everyone's steps, divided by `n_envs` as SB3 counts them."""
-        return self._count() // self.n_envs
+        return self._open().count() // self.n_envs
 
     @property
     def full(self) -> bool:  # type: ignore[override]
-        return self._count() >= self._capacity
+        return self._open().count() >= self._capacity
 
     def reset(self) -> None:
         """Empty the buffer, unless it may hold steps that are not this model's."""
-        buffer, history = self._open()
-        if self._recorder is not None:
-            self._recorder.writer.flush()
-        info = buffer.info()
+        link = self._open()
+        link.flush(even_if_limited=True)
+        info, history = link.buffer.info(), link.history
         if info.size and info.inserted - history.added != history.empty_at:
             raise ConflictError(
                 f"reset() would remove all {info.size} steps of buffer {self._name!r}, but this "
                 "model is not the only one that wrote to it; if you mean that, call "
                 "replay_buffer.buffer.clear()"
             )
-        buffer.clear()
-        self._catch_up()
+        link.buffer.clear()
+        link.catch_up()
         history.empty_at, history.added = info.inserted, 0
 
     def __getstate__(self) -> dict[str, Any]:
         # A model that has not used its buffer yet may have no server.
-        if self._buffer is not None and self._history is not None:
-            self._history.size = self._count()
+        if self._link is not None:
+            self._link.history.size = self._link.count()
         arguments = {
             "buffer_size": self._capacity,
             "observation_space": self.observation_space,
@@ -176,7 +193,10 @@ class RemoteReplayBuffer(ReplayBuffer):
             "n_envs": self.n_envs,
             "handle_timeout_termination": self.handle_timeout_termination,
             "name": self._name,
-            **self._arguments,
+            "url": self._url,
+            "timeout": self._timeout,
+            "n_steps": self._n_steps,
+            "gamma": self._gamma,
             **self._options,
         }
         return {"arguments": arguments, "history": self._history and asdict(self._history)}
@@ -185,12 +205,11 @@ class RemoteReplayBuffer(ReplayBuffer):
         RemoteReplayBuffer.__init__(self, **state["arguments"])
         self._history = state["history"] and _History(**state["history"])
 
-    def _open(self) -> tuple[Buffer, _History]:
+    def _open(self) -> _Link:
         """Not in the constructor, which `load` calls even for a model that will only predict."""
-        history = self._history
-        if self._buffer is not None and history is not None:
-            return self._buffer, history
-        if history is None:
+        if self._link is not None:
+            return self._link
+        if (history := self._history) is None:
             buffer, info = _opening.create_or_join(
                 self._client, self._name, self._capacity, self._layout, self._options
             )
@@ -199,23 +218,11 @@ class RemoteReplayBuffer(ReplayBuffer):
             buffer, info = _opening.find_again(
                 self._client, self._name, history.created_at, history.size
             )
-        self._buffer, self._history = buffer, history
-        self._limited = info.config["samples_per_insert"] is not None
-        return buffer, history
-
-    def _flush(self) -> None:
-        # A limiter may be holding our steps until we sample.
-        if self._recorder is not None and not self._limited:
-            self._recorder.writer.flush()
-
-    def _catch_up(self) -> None:
-        self._flush()
-        self._sampler.forget()
-        self._hidden = 0
-
-    def _count(self) -> int:
-        self._flush()
-        return len(self._open()[0])
+        pace = Pace.of(info.config, repeatable=self._repeatable)
+        sampler = Sampler(buffer, self._layout, self._n_steps, self._gamma, pace)
+        limited = info.config["samples_per_insert"] is not None
+        self._history, self._link = history, _Link(buffer, history, sampler, limited)
+        return self._link
 
     def _tensors(self, arrays: Any) -> Any:
         if isinstance(arrays, dict):

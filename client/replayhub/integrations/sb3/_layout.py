@@ -10,7 +10,8 @@ from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
 
 from ... import Field, SchemaError
 from ...protocol.dtypes import NDArrayAny, dtype_named, is_float
-from ...protocol.fields import is_variable
+from ...protocol.fields import Shape, is_variable
+from ...protocol.schema import Schema
 from ...protocol.tree import flatten, label
 from ..gymnasium import schema_for
 
@@ -35,6 +36,7 @@ class Layout:
             self._bounds = (high + low).reshape(-1) / 2, (high - low).reshape(-1) / 2
             # The extra bits let SB3's float32 come back from the environment's units unchanged.
             self.schema["action"] = Field("float64", action.shape)
+        self.item_bytes = Schema.from_tree(self.schema).item_bytes
 
     def check(self, stored: Mapping[str, Any], buffer: str) -> None:
         """Refuse a buffer that lacks one of our fields. It may have others."""
@@ -46,18 +48,18 @@ class Layout:
                     f"spaces need {wanted}; use another name, or delete the buffer first"
                 )
 
-    def stored_obs(self, obs: Obs, count: int) -> Obs:
+    def stored_obs(self, obs: Obs, lead: Shape) -> Obs:
         def shape(array: NDArrayAny, field: Field, _: Any) -> NDArrayAny:
-            return np.asarray(array).reshape(count, *field.shape)
+            return np.asarray(array).reshape(lead + field.shape)
 
         return self._each(shape, obs)
 
-    def stored_action(self, action: NDArrayAny, count: int) -> NDArrayAny:
-        action = np.asarray(action).reshape(count, self.action_dim)
+    def stored_action(self, action: NDArrayAny, lead: Shape) -> NDArrayAny:
+        action = np.asarray(action).reshape(*lead, self.action_dim)
         if self._bounds is not None:
             centre, radius = self._bounds
             action = centre + radius * action
-        return action.reshape(count, *self.schema["action"].shape)
+        return action.reshape(lead + self.schema["action"].shape)
 
     def sampled_obs(self, obs: Obs) -> Obs:
         def shape(array: NDArrayAny, field: Field, sb3_shape: Any) -> NDArrayAny:

@@ -12,10 +12,12 @@ from ._layout import Layout, Obs
 class Recorder:
     def __init__(self, buffer: Buffer, layout: Layout, n_envs: int, *, mark_resets: bool) -> None:
         self.n_envs, self._layout, self._mark_resets = n_envs, layout, mark_resets
-        self.writer = buffer.writer(num_envs=n_envs, timeout=None)
-        # The environments whose episodes are under way, and what each last showed.
-        self._running = np.zeros(n_envs, bool)
-        self._shown: NDArrayAny | None = None
+        # A writer of one stream is much faster without the axis.
+        self._lead = (n_envs,) if n_envs > 1 else ()
+        self.writer = buffer.writer(num_envs=n_envs if self._lead else None, timeout=None)
+        # Whether each environment's last step ended its episode, and what they last showed.
+        self._ended = np.ones(n_envs, bool)
+        self._shown: list[bytes] | None = None
 
     def add(
         self,
@@ -26,38 +28,43 @@ class Recorder:
         done: NDArrayAny,
         infos: list[dict[str, Any]],
     ) -> None:
-        count, layout = self.n_envs, self._layout
-        ended = np.array(done, bool).reshape(count)
-        truncated = ended & np.array([i.get("TimeLimit.truncated", False) for i in infos], bool)
+        lead, layout = self._lead, self._layout
+        ended = np.array(done, bool).reshape(self.n_envs)
+        truncated = ended & [bool(info.get("TimeLimit.truncated")) for info in infos]
         item = {
-            "obs": layout.stored_obs(obs, count),
-            "action": layout.stored_action(action, count),
-            "reward": np.asarray(reward).reshape(count),
-            "next_obs": layout.stored_obs(next_obs, count),
-            "terminated": ended & ~truncated,
-            "truncated": truncated,
+            "obs": layout.stored_obs(obs, lead),
+            "action": layout.stored_action(action, lead),
+            "reward": np.asarray(reward).reshape(lead),
+            "next_obs": layout.stored_obs(next_obs, lead),
+            "terminated": (ended ^ truncated).reshape(lead),
+            "truncated": truncated.reshape(lead),
         }
-        self._end_interrupted(_row_bytes(item["obs"]))
+        # A second learn() resets the environments, and only the observations tell of it.
+        if (seen := _bytes(item["obs"])) != self._shown:
+            self._interrupt(~self._ended & self._changed(seen))
         # If this raises, the step is missing, and no episode may go on across the gap.
         self._shown = None
         self.writer.add(item)
-        self._running, self._shown = ~ended, _row_bytes(item["next_obs"])
+        self._ended, self._shown = ended, _bytes(item["next_obs"])
 
-    def _end_interrupted(self, obs: NDArrayAny) -> None:
-        """A second learn() resets the environments, and only the observations tell of it."""
-        interrupted = self._running
-        if self._shown is not None and self._shown.shape == obs.shape:
-            interrupted = interrupted & (self._shown != obs).any(axis=1)
-        if interrupted.any():
-            streams = np.flatnonzero(interrupted).tolist()
+    def _changed(self, seen: list[bytes]) -> Any:
+        """For each environment: whether it may not be where its last step left it."""
+        if self._shown is None or list(map(len, seen)) != list(map(len, self._shown)):
+            return True
+        old, new = (
+            np.hstack([np.frombuffer(part, np.uint8).reshape(self.n_envs, -1) for part in parts])
+            for parts in (self._shown, seen)
+        )
+        return (old != new).any(axis=1)
+
+    def _interrupt(self, chosen: NDArrayAny) -> None:
+        if streams := np.flatnonzero(chosen).tolist():
             if self._mark_resets:
                 self.writer.end_episode(streams)
             else:
                 self.writer._cut(streams)
 
 
-def _row_bytes(obs: Obs) -> NDArrayAny:
-    """A copy, with a row for each environment. As bytes, a NaN equals itself."""
-    parts = obs.values() if isinstance(obs, dict) else [obs]
-    rows = [np.ascontiguousarray(part).reshape(len(part), -1).view(np.uint8) for part in parts]
-    return np.concatenate(rows, axis=1)
+def _bytes(obs: Obs) -> list[bytes]:
+    """A copy that is quick to compare, and in which a NaN equals itself."""
+    return [part.tobytes() for part in obs.values()] if isinstance(obs, dict) else [obs.tobytes()]
