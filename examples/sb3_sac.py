@@ -6,7 +6,7 @@ The learner is an ordinary SAC model whose replay buffer is on a private server.
 environment: the collectors do, with its newest weights. The example ends with the mean return
 over 20 episodes, and exits with status 1 if that is under -300.
 
-RESULT
+With seeds 0, 1 and 2 on two shared cores, it reached -160, -164 and -193 in 51 to 66 s each.
 """
 
 import argparse
