@@ -3,6 +3,9 @@
 The names exported here are the public interface. Everything else may change.
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
 from ._batch import Batch, concat
 from ._batches import Batches
 from ._buffer import Buffer
@@ -59,3 +62,13 @@ __all__ = [
 for _name in __all__:
     if callable(globals()[_name]):
         globals()[_name].__module__ = __name__
+
+if TYPE_CHECKING:
+    from . import datasets as datasets
+else:
+
+    def __getattr__(name):
+        # On first use, so that actors and the command line do not pay for it.
+        if name == "datasets":
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

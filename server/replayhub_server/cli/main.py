@@ -7,7 +7,7 @@ import typer
 
 from replayhub import ReplayHubError, __version__
 
-from . import manage, report, serve, top
+from . import manage, report, serve, top, transfer
 from .terminal import plain
 
 # Typer does not export it, and takes it from click or from its own copy, by version.
@@ -30,6 +30,8 @@ app.command()(manage.snapshot)
 app.command()(manage.restore)
 app.command()(manage.clear)
 app.command()(manage.delete)
+app.command("import")(transfer.import_file)
+app.command("export")(transfer.export_buffer)
 
 
 def _print_version(wanted: bool) -> None:

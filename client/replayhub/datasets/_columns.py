@@ -1,0 +1,180 @@
+"""A file's arrays, read a few rows at a time.
+
+Between a file and a request, a field of variable length is an object array of its cells, so that
+it can be sliced like any other.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ..protocol.dtypes import NDArrayAny, name_of
+from ..protocol.errors import SchemaError, show
+from ..protocol.fields import Field, Shape, is_variable
+from ..protocol.ragged import LISTED, TEXT_TYPES, Ragged
+from ._faults import reading
+
+CHUNK_BYTES = 4 << 20
+# Each row may open a stream of its own, and a store has at most MAX_STREAMS.
+_CHUNK_ROWS = 1 << 15
+LEAVE_OUT = "to leave it out, name the columns that you want with fields= (--field)"
+
+# Gives the next so many rows.
+Take = Callable[[int], NDArrayAny]
+_Key = TypeVar("_Key")
+
+
+@dataclass(frozen=True)
+class Column:
+    # As the file has it, with "/" between the levels.
+    name: str
+    # None for a scalar.
+    rows: int | None
+    # One row's dtype and shape, or the end of a sentence that says why it cannot be stored.
+    form: Field | str
+    open: Callable[[], Take]
+
+    @classmethod
+    def refused(cls, name: str, rows: int | None, why: str) -> "Column":
+        def never() -> Take:
+            raise SchemaError(f"column {show(name)} {why}; {LEAVE_OUT}")
+
+        return cls(name, rows, why, never)
+
+    def check(self) -> Field:
+        if isinstance(self.form, str):
+            raise SchemaError(f"column {show(self.name)} {self.form}; {LEAVE_OUT}")
+        return self.form
+
+    def mapped(self, form: Field, convert: Callable[[NDArrayAny], NDArrayAny]) -> "Column":
+        def start() -> Take:
+            take = self.open()
+            return lambda count: convert(take(count))
+
+        return replace(self, form=form, open=start)
+
+    def shifted(self) -> "Column":
+        """Each row's successor. The last row has none, and gets the first in its place."""
+
+        def start() -> Take:
+            take, left = self.open(), (self.rows or 0) - 1
+            first = take(1)
+
+            def following(count: int) -> NDArrayAny:
+                nonlocal left
+                left -= count
+                return take(count) if left >= 0 else np.concatenate([take(count - 1), first])
+
+            return following
+
+        return replace(self, open=start)
+
+
+def numeric_form(dtype: np.dtype[Any], shape: tuple[int | None, ...]) -> Field | str:
+    if not (name := name_of(dtype.newbyteorder("="))):
+        return f"has dtype {show(str(dtype))}, but must hold bools, integers, floats or text"
+    return Field(name, shape)
+
+
+def common_length(columns: Mapping[Any, Column]) -> int:
+    first, *others = columns.values()
+    for column in columns.values():
+        column.check()
+    for other in others:
+        if other.rows != first.rows:
+            raise SchemaError(
+                f"column {show(other.name)} has {other.rows} rows, but {show(first.name)} has "
+                f"{first.rows}; if one of them is metadata, then {LEAVE_OUT}"
+            )
+    return first.rows or 0
+
+
+class Pace:
+    """How many rows make a chunk. Rows of variable length are found out by reading a few."""
+
+    def __init__(self, fields: Mapping[Any, Field]) -> None:
+        self._variable = any(map(is_variable, fields.values()))
+        self.rows = 1 if self._variable else _fitting(sum(map(_row_bytes, fields.values())))
+
+    def note(self, rows: int, chunk: Mapping[Any, NDArrayAny]) -> None:
+        if self._variable:
+            size = sum(map(_chunk_bytes, chunk.values()))
+            self.rows = min(_fitting(size // rows), 4 * self.rows)
+
+
+def _fitting(row_bytes: int) -> int:
+    return min(max(CHUNK_BYTES // (row_bytes + 1), 1), _CHUNK_ROWS)
+
+
+def _row_bytes(field: Field) -> int:
+    return int(np.prod(field.shape)) * np.dtype(plain_dtype(field.dtype)).itemsize
+
+
+def _chunk_bytes(array: NDArrayAny) -> int:
+    if array.dtype != object:
+        return array.nbytes
+    # A Python object costs about a hundred bytes beside its contents.
+    return sum(100 + getattr(cell, "nbytes", len(cell)) for cell in array.flat)
+
+
+def plain_dtype(dtype: str) -> str:
+    """Neither HDF5 nor NumPy has bfloat16. float32 holds all of its values."""
+    return "float32" if dtype == "bfloat16" else dtype
+
+
+def read_together(columns: Mapping[_Key, Column], rows: int) -> Iterator[dict[_Key, NDArrayAny]]:
+    pace, takes = Pace({key: column.check() for key, column in columns.items()}), {}
+    start = 0
+    while start < rows:
+        count, chunk = min(pace.rows, rows - start), {}
+        for key, column in columns.items():
+            with reading(f"rows {start} to {start + count - 1} of column {show(column.name)}"):
+                if key not in takes:
+                    takes[key] = column.open()
+                chunk[key] = takes[key](count)
+        pace.note(count, chunk)
+        start += count
+        yield chunk
+
+
+def objects(cells: Any, shape: Shape) -> NDArrayAny:
+    return np.fromiter(cells, object, int(np.prod(shape))).reshape(shape)
+
+
+def cells_of(column: Ragged) -> NDArrayAny:
+    return objects(column.cells(), column.lengths.shape)
+
+
+def text_kind(field: Field) -> str:
+    """What a Ragged of this field has as its `text`."""
+    if field.dtype not in TEXT_TYPES:
+        return ""
+    return field.dtype + (LISTED if None in field.shape else "")
+
+
+def ragged_from(cells: NDArrayAny, field: Field) -> Ragged:
+    flat = cells.reshape(-1).tolist()
+    if kind := text_kind(field):
+        return Ragged.of_text(flat, cells.shape, kind)
+    lengths = np.fromiter(map(len, flat), np.int64, len(flat))
+    return Ragged(native(np.concatenate(flat)), lengths.reshape(cells.shape))
+
+
+def native(array: NDArrayAny) -> NDArrayAny:
+    if array.dtype.kind == "b":
+        # A file can hold a true that is not 1, which the server refuses.
+        return np.asarray(array.view(np.uint8) != 0)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def differing_rows(one: NDArrayAny, other: NDArrayAny) -> NDArrayAny:
+    """Compares bytes, so that NaN equals itself."""
+    if one.dtype == object:
+        unequal = np.array(
+            [not np.array_equal(a, b) for a, b in zip(one.flat, other.flat, strict=True)], bool
+        ).reshape(one.shape)
+    else:
+        unequal = one.view(f"u{one.itemsize}") != other.view(f"u{other.itemsize}")
+    return np.asarray(unequal.any(axis=tuple(range(1, unequal.ndim))))

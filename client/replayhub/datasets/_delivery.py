@@ -1,0 +1,158 @@
+"""Stores chunks with their episode links, and takes them back if the import fails.
+
+A writer would not do: it tells no ids, and after Ctrl-C nobody knows what it had sent.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+
+from .._buffer import Buffer
+from .._results import BufferInfo
+from ..protocol import messages
+from ..protocol.arrays import Leaf, pack, unpack_owned
+from ..protocol.errors import (
+    ConflictError,
+    ReplayHubError,
+    ServerUnavailableError,
+    WaitTimeoutError,
+    restate_timeout,
+)
+from ..protocol.marks import ALONE, END, OPENS, RESUME, START, Marks
+from ..protocol.tree import Path
+from ..protocol.values import Value
+from ._steps import Chunk
+
+# How long a store waits before it looks whether the import was given up.
+_WAIT_SECONDS = 0.5
+
+
+class Delivery:
+    """Stores run in a thread, where Ctrl-C cannot come between a store and its record."""
+
+    def __init__(
+        self,
+        buffer: Buffer,
+        before: BufferInfo,
+        values_of: Callable[[Chunk], dict[Path, Value]],
+        *,
+        evict: bool,
+    ) -> None:
+        self._buffer, self._before, self._values_of = buffer, before, values_of
+        self._max_bytes = None if evict else before.config["max_bytes"]
+        # The id, the episode's steps and its return so far, of the newest row.
+        self._cursor = (0, -1, 0.0)
+        self._stored: list[range] = []
+        self._storing = threading.Lock()
+        self._given_up = False
+
+    def run(self, chunks: Iterable[Chunk]) -> None:
+        pool = ThreadPoolExecutor(1, "replayhub import")
+        pending: Future[None] = Future()
+        pending.set_result(None)
+        try:
+            for chunk in chunks:
+                pending.result()
+                pending = pool.submit(self._store, chunk)
+            pending.result()
+            self._check_all_arrived()
+        except BaseException as error:
+            self._given_up = True
+            with self._storing:
+                failure = pending.exception() if pending.done() else None
+                lost = any(isinstance(e, ServerUnavailableError) for e in (error, failure))
+                outcome = self._remains() if lost else self._take_back()
+            if isinstance(error, ReplayHubError):
+                error.args = (f"{error}; {outcome}",)
+            else:
+                error.add_note(outcome)
+            raise
+        finally:
+            pool.shutdown(wait=False)
+
+    def _store(self, chunk: Chunk) -> None:
+        alone = chunk.marks & ALONE
+        with self._storing:
+            for part in chunk.split(alone != np.roll(alone, 1)):
+                request = messages.Store(self._buffer._remote.pack(self._values_of(part), 1))
+                self._check_bytes(request.items)
+                if not part.marks[0] & ALONE:
+                    request.streams = _streams(part.marks, self._cursor)
+                if (reply := self._send(request)) is None:
+                    return
+                self._stored += _runs(unpack_owned(reply.ids))
+                if (cursors := reply.cursors) is not None:
+                    parts = (cursors.previous, cursors.steps, cursors.returns)
+                    self._cursor = tuple(unpack_owned(part)[-1] for part in parts)
+
+    def _send(self, request: messages.Store) -> messages.Stored | None:
+        remote = self._buffer._remote
+        timeout = remote.transport.wait(None)
+        deadline = time.monotonic() + timeout
+        while not self._given_up:
+            try:
+                return remote.call("store", request, messages.Stored, min(_WAIT_SECONDS, timeout))
+            except WaitTimeoutError as error:
+                if time.monotonic() >= deadline:
+                    raise restate_timeout(error, timeout) from None
+        return None
+
+    def _check_bytes(self, leaves: list[Leaf]) -> None:
+        """What frames take is known only once they are compressed."""
+        if self._max_bytes is None:
+            return
+        tables = [leaf.frames.table for leaf in leaves if leaf.frames and leaf.frames.table]
+        size = sum(table.data.nbytes for table in tables)
+        size += sum(leaf.data.nbytes for leaf in leaves if not leaf.frames)
+        if self._buffer.info().stored_bytes + size > self._max_bytes:
+            raise ConflictError(
+                f"its steps take more than the max_bytes of buffer {self._buffer.name!r}, which is "
+                f"{self._max_bytes:,}: use a larger buffer, or evict=True (--evict)"
+            )
+
+    def _check_all_arrived(self) -> None:
+        if self._buffer.info().inserted < self._before.inserted + sum(map(len, self._stored)):
+            raise ConflictError(
+                f"buffer {self._buffer.name!r} lost steps meanwhile, to a restore or a restart"
+            )
+
+    def _take_back(self) -> str:
+        try:
+            while self._stored:
+                self._buffer.delete(np.arange(self._stored[-1].start, self._stored[-1].stop))
+                self._stored.pop()
+            evicted = self._buffer.info().evicted - self._before.evicted
+        except ReplayHubError:
+            return self._remains()
+        outcome = "no step of the file is in the buffer"
+        return outcome + (f", but {evicted:,} items were evicted meanwhile" if evicted > 0 else "")
+
+    def _remains(self) -> str:
+        return (
+            f"{sum(map(len, self._stored)):,} or more steps of the file may remain in buffer "
+            f"{self._buffer.name!r}: clear or restore it before you import again"
+        )
+
+
+def _runs(ids: np.ndarray) -> Iterator[range]:
+    """Ids in a form that takes no memory for each."""
+    for run in np.split(ids, np.flatnonzero(np.diff(ids) != 1) + 1):
+        yield range(run[0], run[-1] + 1)
+
+
+def _streams(marks: Marks, cursor: tuple[int, int, float]) -> messages.Streams:
+    """Whole episodes share a stream. A cut needs a new one, so that nothing is linked across it."""
+    after_end = np.append(cursor[1] == 0, marks[:-1] & END != 0)
+    cuts = (marks & OPENS != 0) & ~(after_end & (marks & START != 0))
+    steps = np.append(cursor[1], np.where(marks[cuts] & RESUME, -1, 0))
+    previous, returns = np.zeros(len(steps), np.int64), np.zeros(len(steps))
+    previous[0], returns[0] = cursor[0], cursor[2]
+    return messages.Streams(
+        messages.Cursors(pack(previous), pack(steps.astype(np.int64)), pack(returns)),
+        stream_of=pack(cuts.cumsum(dtype=np.int64)),
+        last=pack(marks & END != 0),
+        keep_flags=True,
+    )

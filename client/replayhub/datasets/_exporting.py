@@ -1,0 +1,149 @@
+"""`save`: reads a buffer in pages, and writes beside the target."""
+
+import os
+import pathlib
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
+
+from .._buffer import Buffer
+from ..protocol import messages
+from ..protocol.arrays import pack, unpack_owned
+from ..protocol.errors import ConflictError, InvalidRequestError, show
+from ..protocol.fields import Field
+from ..protocol.leaves import unpack_reply
+from ..protocol.marks import RESUME, START
+from ..protocol.ragged import Ragged
+from ..protocol.schema import Schema
+from ..protocol.tree import Path
+from ._columns import Pace, cells_of
+from ._faults import prefixed, writing
+from ._formats import Format, by_suffix, named
+from ._progress import progress
+from ._steps import Chunk, Steps, Summary
+
+# The server looks at every item for each page, so a large buffer gets larger pages, not more.
+_MOST_PAGES = 64
+
+
+def save(buffer: Buffer, path: str | os.PathLike[str], *, format: str | None = None) -> Summary:
+    """Write the items that `buffer` holds now. `path` is replaced only once the file is whole.
+
+    `format` is "episodes", "flat", "minari" or "npz". By default, .npz is "npz", and .h5 and .hdf5
+    are "flat".
+    """
+    if not isinstance(buffer, Buffer):
+        raise InvalidRequestError(
+            f"save(buffer, path) got {show(buffer)} as its buffer: get one from Client.buffer()"
+        )
+    with prefixed(f"cannot export {buffer.name!r} to {show(os.fspath(path))}"), writing():
+        given = pathlib.Path(path).expanduser()
+        format = by_suffix(given) if format is None else format
+        kind, target = named(format), given.resolve()
+        _check_target(target, kind)
+        pages = _Pages(buffer)
+        beside = tempfile.TemporaryDirectory(".partial", f".{target.name[:40]}.", target.parent)
+        with beside as folder, progress("Writing", pages.size) as advance:
+            draft = pathlib.Path(folder, "new", target.name)
+            draft.parent.mkdir()
+            kind.write(draft, pages.steps(advance))
+            _check_target(target, kind)
+            _put_in_place(draft, target)
+        return Summary(format=format, steps=pages.size, episodes=pages.episodes)
+
+
+class _Pages:
+    """The items that were there at the start. Those that arrive later are left out."""
+
+    def __init__(self, buffer: Buffer) -> None:
+        self._remote = buffer._remote
+        self._first = self._remote.call("walk", messages.Walk(), messages.Walked)
+        self._info = buffer.info()
+        self.size, self.episodes = self._first.size, 0
+        if not self.size:
+            raise ConflictError("it holds no items")
+
+    def steps(self, advance: Callable[[int], None]) -> Steps:
+        fields, config = Schema.from_tree(self._info.schema).fields, self._info.config
+        options = {name: config[name] for name in ("roles", "frames") if config[name]}
+        return Steps(fields, self.size, lambda: self._chunks(fields, advance), options)
+
+    def _chunks(
+        self, fields: Mapping[Path, Field], advance: Callable[[int], None]
+    ) -> Iterator[Chunk]:
+        page, left, pace = self._first, self.size, Pace(fields)
+        request = messages.Walk(newest=page.newest)
+        request.limit = max(request.limit, self.size // _MOST_PAGES)
+        while True:
+            ids, marks = unpack_owned(page.ids), unpack_owned(page.marks)
+            if page.size != self.size or not len(ids):
+                raise _lost_items()
+            self.episodes += int(np.count_nonzero(marks & (START | RESUME)))
+            left, request.last = left - len(ids), int(ids[-1])
+            while count := min(pace.rows, len(ids)):
+                chunk = Chunk(self._get(ids[:count]), marks[:count])
+                ids, marks = ids[count:], marks[count:]
+                pace.note(count, chunk.columns)
+                yield chunk
+                advance(count)
+            if not left:
+                return
+            page = self._remote.call("walk", request, messages.Walked)
+
+    def _get(self, ids: np.ndarray) -> dict[Path, np.ndarray]:
+        rows = self._remote.call("get", messages.Get(pack(ids), coded_frames=True), messages.Rows)
+        if rows.stale:
+            raise _lost_items()
+        columns = unpack_reply(rows.items)
+        return {path: cells_of(c) if isinstance(c, Ragged) else c for path, c in columns.items()}
+
+
+def _lost_items() -> ConflictError:
+    return ConflictError(
+        "items were evicted, consumed or deleted meanwhile, so nothing was written: "
+        "pause whatever removes them, or take a snapshot() instead"
+    )
+
+
+def _check_target(target: pathlib.Path, kind: Format) -> None:
+    if not target.parent.is_dir():
+        raise InvalidRequestError(f"there is no folder {show(str(target.parent))}")
+    if not target.exists():
+        return
+    if not (target.is_dir() if kind.contents else target.is_file()):
+        wanted = "a folder" if kind.contents else "a file"
+        raise ConflictError(f"it exists, and is not {wanted}: choose another name")
+    for entry in target.rglob("*") if kind.contents else ():
+        if (name := entry.relative_to(target).as_posix()) not in kind.contents:
+            raise ConflictError(
+                f"that folder holds {show(name)}, which would be lost: choose another name"
+            )
+
+
+def _put_in_place(draft: pathlib.Path, target: pathlib.Path) -> None:
+    for written in (*draft.rglob("*"), draft) if draft.is_dir() else (draft,):
+        _sync(written)
+    if draft.is_dir() and target.exists():
+        # A folder cannot be renamed over another that holds files.
+        old = draft.parent.with_name("old")
+        try:
+            target.rename(old)
+            draft.rename(target)
+        finally:
+            if not target.exists():
+                old.rename(target)
+    else:
+        draft.replace(target)
+    _sync(target.parent)
+
+
+def _sync(path: pathlib.Path) -> None:
+    # Windows can neither open a folder, nor sync what was opened for reading.
+    if path.is_dir() and os.name != "posix":
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

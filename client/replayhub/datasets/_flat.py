@@ -1,0 +1,36 @@
+"""HDF5 with one array for each column, as D4RL and d3rlpy write it."""
+
+import contextlib
+import pathlib
+from collections.abc import Iterator
+
+from . import _hdf5
+from ._manifest import Manifest, name_in_file
+from ._names import Choice
+from ._steps import Steps
+from ._table import read_table, table_chunks
+
+_D4RL_NAMES = {
+    "obs": "observations",
+    "action": "actions",
+    "reward": "rewards",
+    "next_obs": "next_observations",
+    "terminated": "terminals",
+    "truncated": "timeouts",
+}
+
+
+@contextlib.contextmanager
+def read(path: pathlib.Path, choice: Choice) -> Iterator[Steps]:
+    with _hdf5.open_file(path) as file:
+        yield read_table(_hdf5.table_of(file), _hdf5.manifest_of(file), choice)
+
+
+def write(path: pathlib.Path, steps: Steps) -> None:
+    used = {field[0] for field in steps.fields}
+    renames: dict[str | int, str] = {k: name for k, name in _D4RL_NAMES.items() if name not in used}
+    names = {field: name_in_file(field, renames) for field in steps.fields}
+    compressed = _hdf5.framed(steps, names)
+    with _hdf5.new_file(path, Manifest.of(steps, names)) as file:
+        for arrays in table_chunks(steps, names):
+            _hdf5.append(file, arrays, compressed, more=True)

@@ -1,0 +1,226 @@
+"""`load`: reads a file once to check it, and again to store it."""
+
+import contextlib
+import logging
+import os
+import pathlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from .._buffer import Buffer
+from .._results import BufferInfo
+from ..protocol.errors import ConflictError, InvalidRequestError, SchemaError, show
+from ..protocol.fields import is_variable
+from ..protocol.limits import check_item_size
+from ..protocol.marks import OPENS, RESUME, START
+from ..protocol.ragged import Ragged
+from ..protocol.schema import Schema
+from ..protocol.tree import Path
+from ..protocol.values import Value
+from ._columns import differing_rows, ragged_from
+from ._delivery import Delivery
+from ._faults import prefixed, reading
+from ._formats import by_content, named
+from ._names import FLAGS, REWARD, TRUNCATED, Choice, Fields, following, is_number
+from ._progress import progress
+from ._steps import Chunk, Steps, Summary
+
+log = logging.getLogger("replayhub")
+
+
+def load(
+    path: str | os.PathLike[str],
+    buffer: Buffer,
+    *,
+    format: str | None = None,
+    fields: Fields | None = None,
+    append: bool = False,
+    evict: bool = False,
+) -> Summary:
+    """Store a file's steps in `buffer`, all or none, with their episodes.
+
+    `format` is "episodes", "flat", "minari" or "npz"; by default the content tells. `fields` lists
+    the columns to take, or maps new names to the file's. A buffer that holds items needs `append`,
+    and one that is too small needs `evict`.
+    """
+    if not isinstance(buffer, Buffer):
+        raise InvalidRequestError(
+            f"load(path, buffer) got {show(buffer)} as its buffer: get one from create_buffer()"
+        )
+    info = buffer.info()
+    with opened(path, buffer.name, info, format, fields) as file:
+        _check_empty(info, append=append)
+        summary = file.check()
+        file.store(buffer, append=append, evict=evict)
+        return summary
+
+
+@contextlib.contextmanager
+def opened(
+    path: str | os.PathLike[str],
+    buffer: str,
+    info: BufferInfo | None,
+    format: str | None,
+    fields: Fields | None,
+) -> Iterator["Import"]:
+    """`info` is None if the buffer is yet to be created."""
+    with prefixed(f"cannot import {show(os.fspath(path))}"), contextlib.ExitStack() as stack:
+        keys, roles = (info.schema or (), info.config["roles"] or {}) if info else ((), {})
+        choice, place = Choice.of(fields, keys, roles), pathlib.Path(path).expanduser()
+        with reading("it"):
+            format = by_content(place, format)
+            steps = stack.enter_context(named(format).read(place, choice))
+        if not steps.rows:
+            raise InvalidRequestError("it holds no steps")
+        if info and (exported := (steps.options or {}).get("roles")) and exported != roles:
+            log.warning(
+                "the file is from a buffer with roles=%s, but buffer %r has roles=%s",
+                *(show(exported), buffer, show(info.config["roles"])),
+            )
+        yield Import(steps, format, buffer, info.schema if info else None)
+
+
+class Import:
+    """An open file on its way into one buffer."""
+
+    def __init__(
+        self, steps: Steps, format: str, buffer: str, schema: Mapping[str, Any] | None
+    ) -> None:
+        self._steps, self._format, self._buffer = steps, format, buffer
+        self._schema = Schema(steps.fields) if schema is None else Schema.from_tree(schema)
+        self._options = steps.options or {}
+        self._count = self._bytes = 0
+
+    def buffer_options(self) -> dict[str, Any]:
+        """For a new buffer: the schema, and what an exported one had for the fields taken."""
+
+        def taken(name: Any) -> bool:
+            with contextlib.suppress(SchemaError):
+                return bool(self._schema.select([name if isinstance(name, str) else tuple(name)]))
+            return False
+
+        roles = dict(self._options.get("roles") or {})
+        after = roles.pop("next", None)
+        roles = {role: name for role, name in roles.items() if name and taken(name)}
+        if after is not None:
+            roles["next"] = list(filter(taken, [after] if isinstance(after, str) else after))
+        frames = {k: axis for k, axis in (self._options.get("frames") or {}).items() if taken(k)}
+        return {"schema": self._schema.tree(), "roles": roles or None, "frames": frames or None}
+
+    def check(self) -> Summary:
+        """Read every value, and fit it to its field."""
+        count = episodes = size = jumps = 0
+        with progress("Checking", self._steps.rows) as advance:
+            for chunk in self._chunks():
+                size += sum(map(_stored_bytes, self._values(chunk).values()))
+                count += len(chunk.marks)
+                episodes += int(np.count_nonzero(chunk.marks & (START | RESUME)))
+                jumps += self._jumps(chunk)
+                advance(len(chunk.marks))
+        if not count:
+            raise InvalidRequestError("no row of it has a next observation, so none would arrive")
+        self._count, self._bytes, dropped = count, size, self._steps.rows - count
+        if dropped:
+            log.warning(
+                "the import drops %d rows: the file has no next observations, and these rows are "
+                "the last of episodes that did not terminate",
+                dropped,
+            )
+        if jumps:
+            log.warning(
+                "at least %d steps of the file have a next_obs that is not the obs of the row "
+                "after, and no end flag; if its rows are shuffled or it lacks time-outs, n-step "
+                "returns and windows will join unrelated steps",
+                jumps,
+            )
+        skipped = self._steps.skipped
+        return Summary(
+            format=self._format, steps=count, episodes=episodes, dropped=dropped, skipped=skipped
+        )
+
+    def _chunks(self) -> Iterator[Chunk]:
+        with reading("it"):
+            yield from self._steps.chunks()
+
+    def _jumps(self, chunk: Chunk) -> int:
+        if self._steps.options is not None or self._format not in ("flat", "npz"):
+            return 0
+        fields, jumps = self._steps.fields, np.zeros(len(chunk.marks) - 1, np.bool_)
+        for path, field in fields.items():
+            if path[0] == "obs" and fields.get(following(path)) == field:
+                jumps |= differing_rows(
+                    chunk.columns[path][1:], chunk.columns[following(path)][:-1]
+                )
+        return int(np.count_nonzero(jumps & (chunk.marks[1:] & OPENS == 0)))
+
+    def _values(self, chunk: Chunk) -> dict[Path, Value]:
+        wanted, count = self._schema.fields, len(chunk.marks)
+        values = {}
+        for path, column in chunk.columns.items():
+            field = self._steps.fields[path]
+            if path in (REWARD, *FLAGS) and is_number(field) and is_number(wanted.get(path)):
+                column = column.reshape(count, *wanted[path].shape)
+            values[path] = Value(
+                ragged_from(column, field) if is_variable(field) else column, "array"
+            )
+        if TRUNCATED not in values and self._lacks_time_outs():
+            values[TRUNCATED] = Value(np.zeros((count, *wanted[TRUNCATED].shape), bool), "array")
+        try:
+            fitted = self._schema.conform(values, (count,), self._buffer)
+        except SchemaError as error:
+            if values.keys() <= wanted.keys():
+                raise
+            raise SchemaError(f"{error}; fields= (--field) picks and renames columns") from None
+        return {path: Value(column, "array") for path, column in fitted.items()}
+
+    def _lacks_time_outs(self) -> bool:
+        has_flags = any(flag in self._steps.fields for flag in FLAGS)
+        return has_flags and is_number(self._schema.fields.get(TRUNCATED))
+
+    def store(self, buffer: Buffer, *, append: bool = False, evict: bool = False) -> None:
+        """After `check`, which may have taken minutes, so the buffer is looked at afresh."""
+        info = buffer.info()
+        _check_empty(info, append=append)
+        evict = self._check_room(info, evict=evict)
+        with progress("Storing", self._count) as advance:
+
+            def counted() -> Iterator[Chunk]:
+                for chunk in self._chunks():
+                    yield chunk
+                    advance(len(chunk.marks))
+
+            Delivery(buffer, info, self._values, evict=evict).run(counted())
+
+    def _check_room(self, info: BufferInfo, *, evict: bool) -> bool:
+        """Returns whether the import may evict."""
+        blocks, most = info.config["eviction"] == "block", info.config["max_bytes"]
+        check_item_size(self._schema.fixed_bytes, most, info.name)
+        if evict and not blocks:
+            return True
+        cure = "use a larger buffer" + ("" if blocks else ", or evict=True (--evict)")
+        if self._count > (room := info.capacity - info.size):
+            raise ConflictError(
+                f"it holds {self._count:,} steps, but buffer {info.name!r} has room for {room:,}: "
+                + cure
+            )
+        if most and not info.config["frames"] and self._bytes > (room := most - info.stored_bytes):
+            raise ConflictError(
+                f"its steps take {self._bytes:,} bytes, but max_bytes leaves buffer {info.name!r} "
+                f"room for {room:,}: {cure}"
+            )
+        return False
+
+
+def _stored_bytes(value: Value) -> int:
+    column = value.column
+    return np.asarray(column.values if isinstance(column, Ragged) else column).nbytes
+
+
+def _check_empty(info: BufferInfo, *, append: bool) -> None:
+    if info.size and not append:
+        raise ConflictError(
+            f"buffer {info.name!r} already holds {info.size:,} items: "
+            "clear it, or add to them with append=True (--append)"
+        )

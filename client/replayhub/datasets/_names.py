@@ -1,0 +1,249 @@
+"""Which of a file's columns arrive, and under which names."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from ..protocol.dtypes import NDArrayAny
+from ..protocol.errors import InvalidRequestError, SchemaError, show, suggest
+from ..protocol.fields import Field, is_variable
+from ..protocol.tree import Path, dotted
+from ._columns import LEAVE_OUT, Column, Take
+from ._manifest import POSITION, Manifest
+
+Name = str | Path
+Fields = Iterable[Name] | Mapping[str, Name]
+
+# Without case and separators.
+_SPELLINGS = {
+    "obs": "obs observation observations",
+    "action": "action actions act acts",
+    "reward": "reward rewards rew rews",
+    "next_obs": "nextobs nextobservation nextobservations obsnext newobs obs2 obstp1",
+    "terminated": "terminated terminateds terminal terminals termination terminations",
+    "truncated": "truncated truncateds truncation truncations timeout timeouts",
+    "done": "done dones episodeterminals",
+}
+_ROLES = {spelling: role for role, known in _SPELLINGS.items() for spelling in known.split()}
+# Beside observations, these are the simulator's state.
+_STATES = {"state": "obs", "states": "obs", "nextstate": "next_obs", "nextstates": "next_obs"}
+
+FLAGS: tuple[Path, ...] = ("terminated",), ("truncated",), ("done",)
+TERMINATED, TRUNCATED, DONE = FLAGS
+REWARD: Path = ("reward",)
+
+
+def bare(key: object) -> str:
+    return re.sub(r"[-_ ]", "", str(key)).lower()
+
+
+def is_known(key: object) -> bool:
+    return bare(key) in _ROLES or bare(key) in _STATES
+
+
+def is_number(form: Field | str | None) -> bool:
+    """Whether it can be a reward or an end flag."""
+    return isinstance(form, Field) and not is_variable(form) and form.shape in ((), (1,))
+
+
+def following(path: Path) -> Path:
+    return (f"next_{path[0]}", *path[1:])
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What the caller and the buffer ask of a file's columns."""
+
+    names: tuple[Name, ...] | None = None
+    renames: Mapping[str, Name] = field(default_factory=dict)
+    # The keys that the buffer already uses. Columns with these names keep them.
+    keep: frozenset[str] = frozenset()
+    # The end flags that the buffer's `roles` name.
+    flags: tuple[Name, ...] = ()
+
+    @classmethod
+    def of(cls, fields: Fields | None, keys: Iterable[str], roles: Mapping[str, Any]) -> "Choice":
+        following = roles.get("next") or ()
+        named = [roles.get("reward"), *([following] if isinstance(following, str) else following)]
+        flags = tuple(_name(roles[role]) for role in ("terminated", "truncated") if roles.get(role))
+        keep = frozenset([*keys, *(_spelled(n).split(".")[0] for n in (*named, *flags) if n)])
+        if fields is None:
+            return cls(None, {}, keep, flags)
+        names = (
+            tuple(fields) if isinstance(fields, Iterable) and not isinstance(fields, str) else ()
+        )
+        pairs = fields.items() if isinstance(fields, Mapping) else ()
+        renames = {name: column for name, column in pairs if name != column}
+        if not names or not all(isinstance(n, str | tuple) for n in (*names, *renames.values())):
+            raise InvalidRequestError(
+                f"fields is {show(fields)}, but must be a list of one or more names, "
+                "or a dict from new names to the file's"
+            )
+        return cls(names, renames, keep, flags)
+
+    def pick(self, columns: Mapping[Path, Column]) -> dict[Path, Column]:
+        if self.names is None:
+            return dict(columns)
+        chosen = {path for name in self.names for path in _find(columns, name)}
+        return {path: column for path, column in columns.items() if path in chosen}
+
+    def end_flags(self, columns: Mapping[Path, Column]) -> list[Path]:
+        named = [_spelled(name) for name in self.flags]
+        # TorchRL ends an episode with the flags under `next`.
+        others = [
+            path
+            for path, column in columns.items()
+            if dotted(path) in named or (path[0] == "next" and path[1:] in FLAGS)
+            if is_number(column.form)
+        ]
+        return list(dict.fromkeys([*(path for path in columns if path in FLAGS), *others]))
+
+
+def _name(name: Any) -> Name:
+    return name if isinstance(name, str) else tuple(name)
+
+
+def _spelled(name: Any) -> str:
+    return name.replace("/", ".") if isinstance(name, str) else dotted(tuple(name))
+
+
+def _depth(path: Path, name: Name) -> int:
+    """How many of the path's keys make up this name; 0 if it is not under it."""
+    ends = range(1, len(path) + 1)
+    if not isinstance(name, str):
+        return len(name) if path[: len(name)] == name else 0
+    return next((end for end in ends if dotted(path[:end]) in (name, _spelled(name))), 0)
+
+
+def _find(columns: Mapping[Path, Column], name: Name) -> list[Path]:
+    """By the name under which they arrive, or else by the file's."""
+    found = [path for path in columns if _depth(path, name)]
+    if not found:
+        spelled = [path for path, c in columns.items() if _depth(tuple(c.name.split("/")), name)]
+        # A derived next_obs has the name of the array that it comes from.
+        found = [path for path in spelled if path not in map(following, spelled)]
+    if not found:
+        raise SchemaError(
+            f"there is no column {show(name)}{suggest(_spelled(name), map(dotted, columns))}"
+        )
+    return found
+
+
+def arrive(
+    table: Mapping[str, Column], manifest: Manifest | None, choice: Choice
+) -> tuple[dict[Path, Column], list[str]]:
+    """The columns by the paths that they will have, and the names of what is metadata."""
+    rest, skipped = dict(table), []
+    columns = manifest.claim(rest) if manifest else {}
+    for name, column in rest.items():
+        path = _path(name)
+        if column.rows is not None and bare(path[0]) != "metadata":
+            columns[path] = column
+        elif len(path) == 1 and bare(name) in _ROLES and choice.names is None:
+            raise SchemaError(
+                f"column {show(name)} is a scalar or a pickled object, "
+                f"but must be an array with a row for each step; {LEAVE_OUT}"
+            )
+        else:
+            skipped.append(name)
+    renamed = {}
+    for new, old in choice.renames.items():
+        for path in _find(columns, old):
+            renamed[(*new.split("."), *path[_depth(path, old) or len(path) :])] = path
+    taken = {path[0] for path in renamed}
+    others = {p: c for p, c in columns.items() if p not in renamed.values()}
+    keys = {path[0]: path[0] for path in others} if manifest else _keys(others, taken, choice)
+    arrived = {(keys[p[0]], *p[1:]): c for p, c in others.items() if p[0] in keys}
+    arrived = {path: column for path, column in arrived.items() if path[0] not in taken}
+    arrived |= {new: columns[old] for new, old in renamed.items()}
+    return (arrived if manifest else _with_usual_forms(arrived, choice)), skipped
+
+
+def _path(name: str) -> Path:
+    top, *keys = name.split("/")
+    return (top, *(int(k[len(POSITION) :]) if _is_position(k) else k for k in keys))
+
+
+def _is_position(key: str) -> bool:
+    return bool(re.fullmatch(f"{POSITION}(0|[1-9][0-9]{{0,3}})", key))
+
+
+def _keys(
+    columns: Collection[Path], taken: Collection[str | int], choice: Choice
+) -> dict[str | int, str | int]:
+    """The new name of each top-level key. Of rivals for one name, only the chosen one is there."""
+    present = dict.fromkeys(path[0] for path in columns)
+    observed = "obs" in taken or any(_ROLES.get(bare(key)) == "obs" for key in present)
+    roles = _ROLES if observed else _ROLES | _STATES
+    rivals: dict[str | int, list[str | int]] = {}
+    for key in present:
+        rivals.setdefault(key if key in choice.keep else roles.get(bare(key), key), []).append(key)
+    asked = {_spelled(name).split(".")[0] for name in choice.names or ()}
+    keys = {}
+    for role, group in rivals.items():
+        chosen = [key for key in group if key in asked] or group
+        if len(chosen) == 1:
+            keys[chosen[0]] = role
+        elif role not in taken and (not asked or asked & {role, *group} or (role,) in FLAGS):
+            raise SchemaError(
+                f"columns {show(chosen[0])} and {show(chosen[1])} would both arrive as {role!r}; "
+                "name the columns that you want with fields= (--field)"
+            )
+    return keys
+
+
+def _with_usual_forms(columns: dict[Path, Column], choice: Choice) -> dict[Path, Column]:
+    """Flags become bools, and lose their last axis along with the reward."""
+    for path in columns.keys() & FLAGS:
+        columns[path] = _as_flag(columns[path])
+    reward = columns.get(REWARD)
+    if reward and is_number(reward.form):
+        columns[REWARD] = reward.mapped(Field(reward.check().dtype), np.ravel)
+    if DONE in columns and "done" not in choice.keep and DONE[0] not in choice.renames:
+        # `done` is either ending, so it stands in for the flag that is missing.
+        if TERMINATED not in columns:
+            columns[TERMINATED] = _unless(columns.pop(DONE), columns.get(TRUNCATED))
+        elif TRUNCATED not in columns:
+            columns[TRUNCATED] = _unless(columns.pop(DONE), columns[TERMINATED])
+    return columns
+
+
+def _as_flag(column: Column) -> Column:
+    form = column.form
+    if isinstance(form, str):
+        return column
+    if not is_number(form):
+        why = f"holds a {form} for each step, but an end flag is one number"
+        return Column.refused(column.name, column.rows, why)
+
+    def convert(rows: NDArrayAny) -> NDArrayAny:
+        if (odd := (rows != 0) & (rows != 1)).any():
+            raise SchemaError(
+                f"column {show(column.name)} has the value {rows[odd][0]}, "
+                "but an end flag must be 0 or 1"
+            )
+        return rows.reshape(-1).astype(np.bool_)
+
+    return column.mapped(Field("bool"), convert)
+
+
+def _unless(flag: Column, other: Column | None) -> Column:
+    # Columns that do not fit together are named by the checks that follow.
+    if other is None or (other.form, other.rows) != (flag.form, flag.rows):
+        return flag
+
+    def start() -> Take:
+        take, take_other = flag.open(), other.open()
+        return lambda count: take(count) & ~take_other(count)
+
+    return replace(flag, open=start)
+
+
+def ends(columns: Mapping[Any, NDArrayAny], flags: Iterable[Any], count: int) -> NDArrayAny:
+    ended = np.zeros(count, np.bool_)
+    for flag in flags:
+        ended |= columns[flag].reshape(count) != 0
+    return ended

@@ -1,0 +1,162 @@
+"""`replayhub import` and `replayhub export`."""
+
+import contextlib
+import dataclasses
+import signal
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from replayhub import (
+    BufferNotFoundError,
+    Client,
+    ConflictError,
+    InvalidRequestError,
+    ReplayHubError,
+)
+from replayhub.protocol.errors import show
+
+from .manage import _confirm
+from .options import Json, Name, Token, Url, Yes, connect, existing
+from .terminal import plain, show_json
+
+if TYPE_CHECKING:
+    from replayhub.datasets import Summary
+
+File = Annotated[Path, typer.Argument(metavar="FILE", help="A file, or a Minari set's folder.")]
+
+
+def _format(default: str) -> Any:
+    about = "episodes, flat, minari or npz."
+    return typer.Option("--format", metavar="FORMAT", help=about, show_default=default)
+
+
+def import_file(
+    file: File,
+    name: Name,
+    format: Annotated[str | None, _format("told by the content")] = None,
+    field: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME[=COLUMN]", help="Take only this column, perhaps renamed. Repeat for more."
+        ),
+    ] = None,
+    append: Annotated[bool, typer.Option("--append", help="Add to the buffer's items.")] = False,
+    evict: Annotated[bool, typer.Option("--evict", help="Evict what does not fit.")] = False,
+    kind: Annotated[
+        str | None,
+        typer.Option("--kind", metavar="KIND", help="For a new buffer.", show_default="uniform"),
+    ] = None,
+    capacity: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="For a new buffer.", show_default="the file's steps"),
+    ] = None,
+    url: Url = None,
+    token: Token = None,
+    as_json: Json = False,
+) -> None:
+    """Store a data set's steps in a buffer, which is created if there is none."""
+    from replayhub.datasets import load
+
+    pairs = (text.partition("=") for text in field or ())
+    fields = {new: column or new for new, _, column in pairs} or None
+    options = {k: v for k, v in {"kind": kind, "capacity": capacity}.items() if v is not None}
+    with _transferring(), connect(url, token) as client:
+        try:
+            buffer, info = existing(client, name)
+        except BufferNotFoundError:
+            info = None
+        if info is None:
+            summary = _create(client, name, file, format, fields, options, evict=evict)
+        else:
+            for option, value in options.items():
+                if info.config[option] != value:
+                    raise ConflictError(
+                        f"--{option} is {show(value)}, but buffer {name!r} exists, "
+                        f"with {option} {info.config[option]!r}"
+                    )
+            summary = load(file, buffer, format=format, fields=fields, append=append, evict=evict)
+    place = f"{'the new buffer' if info is None else 'buffer'} {name!r}"
+    _report(summary, as_json, "Imported", f"into {place}", buffer=name, created=info is None)
+
+
+def _create(
+    client: Client,
+    name: str,
+    file: Path,
+    format: str | None,
+    fields: dict[str, str] | None,
+    options: dict[str, Any],
+    *,
+    evict: bool,
+) -> "Summary":
+    from replayhub.datasets._importing import opened
+
+    with opened(file, name, None, format, fields) as source:
+        summary = source.check()
+        options = {"capacity": summary.steps, **source.buffer_options(), **options}
+        buffer = client.create_buffer(name, **options)
+        try:
+            source.store(buffer, evict=evict)
+        except BaseException:
+            # Only if nobody else has begun to use it.
+            with contextlib.suppress(ReplayHubError):
+                if not len(buffer):
+                    client.delete_buffer(name)
+            raise
+        return summary
+
+
+def export_buffer(
+    name: Name,
+    file: File,
+    format: Annotated[str | None, _format("npz for .npz, flat for .h5 and .hdf5")] = None,
+    yes: Yes = False,
+    url: Url = None,
+    token: Token = None,
+    as_json: Json = False,
+) -> None:
+    """Write a buffer's items to a data set."""
+    from replayhub.datasets import save
+
+    with _transferring(), connect(url, token) as client:
+        buffer, _ = existing(client, name)
+        if file.expanduser().exists():
+            _confirm(plain(f"Replace {show(str(file))}?"), yes)
+        summary = save(buffer, file, format=format)
+    _report(summary, as_json, "Exported", f"to {show(str(file))}", buffer=name)
+
+
+@contextlib.contextmanager
+def _transferring() -> Iterator[None]:
+    """SIGTERM cleans up as Ctrl-C does, and a missing library is an error like any other."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise InvalidRequestError(str(error)) from None
+    except KeyboardInterrupt as error:
+        print("; ".join(["interrupted", *getattr(error, "__notes__", ())]), file=sys.stderr)
+        raise typer.Exit(130) from None
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _report(summary: "Summary", as_json: bool, verb: str, place: str, **more: Any) -> None:
+    if as_json:
+        show_json(dataclasses.asdict(summary) | more)
+        return
+    what = _counted(summary.steps, "stand-alone item")
+    if summary.episodes:
+        what = f"{_counted(summary.steps, 'step')} in {_counted(summary.episodes, 'episode')}"
+    print(plain(f"{verb} {what} {place} (format {summary.format})."))
+    if names := summary.skipped:
+        rest = f" and {len(names) - 5:,} more" if names[5:] else ""
+        print(plain(f"Skipped as metadata: {', '.join(map(show, names[:5]))}{rest}."))
+
+
+def _counted(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'' if count == 1 else 's'}"
