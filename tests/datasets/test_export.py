@@ -169,11 +169,16 @@ def test_an_exported_file_may_be_edited_but_not_damaged(make, stored, tmp_path):
     with h5py.File(path, "a") as file:
         file["added"] = np.arange(3)
         del file["gone"]
-    load(path, copy)
+    with pytest.raises(InvalidRequestError, match="'gone' was exported, but is no longer there"):
+        load(path, copy)
+    load(path, copy, fields=["added", "x"])
     assert sorted(stored(copy).keys()) == ["added", "x"]
     flip_byte(path, path.read_bytes().index(bytes.fromhex("01cdab8967452301")))
     with pytest.raises(StorageError, match="rows 0 to 2 of column 'x' cannot be read"):
-        load(path, make())
+        load(path, make(), fields=["x"])
+    flip_byte(path, path.read_bytes().index(b'"path":["x"]') + 9)
+    with pytest.raises(StorageError, match="checksum"):
+        load(path, make(), fields=["added"])
 
 
 def test_a_target_that_cannot_be_written_or_replaced_is_refused(make, tmp_path):

@@ -57,7 +57,7 @@ def test_without_next_observations_none_is_taken_across_an_end(
     assert episodes_of(buffer) == [[0, 1, 2], [3, 4, 5]]
     assert buffer.info().recent_returns == [1.5, 6]
     assert (summary.steps, summary.episodes, summary.dropped) == (8, 3, 2)
-    assert "drops 2 rows" in caplog.text
+    assert "drops 2 of the file's 10 rows" in caplog.text
 
 
 @pytest.mark.parametrize("rows", [1, 100])

@@ -19,6 +19,8 @@ from ._faults import reading
 CHUNK_BYTES = 4 << 20
 # Each row may open a stream of its own, and a store has at most MAX_STREAMS.
 _CHUNK_ROWS = 1 << 15
+# Some, so that an unreadable column passes neither for metadata nor for an empty episode.
+UNKNOWN_ROWS = 1
 LEAVE_OUT = "to leave it out, name the columns that you want with fields= (--field)"
 
 # Gives the next so many rows.
@@ -172,9 +174,11 @@ def native(array: NDArrayAny) -> NDArrayAny:
 def differing_rows(one: NDArrayAny, other: NDArrayAny) -> NDArrayAny:
     """Compares bytes, so that NaN equals itself."""
     if one.dtype == object:
-        unequal = np.array(
-            [not np.array_equal(a, b) for a, b in zip(one.flat, other.flat, strict=True)], bool
-        ).reshape(one.shape)
+        pairs = zip(one.flat, other.flat, strict=True)
+        cells = [
+            a != b if isinstance(a, str | bytes) else not np.array_equal(a, b) for a, b in pairs
+        ]
+        unequal = np.array(cells, bool).reshape(one.shape)
     else:
         unequal = one.view(f"u{one.itemsize}") != other.view(f"u{other.itemsize}")
     return np.asarray(unequal.any(axis=tuple(range(1, unequal.ndim))))

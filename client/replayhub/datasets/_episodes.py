@@ -40,7 +40,7 @@ def layout_of(parent: Any, depth: int = 0) -> Layout:
                 "followed: import that file itself"
             )
         if _hdf5.is_group(node) and not is_known(key) and bare(key) not in _NO_EPISODES:
-            has_steps = not (certain and numbered) and any(map(is_known, node))
+            has_steps = not (certain and numbered) and any(map(is_known, _hdf5.keys_of(node)))
             certain |= has_steps
             if numbered or has_steps:
                 episodes.append(key)

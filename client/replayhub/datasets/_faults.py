@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import os
 import re
+import sys
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -20,7 +21,7 @@ _DAMAGE = (
 
 def library(module: str, purpose: str, install: str = "'.[datasets]'") -> Any:
     try:
-        return importlib.import_module(module)
+        return sys.modules.get(module) or importlib.import_module(module)
     except ModuleNotFoundError as error:
         where = " in ReplayHub's folder" if "[" in install else ""
         raise ModuleNotFoundError(

@@ -96,6 +96,6 @@ def _hdf5_layout(path: pathlib.Path) -> str:
             )
         if not episodes:
             return "flat"
-        first = set(_hdf5.member(parent, episodes[0]))
+        first = set(_hdf5.keys_of(_hdf5.member(parent, episodes[0])))
         is_minari = episodes[0] == "episode_0" and first >= {"observations", "terminations"}
         return "minari" if is_minari else "episodes"

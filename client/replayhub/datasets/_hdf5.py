@@ -12,14 +12,13 @@ from ..protocol.dtypes import NDArrayAny
 from ..protocol.fields import Field
 from ..protocol.limits import MAX_DEPTH
 from ..protocol.tree import Path, dotted
-from ._columns import Column, Take, native, numeric_form, objects
+from ._columns import UNKNOWN_ROWS, Column, Take, native, numeric_form, objects
 from ._faults import library
 from ._manifest import KEY, Manifest
 from ._steps import Steps
 
 _STORED_CHUNK_BYTES = 64 << 10
-# Some rows, so that it passes neither for metadata nor for an empty episode.
-_UNKNOWN = 1
+_METADATA_CACHE_BYTES = 64 << 10
 _OUTSIDE = "lies in another file, and links out of a file are never followed"
 
 
@@ -28,7 +27,16 @@ def h5py() -> Any:
 
 
 def open_file(path: pathlib.Path) -> Any:
-    return h5py().File(path, "r", rdcc_nbytes=1 << 20)
+    return _with_small_cache(h5py().File(path, "r", rdcc_nbytes=1 << 20))
+
+
+def _with_small_cache(file: Any) -> Any:
+    """HDF5 keeps every group that it has seen, up to a limit that counts a fraction of the cost."""
+    config = file.id.get_mdc_config()
+    config.set_initial_size = True
+    config.initial_size = config.min_size = config.max_size = _METADATA_CACHE_BYTES
+    file.id.set_mdc_config(config)
+    return file
 
 
 def manifest_of(file: Any) -> Manifest | None:
@@ -61,10 +69,10 @@ def is_group(node: Any) -> bool:
 
 
 def keys_of(group: Any) -> list[str]:
-    keys = list(group)
-    if odd := [key for key in keys if not isinstance(key, str)]:
-        raise ValueError(f"the name {odd[0]!r} is not UTF-8")
-    return keys
+    # Several times quicker than iterating over the group.
+    keys: list[bytes] = []
+    group.id.links.iterate(keys.append)
+    return [key.decode() for key in keys]
 
 
 def table_of(group: Any, prefix: str = "", above: tuple[Any, ...] = ()) -> dict[str, Column]:
@@ -72,13 +80,13 @@ def table_of(group: Any, prefix: str = "", above: tuple[Any, ...] = ()) -> dict[
     for key in keys_of(group):
         node, name = member(group, key), prefix + key
         if node is None:
-            table[name] = Column.refused(name, _UNKNOWN, _OUTSIDE)
+            table[name] = Column.refused(name, UNKNOWN_ROWS, _OUTSIDE)
         elif isinstance(node, h5py().Dataset):
             table[name] = _column(name, node)
         elif is_group(node):
             if node in above or len(above) > MAX_DEPTH:
                 table[name] = Column.refused(
-                    name, _UNKNOWN, f"is nested more than {MAX_DEPTH} deep"
+                    name, UNKNOWN_ROWS, f"is nested more than {MAX_DEPTH} deep"
                 )
             else:
                 table |= table_of(node, name + "/", above)
@@ -88,11 +96,12 @@ def table_of(group: Any, prefix: str = "", above: tuple[Any, ...] = ()) -> dict[
 def _column(name: str, data: Any) -> Column:
     # Before its shape, which a virtual data set may ask its sources for.
     if data.is_virtual or data.external:
-        return Column.refused(name, _UNKNOWN, _OUTSIDE)
+        return Column.refused(name, UNKNOWN_ROWS, _OUTSIDE)
     if not (shape := data.shape):
         return Column.refused(name, None, "is a scalar")
     # An array dtype adds axes of its own.
-    dtype, each, source = data.dtype.base, shape[1:] + data.dtype.shape, data
+    stored, source = data.dtype, data
+    dtype, each = stored.base, shape[1:] + stored.shape
     form: Field | str
     if text := h5py().check_string_dtype(dtype):
         form = Field("str" if text.encoding == "utf-8" else "bytes", each)
@@ -122,7 +131,8 @@ def _column(name: str, data: Any) -> Column:
 def new_file(path: pathlib.Path, manifest: Manifest) -> Iterator[Any]:
     # From version 1.10 on, the file's own structure has checksums too.
     with h5py().File(path, "w", libver=("v110", "v110"), rdcc_nbytes=0) as file:
-        file.attrs[KEY] = manifest.text()
+        # Of a fixed length, since those checksums leave out strings of variable length.
+        _with_small_cache(file).attrs[KEY] = np.bytes_(manifest.text().encode())
         yield file
 
 

@@ -124,9 +124,9 @@ class Import:
         self._count, self._bytes, dropped = count, size, self._steps.rows - count
         if dropped:
             log.warning(
-                "the import drops %d rows: the file has no next observations, and these rows are "
-                "the last of episodes that did not terminate",
-                dropped,
+                "the import drops %d of the file's %d rows: it has no next observations, so the "
+                "last row of an episode that did not terminate is no transition",
+                *(dropped, self._steps.rows),
             )
         if jumps:
             log.warning(

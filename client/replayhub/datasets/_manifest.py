@@ -15,7 +15,7 @@ from ..protocol.errors import InvalidRequestError
 from ..protocol.fields import Field, cell_shape, is_variable
 from ..protocol.ragged import Ragged
 from ..protocol.tree import Path
-from ._columns import Column, Take, cells_of, plain_dtype, ragged_from, text_kind
+from ._columns import UNKNOWN_ROWS, Column, Take, cells_of, plain_dtype, ragged_from, text_kind
 from ._steps import Steps
 
 KEY = "replayhub"
@@ -66,7 +66,7 @@ class Manifest(_Versioned):
         return msgspec.json.encode(self).decode()
 
     def claim(self, table: dict[str, Column]) -> dict[Path, Column]:
-        """Take the recorded columns out of `table`. Someone may have added or removed others."""
+        """Take the recorded columns out of `table`. Someone may have added others."""
         for name in self.supplied:
             table.pop(name, None)
         columns = {}
@@ -76,6 +76,9 @@ class Manifest(_Versioned):
                 columns[entry.path] = _restored(table.pop(entry.name), field)
             elif is_variable(field) and all(part in table for part in parts):
                 columns[entry.path] = _joined(entry.name, field, *map(table.pop, parts))
+            else:
+                why = "was exported, but is no longer there"
+                columns[entry.path] = Column.refused(entry.name, UNKNOWN_ROWS, why)
         return columns
 
 

@@ -53,6 +53,8 @@ def read(path: pathlib.Path, choice: Choice) -> Iterator[Steps]:
                 elif name != entry.filename and not name.startswith("__MACOSX/"):
                     table[name] = _column(name, archive, entry, opened)
                 elif not entry.is_dir():
+                    # Opening compares the two copies of its name, one of which may be damaged.
+                    archive.open(entry).close()
                     table[name] = Column.refused(name, None, "is not an array")
         yield read_table(table, manifest, choice)
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..protocol.dtypes import NDArrayAny
-from ..protocol.errors import InvalidRequestError, SchemaError, show
+from ..protocol.errors import InvalidRequestError, SchemaError
 from ..protocol.fields import Field
 from ..protocol.marks import ALONE, END, RESUME, START
 from ..protocol.tree import Path
@@ -19,6 +19,9 @@ from ._steps import Chunk, Steps
 _MARKS: Path = (0,)
 _AHEAD = 1
 _VALID_MARKS = np.array([0, START, RESUME, ALONE, END, START | END, RESUME | END])
+_BAD_MARKS = (
+    f"{MARKS!r} no longer fits the rows: remove it, and the end flags will tell the episodes"
+)
 
 
 def read_table(table: dict[str, Column], manifest: Manifest | None, choice: Choice) -> Steps:
@@ -35,10 +38,12 @@ def read_table(table: dict[str, Column], manifest: Manifest | None, choice: Choi
     needed = chosen | sources | {flag: columns[flag] for flag in flags}
     if sources:
         needed |= {(_AHEAD, *flag): columns[flag].shifted() for flag in flags}
-    if marks is not None:
-        needed[_MARKS] = marks.mapped(Field("uint8"), _checked_marks)
     fields = {path: column.check() for path, column in chosen.items()}
     rows = common_length(needed)
+    if marks is not None:
+        if (marks.rows, marks.form) != (rows, Field("uint8")):
+            raise SchemaError(_BAD_MARKS)
+        needed[_MARKS] = marks.mapped(Field("uint8"), _checked_marks)
 
     def chunks() -> Iterator[Chunk]:
         left, opening = rows, True
@@ -62,9 +67,9 @@ def read_table(table: dict[str, Column], manifest: Manifest | None, choice: Choi
 
 
 def _checked_marks(marks: NDArrayAny) -> NDArrayAny:
-    if marks.ndim != 1 or not np.isin(marks, _VALID_MARKS).all():
-        raise SchemaError(f"{show(MARKS)} has values that no export writes")
-    return marks.astype(np.uint8)
+    if not np.isin(marks, _VALID_MARKS).all():
+        raise SchemaError(_BAD_MARKS)
+    return marks
 
 
 def _next_observations(columns: Mapping[Path, Column], flags: list[Path]) -> dict[Path, Column]:
