@@ -9,7 +9,7 @@ import platform
 import sys
 from importlib.metadata import version
 
-NAMES = ("learner", "shapes", "journal", "snapshot", "frames", "sb3")
+NAMES = ("learner", "shapes", "journal", "snapshot", "frames", "sb3", "datasets_memory")
 
 
 def main(names: list[str]) -> int:
