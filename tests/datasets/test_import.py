@@ -60,6 +60,14 @@ def test_without_next_observations_none_is_taken_across_an_end(
     assert "drops 2 of the file's 10 rows" in caplog.text
 
 
+@pytest.mark.parametrize("rows", [1, 3, 5])
+def test_compressed_chunks_need_not_line_up_with_ours(make, write, chunk_rows, rows):
+    chunk_rows(rows)
+    buffer = make()
+    load(write(d4rl(terminals=flags(10, 2, 9)), compression="gzip", chunks=(4,)), buffer)
+    assert episodes_of(buffer, "next_obs") == [[1, 2, 2], [4, 5, 6], [8, 9, 9]]
+
+
 @pytest.mark.parametrize("rows", [1, 100])
 def test_an_episode_of_one_timed_out_row_goes_and_changes_no_other(
     make, write, stored, chunk_rows, rows

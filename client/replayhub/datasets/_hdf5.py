@@ -19,6 +19,7 @@ from ._steps import Steps
 
 _STORED_CHUNK_BYTES = 64 << 10
 _METADATA_CACHE_BYTES = 64 << 10
+_READ_AHEAD_BYTES = 32 << 20
 _OUTSIDE = "lies in another file, and links out of a file are never followed"
 
 
@@ -114,17 +115,31 @@ def _column(name: str, data: Any) -> Column:
         return Column.refused(name, shape[0], form)
 
     def start() -> Take:
-        position = 0
-
-        def take(count: int) -> NDArrayAny:
-            nonlocal position
-            position += count
-            rows = source[position - count : position]
-            return objects(rows.reshape(-1).tolist(), rows.shape) if text else native(rows)
-
-        return take
+        take = _reader(data, source, shape[0])
+        if text:
+            return lambda count: objects(take(count).reshape(-1).tolist(), (count, *each))
+        return lambda count: native(take(count))
 
     return Column(name, shape[0], form, start)
+
+
+def _reader(data: Any, source: Any, rows: int) -> Take:
+    """Reads on to the end of a compressed chunk, which would otherwise be unpacked many times."""
+    position, ahead = 0, np.empty(0)
+
+    def take(count: int) -> NDArrayAny:
+        nonlocal position, ahead
+        if len(ahead) < count or not len(ahead):
+            stop = position + count - len(ahead)
+            if stop < rows and data.compression and not data.dtype.hasobject:
+                most = _READ_AHEAD_BYTES * rows // max(data.nbytes, 1)
+                stop += min(-stop % data.chunks[0], most)
+            fresh, position = source[position:stop], stop
+            ahead = np.concatenate([ahead, fresh]) if len(ahead) else fresh
+        taken, ahead = ahead[:count], ahead[count:]
+        return taken
+
+    return take
 
 
 @contextlib.contextmanager
