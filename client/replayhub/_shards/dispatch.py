@@ -3,7 +3,7 @@
 import math
 
 from ..protocol import messages
-from ..protocol.errors import InvalidRequestError, ServerUnavailableError
+from ..protocol.errors import BufferNotFoundError, InvalidRequestError, ServerUnavailableError
 from .opened import Opened, Shared
 from .placement import Placement
 from .rows import count_of
@@ -25,6 +25,12 @@ class ShardedDispatcher:
         self._message, self._current = message, None
 
     def finish(self) -> messages.Stored:
+        try:
+            return self._finish()
+        except BufferNotFoundError:  # The name may belong to a new buffer by now.
+            return self._finish()
+
+    def _finish(self) -> messages.Stored:
         assert self._message is not None
         self.resume()
         opened = self._shared.opened()
@@ -53,7 +59,7 @@ class ShardedDispatcher:
             try:
                 if self._run(storing) is not None:
                     self._aside = others
-            except InvalidRequestError as error:
+            except (InvalidRequestError, BufferNotFoundError) as error:
                 self._aside = others
                 # Not its own class, or the parcel that is under way would be dropped for it.
                 raise ServerUnavailableError(

@@ -21,6 +21,7 @@ from ..protocol.errors import (
 )
 from . import splitting
 from .layout import Layout, Shard
+from .members import ask
 from .rows import join, runs, view
 from .standings import Part, Standings
 
@@ -46,7 +47,14 @@ class Drawer:
         self._layout, self._standings, self._riders = layout, standings, riders or {}
         self._sampler = layout.config["sampler"]
         self._consuming = bool(layout.config["max_times_sampled"])
-        self.can_prefetch = self._sampler in _RANDOM_SAMPLERS and not self._consuming
+
+    def _races(self, request: messages.Sample) -> bool:
+        repeats = self._layout.config["replace"] if request.replace is None else request.replace
+        return self._sampler == "prioritized" and not repeats
+
+    def can_prefetch(self, request: messages.Sample) -> bool:
+        """Otherwise a draw needs to know what each shard would give next."""
+        return self._sampler in _RANDOM_SAMPLERS and not (self._consuming or self._races(request))
 
     def draw(
         self, request: messages.Sample, timeout: float, check: Callable[[], None] = lambda: None
@@ -59,35 +67,47 @@ class Drawer:
             check()
             now = time.monotonic()
             # Without a reason, a shard was not as it had said. That is no cause to wait.
-            if outcome and (afresh or not self.can_prefetch):
+            if outcome and (afresh or not self.can_prefetch(request)):
                 if now - started >= timeout:
                     raise timed_out(f"no sample from {self._layout.name!r}", timeout, outcome)
                 if now >= notice_at:
                     notice_at = now + NOTICE_SECONDS
                     log.warning("waiting: no sample from %r yet: %s", self._layout.name, outcome)
-                time.sleep(min(pause, started + timeout - now))
+                self._pause(min(pause, started + timeout - now), outcome, now - started)
                 pause = min(2 * pause, _LONGEST_PAUSE)
             afresh = True
         return outcome
 
+    def _pause(self, seconds: float, reason: str, waited: float) -> None:
+        """On a shard, so that its dashboard and `info()` tell of the wait."""
+        shard = self._layout.live()[0]
+        request = shard.remote.request("await", messages.Await(reason[:2000], waited), seconds)
+        ask([(shard.member, request)], messages.Empty)
+
     def _attempt(self, request: messages.Sample, afresh: bool) -> messages.Rows | str | None:
-        flight = self.launch(request, afresh=afresh or not self.can_prefetch)
+        flight = self.launch(request, afresh=afresh or not self.can_prefetch(request))
         return flight if isinstance(flight, str) else self.land(flight)
 
     def launch(self, request: messages.Sample, *, afresh: bool = False) -> Flight | str:
         """The flight, or why there can be none yet."""
+        if races := self._races(request):
+            rng = self._standings.rng(self._standings.current(request, afresh=False))
+            request = replace(request, race=int(rng.integers(2**63)))
         standings = self._standings.current(request, afresh=afresh)
         if reason := self._standings.lack(standings, request.n):
             return reason
-        each, rng = list(standings.values()), self._standings.rng(standings)
-        counts = splitting.counts(each, request.n, self._sampler, rng).tolist()
+        each = list(standings.values())
+        if races or self._sampler not in _RANDOM_SAMPLERS:
+            won = splitting.winners(each, request.n, self._sampler)
+            asks = [{"n": len(ids), "chosen": pack(ids) if races else None} for ids in won]
+        else:
+            counts = splitting.counts(each, request.n, self._standings.rng(standings))
+            asks = [{"n": count} for count in counts.tolist()]
         flight = Flight(request, standings, deque(), time.monotonic())
-        for shard, count, share in zip(standings, counts, splitting.shares(each), strict=True):
-            if count:
+        for shard, own, share in zip(standings, asks, splitting.shares(each), strict=True):
+            if own["n"]:
                 riders, last = self._riders[shard].boarding() if self._riders else ((), 0)
-                message = shard.remote.request(
-                    "sample", replace(request, n=count, riders=riders), 0
-                )
+                message = shard.remote.request("sample", replace(request, **own, riders=riders), 0)
                 channel = shard.member.start(message, once=self._consuming)
                 flight.parts.append(Part(shard, channel, share, last))
         return flight
@@ -181,7 +201,10 @@ class Drawer:
     def _merge(self, flight: Flight, parts: list[messages.Rows]) -> messages.Rows:
         rows = parts[0] if len(parts) == 1 else self._join(parts, flight)
         if self._sampler == "prioritized":
-            each, request = list(flight.standings.values()), flight.request
+            request = flight.request
+            each = list(
+                (flight.standings or self._standings.current(request, afresh=False)).values()
+            )
             beta = each[0].beta if request.beta is None else request.beta
             rows.weights = pack(
                 splitting.weights(view(rows.probabilities), each, beta, request.normalize)

@@ -52,13 +52,13 @@ class ShardedFeed(Feed):
 
     def _next(self) -> messages.Rows:
         _, drawer = self._open()
-        now = time.monotonic()
+        now, ahead = time.monotonic(), drawer.can_prefetch(self._request)
         for shard, riders in self._riders.items():
             # An ordered sampler's next items depend on the updates so far.
             idle = now - self._asked_at.setdefault(shard, now) > FRESH_SECONDS
-            if riders and (idle or not drawer.can_prefetch):
+            if riders and (idle or not ahead):
                 self._flush(shard)
-        while drawer.can_prefetch and len(self._flights) <= self._pacing.ahead:
+        while ahead and len(self._flights) <= self._pacing.ahead:
             flight = drawer.launch(self._message(self._step + len(self._flights)))
             if isinstance(flight, str):
                 break

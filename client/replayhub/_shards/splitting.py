@@ -26,12 +26,17 @@ def shares(standings: Sequence[Standing]) -> Floats:
     return np.asarray(masses / masses.sum())
 
 
-def counts(standings: Sequence[Standing], n: int, sampler: str, rng: np.random.Generator) -> Ints:
-    """How many of `n` draws each shard makes."""
-    if upcoming := [standing.upcoming for standing in standings if standing.upcoming]:
-        ids, priorities = (np.concatenate([view(u[part]) for u in upcoming]) for part in (0, 1))
-        owner = np.repeat(np.arange(len(upcoming)), [u[0].shape[0] for u in upcoming])
-        return np.bincount(owner[in_order(sampler, ids, priorities)[:n]], minlength=len(upcoming))
+def winners(standings: Sequence[Standing], n: int, sampler: str) -> list[Ints]:
+    """Of the items that each shard would give next: its ids among the first `n` of all."""
+    upcoming = [standing.upcoming for standing in standings if standing.upcoming]
+    ids, keys = (np.concatenate([view(own[part]) for own in upcoming]) for part in (0, 1))
+    owner = np.repeat(np.arange(len(upcoming)), [own[0].shape[0] for own in upcoming])
+    first = (keys.argsort() if sampler == "prioritized" else in_order(sampler, ids, keys))[:n]
+    return [ids[first][owner[first] == number] for number in range(len(upcoming))]
+
+
+def counts(standings: Sequence[Standing], n: int, rng: np.random.Generator) -> Ints:
+    """How many of `n` random draws each shard makes."""
     if not standings[0].replace:
         drawable = np.array([standing.drawable for standing in standings])
         if drawable.sum() < 10**9:  # NumPy's limit.
@@ -55,10 +60,10 @@ def weights(
     if normalize == "batch":
         unit = logs.min()
     elif normalize == "buffer":
-        lightest = min(standing.lightest for standing in standings if standing.drawable)
+        lightest = min((own.lightest for own in standings if own.drawable), default=np.inf)
         # Masses may have moved since these were heard, and no weight may pass 1.
-        unit = min(np.log(lightest) - np.log(sum(s.mass for s in standings)), logs.min())
+        unit = min(np.log(lightest) - np.log(sum(s.mass for s in standings) or 1), logs.min())
     else:
-        unit = -np.log(sum(standing.population for standing in standings))
+        unit = -np.log(sum(standing.population for standing in standings) or 1)
     with np.errstate(over="ignore"):
         return np.asarray(np.exp(np.minimum(beta * (unit - logs), _LOG_FLOAT32_MAX)), np.float32)

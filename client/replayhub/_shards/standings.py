@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from .._lifecycle import on_fork
 from .._net.channel import Channel
 from ..protocol import messages
+from ..protocol.errors import InvalidRequestError
 from .layout import Layout, Shard
 
 FRESH_SECONDS = 1.0
@@ -57,9 +58,10 @@ class Standings:
 
     def _of(self, r: messages.Sample) -> dict[Shard, tuple[messages.Standing, float]]:
         shape = (r.sequence_length, r.pad, r.cross_episodes, r.stride, r.whole_episodes)
+        options = (r.n_step, r.hindsight is None, r.replace, r.normalize, r.beta is None)
         if len(self._known) > _MAX_KINDS:
             self._known = {}
-        return self._known.setdefault((*shape, r.replace, r.normalize, r.beta is None), {})
+        return self._known.setdefault((shape, options), {})
 
     def note(
         self, request: messages.Sample, shard: Shard, standing: messages.Standing, asked_at: float
@@ -91,13 +93,17 @@ class Standings:
     def lack(self, standings: dict[Shard, messages.Standing], n: int) -> str | None:
         """Why `n` cannot be drawn. A lost shard still counts toward min_size."""
         some, size = next(iter(standings.values())), sum(self._sizes.values())
+        unlinked = [standing.unlinked for standing in standings.values() if standing.size]
+        if unlinked and all(unlinked) and len(standings) == len(self._layout.shards):
+            raise InvalidRequestError(unlinked[0])
         drawable = sum(standing.drawable for standing in standings.values())
         if size >= some.min_size and drawable >= (1 if some.replace else n):
             return None
         if size < some.min_size:
             reason = f"it holds {size} items and min_size is {some.min_size}"
         elif drawable:
-            things = "items" if some.population == some.size else "windows or episodes"
+            plain = all(own.drawable == own.size for own in standings.values())
+            things = "items" if plain else "that can be drawn"
             reason = f"it holds {drawable} {things} and the batch needs {n} distinct ones"
         else:
             lacks = [f"on {s.member.url}, {own.lack}" for s, own in standings.items() if own.lack]

@@ -125,6 +125,16 @@ class Sample(Request):
     hindsight: Hindsight | None = None
     whole_episodes: bool = False
     coded_frames: bool = False
+    # Distinct draws by mass from shards: `standing` races with this seed, and these ids won.
+    race: Annotated[int, Meta(ge=0)] = 0
+    chosen: Array | None = None
+
+
+class Await(Request):
+    """A learner waits for the whole buffer. This only shows that, until its timeout."""
+
+    reason: Annotated[str, Meta(max_length=2000)]
+    seconds: Annotated[float, Meta(ge=0, le=1e9)]
 
 
 class Ride(Request):
@@ -218,7 +228,9 @@ class Standing(Struct):
     stratified: bool
     # Why it has nothing to draw.
     lack: str | None
-    # For an ordered sampler, asked by `standing`: the ids and priorities of its next n items.
+    # Why the shape could not be drawn if all shards were like this one.
+    unlinked: str | None
+    # From `standing`, where draws depend on their order: the next n ids, and what ranks them.
     upcoming: tuple[Array, Array] | None = None
 
 

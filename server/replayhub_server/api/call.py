@@ -52,7 +52,11 @@ def _timeout(query: bytes) -> float | None:
 
 @functools.lru_cache(maxsize=1024)
 def _plain(name: bytes) -> str:
-    return "".join(c if c.isprintable() else "?" for c in name.decode(errors="replace"))
+    return printable(name.decode(errors="replace"))
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() else "?" for c in text)
 
 
 class Call:

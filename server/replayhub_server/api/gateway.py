@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from replayhub.protocol.errors import (
     InvalidRequestError,
+    WaitTimeoutError,
     encode_error,
     show,
     suggest,
@@ -51,8 +52,12 @@ class Gateway:
         except (Exception, asyncio.CancelledError) as error:
             refusal = explain(error)
             (status, body), content_type = encode_error(refusal), _JSON
-            # A learner that closes its iterator leaves requests behind, and that is no fault.
-            call.error_code = None if isinstance(error, ClientLeftError) else refusal.code
+            # A learner that closes its iterator leaves requests behind, and the clients of
+            # shards wait in short turns. Neither is a fault.
+            expected = isinstance(error, ClientLeftError) or (
+                call.shard is not None and isinstance(error, WaitTimeoutError)
+            )
+            call.error_code = None if expected else refusal.code
             del refusal
             if status == 401:
                 call.reply_headers.append((b"www-authenticate", b"Bearer"))

@@ -59,7 +59,10 @@ class Hosted:
         self.samples = Line(f"no sample from {name!r}", self._samples_compete)
         self.stores = Line(f"no room in {name!r}", lambda: True)
         self._others = Line(f"no answer from {name!r}")
-        self.room = WaitingRoom(shared.calls, self._others, self.samples, self.stores)
+        # For a shard: learners who wait for the whole buffer. They hold up no other.
+        self.awaiting = Line(self.samples.lacking)
+        lines = self._others, self.samples, self.awaiting, self.stores
+        self.room = WaitingRoom(shared.calls, *lines)
 
     @property
     def buffer(self) -> Buffer:

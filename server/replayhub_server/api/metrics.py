@@ -96,9 +96,11 @@ class _Collector(Collector):
         waiting = Gauge("replayhub_waiting_requests", "Requests that wait now.", labels=labels)
         waited = Counter("replayhub_wait_seconds", "Time that requests have waited.", labels=labels)
         for buffer, keeper in self._hub.keepers.items():
-            for call, line in (("sample", keeper.hosted.samples), ("store", keeper.hosted.stores)):
-                waiting.add_metric([buffer, call], len(line.waiters))
-                waited.add_metric([buffer, call], line.waited(now))
+            hosted = keeper.hosted
+            sides = {"sample": (hosted.samples, hosted.awaiting), "store": (hosted.stores,)}
+            for call, lines in sides.items():
+                waiting.add_metric([buffer, call], sum(len(line.waiters) for line in lines))
+                waited.add_metric([buffer, call], sum(line.waited(now) for line in lines))
         yield from (waiting, waited)
 
     def _requests(self) -> Iterator[Metric]:

@@ -20,11 +20,12 @@ from ..core.ledger import Key, Receipt
 from ..core.walk import walk_page
 from ..persistence.folder import MANUAL
 from . import flow
-from .call import Call
+from .call import Call, printable
 from .flow import plain
 from .hosted import Hosted
 from .hub import Hub
 from .keeper import Keeper
+from .waiting import Hold
 
 _Handler = Callable[..., Awaitable[Struct]]
 
@@ -105,6 +106,14 @@ async def standing(keeper: Keeper, request: messages.Sample, call: Call) -> mess
         return hosted.buffer.reader.standing(hosted.buffer.reader.query(request), upcoming=True)
 
     return await hosted.when_ready(call, tell)
+
+
+@_route("buffers", "await", waits=True)
+async def show_wait(keeper: Keeper, request: messages.Await, call: Call) -> messages.Empty:
+    """Show on a shard that a learner waits for the whole buffer. Ends in a timeout."""
+    hosted = keeper.hosted
+    hold = Hold(printable(request.reason), earlier=request.seconds)
+    return await hosted.room.serve(hosted.awaiting, call, lambda: hold, messages.Empty)
 
 
 @_route("buffers", "fill", read_only=True)

@@ -61,6 +61,7 @@ def _state(keeper: Keeper) -> tuple[State, str]:
         _who_waits(line, *words)
         for line, *words in (
             (hosted.samples, "learner", "a batch"),
+            (hosted.awaiting, "learner", "a batch"),
             (hosted.stores, "writer", "room"),
         )
         if line.waiters
@@ -75,14 +76,13 @@ def _state(keeper: Keeper) -> tuple[State, str]:
 
 def _who_waits(line: Line, role: str, what: str) -> str:
     first = line.waiters[0]
+    waited = clock() - first.since + (first.hold.earlier if first.hold else 0)
     senders = {waiter.sender for waiter in line.waiters}
     who = (
         f"the {role} at {first.sender} has" if len(senders) == 1 else f"{len(senders)} {role}s have"
     )
     most = "" if len(senders) == 1 else "up to "
-    return (
-        f"{who} waited {most}{duration(clock() - first.since)} for {what}, as {line.reason(first)}"
-    )
+    return f"{who} waited {most}{duration(waited)} for {what}, as {line.reason(first)}"
 
 
 def _traffic(hosted: Hosted) -> tuple[State, str]:

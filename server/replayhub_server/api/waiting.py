@@ -20,6 +20,8 @@ class Hold(NamedTuple):
     reason: str
     # For a sample that lacks items: how many it wants.
     wanted: int = 0
+    # The seconds that its client has waited in requests before this one.
+    earlier: float = 0
 
 
 @dataclass(eq=False)

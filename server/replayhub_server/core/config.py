@@ -47,10 +47,6 @@ CHANGEABLE = (
     "durability",
     "journal_sync",
 )
-NO_DISTINCT_BY_MASS = (
-    "cannot work with the prioritized sampler across shards: "
-    "each draw without replacement changes the share of the next"
-)
 
 
 def _number(value: object) -> object:
@@ -220,8 +216,6 @@ def _check(config: Config) -> Config:
             f"samples_per_insert={ratio:g} cannot work across shards: each sees only its own "
             "stores and samples, and one could hold the learner while another holds the writers"
         )
-    elif config.shard and config.sampler == "prioritized" and not config.replace:
-        problem = f"{config.why_distinct() or 'replace=False'} {NO_DISTINCT_BY_MASS}"
     elif config.replace and config.why_distinct():
         problem = f"replace=True cannot work with {config.why_distinct()}, which never repeats"
     elif ratio and config.eviction == "block":

@@ -9,7 +9,7 @@ from replayhub.protocol.limits import MAX_STEPS, check_count, too_large
 from replayhub.protocol.schema import Schema
 from replayhub.protocol.tree import Path, dotted
 
-from .config import NO_DISTINCT_BY_MASS, Config
+from .config import Config
 from .roles import Roles
 from .samplers import RANDOM_SAMPLERS, Picking
 from .views import WHOLE_EPISODES, Window
@@ -79,8 +79,6 @@ def _picking(request: messages.Sample, name: str, config: Config) -> Picking:
             f"replace=True cannot work in buffer {name!r}: its {option} never repeats"
         )
     replace = config.replace if request.replace is None else request.replace
-    if config.shard and config.sampler == "prioritized" and not replace:
-        raise InvalidRequestError(f"replace=False {NO_DISTINCT_BY_MASS}")
     if not replace and n > config.whole_capacity:
         raise InvalidRequestError(
             f"a batch of {n} distinct items can never be drawn from buffer {name!r}, "

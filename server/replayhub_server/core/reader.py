@@ -4,7 +4,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from replayhub.protocol import messages
-from replayhub.protocol.arrays import pack
+from replayhub.protocol.arrays import pack, unpack_as
 from replayhub.protocol.errors import InvalidRequestError
 from replayhub.protocol.limits import MAX_REPLY_BYTES
 from replayhub.protocol.tree import Path
@@ -14,6 +14,7 @@ from . import randomness
 from .change import Change
 from .contents import Contents
 from .kernels import Ints, repeats
+from .population import Population
 from .queries import Query, check_reply, make_query, step_bytes
 from .samplers import RANDOM_SAMPLERS, Draw, Sampler, certain
 from .shaping import Shaper
@@ -34,13 +35,29 @@ class Reader:
     def query(self, request: messages.Sample, reply_limit: int = MAX_REPLY_BYTES) -> Query:
         held = self._contents
         query = make_query(request, held.name, held.config, held.schema, held.roles, reply_limit)
-        option = query.spans or (query.window and f"stride={query.window.stride}")
-        if option and held.slots.size and not held.episodes.links.in_streams:
-            raise InvalidRequestError(
-                f"{option} needs linked steps, but the items of buffer {held.name!r} stand alone: "
-                "store them with writer() or add_episode(), not with add() or extend()"
-            )
+        if not held.config.shard and (refusal := self._unlinked(query)):
+            raise InvalidRequestError(refusal)
+        if request.chosen is not None:
+            ids = unpack_as(request.chosen, "int64", "chosen")
+            by_mass = held.config.shard and held.config.sampler == "prioritized"
+            if not by_mass or ids.shape != (request.n,) or not repeats(ids)[0].all():
+                raise InvalidRequestError("chosen is for a prioritized shard, and n distinct ids")
+            query.picking.chosen = held.slots.find(ids)
         return query
+
+    def _unlinked(self, query: Query) -> str | None:
+        held = self._contents
+        option = query.spans or (query.window and f"stride={query.window.stride}")
+        if not (option and held.slots.size) or held.episodes.links.in_streams:
+            return None
+        return (
+            f"{option} needs linked steps, but the items of buffer {held.name!r} stand alone: "
+            "store them with writer() or add_episode(), not with add() or extend()"
+        )
+
+    def _among(self, query: Query) -> Population:
+        held = self._contents
+        return held.slots if query.window is None else held.episodes.view(query.window)
 
     def _sampler(self, query: Query) -> Sampler:
         held = self._contents
@@ -61,6 +78,12 @@ class Reader:
         # A shard's min_size is that of the whole buffer, which its client checks.
         if size < held.config.min_size and not (held.config.shard and size):
             return f"it holds {size} items and min_size is {held.config.min_size}"
+        chosen = wanted.chosen
+        if (
+            chosen is not None
+            and not ((chosen >= 0) & (self._among(query).masses.masses[chosen] > 0)).all()
+        ):
+            return "some of the chosen items cannot be drawn any more"
         drawable = self._sampler(query).drawable()
         if drawable >= (1 if wanted.replace else wanted.n):
             return None
@@ -77,7 +100,7 @@ class Reader:
 
     def standing(self, query: Query, *, upcoming: bool = False) -> messages.Standing:
         held, picking, sampler = self._contents, query.picking, self._sampler(query)
-        among = held.slots if query.window is None else held.episodes.view(query.window)
+        among, shard = self._among(query), held.config.shard
         drawable, by_mass = sampler.drawable(), held.config.sampler == "prioritized"
         weighs = by_mass and picking.normalize == "buffer"
         standing = messages.Standing(
@@ -92,10 +115,15 @@ class Reader:
             replace=picking.replace,
             stratified=by_mass and picking.stratified,
             lack=None if drawable or not held.slots.size else self._lacks_items(query),
+            unlinked=self._unlinked(query),
         )
         if upcoming and held.config.sampler not in RANDOM_SAMPLERS:
             slots = sampler.draw(picking, np.empty(0)).slots
             standing.upcoming = pack(held.slots.ids[slots]), pack(held.slots.priorities[slots])
+        elif upcoming and by_mass and not picking.replace:
+            rng = np.random.default_rng([query.request.race, shard.number if shard else 0])
+            slots, times = among.masses.race(min(picking.n, drawable), rng)
+            standing.upcoming = pack(held.slots.ids[slots]), pack(times)
         return standing
 
     def plan_sample(self, query: Query) -> tuple[Change, messages.Rows]:

@@ -28,6 +28,8 @@ class Picking:
     replace: bool
     normalize: Normalize
     stratified: bool
+    # For a shard: the slots that won a race between all shards.
+    chosen: Ints | None = None
 
 
 class Draw(NamedTuple):
@@ -49,6 +51,8 @@ class Sampler(Protocol):
 
 
 def _pick(tree: SumTree, picking: Picking, noise: Floats, *, stratified: bool) -> Ints:
+    if picking.chosen is not None:
+        return picking.chosen
     fractions = noise[: picking.n]
     if not picking.replace:
         slots = tree.locate_distinct(fractions)

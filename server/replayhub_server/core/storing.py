@@ -116,10 +116,11 @@ class Storer:
     def fill(self) -> messages.Fill:
         held, size = self._contents, self._contents.slots.size
         room, most = held.config.capacity - size, held.config.max_bytes
-        if most and held.stored_bytes:
-            fitting = (most - held.stored_bytes) * size // held.stored_bytes
+        each = held.stored_bytes / size if size else held.columns.layout.raw_bytes
+        if most and each:
+            fitting = int((most - held.stored_bytes) / each)
             # What eviction happens to leave free is no room.
-            room = min(room, max(fitting - bool(held.eviction), 0))
+            room = min(room, max(fitting - bool(held.eviction and held.columns.layout.indirect), 0))
         return messages.Fill(size, int(room), held.counters.inserted)
 
     def plan(

@@ -60,17 +60,18 @@ def _descend(nodes: Floats, starts: Ints, targets: Floats) -> Ints:
     return found
 
 
-@kernel("i8[::1](f8[::1], i8[::1], f8[::1])")
-def _descend_distinct(nodes: Floats, starts: Ints, fractions: Floats) -> Ints:
+@kernel("Tuple((i8[::1], f8[::1]))(f8[::1], i8[::1], f8[::1])")
+def _descend_distinct(nodes: Floats, starts: Ints, fractions: Floats) -> tuple[Ints, Floats]:
     found = np.empty(len(fractions), np.int64)
+    totals = np.empty(len(fractions), np.float64)
     masses = np.empty(len(fractions), np.float64)
     zero = np.zeros(1, np.float64)
     for i in range(len(fractions)):
         slot = _descend(nodes, starts, fractions[i : i + 1] * nodes[-1])
-        found[i], masses[i] = slot[0], nodes[slot[0]]
+        found[i], masses[i], totals[i] = slot[0], nodes[slot[0]], nodes[-1]
         _assign(nodes, starts, slot, zero)
     _assign(nodes, starts, found, masses)
-    return found
+    return found, totals
 
 
 class SumTree:
@@ -96,4 +97,12 @@ class SumTree:
 
     def locate_distinct(self, fractions: Floats) -> Ints:
         """Successive draws, each at a fraction of the mass that the earlier ones left."""
-        return _descend_distinct(self._nodes, self._starts, fractions)
+        return _descend_distinct(self._nodes, self._starts, fractions)[0]
+
+    def race(self, count: int, rng: np.random.Generator) -> tuple[Ints, Floats]:
+        """Successive draws, and the logarithm of the time of each if masses are rates.
+
+        The earliest of several trees' draws are successive draws from all of them together.
+        """
+        slots, totals = _descend_distinct(self._nodes, self._starts, rng.random(count))
+        return slots, np.logaddexp.accumulate(-rng.gumbel(size=count) - np.log(totals))
