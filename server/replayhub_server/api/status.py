@@ -29,6 +29,7 @@ def summarize(keeper: Keeper) -> Summary:
         writers=activity.writers.active(clock()),
         state=state,
         sentence=sentence,
+        loaded=buffer is not None,
     )
 
 

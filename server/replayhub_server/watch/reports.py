@@ -31,6 +31,8 @@ class Summary(Struct):
     state: State
     # Who waits for what.
     sentence: str
+    # If not, its contents are unknown rather than empty, and the sentence says why.
+    loaded: bool
 
 
 class Overview(Struct):
