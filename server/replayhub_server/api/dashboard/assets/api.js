@@ -1,0 +1,55 @@
+// Requests to the server. watch/reports.py describes the replies.
+
+import { getToken } from "./token.js";
+
+// A connection that died silently would otherwise hold its request for minutes.
+const GIVE_UP_MS = 20_000;
+
+/** ReplayHub's own "no". Any other error means that it was not reached. */
+export class Refusal extends Error {
+  constructor(status, message) {
+    super(message);
+    this.status = status;
+  }
+}
+
+export const paths = {
+  overview: "watch/overview",
+  detail: (name, span) => `watch/buffers/${encodeURIComponent(name)}?span=${span}`,
+  inside: (name, what, query = {}) =>
+    `watch/inside/${encodeURIComponent(name)}/${what}?${new URLSearchParams(query)}`,
+};
+
+export async function get(path, signal) {
+  const token = getToken();
+  const response = await fetch(path, {
+    headers: token ? { authorization: `Bearer ${token}` } : {},
+    cache: "no-store",
+    signal: AbortSignal.any([signal, AbortSignal.timeout(GIVE_UP_MS)]),
+  });
+  const body = await response.json();
+  if (response.ok) return body;
+  if (body?.error?.message) throw new Refusal(response.status, body.error.message);
+  throw new Error(`HTTP ${response.status}`);
+}
+
+/** Looks into one buffer, a request at a time, until `stop`. After that, no look settles. */
+export function looker(name) {
+  const control = new AbortController();
+  let last = Promise.resolve();
+  return {
+    look: (what, query) =>
+      new Promise((resolve, reject) => {
+        const unlessStopped = (settle) => (outcome) => control.signal.aborted || settle(outcome);
+        last = last
+          .then(() => get(paths.inside(name, what, query), control.signal))
+          .then(unlessStopped(resolve), unlessStopped(reject));
+      }),
+    stop: () => control.abort(),
+  };
+}
+
+export function explain(error) {
+  if (!(error instanceof Refusal)) return "The server did not answer.";
+  return `${error.message[0].toUpperCase()}${error.message.slice(1)}.`;
+}

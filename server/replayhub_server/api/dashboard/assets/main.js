@@ -1,0 +1,78 @@
+// Shows the view that the address names, and feeds it.
+//
+// A view has an `element`, the `path()` to poll and `show(data)`. It may have `navigate(route)`,
+// `close()`, and `refused(refusal)`, which returns whether the view deals with it.
+
+import { Refusal, explain } from "./api.js";
+import * as connection from "./connection.js";
+import { setHidden } from "./dom.js";
+import { poller } from "./poller.js";
+import { currentRoute } from "./routes.js";
+import { getToken, setToken } from "./token.js";
+import { bufferView } from "./views/buffer.js";
+import { overviewView } from "./views/overview.js";
+import { unlockView } from "./views/unlock.js";
+
+const main = document.getElementById("view");
+const forget = document.getElementById("forget");
+let view = null;
+
+const polling = poller({
+  path: () => view.path(),
+  onData(data) {
+    try {
+      view.show(data);
+    } catch (error) {
+      connection.stale("The server's answer could not be shown. If it was upgraded, reload.");
+      throw error;
+    }
+    setHidden(forget, !getToken());
+    connection.live();
+  },
+  onError(error) {
+    if (!(error instanceof Refusal)) connection.stale("The server cannot be reached.");
+    else if (error.status === 401) lock({ refused: Boolean(getToken()) });
+    else if (view.refused?.(error)) polling.start();
+    else connection.stale(explain(error));
+  },
+  onSlow: () => connection.stale("The server is not answering."),
+});
+
+function mount(next) {
+  const first = view === null;
+  view?.close?.();
+  view = next;
+  main.replaceChildren(view.element);
+  connection.forgetAnswer();
+  if (first) return;
+  // What had the focus is gone, and the keyboard would start again from the top.
+  main.focus({ preventScroll: true });
+  scrollTo(0, 0);
+}
+
+function open() {
+  const route = currentRoute();
+  if (!route.name) mount(overviewView());
+  else if (route.name !== view?.name) mount(bufferView(route.name));
+  view.navigate?.(route);
+  document.title = route.name ? `${route.name} · ReplayHub` : "ReplayHub";
+  polling.start();
+}
+
+function lock({ refused }) {
+  polling.stop();
+  setToken(null);
+  setHidden(forget, true);
+  connection.locked();
+  mount(
+    unlockView(refused, (token) => {
+      setToken(token);
+      open();
+    }),
+  );
+  view.focus();
+}
+
+forget.addEventListener("click", () => lock({ refused: false }));
+addEventListener("hashchange", open);
+open();

@@ -1,0 +1,55 @@
+// The tab that follows a buffer's traffic.
+
+import { h, setHidden, setText } from "../dom.js";
+import { SPANS, activityLink } from "../routes.js";
+import { gauges } from "./gauges.js";
+import { glimpse } from "./glimpse.js";
+import { snippet, switcher } from "./parts.js";
+import { optionsCard, savingCard, schemaCard, writersCard } from "./records.js";
+
+const SPAN_NOTES = {
+  recent: "The last 10 minutes and 600 episodes, at most",
+  run: "Since the server started",
+};
+
+export function activityTab(name) {
+  const spans = switcher(".segments", "Time span", SPANS, (span) => activityLink(name, span));
+  const spanNote = h("p.muted");
+  const unused = h(
+    "section.card.empty",
+    h("h2", "Nothing has been stored yet"),
+    h("p", "An actor stores its steps like this."),
+    snippet(
+      `with client.buffer(${JSON.stringify(name)}).writer() as writer:`,
+      '    writer.add({"obs": obs, "action": action, "reward": reward})',
+    ),
+  );
+  const charts = gauges();
+  const pair = [glimpse(name), writersCard()];
+  const records = [schemaCard(), savingCard(), optionsCard()];
+  const cards = [...charts, ...pair, ...records];
+  const grid = (selector, members) => h(selector, members.map((member) => member.element));
+  const traffic = h(
+    "div.stack",
+    h("div.toolbar", spans.element, spanNote),
+    grid("div.gauges", charts),
+    grid("div.pair", pair),
+  );
+  return {
+    element: h("div.stack", unused, traffic, grid("div.records", records)),
+    navigate({ span }) {
+      spans.choose(span);
+      setText(spanNote, SPAN_NOTES[span]);
+      for (const chart of charts) chart.reset?.();
+    },
+    show(detail) {
+      const used = detail.info.inserted || detail.info.size || detail.writer_count;
+      setHidden(unused, used);
+      setHidden(traffic, !used);
+      for (const card of cards) card.update(detail);
+    },
+    close() {
+      for (const card of cards) card.close?.();
+    },
+  };
+}

@@ -1,0 +1,169 @@
+// The cards with a number, a remark and a chart.
+
+import { histogram } from "../charts/histogram.js";
+import { timeline } from "../charts/timeline.js";
+import { h, setAttribute, setText } from "../dom.js";
+import { NONE, brief, bytes, count, duration, number, percent, plural } from "../format.js";
+import { card } from "./parts.js";
+
+// With an effective size under this share of the items, the remark turns into a warning.
+const COLLAPSED = 0.05;
+const AGE_MARKS = [0.001, 0.01, 0.1, 1, 10, 60, 600, 3600, 21600, 86400, 864000, 8640000];
+const POWERS_OF_TWO = Array.from({ length: 50 }, (_, n) => 2 ** n);
+const WHOLE_STEPS = Array.from({ length: 30 }, (_, n) => [1, 2, 5][n % 3] * 10 ** Math.floor(n / 3));
+
+export const gauges = () =>
+  [stored, sampled, replayRatio, episodeReturn, ages, priorities, fill, memory].map((make) => make());
+
+/** `read(detail)` updates the chart, and returns `{value, unit, remark, warn}`. */
+function gauge(title, chart, read, keys = []) {
+  const [value, unit, remark] = [h("span.value"), h("span.unit"), h("p.remark")];
+  const legend = h(
+    "p.legend",
+    { "aria-hidden": true },
+    keys.map((key) => h(`span.${key.colour}${key.faint ? ".faint" : ""}`, key.name)),
+  );
+  return {
+    ...chart,
+    element: card(".gauge", title, legend, h("p.reading", value, " ", unit), remark, chart.element),
+    update(detail) {
+      const reading = read(detail);
+      setText(value, reading.value);
+      setText(unit, reading.value === NONE ? "" : (reading.unit ?? ""));
+      setText(remark, reading.remark ?? "");
+      setAttribute(remark, "data-tone", reading.warn ? "warn" : null);
+    },
+  };
+}
+
+/** A gauge of one column of the history. */
+function trend(title, column, { colour, ...options }, read) {
+  const lines = [{ name: title, colour, filled: true }];
+  const chart = timeline({ lines, empty: "No history yet", ...options });
+  return gauge(title, chart, (detail) => {
+    chart.update(detail.now, detail.history.time, detail.history[column]);
+    return read(detail);
+  });
+}
+
+function stored() {
+  return trend("Stored", "store_rate", { colour: "blue" }, ({ summary, info }) => ({
+    value: number(summary.store_rate),
+    unit: "items/s",
+    remark: `${plural(summary.writers, "active writer")} · ${count(info.inserted)} in all`,
+  }));
+}
+
+function sampled() {
+  return trend("Sampled", "sample_rate", { colour: "teal" }, ({ summary, info }) => ({
+    value: number(summary.sample_rate),
+    unit: "items/s",
+    remark: `${count(info.sampled)} in all`,
+  }));
+}
+
+function replayRatio() {
+  const options = { colour: "teal", empty: "No stores to compare with" };
+  return trend("Replay ratio", "replay_ratio", options, ({ summary, info }) => {
+    const limit = info.config.samples_per_insert;
+    const limiter = limit ? `The limiter aims at ${number(limit)}` : "No limiter";
+    return {
+      value: number(summary.replay_ratio),
+      unit: "samples per store",
+      remark: summary.replay_ratio === null ? "Nothing was stored of late" : limiter,
+    };
+  });
+}
+
+function fill() {
+  return trend("Fill", "size", { colour: "blue", steps: WHOLE_STEPS }, ({ summary }) => ({
+    value: count(summary.size),
+    unit: summary.size === 1 ? "item" : "items",
+    remark: `${percent(summary.size / summary.capacity)} of ${count(summary.capacity)}`,
+  }));
+}
+
+function memory() {
+  const options = { colour: "blue", format: bytes, label: bytes, steps: POWERS_OF_TWO };
+  return trend("Memory", "memory_bytes", options, ({ summary, info }) => {
+    const [value, unit] = bytes(summary.memory_bytes).split(" ");
+    const ratio = info.compression_ratio;
+    const saving = ratio > 1.05 ? `, compressed ${number(ratio)}×` : "";
+    return { value, unit, remark: `${bytes(info.raw_bytes)} of values${saving}` };
+  });
+}
+
+function episodeReturn() {
+  const lines = [
+    { name: "raw", colour: "violet", faint: true },
+    { name: "smoothed", colour: "violet" },
+  ];
+  const chart = timeline({ lines, signed: true, empty: "No episode with a return has ended" });
+  const read = ({ now, returns, summary, info }) => {
+    chart.update(now, returns.time, returns.raw, returns.smoothed);
+    const last = returns.raw.length ? `Last ${number(returns.raw.at(-1))} · ` : "";
+    return {
+      value: number(summary.smoothed_return),
+      unit: "smoothed",
+      remark: `${last}${plural(info.episodes_ended, "episode")}`,
+    };
+  };
+  return gauge("Episode return", chart, read, lines);
+}
+
+function ages() {
+  const bars = [{ name: "samples", colour: "teal" }];
+  const chart = histogram({ bars, format: duration, marks: () => AGE_MARKS });
+  return gauge("Age when sampled", chart, ({ ages }) => {
+    if (!ages) {
+      chart.showNothing("No batch since the server started");
+      return { value: NONE };
+    }
+    const total = ages.counts.reduce((sum, n) => sum + n, ages.unknown);
+    if (ages.counts.length) chart.update(ages.edges, ages.counts.map((n) => n / total));
+    else chart.showNothing("Their ages are not known");
+    const older = `${percent(ages.unknown / total)} predate the server's start`;
+    return {
+      value: duration(ages.median),
+      unit: "median",
+      remark: ages.unknown ? older : "Over the latest batches",
+    };
+  });
+}
+
+function priorities() {
+  const bars = [
+    { name: "items", colour: "grey" },
+    { name: "draws", colour: "teal" },
+  ];
+  const chart = histogram({ bars, format: brief3, marks: powersOfTen });
+  const read = ({ priorities, summary, info }) => {
+    if (!priorities) {
+      chart.showNothing("The buffer is empty");
+      return { value: NONE };
+    }
+    const { edges, items, draws, zero, highest, effective_size: effective } = priorities;
+    if (highest > 0) chart.update(edges, items, draws);
+    else chart.showNothing("Every priority is 0");
+    if (effective === null) return { value: NONE, remark: "Items are drawn in order" };
+    const share = effective / summary.size;
+    const warn = share < COLLAPSED;
+    const spread = `${warn ? "Collapsed to " : ""}${percent(share)} of the items`;
+    const zeros = zero ? ` · ${percent(zero)} are at 0` : "";
+    const uniform = info.config.sampler === "uniform";
+    return {
+      value: number(effective),
+      unit: "effective sample size",
+      remark: uniform ? "The uniform sampler ignores them" : spread + zeros,
+      warn,
+    };
+  };
+  return gauge("Priorities", chart, read, bars);
+}
+
+const brief3 = (x) => brief(Number(x.toPrecision(3)));
+
+function powersOfTen(edges) {
+  const [low, high] = [edges[0], edges.at(-1)].map((edge) => Math.round(Math.log10(edge)));
+  return Array.from({ length: high - low + 1 }, (_, n) => 10 ** (low + n));
+}

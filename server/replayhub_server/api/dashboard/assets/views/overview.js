@@ -1,0 +1,62 @@
+// Every buffer, in a few numbers each.
+
+import { paths } from "../api.js";
+import { h, keyedList, setHidden, setText } from "../dom.js";
+import { bytes, count, duration, number, plural } from "../format.js";
+import { activityLink } from "../routes.js";
+import { facts, snippet, status } from "./parts.js";
+
+export function overviewView() {
+  const server = h("p.muted");
+  const list = h("ul.buffers");
+  const fill = keyedList(list, (summary) => summary.name, bufferRow);
+  const empty = h(
+    "section.card.empty",
+    { hidden: "" },
+    h("h2", "No buffers yet"),
+    h("p", "Run this in Python, and a buffer appears here within a second."),
+    snippet(
+      'buffer = client.create_buffer("demo", kind="prioritized", capacity=100_000)',
+      "with buffer.writer() as writer:",
+      "    for step in range(1000):",
+      '        writer.add({"obs": [0.1, 0.2], "action": step % 2, "reward": 1.0})',
+    ),
+  );
+  return {
+    element: h("div.stack", h("div.heading", h("h1", "Buffers"), server), list, empty),
+    path: () => paths.overview,
+    show({ now, started_at, version, memory_limit, memory_reserved, buffers }) {
+      const memory = `${bytes(memory_reserved)} of ${bytes(memory_limit)} reserved`;
+      setText(server, `${memory} · up ${duration(Math.ceil(now - started_at))} · version ${version}`);
+      setHidden(empty, buffers.length);
+      setHidden(list, !buffers.length);
+      fill(buffers);
+    },
+  };
+}
+
+function bufferRow({ name }) {
+  const [kind, state, numbers] = [h("span.chip"), status(), facts(".numbers")];
+  const [held, level] = [h("span"), h("span.level")];
+  const meter = h("div.meter", held, h("span.track", { "aria-hidden": true }, level));
+  const title = h("h2", h("a", { href: activityLink(name) }, name));
+  return {
+    element: h("li.card", h("div.heading", title, kind, meter), state.element, numbers.element),
+    update(summary) {
+      state.update(summary);
+      setText(kind, summary.kind);
+      for (const part of [meter, numbers.element]) setHidden(part, !summary.loaded);
+      if (!summary.loaded) return;
+      setText(held, `${count(summary.size)} of ${plural(summary.capacity, "item")}`);
+      level.style.width = `${Math.ceil((100 * summary.size) / summary.capacity)}%`;
+      numbers.update({
+        "Stored /s": number(summary.store_rate),
+        "Sampled /s": number(summary.sample_rate),
+        "Replay ratio": number(summary.replay_ratio),
+        Return: number(summary.smoothed_return),
+        Writers: count(summary.writers),
+        Memory: bytes(summary.memory_bytes),
+      });
+    },
+  };
+}
