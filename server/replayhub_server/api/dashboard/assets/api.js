@@ -5,8 +5,8 @@ import { getToken } from "./token.js";
 // A connection that died silently would otherwise hold its request for minutes.
 const GIVE_UP_MS = 20_000;
 
-/** ReplayHub's own "no". Any other error means that it was not reached. */
-export class Refusal extends Error {
+/** An answer of "no". Any other error means that there was no answer. */
+class Refusal extends Error {
   constructor(status, message) {
     super(message);
     this.status = status;
@@ -27,10 +27,10 @@ export async function get(path, signal) {
     cache: "no-store",
     signal: AbortSignal.any([signal, AbortSignal.timeout(GIVE_UP_MS)]),
   });
-  const body = await response.json();
-  if (response.ok) return body;
-  if (body?.error?.message) throw new Refusal(response.status, body.error.message);
-  throw new Error(`HTTP ${response.status}`);
+  if (response.ok) return response.json();
+  const body = await response.json().catch(() => null);
+  const foreign = `the server, or a proxy before it, answers with HTTP ${response.status}`;
+  throw new Refusal(response.status, body?.error?.message ?? foreign);
 }
 
 /** Looks into one buffer, a request at a time, until `stop`. After that, no look settles. */
@@ -50,6 +50,7 @@ export function looker(name) {
 }
 
 export function explain(error) {
-  if (!(error instanceof Refusal)) return "The server did not answer.";
+  if (error.name === "TimeoutError") return "The server is not answering.";
+  if (!(error instanceof Refusal)) return "The server cannot be reached.";
   return `${error.message[0].toUpperCase()}${error.message.slice(1)}.`;
 }

@@ -51,7 +51,12 @@ export function bytes(size) {
 
 export function duration(seconds) {
   if (seconds === null) return NONE;
-  const units = [["d", 86400], ["h", 3600], ["min", 60], ["s", 1]];
+  const units = [
+    ["d", 86400],
+    ["h", 3600],
+    ["min", 60],
+    ["s", 1],
+  ];
   const [unit, length] = units.find(([, length]) => seconds >= length) ?? ["ms", 0.001];
   const amount = seconds / length;
   return `${amount < 10 ? Number(amount.toFixed(1)) : whole(amount)} ${unit}`;

@@ -1,9 +1,9 @@
 // Shows the view that the address names, and feeds it.
 //
 // A view has an `element`, the `path()` to poll and `show(data)`. It may have `navigate(route)`,
-// `close()`, and `refused(refusal)`, which returns whether the view deals with it.
+// `close()`, and `refused(error)`, which returns whether the view deals with it.
 
-import { Refusal, explain } from "./api.js";
+import { explain } from "./api.js";
 import * as connection from "./connection.js";
 import { setHidden } from "./dom.js";
 import { poller } from "./poller.js";
@@ -30,8 +30,7 @@ const polling = poller({
     connection.live();
   },
   onError(error) {
-    if (!(error instanceof Refusal)) connection.stale("The server cannot be reached.");
-    else if (error.status === 401) lock({ refused: Boolean(getToken()) });
+    if (error.status === 401) lock({ refused: Boolean(getToken()) });
     else if (view.refused?.(error)) polling.start();
     else connection.stale(explain(error));
   },

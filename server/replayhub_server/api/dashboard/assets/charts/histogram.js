@@ -1,13 +1,13 @@
 // Shares in bins whose edges grow by a constant factor. The first edge may be 0.
 
 import { percent } from "../format.js";
-import { colour, plot } from "./plot.js";
+import { LEAST_PAUSE_SECONDS, colour, plot } from "./plot.js";
 
 const LABEL_PIXELS = 44;
 
 /** Each of `bars` has a `name` and a `colour`. `marks(edges)` gives round values for the axis. */
 export function histogram({ bars, format, marks }) {
-  let edges, columns, shown;
+  let edges, columns, shown, drawnAt;
 
   // Bin n lies between n and n + 1 on the axis.
   const factor = () => edges[2] / edges[1];
@@ -46,7 +46,7 @@ export function histogram({ bars, format, marks }) {
   });
 
   function shares(n) {
-    return bars.flatMap(({ name }, k) => (columns[k] ? `${percent(columns[k][n])} of ${name}` : []));
+    return columns.filter(Boolean).map((column, k) => `${percent(column[n])} of ${bars[k].name}`);
   }
 
   function describe() {
@@ -61,11 +61,12 @@ export function histogram({ bars, format, marks }) {
       shown = null;
       chart.showNothing(reason);
     },
-    /** A column after the first may be null. */
-    update(newEdges, ...newColumns) {
+    /** The last of several columns may be null. */
+    update(now, newEdges, ...newColumns) {
+      if (shown && Math.abs(now - drawnAt) < LEAST_PAUSE_SECONDS) return;
       const fingerprint = [newEdges, ...newColumns].join(";");
       if (fingerprint === shown) return;
-      [edges, columns, shown] = [newEdges, newColumns, fingerprint];
+      [edges, columns, shown, drawnAt] = [newEdges, newColumns, fingerprint, now];
       const middles = columns[0].map((_, n) => n + 0.5);
       const heights = columns.map((column) => middles.map((_, n) => column?.[n] || null));
       chart.show([middles, ...heights], describe());

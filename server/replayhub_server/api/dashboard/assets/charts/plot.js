@@ -2,6 +2,9 @@
 
 import { h, setAttribute, setHidden, setText } from "../dom.js";
 
+// Drawing is most of what the page costs, so charts follow every other poll. Numbers follow each.
+export const LEAST_PAUSE_SECONDS = 1.5;
+
 const FONT = "11px system-ui, sans-serif";
 const colours = new Map();
 addEventListener("themechange", () => colours.clear());
@@ -32,7 +35,7 @@ export function plot({ x, y, series, scales, readout }) {
   const options = {
     scales,
     series: [{}, ...series],
-    padding: [8, 14, 0, 0],
+    padding: [8, 18, 0, 0],
     legend: { show: false },
     cursor: { y: false, drag: { x: false }, points: { show: false } },
     axes: [

@@ -1,14 +1,14 @@
 // Lines over time.
 
 import { brief, clock, day, duration, number } from "../format.js";
-import { colour, plot } from "./plot.js";
+import { LEAST_PAUSE_SECONDS, colour, plot } from "./plot.js";
 
 const SHORTEST_SECONDS = 10;
-const LONGEST_LAG_SECONDS = 10;
+const LONGEST_PAUSE_SECONDS = 10;
 
 /**
- * Each of `lines` has a `name`, a `colour`, and may be `faint` or `filled`. With `signed`, the axis
- * follows the values instead of starting at 0. `steps` are the distances allowed between its labels.
+ * Each of `lines` has a `name` and a `colour`, and may be `faint` or `filled`. With `signed`, the
+ * axis follows the values instead of starting at 0. `steps` may lie between its labels.
  */
 export function timeline({ lines, empty, format = number, label = brief, signed = false, steps }) {
   let columns = null;
@@ -16,13 +16,13 @@ export function timeline({ lines, empty, format = number, label = brief, signed 
 
   const chart = plot({
     scales: {
-      x: { range: (_, first, last) => [Math.min(first, last - SHORTEST_SECONDS), last] },
+      x: { range: timeRange },
       y: { range: signed ? aroundValues : (_, low, high) => [0, high * 1.08 || 1] },
     },
     x: { space: 80, values: timeLabels },
     y: { values: (_, splits) => splits.map(label), ...(steps && { incrs: steps }) },
     series: lines.map((line) => ({
-      stroke: colour(line.colour, line.faint ? "55" : ""),
+      stroke: colour(line.colour, line.faint ? "66" : ""),
       fill: line.filled ? colour(line.colour, "1f") : undefined,
       width: line.faint ? 1 : 1.5,
       // A line needs two points.
@@ -60,13 +60,18 @@ export function timeline({ lines, empty, format = number, label = brief, signed 
         const [shown] = columns;
         if (shown.length === times.length && shown.at(-1) === times.at(-1)) return;
         // Until it would move by a pixel, the picture is as good as a new one.
-        const pixel = Math.min((times.at(-1) - times[0]) / chart.width(), LONGEST_LAG_SECONDS);
-        if (Math.abs(now - drawnAt) < pixel) return;
+        const pixel = Math.min((times.at(-1) - times[0]) / chart.width(), LONGEST_PAUSE_SECONDS);
+        if (Math.abs(now - drawnAt) < Math.max(pixel, LEAST_PAUSE_SECONDS)) return;
       }
       [columns, drawnAt] = [[times, ...series], now];
       chart.show(columns, describe(columns));
     },
   };
+}
+
+// From the data, since uPlot's own range around a single point is years wide.
+function timeRange({ data: [times] }) {
+  return [Math.min(times[0], times.at(-1) - SHORTEST_SECONDS), times.at(-1)];
 }
 
 function aroundValues(_, low, high) {

@@ -28,7 +28,11 @@ export function activityTab(name) {
   const pair = [glimpse(name), writersCard()];
   const records = [schemaCard(), savingCard(), optionsCard()];
   const cards = [...charts, ...pair, ...records];
-  const grid = (selector, members) => h(selector, members.map((member) => member.element));
+  const grid = (selector, members) =>
+    h(
+      selector,
+      members.map((member) => member.element),
+    );
   const traffic = h(
     "div.stack",
     h("div.toolbar", spans.element, spanNote),

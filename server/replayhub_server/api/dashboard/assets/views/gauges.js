@@ -10,10 +10,12 @@ import { card } from "./parts.js";
 const COLLAPSED = 0.05;
 const AGE_MARKS = [0.001, 0.01, 0.1, 1, 10, 60, 600, 3600, 21600, 86400, 864000, 8640000];
 const POWERS_OF_TWO = Array.from({ length: 50 }, (_, n) => 2 ** n);
-const WHOLE_STEPS = Array.from({ length: 30 }, (_, n) => [1, 2, 5][n % 3] * 10 ** Math.floor(n / 3));
+const WHOLE_STEPS = Array.from({ length: 10 }, (_, n) => [1, 2, 5].map((k) => k * 10 ** n)).flat();
 
-export const gauges = () =>
-  [stored, sampled, replayRatio, episodeReturn, ages, priorities, fill, memory].map((make) => make());
+export function gauges() {
+  const makers = [stored, sampled, replayRatio, episodeReturn, ages, priorities, fill, memory];
+  return makers.map((make) => make());
+}
 
 /** `read(detail)` updates the chart, and returns `{value, unit, remark, warn}`. */
 function gauge(title, chart, read, keys = []) {
@@ -50,7 +52,7 @@ function stored() {
   return trend("Stored", "store_rate", { colour: "blue" }, ({ summary, info }) => ({
     value: number(summary.store_rate),
     unit: "items/s",
-    remark: `${plural(summary.writers, "active writer")} · ${count(info.inserted)} in all`,
+    remark: `${count(info.inserted)} in all · ${plural(summary.writers, "active writer")}`,
   }));
 }
 
@@ -114,13 +116,18 @@ function episodeReturn() {
 function ages() {
   const bars = [{ name: "samples", colour: "teal" }];
   const chart = histogram({ bars, format: duration, marks: () => AGE_MARKS });
-  return gauge("Age when sampled", chart, ({ ages }) => {
+  return gauge("Age when sampled", chart, ({ now, ages }) => {
     if (!ages) {
       chart.showNothing("No batch since the server started");
       return { value: NONE };
     }
     const total = ages.counts.reduce((sum, n) => sum + n, ages.unknown);
-    if (ages.counts.length) chart.update(ages.edges, ages.counts.map((n) => n / total));
+    if (ages.counts.length)
+      chart.update(
+        now,
+        ages.edges,
+        ages.counts.map((n) => n / total),
+      );
     else chart.showNothing("Their ages are not known");
     const older = `${percent(ages.unknown / total)} predate the server's start`;
     return {
@@ -136,14 +143,14 @@ function priorities() {
     { name: "items", colour: "grey" },
     { name: "draws", colour: "teal" },
   ];
-  const chart = histogram({ bars, format: brief3, marks: powersOfTen });
-  const read = ({ priorities, summary, info }) => {
+  const chart = histogram({ bars, format: roughly, marks: powersOfTen });
+  const read = ({ now, priorities, summary, info }) => {
     if (!priorities) {
       chart.showNothing("The buffer is empty");
       return { value: NONE };
     }
     const { edges, items, draws, zero, highest, effective_size: effective } = priorities;
-    if (highest > 0) chart.update(edges, items, draws);
+    if (highest > 0) chart.update(now, edges, items, draws);
     else chart.showNothing("Every priority is 0");
     if (effective === null) return { value: NONE, remark: "Items are drawn in order" };
     const share = effective / summary.size;
@@ -161,7 +168,9 @@ function priorities() {
   return gauge("Priorities", chart, read, bars);
 }
 
-const brief3 = (x) => brief(Number(x.toPrecision(3)));
+function roughly(x) {
+  return brief(Number(x.toPrecision(3)));
+}
 
 function powersOfTen(edges) {
   const [low, high] = [edges[0], edges.at(-1)].map((edge) => Math.round(Math.log10(edge)));

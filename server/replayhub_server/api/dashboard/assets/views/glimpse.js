@@ -17,8 +17,8 @@ export function glimpse(name) {
     asked = busy = true;
     try {
       const [item] = (await look("items", { n: 1 })).items;
-      if (item) show(byInterest(item.fields));
-      else showEmpty();
+      body.replaceChildren(item ? preview(item) : h("p.muted", "The buffer was empty."));
+      setText(taken, `at ${clock(Date.now() / 1000)}`);
     } catch (error) {
       setText(taken, "");
       body.replaceChildren(h("p.error", explain(error)));
@@ -26,21 +26,11 @@ export function glimpse(name) {
     busy = false;
   }
 
-  function show(fields) {
-    body.replaceChildren(fieldList(fields.slice(0, fields[0].picture ? 1 : 3)));
-    setText(taken, `at ${clock(Date.now() / 1000)}`);
-  }
-
-  function showEmpty() {
-    body.replaceChildren(h("p.muted", "The buffer was empty."));
-    setText(taken, `at ${clock(Date.now() / 1000)}`);
-  }
-
   const actions = h(
     "div.actions",
     taken,
     h("button", { type: "button", onclick: load }, "Refresh"),
-    h("a", { href: insideLink(name) }, "More items"),
+    h("a", { href: insideLink(name) }, "Browse"),
   );
   return {
     element: card(".glimpse", "Newest item", actions, body),
@@ -51,4 +41,9 @@ export function glimpse(name) {
     },
     close: stop,
   };
+}
+
+function preview(item) {
+  const fields = byInterest(item.fields);
+  return fieldList(fields.slice(0, fields[0].picture ? 1 : 3));
 }

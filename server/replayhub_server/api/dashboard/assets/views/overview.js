@@ -27,7 +27,8 @@ export function overviewView() {
     path: () => paths.overview,
     show({ now, started_at, version, memory_limit, memory_reserved, buffers }) {
       const memory = `${bytes(memory_reserved)} of ${bytes(memory_limit)} reserved`;
-      setText(server, `${memory} · up ${duration(Math.ceil(now - started_at))} · version ${version}`);
+      const uptime = duration(Math.ceil(now - started_at));
+      setText(server, `${memory} · up ${uptime} · version ${version}`);
       setHidden(empty, buffers.length);
       setHidden(list, !buffers.length);
       fill(buffers);

@@ -31,7 +31,11 @@ export function switcher(selector, label, choices, linkTo) {
     h("a", { href: linkTo(key) }, text),
   ]);
   return {
-    element: h(`nav${selector}`, { "aria-label": label }, links.map(([, link]) => link)),
+    element: h(
+      `nav${selector}`,
+      { "aria-label": label },
+      links.map(([, link]) => link),
+    ),
     choose(chosen) {
       for (const [key, link] of links) setAttribute(link, "aria-current", key === chosen || null);
     },
@@ -41,11 +45,19 @@ export function switcher(selector, label, choices, linkTo) {
 /** Terms and their values. `update` takes an object, and leaves out the values that are null. */
 export function facts(selector = ".facts") {
   const element = h(`dl${selector}`);
-  const fill = keyedList(element, ([term]) => term, ([term]) => {
-    const value = h("dd");
-    return { element: h("div", h("dt", term), value), update: ([, text]) => setText(value, text) };
-  });
-  return { element, update: (values) => fill(Object.entries(values).filter(([, v]) => v !== null)) };
+  const fill = keyedList(
+    element,
+    ([term]) => term,
+    ([term]) => {
+      const value = h("dd");
+      return {
+        element: h("div", h("dt", term), value),
+        update: ([, text]) => setText(value, text),
+      };
+    },
+  );
+  const update = (values) => fill(Object.entries(values).filter(([, text]) => text !== null));
+  return { element, update };
 }
 
 /**
@@ -54,27 +66,35 @@ export function facts(selector = ".facts") {
  */
 export function table(label, columns) {
   const kinds = Object.values(columns);
-  const headings = Object.keys(columns).map((text, n) => h(`th.${kinds[n]}`, { scope: "col" }, text));
+  const heading = ([text, kind]) => h(`th.${kind}`, { scope: "col" }, text);
+  const head = h("thead", h("tr", Object.entries(columns).map(heading)));
   const body = h("tbody");
-  const update = keyedList(body, ([first]) => first, () => {
-    const cells = kinds.map((kind, n) => (n ? h(`td.${kind}`) : h(`th.${kind}`, { scope: "row" })));
-    return {
-      element: h("tr", cells),
-      update: (row) =>
-        row.forEach((cell, n) => {
-          setText(cells[n], cell.text ?? cell);
-          setAttribute(cells[n], "data-tone", cell.tone ?? null);
-        }),
-    };
-  });
+  const update = keyedList(
+    body,
+    ([first]) => first,
+    () => {
+      const cells = kinds.map((kind, n) =>
+        n ? h(`td.${kind}`) : h(`th.${kind}`, { scope: "row" }),
+      );
+      return {
+        element: h("tr", cells),
+        update: (row) =>
+          row.forEach((cell, n) => {
+            setText(cells[n], cell.text ?? cell);
+            setAttribute(cells[n], "data-tone", cell.tone ?? null);
+          }),
+      };
+    },
+  );
   // It may scroll, which a keyboard can do only with the focus.
   const region = { role: "group", "aria-label": label, tabindex: 0 };
-  return { element: h("div.scroller", region, h("table", h("thead", h("tr", headings)), body)), update };
+  return { element: h("div.scroller", region, h("table", head, body)), update };
 }
 
 /** Python that connects to this server, and goes on with these lines. */
 export function snippet(...lines) {
   const url = JSON.stringify(new URL(".", location.href).href.replace(/\/$/, ""));
-  const client = `client = replayhub.Client(${url})${getToken() ? "  # reads REPLAYHUB_TOKEN" : ""}`;
+  const remark = getToken() ? "  # reads REPLAYHUB_TOKEN" : "";
+  const client = `client = replayhub.Client(${url})${remark}`;
   return h("pre.snippet", { tabindex: 0 }, ["import replayhub", "", client, ...lines].join("\n"));
 }

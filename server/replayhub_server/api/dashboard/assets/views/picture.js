@@ -23,7 +23,7 @@ export function filmstrip({ name, picture }) {
   const { count, width, height } = picture;
   const bytes = atob(picture.data);
   const canvases = Array.from({ length: count }, (_, n) =>
-    canvasOf(picture, bytes, n, `${name}, image ${n + 1} of ${count}, ${width} by ${height} pixels`),
+    canvasOf(picture, bytes, n, `${name}, image ${n + 1} of ${count}`),
   );
   const strip = h("div.filmstrip", canvases);
   for (const [key, value] of Object.entries({ count, width, height })) {

@@ -7,9 +7,10 @@ import { card, table } from "./parts.js";
 
 export function rangesCard(look) {
   const numbers = ["Minimum", "Mean", "Maximum", "NaN", "Infinite", "Items read"];
-  const columns = { Field: "name", Type: "code", ...Object.fromEntries(numbers.map((n) => [n, "num"])) };
+  const columns = { Field: "name", Type: "code" };
+  for (const heading of numbers) columns[heading] = "num";
   const [list, error] = [table("Ranges of the fields", columns), h("p.error")];
-  const note = h("p.muted", "From a random sample. For text and bytes, these are lengths in bytes.");
+  const note = h("p.muted", "From a random sample. Of text and blobs, the lengths in bytes.");
   return {
     element: card(".ranges", "Fields", note, list.element, error),
     async load() {
@@ -25,7 +26,7 @@ export function rangesCard(look) {
 }
 
 function row({ name, dtype, minimum, mean, maximum, nan, infinite, looked_at }) {
-  // With nothing read, a count of 0 would pass for a clean bill of health.
+  // With nothing read, a count of 0 would pass for good news.
   const faults = (n) => ({ text: looked_at ? count(n) : precise(null), tone: n ? "bad" : null });
   const range = [minimum, mean, maximum].map(precise);
   return [name, dtype, ...range, faults(nan), faults(infinite), count(looked_at)];

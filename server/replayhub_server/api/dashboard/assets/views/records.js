@@ -21,11 +21,12 @@ export function writersCard() {
       list.update(
         sorted.map(({ name, streams, rate, items, heard_at, waiting }) => {
           const silence = now - heard_at;
-          const heard = { text: ago(silence), tone: silence > SILENT_SECONDS ? "warn" : null };
           // Any store is in flight for a moment.
-          if (waiting && silence >= 1) {
-            Object.assign(heard, { text: `waiting ${duration(Math.floor(silence))}`, tone: "warn" });
-          }
+          const held = waiting && silence >= 1;
+          const heard = {
+            text: held ? `waiting ${duration(Math.floor(silence))}` : ago(silence),
+            tone: held || silence > SILENT_SECONDS ? "warn" : null,
+          };
           return [name, streams ? count(streams) : NONE, number(rate), count(items), heard];
         }),
       );

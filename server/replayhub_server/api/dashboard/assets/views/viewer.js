@@ -14,7 +14,7 @@ export function viewer(look, onShow) {
   const error = h("p.error", { role: "alert" });
   const slider = h("input", { type: "range", min: 1, "aria-label": "Step of the episode" });
   const button = (label, glyph, move) =>
-    h("button", { type: "button", "aria-label": label, title: label, onclick: () => go(move) }, glyph);
+    h("button", { "aria-label": label, title: label, onclick: () => go(move) }, glyph);
   const [back, forth] = [button("Previous step", "←", -1), button("Next step", "→", 1)];
   const stepper = h("div.stepper", back, slider, forth, position);
   let item = null;
