@@ -1,0 +1,93 @@
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from programs import require
+
+FLAGS = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-gpu",
+    "--disable-quic",
+    "--disable-sync",
+    "--no-first-run",
+]
+
+expect.set_options(timeout=30_000)
+
+
+class Tab:
+    """A page, and all that it has requested and complained of."""
+
+    def __init__(self, page):
+        self.page = page
+        self.requests, self.complaints, self.provoked = [], [], []
+        page.on("request", lambda request: self.requests.append(request.url))
+        page.on("pageerror", lambda error: self.complaints.append(str(error)))
+        page.on("console", self._note)
+
+    def _note(self, message):
+        if message.type in ("error", "warning"):
+            self.complaints.append(message.text)
+
+    def open(self, url, route=""):
+        self.url = url
+        self.page.goto(f"{url}/#/{route}")
+        return self.page
+
+    def provoke(self, *failures):
+        """The browser itself logs each request that fails."""
+        self.provoked += failures
+
+    def card(self, title):
+        return self.page.get_by_role("region", name=title, exact=True)
+
+    def value(self, title):
+        return self.card(title).locator(".value")
+
+    def fact(self, title, term):
+        return self.card(title).locator(f"dt:text-is('{term}') + dd")
+
+    def asked(self, part):
+        return [url for url in self.requests if part in url]
+
+    def next_poll(self):
+        with self.page.expect_request_finished(lambda request: "/watch/" in request.url):
+            pass
+
+    def hurry(self):
+        """Saves the wait for the next poll: a page polls at once when its tab is shown again."""
+        self.page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+
+    def check(self):
+        def provoked(text):
+            failed = text.startswith("Failed to load resource")
+            return failed and any(failure in text for failure in self.provoked)
+
+        assert [text for text in self.complaints if not provoked(text)] == []
+        assert [url for url in self.requests if not url.startswith(self.url + "/")] == []
+
+
+@pytest.fixture(scope="package")
+def browser():
+    chromium = require("chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=FLAGS)
+
+
+# It asks for the servers' fixtures so that it is closed before they take buffers and servers away.
+@pytest.fixture
+def tab(browser, client, start_server):
+    """Fails the test if the console has errors, or a request went to another place."""
+    page = browser.new_page(viewport={"width": 1280, "height": 1000}, color_scheme="light")
+    tab = Tab(page)
+    yield tab
+    page.close()
+    tab.check()
+
+
+@pytest.fixture
+def visit(tab, shared_server):
+    def visit(buffer=None, rest=""):
+        return tab.open(shared_server.url, "" if buffer is None else f"buffers/{buffer.name}{rest}")
+
+    return visit

@@ -1,0 +1,109 @@
+import re
+import signal
+
+from playwright.sync_api import expect
+
+from harness import numbered
+
+TOKEN, READ_TOKEN = "full-s3cret", "read-s3cret"
+
+
+def requests_within(tab, milliseconds):
+    """What the page asks for while its clock runs on."""
+    before = len(tab.requests)
+    tab.page.clock.run_for(milliseconds)
+    # Requests are reported in order, so this one comes after any that the timers made.
+    with tab.page.expect_request("**/healthz"):
+        tab.page.evaluate("void fetch('healthz')")
+    return tab.requests[before:-1]
+
+
+def test_a_token_is_asked_for_kept_out_of_urls_and_forgotten(tab, start_server):
+    server = start_server("--token", TOKEN, "--read-token", READ_TOKEN)
+    with server.client(token=TOKEN) as client:
+        client.create_buffer("b", capacity=5).add({"x": 12345})
+    tab.provoke("401")
+    page = tab.open(server.url, "buffers/b/inside")
+
+    def enter(token):
+        expect(page.get_by_label("Token")).to_be_focused()
+        page.keyboard.insert_text(token)
+        page.keyboard.press("Enter")
+
+    enter("wrong-s3cret")
+    expect(page.get_by_text("That token is not this server's")).to_be_visible()
+    enter("sécret")
+    expect(page.get_by_text("only ASCII")).to_be_visible()
+    page.get_by_label("Token").clear()
+    enter(f" {READ_TOKEN} ")
+    expect(tab.card("Item")).to_contain_text("12345")
+    page.reload()
+    expect(tab.card("Item")).to_contain_text("12345")
+    assert len(tab.complaints) == 2
+
+    page.get_by_role("button", name="Forget token").click()
+    expect(page.locator("main")).not_to_contain_text("12345")
+    page.reload()
+    enter(TOKEN)
+    expect(tab.card("Item")).to_contain_text("12345")
+    assert "s3cret" not in "".join([*tab.requests, page.url, page.content()])
+
+
+def test_a_server_that_hangs_or_is_gone_is_noticed_and_found_again(tab, server):
+    with server.client() as client:
+        client.create_buffer("b", capacity=10, durability="journal").extend(numbered(0, 3))
+    tab.page.clock.install()
+    page = tab.open(server.url, "buffers/b")
+    notice, main = page.locator("#notice"), page.locator("main")
+    expect(tab.card("Newest item")).to_contain_text("int64")
+
+    server.process.send_signal(signal.SIGSTOP)
+    assert len(requests_within(tab, 5000)) <= 1
+    expect(notice).to_have_text(re.compile(r"not answering. What you see is from \d\d:\d\d:\d\d"))
+    expect(main).not_to_have_css("opacity", "1")
+    server.process.send_signal(signal.SIGCONT)
+    expect(notice).to_be_empty()
+
+    # A request that is under way at the kill is cut instead of refused.
+    tab.provoke("ERR_CONNECTION_REFUSED", "ERR_CONNECTION_RESET", "ERR_EMPTY_RESPONSE")
+    server.kill()
+    expect(notice).to_contain_text("cannot be reached")
+    expect(page.locator("#connection")).to_have_text("Stale")
+    expect(tab.value("Fill")).to_have_text("3")
+
+    server.start()
+    with server.client() as client:
+        client.buffer("b").add({"x": 3})
+    expect(tab.value("Fill")).to_have_text("4")
+    expect(notice).to_be_empty()
+    expect(main).to_have_css("opacity", "1")
+
+
+def test_a_hidden_tab_asks_for_nothing(tab, visit):
+    tab.page.clock.install()
+    page = visit()
+    expect(page.locator("#connection")).to_have_text("Live")
+    # A headless browser hides no tab.
+    set_hidden = """value => {
+        Object.defineProperty(document, "hidden", { value, configurable: true });
+        document.dispatchEvent(new Event("visibilitychange"));
+    }"""
+    page.evaluate(set_hidden, True)
+    assert requests_within(tab, 60_000) == []
+    with page.expect_response("**/watch/overview"):
+        page.evaluate(set_hidden, False)
+
+
+def test_it_works_behind_a_path_prefix(tab, make, shared_server):
+    buffer = make()
+    buffer.add({"x": 12345})
+    behind = f"{shared_server.url}/team/replay"
+
+    def strip_prefix(route):
+        route.continue_(url=route.request.url.replace(behind, shared_server.url))
+
+    tab.page.route(f"{behind}/**", strip_prefix)
+    # The fixture fails on any request outside of this URL.
+    page = tab.open(behind, f"buffers/{buffer.name}")
+    expect(tab.card("Newest item")).to_contain_text("12345")
+    assert page.get_by_role("link", name="API").evaluate("a => a.href") == f"{behind}/docs"
