@@ -1,0 +1,108 @@
+"""Make the README's picture of the dashboard: python scripts/screenshot.py [--seconds 75].
+
+Actors play Ms. Pac-Man at random, and a learner fits a linear value function to their frames.
+It needs the dev extra, and Chromium on PATH.
+"""
+
+import argparse
+import io
+import multiprocessing
+import shutil
+import socket
+import sys
+import time
+from pathlib import Path
+from unittest import mock
+
+import ale_py
+import gymnasium as gym
+import numpy as np
+from PIL import Image
+from playwright.sync_api import sync_playwright
+
+import replayhub
+from replayhub.integrations.gymnasium import Record
+
+PICTURE = Path(__file__).parents[1] / "docs" / "dashboard.png"
+NAME, ACTORS = "ms-pacman", 4
+CHROMIUM_FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
+
+
+def act(url: str, number: int) -> None:
+    gym.register_envs(ale_py)
+    game = gym.wrappers.AtariPreprocessing(gym.make("ALE/MsPacman-v5", frameskip=1))
+    stacked = gym.wrappers.FrameStackObservation(game, 4)
+    # The dashboard names a writer after its machine, which a published picture should not.
+    with (
+        mock.patch.object(socket, "gethostname", return_value=f"actor-{number}"),
+        Record(stacked, replayhub.Client(url).buffer(NAME)) as env,
+    ):
+        env.action_space.seed(number)
+        env.reset(seed=number)
+        while True:
+            _, _, terminated, truncated, _ = env.step(env.action_space.sample())
+            if terminated or truncated:
+                env.reset()
+
+
+def learn(url: str) -> None:
+    weights = np.zeros(21 * 21)
+    with (
+        mock.patch.object(socket, "gethostname", return_value="learner"),
+        replayhub.Client(url).buffer(NAME).batches(64, n_step=3, gamma=0.99) as batches,
+    ):
+        for batch in batches:
+            now, later = (
+                batch[field][:, -1, ::4, ::4].reshape(len(batch), -1) / 255
+                for field in ("obs", "next_obs")
+            )
+            error = np.sign(batch["reward"]) + batch.discounts * (later @ weights) - now @ weights
+            weights += 0.002 * (batch.weights * error) @ now / len(batch)
+            batches.update_priorities(batch.ids, np.abs(error))
+            # As long as a network's step might take.
+            time.sleep(0.02)
+
+
+def photograph(chromium: str, url: str) -> bytes:
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS)
+        page = browser.new_page(viewport={"width": 1320, "height": 1200}, color_scheme="light")
+        page.goto(f"{url}/#/buffers/{NAME}")
+        page.locator(".filmstrip").wait_for()
+        page.locator(".chart canvas").nth(7).wait_for()
+        rest = page.locator(".records").bounding_box()
+        if rest is None:
+            sys.exit("the page does not show the buffer")
+        return page.screenshot(clip={"x": 0, "y": 0, "width": 1320, "height": rest["y"]})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=75, help="how long to run first")
+    seconds = parser.parse_args().seconds
+    chromium = shutil.which("chromium") or sys.exit("chromium is not on PATH")
+    with replayhub.local() as client:
+        frames = {"obs": 0, "next_obs": 0}
+        client.create_buffer(
+            NAME, kind="prioritized", capacity=100_000, frames=frames, min_size=1000, seed=0
+        )
+        spawn = multiprocessing.get_context("spawn")
+        roles = [spawn.Process(target=act, args=(client.url, n + 1)) for n in range(ACTORS)]
+        roles.append(spawn.Process(target=learn, args=(client.url,)))
+        for role in roles:
+            role.start()
+        try:
+            time.sleep(seconds)
+            png = photograph(chromium, client.url)
+            if not all(role.is_alive() for role in roles):
+                sys.exit("an actor or the learner failed")
+        finally:
+            for role in roles:
+                role.terminate()
+                role.join()
+    Image.open(io.BytesIO(png)).convert("RGB").save(PICTURE, optimize=True)
+    print(f"wrote {PICTURE} ({PICTURE.stat().st_size // 1000} kB)")
+
+
+if __name__ == "__main__":
+    main()
