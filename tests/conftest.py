@@ -52,11 +52,9 @@ def pytest_generate_tests(metafunc):
     """The SDK's behaviour tests run against one server, and against three shards."""
     node = metafunc.definition
     behaviour = node.path.parent.name in ("sdk", "episodes", "arena")
-    if (
-        behaviour
-        and "client" in metafunc.fixturenames
-        and not node.get_closest_marker("one_server")
-    ):
+    names = set(metafunc.fixturenames)
+    own_server = names & {"shared_server", "start_server"} or node.get_closest_marker("one_server")
+    if behaviour and "client" in names and not own_server:
         metafunc.parametrize("client", ["one", "shards"], indirect=True)
 
 

@@ -56,6 +56,9 @@ class Remote:
     def configure(self, options: Mapping[str, Any]) -> None:
         self.transport.call(management("PATCH", self.name, options), messages.Info)
 
+    def expect_episodes(self, longest: int) -> None:
+        """Stores are to come that must evict nothing. Only shards need to prepare."""
+
     def dispatcher(self) -> Dispatcher:
         """What sends one writer's stores."""
         return DirectDispatcher(self)

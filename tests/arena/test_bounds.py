@@ -18,6 +18,7 @@ def sizes(buffer):
     return list(map(len, buffer.get(buffer.ids())["blob"]))
 
 
+@pytest.mark.one_server("each shard has its own slots and evicts by itself")
 def test_max_bytes_evicts_as_many_items_as_it_takes(make):
     buffer = make(max_bytes=100)
     buffer.extend(blobs(10, 20, 30, 40))
@@ -30,6 +31,7 @@ def test_max_bytes_evicts_as_many_items_as_it_takes(make):
     assert (info.evicted, info.stored_bytes, info.raw_bytes) == (6, 63, 63)
 
 
+@pytest.mark.one_server("each shard has its own slots and evicts by itself")
 def test_max_bytes_bounds_fixed_items_too_and_takes_a_unit(make):
     buffer = make(capacity=1000, max_bytes="1kB")
     buffer.extend(numbered(0, 200))
@@ -45,6 +47,7 @@ def test_max_bytes_must_be_a_size(make, max_bytes):
         make(max_bytes=max_bytes)
 
 
+@pytest.mark.one_server("what must fit the buffer must fit one shard")
 def test_an_item_above_max_bytes_is_refused_and_costs_no_other(make):
     buffer = make(max_bytes=100, schema=SCHEMA)
     with buffer.writer() as writer:
@@ -64,6 +67,7 @@ def test_an_item_above_max_bytes_is_refused_and_costs_no_other(make):
     assert sizes(buffer) == [5]
 
 
+@pytest.mark.one_server("each shard has its own slots and evicts by itself")
 def test_an_update_that_grows_items_evicts(make):
     buffer = make(max_bytes=100)
     ids = buffer.extend(blobs(30, 31, 32))
@@ -72,6 +76,7 @@ def test_an_update_that_grows_items_evicts(make):
 
 
 @pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.one_server("each shard has its own slots and evicts by itself")
 def test_random_eviction_by_size_takes_any_item_alike(make, batch):
     buffer = make(kind="random_replace", max_bytes=4 * 8)
     ages = []
@@ -85,6 +90,7 @@ def test_random_eviction_by_size_takes_any_item_alike(make, batch):
         assert stats.binomtest(ages.count(age), 160, 0.75**age).pvalue > 0.001
 
 
+@pytest.mark.one_server("what must fit the buffer must fit one shard")
 def test_a_queue_waits_for_bytes(make, background):
     queue = make(kind="queue", max_bytes=100)
     queue.extend(blobs(40, 50))

@@ -67,6 +67,7 @@ def without_coding(buffer, steps):
 @pytest.mark.parametrize(
     "store", [replayhub.Buffer.extend, by_add, by_writer_add, by_writer_extend, without_coding]
 )
+@pytest.mark.one_server("equal frames are shared within a shard")
 def test_each_distinct_frame_is_stored_once_along_any_axis(make, store, axis):
     buffer, steps = make(frames={"obs": axis, "next_obs": axis}), episode(noise(21), axis)
     store(buffer, steps)
@@ -125,6 +126,7 @@ def test_a_frame_larger_than_a_block_and_one_of_a_single_byte(make):
     assert_same(buffer.get(buffer.extend(items)).data, items)
 
 
+@pytest.mark.one_server("equal frames are shared within a shard")
 def test_values_are_converted_to_the_fields_dtype_before_they_are_compared(make):
     buffer = make(frames={"obs": None}, schema={"obs": Field("uint8", (16, 12))})
     (frame,) = noise(1)
@@ -165,7 +167,7 @@ def test_a_frame_is_freed_with_its_last_item(make):
     ],
 )
 def test_every_sampler_and_shape_gives_the_bytes_of_a_buffer_without_frames(make, options, shape):
-    capacity = 100 if options.get("kind") == "queue" else 25
+    capacity = 100 if options.get("kind") == "queue" else 27
     framed, plain = (make(capacity=capacity, frames=frames, **options) for frames in (BOTH, None))
     for buffer in (framed, plain):
         for seed in range(4):
@@ -236,6 +238,7 @@ def array(values, dtype):
     return {"dtype": dtype, "shape": values.shape, "data": values.tobytes()}
 
 
+@pytest.mark.one_server("it speaks HTTP itself")
 def test_a_batch_carries_each_frame_once_and_other_clients_get_plain_arrays(make):
     buffer, steps = make(frames=BOTH), episode(noise(21, (84, 84)))
     ids = buffer.extend(steps).tolist()
@@ -255,6 +258,7 @@ def test_a_writer_sends_each_frame_once(client, shared_server, start_proxy):
 
 
 @pytest.mark.parametrize("frames", [{"obs": None}, None])
+@pytest.mark.one_server("it speaks HTTP itself")
 def test_a_coded_frame_of_bools_holds_only_zeros_and_ones(make, frames):
     buffer, frame = make(frames=frames), coded()
     table = {"sizes": array([len(frame)], "int64"), "data": frame}
@@ -293,6 +297,7 @@ def coded(raw=RAW, *, label=RAW, size=None):
         ([coded()], -1, "table of 1 frames"),
     ],
 )
+@pytest.mark.one_server("it speaks HTTP itself")
 def test_a_damaged_or_mislabelled_frame_is_refused(make, frames, position, complaint):
     buffer = make(frames={"obs": None})
     buffer.add({"obs": np.frombuffer(RAW, np.uint8)})

@@ -48,6 +48,7 @@ def test_atari_frames_survive_episode_ends_wrap_around_and_restarts(server, game
         assert buffer.info().compression_ratio > 25
 
 
+@pytest.mark.one_server("each shard has its own slots and evicts by itself")
 def test_a_vector_of_atari_games_gives_the_same_bytes_with_and_without_frames(make):
     framed, plain = make(capacity=200, frames=FRAMES), make(capacity=200)
     with RecordVector(RecordVector(gym.vector.SyncVectorEnv([atari] * 2), framed), plain) as envs:

@@ -373,6 +373,7 @@ def test_a_reply_that_would_be_too_large_is_refused_and_counts_nothing(make):
     assert buffer.info().sampled == 0
 
 
+@pytest.mark.one_server("it speaks HTTP itself")
 def test_json_carries_text_and_uneven_rows_both_ways(client, make):
     source, copy = make(schema=SCHEMA), make()
     ids = source.extend(ITEMS).tolist()
@@ -401,6 +402,7 @@ def test_json_carries_text_and_uneven_rows_both_ways(client, make):
         ("str", b"abc", None, "needs lengths"),
     ],
 )
+@pytest.mark.one_server("it speaks HTTP itself")
 def test_malformed_cells_are_refused(client, make, dtype, data, lengths, complaint):
     buffer = make()
     leaf = {"path": ["x"], "dtype": dtype, "shape": [len(data)], "data": data}

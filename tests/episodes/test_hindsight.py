@@ -47,6 +47,7 @@ def buffer(make):
         ("episode", 7, range(6, 11)),
     ],
 )
+@pytest.mark.one_server("each shard has its own slots and evicts by itself")
 def test_goals_come_evenly_from_the_steps_own_episode(buffer, strategy, step, goals):
     batch = buffer.sample(30_000, hindsight=Hindsight(reached, strategy=strategy, ratio=1))
     np.testing.assert_equal(batch["obs.desired_goal"], batch["next_obs.desired_goal"])

@@ -48,6 +48,7 @@ def test_a_return_stops_at_the_end_of_its_episode(make, flags, discounts):
     assert (got["reward"].dtype, got["discounts"].dtype) == (np.float32, np.float32)
 
 
+@pytest.mark.one_server("each shard has its own slots and evicts by itself")
 def test_a_cut_bootstraps_and_never_reads_the_slots_new_item(make):
     buffer = write(make(capacity=5), steps(0, 5, "terminated"))
     buffer.delete(buffer.ids()[2:3])
@@ -158,6 +159,7 @@ def test_the_sdk_warns_once_of_a_missing_end_flag_or_next_state(make, caplog):
 
 
 @pytest.mark.parametrize("n_step", [1, 3, 7])
+@pytest.mark.one_server("each shard has its own slots and evicts by itself")
 def test_results_equal_those_of_stable_baselines3_on_cartpole(make, n_step):
     env, rng, count = gym.make("CartPole-v1", max_episode_steps=20), np.random.default_rng(0), 600
     theirs = NStepReplayBuffer(

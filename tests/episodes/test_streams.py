@@ -154,6 +154,7 @@ def test_a_restore_that_takes_back_an_end_does_not_join_two_episodes(make):
     assert chains(buffer, sequence_length=2) == [[0, 1], [2, 3]]
 
 
+@pytest.mark.one_server("its messages count one server's items")
 def test_whole_episodes_are_stored_listed_sampled_and_cut(make):
     buffer = make("prioritized", 8)
     assert buffer.add_episode(steps(0, 0)).tolist() == []
@@ -205,6 +206,7 @@ def test_end_flags_cannot_be_updated(make):
     assert episodes(buffer) == [[0, 1]]
 
 
+@pytest.mark.one_server("what must fit the buffer must fit one shard")
 def test_an_episode_or_a_reply_that_cannot_fit_is_refused(make):
     buffer = make(capacity=100_000)
     with pytest.raises(InvalidRequestError, match="100001 steps can never be whole"):

@@ -21,6 +21,7 @@ def buffer(make):
 
 
 @pytest.mark.parametrize("kind", ["uniform", "prioritized"])
+@pytest.mark.one_server("each shard has its own slots and evicts by itself")
 def test_windows_never_wrap_from_the_newest_step_to_the_oldest(make, kind):
     buffer = make(kind, 5)
     with buffer.writer() as writer:
@@ -83,6 +84,7 @@ def test_one_valid_window_among_many_steps_is_found(make):
     assert (set(batch["x"][:, 0]), set(batch.probabilities)) == ({70_000}, {1})
 
 
+@pytest.mark.one_server("its messages count one server's items")
 def test_without_a_valid_window_the_call_waits_and_says_so(buffer, background):
     message = "holds 9 items, but no windows of 5 consecutive steps of one episode"
     with pytest.raises(WaitTimeoutError, match=message):
@@ -104,6 +106,7 @@ def test_a_learner_writes_state_back_through_step_ids(buffer):
     assert (set(buffer.get(buffer.ids()).priorities), buffer.info().stale_updates) == ({2}, 0)
 
 
+@pytest.mark.one_server("shards refuse the limiter")
 def test_a_limiter_lets_actors_reach_the_first_window(make, background):
     buffer = make(samples_per_insert=1, tolerance=1)
     learner = background(buffer.sample, 1, sequence_length=20)
@@ -142,6 +145,7 @@ HINDSIGHT = replayhub.Hindsight(lambda achieved, desired, info: achieved)
         ({"max_times_sampled": 3}, {"sequence_length": 2}, "cannot work with max_times_sampled=3"),
     ],
 )
+@pytest.mark.one_server("what must fit the buffer must fit one shard")
 def test_options_that_cannot_work_are_refused_by_name(make, config, options, message):
     buffer = make(**config)
     buffer.add_episode(steps(0, 3))
@@ -164,6 +168,7 @@ def test_items_that_stand_alone_point_to_the_writer(make):
     assert chains(buffer, sequence_length=2) == [[10, 11]]
 
 
+@pytest.mark.one_server("shards refuse the limiter")
 def test_a_learner_that_waits_for_windows_holds_up_no_other_under_a_limiter(make, background):
     buffer = make(samples_per_insert=1, tolerance=5)
     buffer.add_episode(steps(0, 3))

@@ -76,6 +76,7 @@ def test_an_update_can_free_the_batches_that_wait_for_it(make):
         assert next(batches)["x"].tolist() == [1]
 
 
+@pytest.mark.one_server("across shards, the client refuses such an update at once")
 def test_a_bad_update_is_refused_and_costs_no_other(make):
     buffer = make("prioritized")
     a, b, c = buffer.extend(numbered(0, 3))
@@ -108,6 +109,7 @@ def test_a_request_that_expired_while_the_learner_was_busy_is_no_error(make):
             list(itertools.islice(batches, 3))
 
 
+@pytest.mark.one_server("it counts one server's waiting requests")
 def test_batches_wait_beyond_the_clients_timeout_and_log_why(
     make, shared_server, background, caplog, monkeypatch
 ):
@@ -122,6 +124,7 @@ def test_batches_wait_beyond_the_clients_timeout_and_log_why(
         assert len(pending.result()) == 2
 
 
+@pytest.mark.one_server("it counts one server's waiting requests")
 def test_deleting_the_buffer_answers_waiting_batches(client, make, background):
     buffer = make()
     with buffer.batches(1) as batches:
@@ -132,6 +135,7 @@ def test_deleting_the_buffer_answers_waiting_batches(client, make, background):
             pending.result()
 
 
+@pytest.mark.one_server("what must fit the buffer must fit one shard")
 def test_a_queue_keeps_its_order_when_prefetching_is_asked_for(make):
     queue = make("queue", 600)
     queue.extend(numbered(0, 600))
@@ -142,6 +146,7 @@ def test_a_queue_keeps_its_order_when_prefetching_is_asked_for(make):
     assert rest == list(range(2, 600))
 
 
+@pytest.mark.one_server("it counts one server's waiting requests")
 def test_closing_from_another_thread_ends_the_loop(make, background):
     buffer = make()
     batches = buffer.batches(1)
@@ -152,6 +157,7 @@ def test_closing_from_another_thread_ends_the_loop(make, background):
     until(lambda: not buffer.info().waiting)
 
 
+@pytest.mark.one_server("across shards, the client refuses such an update at once")
 def test_a_refused_update_is_raised_once(make):
     buffer = make("prioritized")
     ids = buffer.extend(numbered(0, 1))

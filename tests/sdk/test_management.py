@@ -63,6 +63,7 @@ def test_racing_creators_all_get_the_one_buffer(client, background):
         ({"schema": {"x": "float32"}}, r"'x' of the schema .* replayhub.Field"),
     ],
 )
+@pytest.mark.one_server("shards refuse the limiter first")
 def test_a_bad_option_is_named_with_its_value_and_rule(client, options, message):
     with pytest.raises(InvalidRequestError, match=message):
         client.create_buffer("b", **{"capacity": 10, **options})
@@ -83,14 +84,14 @@ def test_bad_names_are_refused(client, name):
 def test_names_that_look_like_routes_or_files_are_ordinary(client):
     names = sorted(["sample", "Sample", "con", "a.partial", "a-00000000", "x" * 128])
     for x, name in enumerate(names):
-        client.create_buffer(name, capacity=1).add({"x": x})
+        client.create_buffer(name, capacity=3).add({"x": x})
     assert [info.name for info in client.buffers()] == names
     assert [contents(client.buffer(name)) for name in names] == [[x] for x in range(6)]
 
 
 def test_opening_waits_for_the_buffer_and_then_suggests_a_name(client, background):
     pending = background(client.buffer, "cartpole")
-    client.create_buffer("cartpole", capacity=1)
+    client.create_buffer("cartpole", capacity=3)
     assert pending.result().name == "cartpole"
     with pytest.raises(BufferNotFoundError, match="'cartpol'; did you mean 'cartpole'"):
         client.buffer("cartpol", timeout=0.01)

@@ -24,6 +24,7 @@ def test_huge_and_tiny_priorities_leave_no_rounding_error_behind(make):
     assert set(batch.ids) == set(ids)
 
 
+@pytest.mark.one_server("its messages count one server's items")
 def test_items_of_mass_zero_are_never_drawn(make):
     buffer = make("prioritized")
     ids = buffer.extend(numbered(0, 5), [0, 1, 0, 1, 0])
@@ -37,7 +38,8 @@ def test_items_of_mass_zero_are_never_drawn(make):
 
 @pytest.mark.parametrize("kind", ["uniform", "fifo", "random_replace", "prioritized"])
 @pytest.mark.parametrize("capacity", [1, 3, 4096, 4097])
-def test_samples_hold_live_items_only(make, kind, capacity):
+def test_samples_hold_live_items_only(client, make, kind, capacity):
+    capacity = max(capacity, len(client.url.split(",")))
     buffer = make(kind, capacity)
     x_of = {}
     for start, stop in [(0, 1), (1, capacity), (capacity, capacity + 1)]:
@@ -49,6 +51,7 @@ def test_samples_hold_live_items_only(make, kind, capacity):
         assert batch["x"].tolist() == [x_of[item_id] for item_id in batch.ids]
 
 
+@pytest.mark.one_server("each shard has its own slots and evicts by itself")
 def test_late_priority_update_does_not_touch_the_slots_new_item(make):
     buffer = make("prioritized", 2)
     first = buffer.extend(numbered(0, 2))[:1]
@@ -166,7 +169,7 @@ def test_ids_that_have_lost_bits_are_refused(make, dtype):
 
 
 def test_ids_are_not_reused_after_clear_restore_or_recreation(client):
-    buffer = client.create_buffer("ids", capacity=2)
+    buffer = client.create_buffer("ids", capacity=3)
     given = list(buffer.extend(numbered(0, 3)))
     buffer.snapshot()
     for reset in (buffer.clear, buffer.restore):
@@ -174,6 +177,6 @@ def test_ids_are_not_reused_after_clear_restore_or_recreation(client):
         reset()
     given += list(buffer.extend(numbered(0, 3)))
     client.delete_buffer("ids")
-    given += list(client.create_buffer("ids", capacity=2).extend(numbered(0, 3)))
+    given += list(client.create_buffer("ids", capacity=3).extend(numbered(0, 3)))
     assert len(set(given)) == 15
     assert min(given) >= 0

@@ -18,13 +18,13 @@ from programs import environment
 
 
 @pytest.fixture
-def program(tmp_path, shared_server):
+def program(tmp_path, client):
     started = []
 
     def start(source, *arguments):
         script = tmp_path / "program.py"
         script.write_text("import math, os, sys, replayhub\n" + textwrap.dedent(source))
-        env = environment(REPLAYHUB_URL=shared_server.url, TMPDIR=str(tmp_path))
+        env = environment(REPLAYHUB_URL=client.url, TMPDIR=str(tmp_path))
         started.append(
             subprocess.Popen(
                 [sys.executable, "-u", script, *arguments],
@@ -123,6 +123,7 @@ def test_the_flush_at_exit_waits_for_threads_and_for_the_programs_own_handlers(
 
 
 @pytest.mark.parametrize("start", ["act()", "Process(target=act).start()"])
+@pytest.mark.one_server("its capacity is below the number of shards")
 def test_ctrl_c_is_not_held_up_by_an_open_writer_at_exit(make, program, start):
     queue = make("queue", 1)
     source = f"""
@@ -225,6 +226,7 @@ WAITS = {
 
 
 @pytest.mark.parametrize("call", WAITS)
+@pytest.mark.one_server("what must fit the buffer must fit one shard")
 def test_ctrl_c_ends_a_waiting_call_and_its_wait_on_the_server(make, program, call):
     buffer = make("queue", 5)
     buffer.extend(numbered(0, 3))

@@ -83,6 +83,7 @@ def test_ordered_samplers_return_the_same_distinct_items_with_certainty(make, sa
         buffer.sample(1, replace=True)
 
 
+@pytest.mark.one_server("each shard has its own slots and evicts by itself")
 def test_random_eviction_picks_each_item_equally_and_keeps_the_new_one(make):
     buffer = make("random_replace", 5)
     before = list(buffer.extend(numbered(0, 5)))
@@ -97,6 +98,7 @@ def test_random_eviction_picks_each_item_equally_and_keeps_the_new_one(make):
 
 
 @pytest.mark.parametrize("eviction", ["oldest", "random", "lowest_priority"])
+@pytest.mark.one_server("each shard has its own slots and evicts by itself")
 def test_a_batch_beyond_the_capacity_acts_like_its_items_one_by_one(make, eviction):
     whole, single = make(capacity=7, eviction=eviction), make(capacity=7, eviction=eviction)
     priorities = np.random.default_rng(0).integers(0, 6, 40)

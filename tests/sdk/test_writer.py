@@ -117,6 +117,7 @@ def test_items_that_no_retry_could_store_are_dropped_and_counted(client):
             writer.flush()
 
 
+@pytest.mark.one_server("its messages count one server's items")
 def test_with_a_full_queue_and_no_learner_the_backlog_is_bounded(make):
     buffer = make("queue", 10)
     writer = buffer.writer(batch_size=5, flush_interval=math.inf, timeout=0.2)
@@ -170,6 +171,7 @@ def test_an_error_in_the_body_still_flushes_and_is_not_masked(make):
     assert contents(buffer) == [1]
 
 
+@pytest.mark.one_server("its capacity is below the number of shards")
 def test_an_actor_that_keeps_writing_to_a_full_queue_holds_no_more_memory(make):
     item = {"x": np.ones(1 << 20, np.uint8)}
     writer = make("queue", 1).writer(batch_size=1, timeout=0)
@@ -203,6 +205,7 @@ def test_an_item_added_during_close_is_stored_or_refused_but_never_lost(make, ba
     assert contents(buffer) == taken
 
 
+@pytest.mark.one_server("its capacity is below the number of shards")
 def test_close_goes_on_past_a_refused_batch(make, background):
     queue = make("queue", 2)
     writer = queue.writer(batch_size=2)
@@ -227,6 +230,7 @@ def test_a_huge_priority_is_checked_by_the_current_alpha_and_any_true_byte_is_tr
     assert contents(buffer) == [[True, False]]
 
 
+@pytest.mark.one_server("its capacity is below the number of shards")
 def test_a_closing_client_waits_while_items_move_and_raises_when_they_stop(
     make, shared_server, background
 ):

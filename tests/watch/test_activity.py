@@ -94,7 +94,7 @@ def test_one_sentence_says_who_waits_for_what(make, detail, background):
         waiting(buffer, 3)
         assert said(buffer).startswith("waiting: The learner at ")
         assert f"/{os.getpid()} has waited " in said(buffer)
-        assert said(buffer).endswith("for a batch, as it holds 2 items and min_size is 5.")
+        assert said(buffer).endswith("for a batch, as the buffer holds 2 items and min_size is 5.")
         buffer.extend(numbered(2, 5))
         learner.result()
 
@@ -102,7 +102,7 @@ def test_one_sentence_says_who_waits_for_what(make, detail, background):
     with queue.writer(batch_size=1) as writer:
         writer.extend(numbered(0, 3))
         waiting(queue)
-        assert "for room, as it holds 2 of 2 items" in said(queue)
+        assert "for room, as the buffer holds 2 of 2 items" in said(queue)
         assert [w["waiting"] for w in detail(queue)["writers"]] == [True]
         queue.sample(1)
 

@@ -28,9 +28,14 @@ class Placement:
         self._turn = 0
         self._rng: np.random.Generator | None = None
         self.has_seen_an_end = False
+        # No episode starts in the last so many slots of a shard, while another has more.
+        self.margin = 0
 
     def room(self, shard: Shard) -> int:
-        return self._fills[shard][0].room if shard in self._fills else 0
+        room = self._fills[shard][0].room if shard in self._fills else 0
+        if self.margin and any(fill.room > self.margin for fill, _ in list(self._fills.values())):
+            return max(room - self.margin, 0)
+        return room
 
     def capacity(self, shard: Shard) -> int:
         """In items, also where max_bytes is what bounds it."""
@@ -66,7 +71,7 @@ class Placement:
         spare = sum(map(self.room, live))
         # Rows that later ones would evict anyway need not be spread.
         doomed = max(count - sum(map(self.capacity, live)), 0)
-        if spare and (room := self.room(target)) < spare:
+        if spare and ((room := self.room(target)) < spare or self.margin):
             return target, min(count, room + doomed)
         turn = self._turn_length(target, endless)
         if count <= (max(turn, spare) if whole else turn - self._turn):

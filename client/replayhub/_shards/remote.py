@@ -80,6 +80,11 @@ class ShardedRemote(Remote):
                 raise layout.blame(shard, outcome)
         opened.info()
 
+    def expect_episodes(self, longest: int) -> None:
+        placement = self.shared.opened().placement
+        placement.margin = longest - 1
+        placement.forget()
+
     def dispatcher(self) -> Dispatcher:
         return ShardedDispatcher(self.shared)
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from .._buffer import Buffer
+from .._client import Client
 from .._results import BufferInfo
 from ..protocol.errors import ConflictError, InvalidRequestError, SchemaError, show
 from ..protocol.fields import is_variable
@@ -91,7 +92,7 @@ class Import:
         self._steps, self._format, self._buffer = steps, format, buffer
         self._schema = Schema(steps.fields) if schema is None else Schema.from_tree(schema)
         self._options = steps.options or {}
-        self._count = self._bytes = 0
+        self._count = self._bytes = self._longest = 0
 
     def buffer_options(self) -> dict[str, Any]:
         """For a new buffer: the schema, and what an exported one had for the fields taken."""
@@ -111,11 +112,13 @@ class Import:
 
     def check(self) -> Summary:
         """Read every value, and fit it to its field."""
-        count = episodes = size = jumps = 0
+        count = episodes = size = jumps = opened_at = 0
         with progress("Checking", self._steps.rows) as advance:
             for chunk in self._chunks():
                 size += sum(map(_stored_bytes, self._values(chunk).values()))
-                count += len(chunk.marks)
+                heads = np.append(opened_at, count + np.flatnonzero(chunk.marks & OPENS))
+                count, opened_at = count + len(chunk.marks), int(heads[-1])
+                self._longest = max(self._longest, int(np.diff(heads, append=count).max()))
                 episodes += int(np.count_nonzero(chunk.marks & (START | RESUME)))
                 jumps += self._jumps(chunk)
                 advance(len(chunk.marks))
@@ -179,11 +182,24 @@ class Import:
         has_flags = any(flag in self._steps.fields for flag in FLAGS)
         return has_flags and is_number(self._schema.fields.get(TRUNCATED))
 
+    def capacity_for(self, client: Client) -> int:
+        """An episode stays on one shard, so each may be left with too little room for one."""
+        shards = len(client._servers.transports)
+        return max(self._count + (shards > 1) * shards * (self._longest - 1), shards)
+
     def store(self, buffer: Buffer, *, append: bool = False, evict: bool = False) -> None:
         """After `check`, which may have taken minutes, so the buffer is looked at afresh."""
         info = buffer.info()
         _check_empty(info, append=append)
         evict = self._check_room(info, evict=evict)
+        needed = self.capacity_for(buffer._client)
+        if not evict and needed > max(self._count, info.capacity - info.size) and self._longest > 1:
+            raise ConflictError(
+                f"its episodes of up to {self._longest:,} steps need room for {needed:,} to be "
+                f"sure to fit the shards of buffer {info.name!r}, which has room for "
+                f"{info.capacity - info.size:,}: use a larger buffer, or evict=True (--evict)"
+            )
+        buffer._remote.expect_episodes(self._longest)
         with progress("Storing", self._count) as advance:
 
             def counted() -> Iterator[Chunk]:

@@ -1,5 +1,8 @@
 """A buffer's state, for people: in one line, and in full."""
 
+import re
+
+from ..core.config import Config
 from ..watch import priorities
 from ..watch.activity import clock
 from ..watch.reports import Detail, Saving, Span, State, Summary
@@ -20,7 +23,7 @@ def summarize(keeper: Keeper) -> Summary:
     state, sentence = _state(keeper)
     return Summary(
         hosted.name,
-        config.kind if config else "",
+        _kind(config) if config else "",
         buffer.size if buffer else 0,
         config.capacity if config else 0,
         buffer.contents.memory_bytes if buffer else 0,
@@ -31,6 +34,11 @@ def summarize(keeper: Keeper) -> Summary:
         sentence=sentence,
         loaded=buffer is not None,
     )
+
+
+def _kind(config: Config) -> str:
+    shard = config.shard
+    return config.kind + (f", shard {shard.number} of {len(shard.urls)}" if shard else "")
 
 
 def detail(keeper: Keeper, span: Span, snapshot_interval: float) -> Detail:
@@ -78,12 +86,13 @@ def _state(keeper: Keeper) -> tuple[State, str]:
 def _who_waits(line: Line, role: str, what: str) -> str:
     first = line.waiters[0]
     waited = clock() - first.since + (first.hold.earlier if first.hold else 0)
+    reason = re.sub(r"^it\b", "the buffer", line.reason(first))
     senders = {waiter.sender for waiter in line.waiters}
     who = (
         f"the {role} at {first.sender} has" if len(senders) == 1 else f"{len(senders)} {role}s have"
     )
     most = "" if len(senders) == 1 else "up to "
-    return f"{who} waited {most}{duration(waited)} for {what}, as {line.reason(first)}"
+    return f"{who} waited {most}{duration(waited)} for {what}, as {reason}"
 
 
 def _traffic(hosted: Hosted) -> tuple[State, str]:

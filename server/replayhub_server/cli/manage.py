@@ -1,6 +1,5 @@
 """The commands that change a buffer."""
 
-import sys
 import tomllib
 from typing import Annotated, Any
 
@@ -10,7 +9,7 @@ from replayhub import InvalidRequestError
 from replayhub.protocol.errors import show, show_bytes, suggest
 
 from ..api.toml_options import wire_options
-from .options import Json, Name, Token, Url, Yes, connect, existing
+from .options import Json, Name, Token, Url, Yes, confirm, connect, existing
 from .terminal import plain, show_json
 
 
@@ -71,17 +70,6 @@ def _value(text: str) -> object:
         return text
 
 
-def _confirm(question: str, yes: bool) -> None:
-    if yes:
-        return
-    print(f"{plain(question)} [y/N] ", end="", file=sys.stderr, flush=True)
-    answer = sys.stdin.readline() if sys.stdin else ""
-    if not (answer and sys.stdin.isatty()):
-        print(file=sys.stderr)
-    if answer.strip().lower() not in ("y", "yes"):
-        raise InvalidRequestError("nothing was changed; answer y, or pass --yes")
-
-
 def snapshot(name: Name, url: Url = None, token: Token = None, as_json: Json = False) -> None:
     """Save a buffer now."""
     with connect(url, token) as client:
@@ -111,7 +99,7 @@ def restore(
         if snapshot not in names:
             hint = suggest(snapshot, names)
             raise InvalidRequestError(f"buffer {name!r} has no snapshot {show(snapshot)}{hint}")
-        _confirm(f"Replace the {info.size:,} items of buffer {name!r} with {snapshot}?", yes)
+        confirm(f"Replace the {info.size:,} items of buffer {name!r} with {snapshot}?", yes)
         buffer.restore(snapshot)
         print(plain(f"Restored {snapshot}: buffer {name!r} holds {len(buffer):,} items."))
 
@@ -120,7 +108,7 @@ def clear(name: Name, url: Url = None, token: Token = None, yes: Yes = False) ->
     """Remove a buffer's items, and keep its snapshots."""
     with connect(url, token) as client:
         buffer, info = existing(client, name)
-        _confirm(f"Remove the {info.size:,} items of buffer {name!r} at {client.url}?", yes)
+        confirm(f"Remove the {info.size:,} items of buffer {name!r} at {client.url}?", yes)
         buffer.clear()
     print(f"Cleared buffer {name!r}.")
 
@@ -128,9 +116,12 @@ def clear(name: Name, url: Url = None, token: Token = None, yes: Yes = False) ->
 def delete(name: Name, url: Url = None, token: Token = None, yes: Yes = False) -> None:
     """Remove a buffer, with its snapshots and journal."""
     with connect(url, token) as client:
-        _, info = existing(client, name)
-        _confirm(
-            f"Delete buffer {name!r} at {client.url}, with {info.size:,} items and its snapshots?",
+        # From the list, which has a buffer even if it has lost a shard for good.
+        listed = [info for info in client._servers.infos() if info.name == name]
+        info = listed[0] if listed else existing(client, name)[1]
+        confirm(
+            f"Delete {'this shard of ' if info.shard else ''}buffer {name!r} at {client.url}, "
+            f"with {info.size:,} items and its snapshots?",
             yes,
         )
         client.delete_buffer(name)

@@ -1,12 +1,17 @@
 """What the commands that talk to a server have in common."""
 
+import logging
+import sys
 from typing import Annotated, Any
 
 import typer
 
-from replayhub import Buffer, Client
+from replayhub import Buffer, Client, InvalidRequestError
+from replayhub._server import missing_shards
 from replayhub.protocol.limits import check_name
 from replayhub.protocol.messages import Info
+
+from .terminal import plain
 
 # A person at a terminal should soon hear that nothing answers. A busy server gets the usual time.
 _FIRST_ANSWER_SECONDS = 3
@@ -20,7 +25,13 @@ def setting(name: str, about: str, **details: Any) -> Any:
 
 Name = Annotated[str, typer.Argument(metavar="BUFFER", help="The buffer's name.")]
 Url = Annotated[
-    str | None, setting("url", "The server.", metavar="URL", show_default="http://127.0.0.1:8000")
+    str | None,
+    setting(
+        "url",
+        "The server, or its shards with commas between.",
+        metavar="URL",
+        show_default="http://127.0.0.1:8000",
+    ),
 ]
 Token = Annotated[str | None, setting("token", "The server's token.", metavar="TOKEN")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -28,12 +39,31 @@ Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
 
 
 def connect(url: str | None, token: str | None) -> Client:
-    with Client(url, token=token, timeout=_FIRST_ANSWER_SECONDS) as probe:
-        probe._servers.infos()
+    # With several urls, the client that does the work tells of a lost one.
+    logging.disable(logging.WARNING)
+    try:
+        with Client(url, token=token, timeout=_FIRST_ANSWER_SECONDS) as probe:
+            probe._servers.infos()
+    finally:
+        logging.disable(logging.NOTSET)
     return Client(url, token=token)
 
 
-def existing(client: Client, name: str) -> tuple[Buffer, Info]:
+def existing(client: Client, name: str, *, or_shard: bool = False) -> tuple[Buffer, Info]:
     """Unlike `client.buffer`, it neither waits nor logs."""
     buffer = Buffer(client, check_name(name))
-    return buffer, buffer._remote.info()
+    info = buffer._remote.info()
+    if info.shard is not None and not or_shard:
+        raise missing_shards(name, info.shard, {info.shard.number})
+    return buffer, info
+
+
+def confirm(question: str, yes: bool) -> None:
+    if yes:
+        return
+    print(f"{plain(question)} [y/N] ", end="", file=sys.stderr, flush=True)
+    answer = sys.stdin.readline() if sys.stdin else ""
+    if not (answer and sys.stdin.isatty()):
+        print(file=sys.stderr)
+    if answer.strip().lower() not in ("y", "yes"):
+        raise InvalidRequestError("nothing was changed; answer y, or pass --yes")

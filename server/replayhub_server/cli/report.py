@@ -45,7 +45,7 @@ def ls(url: Url = None, token: Token = None, as_json: Json = False) -> None:
 def info(name: Name, url: Url = None, token: Token = None, as_json: Json = False) -> None:
     """Show a buffer's state, options, fields and snapshots."""
     with connect(url, token) as client:
-        buffer, state = existing(client, name)
+        buffer, state = existing(client, name, or_shard=True)
         snapshots = buffer._remote.snapshots()
     if as_json:
         return show_json({**msgspec.structs.asdict(state), "snapshots": snapshots})
@@ -64,6 +64,8 @@ def info(name: Name, url: Url = None, token: Token = None, as_json: Json = False
 
 def _facts(i: Info) -> Iterator[tuple[str, str]]:
     yield "buffer", i.name
+    if i.shard is not None:
+        yield "shard", f"number {i.shard.number} of {', '.join(i.shard.urls)}"
     yield from (("problem", problem) for problem in i.problems)
     yield from (("waiting", reason) for reason in i.waiting)
     yield "items", f"{i.size:,} of {i.capacity:,} ({fill(i.size, i.capacity)})"

@@ -3,16 +3,18 @@
 import contextlib
 import sys
 import time
+from collections import defaultdict
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from msgspec.structs import replace
 
 from replayhub import Client, ServerUnavailableError
 from replayhub._net.channel import Request
 from replayhub.protocol.errors import show_bytes
 from replayhub.protocol.messages import JSON
 
-from ..watch.reports import Overview
+from ..watch.reports import Overview, Summary
 from ..watch.words import duration
 from .options import Json, Token, Url, connect
 from .report import NO_BUFFERS
@@ -25,7 +27,8 @@ _HEADERS = (
     *("BUFFER", ">ITEMS", ">FULL", ">MEMORY", ">STORED/S", ">SAMPLED/S"),
     *(">RATIO", ">RETURN", ">WRITERS"),
 )
-_STYLES = {"active": "", "idle": "dim", "waiting": "yellow", "problem": "red"}
+_SUMMED = ("size", "capacity", "memory_bytes", "store_rate", "sample_rate", "writers")
+_STYLES = {"idle": "dim", "active": "", "waiting": "yellow", "problem": "red"}
 
 
 def top(
@@ -37,7 +40,7 @@ def top(
     """Watch rates, and who waits for what, until Ctrl-C."""
     with connect(url, token) as client:
         if as_json:
-            show_json(_overview(client).buffers)
+            show_json(_merged(_overviews(client)))
         elif once or not sys.stdout.isatty():
             show(_screen(client))
         else:
@@ -59,28 +62,65 @@ def _watch(client: Client) -> None:
                 live.update(Text(plain(f"The server is gone; trying again: {error}"), "red"))
 
 
-def _overview(client: Client) -> Overview:
+def _overviews(client: Client) -> dict[str, Overview | ServerUnavailableError]:
+    """By url. One or more are overviews."""
     request = Request("/watch/overview", method="GET", content_type=JSON)
-    return client._transport.call(request, Overview, patience=1)
+    seen: dict[str, Overview | ServerUnavailableError] = {}
+    for transport in client._servers.transports:
+        try:
+            seen[transport.link.address.url] = transport.call(request, Overview, patience=0)
+        except ServerUnavailableError as error:
+            seen[transport.link.address.url] = error
+    errors = [error for error in seen.values() if isinstance(error, ServerUnavailableError)]
+    if len(errors) == len(seen):
+        raise errors[0]
+    return seen
+
+
+def _merged(seen: dict[str, Overview | ServerUnavailableError]) -> list[Summary]:
+    by_name = defaultdict(list)
+    for overview in seen.values():
+        for summary in overview.buffers if isinstance(overview, Overview) else ():
+            by_name[summary.name].append(summary)
+    return [parts[0] if len(parts) == 1 else _whole(parts) for _, parts in sorted(by_name.items())]
+
+
+def _whole(shards: list[Summary]) -> Summary:
+    """The sentence is that of the shard with the most to tell."""
+    sums = {name: sum(getattr(shard, name) for shard in shards) for name in _SUMMED}
+    returns = [shard.smoothed_return for shard in shards if shard.smoothed_return is not None]
+    return replace(
+        max(shards, key=lambda shard: ([*_STYLES].index(shard.state), shard.store_rate)),
+        **sums,
+        kind=shards[0].kind.partition(",")[0],
+        replay_ratio=sums["sample_rate"] / sums["store_rate"] if sums["store_rate"] else None,
+        smoothed_return=sum(returns) / len(returns) if returns else None,
+    )
 
 
 def _screen(client: Client) -> "Group":
     from rich.console import Group
     from rich.text import Text
 
-    seen = _overview(client)
-    title = (
-        f"{client.url}, up {duration(seen.now - seen.started_at)}, "
-        f"{show_bytes(seen.memory_reserved)} of {show_bytes(seen.memory_limit)} reserved"
-    )
+    seen = _overviews(client)
+    titles, buffers = [Text(plain(_title(url, own))) for url, own in seen.items()], _merged(seen)
     rows = [
         (
             *(b.name, f"{b.size:,}", fill(b.size, b.capacity), show_bytes(b.memory_bytes)),
             *map(number, (b.store_rate, b.sample_rate, b.replay_ratio, b.smoothed_return)),
             b.writers,
         )
-        for b in seen.buffers
+        for b in buffers
     ]
-    states = [Text(plain(f"{b.name}: {b.sentence}"), _STYLES[b.state]) for b in seen.buffers]
+    states = [Text(plain(f"{b.name}: {b.sentence}"), _STYLES[b.state]) for b in buffers]
     body = [table(_HEADERS, rows), Text(), *states] if rows else [Text(NO_BUFFERS)]
-    return Group(Text(plain(title)), Text(), *body)
+    return Group(*titles, Text(), *body)
+
+
+def _title(url: str, seen: Overview | ServerUnavailableError) -> str:
+    if not isinstance(seen, Overview):
+        return str(seen)
+    return (
+        f"{url}, up {duration(seen.now - seen.started_at)}, "
+        f"{show_bytes(seen.memory_reserved)} of {show_bytes(seen.memory_limit)} reserved"
+    )

@@ -19,8 +19,7 @@ from replayhub import (
 )
 from replayhub.protocol.errors import show
 
-from .manage import _confirm
-from .options import Json, Name, Token, Url, Yes, connect, existing
+from .options import Json, Name, Token, Url, Yes, confirm, connect, existing
 from .terminal import plain, show_json
 
 if TYPE_CHECKING:
@@ -97,7 +96,7 @@ def _create(
 
     with opened(file, name, None, format, fields) as source:
         summary = source.check()
-        options = {"capacity": summary.steps, **source.buffer_options(), **options}
+        options = {"capacity": source.capacity_for(client), **source.buffer_options(), **options}
         buffer = client.create_buffer(name, **options)
         try:
             source.store(buffer, evict=evict)
@@ -125,7 +124,7 @@ def export_buffer(
     with _transferring(), connect(url, token) as client:
         buffer, _ = existing(client, name)
         if file.expanduser().exists():
-            _confirm(plain(f"Replace {show(str(file))}?"), yes)
+            confirm(f"Replace {show(str(file))}?", yes)
         summary = save(buffer, file, format=format)
     _report(summary, as_json, "Exported", f"to {show(str(file))}", buffer=name)
 

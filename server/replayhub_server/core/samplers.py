@@ -51,10 +51,10 @@ class Sampler(Protocol):
 
 
 def _pick(tree: SumTree, picking: Picking, noise: Floats, *, stratified: bool) -> Ints:
-    if picking.chosen is not None:
-        return picking.chosen
     fractions = noise[: picking.n]
-    if not picking.replace:
+    if picking.chosen is not None:
+        slots = picking.chosen.copy()
+    elif not picking.replace:
         slots = tree.locate_distinct(fractions)
     elif stratified:
         slots = tree.locate((np.arange(picking.n) + fractions) / picking.n * tree.total)
