@@ -20,6 +20,10 @@ KERNELS = (
     "shaping",
     "pool",
     "byte_limit",
+    "buffer",
+    "columns",
+    "population",
+    "samplers",
 )
 
 with atheris.instrument_imports(

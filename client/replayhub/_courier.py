@@ -23,6 +23,15 @@ class Parcel:
     ends: set[tuple[int, int]] = field(default_factory=set)
     # How many rows the server has.
     stored: int = 0
+    # How many batches it is made of.
+    batches: int = 1
+
+    def take_in(self, later: "Parcel") -> None:
+        self.ends.update((self.count + position, stream) for position, stream in later.ends)
+        self.cells += later.cells
+        self.count += later.count
+        self.size += later.size
+        self.batches += later.batches
 
 
 class _Load:

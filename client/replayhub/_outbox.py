@@ -22,6 +22,7 @@ log = logging.getLogger("replayhub")
 
 BATCH_BYTES = 8 << 20
 BACKLOG_BATCHES = 8
+_JOINED_BYTES = 1 << 20
 # Frames that compress well must not make a batch too large for the server to decode.
 _RAW_BATCH_BYTES = 256 << 20
 # An idle writer tries this often for rows that wait for a lost shard, with this as its parcel.
@@ -42,9 +43,8 @@ class Outbox:
         timeout: float,
     ) -> None:
         self._remote, self._interval, self._timeout = remote, interval, timeout
-        self._parcel_size = max(
-            min(batch_size, _RAW_BATCH_BYTES // (codec.schema.item_bytes + 32)), 1
-        )
+        self._most_items = max(_RAW_BATCH_BYTES // (codec.schema.item_bytes + 32), 1)
+        self._parcel_size = min(batch_size, self._most_items)
         self._courier = Courier(remote, codec, streams)
         self._dispatcher = self._courier.dispatcher
         # Reentrant, because a collected writer's finalizer may run in a thread that holds it.
@@ -53,7 +53,8 @@ class Outbox:
         self._open = Parcel()
         self._due = math.inf
         self._sealed: deque[Parcel] = deque()
-        self._done = 0
+        # How many batches were sealed, and how many of them are sent or dropped.
+        self._made = self._done = 0
         self._interrupted_at: int | None = None
         self._failure: ReplayHubError | None = None
         # Closing takes no more items. Stopped sends no more.
@@ -68,7 +69,7 @@ class Outbox:
 
     def put(self, cells: Cells, size: int) -> None:
         with self._lock:
-            if self._failure or self._closing or len(self._sealed) >= BACKLOG_BATCHES:
+            if self._failure or self._closing or self._made - self._done >= BACKLOG_BATCHES:
                 self._wait_for_space()
             self._append(cells, 1, size)
 
@@ -117,6 +118,7 @@ class Outbox:
         if self._open.cells or self._open.ends:
             parcel, self._open = self._open, Parcel()
             self._sealed.append(parcel)
+            self._made += 1
             self._changed.notify_all()
 
     def _refuse_if_closing(self) -> None:
@@ -125,13 +127,15 @@ class Outbox:
 
     def _wait_for_space(self) -> None:
         self._refuse_if_closing()
-        self._wait(lambda: self._closing or len(self._sealed) < BACKLOG_BATCHES, self._timeout)
+        self._wait(
+            lambda: self._closing or self._made - self._done < BACKLOG_BATCHES, self._timeout
+        )
         self._refuse_if_closing()
 
     def flush(self, timeout: float) -> None:
         with self._lock:
             self._seal()
-            goal = self._done + len(self._sealed)
+            goal = self._made
             started = time.monotonic()
             self._wait(lambda: self._done >= goal, timeout)
             if self._aside():
@@ -267,6 +271,7 @@ class Outbox:
                 if now >= self._due and not self._sealed:
                     self._seal()
                 if self._sealed and not self._failure:
+                    self._join_backlog()
                     return self._sealed[0]
                 left = self._due - now
                 if self._aside() and not self._failure:
@@ -275,6 +280,20 @@ class Outbox:
                     left = min(left, resume_at - now)
                 self._changed.wait(left if 0 < left < math.inf else None)
         return None
+
+    def _join_backlog(self) -> None:
+        """A request costs about as much as a thousand small items, so a backlog goes in few."""
+        first, sealed = self._sealed[0], self._sealed
+        while first.cells and len(sealed) > 1 and not sealed[1].cuts:
+            fits = first.size + sealed[1].size <= _JOINED_BYTES
+            if (
+                not fits
+                or first.count + sealed[1].count > self._most_items
+                or first.batches >= BACKLOG_BATCHES // 2
+            ):
+                return
+            first.take_in(sealed[1])
+            del sealed[1]
 
     def _settle(self, parcel: Parcel, failure: ReplayHubError | None) -> None:
         if self._stopped:
@@ -285,7 +304,7 @@ class Outbox:
             failure = type(failure)(f"{failure}; the writer dropped those {lost} items")
         if parcel is not _NO_PARCEL and (failure is None or _is_final(failure)):
             self._sealed.popleft()
-            self._done += 1
+            self._done += parcel.batches
         self._failure = failure
         self._changed.notify_all()
 

@@ -54,6 +54,35 @@ def test_order_tree_agrees_with_sorting_after_scattered_changes():
         assert tree.first(300).tolist() == expected[:300]
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_order_tree_agrees_with_sorting_after_new_keys_alone(sign):
+    rng = np.random.default_rng(0)
+    ids, keys = rng.permutation(700) * (rng.random(700) < 0.9), np.zeros(700)
+    tree = OrderTree(ids, keys, sign, floor=0)
+    tree.refresh(np.arange(700))
+    for _ in range(200):
+        slots = rng.choice(700, 60, replace=False)
+        keys[slots] = rng.integers(0, 9, 60)
+        tree.refresh(slots, same_items=True)
+        ranked = sorted(np.flatnonzero(ids * keys), key=lambda slot: (sign * keys[slot], ids[slot]))
+        assert tree.first(700).tolist() == ranked
+
+
+@pytest.mark.parametrize("newest_first", [False, True])
+def test_order_tree_by_age_follows_runs_of_ids_across_wraps_and_holes(newest_first):
+    rng = np.random.default_rng(0)
+    ids, serial = np.zeros(1000, np.int64), 1
+    tree = OrderTree(ids, np.zeros(1000), 0, newest_first=newest_first)
+    for _ in range(200):
+        slots = (rng.integers(1000) + np.arange(rng.integers(1, 200))) % 1000
+        ids[slots] = (serial + np.arange(len(slots))) * (rng.random(len(slots)) < 0.98)
+        serial += len(slots) + rng.integers(2)
+        tree.refresh(slots)
+        ranked = sorted(np.flatnonzero(ids), key=ids.__getitem__, reverse=newest_first)
+        count = int(rng.integers(1100))
+        assert tree.first(count).tolist() == ranked[:count]
+
+
 def test_id_table_finds_exactly_the_live_ids_after_heavy_turnover():
     rng = np.random.default_rng(0)
     table, live = IdTable(64), {}

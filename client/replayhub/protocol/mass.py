@@ -2,9 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-from numpy.typing import NDArray
-
 from .errors import InvalidRequestError
 
 # Low enough that the masses of the largest buffer still have a finite sum.
@@ -16,13 +13,6 @@ class MassRule:
     alpha: float
     epsilon: float
     max_priority: float | None
-
-    def __call__(self, priorities: NDArray[np.float64]) -> NDArray[np.float64]:
-        if self.max_priority is not None:
-            priorities = np.minimum(priorities, self.max_priority)
-        # `check` guards what arrives. The cap is for old snapshots read under a newer alpha.
-        with np.errstate(over="ignore"):
-            return np.minimum((priorities + self.epsilon) ** self.alpha, MAX_MASS)
 
     def check(self, priority: float) -> None:
         capped = priority if self.max_priority is None else min(priority, self.max_priority)

@@ -16,6 +16,7 @@ from replayhub.protocol.errors import InvalidRequestError
 
 from . import declared
 from .access import Access
+from .connection import Connection
 from .gateway import Gateway
 from .hub import Hub
 from .management import build_app
@@ -75,6 +76,7 @@ def serve(
     config = uvicorn.Config(
         Gateway(hub, Access(settings), build_app(hub)),
         interface="asgi3",
+        http=Connection,
         lifespan="off",
         ws="none",
         log_config=None,

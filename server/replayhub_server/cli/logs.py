@@ -1,9 +1,6 @@
 """The server's log: one line per event, on standard error."""
 
-import contextlib
 import logging
-import threading
-from collections.abc import Iterator
 
 
 def start_logging(level: int, line: str = "%(asctime)s %(levelname)s %(message)s") -> None:
@@ -13,16 +10,3 @@ def start_logging(level: int, line: str = "%(asctime)s %(levelname)s %(message)s
     logging.getLogger("uvicorn.error").addFilter(
         lambda record: "graceful shutdown exceeded" not in str(record.msg)
     )
-
-
-@contextlib.contextmanager
-def explaining_a_slow_import() -> Iterator[None]:
-    """For importing the server, which compiles its kernels if they are not cached yet."""
-    message = "still starting; the first start after an install compiles kernels, once"
-    notice = threading.Timer(5, logging.getLogger("replayhub").warning, [message])
-    notice.daemon = True
-    notice.start()
-    try:
-        yield
-    finally:
-        notice.cancel()

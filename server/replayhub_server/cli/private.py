@@ -20,7 +20,8 @@ import psutil
 from replayhub._local import NOT_SAVED
 from replayhub.protocol.errors import ReplayHubError, encode_error
 
-from .logs import explaining_a_slow_import, start_logging
+from .loading import importing_the_server
+from .logs import start_logging
 
 
 def _watch_parent(pid: int) -> None:
@@ -48,7 +49,7 @@ def main() -> int:
     start_logging(logging.WARNING, "replayhub server: %(message)s")
     request = json.loads(sys.stdin.buffer.readline())
     threading.Thread(target=_watch_parent, args=(request["parent"],), daemon=True).start()
-    with explaining_a_slow_import():
+    with importing_the_server():
         from ..api.server import serve
         from ..api.settings import parse_settings
 

@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from .logs import explaining_a_slow_import, start_logging
+from .loading import importing_the_server
+from .logs import start_logging
 from .options import setting
 
 
@@ -47,7 +48,7 @@ def serve(
     """Run the server until Ctrl-C or SIGTERM, then save its buffers."""
     flags = dict(locals())
     start_logging(logging.INFO)
-    with explaining_a_slow_import():
+    with importing_the_server():
         from ..api.server import serve as run
         from ..api.settings import parse_settings
 

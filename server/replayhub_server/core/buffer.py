@@ -16,7 +16,7 @@ from replayhub.protocol.values import NO_ID, Value, check_priorities
 from .change import Blobs, Change, Counters
 from .config import Config
 from .contents import Contents
-from .kernels import Floats, Ints, repeats
+from .kernels import Floats, Ints, kernel, repeats
 from .layout import Rows
 from .limiter import Limiter
 from .reader import Reader
@@ -29,6 +29,23 @@ class _Found(NamedTuple):
     positions: Ints
     applied: int
     stale: int
+
+
+@kernel("Tuple((i8[::1], i8[::1], i8, i8))(i8[::1], i8[::1])")
+def _last_live(ids: Ints, slots: Ints) -> tuple[Ints, Ints, int, int]:
+    live = slots >= 0
+    positions = np.flatnonzero(live & repeats(slots)[0])
+    return slots[positions], positions, live.sum(), (ids != NO_ID).sum() - live.sum()
+
+
+@kernel("f8(i8[::1], f8[::1])")
+def _largest(ids: Ints, priorities: Floats) -> float:
+    """Of the priorities that are not padding's. Infinite if one of them is not allowed."""
+    largest = 0.0
+    for i in range(len(ids)):
+        if ids[i] != NO_ID:
+            largest = max(largest, priorities[i]) if priorities[i] >= 0 else np.inf
+    return largest
 
 
 class Buffer:
@@ -81,9 +98,9 @@ class Buffer:
         return self._limiter.holds_samples(self.counters)
 
     def plan_priorities(self, ids: Ints, priorities: Floats) -> tuple[Change, messages.Applied]:
-        padding = ids == NO_ID
-        real = np.where(padding, 0.0, priorities) if padding.any() else priorities
-        self.config.mass_rule.check(check_priorities(real))
+        if not (largest := _largest(ids, priorities)) < np.inf:
+            check_priorities(np.where(ids == NO_ID, 0.0, priorities))
+        self.contents.slots.rule.check(largest)
         found, counters = self._find_last(ids), self.counters
         counters = replace(
             counters,
@@ -133,9 +150,4 @@ class Buffer:
 
     def _find_last(self, ids: Ints) -> _Found:
         """The distinct live items among `ids`, each at its last position."""
-        slots = self.contents.slots.find(ids)
-        live = slots >= 0
-        applied = int(np.count_nonzero(live))
-        stale = 0 if applied == len(ids) else int(np.count_nonzero(ids != NO_ID)) - applied
-        positions = (live & repeats(slots)[0]).nonzero()[0]
-        return _Found(slots[positions], positions, applied, stale)
+        return _Found(*_last_live(ids, self.contents.slots.find(ids)))

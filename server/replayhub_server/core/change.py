@@ -11,7 +11,7 @@ from replayhub.protocol.dtypes import NDArrayAny
 from replayhub.protocol.schema import Schema
 from replayhub.protocol.tree import Path
 
-from .kernels import Floats, Ints
+from .kernels import Floats, Ints, index_of
 
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 
@@ -91,3 +91,8 @@ class Change:
     cleared: bool = False
     # False where only statistics and random state move, which a crash may take back.
     lasting: bool = True
+
+    @property
+    def where(self) -> Ints | slice:
+        """`slots`, as the quickest index for them."""
+        return self.slots if self.ids is None else index_of(self.slots)

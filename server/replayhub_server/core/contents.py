@@ -79,9 +79,10 @@ class Contents:
             columns = Columns(Layout(self.name, schema, self.config), self.config.capacity)
         empty = _empty(self.config) if change.cleared else None
         turnover, demand = columns.plan(change), None
-        arena_bytes = turnover.memory_bytes if turnover else columns.arena.memory_bytes
-        if columns is not self.columns or arena_bytes != columns.arena.memory_bytes:
-            demand = Demand(schema, arena_bytes)
+        if columns is not self.columns or (
+            turnover and turnover.memory_bytes != columns.arena.memory_bytes
+        ):
+            demand = Demand(schema, (turnover or columns.arena).memory_bytes)
         record(demand)
         self.schema, self.roles, self.columns = schema, columns.layout.roles, columns
         if empty is not None:

@@ -4,11 +4,13 @@ from collections import deque
 
 import numpy as np
 
+from replayhub.protocol.mass import MassRule
+
 from . import links, views
 from .change import Change, Finished
 from .kernels import Ints
 from .links import Links
-from .population import MassOf, in_pieces
+from .population import in_pieces
 from .slots import Slots
 from .views import WHOLE_EPISODES, View, Window
 
@@ -53,7 +55,7 @@ class Episodes:
             if dirty is not None:
                 view.mend(dirty, self._slots.reach)
             if change.priorities is not None:
-                view.refresh(change.slots, priorities_only=True)
+                view.reweigh(change.slots, same_items=change.ids is None)
 
     def _relink(self, change: Change) -> Ints | None:
         dirty = []
@@ -63,7 +65,7 @@ class Episodes:
         if change.ids is not None:
             dirty.append(self.links.detach(change.slots))
             if change.places is not None:
-                self.links.place(change.slots, change.places)
+                self.links.place(change.where, change.places)
                 dirty.append(self.links.attach(change.slots, self._slots.find))
             dirty.append(change.slots)
         if change.removed is not None:
@@ -77,6 +79,6 @@ class Episodes:
                 unlinked = piece[self.links.before[piece] == 0]
                 self.whole.mend(self.links.attach(unlinked, self._slots.find), self._slots.reach)
 
-    def remeasure(self, mass_of: MassOf) -> None:
+    def remeasure(self, rule: MassRule) -> None:
         for view in (self.whole, *self._windows.values()):
-            view.remeasure(mass_of)
+            view.remeasure(rule)

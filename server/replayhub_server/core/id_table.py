@@ -3,10 +3,11 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from .kernels import Ints, kernel
+from .kernels import Ints, kernel, prefetch
 
 # A cell holds slot + 1, so that a new table is all zeros and costs no memory until it is used.
 _Cells = NDArray[np.int32]
+_AHEAD = 8
 
 
 @kernel("i8(i8, i8)")
@@ -24,11 +25,28 @@ def _cell(cells: _Cells, ids: Ints, item_id: int) -> int:
     return cell
 
 
+@kernel("void(i4[::1], i8[::1], i8[::1], i8)")
+def _look_ahead(cells: _Cells, ids: Ints, wanted: Ints, i: int) -> None:
+    """Fetch the cell of an id that comes later, and the id in that of one that comes sooner."""
+    if i + 2 * _AHEAD < len(wanted):
+        prefetch(cells.ctypes.data + 4 * _home(wanted[i + 2 * _AHEAD], len(cells)), 4)
+    if i + _AHEAD < len(wanted):
+        home = _home(wanted[i + _AHEAD], len(cells))
+        for cell in range(home, min(home + 2, len(cells))):
+            prefetch(ids.ctypes.data + 8 * (cells[cell] - 1), 8)
+
+
 @kernel("i8[::1](i4[::1], i8[::1], i8[::1])")
 def _find(cells: _Cells, ids: Ints, wanted: Ints) -> Ints:
     slots = np.empty(len(wanted), np.int64)
     for i in range(len(wanted)):
-        slots[i] = cells[_cell(cells, ids, wanted[i])] - 1
+        # Ids that were stored together are mostly asked for together, and are neighbours.
+        guess = slots[i - 1] + 1 if i and wanted[i] == wanted[i - 1] + 1 else len(ids)
+        if guess < len(ids) and ids[guess] == wanted[i] != 0:
+            slots[i] = guess
+        else:
+            _look_ahead(cells, ids, wanted, i)
+            slots[i] = cells[_cell(cells, ids, wanted[i])] - 1
     return slots
 
 
@@ -36,7 +54,9 @@ def _find(cells: _Cells, ids: Ints, wanted: Ints) -> Ints:
 def _vacate(cells: _Cells, ids: Ints, slots: Ints) -> int:
     wrap = len(cells) - 1
     vacated = 0
-    for slot in slots:
+    leaving = ids[slots]
+    for i, slot in enumerate(slots):
+        _look_ahead(cells, ids, leaving, i)
         if ids[slot] == 0:
             continue
         hole = _cell(cells, ids, ids[slot])
@@ -57,6 +77,7 @@ def _vacate(cells: _Cells, ids: Ints, slots: Ints) -> int:
 @kernel("void(i4[::1], i8[::1], i8[::1], i8[::1])")
 def _occupy(cells: _Cells, ids: Ints, slots: Ints, new_ids: Ints) -> None:
     for i in range(len(slots)):
+        _look_ahead(cells, ids, new_ids, i)
         cells[_cell(cells, ids, new_ids[i])] = slots[i] + 1
         ids[slots[i]] = new_ids[i]
 

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+import numba.extending
 import numpy as np
+from llvmlite import ir
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
@@ -13,6 +15,7 @@ Mask = NDArray[np.bool_]
 
 # Sixteen children are two cache lines, and make a million slots five levels deep.
 FAN_OUT = 16
+_LINE_BYTES = 64
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -20,6 +23,49 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 def kernel(signature: str) -> Callable[[_Function], _Function]:
     """Compile at import, so that no request waits for the compiler."""
     return cast(Callable[[_Function], _Function], numba.njit(signature, cache=True, nogil=True))
+
+
+@numba.extending.intrinsic  # type: ignore[untyped-decorator]
+def _prefetch(typing_context: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer, i32 = ir.IntType(8).as_pointer(), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer, i32, i32, i32])
+        hint = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
+        # For reading, into every level of the data cache.
+        builder.call(hint, [builder.inttoptr(arguments[0], pointer), i32(0), i32(3), i32(1)])
+        return context.get_dummy_value()
+
+    return numba.void(numba.int64), emit
+
+
+@kernel("void(i8, i8)")
+def prefetch(address: int, size: int) -> None:
+    """Start loading these bytes, and go on. Any address is safe.
+
+    A batch touches hundreds of scattered places, and memory serves many at once if it is asked.
+    """
+    for line in range(address & -_LINE_BYTES, address + size, _LINE_BYTES):
+        _prefetch(line)
+
+
+def aligned(count: int, dtype: type[Any]) -> NDArray[Any]:
+    """Zeros that start at a cache line, so that a node's children take no third one."""
+    size = np.dtype(dtype).itemsize
+    padded = np.zeros(count + _LINE_BYTES // size, dtype)
+    return padded[-padded.ctypes.data % _LINE_BYTES // size :][:count]
+
+
+@kernel("b1(i8[::1])")
+def _is_run(slots: Ints) -> bool:
+    for i in range(1, len(slots)):
+        if slots[i] != slots[0] + i:
+            return False
+    return len(slots) > 0
+
+
+def index_of(slots: Ints) -> Ints | slice:
+    """A slice where they are consecutive, as in a ring: NumPy then copies instead of scattering."""
+    return slice(slots[0], slots[-1] + 1) if _is_run(slots) else slots
 
 
 def level_starts(leaves: int) -> Ints:

@@ -123,7 +123,7 @@ class Links:
         self.in_streams -= count
         return bereft
 
-    def place(self, slots: Ints, places: Places) -> None:
+    def place(self, slots: Ints | slice, places: Places) -> None:
         self._previous_ids[slots] = places.previous_ids
         self.numbers[slots] = places.numbers
         self.flags[slots] = places.flags

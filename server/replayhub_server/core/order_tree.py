@@ -24,7 +24,7 @@ def _rank(
     return sign * keys[slot], id_sign * ids[slot]
 
 
-@kernel(f"void({_TREE}, i8[::1])")
+@kernel(f"void({_TREE}, i8[::1], b1)")
 def _mend(
     node_keys: Floats,
     node_ties: Ints,
@@ -35,8 +35,18 @@ def _mend(
     id_sign: int,
     floor: float,
     slots: Ints,
+    same_items: bool,
 ) -> None:
     dirty = slots.copy()
+    if same_items:
+        # A new key matters only to an item that was the first of its node, or is now.
+        count = 0
+        for slot in slots:
+            node = slot // FAN_OUT
+            key, _ = _rank(keys, ids, sign, id_sign, floor, slot)
+            dirty[count] = slot
+            count += key <= node_keys[node] or node_ties[node] == id_sign * ids[slot]
+        dirty = dirty[:count]
     for level in range(len(starts) - 1):
         count, previous = 0, -1
         for i in range(len(dirty)):
@@ -73,13 +83,18 @@ def _first(
     count: int,
 ) -> Ints:
     found = np.empty(count, np.int64)
-    taken = 0
+    taken, passed = 0, np.iinfo(np.int64).min
     frontier = [(0.0, 0, len(starts) - 1, 0)]
     while taken < count and frontier:
-        _, _, level, index = heapq.heappop(frontier)
+        _, tie, level, index = heapq.heappop(frontier)
         if level == 0:
-            found[taken] = index
-            taken += 1
+            # Nothing is between consecutive ids, so by age a ring's runs need no search.
+            while taken < count and (sign or tie > passed):
+                found[taken], passed = index, tie
+                taken += 1
+                index, tie = index + id_sign, tie + 1
+                if sign or not 0 <= index < len(ids) or id_sign * ids[index] != tie:
+                    break
             continue
         for child in range(index * FAN_OUT, (index + 1) * FAN_OUT):
             if level > 1:
@@ -87,7 +102,7 @@ def _first(
                 key, tie = node_keys[node], node_ties[node]
             else:
                 key, tie = _rank(keys, ids, sign, id_sign, floor, child)
-            if key < np.inf:
+            if key < np.inf and (level > 1 or sign or tie > passed):
                 heapq.heappush(frontier, (key, tie, level - 1, child))
     return found[:taken]
 
@@ -106,8 +121,8 @@ class OrderTree:
         self._tree = (self._keys, ties, starts, keys, ids, float(sign), id_sign, float(floor))
         self._sign = sign
 
-    def refresh(self, slots: Ints) -> None:
-        _mend(*self._tree, slots)
+    def refresh(self, slots: Ints, *, same_items: bool = False) -> None:
+        _mend(*self._tree, slots, same_items)
 
     def first(self, count: int) -> Ints:
         return _first(*self._tree, count)

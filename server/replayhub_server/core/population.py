@@ -7,13 +7,30 @@ from typing import TypeVar
 import numpy as np
 
 from replayhub.protocol.dtypes import NDArrayAny
+from replayhub.protocol.mass import MAX_MASS, MassRule
 
-from .kernels import Floats, Ints
+from .kernels import Floats, Ints, Mask, kernel
 from .order_tree import OrderTree
 from .sum_tree import SumTree
 
 _Tree = TypeVar("_Tree", SumTree, OrderTree)
-MassOf = Callable[[Floats], Floats]
+
+
+@kernel("f8[::1](f8[::1], b1[::1], i8[::1], f8, f8, f8)")
+def _masses(
+    priorities: Floats, present: Mask, slots: Ints, alpha: float, epsilon: float, cap: float
+) -> Floats:
+    masses = np.zeros(len(slots), np.float64)
+    last, mass = -1.0, 0.0
+    for i in range(len(slots)):
+        priority = priorities[slots[i]]
+        # A store's items mostly share one priority.
+        if priority != last:
+            # What arrives is checked. The bound is for old snapshots read under a newer alpha.
+            mass = min((min(priority, cap) + epsilon) ** alpha, MAX_MASS)
+            last = priority
+        masses[i] = mass if present[i] else 0.0
+    return masses
 
 
 class Population:
@@ -24,8 +41,8 @@ class Population:
     No tree refers to self: a cycle would keep a dropped buffer's memory until the next GC.
     """
 
-    def __init__(self, members: NDArrayAny, ids: Ints, priorities: Floats, mass_of: MassOf) -> None:
-        self.members, self.ids, self.priorities, self.mass_of = members, ids, priorities, mass_of
+    def __init__(self, members: NDArrayAny, ids: Ints, priorities: Floats, rule: MassRule) -> None:
+        self.members, self.ids, self.priorities, self.rule = members, ids, priorities, rule
         self.capacity = len(ids)
         self.size = 0
         # No slot from here on has been used.
@@ -33,13 +50,18 @@ class Population:
         self._trees: list[SumTree | OrderTree] = []
         self._priority_trees: list[SumTree | OrderTree] = []
 
-    def refresh(self, slots: Ints, *, priorities_only: bool = False) -> None:
-        for tree in self._priority_trees if priorities_only else self._trees:
+    def refresh(self, slots: Ints) -> None:
+        for tree in self._trees:
             tree.refresh(slots)
 
-    def remeasure(self, mass_of: MassOf) -> None:
+    def reweigh(self, slots: Ints, *, same_items: bool) -> None:
+        """Like `refresh`, where the same slots are members as before."""
+        for tree in self._priority_trees:
+            tree.refresh(slots, same_items=same_items)
+
+    def remeasure(self, rule: MassRule) -> None:
         """Give every item the mass that a new rule assigns to its priority."""
-        self.mass_of = mass_of
+        self.rule = rule
         if "masses" in vars(self):
             self.masses.mass_of = self._mass_by_slot()
         for tree in self._priority_trees:
@@ -59,8 +81,11 @@ class Population:
         return self._adopt(OrderTree(self.ids, self.masses.masses, 1, floor=0), by_priority=True)
 
     def _mass_by_slot(self) -> Callable[[Ints], Floats]:
-        mass_of, priorities, members = self.mass_of, self.priorities, self.members
-        return lambda slots: mass_of(priorities[slots]) * (members[slots] != 0)
+        rule, priorities, members = self.rule, self.priorities, self.members
+        cap = np.inf if rule.max_priority is None else rule.max_priority
+        return lambda slots: _masses(
+            priorities, members[slots] != 0, slots, rule.alpha, rule.epsilon, cap
+        )
 
     def _adopt(self, tree: _Tree, *, by_priority: bool = False) -> _Tree:
         self._fill(tree)

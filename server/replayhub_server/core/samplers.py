@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from replayhub.protocol.messages import Normalize
 
-from .kernels import Floats, Ints
+from .kernels import Floats, Ints, kernel
 from .order_tree import OrderTree
 from .population import Population
 from .randomness import shuffle
@@ -57,7 +57,7 @@ def _pick(tree: SumTree, picking: Picking, noise: Floats, *, stratified: bool) -
     elif not picking.replace:
         slots = tree.locate_distinct(fractions)
     elif stratified:
-        slots = tree.locate((np.arange(picking.n) + fractions) / picking.n * tree.total)
+        slots = tree.locate(_strata(fractions, tree.total))
     else:
         slots = tree.locate(fractions * tree.total)
     # Strata come in slot order and successive draws heaviest first; any slice must be fair.
@@ -65,12 +65,23 @@ def _pick(tree: SumTree, picking: Picking, noise: Floats, *, stratified: bool) -
     return slots
 
 
-def _weights(masses: Floats, unit_mass: float, beta: float) -> NDArray[np.float32]:
-    """Importance weights, scaled so that an item of `unit_mass` weighs 1."""
-    # In logarithms: masses may be hundreds of orders of magnitude apart.
-    with np.errstate(over="ignore", divide="ignore"):
-        exponents = beta * (np.log(max(unit_mass, 5e-324)) - np.log(masses))
-    return np.asarray(np.exp(np.minimum(exponents, _LOG_FLOAT32_MAX)), np.float32)
+@kernel("f8[::1](f8[::1], f8)")
+def _strata(fractions: Floats, total: float) -> Floats:
+    return (np.arange(len(fractions)) + fractions) / len(fractions) * total
+
+
+@kernel("Tuple((f8[::1], f4[::1]))(f8[::1], i8[::1], f8, f8, f8)")
+def _chances(
+    masses: Floats, slots: Ints, total: float, unit_mass: float, beta: float
+) -> tuple[Floats, NDArray[np.float32]]:
+    """Probabilities, and weights by which an item of `unit_mass`, or if NaN the lightest, has 1."""
+    drawn = masses[slots]
+    unit = np.log(drawn.min() if np.isnan(unit_mass) else max(unit_mass, 5e-324))
+    weights = np.empty(len(slots), np.float32)
+    for i in range(len(slots)):
+        # In logarithms: masses may be hundreds of orders of magnitude apart.
+        weights[i] = np.exp(min(beta * (unit - np.log(drawn[i])), _LOG_FLOAT32_MAX))
+    return drawn / total, weights
 
 
 class Uniform:
@@ -95,14 +106,15 @@ class Prioritized:
 
     def draw(self, picking: Picking, noise: Floats) -> Draw:
         slots = _pick(self._tree, picking, noise, stratified=picking.stratified)
-        masses = self._tree.masses[slots]
         if picking.normalize == "batch":
-            unit_mass = float(masses.min())
+            unit_mass = np.nan
         elif picking.normalize == "buffer":
             unit_mass = self._population.lightest.first_key(default=1.0)
         else:
             unit_mass = self._tree.total / self._population.size
-        return Draw(slots, masses / self._tree.total, _weights(masses, unit_mass, picking.beta))
+        return Draw(
+            slots, *_chances(self._tree.masses, slots, self._tree.total, unit_mass, picking.beta)
+        )
 
 
 class Ordered:

@@ -4,11 +4,13 @@ from functools import cached_property
 
 import numpy as np
 
+from replayhub.protocol.mass import MassRule
+
 from .change import Change
 from .id_table import IdTable
 from .kernels import Ints
 from .order_tree import OrderTree
-from .population import MassOf, Population
+from .population import Population
 from .sum_tree import SumTree
 
 # An upper bound: three columns (24), the id table (16), three sum trees (26) and five order
@@ -19,10 +21,10 @@ BYTES_PER_SLOT = 72
 class Slots(Population):
     """All live items. They never move, and any slot may be empty."""
 
-    def __init__(self, capacity: int, mass_of: MassOf) -> None:
+    def __init__(self, capacity: int, rule: MassRule) -> None:
         self._table = IdTable(capacity)
         ids = self._table.ids
-        super().__init__(ids, ids, np.zeros(capacity, np.float64), mass_of)
+        super().__init__(ids, ids, np.zeros(capacity, np.float64), rule)
         self.times_sampled = np.zeros(capacity, np.int64)
 
     def find(self, ids: Ints) -> Ints:
@@ -42,17 +44,20 @@ class Slots(Population):
         return np.concatenate([self._holes.locate(np.arange(holes, dtype=np.float64)), unused])
 
     def apply(self, change: Change) -> None:
-        slots = change.slots
+        slots, where = change.slots, change.where
         if change.ids is not None and len(slots):
             self.size += len(slots) - self._table.vacate(slots)
             self._table.occupy(slots, change.ids)
             self.reach = max(self.reach, int(slots.max()) + 1)
-            self.times_sampled[slots] = 0
+            self.times_sampled[where] = 0
         if change.times_sampled is not None:
-            self.times_sampled[slots] = change.times_sampled
+            self.times_sampled[where] = change.times_sampled
         if change.priorities is not None:
-            self.priorities[slots] = change.priorities
-            self.refresh(slots, priorities_only=change.ids is None)
+            self.priorities[where] = change.priorities
+            if change.ids is None:
+                self.reweigh(slots, same_items=True)
+            else:
+                self.refresh(slots)
         if change.removed is not None:
             self.size -= self._table.vacate(change.removed)
             self.refresh(change.removed)

@@ -4,13 +4,15 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .kernels import FAN_OUT, Floats, Ints, kernel, level_starts
+from .kernels import FAN_OUT, Floats, Ints, aligned, kernel, level_starts, prefetch
 
 
 @kernel("i8(f8[::1], i8[::1], i8[::1], f8[::1])")
 def _assign(nodes: Floats, starts: Ints, slots: Ints, masses: Floats) -> int:
     """Set leaves and mend their ancestors. Returns the change in the count of positive leaves."""
     gained = 0
+    for slot in slots:
+        prefetch(nodes.ctypes.data + 8 * (slot - slot % FAN_OUT), 8 * FAN_OUT)
     for i in range(len(slots)):
         gained += int(masses[i] > 0) - int(nodes[slots[i]] > 0)
         nodes[slots[i]] = masses[i]
@@ -57,6 +59,9 @@ def _descend(nodes: Floats, starts: Ints, targets: Floats) -> Ints:
                 passed = -np.inf
             rest[i] -= passed
             found[i] = found[i] * FAN_OUT + child
+            if level:
+                below = starts[level - 1] + found[i] * FAN_OUT
+                prefetch(nodes.ctypes.data + 8 * below, 8 * FAN_OUT)
     return found
 
 
@@ -80,7 +85,7 @@ class SumTree:
     def __init__(self, capacity: int, mass_of: Callable[[Ints], Floats]) -> None:
         self.mass_of = mass_of
         self._starts = level_starts(capacity)
-        self._nodes = np.zeros(self._starts[-1] + 1, np.float64)
+        self._nodes = aligned(self._starts[-1] + 1, np.float64)
         self.masses = self._nodes[:capacity]
         self.positive = 0
 
@@ -88,7 +93,7 @@ class SumTree:
     def total(self) -> float:
         return float(self._nodes[-1])
 
-    def refresh(self, slots: Ints) -> None:
+    def refresh(self, slots: Ints, *, same_items: bool = False) -> None:
         self.positive += _assign(self._nodes, self._starts, slots, self.mass_of(slots))
 
     def locate(self, targets: Floats) -> Ints:

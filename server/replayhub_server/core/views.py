@@ -83,7 +83,7 @@ def _mend(
 class View(Population):
     def __init__(self, window: Window, slots: Slots, links: Links) -> None:
         valid = np.zeros(slots.capacity, np.bool_)
-        super().__init__(valid, slots.ids, slots.priorities, slots.mass_of)
+        super().__init__(valid, slots.ids, slots.priorities, slots.rule)
         runs = np.zeros(slots.capacity, np.uint16)
         self._arguments = (
             *(runs, valid, slots.ids),
