@@ -169,6 +169,48 @@ def test_fields_pick_and_rename_and_the_flags_still_end_episodes(make, write, st
         load(path, make(), fields="obs")
 
 
+EITHER = flags(10, 2, 6)
+
+
+@pytest.mark.parametrize(
+    ("changes", "renames", "true_at"),
+    [
+        ({}, {"dead": "terminals"}, [2]),
+        ({}, {"late": "timeouts"}, [5]),
+        ({}, {"done": "terminals"}, [2]),
+        ({"timeouts": None, "episode_terminals": EITHER}, {"done": "terminals"}, [2]),
+        ({"terminals": None, "dones": EITHER}, {"done": "dones"}, [2, 5]),
+        ({"terminals": None, "dones": EITHER}, {"over": "dones"}, [2, 5]),
+        ({"terminals": None, "dones": flags(10, 2)}, {"done": "dones"}, [2]),
+        ({"terminals": None, "dead": flags(10, 2)}, {"done": "dead"}, [2]),
+    ],
+)
+def test_a_renamed_flag_keeps_its_meaning(make, write, stored, changes, renames, true_at):
+    buffer = make()
+    load(write(d4rl(**changes)), buffer, fields={"next_obs": "next_obs"} | renames)
+    assert episodes_of(buffer, "next_obs") == [[1, 2, 2], [4, 5, 6]]
+    assert np.flatnonzero(stored(buffer)[next(iter(renames))]).tolist() == true_at
+
+
+def test_a_renamed_column_that_only_sounds_like_a_flag_ends_nothing(make, write):
+    buffer, path = make(), write(d4rl(timeouts=np.arange(10.0), terminals=flags(10, 9)))
+    load(path, buffer, fields={"obs": "obs", "seconds": "timeouts"})
+    assert episodes_of(buffer) == [list(range(10))]
+
+
+def test_a_flag_that_keeps_the_files_name_still_ends_episodes(make, write):
+    buffer = make(schema={"next_obs": Field("float32"), "terminals": Field("bool")})
+    load(write(d4rl()), buffer, fields=["next_obs", "terminals"])
+    assert episodes_of(buffer, "next_obs") == [[1, 2, 2], [4, 5, 6]]
+
+
+def test_a_flag_for_each_agent_can_be_left_out_as_the_error_says(make, write):
+    path = write(d4rl(terminals=np.zeros((10, 3))))
+    with pytest.raises(SchemaError, match="an end flag is one number; to leave it out"):
+        load(path, make())
+    assert load(path, make(), fields=["obs"]) == Summary(format="flat", steps=10, episodes=0)
+
+
 def test_fields_settle_two_spellings_of_one_name(make, write, stored):
     path, buffer = write({"obs": np.zeros(2), "Observations": np.ones(2)}), make()
     with pytest.raises(SchemaError, match="'Observations' and 'obs' would both arrive as 'obs'"):

@@ -11,7 +11,7 @@ from ..protocol.dtypes import NDArrayAny
 from ..protocol.errors import InvalidRequestError, SchemaError, show, suggest
 from ..protocol.fields import Field, is_variable
 from ..protocol.tree import Path, dotted
-from ._columns import LEAVE_OUT, Column, Take
+from ._columns import LEAVE_OUT, Column, Take, read_together
 from ._manifest import POSITION, Manifest
 
 Name = str | Path
@@ -47,6 +47,12 @@ def is_known(key: object) -> bool:
 def is_number(form: Field | str | None) -> bool:
     """Whether it can be a reward or an end flag."""
     return isinstance(form, Field) and not is_variable(form) and form.shape in ((), (1,))
+
+
+def spelled_flag(column: Column) -> Path | None:
+    """The end flag that a column is by the file's name for it, whatever name it arrives under."""
+    role = (_ROLES.get(bare(column.name), ""),)
+    return role if role in FLAGS and is_number(column.form) else None
 
 
 def following(path: Path) -> Path:
@@ -100,6 +106,26 @@ class Choice:
             if is_number(column.form)
         ]
         return list(dict.fromkeys([*(path for path in columns if path in FLAGS), *others]))
+
+
+def own_flags(arriving: Mapping[Path, Column], table: Mapping[str, Column]) -> dict[Path, Column]:
+    """Adds to the flags that arrive as such those that were renamed, or keep the file's name."""
+    flags = dict(arriving)
+    # A file's `terminals` may arrive as `done`, but do not mean either ending for that.
+    if DONE in flags and (role := spelled_flag(flags[DONE])):
+        flags.setdefault(role, flags.pop(DONE))
+    settled = set(map(spelled_flag, flags.values()))
+    for column in table.values():
+        role = spelled_flag(column)
+        if role and role not in {*settled, *flags} and _is_binary(column):
+            flags[role] = column
+    return flags
+
+
+def _is_binary(column: Column) -> bool:
+    """A column may have been renamed just because it is no flag, such as a `timeout` in seconds."""
+    chunks = read_together({0: column}, column.rows or 0)
+    return all(np.isin(chunk[0], (0, 1)).all() for chunk in chunks)
 
 
 def _name(name: Any) -> Name:

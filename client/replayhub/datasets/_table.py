@@ -12,12 +12,24 @@ from ..protocol.marks import ALONE, END, RESUME, START
 from ..protocol.tree import Path
 from ._columns import Column, common_length, read_together
 from ._manifest import MARKS, Manifest, arrays_of
-from ._names import DONE, FLAGS, TERMINATED, TRUNCATED, Choice, arrive, ends, following
+from ._names import (
+    DONE,
+    FLAGS,
+    TERMINATED,
+    TRUNCATED,
+    Choice,
+    arrive,
+    ends,
+    following,
+    own_flags,
+    spelled_flag,
+)
 from ._steps import Chunk, Steps
 
 # Keys for what is read beside the fields. No field's path starts with a number.
 _MARKS: Path = (0,)
-_AHEAD = 1
+# Before a flag's path: this row's and the next row's. Before a field's: the next row's.
+_FLAG, _FLAG_AHEAD, _AHEAD = 1, 2, 3
 _VALID_MARKS = np.array([0, START, RESUME, ALONE, END, START | END, RESUME | END])
 _BAD_MARKS = (
     f"{MARKS!r} no longer fits the rows: remove it, and the end flags will tell the episodes"
@@ -29,15 +41,18 @@ def read_table(table: dict[str, Column], manifest: Manifest | None, choice: Choi
     columns, skipped = arrive(table, manifest, choice)
     if not columns:
         raise InvalidRequestError("it has no array with a row for each step")
-    flags = choice.end_flags(columns) if marks is None else []
+    endings = _endings(table, columns, manifest, choice) if marks is None else {}
+    flags = list(endings)
     derived = {} if manifest else _next_observations(columns, flags)
     chosen = choice.pick(columns | derived)
     sources = {
         path: columns[path] for path in columns if following(path) in derived.keys() & chosen
     }
-    needed = chosen | sources | {flag: columns[flag] for flag in flags}
+    needed = chosen | sources | {(_FLAG, *flag): column for flag, column in endings.items()}
     if sources:
-        needed |= {(_AHEAD, *flag): columns[flag].shifted() for flag in flags}
+        needed |= {(_FLAG_AHEAD, *flag): column.shifted() for flag, column in endings.items()}
+        shown = {p: c for p, c in chosen.items() if p in FLAGS or spelled_flag(c)}
+        needed |= {(_AHEAD, *path): column.shifted() for path, column in shown.items()}
     fields = {path: column.check() for path, column in chosen.items()}
     rows = common_length(needed)
     if marks is not None:
@@ -53,7 +68,7 @@ def read_table(table: dict[str, Column], manifest: Manifest | None, choice: Choi
             if not flags:
                 chunk = Chunk(read, read.get(_MARKS, np.full(count, ALONE)))
             else:
-                chunk = Chunk(read, ends(read, flags, count) * END)
+                chunk = Chunk(read, ends(read, [(_FLAG, *flag) for flag in flags], count) * END)
                 if sources:
                     chunk = _with_next_observations(chunk, list(sources), flags, final=not left)
                 if not len(chunk.marks):
@@ -64,6 +79,20 @@ def read_table(table: dict[str, Column], manifest: Manifest | None, choice: Choi
             yield Chunk({path: chunk.columns[path] for path in chosen}, chunk.marks)
 
     return Steps(fields, rows, chunks, manifest.options if manifest else None, skipped)
+
+
+def _endings(
+    table: Mapping[str, Column],
+    columns: Mapping[Path, Column],
+    manifest: Manifest | None,
+    choice: Choice,
+) -> dict[Path, Column]:
+    """The columns that end episodes, by their meaning, whether or not they are stored."""
+    flags = {path: columns[path] for path in choice.end_flags(columns)}
+    if any(isinstance(column.form, str) for column in flags.values()):
+        # It is refused unless it is left out, and the others alone would join episodes.
+        return {}
+    return flags if manifest else own_flags(flags, table)
 
 
 def _checked_marks(marks: NDArrayAny) -> NDArrayAny:
@@ -88,19 +117,28 @@ def _with_next_observations(
     A terminated row repeats its own, which no target uses. Any other last row is dropped.
     """
     read, count, ended = chunk.columns, len(chunk.marks), chunk.marks != 0
-    terminal = [flag for flag in (TERMINATED, DONE) if flag in flags][:1]
-    terminated = ends(read, terminal, count)
+
+    def any_of(row: int, *some: Path) -> NDArrayAny:
+        return ends(read, [(row, *flag) for flag in some if flag in flags], count)
+
+    def terminal(row: int) -> NDArrayAny:
+        if TERMINATED in flags:
+            return any_of(row, TERMINATED)
+        return any_of(row, DONE) & ~any_of(row, TRUNCATED)
+
+    terminated = terminal(_FLAG)
     for path in sources:
         after = read[following(path)] = read[following(path)].copy()
         after[terminated] = read[path][terminated]
 
-    def ahead(some: list[Path]) -> NDArrayAny:
-        return ends(read, [(_AHEAD, *flag) for flag in some], count)
-
-    now_last = ~ended & ahead(flags) & ~ahead(terminal)
+    now_last = ~ended & any_of(_FLAG_AHEAD, *flags) & ~terminal(_FLAG_AHEAD)
     chunk.marks[now_last] = END
-    for flag in read.keys() & {TRUNCATED, DONE}:
-        read[flag] = read[flag] | now_last
+    # It takes over the flags of the row that goes, under whatever names they arrive.
+    for path in [key[1:] for key in read if key[0] == _AHEAD]:
+        read[path] = read[path].copy()
+        read[path][now_last] = read[_AHEAD, *path][now_last]
+    if TRUNCATED in read:
+        read[TRUNCATED] = read[TRUNCATED] | now_last
     kept = terminated | ~ended
     kept[-1] &= terminated[-1] or not final
     return chunk.rows(kept)
