@@ -137,6 +137,46 @@ def test_older_d3rlpy_marks_every_end_in_episode_terminals(make, write, stored):
     assert "episode_terminals" not in stored(buffer)
 
 
+def d3rlpy_2(*lengths):
+    """As its `dump` writes episodes. The even ones terminate, and observations are pairs."""
+    names = np.array([b"observations", b"actions", b"rewards", b"terminated"])
+    arrays = {"columns": names, "num_episodes": len(lengths), "version": "2.1"}
+    for n, length in enumerate(lengths):
+        x = np.arange(length)[:, None] + 10.0 * n
+        arrays |= {f"observations_{n}_0": x[:, 0], f"observations_{n}_1": -x}
+        arrays |= {f"actions_{n}": x, f"rewards_{n}": x, f"terminated_{n}": n % 2 == 0}
+    return arrays
+
+
+@pytest.mark.parametrize("rows", [2, 100])
+def test_d3rlpy_2_has_arrays_for_each_episode(make, write, stored, chunk_rows, rows):
+    chunk_rows(rows)
+    buffer = make()
+    summary = load(write(d3rlpy_2(3, 3, 1, *[0] * 7, 2)), buffer)
+    assert episodes_of(buffer, "reward") == [[0, 1, 2], [10, 11], [20], [100, 101]]
+    batch = stored(buffer)
+    assert batch["next_obs"][0].tolist() == [1, 2, 2, 11, 12, 20, 101, 101]
+    assert batch["terminated"].tolist() == flags(8, 2, 5, 7).tolist()
+    assert batch["truncated"].tolist() == flags(8, 4).tolist()
+    assert (summary.dropped, summary.skipped) == (1, ["columns", "num_episodes", "version"])
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"num_episodes": 3}, "num_episodes is 3, but it holds 2"),
+        ({"terminated_1": None}, "in episode 1: 'terminated' is either missing"),
+        ({"terminated_1": np.ones(4)}, "'terminated_1' must be a scalar"),
+        ({"rewards_1": np.ones((3, 1))}, "in episode 1: column 'rewards_1' has 3 rows"),
+        ({"actions_1": np.ones((4, 2))}, "'actions_1' holds .* but in earlier episodes"),
+    ],
+)
+def test_a_d3rlpy_2_file_that_does_not_add_up_is_refused(make, write, changes, message):
+    arrays = {key: value for key, value in (d3rlpy_2(4, 4) | changes).items() if value is not None}
+    with pytest.raises(SchemaError, match=message):
+        load(write(arrays), make())
+
+
 def test_flags_under_next_end_episodes(make, write):
     buffer, ends = make(), flags(4, 1, 3)[:, None]
     load(write({"obs": np.arange(4), "done": flags(4), "next/done": ends}), buffer)

@@ -4,7 +4,7 @@ import contextlib
 import pathlib
 from collections.abc import Iterator
 
-from . import _hdf5
+from . import _d3rlpy, _hdf5
 from ._manifest import Manifest, name_in_file
 from ._names import Choice
 from ._steps import Steps
@@ -23,7 +23,10 @@ _D4RL_NAMES = {
 @contextlib.contextmanager
 def read(path: pathlib.Path, choice: Choice) -> Iterator[Steps]:
     with _hdf5.open_file(path) as file:
-        yield read_table(_hdf5.table_of(file), _hdf5.manifest_of(file), choice)
+        manifest = _hdf5.manifest_of(file)
+        is_dump = manifest is None and _d3rlpy.is_dump(file)
+        table = _d3rlpy.table_of(file) if is_dump else _hdf5.table_of(file)
+        yield read_table(table, manifest, choice)
 
 
 def write(path: pathlib.Path, steps: Steps) -> None:

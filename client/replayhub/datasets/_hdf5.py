@@ -94,6 +94,14 @@ def table_of(group: Any, prefix: str = "", above: tuple[Any, ...] = ()) -> dict[
     return table
 
 
+def column_of(group: Any, key: str) -> Column:
+    if (node := member(group, key)) is None:
+        return Column.refused(key, UNKNOWN_ROWS, _OUTSIDE)
+    if not isinstance(node, h5py().Dataset):
+        return Column.refused(key, UNKNOWN_ROWS, "is not an array")
+    return _column(key, node)
+
+
 def _column(name: str, data: Any) -> Column:
     # Before its shape, which a virtual data set may ask its sources for.
     if data.is_virtual or data.external:
