@@ -123,6 +123,31 @@ def test_flags_that_a_buffer_lacks_are_supplied_for_minari(make, tmp_path):
     assert [(e.terminations[-1], e.truncations[-1]) for e in ours] == [(True, False), (False, True)]
 
 
+LAST = np.array([False, False, True])
+INFOS = {"infos": {"dead": np.zeros(3, bool)}, "next_infos": {"dead": LAST}}
+
+
+@pytest.mark.parametrize(
+    ("roles", "more", "expected"),
+    [
+        ({"terminated": "dead"}, {"dead": LAST}, (1, True, False)),
+        ({"terminated": "next_infos.dead"}, INFOS, (1, True, False)),
+        ({"truncated": "done"}, {"done": LAST}, (1, False, True)),
+        ({"reward": "paid.sum"}, {"paid": {"sum": np.full((3, 1), 5.0)}}, (5, False, True)),
+    ],
+)
+def test_minari_gets_the_reward_and_flags_that_roles_name(
+    make, stored, tmp_path, roles, more, expected
+):
+    buffer, again = make(roles=roles), make(roles=roles)
+    buffer.add_episode(STEPS | more)
+    save(buffer, tmp_path / "set", format="minari")
+    (ours,) = minari.MinariDataset(tmp_path / "set/data")
+    assert (ours.rewards[-1], ours.terminations[-1], ours.truncations[-1]) == expected
+    load(tmp_path / "set", again)
+    np.testing.assert_equal(stored(again).data, stored(buffer).data)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

@@ -12,6 +12,7 @@ from ..protocol.dtypes import NDArrayAny
 from ..protocol.errors import SchemaError
 from ..protocol.fields import Field, is_variable
 from ..protocol.marks import END
+from ..protocol.schema import Schema
 from ..protocol.tree import Path, dotted, label, unflatten
 from . import _hdf5
 from ._columns import differing_rows, plain_dtype
@@ -64,8 +65,19 @@ def _has_space(field: Field) -> bool:
     return field == _TEXT or not is_variable(field)
 
 
-def _check(fields: Mapping[Path, Field]) -> None:
-    for key in ("obs", "action", "reward", "next_obs"):
+def _per_step(steps: Steps) -> dict[Path, str]:
+    """The fields that are Minari's rewards and flags. The buffer's `roles` may name others."""
+    roles, schema = (steps.options or {}).get("roles") or {}, Schema(steps.fields)
+    named = {}
+    for usual, array in _PER_STEP.items():
+        if name := roles.get(usual[0]):
+            named[schema.select([name if isinstance(name, str) else tuple(name)])[0]] = array
+    return {path: name for path, name in _PER_STEP.items() if name not in named.values()} | named
+
+
+def _check(fields: Mapping[Path, Field], per_step: Mapping[Path, str]) -> None:
+    reward = next((path for path, name in per_step.items() if name == "rewards"), REWARD)
+    for key in ("obs", "action", reward[0], "next_obs"):
         if not any(path[0] == key for path in fields):
             raise SchemaError(f"a Minari set needs the field {key!r}, which is missing: {_INSTEAD}")
     for path, field in fields.items():
@@ -73,7 +85,7 @@ def _check(fields: Mapping[Path, Field]) -> None:
             raise SchemaError(
                 f"{label(path)} is {field}, which Minari has no space for: {_INSTEAD}"
             )
-        if path[:1] in _PER_STEP and (path[1:] or not is_number(field)):
+        if path[:1] in per_step and (path[1:] or not is_number(field)):
             raise SchemaError(f"{label(path[:1])} is not one number for each step: {_INSTEAD}")
     if not _states(fields, "obs"):
         raise SchemaError(f"'obs' and 'next_obs' differ in their fields or dtypes: {_INSTEAD}")
@@ -82,7 +94,8 @@ def _check(fields: Mapping[Path, Field]) -> None:
 class _Writer:
     def __init__(self, steps: Steps) -> None:
         self._fields = fields = steps.fields
-        _check(fields)
+        per_step = _per_step(steps)
+        _check(fields, per_step)
         self._states = _states(fields, "obs") + _states(fields, "infos")
         self._names: dict[Path, str] = {}
         for path in fields:
@@ -90,7 +103,10 @@ class _Writer:
                 self._names[path] = name_in_file(path, _GROUPS)
             elif path not in map(following, self._states):
                 # Minari passes over what it does not know.
-                self._names[path] = _PER_STEP.get(path) or f"extras/{name_in_file(path)}"
+                self._names[path] = per_step.get(path) or f"extras/{name_in_file(path)}"
+        # Minari's arrays that no field fills, or whose field it keeps elsewhere, as in `infos`.
+        supplied = [name for name in _PER_STEP.values() if name not in self._names.values()]
+        self._per_step = {path: name for path, name in per_step.items() if path in fields}
         self._letters: dict[Path, set[str]] = {
             path: set()
             for path, name in self._names.items()
@@ -101,19 +117,20 @@ class _Writer:
         self._newest: dict[Path, NDArrayAny] = {}
         self._written = 0
         self.manifest = Manifest.of(steps, self._names)
-        self.manifest.supplied = [name for path, name in _PER_STEP.items() if path not in fields]
+        self.manifest.supplied = supplied
 
     def add(self, group: Any, piece: Piece) -> None:
         columns, count = dict(piece.chunk.columns), len(piece.chunk.marks)
         self._written = 0 if piece.first else self._written
         for path in self._states:
             columns[path] = self._state_rows(path, piece)
-        for path in _PER_STEP.keys() & columns.keys():
-            columns[path] = columns[path].reshape(count)
         numbers = {path: name for path, name in self._names.items() if path not in self._letters}
         arrays = arrays_of(columns, self._fields, numbers)
         arrays |= {self._names[path]: self._text(path, columns[path]) for path in self._letters}
-        done = [DONE] if is_number(self._fields.get(DONE)) else []
+        for path, name in self._per_step.items():
+            column = piece.chunk.columns[path].reshape(count)
+            arrays[name] = column.astype(plain_dtype(column.dtype.name), copy=False)
+        done = [DONE] if is_number(self._fields.get(DONE)) and DONE not in self._per_step else []
         terminated = arrays.setdefault("terminations", ends(columns, done, count))
         arrays.setdefault("truncations", (piece.chunk.marks & END != 0) & (terminated == 0))
         _hdf5.append(group, arrays, self._compressed, more=not piece.last)
