@@ -251,6 +251,13 @@ def test_a_flag_for_each_agent_can_be_left_out_as_the_error_says(make, write):
     assert load(path, make(), fields=["obs"]) == Summary(format="flat", steps=10, episodes=0)
 
 
+def test_files_that_are_easy_to_write_by_mistake_are_refused_with_the_cure(make, write):
+    with pytest.raises(InvalidRequestError, match=r"only \['data'\].*savez\(path, \*\*columns"):
+        load(write({"data": d4rl()}, "dict.npz"), make())
+    with pytest.raises(SchemaError, match="if the group holds many episodes, copy its arrays"):
+        load(write({f"train/{name}": array for name, array in d4rl().items()}), make())
+
+
 def test_fields_settle_two_spellings_of_one_name(make, write, stored):
     path, buffer = write({"obs": np.zeros(2), "Observations": np.ones(2)}), make()
     with pytest.raises(SchemaError, match="'Observations' and 'obs' would both arrive as 'obs'"):

@@ -103,7 +103,9 @@ def _chunks(episode: Episode, columns: dict[Path, Column], flags: list[Path]) ->
             if (early := ends(read, [flag], len(marks))[: rows - 1 - start]).any():
                 raise SchemaError(
                     f"column {show(columns[flag].name)} is true at step {start + early.argmax()} "
-                    f"of {rows}, but only an episode's last step may end it; {LEAVE_OUT}"
+                    f"of {rows}, but only an episode's last step may end it; if the group holds "
+                    "many episodes, copy its arrays to the root of a file of their own; if the "
+                    f"column ends none, then {LEAVE_OUT}"
                 )
         if not start:
             marks[0] = START if episode.has_start else RESUME

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..protocol.dtypes import NDArrayAny
-from ..protocol.errors import InvalidRequestError, SchemaError
+from ..protocol.errors import InvalidRequestError, SchemaError, show
 from ..protocol.fields import Field
 from ..protocol.marks import ALONE, END, RESUME, START
 from ..protocol.tree import Path
@@ -40,7 +40,11 @@ def read_table(table: dict[str, Column], manifest: Manifest | None, choice: Choi
     marks = table.pop(MARKS, None)
     columns, skipped = arrive(table, manifest, choice)
     if not columns:
-        raise InvalidRequestError("it has no array with a row for each step")
+        others = f", only {show(skipped)}" if skipped else ""
+        raise InvalidRequestError(
+            f"it has no array with a row for each step{others}; pickled objects are never opened, "
+            "so save each column as an array, as numpy.savez(path, **columns) does"
+        )
     endings = _endings(table, columns, manifest, choice) if marks is None else {}
     flags = list(endings)
     derived = {} if manifest else _next_observations(columns, flags)
