@@ -29,6 +29,7 @@ from replayhub import (
     SchemaError,
     WaitTimeoutError,
 )
+from replayhub.datasets import load
 from replayhub.integrations import sb3
 from replayhub.integrations.gymnasium import Record, schema_for
 from replayhub.integrations.sb3 import RemoteReplayBuffer
@@ -383,6 +384,15 @@ def test_a_data_set_with_more_fields_and_other_dtypes_can_be_sampled(adapter, cl
     samples = adapter(VECTOR, CHOICE).sample(1)
     assert (samples.observations.dtype, samples.actions.dtype) == (torch.float32, torch.int64)
     assert [t.tolist() for t in samples[:5]] == [[[1] * 3], [[4]], [[0] * 3], [[1]], [[2]]]
+
+
+def test_a_file_goes_into_the_models_own_buffer(adapter, tmp_path):
+    ours, one = adapter(VECTOR, CHOICE), np.ones((1, 1))
+    columns = {"observations": np.ones((1, 3)), "actions": [[3]], "rewards": one, "terminals": one}
+    np.savez(tmp_path / "demos.npz", **columns)
+    load(tmp_path / "demos.npz", ours.buffer)
+    sample = ours.sample(1)
+    assert (sample.actions.tolist(), sample.dones.tolist()) == ([[3]], [[1]])
 
 
 def test_models_share_a_buffer_and_the_later_one_is_told(adapter, caplog):

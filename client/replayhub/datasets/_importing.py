@@ -30,6 +30,9 @@ from ._steps import Chunk, Steps, Summary
 
 log = logging.getLogger("replayhub")
 
+# These fit as (N,) or (N, 1). d3rlpy, for one, gives discrete actions the second axis.
+_ONE_NUMBER = (("action",), REWARD, *FLAGS)
+
 
 def load(
     path: str | os.PathLike[str],
@@ -163,7 +166,7 @@ class Import:
         values = {}
         for path, column in chunk.columns.items():
             field = self._steps.fields[path]
-            if path in (REWARD, *FLAGS) and is_number(field) and is_number(wanted.get(path)):
+            if path in _ONE_NUMBER and is_number(field) and is_number(wanted.get(path)):
                 column = column.reshape(count, *wanted[path].shape)
             values[path] = Value(
                 ragged_from(column, field) if is_variable(field) else column, "array"
