@@ -4,6 +4,7 @@ import copy
 import functools
 import io
 import itertools
+import multiprocessing
 import pickle
 import re
 import subprocess
@@ -39,6 +40,8 @@ TORQUES = spaces.Box(np.float32([-0.3, 10]), np.float32([1.7, 13]))
 CHOICE = spaces.Discrete(5)
 IMAGE = spaces.Box(0, 255, (4, 6, 6), np.uint8)
 MIXED = spaces.Dict({"joints": VECTOR, "arm.mode": spaces.Discrete(1000), "camera": IMAGE})
+
+forks = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 
 
 class Random(gym.Env):
@@ -405,6 +408,30 @@ def test_models_share_a_buffer_and_the_later_one_is_told(adapter, caplog):
     add(second, 11)
     until(lambda: first.size() == second.size() == 4)
     assert rewards(first) == rewards(second) == {3, 2, 21, 11}
+
+
+@forks
+def test_processes_create_one_buffer_at_once_and_learn_from_each_other(model, client, where):
+    context = multiprocessing.get_context("fork")
+    together = context.Barrier(2, timeout=60)
+
+    def learn(seed):
+        ours = model(DQN, envs(VECTOR, CHOICE), seed=seed, n_steps=3, gamma=0.5)
+        together.wait()
+        ours.learn(20)
+
+    model(DQN, envs(VECTOR, CHOICE))  # So that the children import nothing more.
+    children = [context.Process(target=learn, args=(seed,)) for seed in (0, 100)]
+    for child in children:
+        child.start()
+    for child in children:
+        child.join()
+    assert [child.exitcode for child in children] == [0, 0]
+    # Neither flushed, and each environment's steps are linked only to its own.
+    buffer = client.buffer(where["name"])
+    episodes = list(buffer.episodes())
+    assert (len(buffer), sorted(map(len, episodes))) == (40, [4] * 4 + [5] * 4)
+    assert all((episode["obs"][1:] == episode["next_obs"][:-1]).all() for episode in episodes)
 
 
 def test_reset_removes_only_a_models_own_steps(adapter):
