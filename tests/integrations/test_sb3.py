@@ -1,14 +1,14 @@
 """The Stable-Baselines3 adapter, against SB3's own buffers and under its real algorithms."""
 
+import contextlib
 import copy
 import functools
+import importlib
 import io
 import itertools
 import multiprocessing
 import pickle
 import re
-import subprocess
-import sys
 
 import gymnasium as gym
 import numpy as np
@@ -22,7 +22,7 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from harness import until
-from programs import ROOT, environment
+from programs import ROOT
 from replayhub import (
     BufferNotFoundError,
     ConflictError,
@@ -575,9 +575,14 @@ def test_a_lone_model_under_a_limiter_makes_progress_or_is_told_why_not(adapter)
         list(map(ours.sample, itertools.repeat(4, 100)))
 
 
-def test_the_example_trains_on_what_its_collectors_store():
-    command = [sys.executable, ROOT / "examples" / "sb3_sac.py", "--steps", "50"]
-    done = subprocess.run(command, env=environment(), capture_output=True, text=True)
-    assert done.stderr.endswith("under the pass mark of -300\n"), done.stderr
-    assert (done.returncode, "Traceback" in done.stderr) == (1, False)
-    assert int(re.search(r"step +50 +transitions +(\d+)", done.stdout)[1]) >= 500
+@forks
+def test_the_example_trains_on_what_its_collectors_store(client, monkeypatch, capfd):
+    # In this process and on the tests' server, since starting both anew takes most of its time.
+    monkeypatch.setattr("replayhub.local", lambda: contextlib.nullcontext(client))
+    monkeypatch.setattr("sys.argv", ["sb3_sac.py", "--steps", "50"])
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    with pytest.raises(SystemExit, match="under the pass mark of -300"):
+        importlib.import_module("sb3_sac").main()
+    output, errors = capfd.readouterr()
+    assert "Traceback" not in errors
+    assert int(re.search(r"step +50 +transitions +(\d+)", output)[1]) >= 500
