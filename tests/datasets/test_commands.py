@@ -65,6 +65,8 @@ def test_a_failed_import_says_why_on_one_line_and_leaves_no_buffer(
         ([write({"a": np.ones(2), "b\n\x1b[2J": np.ones(3)})], r"'b\n\x1b[2J' has"),
         ([write(numbered(0, 5), "a.npz"), "--capacity", 3], "has room for 3"),
         ([tmp_path / "no\nfile"], "No such file"),
+        ([tmp_path / "a.npz", "--field", "a=x", "--field", "a=y"], "gives 'a' two columns"),
+        ([tmp_path / "a.npz", "--field", "x="], "must be NAME or NAME=COLUMN"),
     ]:
         status, error = cli("import", arguments[0], "new", *arguments[1:])
         assert (status, error.removesuffix("\n").isprintable()) == (1, True)

@@ -60,8 +60,7 @@ def import_file(
     """Store a data set's steps in a buffer, which is created if there is none."""
     from replayhub.datasets import load
 
-    pairs = (text.partition("=") for text in field or ())
-    fields = {new: column or new for new, _, column in pairs} or None
+    fields = _fields(field or []) or None
     options = {k: v for k, v in {"kind": kind, "capacity": capacity}.items() if v is not None}
     with _transferring(), connect(url, token) as client:
         try:
@@ -80,6 +79,20 @@ def import_file(
             summary = load(file, buffer, format=format, fields=fields, append=append, evict=evict)
     place = f"{'the new buffer' if info is None else 'buffer'} {name!r}"
     _report(summary, as_json, "Imported", f"into {place}", buffer=name, created=info is None)
+
+
+def _fields(texts: list[str]) -> dict[str, str]:
+    fields: dict[str, str] = {}
+    for text in texts:
+        new, equals, column = text.partition("=")
+        if not new or (equals and not column):
+            raise InvalidRequestError(f"--field is {show(text)}, but must be NAME or NAME=COLUMN")
+        if fields.setdefault(new, column or new) != (column or new):
+            raise InvalidRequestError(
+                f"--field gives {show(new)} two columns, {show(fields[new])} and "
+                f"{show(column or new)}: give each a name of its own"
+            )
+    return fields
 
 
 def _create(
