@@ -244,6 +244,13 @@ def test_a_flag_that_keeps_the_files_name_still_ends_episodes(make, write):
     assert episodes_of(buffer, "next_obs") == [[1, 2, 2], [4, 5, 6]]
 
 
+def test_a_done_that_roles_call_a_truncation_is_not_taken_for_a_termination(make, write, stored):
+    buffer = make(roles={"truncated": "done"})
+    load(write(d4rl(terminals=None, timeouts=None, done=EITHER)), buffer)
+    assert episodes_of(buffer) == [[0, 1, 2], [3, 4, 5, 6]]
+    assert "next_obs" not in stored(buffer)
+
+
 def test_a_flag_for_each_agent_can_be_left_out_as_the_error_says(make, write):
     path = write(d4rl(terminals=np.zeros((10, 3))))
     with pytest.raises(SchemaError, match="an end flag is one number; to leave it out"):

@@ -67,7 +67,7 @@ class Choice:
     renames: Mapping[str, Name] = field(default_factory=dict)
     # The keys that the buffer already uses. Columns with these names keep them.
     keep: frozenset[str] = frozenset()
-    # The end flags that the buffer's `roles` name.
+    # The end flags that the buffer's `roles` name, unless the name means that anyway.
     flags: tuple[Name, ...] = ()
 
     @classmethod
@@ -76,6 +76,9 @@ class Choice:
         named = [roles.get("reward"), *([following] if isinstance(following, str) else following)]
         flags = tuple(_name(roles[role]) for role in ("terminated", "truncated") if roles.get(role))
         keep = frozenset([*keys, *(_spelled(n).split(".")[0] for n in (*named, *flags) if n)])
+        usual = {"terminated": ("terminated", "done"), "truncated": ("truncated",)}
+        unusual = [r for r in usual if roles.get(r) and _spelled(roles[r]) not in usual[r]]
+        flags = tuple(_name(roles[role]) for role in unusual)
         if fields is None:
             return cls(None, {}, keep, flags)
         names = (

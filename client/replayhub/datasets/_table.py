@@ -47,7 +47,7 @@ def read_table(table: dict[str, Column], manifest: Manifest | None, choice: Choi
         )
     endings = _endings(table, columns, manifest, choice) if marks is None else {}
     flags = list(endings)
-    derived = {} if manifest else _next_observations(columns, flags)
+    derived = {} if manifest or choice.flags else _next_observations(columns, flags)
     chosen = choice.pick(columns | derived)
     sources = {
         path: columns[path] for path in columns if following(path) in derived.keys() & chosen
