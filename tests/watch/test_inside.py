@@ -5,12 +5,13 @@ import base64
 import httpx
 import ml_dtypes
 import numpy as np
+import psutil
 import pytest
 
 from harness import numbered, steps
 from replayhub import Field
 from replayhub.protocol.frames import Stacking
-from replayhub_server.watch import pictures
+from replayhub_server.watch import inside, pictures
 
 
 @pytest.fixture
@@ -84,7 +85,7 @@ def test_stepping_stays_in_the_episode(make, look, web):
 
     def step(start, move):
         item = look(buffer, "step", id=ids[start], move=move)
-        return int(shown(item)["x"]["text"]), item["place"] and list(item["place"].values())
+        return int(shown(item)["x"]["text"]), item["place"] and list(item["place"].values())[:3]
 
     assert step(2, 1) == (3, [3, 5, True])
     assert step(2, 10**30) == (4, [4, 5, True])
@@ -94,6 +95,26 @@ def test_stepping_stays_in_the_episode(make, look, web):
     assert step(2, -9) == (1, [0, 4, False])
     gone = web.get(f"/watch/inside/{buffer.name}/step", params={"id": ids[0]})
     assert (gone.status_code, "any more" in gone.text) == (404, True)
+
+
+def test_a_long_episode_is_followed_only_so_far(make, look):
+    reach = inside.REACH
+    buffer = make(capacity=3 * reach)
+    ids = buffer.add_episode(steps(0, 3 * reach, "terminated"))
+    item = look(buffer, "step", id=ids[10], move=reach)
+    assert shown(item)["x"]["text"] == str(reach + 10)
+    assert list(item["place"].values()) == [reach, 2 * reach + 1, False, True, reach + 11]
+
+
+def test_a_look_at_thousands_of_fields_is_brief(make, look, shared_server):
+    buffer = make()
+    buffer.add({f"f{n}": "text" if n % 4 == 0 else n for n in range(4096)})
+    server = psutil.Process(shared_server.process.pid)
+    before = server.cpu_times().user
+    assert look(buffer, "items")["items"][0]["fields"][-1]["text"] == "4095"
+    assert look(buffer, "fields")["fields"][-1]["mean"] == 4095
+    # Work that grows with the square of the fields takes over 6 s.
+    assert server.cpu_times().user - before < 2
 
 
 def test_frames_and_text_are_shown(make, look):

@@ -8,13 +8,15 @@ import numpy as np
 
 from replayhub.protocol.dtypes import NDArrayAny
 from replayhub.protocol.errors import InvalidRequestError, show_bytes, with_status
-from replayhub.protocol.fields import Field, fixed_bytes
-from replayhub.protocol.leaves import unpack_reply
+from replayhub.protocol.fields import Field, fixed_bytes, is_variable, ragged_of, unit_bytes
 from replayhub.protocol.ragged import Ragged
 from replayhub.protocol.tree import Path, dotted
 
 from ..core.buffer import Buffer
-from ..core.kernels import Ints
+from ..core.change import ENDED
+from ..core.export import decoded
+from ..core.kernels import Ints, kernel
+from ..core.links import Flags, Pointers
 from . import picking, pictures
 from .activity import clock
 from .ages import Timeline
@@ -24,6 +26,19 @@ MAX_READ_BYTES = 16 << 20
 MAX_SHOWN_FIELDS = 1024
 STATS_ITEMS = 1024
 _CHARACTERS, _NUMBERS = 2000, 64
+# An episode is followed this far each way. One that never ends is as long as the buffer.
+REACH = 30_000
+
+
+@kernel("UniTuple(i8, 2)(i4[::1], i4[::1], u1[::1], i8, i8)")
+def _walk(before: Pointers, after: Pointers, flags: Flags, slot: int, move: int) -> tuple[int, int]:
+    """The slot so many steps on or back in its episode, or the nearest, and how far that is."""
+    for steps in range(abs(move)):
+        other = (after if move > 0 else before)[slot] - 1
+        if other < 0 or flags[slot if move > 0 else other] & ENDED:
+            return slot, steps
+        slot = other
+    return slot, abs(move)
 
 
 class Look:
@@ -54,19 +69,22 @@ class Look:
         if slot[0] < 0:
             gone = f"item {item_id} is not in buffer {self._buffer.name!r} any more"
             raise with_status(404, InvalidRequestError(gone))
-        if (place := self._place(slot)) is not None:
-            links = self._buffer.contents.episodes.links
-            index = min(max(place.index + move, 0), place.length - 1)
-            slot = links.chains(links.earliest(slot), np.array([index + 1]))[-1:]
-        return self._item(slot)
+        reached, _ = self._walk(slot, min(max(move, -2 * REACH), 2 * REACH))
+        return self._item(np.array([reached]))
+
+    def _walk(self, slot: Ints, move: int) -> tuple[int, int]:
+        links = self._buffer.contents.episodes.links
+        return _walk(links.before, links.after, links.flags, slot[0], move)
 
     def _place(self, slot: Ints) -> Place | None:
         episodes = self._buffer.contents.episodes
         if not episodes.links.flags[slot[0]]:
             return None
-        first = episodes.links.earliest(slot)
-        length, remaining = episodes.links.remaining(np.concatenate([first, slot])).tolist()
-        return Place(length - remaining, length, bool(episodes.whole.members[first[0]]))
+        (first, earlier), (_, later) = self._walk(slot, -REACH), self._walk(slot, REACH)
+        clipped = REACH in (earlier, later)
+        whole = not clipped and bool(episodes.whole.members[first])
+        number = int(episodes.links.numbers[slot[0]]) or None
+        return Place(earlier, earlier + 1 + later, whole, clipped, number)
 
     def _item(self, slot: Ints) -> Item:
         slots, ids = self._slots, self._slots.ids[slot]
@@ -115,13 +133,18 @@ class Look:
 
     def _sizes(self, path: Path, slots: Ints) -> Ints:
         sizes = np.full(len(slots), fixed_bytes(self._fields[path]))
-        if self._buffer.schema and path in self._buffer.schema.variable:
-            sizes += self._columns.weigh(slots, [path])
+        if is_variable(self._fields[path]):
+            cells = self._columns.arena.sizes(self._columns.take(path, slots))
+            sizes += cells.sum(axis=tuple(range(1, cells.ndim)))
         return sizes
 
     def _read(self, path: Path, slots: Ints) -> NDArrayAny | Ragged:
-        rows = self._buffer.reader.get(self._slots.ids[slots], [path], coded_frames=True)
-        return unpack_reply(rows.items)[path]
+        """Not through the reader, each call of which takes time for every field of the schema."""
+        field, column = self._fields[path], self._columns.take(path, slots)
+        if not is_variable(field):
+            return decoded(self._columns, path, column)
+        sizes, data = self._columns.arena.read(column.ravel())
+        return ragged_of(field, data, (sizes // unit_bytes(field)).reshape(column.shape))
 
 
 def _numbers(array: NDArrayAny) -> str:

@@ -151,6 +151,10 @@ class Place(Struct):
     index: int
     length: int
     whole: bool
+    # The episode may be too long to follow to its ends. The above are then of the steps nearby.
+    clipped: bool
+    # Counted from 1 at the episode's true start, if that is known.
+    number: int | None
 
 
 class Item(Struct):

@@ -57,8 +57,7 @@ export function viewer(look, onShow) {
     body.replaceChildren(fieldList(byInterest(fields)));
     setHidden(stepper, !place);
     if (place) {
-      const step = `Step ${count(place.index + 1)} of ${count(place.length)}`;
-      setText(position, place.whole ? step : `${step} (episode unfinished or cut)`);
+      setText(position, where(place));
       slider.max = place.length;
       slider.value = place.index + ahead + 1;
       // Not `disabled`, which would drop the focus.
@@ -87,6 +86,12 @@ export function viewer(look, onShow) {
     },
     close: () => document.removeEventListener("keydown", onKey),
   };
+}
+
+function where({ index, length, whole, clipped, number }) {
+  if (clipped) return `${number ? `Step ${count(number)}` : "A step"} of a long episode`;
+  const step = `Step ${count(index + 1)} of ${count(length)}`;
+  return whole ? step : `${step} (episode unfinished or cut)`;
 }
 
 /** As much of a move as the episode allows. One that is not whole may have grown meanwhile. */
