@@ -135,6 +135,15 @@ def test_frames_and_text_are_shown(make, look):
     assert texts == ["[1, 2] (length 2)", "b'\\x00'", "[1. , 0.5]"]
 
 
+def test_a_clip_of_any_length_is_drawn(make, look):
+    clip = np.random.default_rng(0).integers(0, 256, (2, 6, 7, 3), np.uint8)
+    buffer = make(schema={"clip": Field("uint8", (None, 6, 7, 3))})
+    buffer.extend({"clip": [clip[:0], clip]})
+    full, empty = (shown(item)["clip"] for item in look(buffer, "items")["items"])
+    assert base64.b64decode(full["picture"]["data"]) == clip.tobytes()
+    assert empty["text"] == "[] (length 0)"
+
+
 @pytest.mark.parametrize(
     ("shape", "dtype", "expected"),
     [
@@ -174,6 +183,8 @@ def test_field_statistics(make, look):
             "bad": np.full(3, np.nan),
             "rows": [[1], [], [2, 9]],
             "say": ["", "é", "abcd"],
+            "words": [["é", ""], [], ["abcd"]],
+            "vast": np.full(3, 2.0**1023),
         }
     )
     keys = ("looked_at", "values", "minimum", "mean", "maximum", "nan", "infinite")
@@ -182,6 +193,8 @@ def test_field_statistics(make, look):
         "bad": [3, 3, None, None, None, 3, 0],
         "rows": [3, 3, 1, 4, 9, 0, 0],
         "say": [3, 3, 0, 2, 4, 0, 0],
+        "words": [3, 3, 0, 2, 4, 0, 0],
+        "vast": [3, 3, 2.0**1023, pytest.approx(2.0**1023), 2.0**1023, 0, 0],
     }
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from replayhub.protocol.dtypes import NDArrayAny
 from replayhub.protocol.errors import InvalidRequestError, show_bytes, with_status
 from replayhub.protocol.fields import Field, fixed_bytes, is_variable, ragged_of, unit_bytes
-from replayhub.protocol.ragged import Ragged
+from replayhub.protocol.ragged import LISTED, TEXT_TYPES, Ragged
 from replayhub.protocol.tree import Path, dotted
 
 from ..core.buffer import Buffer
@@ -105,20 +105,19 @@ class Look:
             return shown
         self._budget -= size
         column = self._read(path, slot)
-        if isinstance(column, Ragged):
-            text = "\n".join(_lines(column))
-        elif drawing := pictures.draw(column[0], self._columns.layout.stackings.get(path)):
+        array = _images_of(column) if isinstance(column, Ragged) else column[0]
+        stacking = self._columns.layout.stackings.get(path)
+        if array is not None and (drawing := pictures.draw(array, stacking)):
             shown.picture, shown.note = drawing.picture, "; ".join(drawing.notes) or None
             return shown
-        else:
-            text = _numbers(column[0])
+        text = "\n".join(_lines(column)) if isinstance(column, Ragged) else _numbers(column[0])
         shown.text = text[:_CHARACTERS]
         shown.note = f"the first {_CHARACTERS:,} characters" if text[_CHARACTERS:] else None
         return shown
 
     def fields(self) -> Fields:
         slots = picking.at_random(self._slots, STATS_ITEMS, self._rng)
-        sizes = {path: self._sizes(path, slots) for path in self._fields}
+        sizes = {path: self._sizes(path, slots) * _effort(f) for path, f in self._fields.items()}
         stats = {}
         # The small fields first, so that what they leave of the budget goes to the large.
         for done, path in enumerate(sorted(sizes, key=lambda path: sizes[path].sum())):
@@ -145,6 +144,16 @@ class Look:
             return decoded(self._columns, path, column)
         sizes, data = self._columns.arena.read(column.ravel())
         return ragged_of(field, data, (sizes // unit_bytes(field)).reshape(column.shape))
+
+
+def _effort(field: Field) -> int:
+    """Lists of text are measured one string at a time, so fewer bytes of them are read."""
+    return 32 if field.dtype in TEXT_TYPES and None in field.shape else 1
+
+
+def _images_of(column: Ragged) -> NDArrayAny | None:
+    """One item's value, if it is a single array that may be images, such as a clip's frames."""
+    return column.values if column.lengths.size == 1 and column.values.ndim > 2 else None
 
 
 def _numbers(array: NDArrayAny) -> str:
@@ -177,7 +186,10 @@ def _line(cell: Any) -> str:
 
 
 def _measure(column: NDArrayAny | Ragged, stats: FieldStats) -> None:
-    if isinstance(column, Ragged):
+    if isinstance(column, Ragged) and column.text.endswith(LISTED):
+        texts = (text for cell in column.cells() for text in cell)
+        column = np.fromiter((len(t.encode() if isinstance(t, str) else t) for t in texts), int)
+    elif isinstance(column, Ragged):
         column = column.lengths if column.text else column.values
     stats.values = column.size
     with np.errstate(invalid="ignore", over="ignore"):
@@ -189,3 +201,6 @@ def _measure(column: NDArrayAny | Ragged, stats: FieldStats) -> None:
         if column.size:
             stats.minimum, stats.maximum = float(column.min()), float(column.max())
             stats.mean = float(column.mean(dtype=np.float64))
+            if not np.isfinite(stats.mean):
+                # The sum overflowed.
+                stats.mean = float((column / column.size).sum())

@@ -63,7 +63,8 @@ def _as_bytes(images: NDArrayAny, notes: list[str]) -> NDArrayAny:
         low, high = (values[finite].min(), values[finite].max()) if finite.any() else (0, 1)
         if low >= 0 and high <= 1:
             low, high = 0, 1
-        notes.append(f"black is {low:.4g} and white is {high:.4g}")
+        scale = f"black is {low:.4g}"
+        notes.append(scale if low == high else f"{scale} and white is {high:.4g}")
         if not finite.all():
             notes.append(f"{np.count_nonzero(~finite):,} values are NaN or infinite, and black")
         # In halves, since the whole range may overflow.
