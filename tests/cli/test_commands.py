@@ -68,6 +68,8 @@ def test_ls_info_and_top_report(cli, make):
         ]
     info = json.loads(cli("info", buffer.name, "--json"))
     assert (info["sampled"], [s["name"] for s in info["snapshots"]]) == (30, [saved])
+    buffer.add_episode(steps(0, 1, "terminated") | {"reward": [float("nan")]})
+    assert "1,124,250 in the last 2, apart from 1 NaN or infinite" in cli("info", buffer.name)
 
 
 def test_clear_restore_and_delete_ask_first(cli, make, client):

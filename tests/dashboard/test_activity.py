@@ -82,8 +82,10 @@ def test_history_is_there_when_the_page_opens(tab, visit, make, shared_server):
 
     tab.card("Fill").locator(".u-over").hover(position={"x": 150, "y": 20})
     expect(tab.card("Fill").locator(".tip")).to_have_text(re.compile(r"[\d:]{8} · \d+"))
+    buffer.add_episode(steps(0, 1, "terminated") | {"reward": [np.nan]})
     with page.expect_response(url + "?span=run"):
         page.get_by_role("link", name="Whole run").click()
+    expect(tab.card("Episode return")).to_contain_text("1 of 3 are NaN or infinite")
 
 
 def test_the_sentence_says_who_waits_and_outlives_a_selection(tab, visit, make, background):

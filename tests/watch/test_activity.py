@@ -71,6 +71,12 @@ def test_returns_come_raw_and_smoothed(make, detail, clock):
     returns = detail(buffer)["returns"]
     assert returns["raw"] == [3, 7, 21]
     assert returns["smoothed"] == pytest.approx([3, 5, 31 / 3])
+    buffer.add_episode(steps(0, 1, "terminated") | {"reward": [math.nan]})
+    now = detail(buffer)
+    assert now["returns"]["raw"] == [3, 7, 21, None]
+    assert now["summary"]["sentence"].endswith(", but the last episode's return is nan.")
+    buffer.add_episode(steps(0, 1, "terminated"))
+    assert detail(buffer)["summary"]["state"] == "active"
 
     seen = activity.Activity()
     ended = [Finished(total, 1) for total in [0] * 50 + [math.nan, None] + [1] * 50]

@@ -1,5 +1,6 @@
 """A buffer's state, for people: in one line, and in full."""
 
+import math
 import re
 
 from ..core.config import Config
@@ -110,4 +111,7 @@ def _traffic(hosted: Hosted) -> tuple[State, str]:
         else:
             from_disk = hosted.buffer.counters.inserted > activity.stored
             clauses.append(f"{stopped} {'since the server started' if from_disk else 'yet'}")
-    return "active" if active else "idle", f"Nobody is waiting: {', and '.join(clauses)}."
+    sentence = f"Nobody is waiting: {', and '.join(clauses)}"
+    if not math.isfinite(activity.last_return or 0):
+        return "problem", f"{sentence}, but the last episode's return is {activity.last_return}."
+    return "active" if active else "idle", f"{sentence}."

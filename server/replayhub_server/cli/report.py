@@ -76,11 +76,17 @@ def _facts(i: Info) -> Iterator[tuple[str, str]]:
     yield "removed", f"{i.evicted:,} evicted, {i.consumed:,} consumed, {i.deleted:,} deleted"
     yield "updates", f"{i.priority_updates:,} priorities set, {i.stale_updates:,} stale"
     episodes = f"{i.episodes:,} whole, {i.episodes_ended:,} ended"
-    if returns := [total for total in i.recent_returns if total is not None]:
-        episodes += (
-            f"; mean return {number(sum(returns) / len(returns))} in the last {len(returns)}"
-        )
-    yield "episodes", episodes
+    yield "episodes", episodes + _returns(i.recent_returns)
     unused = ("capacity", *(() if i.config.get("sampler") == "prioritized" else _SAMPLER_OPTIONS))
     options = {key: v for key, v in i.config.items() if v is not None and key not in unused}
     yield "options", " ".join(f"{key}={value}" for key, value in options.items())
+
+
+def _returns(recent: list[float | None]) -> str:
+    finite = [total for total in recent if total is not None]
+    if not finite:
+        return f"; no finite return in the last {len(recent)}" if recent else ""
+    mean = f"; mean return {number(sum(total / len(finite) for total in finite))}"
+    if left_out := len(recent) - len(finite):
+        return f"{mean} in the last {len(recent)}, apart from {left_out} NaN or infinite"
+    return f"{mean} in the last {len(recent)}"

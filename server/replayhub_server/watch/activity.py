@@ -38,6 +38,8 @@ class Activity:
         self.stored_at: float | None = None
         self.sampled_at: float | None = None
         self.smoothed_return: float | None = None
+        # It may be NaN or infinite, which the smoothed return leaves out.
+        self.last_return: float | None = None
         self._returns_seen = 0
         self.writers, self.timeline = Writers(), Timeline()
         self._points, self._returns = Trail(5), Trail(3)
@@ -59,10 +61,14 @@ class Activity:
         self.priority_updates += after.priority_updates - before.priority_updates
         self.stale_updates += after.stale_updates - before.stale_updates
         for total, _ in change.finished:
-            if total is not None and math.isfinite(total):
+            if total is not None:
                 self._note_return(total)
 
     def _note_return(self, total: float) -> None:
+        self.last_return = total
+        if not math.isfinite(total):
+            self._returns.append(clock(), math.nan, math.nan)
+            return
         self._returns_seen += 1
         share = 1 / min(self._returns_seen, SMOOTHING)
         self.smoothed_return = (self.smoothed_return or 0) * (1 - share) + total * share

@@ -59,14 +59,16 @@ class Returns(Struct):
     """One value per episode in each list. Times never fall, but may repeat."""
 
     time: list[float]
-    raw: list[float]
-    smoothed: list[float]
+    # Both are null for an episode whose return is NaN or infinite.
+    raw: list[float | None]
+    smoothed: list[float | None]
 
 
 class Priorities(Struct):
-    """A histogram of `looked_at` items. `edges` are positive, and spaced by a constant factor."""
+    """A histogram of `looked_at` items. `edges` are spaced by a constant factor."""
 
     looked_at: int
+    # The first is 0 if its bin also holds priorities that are far lower.
     edges: list[float]
     # For each bin: the share of all items, and for the prioritized sampler that of all draws.
     items: list[float]

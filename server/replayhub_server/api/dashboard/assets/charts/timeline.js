@@ -25,8 +25,7 @@ export function timeline({ lines, empty, format = number, label = brief, signed 
       stroke: colour(line.colour, line.faint ? "66" : ""),
       fill: line.filled ? colour(line.colour, "1f") : undefined,
       width: line.faint ? 1 : 1.5,
-      // A line needs two points.
-      points: { show: ({ data }) => data[0].length === 1, size: 5, fill: colour(line.colour) },
+      points: { show: tooShortForALine, size: 5, fill: colour(line.colour) },
     })),
     readout(index) {
       const values = lines.map(
@@ -67,6 +66,12 @@ export function timeline({ lines, empty, format = number, label = brief, signed 
       chart.show(columns, describe(columns));
     },
   };
+}
+
+// One point, or the episodes of one store.
+function tooShortForALine({ data }, series) {
+  const times = data[0].filter((_, n) => data[series][n] !== null);
+  return times.at(-1) - times[0] < 0.5;
 }
 
 // From the data, since uPlot's own range around a single point is years wide.

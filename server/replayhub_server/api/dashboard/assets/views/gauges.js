@@ -100,14 +100,18 @@ function episodeReturn() {
     { name: "raw", colour: "violet", faint: true },
     { name: "smoothed", colour: "violet" },
   ];
-  const chart = timeline({ lines, signed: true, empty: "No episode with a return has ended" });
+  const chart = timeline({ lines, signed: true, empty: "No episode with a finite return has ended" });
   const read = ({ now, returns, summary, info }) => {
     chart.update(now, returns.time, returns.raw, returns.smoothed);
+    const faulty = returns.raw.filter((total) => total === null).length;
     const last = returns.raw.length ? `Last ${number(returns.raw.at(-1))} · ` : "";
     return {
       value: number(summary.smoothed_return),
       unit: "smoothed",
-      remark: `${last}${plural(info.episodes_ended, "episode")}`,
+      remark: faulty
+        ? `${count(faulty)} of ${count(returns.raw.length)} are NaN or infinite`
+        : `${last}${plural(info.episodes_ended, "episode")}`,
+      warn: faulty > 0,
     };
   };
   return gauge("Episode return", chart, read, lines);
