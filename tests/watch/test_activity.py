@@ -183,6 +183,9 @@ def test_priorities_and_effective_size_of_a_small_buffer_are_exact(make, detail)
     assert (seen["zero"], seen["highest"], seen["edges"][::24]) == (0.25, 60, [1, 100])
     assert [share for share in seen["items"] if share] == [0.5, 0.25]
     assert [share for share in seen["draws"] if share] == [4 / 64, 60 / 64]
+    buffer.update_priorities(buffer.ids(), [1, 1, 1, 1e20])
+    seen = detail(buffer)["priorities"]
+    assert (seen["edges"][0], seen["items"][0]) == (0, 0.75)
     for extreme in (0, 5e-324, 1e290):
         buffer.update_priorities(buffer.ids(), [0, 0, 0, extreme])
         seen = detail(buffer)["priorities"]

@@ -20,7 +20,10 @@ def report(contents: Contents) -> Priorities | None:
     # The same slots each time, so that the histogram moves only when priorities do.
     chosen = at_random(slots, LOOKED_AT, np.random.default_rng(0))
     priorities, highest = slots.priorities[chosen], slots.highest.first_key(default=0.0)
-    edges = _edges(priorities[priorities > 0].min(initial=highest), highest)
+    lowest = priorities[priorities > 0].min(initial=highest)
+    edges = _edges(lowest, highest)
+    if 0 < lowest < edges[0] * 0.999:
+        edges[0] = 0
 
     def shares(values: Floats, weights: Floats) -> list[float]:
         bins = edges[1:-1].searchsorted(values, "right")
@@ -38,7 +41,7 @@ def report(contents: Contents) -> Priorities | None:
                 weights = np.full(LOOKED_AT, 1 / LOOKED_AT)
             draws = shares(slots.priorities[drawn], weights)
             repeat = float(weights @ (tree.masses[drawn] / tree.total))
-            effective = min(max(1 / repeat, 1), tree.positive)
+            effective = min(max(round(1 / repeat, 6), 1), tree.positive)
     items = shares(priorities, np.full(len(chosen), 1 / len(chosen)))
     zero = float(np.mean(priorities == 0))
     return Priorities(len(chosen), edges.tolist(), items, draws, zero, highest, effective)

@@ -177,6 +177,7 @@ function roughly(x) {
 }
 
 function powersOfTen(edges) {
-  const [low, high] = [edges[0], edges.at(-1)].map((edge) => Math.round(Math.log10(edge)));
+  const ends = [edges[0] || edges[1], edges.at(-1)];
+  const [low, high] = ends.map((edge) => Math.round(Math.log10(edge)));
   return Array.from({ length: high - low + 1 }, (_, n) => 10 ** (low + n));
 }
