@@ -13,7 +13,7 @@ import pytest
 
 from harness import command, contents, numbered, steps, until
 from programs import environment
-from replayhub import Field
+from replayhub import Field, InvalidRequestError
 from replayhub_server.cli import main, options
 
 
@@ -131,6 +131,20 @@ def test_field_names_stay_text_in_a_terminal(cli, make):
     assert "\x1b" not in cli("--\x1b[2J", status=2)
 
 
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_output_that_cannot_be_written_is_one_line():
+    env = environment(PYTHONUNBUFFERED="")
+    with open("/dev/full", "w") as full:
+        ran = subprocess.run(command("--version"), stdout=full, stderr=subprocess.PIPE, env=env)
+    assert (ran.returncode, ran.stderr) == (1, b"error: [Errno 28] No space left on device\n")
+
+
+def test_an_answer_in_another_encoding_is_a_no(monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"s\xed\n"), "utf-8"))
+    with pytest.raises(InvalidRequestError, match="nothing was changed"):
+        options.confirm("Sure?", yes=False)
+
+
 def test_help_imports_nothing_heavy():
     code = "import sys, replayhub_server.cli.main as m; m.run(['--help']); print(*sys.modules)"
     words = subprocess.run(
@@ -156,10 +170,10 @@ def test_top_is_live_in_a_terminal_and_outlasts_the_server(server):
             until(lambda: shows("no item has arrived yet"))
             buffer.extend(numbered(0, 4321))
             until(lambda: shows("4,321"))
-            server.stop()
-            until(lambda: shows("The server is gone"))
+            server.process.send_signal(signal.SIGSTOP)
+            until(lambda: shows("The server is gone"), 15)
             screen.clear()
-            server.start()
+            server.process.send_signal(signal.SIGCONT)
             until(lambda: shows("4,321"))
             top.send_signal(signal.SIGINT)
             assert top.wait(30) == 0

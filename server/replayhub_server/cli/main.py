@@ -1,5 +1,7 @@
 """The `replayhub` command."""
 
+import contextlib
+import os
 import sys
 from typing import Annotated, Any
 
@@ -52,8 +54,13 @@ def replayhub(
 def run(arguments: list[str]) -> int:
     """Returns the exit status: 1 after an error, and 2 for arguments that make no sense."""
     try:
-        return app(arguments or ["--help"], "replayhub", standalone_mode=False) or 0
-    except ReplayHubError as error:
+        status: int = app(arguments or ["--help"], "replayhub", standalone_mode=False) or 0
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        # The reader, such as `head`, has all that it wants.
+        return 1
+    except (ReplayHubError, OSError) as error:
         message, status = str(error), 1
     except _UsageError as error:
         command = error.ctx.command_path if error.ctx else "replayhub"
@@ -63,4 +70,11 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> None:
-    sys.exit(run(sys.argv[1:]))
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
+    status = run(sys.argv[1:])
+    # Otherwise Python tries to write the rest at exit, and complains at length.
+    with contextlib.suppress(OSError):
+        sys.stdout.close()
+    sys.exit(status)

@@ -1,5 +1,6 @@
 """What the commands that talk to a server have in common."""
 
+import contextlib
 import logging
 import sys
 from typing import Annotated, Any
@@ -38,7 +39,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
 
 
-def connect(url: str | None, token: str | None) -> Client:
+def connect(url: str | None, token: str | None, *, impatient: bool = False) -> Client:
     # With several urls, the client that does the work tells of a lost one.
     logging.disable(logging.WARNING)
     try:
@@ -46,6 +47,8 @@ def connect(url: str | None, token: str | None) -> Client:
             probe._servers.infos()
     finally:
         logging.disable(logging.NOTSET)
+    if impatient:
+        return Client(url, token=token, timeout=_FIRST_ANSWER_SECONDS)
     return Client(url, token=token)
 
 
@@ -62,8 +65,13 @@ def confirm(question: str, yes: bool) -> None:
     if yes:
         return
     print(f"{plain(question)} [y/N] ", end="", file=sys.stderr, flush=True)
-    answer = sys.stdin.readline() if sys.stdin else ""
-    if not (answer and sys.stdin.isatty()):
-        print(file=sys.stderr)
+    answer = ""
+    try:
+        with contextlib.suppress(UnicodeError):
+            answer = sys.stdin.readline() if sys.stdin else ""
+    finally:
+        # After Ctrl-C too. A terminal has echoed the end of a line that was typed.
+        if not (answer and sys.stdin.isatty()):
+            print(file=sys.stderr)
     if answer.strip().lower() not in ("y", "yes"):
         raise InvalidRequestError("nothing was changed; answer y, or pass --yes")

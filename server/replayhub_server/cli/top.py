@@ -38,7 +38,8 @@ def top(
     once: Annotated[bool, typer.Option("--once", help="Print once, as into a pipe.")] = False,
 ) -> None:
     """Watch rates, and who waits for what, until Ctrl-C."""
-    with connect(url, token) as client:
+    # Numbers that stand still while a server hangs would pass for current ones.
+    with connect(url, token, impatient=True) as client:
         if as_json:
             show_json(_merged(_overviews(client)))
         elif once or not sys.stdout.isatty():
@@ -59,7 +60,7 @@ def _watch(client: Client) -> None:
             try:
                 live.update(_screen(client))
             except ServerUnavailableError as error:
-                live.update(Text(plain(f"The server is gone; trying again: {error}"), "red"))
+                live.update(Text(plain(f"The server is gone or busy; trying again: {error}"), "red"))
 
 
 def _overviews(client: Client) -> dict[str, Overview | ServerUnavailableError]:
