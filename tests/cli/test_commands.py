@@ -11,7 +11,7 @@ import sys
 
 import pytest
 
-from harness import command, contents, numbered, steps, until
+from harness import command, contents, flip_byte, numbered, steps, until
 from programs import environment
 from replayhub import Field, InvalidRequestError
 from replayhub_server.cli import main, options
@@ -111,6 +111,20 @@ def test_a_mistake_is_one_line(cli, client, line, status, message):
     client.create_buffer("pong", capacity=1)
     assert message in cli(*line.split(), status=status)
     assert [info.name for info in client.buffers()] == ["pong"]
+
+
+def test_a_buffer_that_failed_to_load_does_not_pass_for_empty(cli, server, capsys):
+    server.client().create_buffer("b", capacity=5).extend(numbered(0, 3))
+    server.stop()
+    flip_byte(server.files("b", "*.snapshot")[0], 9)
+    server.start()
+    for report in (["ls"], ["top"], ["info", "b"]):
+        text = cli(*report, "--url", server.url)
+        assert "no readable snapshot" in text
+        assert "0%" not in text
+    for verb in ("clear", "delete"):
+        assert main.run([verb, "b", "--url", server.url]) == 1
+        assert "items (number unknown)" in capsys.readouterr().err
 
 
 def test_a_token_and_a_server_that_is_gone(cli, start_server, monkeypatch):

@@ -7,9 +7,10 @@ import typer
 
 from replayhub import InvalidRequestError
 from replayhub.protocol.errors import show, show_bytes, suggest
+from replayhub.protocol.messages import Info
 
 from ..api.toml_options import wire_options
-from .options import Json, Name, Token, Url, Yes, confirm, connect, existing
+from .options import Json, Name, Token, Url, Yes, confirm, connect, existing, is_counted
 from .terminal import plain, show_json
 
 
@@ -79,6 +80,10 @@ def snapshot(name: Name, url: Url = None, token: Token = None, as_json: Json = F
     return print(plain(f"Saved buffer {name!r} as {saved.name} ({show_bytes(saved.file_bytes)})."))
 
 
+def _items(info: Info) -> str:
+    return f"{info.size:,} items" if is_counted(info) else "items (number unknown)"
+
+
 def restore(
     name: Name,
     snapshot: Annotated[
@@ -99,7 +104,7 @@ def restore(
         if snapshot not in names:
             hint = suggest(snapshot, names)
             raise InvalidRequestError(f"buffer {name!r} has no snapshot {show(snapshot)}{hint}")
-        confirm(f"Replace the {info.size:,} items of buffer {name!r} with {snapshot}?", yes)
+        confirm(f"Replace the {_items(info)} of buffer {name!r} with {snapshot}?", yes)
         buffer.restore(snapshot)
         print(plain(f"Restored {snapshot}: buffer {name!r} holds {len(buffer):,} items."))
 
@@ -108,7 +113,7 @@ def clear(name: Name, url: Url = None, token: Token = None, yes: Yes = False) ->
     """Remove a buffer's items, and keep its snapshots."""
     with connect(url, token) as client:
         buffer, info = existing(client, name)
-        confirm(f"Remove the {info.size:,} items of buffer {name!r} at {client.url}?", yes)
+        confirm(f"Remove the {_items(info)} of buffer {name!r} at {client.url}?", yes)
         buffer.clear()
     print(f"Cleared buffer {name!r}.")
 
@@ -121,7 +126,7 @@ def delete(name: Name, url: Url = None, token: Token = None, yes: Yes = False) -
         info = listed[0] if listed else existing(client, name)[1]
         confirm(
             f"Delete {'this shard of ' if info.shard else ''}buffer {name!r} at {client.url}, "
-            f"with {info.size:,} items and its snapshots?",
+            f"with its {_items(info)} and its snapshots?",
             yes,
         )
         client.delete_buffer(name)

@@ -61,6 +61,11 @@ def existing(client: Client, name: str, *, or_shard: bool = False) -> tuple[Buff
     return buffer, info
 
 
+def is_counted(info: Info) -> bool:
+    """A buffer that is not loaded reports a problem, and zeros for what it holds."""
+    return bool(info.size or info.inserted or not info.problems)
+
+
 def confirm(question: str, yes: bool) -> None:
     if yes:
         return

@@ -10,7 +10,7 @@ from replayhub.protocol.messages import Info, SnapshotEntry
 from replayhub.protocol.tree import dotted
 
 from ..watch.words import duration
-from .options import Json, Name, Token, Url, connect, existing
+from .options import Json, Name, Token, Url, connect, existing, is_counted
 from .terminal import fill, number, plain, show, show_json, table
 
 NO_BUFFERS = "There are no buffers yet. Make one with: replayhub create NAME --capacity 100000"
@@ -36,6 +36,8 @@ def ls(url: Url = None, token: Token = None, as_json: Json = False) -> None:
             *(fill(i.size, i.capacity), show_bytes(i.memory_bytes), f"{i.sampled:,}"),
             _age(i.last_snapshot),
         )
+        if is_counted(i)
+        else (i.name, i.config.get("kind", "-"), *"?" * (len(headers) - 2))
         for i in infos
     ]
     problems = [plain(f"{i.name}: {problem}") for i in infos for problem in i.problems]
@@ -51,12 +53,11 @@ def info(name: Name, url: Url = None, token: Token = None, as_json: Json = False
         return show_json({**msgspec.structs.asdict(state), "snapshots": snapshots})
     fields = [(dotted(field.path), field.dtype, field.shape) for field in state.schema or ()]
     saved = [(s.name, show_bytes(s.file_bytes), _age(s)) for s in snapshots]
+    no_fields = "The first write sets the fields." if is_counted(state) else "No fields are known."
     return show(
         table(("", ""), _facts(state)),
         "",
-        table(("FIELD", "DTYPE", "SHAPE"), fields)
-        if fields
-        else "The first write sets the fields.",
+        table(("FIELD", "DTYPE", "SHAPE"), fields) if fields else no_fields,
         "",
         table(("SNAPSHOT", ">SIZE", "SAVED"), saved) if saved else "There is no snapshot yet.",
     )
@@ -68,6 +69,14 @@ def _facts(i: Info) -> Iterator[tuple[str, str]]:
         yield "shard", f"number {i.shard.number} of {', '.join(i.shard.urls)}"
     yield from (("problem", problem) for problem in i.problems)
     yield from (("waiting", reason) for reason in i.waiting)
+    if is_counted(i):
+        yield from _counts(i)
+    unused = ("capacity", *(() if i.config.get("sampler") == "prioritized" else _SAMPLER_OPTIONS))
+    options = {key: v for key, v in i.config.items() if v is not None and key not in unused}
+    yield "options", " ".join(f"{key}={value}" for key, value in options.items())
+
+
+def _counts(i: Info) -> Iterator[tuple[str, str]]:
     yield "items", f"{i.size:,} of {i.capacity:,} ({fill(i.size, i.capacity)})"
     ratio = f", compressed {i.compression_ratio:.3g} to 1" if i.raw_bytes != i.stored_bytes else ""
     yield "memory", show_bytes(i.memory_bytes) + ratio
@@ -77,9 +86,6 @@ def _facts(i: Info) -> Iterator[tuple[str, str]]:
     yield "updates", f"{i.priority_updates:,} priorities set, {i.stale_updates:,} stale"
     episodes = f"{i.episodes:,} whole, {i.episodes_ended:,} ended"
     yield "episodes", episodes + _returns(i.recent_returns)
-    unused = ("capacity", *(() if i.config.get("sampler") == "prioritized" else _SAMPLER_OPTIONS))
-    options = {key: v for key, v in i.config.items() if v is not None and key not in unused}
-    yield "options", " ".join(f"{key}={value}" for key, value in options.items())
 
 
 def _returns(recent: list[float | None]) -> str:

@@ -93,6 +93,7 @@ def _whole(shards: list[Summary]) -> Summary:
     return replace(
         max(shards, key=lambda shard: ([*_STYLES].index(shard.state), shard.store_rate)),
         **sums,
+        loaded=all(shard.loaded for shard in shards),
         kind=shards[0].kind.partition(",")[0],
         replay_ratio=sums["sample_rate"] / sums["store_rate"] if sums["store_rate"] else None,
         smoothed_return=sum(returns) / len(returns) if returns else None,
@@ -111,6 +112,8 @@ def _screen(client: Client) -> "Group":
             *map(number, (b.store_rate, b.sample_rate, b.replay_ratio, b.smoothed_return)),
             b.writers,
         )
+        if b.loaded
+        else (b.name, *"?" * (len(_HEADERS) - 1))
         for b in buffers
     ]
     states = [Text(plain(f"{b.name}: {b.sentence}"), _STYLES[b.state]) for b in buffers]
