@@ -179,7 +179,9 @@ def test_top_is_live_in_a_terminal_and_outlasts_the_server(server):
         return text.encode() in screen
 
     env = environment(TERM="xterm", COLUMNS="120")
-    with subprocess.Popen(command("top", "--url", server.url), stdout=theirs, env=env) as top:
+    code = "from replayhub_server.cli import main, top; top._PERIOD_SECONDS = 0.05; main.main()"
+    arguments = [sys.executable, "-c", code, "top", "--url", server.url]
+    with subprocess.Popen(arguments, stdout=theirs, env=env) as top:
         try:
             until(lambda: shows("no item has arrived yet"))
             buffer.extend(numbered(0, 4321))

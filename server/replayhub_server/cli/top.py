@@ -27,6 +27,7 @@ _HEADERS = (
     *("BUFFER", ">ITEMS", ">FULL", ">MEMORY", ">STORED/S", ">SAMPLED/S"),
     *(">RATIO", ">RETURN", ">WRITERS"),
 )
+_PERIOD_SECONDS = 1
 _SUMMED = ("size", "capacity", "memory_bytes", "store_rate", "sample_rate", "writers")
 _STYLES = {"idle": "dim", "active": "", "waiting": "yellow", "problem": "red"}
 
@@ -56,11 +57,11 @@ def _watch(client: Client) -> None:
     with Live(_screen(client), console=console(), auto_refresh=False) as live:
         while True:
             live.refresh()
-            time.sleep(1)
+            time.sleep(_PERIOD_SECONDS)
             try:
                 live.update(_screen(client))
             except ServerUnavailableError as error:
-                live.update(Text(plain(f"The server is gone or busy; trying again: {error}"), "red"))
+                live.update(Text(plain(f"The server is gone or busy; retrying: {error}"), "red"))
 
 
 def _overviews(client: Client) -> dict[str, Overview | ServerUnavailableError]:
