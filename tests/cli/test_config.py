@@ -1,10 +1,14 @@
 """`serve --config`."""
 
+import asyncio
+
 import pytest
 
 from harness import contents, numbered
-from replayhub import Field, InvalidRequestError
+from replayhub import Field, InvalidRequestError, StorageError
 from replayhub_server.api import declared
+from replayhub_server.api.hub import Hub
+from replayhub_server.api.settings import Settings
 
 FILE = """# Café
 [buffers.pong]
@@ -61,6 +65,31 @@ def test_declared_buffers_are_created_kept_and_configured(start_server, tmp_path
     server.start()
     assert [(i.name, i.size) for i in client.buffers()] == [("arm.v2", 0), ("pong", 3)]
     assert buffer.info().config["min_size"] == 3
+
+
+def test_a_disk_that_fails_halfway_leaves_all_as_it_was(tmp_path, caplog):
+    path = tmp_path / "buffers.toml"
+
+    def declare(names, min_size):
+        tables = [f"buffers.{name} = {{capacity = 5, min_size = {min_size}}}" for name in names]
+        path.write_text("\n".join(tables))
+        return declared.apply(hub, declared.read(path))
+
+    def full(meta):
+        raise OSError(28, "No space left on device")
+
+    async def start_twice():
+        await declare("abc", 1)
+        hub.keepers["b"].hosted.unload(StorageError("damaged"))
+        hub.keepers["c"].folder.write_meta = full
+        with pytest.raises(StorageError, match=r"\[buffers.c\]: .*No space"):
+            await declare("abcd", 2)
+        assert [k.folder.read_meta().config.min_size for k in hub.keepers.values()] == [1, 1, 1]
+        await hub.close()
+
+    hub = Hub(Settings(data_dir=tmp_path / "data"), automatic_snapshots=False)
+    asyncio.run(start_twice())
+    assert "'b': not loaded, so --config is not applied" in caplog.text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])

@@ -1,7 +1,9 @@
 """`serve --config`: buffers that a TOML file declares."""
 
+import asyncio
 import codecs
 import contextlib
+import logging
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,9 +15,12 @@ from replayhub.protocol.schema import Schema
 
 from ..core.config import CHANGEABLE, Config, amend, parse_options, resolve
 from ..core.layout import Layout
+from ..persistence.meta import BufferMeta
 from .hub import Hub, check_same
 from .keeper import Keeper
 from .toml_options import wire_options
+
+log = logging.getLogger("replayhub")
 
 
 class Declaration(NamedTuple):
@@ -90,16 +95,28 @@ async def apply(hub: Hub, declarations: list[Declaration]) -> None:
             missing.append(declared)
         elif keeper.hosted.loaded is not None:
             with _naming(declared.file, declared.name):
-                changes.append((keeper, _changes(keeper, declared)))
+                changes.append((declared, keeper, _changes(keeper, declared)))
+        else:
+            log.warning("buffer %r: not loaded, so --config is not applied to it", declared.name)
     async with contextlib.AsyncExitStack() as undo:
         for file, name, given, schema in missing:
             with _naming(file, name):
                 keeper = await hub.add(name, resolve(given), schema)
             undo.push_async_callback(hub.remove, keeper)
+        for declared, keeper, options in changes:
+            if options and (old := keeper.meta):
+                with _naming(declared.file, declared.name):
+                    await keeper.configure(options, as_created=True)
+                undo.push_async_callback(_revert, keeper, old)
         undo.pop_all()
-    for keeper, options in changes:
-        if options:
-            await keeper.configure(options, as_created=True)
+
+
+async def _revert(keeper: Keeper, meta: BufferMeta) -> None:
+    """Only on disk, since the start has failed."""
+    try:
+        await asyncio.to_thread(keeper.folder.write_meta, meta)
+    except OSError as error:
+        log.error("buffer %r: keeps the options of --config: %s", keeper.hosted.name, error)
 
 
 def _changes(keeper: Keeper, declared: Declaration) -> dict[str, Any]:
