@@ -1,9 +1,10 @@
 import re
 import signal
 
+import psutil
 from playwright.sync_api import expect
 
-from harness import numbered
+from harness import numbered, until
 
 TOKEN, READ_TOKEN = "full-s3cret", "read-s3cret"
 
@@ -58,6 +59,9 @@ def test_a_server_that_hangs_or_is_gone_is_noticed_and_found_again(tab, server):
     expect(tab.card("Newest item")).to_contain_text("int64")
 
     server.process.send_signal(signal.SIGSTOP)
+    until(lambda: psutil.Process(server.process.pid).status() == psutil.STATUS_STOPPED)
+    # A request that was answered just before may not have been reported yet.
+    requests_within(tab, 0)
     assert len(requests_within(tab, 5000)) <= 1
     expect(notice).to_have_text(re.compile(r"not answering. What you see is from \d\d:\d\d:\d\d"))
     expect(main).not_to_have_css("opacity", "1")
