@@ -12,6 +12,8 @@ FLAGS = [
     "--no-first-run",
 ]
 
+LOOK = {"viewport": {"width": 1280, "height": 1000}, "color_scheme": "light"}
+
 expect.set_options(timeout=30_000)
 
 
@@ -74,15 +76,34 @@ def browser():
         yield playwright.chromium.launch(executable_path=chromium, args=FLAGS)
 
 
-# It asks for the servers' fixtures so that it is closed before they take buffers and servers away.
-@pytest.fixture
-def tab(browser, client, start_server):
+@pytest.fixture(scope="package")
+def window(browser):
+    """Shared, since opening one costs as much as a whole test. A blank tab keeps it open."""
+    context = browser.new_context(**LOOK)
+    context.new_page()
+    return context
+
+
+def checked(page):
     """Fails the test if the console has errors, or a request went to another place."""
-    page = browser.new_page(viewport={"width": 1280, "height": 1000}, color_scheme="light")
     tab = Tab(page)
     yield tab
     page.close()
     tab.check()
+
+
+# They ask for the servers' fixtures so as to be closed before those take buffers and servers away.
+@pytest.fixture
+def tab(window, client, start_server):
+    yield from checked(window.new_page())
+
+
+@pytest.fixture
+def timed_tab(browser, client, start_server):
+    """Its clock can be moved on. That affects a whole window, so it has its own."""
+    page = browser.new_page(**LOOK)
+    page.clock.install()
+    yield from checked(page)
 
 
 @pytest.fixture

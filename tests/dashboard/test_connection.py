@@ -50,10 +50,10 @@ def test_a_token_is_asked_for_kept_out_of_urls_and_forgotten(tab, start_server):
     assert "s3cret" not in "".join([*tab.requests, page.url, page.content()])
 
 
-def test_a_server_that_hangs_or_is_gone_is_noticed_and_found_again(tab, server):
+def test_a_server_that_hangs_or_is_gone_is_noticed_and_found_again(timed_tab, server):
+    tab = timed_tab
     with server.client() as client:
         client.create_buffer("b", capacity=10, durability="journal").extend(numbered(0, 3))
-    tab.page.clock.install()
     page = tab.open(server.url, "buffers/b")
     notice, main = page.locator("#notice"), page.locator("main")
     expect(tab.card("Newest item")).to_contain_text("int64")
@@ -83,9 +83,8 @@ def test_a_server_that_hangs_or_is_gone_is_noticed_and_found_again(tab, server):
     expect(main).to_have_css("opacity", "1")
 
 
-def test_a_hidden_tab_asks_for_nothing(tab, visit):
-    tab.page.clock.install()
-    page = visit()
+def test_a_hidden_tab_asks_for_nothing(timed_tab, shared_server):
+    page = timed_tab.open(shared_server.url)
     expect(page.locator("#connection")).to_have_text("Live")
     # A headless browser hides no tab.
     set_hidden = """value => {
@@ -93,7 +92,7 @@ def test_a_hidden_tab_asks_for_nothing(tab, visit):
         document.dispatchEvent(new Event("visibilitychange"));
     }"""
     page.evaluate(set_hidden, True)
-    assert requests_within(tab, 60_000) == []
+    assert requests_within(timed_tab, 60_000) == []
     with page.expect_response("**/watch/overview"):
         page.evaluate(set_hidden, False)
 
