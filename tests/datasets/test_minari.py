@@ -12,12 +12,11 @@ import pytest
 from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 
-from programs import ROOT
 from replayhub import Field, SchemaError, StorageError
 from replayhub.datasets import load, save
 from replayhub.protocol.tree import flatten
 
-DOOR = Path(os.environ.get("MINARI_DOOR_HUMAN") or ROOT.parent / "shared/data/minari-door-human")
+DOOR = Path(os.environ.get("MINARI_DOOR_HUMAN", ""))
 PARTS = ("observations", "actions", "rewards", "terminations", "truncations", "infos")
 
 OBSERVATIONS = spaces.Dict(
@@ -169,7 +168,7 @@ def test_what_minari_cannot_hold_is_refused_by_name(make, tmp_path, chunk_rows, 
 
 
 @pytest.mark.skipif(
-    not DOOR.exists(), reason="MINARI_DOOR_HUMAN names no copy of D4RL/door/human-v2"
+    not DOOR.name, reason="MINARI_DOOR_HUMAN names no copy of D4RL/door/human-v2"
 )
 def test_human_demonstrations_of_the_door_task(make, stored, tmp_path):
     buffer = make(capacity=6729)
