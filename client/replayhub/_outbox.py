@@ -22,7 +22,7 @@ log = logging.getLogger("replayhub")
 
 BATCH_BYTES = 8 << 20
 BACKLOG_BATCHES = 8
-_JOINED_BYTES = 1 << 20
+_JOINED_FROM, _JOINED_BYTES = 1024, 1 << 20
 # Frames that compress well must not make a batch too large for the server to decode.
 _RAW_BATCH_BYTES = 256 << 20
 # An idle writer tries this often for rows that wait for a lost shard, with this as its parcel.
@@ -41,10 +41,14 @@ class Outbox:
         batch_size: int,
         interval: float,
         timeout: float,
+        *,
+        limited: bool,
     ) -> None:
         self._remote, self._interval, self._timeout = remote, interval, timeout
         self._most_items = max(_RAW_BATCH_BYTES // (codec.schema.item_bytes + 32), 1)
         self._parcel_size = min(batch_size, self._most_items)
+        # A limiter lets a request pass whole, and a small batch_size was chosen for a reason.
+        self._joins = not limited and batch_size >= _JOINED_FROM
         self._courier = Courier(remote, codec, streams)
         self._dispatcher = self._courier.dispatcher
         # Reentrant, because a collected writer's finalizer may run in a thread that holds it.
@@ -284,7 +288,7 @@ class Outbox:
     def _join_backlog(self) -> None:
         """A request costs about as much as a thousand small items, so a backlog goes in few."""
         first, sealed = self._sealed[0], self._sealed
-        while first.cells and len(sealed) > 1 and not sealed[1].cuts:
+        while self._joins and first.cells and len(sealed) > 1 and not sealed[1].cuts:
             fits = first.size + sealed[1].size <= _JOINED_BYTES
             if (
                 not fits

@@ -243,7 +243,8 @@ class Writer:
                 schema, vector = Schema.from_specs(specs), self._envs is not None
                 codec = RowCodec(schema, info.config, remote.name, vector=vector)
                 pacing = (self._batch_size, self._interval, self._timeout)
-                outbox = Outbox(remote, codec, self._envs or 1, *pacing)
+                limited = bool(info.config["samples_per_insert"])
+                outbox = Outbox(remote, codec, self._envs or 1, *pacing, limited=limited)
                 outbox.cut(pipeline.cuts)
                 pipeline.ready = codec, outbox
             return pipeline.ready

@@ -167,9 +167,7 @@ def test_what_minari_cannot_hold_is_refused_by_name(make, tmp_path, chunk_rows, 
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.skipif(
-    not DOOR.name, reason="MINARI_DOOR_HUMAN names no copy of D4RL/door/human-v2"
-)
+@pytest.mark.skipif(not DOOR.name, reason="MINARI_DOOR_HUMAN names no copy of D4RL/door/human-v2")
 def test_human_demonstrations_of_the_door_task(make, stored, tmp_path):
     buffer = make(capacity=6729)
     load(DOOR, buffer)

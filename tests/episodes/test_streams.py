@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import replayhub
-from harness import chains, steps
+from harness import chains, numbered, steps
 from replayhub import Field, InvalidRequestError, SchemaError, WaitTimeoutError
 
 
@@ -214,3 +214,17 @@ def test_an_episode_or_a_reply_that_cannot_fit_is_refused(make):
     buffer.add_episode(steps(0, 100_000))
     with pytest.raises(InvalidRequestError, match="a reply of 100000000000 items"):
         buffer.sample_episodes(1_000_000)
+
+
+def test_ends_keep_their_places_when_waiting_batches_share_a_request(
+    shared_server, start_proxy, make
+):
+    proxy, name = start_proxy(shared_server), make(capacity=10_000).name
+    buffer = replayhub.Client(proxy.url).buffer(name)
+    proxy.delay(b"/store")
+    with buffer.writer() as writer:
+        for start in range(0, 7000, 700):
+            writer.extend(numbered(start, start + 700))
+            writer.end_episode()
+        proxy.release.set()
+    assert episodes(buffer) == np.arange(7000).reshape(10, 700).tolist()

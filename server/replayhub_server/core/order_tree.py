@@ -93,7 +93,7 @@ def _first(
                 found[taken], passed = index, tie
                 taken += 1
                 index, tie = index + id_sign, tie + 1
-                if sign or not 0 <= index < len(ids) or id_sign * ids[index] != tie:
+                if sign or not (tie and 0 <= index < len(ids) and id_sign * ids[index] == tie):
                     break
             continue
         for child in range(index * FAN_OUT, (index + 1) * FAN_OUT):
