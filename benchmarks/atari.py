@@ -76,3 +76,8 @@ class Play:
 
 
 play = functools.lru_cache(maxsize=1)(Play)
+
+
+def benchmark_play() -> Play:
+    """The steps on which the contenders are compared."""
+    return play("MsPacman", 100_000)

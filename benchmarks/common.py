@@ -1,39 +1,21 @@
-"""What the benchmarks share: the items, a server to measure, and the report."""
+"""What the benchmarks share: the items, a server to measure, the rounds, and the report."""
 
 import contextlib
 import statistics
+import sys
 from collections.abc import Callable, Iterator
-from typing import Any
 
-import numpy as np
 import psutil
 
+import figures
 import replayhub
+from options import OPTIONS
+from work import ITEM_BYTES as ITEM_BYTES
+from work import check as check
+from work import items as items
 
-ITEM_BYTES = 165
 # Many short rounds, because a shared machine's speed drifts from one second to the next.
 ROUNDS = 25
-
-
-def items(start: int, stop: int) -> dict[str, Any]:
-    """165 bytes each. The reward and obs[0] hold the item's number, so a batch can be checked."""
-    count = stop - start
-    rng = np.random.default_rng(start)
-    obs = rng.random((count, 17), np.float32)
-    obs[:, 0] = reward = np.arange(start, stop, dtype=np.float32)
-    return {
-        "obs": obs,
-        "next_obs": rng.random((count, 17), np.float32),
-        "action": rng.random((count, 6), np.float32),
-        "reward": reward,
-        "terminated": rng.random(count) < 0.01,
-    }
-
-
-def check(batch: Any, n: int) -> None:
-    reward = batch["reward"].reshape(-1)
-    if len(reward) != n or not np.array_equal(batch["obs"][:, 0], reward):
-        raise AssertionError("a batch has the wrong size, or mixes the fields of different items")
 
 
 @contextlib.contextmanager
@@ -44,28 +26,73 @@ def private_server() -> Iterator[tuple[replayhub.Client, psutil.Process]]:
         yield client, process
 
 
-def alternate(contenders: dict[str, Callable[[], float]]) -> dict[str, list[float]]:
-    """Run the contenders in turn, after a round of warm-up. Returns each round's rates."""
-    rounds = [[measure() for measure in contenders.values()] for _ in range(ROUNDS + 1)]
-    rates = dict(zip(contenders, map(list, zip(*rounds[1:], strict=True)), strict=True))
+def say(text: str) -> None:
+    print(f"  {text}", flush=True)
+
+
+def counted(rounds: int) -> Iterator[int]:
+    """The rounds' numbers, shown as they pass. Round 0 is the warm-up."""
+    rounds = OPTIONS.rounds or rounds
+    print(f"  {rounds} rounds ", end="", file=sys.stderr, flush=True)
+    try:
+        for number in range(rounds + 1):
+            yield number
+            print(".", end="", file=sys.stderr, flush=True)
+    finally:
+        print(file=sys.stderr)
+
+
+def alternate(
+    contenders: dict[str, Callable[[], float]], *, rounds: int = ROUNDS, title: str | None = None
+) -> dict[str, list[float]]:
+    """Run the contenders in turn, after a round of warm-up. Returns each round's rates.
+
+    With a title, they become a panel of the chart.
+    """
+    if title:
+        say(f"{title}: median (least to most)")
+    rates: dict[str, list[float]] = {name: [] for name in contenders}
+    for number in counted(rounds):
+        # Back and forth, so that nobody always inherits the same neighbour's caches.
+        for name in reversed(contenders) if number % 2 else contenders:
+            rate = contenders[name]()
+            if number:
+                rates[name].append(rate)
     for name, measured in rates.items():
         spread = f"({min(measured):,.0f} to {max(measured):,.0f})"
-        print(f"  {name:<48}{statistics.median(measured):>9,.0f}  {spread}")
+        say(f"{name:<48}{statistics.median(measured):>9,.0f}  {spread}")
+    if title:
+        figures.record(figures.Panel(title, rates))
     return rates
 
 
+def ratios(rates: list[float], others: list[float]) -> list[float]:
+    """Each round, compared within itself."""
+    return [rate / other for rate, other in zip(rates, others, strict=True)]
+
+
 def ratio(rates: list[float], others: list[float]) -> float:
-    """The median over rounds, each compared within itself."""
-    return statistics.median(rate / other for rate, other in zip(rates, others, strict=True))
+    return statistics.median(ratios(rates, others))
 
 
 def report(
-    name: str, value: float, *, least: float | None = None, most: float | None = None
+    name: str, value: float | list[float], *, least: float | None = None, most: float | None = None
 ) -> bool:
-    """Print a figure beside its target, and return whether it meets it."""
-    met = (least is None or value >= least) and (most is None or value <= most)
-    bound = f"at least {least:g}" if least is not None else f"at most {most:g}" if most else None
-    print(
-        f"  {name:<48}{value:>9.2f}" + (f"  {'met' if met else 'MISSED'}: {bound}" if bound else "")
-    )
-    return met
+    """Print a figure, or the median of several, beside its target. Returns whether it meets it."""
+    values = value if isinstance(value, list) else [value]
+    figure = figures.Figure(name, [float(one) for one in values], least, most)
+    figures.record(figure)
+    say(str(figure))
+    return not figure.missed
+
+
+def compare(
+    name: str,
+    rates: list[float],
+    others: list[float] | None,
+    *,
+    least: float | None = None,
+    most: float | None = None,
+) -> bool:
+    """Report the rounds' ratios. Without `others`, the peer was left out, and the row says so."""
+    return report(name, ratios(rates, others) if others else [], least=least, most=most)

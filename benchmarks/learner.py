@@ -1,79 +1,64 @@
-"""A learner step (sample 256, update 256 priorities) on one million items, beside cpprb."""
+"""A learner's step (sample 256, update 256 priorities) on one million items."""
 
-import functools
-import time
-from collections.abc import Callable
+import contextlib
+from functools import partial
 
-import cpprb
-import numpy as np
-
-import replayhub
-from common import ITEM_BYTES, alternate, check, items, private_server, ratio, report
+import ours
+import peer_cpprb
+import peer_ray
+import peer_reverb
+import peer_tcp
+import peers
+from common import alternate, compare, private_server, report
+from loops import microseconds_in_calls, step_rate
+from work import ITEM_BYTES, chunks
 
 CAPACITY = 1_000_000
 BATCH = 256
-STEPS = 600
-PRIORITIES = np.random.default_rng(0).random((STEPS, BATCH)) + 0.01
-
-
-def through_batches(buffer: replayhub.Buffer) -> None:
-    with buffer.batches(BATCH, beta=0.4) as batches:
-        for priorities, batch in zip(PRIORITIES, batches, strict=False):
-            check(batch, BATCH)
-            batches.update_priorities(batch.ids, priorities)
-
-
-def through_plain_calls(buffer: replayhub.Buffer) -> None:
-    for priorities in PRIORITIES:
-        batch = buffer.sample(BATCH, beta=0.4)
-        check(batch, BATCH)
-        buffer.update_priorities(batch.ids, priorities)
-
-
-def in_process(peer: cpprb.PrioritizedReplayBuffer) -> None:
-    for priorities in PRIORITIES:
-        batch = peer.sample(BATCH, beta=0.4)
-        check(batch, BATCH)
-        peer.update_priorities(batch["indexes"], priorities)
-
-
-def rate(steps: Callable[..., None], buffer: object) -> float:
-    started = time.perf_counter()
-    steps(buffer)
-    return STEPS / (time.perf_counter() - started)
+BATCHES, PLAIN = "ReplayHub, batches()", "ReplayHub, plain calls"
+CPPRB, RAY, TCP = "cpprb in the learner's process", "cpprb in a Ray actor", "Bare TCP"
 
 
 def run() -> bool:
-    fields = {
-        name: {"shape": column.shape[1:] or 1, "dtype": column.dtype}
-        for name, column in items(0, 1).items()
-    }
-    peer = cpprb.PrioritizedReplayBuffer(CAPACITY, fields, alpha=0.6, eps=1e-6)
-    with private_server() as (client, server):
+    with contextlib.ExitStack() as stack:
+        client, server = stack.enter_context(private_server())
         empty = server.memory_info().rss
-        buffer = client.create_buffer("learner", kind="prioritized", capacity=CAPACITY)
         # Past the capacity, so that eviction's memory is counted too.
-        for start in range(0, CAPACITY + 50_000, 10_000):
-            columns = items(start, start + 10_000)
-            buffer.extend(columns)
-            peer.add(**columns)
-        print("  steps a second: median (least to most)")
-        ours, plain, theirs = alternate(
-            {
-                "batches()": functools.partial(rate, through_batches, buffer),
-                "sample() and update_priorities()": functools.partial(
-                    rate, through_plain_calls, buffer
-                ),
-                "cpprb in the learner's process": functools.partial(rate, in_process, peer),
-            }
-        ).values()
+        buffer = ours.filled(client, "learner", CAPACITY, chunks(CAPACITY + 50_000))
+        learners = {
+            BATCHES: partial(ours.through_batches, buffer),
+            PLAIN: partial(ours.through_plain_calls, buffer),
+            CPPRB: partial(peer_cpprb.learning, peer_cpprb.filled(CAPACITY)),
+        }
+        layouts = peer_reverb.LAYOUTS
+        reverb = peers.start(stack, "Reverb", peer_reverb.filled(CAPACITY, *layouts.values()))
+        if actor := peers.start(stack, "Ray", peer_ray.actor(CAPACITY)):
+            learners[RAY] = partial(peer_ray.learning, actor)
+
+        contenders = {name: partial(step_rate, opener, BATCH) for name, opener in learners.items()}
+        for name, layout in layouts.items() if reverb else ():
+            contenders[name] = partial(reverb, "step_rate", layout, BATCH)
+        address = stack.enter_context(peer_tcp.server())
+        contenders[TCP] = partial(peer_tcp.step_rate, address, BATCH, ITEM_BYTES)
+        rates = alternate(contenders, rounds=21, title="Learner steps a second, batches of 256")
+        batches = rates[BATCHES]
+        met = [
+            compare("batches() / cpprb", batches, rates[CPPRB], least=1.25),
+            compare("batches() / cpprb in Ray", batches, rates.get(RAY)),
+            compare("batches() / Reverb", batches, rates.get("Reverb"), least=20),
+            compare("batches() / Reverb, packed", batches, rates.get(peer_reverb.PACKED)),
+            compare("batches() / bare TCP", batches, rates[TCP]),
+            compare("plain calls / cpprb", rates[PLAIN], rates[CPPRB], least=0.45),
+        ]
+
+        times = alternate(
+            {name: partial(microseconds_in_calls, opener) for name, opener in learners.items()},
+            rounds=11,
+            title="Microseconds a step in calls, computing for 2 ms (less is better)",
+        )
         overhead = (server.memory_info().rss - empty) / CAPACITY - ITEM_BYTES
-        if buffer.info().priority_updates % (STEPS * BATCH) or buffer.info().stale_updates:
-            raise AssertionError("not every priority update arrived")
-    return all(
-        [
-            report("batches() / cpprb", ratio(ours, theirs), least=0.5),
-            report("plain calls / cpprb", ratio(plain, theirs)),
+        met += [
+            compare("time in batches() / in cpprb, at 2 ms", times[BATCHES], times[CPPRB], most=1),
             report("server bytes per item beyond the payload", overhead, most=128),
         ]
-    )
+    return all(met)

@@ -1,29 +1,108 @@
-"""Run the benchmarks, on an otherwise idle machine: python benchmarks/run.py [NAME ...]
+"""Run the benchmarks, on an otherwise idle machine. Exits non-zero if a target is missed."""
 
-Exits non-zero if a target is missed.
-"""
-
-import importlib
+import argparse
 import os
 import platform
+import subprocess
 import sys
+import time
 from importlib.metadata import version
+from pathlib import Path
 
-NAMES = ("learner", "shapes", "journal", "snapshot", "frames", "sb3", "datasets_memory")
+import msgspec
+
+import chart
+import figures
+import isolation
+import reverb_install
+from options import SLOW_PEERS, VARIABLE, Options
+
+SPEED = ("learner", "writers", "pixels", "scale", "actors", "startup")
+NAMES = (*SPEED, "watching", "shapes", "journal", "snapshot", "frames", "sb3", "datasets_memory")
+WITH_REVERB = {"learner", "writers", "pixels"}
+HERE = Path(__file__).resolve().parent
+RESULTS = HERE.parent / "build" / "bench"
 
 
-def main(names: list[str]) -> int:
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "names",
+        nargs="*",
+        metavar="NAME",
+        help=f"any of {', '.join(NAMES)}; all by default. `speed` is the first {len(SPEED)}",
+    )
+    parser.add_argument(
+        "--without", action="append", default=[], choices=SLOW_PEERS, help="leave out a peer"
+    )
+    parser.add_argument("--quick", action="store_true", help="leave out both Ray and Reverb")
+    parser.add_argument("--rounds", type=int, help="instead of each benchmark's own number")
+    arguments = parser.parse_intermixed_args()
+    names = [one for name in arguments.names for one in (SPEED if name == "speed" else [name])]
     if unknown := set(names) - set(NAMES):
-        sys.exit(f"there is no benchmark {unknown.pop()!r}; there are {', '.join(NAMES)}")
-    versions = ", ".join(f"{name} {version(name)}" for name in ("numpy", "numba", "cpprb"))
-    print(f"{os.cpu_count()} cores, Python {platform.python_version()}, {versions}")
-    met = True
-    for name in names or NAMES:
-        benchmark = importlib.import_module(name)
-        print(f"\n{benchmark.__doc__}")
-        met &= benchmark.run()
-    return 0 if met else 1
+        parser.error(f"there is no benchmark {unknown.pop()!r}; there are {', '.join(NAMES)}")
+    if arguments.rounds is not None and arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    arguments.names = list(dict.fromkeys(names or NAMES))
+    if arguments.quick:
+        arguments.without = list(SLOW_PEERS)
+    return arguments
+
+
+def prepare(names: list[str], without: list[str]) -> tuple[list[str], list[str]]:
+    """Returns the prefix that isolates a command, and the peers that must be left out."""
+    try:
+        prefix = isolation.prefix()
+    except OSError as error:
+        print(f"Leaving out Ray and Reverb: there is no network namespace for them ({error})")
+        return [], list(SLOW_PEERS)
+    if "reverb" not in without and WITH_REVERB.intersection(names):
+        try:
+            reverb_install.ensure()
+        except (OSError, subprocess.CalledProcessError) as error:
+            print(f"Leaving out Reverb, which could not be installed: {error}")
+            return prefix, [*without, "reverb"]
+    return prefix, without
+
+
+def run(name: str, prefix: list[str], options: Options) -> bool:
+    """In a process of its own, whose crash or leftover memory cannot touch the others."""
+    started = time.monotonic()
+    status = subprocess.call(
+        [*prefix, sys.executable, "-u", str(HERE / "part.py"), name],
+        env=os.environ | {VARIABLE: msgspec.json.encode(options).decode()},
+    )
+    print(f"  {name} took {time.monotonic() - started:.0f} s")
+    return status == 0
+
+
+def main() -> int:
+    arguments = parse()
+    sys.stdout.reconfigure(line_buffering=True)
+    versions = ", ".join(f"{name} {version(name)}" for name in ("numpy", "numba", "cpprb", "ray"))
+    heading = f"{os.cpu_count()} cores, Python {platform.python_version()}, {versions}"
+    print(heading)
+    prefix, without = prepare(arguments.names, arguments.without)
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    table, panels, passed = [heading], [], True
+    for name in arguments.names:
+        record = RESULTS / f"{name}.jsonl"
+        record.write_bytes(b"")
+        ran = run(name, prefix, Options(arguments.rounds, without, str(record)))
+        results = figures.read(record)
+        rows = [result for result in results if isinstance(result, figures.Figure)]
+        panels += [result for result in results if isinstance(result, figures.Panel)]
+        missed = any(row.missed for row in rows)
+        passed &= ran and not missed
+        table += [name if ran else f"{name}: FAILED, see above", *(f"  {row}" for row in rows)]
+        (RESULTS / "table.txt").write_text("\n".join(table) + "\n")
+    if len(arguments.names) > 1:
+        print("\nMedians (least to most)", *table[1:], sep="\n")
+    if panels:
+        chart.draw(panels, RESULTS / "chart.svg", RESULTS / "chart.png")
+    print(f"\nThe table{' and the chart are' if panels else ' is'} in {os.path.relpath(RESULTS)}")
+    return 0 if passed else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())
