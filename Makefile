@@ -1,7 +1,7 @@
 # make run      train an agent on CartPole through a private server
 # make test     lint, type checks and tests
 # make serve    run the server
-# make bench    run the benchmark
+# make bench    run the benchmarks; ARGS=--help lists them
 # make format   format the code and apply the linter's fixes
 #
 # ARGS goes to the program that the target runs: make serve ARGS="--port 9000"

@@ -27,7 +27,8 @@ def _panel(axes: Any, panel: Panel) -> None:
         axes.text(end + edge * 0.015, row, label, va="center_baseline")
     axes.set_yticks(range(len(medians)), list(medians))
     axes.set(xlim=(0, edge * 1.33), ylim=(len(medians) - 0.5, -0.5), xticks=[])
-    axes.set_title(panel.title, loc="left", fontsize=9, fontweight="bold", x=-0.45)
+    corner = {"xy": (0.01, 1), "xycoords": ("figure fraction", "axes fraction")}
+    axes.annotate(panel.title, **corner, xytext=(0, 5), textcoords="offset points", weight="bold")
     axes.tick_params(length=0)
     axes.spines[["top", "right", "bottom"]].set_visible(False)
 

@@ -33,7 +33,7 @@ def say(text: str) -> None:
 def counted(rounds: int) -> Iterator[int]:
     """The rounds' numbers, shown as they pass. Round 0 is the warm-up."""
     rounds = OPTIONS.rounds or rounds
-    print(f"  {rounds} rounds ", end="", file=sys.stderr, flush=True)
+    print(f"  rounds, {rounds} after a warm-up: ", end="", file=sys.stderr, flush=True)
     try:
         for number in range(rounds + 1):
             yield number

@@ -33,11 +33,11 @@ def run() -> bool:
         layouts = peer_reverb.LAYOUTS
         reverb = peers.start(stack, "Reverb", peer_reverb.filled(CAPACITY, *layouts.values()))
         if actor := peers.start(stack, "Ray", peer_ray.actor(CAPACITY)):
-            learners[RAY] = partial(peer_ray.learning, actor)
+            learners[RAY] = peer_ray.learner(actor)
 
         contenders = {name: partial(step_rate, opener, BATCH) for name, opener in learners.items()}
         for name, layout in layouts.items() if reverb else ():
-            contenders[name] = partial(reverb, "step_rate", layout, BATCH)
+            contenders[name] = peer_reverb.learner(reverb, layout, BATCH)
         address = stack.enter_context(peer_tcp.server())
         contenders[TCP] = partial(peer_tcp.step_rate, address, BATCH, ITEM_BYTES)
         rates = alternate(contenders, rounds=21, title="Learner steps a second, batches of 256")

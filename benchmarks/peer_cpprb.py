@@ -15,6 +15,8 @@ def filled(capacity: int) -> PrioritizedReplayBuffer:
         name: {"shape": column.shape[1:] or 1, "dtype": column.dtype}
         for name, column in items(0, 1).items()
     }
+    # The plain class won: check_for_update and MPPrioritizedReplayBuffer are both slower, and
+    # float32 priorities gain nothing.
     buffer = PrioritizedReplayBuffer(capacity, fields, alpha=0.6, eps=1e-6)
     for columns in chunks(capacity):
         buffer.add(**columns)

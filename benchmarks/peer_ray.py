@@ -5,14 +5,14 @@ import os
 import tempfile
 from collections import deque
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import isolation
 import peer_cpprb
-from loops import Learner
-
-IN_FLIGHT = 4
+import peers
+from loops import Learner, OpenLearner, step_rate
 
 
 class Replay:
@@ -20,14 +20,12 @@ class Replay:
         self._buffer = peer_cpprb.filled(capacity)
         self._updates = 0
 
-    def update(self, indexes: Any, priorities: Any) -> None:
-        # cpprb refuses the read-only arrays that Ray hands over.
-        self._buffer.update_priorities(indexes.copy(), priorities.copy())
-        self._updates += len(indexes)
-
-    def step(self, n: int, *update: Any) -> dict[str, Any]:
-        if update:
-            self.update(*update)
+    def step(self, n: int, indexes: Any = None, priorities: Any = None) -> dict[str, Any]:
+        """An update and a sample in one call, since Ray's cost is by the call."""
+        if indexes is not None:
+            # Ray hands over read-only arrays.
+            self._buffer.update_priorities(indexes.copy(), priorities.copy())
+            self._updates += len(indexes)
         return self._buffer.sample(n, beta=0.4)
 
     def updates(self) -> int:
@@ -62,10 +60,10 @@ def actor(capacity: int) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def learning(handle: Any, n: int) -> Iterator[Learner]:
+def _learning(handle: Any, in_flight: int, n: int) -> Iterator[Learner]:
     import ray
 
-    flights = deque(handle.step.remote(n) for _ in range(IN_FLIGHT))
+    flights = deque(handle.step.remote(n) for _ in range(in_flight))
 
     def take() -> tuple[Any, Any]:
         batch = ray.get(flights.popleft())
@@ -77,3 +75,8 @@ def learning(handle: Any, n: int) -> Iterator[Learner]:
         lambda: ray.get(flights[-1]),
         lambda: ray.get(handle.updates.remote()),
     )
+
+
+def learner(handle: Any) -> OpenLearner:
+    depths = {f"{depth} in flight": partial(_learning, handle, depth) for depth in (2, 4, 8)}
+    return peers.best("Ray", step_rate, depths)

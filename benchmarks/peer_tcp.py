@@ -13,6 +13,7 @@ from collections.abc import Iterator
 
 from loops import SECONDS
 
+# As many as batches() has. It beat one, and eight gained nothing.
 IN_FLIGHT = 3
 _SIZES = struct.Struct("QQ")
 _STAMP = 8

@@ -1,7 +1,9 @@
-"""Starts the peers that run in processes of their own, unless they are left out."""
+"""Starts the peers that run in processes of their own, and finds their best settings."""
 
 import contextlib
+import statistics
 import traceback
+from collections.abc import Callable
 from typing import TypeVar
 
 from common import say
@@ -28,3 +30,12 @@ def start(
 
     stack.callback(fail)
     return None
+
+
+def best(name: str, rate: Callable[[T], float], settings: dict[str, T]) -> T:
+    """A short trial of settings that are so close that the winner depends on the machine."""
+    trials = [{words: rate(one) for words, one in settings.items()} for _ in range(3)]
+    medians = {words: statistics.median(trial[words] for trial in trials) for words in settings}
+    ranked = sorted(medians, key=medians.get, reverse=True)
+    say(f"{name}, best first: " + "; ".join(f"{words} ({medians[words]:,.0f})" for words in ranked))
+    return settings[ranked[0]]

@@ -27,7 +27,7 @@ def run() -> bool:
             opener = partial(ours.through_batches, buffer)
             contenders[name] = partial(step_rate, opener, BATCH, steps.check)
         if reverb := peers.start(stack, "Reverb", peer_reverb.filled(CAPACITY, "atari")):
-            contenders["Reverb"] = partial(reverb, "step_rate", "atari", BATCH)
+            contenders["Reverb"] = peer_reverb.learner(reverb, "atari", BATCH)
         address = stack.enter_context(peer_tcp.server())
         step_bytes = sum(column.nbytes for column in steps.columns(0, 1).values())
         contenders[TCP] = partial(peer_tcp.step_rate, address, BATCH, step_bytes)

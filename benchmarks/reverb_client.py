@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import sys
 import time
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import reverb
 import tensorflow as tf
+from reverb import structured_writer
 
 import atari
 import isolation
@@ -18,6 +20,7 @@ import loops
 import work
 from work import Columns
 
+PutAndFlush = tuple[Callable[[Columns], None], Callable[[], None]]
 ITEM = np.dtype([(name, rows.dtype, rows.shape[1:]) for name, rows in work.items(0, 1).items()])
 
 
@@ -56,6 +59,67 @@ LAYOUTS = {
 }
 
 
+@functools.cache
+def _example(table: str) -> Columns:
+    return LAYOUTS[table].pack(next(iter(LAYOUTS[table].items(1))))
+
+
+@contextlib.contextmanager
+def _plain_writer(client: reverb.Client, table: str) -> Iterator[PutAndFlush]:
+    # For small items, chunks of 16 are written faster than chunks of 1, and are read as fast.
+    chunk = 1 if table == "atari" else 16
+    with client.writer(chunk, chunk_length=chunk, max_in_flight_items=1024) as writer:
+
+        def put(columns: Columns) -> None:
+            writer.append(columns)
+            writer.create_item(table, 1, 1.0)
+
+        def flush() -> None:
+            # With an unfinished chunk, the first only sends it. The second waits for the server.
+            writer.flush()
+            writer.flush()
+
+        yield put, flush
+
+
+@contextlib.contextmanager
+def _structured_writer(client: reverb.Client, table: str) -> Iterator[PutAndFlush]:
+    step = structured_writer.create_reference_step(_example(table))
+    pattern = {name: column[-1] for name, column in step.items()}
+    writer = client.structured_writer([structured_writer.create_config(pattern, table)])
+    counter = itertools.count(1)
+
+    def put(columns: Columns) -> None:
+        writer.append(columns)
+        # It slows down badly as pending items pile up.
+        if next(counter) % 256 == 0:
+            writer.flush(block_until_num_items=256)
+
+    yield put, writer.flush
+
+
+@functools.cache
+def _dataset(address: str, table: str, n: int, copies: int) -> Any:
+    """Writer's items through TimestepDataset beat the newer writers' through TrajectoryDataset."""
+
+    def batches(_: Any = None) -> Any:
+        return reverb.TimestepDataset(
+            address,
+            table,
+            {name: tf.as_dtype(value.dtype) for name, value in _example(table).items()},
+            {name: tf.TensorShape(value.shape) for name, value in _example(table).items()},
+            # Reverb's documentation advises two or three batches.
+            max_in_flight_samples_per_worker=3 * n,
+        ).batch(n, drop_remainder=True)
+
+    dataset = batches()
+    if copies > 1:
+        dataset = tf.data.Dataset.range(copies).interleave(
+            batches, cycle_length=copies, num_parallel_calls=copies, deterministic=False
+        )
+    return dataset.map(lambda s: (s.info.key, s.info.probability, s.data)).prefetch(2)
+
+
 class Turns:
     def connect(self, port: int) -> None:
         self._address = f"127.0.0.1:{port}"
@@ -64,7 +128,7 @@ class Turns:
 
     def fill(self, table: str, count: int) -> None:
         started = time.monotonic()
-        with self._writing(table) as writer:
+        with self._writing(table, "Writer") as writer:
             for done, item in enumerate(LAYOUTS[table].items(count), 1):
                 writer.put(item)
                 if done % 250_000 == 0 or done == count:
@@ -73,61 +137,54 @@ class Turns:
             writer.flush()
             writer.confirm(count, 0)
 
-    def step_rate(self, table: str, n: int) -> float:
-        check = atari.benchmark_play().check if table == "atari" else work.check
-        return loops.step_rate(functools.partial(self._learning, table), n, check)
+    def checkpoint(self) -> list[str]:
+        return [self._client.checkpoint()]
 
-    def item_rate(self, table: str) -> float:
-        calls = work.rows(work.items(0, 1000))
-        return loops.item_rate(functools.partial(self._writing, table), calls)
+    def sizes(self) -> dict[str, int]:
+        return {name: info.current_size for name, info in self._client.server_info().items()}
+
+    def step_rate(self, table: str, n: int, datasets: int, update: str) -> float:
+        check = atari.benchmark_play().check if table == "atari" else work.check
+        return loops.step_rate(functools.partial(self._learning, table, datasets, update), n, check)
+
+    def item_rate(self, table: str, kind: str) -> float:
+        calls = work.rows(work.items(0, 250))
+        return loops.item_rate(functools.partial(self._writing, table, kind), calls)
 
     def _inserted(self, table: str) -> int:
         return self._client.server_info()[table].rate_limiter_info.insert_stats.completed
 
     @contextlib.contextmanager
-    def _writing(self, table: str) -> Iterator[loops.Writer]:
+    def _writing(self, table: str, kind: str) -> Iterator[loops.Writer]:
         before, pack = self._inserted(table), LAYOUTS[table].pack
-
-        def put(item: Columns) -> None:
-            writer.append(pack(item))
-            writer.create_item(table, 1, 1.0)
+        opener = _plain_writer if kind == "Writer" else _structured_writer
 
         def confirm(count: int, _: float) -> None:
             # An item cannot be read by its position, so the server's count must do.
             if self._inserted(table) - before != count:
                 raise AssertionError("not every item arrived")
 
-        # WRITER
-        chunk = 1 if table == "atari" else 16
-        with self._client.writer(chunk, chunk_length=chunk, max_in_flight_items=1024) as writer:
-            yield loops.Writer(put, writer.flush, confirm)
-
-    @functools.cache  # noqa: B019 (there is one instance, for the life of the process)
-    def _dataset(self, table: str, n: int) -> Any:
-        layout = LAYOUTS[table]
-        example = layout.pack(next(iter(layout.items(1))))
-        # DATASET
-        dataset = reverb.TimestepDataset(
-            self._address,
-            table,
-            {name: tf.as_dtype(value.dtype) for name, value in example.items()},
-            {name: tf.TensorShape(value.shape) for name, value in example.items()},
-            max_in_flight_samples_per_worker=3 * n,
-        )
-        batches = dataset.batch(n, drop_remainder=True)
-        return batches.map(lambda s: (s.info.key, s.info.probability, s.data)).prefetch(2)
+        with opener(self._client, table) as (put, flush):
+            yield loops.Writer(lambda item: put(pack(item)), flush, confirm)
 
     @contextlib.contextmanager
-    def _learning(self, table: str, n: int) -> Iterator[loops.Learner]:
-        batches, unpack = iter(self._dataset(table, n)), LAYOUTS[table].unpack
+    def _learning(self, table: str, datasets: int, update: str, n: int) -> Iterator[loops.Learner]:
+        batches, unpack = iter(_dataset(self._address, table, n, datasets)), LAYOUTS[table].unpack
 
         def take() -> tuple[Any, Any]:
             keys, _, columns = next(batches)
             # Not .numpy(), which would copy.
             return unpack({name: np.asarray(memoryview(t)) for name, t in columns.items()}), keys
 
-        # The update returns once it is applied, so there is nothing to flush.
-        yield loops.Learner(take, functools.partial(self._tf_client.update_priorities, table))
+        def give(keys: Any, priorities: Any) -> None:
+            if update == "TFClient":
+                self._tf_client.update_priorities(table, keys, priorities)
+            else:
+                pairs = zip(keys.numpy().tolist(), priorities.tolist(), strict=True)
+                self._client.mutate_priorities(table, dict(pairs))
+
+        # An update returns once it is applied, so there is nothing to flush.
+        yield loops.Learner(take, give)
 
 
 def _reply(value: object) -> None:

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import tempfile
 
 import reverb
 
@@ -11,13 +12,16 @@ import isolation
 
 def main() -> None:
     isolation.require()
-    capacity, names = json.loads(input())
+    capacity, names, checkpoint = json.loads(input())
     selectors, limiter = reverb.selectors, reverb.rate_limiters.MinSize
     server = reverb.Server(
         [
             reverb.Table(name, selectors.Prioritized(0.6), selectors.Fifo(), capacity, limiter(1))
             for name in names
-        ]
+        ],
+        checkpointer=reverb.checkpointers.DefaultCheckpointer(
+            tempfile.mkdtemp(), fallback_checkpoint_path=checkpoint
+        ),
     )
     print(server.port, flush=True)
     sys.stdin.read()

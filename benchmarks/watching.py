@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import itertools
 import multiprocessing
 import shutil
 import time
@@ -19,9 +20,11 @@ from loops import step_rate
 from work import chunks
 
 CAPACITY = 1_000_000
-# The page polls once a second. A round holds one poll, one scrape and the drawing that follows.
-SECONDS = 0.95
-SETTLE = 6
+# The page polls once a second and draws at every other poll, so this is one whole cycle.
+SECONDS = 2
+# Rounds of learning that the page sees before anything is timed.
+SETTLE = 3
+POLL_NOW = "document.dispatchEvent(new Event('visibilitychange'))"
 FLAGS = [
     "--disable-background-networking",
     "--disable-component-update",
@@ -42,13 +45,13 @@ LOCAL = "ReplayHub, with Chromium here"
 
 
 def fetch(url: str, orders: Connection) -> None:
-    """Gets each list of paths that it is sent, and answers whether all were served."""
+    """Gets the paths that it is sent once a second for a round, and says if all were served."""
     while True:
         paths, served = orders.recv(), True
-        # Until the learner's clock runs.
-        time.sleep(0.2)
+        started = time.monotonic()
         with contextlib.closing(http.client.HTTPConnection(urlsplit(url).netloc)) as connection:
-            for path in paths:
+            for second, path in itertools.product(range(SECONDS), paths):
+                time.sleep(max(0, started + second + 0.3 - time.monotonic()))
                 connection.request("GET", path, headers={"accept-encoding": "gzip"})
                 reply = connection.getresponse()
                 served &= bool(reply.read()) and reply.status == 200
@@ -92,11 +95,12 @@ class Tab:
             raise AssertionError(f"the page did not poll, or was refused: {requests}")
         return [address.removeprefix(self._url) for address, _ in requests]
 
-    def during(self, measure: Callable[[], float]) -> float:
-        # It polls as it wakes. That poll, and what waking costs, fall before the round.
+    def during(self, learn: Callable[..., float], measure: Callable[[], float]) -> float:
+        # Waking, and the poll that sets the page's rhythm, fall before the round.
         self.each(psutil.Process.resume)
-        time.sleep(0.5)
-        self.polls()
+        self._page.evaluate(POLL_NOW)
+        learn(seconds=0.5)
+        self._page.evaluate(REQUESTS)
         before = self._cpu()
         rate = measure()
         self.cpu_seconds.append(self._cpu() - before)
@@ -149,9 +153,9 @@ def run() -> bool:
             {
                 REMOTE: partial(fetching, path, "/metrics"),
                 ALONE: learn,
-                LOCAL: partial(tab.during, partial(fetching, "/metrics")),
+                LOCAL: partial(tab.during, learn, partial(fetching, "/metrics")),
             },
-            rounds=31,
+            rounds=17,
             title="Learner steps a second, with a dashboard and a scrape every second",
         )
 

@@ -32,7 +32,7 @@ def run() -> bool:
             CPPRB: partial(item_rate, cpprb, singles),
         }
         for name, layout in layouts.items() if reverb else ():
-            contenders[name] = partial(reverb, "item_rate", layout)
+            contenders[name] = peer_reverb.actor(reverb, layout)
         rates = alternate(contenders, rounds=15, title="Items stored a second, one a call")
         met = [
             compare("writer.add / cpprb", rates[ADD], rates[CPPRB], least=5),
