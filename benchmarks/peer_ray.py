@@ -36,6 +36,8 @@ class Replay:
 def actor(capacity: int) -> Iterator[Any]:
     isolation.require()
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    # By default its workers yield the CPU to every other process.
+    os.environ.update(RAY_worker_niceness="0")
     # Ray's workers inherit it, and import this module by its name.
     paths = [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
