@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from harness import contents, numbered, steps, until
-from replayhub import Client, ServerUnavailableError, WaitTimeoutError
+from replayhub import Buffer, Client, ConflictError, ServerUnavailableError, WaitTimeoutError
 
 
 def connect(members, **options):
@@ -164,3 +164,17 @@ def test_published_values_outlive_any_one_server(servers):
         for client in (learner, actor):
             until(lambda client=client: not any(m.lost for m in client._servers._members))
     assert versions == sorted(set(versions))
+
+
+def test_a_shard_that_lost_the_schema_in_a_crash_takes_no_other(servers):
+    buffer = connect(servers, timeout=20).create_buffer("b", capacity=30)
+    buffer.extend({"x": np.zeros(30, np.float32)})
+    servers[0].crash()
+    buffer.extend(numbered(0, 30))
+    assert sorted(contents(buffer)) == list(range(30))
+    assert buffer.sample(99)["x"].dtype == np.float32
+    # Someone who goes round the SDK can still give it another.
+    servers[0].crash()
+    Buffer(servers[0].client(), "b").extend({"x": np.arange(10, dtype=np.int32)})
+    with pytest.raises(ConflictError, match="different schemas"):
+        buffer.sample(99)

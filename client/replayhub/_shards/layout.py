@@ -33,8 +33,6 @@ class Shard:
     number: int
     member: Member
     remote: Remote
-    # Whether it is known to have the buffer's schema.
-    typed: bool = False
 
     def is_described_by(self, info: messages.Info) -> bool:
         """One whose config cannot be read may be any."""
@@ -169,7 +167,7 @@ def arrange(name: str, found: Found) -> Layout:
     shards = []
     for number, member in sorted(numbered.items()):
         remote = Remote(member.transport, name, weakref.WeakSet(), headers=_header(shard, number))
-        shards.append(Shard(number, member, remote, member in infos and bool(infos[member].schema)))
+        shards.append(Shard(number, member, remote))
     return Layout(shards, next(info.config for info in infos.values() if info.shard))
 
 

@@ -53,7 +53,7 @@ class Opened:
                     outcome = BufferNotFoundError(f"buffer {layout.name!r} was deleted")
                 if isinstance(outcome, ReplayHubError):
                     raise layout.blame(shard, outcome)
-                infos[shard.member], shard.typed = outcome, outcome.schema is not None
+                infos[shard.member] = outcome
         return infos
 
     def info(self) -> messages.Info:
@@ -79,9 +79,9 @@ class Opened:
             raise ServerUnavailableError(f"buffer {self.layout.name!r} lost its shard 0 at once")
         return self.schema
 
-    def adopt_schema(self, store: messages.Store, count: int) -> None:
+    def adopt_schema(self, store: messages.Store, count: int, *, afresh: bool = False) -> None:
         """Before the first store. One that would be refused must not set the schema."""
-        if self.schema is None:
+        if self.schema is None or afresh:
             self.info()
         if self.schema is None and count:
             values, lead = unpack_values(store.items), () if store.single else (count,)
@@ -91,13 +91,13 @@ class Opened:
             self.check_priorities(store.priorities)
             self.propose(messages.ProposeSchema(schema.specs()))
 
-    def give_schema(self, shard: Shard) -> None:
-        """A shard that was lost, or lost its data, must not take another from its first rows."""
-        if self.schema is not None and not shard.typed:
-            proposal = {shard: messages.ProposeSchema(self.schema.specs())}
-            if not self.layout.ask("schema", proposal, messages.SchemaReply, every=False):
-                raise ServerUnavailableError(str(shard.member.lost))
-            shard.typed = True
+    def give_schema(self, shard: Shard, store: messages.Store, count: int) -> None:
+        """To a shard that was lost when it was set, or has lost it in a crash."""
+        # Afresh: all shards may have lost it, and another client may have set a new one.
+        self.adopt_schema(store, count, afresh=True)
+        if (schema := self.schema) is not None:
+            proposal = {shard: messages.ProposeSchema(schema.specs())}
+            self.layout.ask("schema", proposal, messages.SchemaReply, every=False)
 
     def flagged(self, leaves: list[Leaf], count: int) -> NDArray[np.bool_]:
         """Which rows have a true end flag. One of another shape is the server's to refuse."""

@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 from ..protocol import messages
 from ..protocol.arrays import Array, Frames, FrameTable, Leaf, bytes_of, pack
 from ..protocol.dtypes import NDArrayAny, dtype_named
+from ..protocol.errors import ConflictError
 from ..protocol.frames import Stacking
+from ..protocol.tree import Path
 
 Ints = NDArray[np.int64]
 _PER_ROW = (
@@ -89,8 +91,17 @@ def _trim_table(sharers: list[Leaf]) -> None:
         leaf.data = bytes_of(used.searchsorted(view(leaf)).astype(np.int32))
 
 
+def _fields(tree: list[Leaf]) -> dict[Path, object]:
+    return {leaf.path: (leaf.dtype, leaf.shape[1:]) for leaf in tree}
+
+
 def _join_trees(trees: Sequence[list[Leaf]], order: Ints) -> list[Leaf]:
     by_path = [{leaf.path: leaf for leaf in tree} for tree in trees]
+    if any(_fields(tree) != _fields(trees[0]) for tree in trees[1:]):
+        raise ConflictError(
+            "the shards of this buffer have different schemas, so their items cannot form one "
+            "batch: delete the buffer, and create it with schema="
+        )
     joined, offsets = [], {}
     for leaf in trees[0]:
         parts = [leaves[leaf.path] for leaves in by_path]

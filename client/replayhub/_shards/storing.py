@@ -18,6 +18,7 @@ from ..protocol.arrays import Array, pack
 from ..protocol.errors import (
     ReplayHubError,
     ServerUnavailableError,
+    UntypedShardError,
     WaitTimeoutError,
     restate_timeout,
 )
@@ -142,7 +143,7 @@ class Storing:
             try:
                 left = max(started + timeout - time.monotonic(), 0)
                 piece = self.piece = self.piece or self._launch(min(left, _WAIT_SECONDS))
-                if piece is not None and not self._land(piece, patient):
+                if not self._land(piece, patient):
                     return None
             except WaitTimeoutError as error:
                 self._placement.forget()
@@ -154,12 +155,8 @@ class Storing:
                     log.warning("waiting: no room in %r yet: %s", self._layout.name, self.reason)
         return messages.Stored(pack(self.ids), streams.cursors() if streams else None)
 
-    def _launch(self, wait: float) -> Piece | None:
+    def _launch(self, wait: float) -> Piece:
         shard, rows, moved = self._plan()
-        try:
-            self._opened.give_schema(shard)
-        except ServerUnavailableError:
-            return None
         message = replace(self._message, after=self._opened.serial)
         if len(rows) < len(self._todo):
             if not message.partial:
@@ -224,6 +221,10 @@ class Storing:
             elif patient:
                 raise
             return self.piece is None
+        except UntypedShardError:
+            self.release()
+            self._opened.give_schema(shard, self._message, len(self._todo))
+            return True
         except ReplayHubError as error:
             self.release()
             raise self._layout.blame(shard, error) from None

@@ -43,6 +43,12 @@ class ConflictError(ReplayHubError):
     _status = 409
 
 
+class UntypedShardError(ConflictError):
+    """A shard has no schema. The SDK gives it the buffer's, and tries again."""
+
+    code = "untyped_shard"
+
+
 class WaitTimeoutError(ReplayHubError):
     """The data or room that the call waited for did not come in time."""
 
@@ -78,7 +84,11 @@ class ServerUnavailableError(ReplayHubError):
     _status = 503
 
 
-_CLASSES: list[type[ReplayHubError]] = [SchemaError, *ReplayHubError.__subclasses__()]
+_CLASSES: list[type[ReplayHubError]] = [
+    SchemaError,
+    UntypedShardError,
+    *ReplayHubError.__subclasses__(),
+]
 _BY_CODE = {cls.code: cls for cls in _CLASSES}
 
 

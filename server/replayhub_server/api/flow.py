@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from replayhub.protocol import messages
 from replayhub.protocol.arrays import Array, pack, unpack
-from replayhub.protocol.errors import ConflictError, InvalidRequestError
+from replayhub.protocol.errors import ConflictError, InvalidRequestError, UntypedShardError
 from replayhub.protocol.leaves import unpack_values
 from replayhub.protocol.limits import SERIAL_BITS, too_large
 from replayhub.protocol.schema import count_items
@@ -70,6 +70,9 @@ class _Store:
         if hosted.pause:
             return hosted.pause
         buffer = hosted.buffer
+        # It may have lost the one that the other shards have, and these rows could imply another.
+        if buffer.schema is None and self._call.shard is not None and self._lead != (0,):
+            raise UntypedShardError(f"this shard of buffer {buffer.name!r} has no schema")
         # While it waited, a restore or configure may have changed the rules.
         if self._checked_under != (buffer.schema, buffer.config):
             self._arrival = buffer.storer.receive(
