@@ -5,6 +5,7 @@ import pytest
 
 from harness import contents, numbered, steps
 from replayhub import Field, InvalidRequestError, SchemaError
+from replayhub._shards.placement import Placement
 
 
 def shard_sizes(buffer):
@@ -101,3 +102,9 @@ def test_whole_episodes_go_where_they_fit(make):
     for start in (0, 10, 20):
         buffer.add_episode(steps(start, start + 9, "terminated"))
     assert shard_sizes(buffer) == [9] * 3
+
+
+def test_seeded_actors_that_start_together_spread_over_the_shards(make):
+    layout = make(capacity=3000)._remote.shared.opened().layout
+    firsts = [Placement(layout).choose(1, whole=False, endless=False)[0] for _ in range(60)]
+    assert np.bincount([shard.number for shard in firsts], minlength=3).min() >= 10

@@ -124,3 +124,14 @@ def test_learners_that_race_for_a_queue_get_each_item_once(make, client, backgro
     with queue.writer(batch_size=13) as writer:
         writer.extend(numbered(0, 600))
     assert Counter(x for learner in learners for x in learner.result()) == Counter(range(600))
+
+
+def test_seeded_learners_that_start_together_draw_different_items(make, client):
+    buffer = make("prioritized", 3000)
+    buffer.extend(numbered(0, 3000))
+    learners = [replayhub.Client(client.url).buffer(buffer.name) for _ in range(4)]
+    for learner in learners:
+        # As if each had got this far before any had drawn.
+        learner._remote.shared.opened().standings.rng()
+    batches = [frozenset(learner.sample(4, replace=False)["x"]) for learner in learners]
+    assert len(set(batches)) == 4

@@ -91,8 +91,7 @@ class Drawer:
     def launch(self, request: messages.Sample, *, afresh: bool = False) -> Flight | str:
         """The flight, or why there can be none yet."""
         if races := self._races(request):
-            rng = self._standings.rng(self._standings.current(request, afresh=False))
-            request = replace(request, race=int(rng.integers(2**63)))
+            request = replace(request, race=int(self._standings.rng().integers(2**63)))
         standings = self._standings.current(request, afresh=afresh)
         if reason := self._standings.lack(standings, request.n):
             return reason
@@ -101,7 +100,7 @@ class Drawer:
             won = splitting.winners(each, request.n, self._sampler)
             asks = [{"n": len(ids), "chosen": pack(ids) if races else None} for ids in won]
         else:
-            counts = splitting.counts(each, request.n, self._standings.rng(standings))
+            counts = splitting.counts(each, request.n, self._standings.rng())
             asks = [{"n": count} for count in counts.tolist()]
         flight = Flight(request, standings, deque(), time.monotonic())
         for shard, own, share in zip(standings, asks, splitting.shares(each), strict=True):
@@ -199,7 +198,7 @@ class Drawer:
                 into.extend([rows] if rows else [])
 
     def _merge(self, flight: Flight, parts: list[messages.Rows]) -> messages.Rows:
-        rows = parts[0] if len(parts) == 1 else self._join(parts, flight)
+        rows = parts[0] if len(parts) == 1 else self._join(parts)
         if self._sampler == "prioritized":
             request = flight.request
             each = list(
@@ -211,12 +210,12 @@ class Drawer:
             )
         return rows
 
-    def _join(self, parts: list[messages.Rows], flight: Flight) -> messages.Rows:
+    def _join(self, parts: list[messages.Rows]) -> messages.Rows:
         if self._sampler not in _RANDOM_SAMPLERS:
             ids = np.concatenate([view(rows.ids) for rows in parts])
             priorities = np.concatenate([view(rows.priorities) for rows in parts])
             return join(parts, splitting.in_order(self._sampler, ids, priorities))
-        rng = self._standings.rng(flight.standings)
+        rng = self._standings.rng()
         if parts[0].episodes is None:
             return join(parts, rng.permutation(sum(rows.ids.shape[0] for rows in parts)))
         lengths = np.concatenate([view(rows.episodes.lengths) for rows in parts if rows.episodes])

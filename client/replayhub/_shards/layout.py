@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
 from msgspec import Struct
 
 from .._net.transport import management
@@ -92,6 +93,13 @@ class Layout:
         ):
             time.sleep(_POLL_SECONDS)
         return replies
+
+    def new_generator(self) -> np.random.Generator:
+        """The seed alone would send all actors to one shard, and give learners the same items."""
+        if (seed := self.config["seed"]) is None:
+            return np.random.default_rng()
+        tickets = self.ask_live("ticket", messages.Request(), messages.Ticket).values()
+        return np.random.default_rng([seed, *(n for ticket in tickets for n in ticket.numbers)])
 
     def require_all(self) -> None:
         """Before a change to every shard, so that it is not made to some."""

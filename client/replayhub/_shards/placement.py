@@ -84,10 +84,7 @@ class Placement:
 
     def _move(self, needed: int) -> tuple[Shard, list[Shard]]:
         live = self._refresh()
-        if self._rng is None:
-            seed = self._layout.config["seed"]
-            inserted = sum(fill.inserted for fill, _ in self._fills.values())
-            self._rng = np.random.default_rng(None if seed is None else [seed, inserted])
+        self._rng = self._rng or self._layout.new_generator()
         rooms = np.array([self.room(shard) for shard in live], np.float64)
         if rooms.any():
             rooms *= rooms >= min(needed, rooms.max())

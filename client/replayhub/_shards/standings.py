@@ -114,9 +114,6 @@ class Standings:
     def leftovers(self, request: messages.Sample) -> Leftovers:
         return self._leftovers.setdefault(repr(replace(request, beta=None)), Leftovers())
 
-    def rng(self, standings: dict[Shard, messages.Standing]) -> np.random.Generator:
-        if self._rng is None:
-            # With the draws so far, or each new client of a seeded buffer would split alike.
-            seed, draws = self._layout.config["seed"], sum(s.draws for s in standings.values())
-            self._rng = np.random.default_rng(None if seed is None else [seed, draws])
+    def rng(self) -> np.random.Generator:
+        self._rng = self._rng or self._layout.new_generator()
         return self._rng

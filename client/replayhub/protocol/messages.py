@@ -203,11 +203,16 @@ class Walked(Struct):
 
 
 class Fill(Struct):
-    """How many items it holds, about how many more it has room for, and how many it ever got."""
+    """How many items it holds, and about how many more it has room for."""
 
     size: int
     room: int
-    inserted: int
+
+
+class Ticket(Struct):
+    """Numbers that no one else gets, and that the same calls to a new buffer give again."""
+
+    numbers: list[int]
 
 
 class Standing(Struct):
@@ -219,8 +224,6 @@ class Standing(Struct):
     drawable: int
     mass: float
     lightest: float
-    # The position in its random stream.
-    draws: int
     # The buffer's options, or the request's where it has them.
     min_size: int
     beta: float

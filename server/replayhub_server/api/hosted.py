@@ -55,6 +55,8 @@ class Hosted:
         self.pause: Hold | None = None
         # Counts every change, also those that the ledger's revision leaves out.
         self.touches = 0
+        # For a shard: how many it has given out.
+        self.tickets = 0
         self._syncing = asyncio.Lock()
         self.samples = Line(f"no sample from {name!r}", self._samples_compete)
         self.stores = Line(f"no room in {name!r}", lambda: True)

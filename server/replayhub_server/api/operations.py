@@ -123,6 +123,20 @@ async def fill(keeper: Keeper, request: messages.Request, call: Call) -> message
     return await hosted.when_ready(call, lambda: hosted.buffer.storer.fill())
 
 
+@_route("buffers", "ticket")
+async def ticket(keeper: Keeper, request: messages.Request, call: Call) -> messages.Ticket:
+    """Give a client of a seeded shard the start of a random stream of its own."""
+    hosted = keeper.hosted
+
+    def take() -> messages.Ticket:
+        hosted.tickets += 1
+        # The count starts again with the server. The buffer's counters do not.
+        counters = hosted.buffer.counters
+        return messages.Ticket([hosted.tickets, counters.inserted, counters.draws])
+
+    return await hosted.when_ready(call, take)
+
+
 def _plan_priorities(
     buffer: Buffer, request: messages.UpdatePriorities
 ) -> tuple[Change, messages.Applied]:

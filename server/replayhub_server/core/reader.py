@@ -109,7 +109,6 @@ class Reader:
             drawable=int(drawable),
             mass=float(among.masses.total if by_mass else drawable),
             lightest=among.lightest.first_key(default=1.0) if weighs else 1.0,
-            draws=held.counters.draws,
             min_size=held.config.min_size,
             beta=picking.beta,
             replace=picking.replace,

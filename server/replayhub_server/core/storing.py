@@ -121,7 +121,7 @@ class Storer:
             fitting = int((most - held.stored_bytes) / each)
             # What eviction happens to leave free is no room.
             room = min(room, max(fitting - bool(held.eviction and held.columns.layout.indirect), 0))
-        return messages.Fill(size, int(room), held.counters.inserted)
+        return messages.Fill(size, int(room))
 
     def plan(
         self, arrival: Arrival, first_id: int, count: int
