@@ -7,7 +7,14 @@ import numpy as np
 import pytest
 
 from harness import contents, numbered, steps, until
-from replayhub import Buffer, Client, ConflictError, ServerUnavailableError, WaitTimeoutError
+from replayhub import (
+    Buffer,
+    BufferNotFoundError,
+    Client,
+    ConflictError,
+    ServerUnavailableError,
+    WaitTimeoutError,
+)
 
 
 def connect(members, **options):
@@ -178,3 +185,21 @@ def test_a_shard_that_lost_the_schema_in_a_crash_takes_no_other(servers):
     Buffer(servers[0].client(), "b").extend({"x": np.arange(10, dtype=np.int32)})
     with pytest.raises(ConflictError, match="different schemas"):
         buffer.sample(99)
+
+
+def test_a_shard_that_starts_without_its_folder_for_a_while_doubles_nothing(servers):
+    buffer = connect(servers, timeout=20).create_buffer("b", capacity=30, durability="journal")
+    with buffer.writer() as writer:
+        writer.extend(numbered(0, 1))
+        writer.flush()
+        server = next(server for server in servers if not server.client().buffers()[0].size)
+        server.kill()
+        folder, server.data_dir = server.data_dir, server.data_dir.with_name("empty")
+        server.start()
+        writer.extend(numbered(1, 30))
+        with pytest.raises(BufferNotFoundError, match=f"{server.url} .* lost its data folder"):
+            writer.flush()
+        server.data_dir = folder
+        server.crash()
+    until(lambda: not buffer.info().problems)
+    assert buffer.info().inserted == 30

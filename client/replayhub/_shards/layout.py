@@ -56,6 +56,11 @@ class Layout:
         # Set once a shard has said that the buffer is gone.
         self.outdated = False
 
+    def is_like(self, other: "Layout") -> bool:
+        """Whether it is the same buffer, with each shard on the same server."""
+        ours, theirs = self.shards[0].remote, other.shards[0].remote
+        return self.members == other.members and ours.headers == theirs.headers
+
     def live(self) -> list[Shard]:
         """Those that are not lost: one or more, or else an error after the client's timeout."""
         while not (live := [shard for shard in self.shards if not shard.member.lost]):

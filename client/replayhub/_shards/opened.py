@@ -131,5 +131,9 @@ class Shared:
 
     def opened(self) -> Opened:
         if (opened := self._opened) is None or opened.layout.outdated:
-            self._opened = opened = Opened(layouts.find(self.members, self.name, 0)[0])
+            layout = layouts.find(self.members, self.name, 0)[0]
+            # If it is the same buffer, stores that are under way must go on, not start again.
+            if (opened := self._opened) is None or not opened.layout.is_like(layout):
+                self._opened = opened = Opened(layout)
+            opened.layout.outdated = False
         return opened
