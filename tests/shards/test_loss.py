@@ -1,5 +1,6 @@
 """A shard goes, and comes back."""
 
+import gc
 import signal
 from collections import Counter
 
@@ -203,3 +204,20 @@ def test_a_shard_that_starts_without_its_folder_for_a_while_doubles_nothing(serv
         server.crash()
     until(lambda: not buffer.info().problems)
     assert buffer.info().inserted == 30
+
+
+def test_rows_that_filled_no_batch_suit_any_size_and_their_loss_is_told(faulty, caplog):
+    proxies, kill_at = faulty
+    queue = connect(proxies, timeout=20).create_buffer(
+        "q", kind="queue", capacity=30, durability="journal"
+    )
+    queue.extend(numbered(0, 10))
+    killed = kill_at(b"/sample")
+    with pytest.raises(WaitTimeoutError):
+        queue.sample(10, timeout=0)
+    killed[0].start()
+    taken = [queue.sample(n, timeout=5)["x"].tolist() for n in (3, 4)]
+    assert taken == [[0, 1, 2], [3, 4, 5, 6]]
+    queue._client.close()
+    del queue
+    until(lambda: (gc.collect(), "3 items that were taken from 'q'" in caplog.text)[1])

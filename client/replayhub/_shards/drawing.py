@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableSequence
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +23,7 @@ from . import splitting
 from .layout import Layout, Shard
 from .members import ask
 from .rows import join, runs, view
-from .standings import Part, Standings
+from .standings import Leftovers, Part, Standings
 
 log = logging.getLogger("replayhub")
 
@@ -36,6 +36,10 @@ class Flight(NamedTuple):
     standings: dict[Shard, messages.Standing]
     parts: deque[Part]
     sent_at: float
+
+
+def _count(parts: list[messages.Rows]) -> int:
+    return sum(rows.ids.shape[0] for rows in parts)
 
 
 class Drawer:
@@ -153,31 +157,27 @@ class Drawer:
     def _consume(self, request: messages.Sample, afresh: bool) -> messages.Rows | str | None:
         """A shard cannot take rows back, so they are kept until they fill a batch."""
         left, parts = self._standings.leftovers(request), []
-        flight = Flight(request, {}, deque(), 0)
+        flight = Flight(request, {}, left.take_pinned(), 0)
         try:
-            for _ in range(len(left.pinned)):
-                flight.parts.append(left.pinned.popleft())
-            self._collect(flight, left.pinned, left.rows)
-            missing = request.n
-            while left.rows and left.rows[0].ids.shape[0] <= missing:
-                parts.append(left.rows.popleft())
-                missing -= parts[-1].ids.shape[0]
-            if missing:
+            self._collect(flight, left, left.rows)
+            parts = left.take_rows(request.n)
+            if missing := request.n - _count(parts):
                 launched = self.launch(replace(request, n=missing), afresh=True)
                 if isinstance(launched, str):
                     return launched
-                self._collect(flight := launched, left.pinned, parts)
-            if sum(rows.ids.shape[0] for rows in parts) < request.n:
+                self._collect(flight := launched, left, parts)
+            if _count(parts) < request.n:
                 return None
             batch, parts = self._merge(flight, parts), []
             return batch
         finally:
-            left.rows.extendleft(reversed(parts))
-            left.pinned.extend(flight.parts)
+            left.rows.extendleft(parts[::-1])
+            left.pin(flight.parts)
 
     def _collect(
-        self, flight: Flight, pinned: deque[Part], into: deque[messages.Rows] | list[messages.Rows]
+        self, flight: Flight, left: Leftovers, into: MutableSequence[messages.Rows]
     ) -> None:
+        """A request whose fate is unknown is pinned, to be sent again as it was."""
         while flight.parts:
             part = flight.parts[0]
             member, waiting = part.shard.member, not flight.standings and part.shard.member.lost
@@ -187,12 +187,8 @@ class Drawer:
                 member.transport.release(flight.parts.popleft().channel)
                 raise
             flight.parts.popleft()
-            if (
-                rows is None
-                and (waiting or part.channel.unanswered)
-                and part.channel.may_have_arrived
-            ):
-                pinned.append(part._replace(carries=0))
+            if rows is None and part.channel.unanswered and part.channel.may_have_arrived:
+                left.pin([part])
             else:
                 member.transport.release(part.channel)
                 into.extend([rows] if rows else [])
@@ -217,7 +213,7 @@ class Drawer:
             return join(parts, splitting.in_order(self._sampler, ids, priorities))
         rng = self._standings.rng()
         if parts[0].episodes is None:
-            return join(parts, rng.permutation(sum(rows.ids.shape[0] for rows in parts)))
+            return join(parts, rng.permutation(_count(parts)))
         lengths = np.concatenate([view(rows.episodes.lengths) for rows in parts if rows.episodes])
         order = rng.permutation(len(lengths))
         rows = join(parts, runs((lengths.cumsum() - lengths)[order], lengths[order]))

@@ -1,10 +1,14 @@
 """What each shard last said of its mass, and what consuming samples have left over."""
 
+import contextlib
+import logging
 import math
+import os
 import time
+import weakref
 from collections import deque
-from collections.abc import Hashable
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable, Iterator
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from msgspec.structs import replace
@@ -14,6 +18,10 @@ from .._net.channel import Channel
 from ..protocol import messages
 from ..protocol.errors import InvalidRequestError
 from .layout import Layout, Shard
+from .rows import join
+
+log = logging.getLogger("replayhub")
+_Item = TypeVar("_Item")
 
 FRESH_SECONDS = 1.0
 _MAX_KINDS = 64
@@ -32,9 +40,40 @@ class Part(NamedTuple):
 class Leftovers:
     """Rows that shards have given up but no batch has taken, and requests that may hold more."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        # Threads share these, so each is taken from only by `_each_of`.
         self.rows: deque[messages.Rows] = deque()
         self.pinned: deque[Part] = deque()
+        weakref.finalize(self, _warn_of_loss, name, self.rows, os.getpid())
+
+    def take_rows(self, most: int) -> list[messages.Rows]:
+        taken = []
+        for rows in _each_of(self.rows):
+            if (count := rows.ids.shape[0]) > most:
+                self.rows.appendleft(join([rows], np.arange(most, count)))
+            taken.append(join([rows], np.arange(most)) if count > most else rows)
+            if (most := most - count) <= 0:
+                break
+        return taken
+
+    def take_pinned(self) -> deque[Part]:
+        return deque(_each_of(self.pinned))
+
+    def pin(self, parts: Iterable[Part]) -> None:
+        """Their numbers of updates mean nothing to the iterator that may take them next."""
+        self.pinned.extend([part._replace(carries=0) for part in parts])
+
+
+def _each_of(shared: deque[_Item]) -> Iterator[_Item]:
+    with contextlib.suppress(IndexError):
+        while True:
+            yield shared.popleft()
+
+
+def _warn_of_loss(name: str, rows: deque[messages.Rows], owner: int) -> None:
+    if rows and os.getpid() == owner:
+        count = sum(part.ids.shape[0] for part in rows)
+        log.warning("%d items that were taken from %r filled no batch, and are lost", count, name)
 
 
 class Standings:
@@ -112,7 +151,11 @@ class Standings:
         return "; ".join([reason, *lost])
 
     def leftovers(self, request: messages.Sample) -> Leftovers:
-        return self._leftovers.setdefault(repr(replace(request, beta=None)), Leftovers())
+        """Rows suit any request that gives them the same fields and shape."""
+        key = repr(replace(request, n=1, beta=None, normalize="batch", replace=None))
+        return self._leftovers.get(key) or self._leftovers.setdefault(
+            key, Leftovers(self._layout.name)
+        )
 
     def rng(self) -> np.random.Generator:
         self._rng = self._rng or self._layout.new_generator()
