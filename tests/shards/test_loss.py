@@ -221,3 +221,19 @@ def test_rows_that_filled_no_batch_suit_any_size_and_their_loss_is_told(faulty, 
     queue._client.close()
     del queue
     until(lambda: (gc.collect(), "3 items that were taken from 'q'" in caplog.text)[1])
+
+
+def test_a_writer_that_began_without_a_shard_cuts_nothing_when_it_is_back(servers):
+    client = connect(servers, timeout=20)
+    buffer = client.create_buffer("b", capacity=240, durability="journal", seed=0)
+    buffer.extend(steps(0, 240))
+    servers[0].kill()
+    with buffer.writer(batch_size=3) as writer:
+        writer.extend(steps(0, 3))
+        writer.flush()
+        servers[0].start()
+        until(lambda: not any(member.lost for member in client._servers._members))
+        writer.extend(steps(3, 30, "terminated"))
+        for start in range(30, 150, 30):
+            writer.extend(steps(start, start + 30, "terminated"))
+    assert [len(episode) for episode in buffer.episodes()] == [30] * 5

@@ -42,6 +42,10 @@ class Placement:
         fill = self._fills[shard][0] if shard in self._fills else None
         return max(fill.size + fill.room, 1) if fill else 1
 
+    def longest_episode(self) -> float:
+        """That any shard could hold. One that has not been heard yet must not cut them all."""
+        return max(min(map(self.capacity, list(self._fills)), default=math.inf), 2)
+
     def note(self, shard: Shard, fill: messages.Fill | None, count: int) -> None:
         if fill is not None:
             self._fills[shard] = fill, time.monotonic()
@@ -51,7 +55,7 @@ class Placement:
     def forget(self) -> None:
         """Ask every shard again before the next store."""
         self._target = None
-        self._fills = {shard: (fill, -math.inf) for shard, (fill, _) in self._fills.items()}
+        self._fills = {s: (fill, -math.inf) for s, (fill, _) in self._fills.copy().items()}
 
     def choose(self, count: int, *, whole: bool, endless: bool) -> tuple[Shard, int]:
         """A shard, and how many of `count` rows it should get.
@@ -92,10 +96,8 @@ class Placement:
         else:
             # One that was lost for a while must not get everything until it has caught up.
             floor = max(self._given.values(), default=0) - 1
-            self._given = {shard: max(self._given.get(shard, 0), floor) for shard in live}
-            target = min(
-                (live[n] for n in self._rng.permutation(len(live))), key=self._given.__getitem__
-            )
+            self._given = given = {shard: max(self._given.get(shard, 0), floor) for shard in live}
+            target = min((live[n] for n in self._rng.permutation(len(live))), key=given.__getitem__)
         self._target, self._turn = target, 0
         return target, live
 
@@ -105,6 +107,6 @@ class Placement:
             due = [s for s in live if now - self._fills.get(s, (0, -math.inf))[1] > FRESH_SECONDS]
             asked = dict.fromkeys(due, messages.Request())
             replies = self._layout.ask("fill", asked, messages.Fill, every=False)
-            self._fills.update((shard, (fill, now)) for shard, fill in replies.items())
+            self._fills.update({shard: (fill, now) for shard, fill in replies.items()})
             if live := [shard for shard in live if shard in replies or shard not in due]:
                 return live

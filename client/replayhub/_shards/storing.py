@@ -201,8 +201,7 @@ class Storing:
 
     def _loose(self, streams: _Streams) -> Mask:
         """Those that may be cut: their episodes cannot be whole, or must not hold a queue up."""
-        longest = min(map(self._placement.capacity, self._layout.live()))
-        never_whole = (streams.steps < 0) | (streams.steps >= max(longest, 2))
+        never_whole = (streams.steps < 0) | (streams.steps >= self._placement.longest_episode())
         return np.asarray(never_whole | self._blocking | ~self._has_ends())
 
     def _land(self, piece: Piece, patient: bool) -> bool:
