@@ -108,3 +108,11 @@ def test_seeded_actors_that_start_together_spread_over_the_shards(make):
     layout = make(capacity=3000)._remote.shared.opened().layout
     firsts = [Placement(layout).choose(1, whole=False, endless=False)[0] for _ in range(60)]
     assert np.bincount([shard.number for shard in firsts], minlength=3).min() >= 10
+
+
+def test_a_store_that_does_not_wait_finds_the_room_that_a_sample_made(make):
+    queue = make("queue", capacity=30)
+    for start in range(0, 120, 10):
+        if start >= 30:
+            assert queue.sample(10)["x"][0] == start - 30
+        queue.extend(numbered(start, start + 10), timeout=0)

@@ -137,7 +137,7 @@ class Storing:
     ) -> messages.Stored | None:
         """None if a shard was lost with a piece in flight. With `patient`, it is waited for."""
         started, streams = time.monotonic(), self._streams
-        notice_at = started + FIRST_NOTICE_SECONDS
+        notice_at, asked_afresh = started + FIRST_NOTICE_SECONDS, False
         while self.piece or self._todo.any() or (streams is not None and streams.closing.any()):
             check()
             try:
@@ -148,8 +148,10 @@ class Storing:
             except WaitTimeoutError as error:
                 self._placement.forget()
                 self.reason = str(error).partition(" s: ")[2]
-                if (now := time.monotonic()) - started >= timeout:
+                # The first choice may have gone by old news, while another shard has room.
+                if (now := time.monotonic()) - started >= timeout and asked_afresh:
                     raise restate_timeout(error, timeout) from None
+                asked_afresh = True
                 if now >= notice_at:
                     notice_at = now + NOTICE_SECONDS
                     log.warning("waiting: no room in %r yet: %s", self._layout.name, self.reason)
