@@ -59,6 +59,10 @@ class Remote:
     def expect_episodes(self, longest: int) -> None:
         """Stores are to come that must evict nothing. Only shards need to prepare."""
 
+    def largest_item(self, max_bytes: int | None) -> int | None:
+        """In bytes, in a buffer that has this option."""
+        return max_bytes
+
     def dispatcher(self) -> Dispatcher:
         """What sends one writer's stores."""
         return DirectDispatcher(self)

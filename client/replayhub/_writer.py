@@ -241,7 +241,8 @@ class Writer:
                     proposal = messages.ProposeSchema(inferred.specs())
                     specs = remote.call("schema", proposal, messages.SchemaReply).schema
                 schema, vector = Schema.from_specs(specs), self._envs is not None
-                codec = RowCodec(schema, info.config, remote.name, vector=vector)
+                config = {**info.config, "max_bytes": remote.largest_item(info.config["max_bytes"])}
+                codec = RowCodec(schema, config, remote.name, vector=vector)
                 pacing = (self._batch_size, self._interval, self._timeout)
                 limited = bool(info.config["samples_per_insert"])
                 outbox = Outbox(remote, codec, self._envs or 1, *pacing, limited=limited)

@@ -116,3 +116,12 @@ def test_a_store_that_does_not_wait_finds_the_room_that_a_sample_made(make):
         if start >= 30:
             assert queue.sample(10)["x"][0] == start - 30
         queue.extend(numbered(start, start + 10), timeout=0)
+
+
+def test_a_writer_fills_max_bytes_with_items_whose_size_no_shard_knows_yet(make):
+    buffer = make(capacity=3000, max_bytes=30_000)
+    with buffer.writer() as writer:
+        writer.extend({"x": np.arange(240), "say": [f"{n:100}" for n in range(240)]})
+        with pytest.raises(InvalidRequestError, match="can never fit"):
+            writer.add({"x": 0, "say": "a" * 15_000})
+    assert contents(buffer) == list(range(240))

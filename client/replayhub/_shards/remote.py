@@ -85,6 +85,9 @@ class ShardedRemote(Remote):
         placement.margin = longest - 1
         placement.forget()
 
+    def largest_item(self, max_bytes: int | None) -> int | None:
+        return max_bytes and max_bytes // len(self.shared.members)
+
     def dispatcher(self) -> Dispatcher:
         return ShardedDispatcher(self.shared)
 

@@ -183,7 +183,7 @@ class Storing:
         undivided = message.episode or (self._blocking and not message.partial)
         if streams is None:
             target, count = self._placement.choose(len(rows), whole=True, endless=False)
-            return target, rows if undivided else rows[:count], np.empty(0, np.bool_)
+            return target, rows if undivided else self._first(rows, count), np.empty(0, np.bool_)
         homes, active = streams.homes(), streams.having(rows)
         under_way = (streams.steps != 0) & ~streams.closing & active
         loose = self._loose(streams)
@@ -195,8 +195,17 @@ class Storing:
             if not (home := self._layout.shards[number]).member.lost:
                 moved = bound & (homes == number)
                 return home, streams.until_end(rows, moved & under_way), moved
-        rows = rows if undivided else rows[:count]
+        rows = rows if undivided else self._first(rows, count)
         return target, rows, streams.having(rows) | streams.closing
+
+    def _first(self, rows: Ints, count: int) -> Ints:
+        """A shard reckons its room by the items that it has. These may be far longer."""
+        rows, most = rows[:count], self._layout.config["max_bytes"]
+        if not most or not (ragged := [leaf for leaf in self._message.items if leaf.lengths]):
+            return rows
+        total = sum(leaf.data.nbytes for leaf in self._message.items)
+        total += sum(leaf.lengths.data.nbytes for leaf in ragged if leaf.lengths)
+        return rows[: max(most // len(self._layout.shards) * len(self._todo) // max(total, 1), 1)]
 
     def _has_ends(self) -> np.bool_:
         return np.bool_(bool(self._opened.end_flags) or self._placement.has_seen_an_end)
