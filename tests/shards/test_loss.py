@@ -237,3 +237,11 @@ def test_a_writer_that_began_without_a_shard_cuts_nothing_when_it_is_back(server
         for start in range(30, 150, 30):
             writer.extend(steps(start, start + 30, "terminated"))
     assert [len(episode) for episode in buffer.episodes()] == [30] * 5
+
+
+def test_a_server_that_missed_a_publish_serves_no_old_value(client, shared_shards):
+    client.publish("missed", {"step": 0})
+    for step in range(1, 4):
+        others = [server for n, server in enumerate(shared_shards, 1) if n != step]
+        connect(others).publish("missed", {"step": step})
+        assert client.fetch("missed").value == {"step": step}

@@ -174,7 +174,7 @@ class Group:
             if isinstance(outcome, messages.Version):
                 break
             if not isinstance(outcome, ServerUnavailableError):
-                raise outcome
+                raise named(outcome, first)
         self._version = max(self._version, outcome.version)
         request = published(name, "publish", replace(message, version=outcome.version))
         copies = ask(((member, request) for member in others), messages.Version)
@@ -184,20 +184,22 @@ class Group:
         return outcome.version
 
     def fetch(self, name: str, message: messages.Fetch, wait: float) -> messages.Fetched:
-        """A member that restarted lacks the value, so each is asked before any is waited for."""
+        """A member that was lost may lack the value or have an old one, so each is asked."""
         deadline, pause = time.monotonic() + wait, 0.0
         while True:
             await_some(self._members)
-            lack = None
+            lack = newest = None
             for member in [member for member in self._fetch_order if not member.lost]:
-                request = published(name, "fetch", message, 0 if lack else pause)
+                request = published(name, "fetch", message, 0 if lack or newest else pause)
                 (outcome,) = ask([(member, request)], messages.Fetched)
                 if isinstance(outcome, messages.Fetched):
-                    return outcome
-                if isinstance(outcome, WaitTimeoutError):
+                    newest, message = outcome, replace(message, newer_than=outcome.version)
+                elif isinstance(outcome, WaitTimeoutError):
                     lack = outcome
                 elif not isinstance(outcome, ServerUnavailableError):
-                    raise outcome
+                    raise named(outcome, member)
+            if newest is not None:
+                return newest
             pause = min(deadline - time.monotonic(), _FETCH_SECONDS)
             if lack and pause <= 0:
                 raise restate_timeout(lack, wait)
