@@ -1,7 +1,9 @@
 """Which servers make a buffer."""
 
+import gc
 import json
 import pickle
+import weakref
 
 import pytest
 
@@ -145,3 +147,15 @@ def test_the_commands_work_on_shards(client, make, shared_shards, capsys, tmp_pa
     assert len(copy) == len(source)
     cli("delete", "copy", "-y")
     assert "copy" not in cli("ls")
+
+
+def test_a_shards_error_leaves_no_cycle_that_keeps_connections_open(client):
+    own = Client(client.url)
+    link = weakref.ref(own._transport.link)
+    gc.disable()
+    try:
+        assert own.fetch("never", timeout=0) is None
+        del own
+        assert link() is None
+    finally:
+        gc.enable()

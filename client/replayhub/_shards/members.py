@@ -98,6 +98,8 @@ def ask(
             try:
                 outcomes.append(member.finish(channel, kind, patience))
             except ReplayHubError as error:
+                # Through either it would refer to this frame, and keep the replies alive.
+                error.__context__ = None
                 outcomes.append(error.with_traceback(None))
         return outcomes
     finally:
