@@ -202,3 +202,17 @@ def test_a_json_store_whose_reply_could_not_be_sent_stores_nothing(web):
     response = web.post("/v1/buffers/b/store", json={"items": {"x": [0] * 600_000}})
     assert refusal(response).startswith("413")
     assert web.get("/v1/buffers/b").json()["inserted"] == 0
+
+
+def test_large_and_small_fields_in_one_reply_are_plain_msgpack(web):
+    rng = np.random.default_rng(0)
+    columns = {
+        name: rng.bytes(size) for name, size in zip("abcd", (9, 1 << 18, 1, 700_001), strict=True)
+    }
+    items = [
+        {"path": [n], "dtype": "uint8", "shape": [1, len(d)], "data": d} for n, d in columns.items()
+    ]
+    web.put("/v1/buffers/large", json={"capacity": 1})
+    web.post("/v1/buffers/large/store", content=msgpack.packb({"items": items}))
+    reply = web.post("/v1/buffers/large/sample", content=msgpack.packb({"n": 1}))
+    assert msgpack.unpackb(reply.content)["items"] == items

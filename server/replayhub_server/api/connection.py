@@ -11,6 +11,16 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 _SUCCESS = b"HTTP/1.1 200 "
 
 
+class Pieces:
+    """A body for one write. In several messages, it would wait until its learner reads."""
+
+    def __init__(self, parts: list[bytes | memoryview]) -> None:
+        self.parts = parts
+
+    def __len__(self) -> int:
+        return sum(map(len, self.parts))
+
+
 class _Joining:
     def __init__(self, transport: asyncio.Transport) -> None:
         self._transport, self._head = transport, b""
@@ -19,9 +29,11 @@ class _Joining:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._transport, name)
 
-    def write(self, data: bytes) -> None:
-        if head := self._head:
-            self._head = b""
+    def write(self, data: bytes | Pieces) -> None:
+        head, self._head = self._head, b""
+        if isinstance(data, Pieces):
+            self._transport.writelines([head, *data.parts])
+        elif head:
             self._transport.writelines((head, data))
         elif data[: len(_SUCCESS)] == _SUCCESS:
             self._head = data

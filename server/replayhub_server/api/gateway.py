@@ -20,16 +20,16 @@ from replayhub.protocol.errors import (
 from replayhub.protocol.limits import MAX_BODY_BYTES, MAX_JSON_BYTES
 from replayhub.protocol.messages import JSON, MSGPACK
 
-from . import json_form
+from . import json_form, msgpack_form
 from .access import Access
 from .call import Call, ClientLeftError
+from .connection import Pieces
 from .failures import explain
 from .hub import Hub
 from .operations import OPERATIONS, Operation
 
 _DATA_ROUTE = re.compile(r"/v1/(buffers|published)/(.*)/([^/]*)", re.DOTALL)
 _JSON, _MSGPACK = JSON.encode(), MSGPACK.encode()
-_encode = msgspec.msgpack.Encoder().encode
 
 
 class Gateway:
@@ -66,14 +66,17 @@ class Gateway:
         finally:
             self._hub.calls.leave(call)
             self._hub.traffic.note(call.route, time.perf_counter() - started, call.error_code)
-        headers = [(b"content-type", content_type), (b"content-length", b"%d" % len(body))]
+        headers = [
+            (b"content-type", content_type),
+            (b"content-length", b"%d" % len(body)),
+        ]
         headers += call.reply_headers
         await send({"type": "http.response.start", "status": status, "headers": headers})
         await send({"type": "http.response.body", "body": body})
 
     async def _handle(
         self, call: Call, scope: Scope, receive: Receive, send: Send
-    ) -> tuple[bytes, bytes] | None:
+    ) -> tuple[bytes, bytes | Pieces] | None:
         method, path = scope["method"], scope["path"]
         route = _DATA_ROUTE.fullmatch(path)
         operation = OPERATIONS.get((route[1], route[3])) if route else None
@@ -99,7 +102,9 @@ class Gateway:
             await self._management({**scope, "call": call, "body": body}, receive, send)
         return None
 
-    async def _run(self, operation: Operation, name: str, call: Call) -> tuple[bytes, bytes]:
+    async def _run(
+        self, operation: Operation, name: str, call: Call
+    ) -> tuple[bytes, bytes | Pieces]:
         body = await call.read_body(MAX_BODY_BYTES, "send fewer items at a time")
         if operation.waits:
             call.timeout()
@@ -109,7 +114,9 @@ class Gateway:
             call.reply_limit = MAX_JSON_BYTES
         self._hub.calls.enter(call)
         reply = await operation.run(self._hub, name, request, call)
-        return (_MSGPACK, _encode(reply)) if binary else (_JSON, json_form.encode(reply))
+        if binary:
+            return _MSGPACK, msgpack_form.encode(reply)
+        return _JSON, json_form.encode(reply)
 
 
 def _is_msgpack(call: Call, body: bytearray) -> bool:
