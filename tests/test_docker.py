@@ -1,4 +1,4 @@
-"""The compose file and the Dockerfile, as far as they can be checked without a Docker engine."""
+"""The compose files and the Dockerfile, as far as they can be checked without a Docker engine."""
 
 import json
 import os
@@ -144,6 +144,31 @@ def test_the_demo_finds_the_server(settings_of):
         assert service["depends_on"]["server"]["condition"] == "service_healthy"
         assert service["build"]["target"] == "demo"
     assert services["actor"]["deploy"]["replicas"] == 2
+
+
+def shards(**variables):
+    return compose("--file", "docker-compose.shards.yml", **variables)
+
+
+def test_each_shard_is_the_server_with_its_own_volume_and_its_documented_url(settings_of):
+    server, urls = compose(REPLAYHUB_MAX_MEMORY="2GiB")["server"], []
+    for name, shard in shards().items():
+        assert shard | {"ports": server["ports"], "volumes": server["volumes"]} == server
+        settings, (port,), (volume,) = settings_of(shard), shard["ports"], shard["volumes"]
+        assert (volume["source"], volume["target"]) == (name, str(settings.data_dir))
+        assert port["target"] == settings.port
+        urls.append(f"http://{port['host_ip']}:{port['published']}")
+    assert len(set(urls)) == 3
+    assert f"REPLAYHUB_URL={','.join(urls)}\n" in (ROOT / "docs" / "docker.md").read_text()
+
+
+def test_publishing_shards_needs_a_token(settings_of):
+    for shard in shards(REPLAYHUB_PUBLISH="0.0.0.0").values():
+        with pytest.raises(replayhub.InvalidRequestError, match="without a token"):
+            settings_of(shard)
+    for shard in shards(REPLAYHUB_PUBLISH="0.0.0.0", REPLAYHUB_TOKEN="secret").values():
+        assert settings_of(shard).token.get_secret_value() == "secret"
+        assert shard["ports"][0]["host_ip"] == "0.0.0.0"
 
 
 def test_what_is_copied_is_in_the_build_context():
