@@ -132,6 +132,7 @@ def _other_threads() -> list[threading.Thread]:
 _exit = _Exit()
 flush_at_exit = _exit.add
 streams_to = _exit.streams_to
+after_flush = _exit.after_flush
 
 
 def last_at_exit(action: Callable[[], None]) -> Callable[[], object]:

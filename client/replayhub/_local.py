@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from ._client import Client
@@ -25,7 +26,7 @@ def local(*, timeout: float = 60, **settings: Any) -> Client:
     request. It stops on `close()`, at the end of a `with`, or when this process ends.
     """
     check_seconds(timeout)
-    server = _PrivateServer({name: plain_value(name, value) for name, value in settings.items()})
+    server = PrivateServer({name: plain_value(name, value) for name, value in settings.items()})
     # Its certificate is the caller's own, and loopback has nobody in between.
     client = Client(server.url, token=settings.get("token"), timeout=timeout, verify=False)
     client._stop_server = server.stop
@@ -34,13 +35,14 @@ def local(*, timeout: float = 60, **settings: Any) -> Client:
     return client
 
 
-class _PrivateServer:
-    def __init__(self, settings: dict[str, Any]) -> None:
+class PrivateServer:
+    def __init__(self, settings: dict[str, Any], through: Sequence[str] = ()) -> None:
+        """`through` is a command that runs the server's, and exits with its status."""
         self._owner = os.getpid()
         self._stopped = False
-        self._process = subprocess.Popen(
+        self.process = subprocess.Popen(
             # -P keeps the user's files from shadowing the modules that the server imports.
-            [sys.executable, "-P", "-m", "replayhub_server.cli.private"],
+            [*through, sys.executable, "-P", "-m", "replayhub_server.cli.private"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
@@ -48,17 +50,17 @@ class _PrivateServer:
             start_new_session=True,
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
-        assert self._process.stdin is not None
-        assert self._process.stdout is not None
-        self._input = self._process.stdin
+        assert self.process.stdin is not None
+        assert self.process.stdout is not None
+        self._input = self.process.stdin
         try:
             self._say(json.dumps({"parent": self._owner, "settings": settings}))
-            with self._process.stdout as output:
+            with self.process.stdout as output:
                 self.url = self._read_url(output.readline())
         except BaseException:
-            self._process.terminate()
+            self.process.terminate()
             self._input.close()
-            self._process.wait()
+            self.process.wait()
             raise
         self._cancel_exit_hook = last_at_exit(self.stop)
 
@@ -69,7 +71,7 @@ class _PrivateServer:
     def _read_url(self, line: bytes) -> str:
         if line.startswith(b"http"):
             return line.decode().strip()
-        status = self._process.wait()
+        status = self.process.wait()
         if line:
             raise decode_error(500, line)
         raise ServerUnavailableError(
@@ -80,7 +82,7 @@ class _PrivateServer:
     def why_gone(self) -> str | None:
         if self._stopped:
             return "the private server was stopped by close()"
-        if os.getpid() == self._owner and (status := self._process.poll()) is not None:
+        if os.getpid() == self._owner and (status := self.process.poll()) is not None:
             return f"the private server exited with status {status}"
         return None
 
@@ -95,5 +97,5 @@ class _PrivateServer:
         self._cancel_exit_hook()
         self._say("stop")
         self._input.close()
-        if self._process.wait() == NOT_SAVED:
+        if self.process.wait() == NOT_SAVED:
             raise StorageError("the private server could not save its buffers as it stopped")
