@@ -1,0 +1,235 @@
+"""Shards that a Ray cluster runs."""
+
+import atexit
+import contextlib
+import math
+import os
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from .. import Client
+from .._lifecycle import Flushable, after_flush, streams_to
+from ..protocol.errors import (
+    InvalidRequestError,
+    ReplayHubError,
+    ServerUnavailableError,
+    StorageError,
+    WaitTimeoutError,
+    show,
+    show_bytes,
+)
+from ..protocol.limits import MAX_SHARDS, check_count, check_seconds, check_token
+from ._ray_nodes import Node, check_folders, deal, to_bytes
+from ._ray_shard import Shard, folders_in
+
+__all__ = ["launch"]
+
+# How long stopping waits for an actor that Ray has yet to restart.
+_RESTART_SECONDS = 30
+
+
+def launch(
+    *,
+    shards: int,
+    max_memory: int | str | None = None,
+    data_dir: str | os.PathLike[str] | None = None,
+    token: str | None = None,
+    timeout: float = 60,
+) -> Client:
+    """Start `shards` servers on the Ray cluster's nodes, and return their client.
+
+    One that dies is restarted on the same node, port and folder. All stop on `close()`, at the
+    end of a `with`, or when this process ends. They save into `data_dir`, on their own nodes;
+    without it they use temporary folders. `max_memory` is that of each shard. `token` defaults to
+    REPLAYHUB_TOKEN, or else a random one. `timeout` is the client's, and also how long to wait
+    for Ray to find room.
+    """
+    count = check_count(shards, "shards", 1, MAX_SHARDS)
+    patience = check_seconds(timeout)
+    memory = None if max_memory is None else to_bytes(max_memory)
+    folder = None if data_dir is None else _absolute(data_dir)
+    token = check_token(token or os.environ.get("REPLAYHUB_TOKEN") or secrets.token_hex(24))
+    if not ray.is_initialized():
+        ray.init()
+
+    names = [f"shard-{number}-of-{count}" for number in range(count)]
+    nodes = _nodes()
+    if folder is not None:
+        _find_folders(nodes, folder, patience)
+        check_folders(names, nodes, folder)
+    homes, memory = deal(names, nodes, memory)
+
+    fleet = _Fleet(saves=folder is not None)
+    try:
+        for name, node in zip(names, homes, strict=True):
+            fleet.add(name, node, folder, token, memory)
+        fleet.await_start(patience, memory)
+    except BaseException:
+        with contextlib.suppress(ReplayHubError):
+            fleet.stop()
+        raise
+    # The token is given outright, so that it travels in pickles: Ray's workers lack our variables.
+    client = Client(fleet.urls, token=token, timeout=timeout)
+    client._stop_server, client._dependents = fleet.stop, fleet.dependents
+    for transport in client._servers.transports:
+        transport.link.hopeless = fleet.why_gone
+    return client
+
+
+class _Fleet:
+    """The actors of one launch."""
+
+    def __init__(self, *, saves: bool) -> None:
+        self.urls: list[str] = []
+        self._saves = saves
+        self._owner, self._session = os.getpid(), _session()
+        self._stopped = False
+        # By a label for messages.
+        self._actors: dict[str, Any] = {}
+        self._placed: list[str] = []
+        # Hooks run last to first, so Ray is still connected during this one.
+        atexit.register(self._at_exit)
+
+    def add(self, name: str, node: Node, data_dir: str | None, token: str, memory: int) -> None:
+        actor: Any = ray.remote(Shard)
+        self._actors[f"{name} on {node}"] = actor.options(
+            # Holding a CPU would leave a small machine none for the user's tasks, which then hang.
+            num_cpus=0,
+            memory=memory,
+            scheduling_strategy=_pinned(node),
+            max_restarts=-1,
+            max_task_retries=-1,
+            # `stop` must get through while `url` waits.
+            max_concurrency=2,
+        ).remote(name, data_dir, token, memory)
+
+    def await_start(self, patience: float, memory: int) -> None:
+        self._placed = self._responsive(list(self._actors), patience)
+        for label in self._actors:
+            if label not in self._placed:
+                raise WaitTimeoutError(
+                    f"Ray did not start {label} within {patience:g} s: it needs "
+                    f"{show_bytes(memory)} of the node's memory, which other actors or tasks may "
+                    "hold (see `ray status`); lower max_memory, or raise timeout"
+                )
+        calls = {label: actor.url.remote(patience) for label, actor in self._actors.items()}
+        for label, call in calls.items():
+            with _blaming(f"{label} did not start"):
+                self.urls.append(ray.get(call))
+
+    def _responsive(self, labels: list[str], patience: float) -> list[str]:
+        """An actor that has no room waits without failing. One that is dead answers at once."""
+        calls = {self._actors[label].placed.remote(): label for label in labels}
+        answered = _finished(list(calls), patience)
+        return [label for call, label in calls.items() if call in answered]
+
+    def why_gone(self) -> str | None:
+        return "the shards were stopped by close()" if self._stopped else None
+
+    def dependents(self) -> list[Flushable]:
+        urls = self.urls if os.getpid() == self._owner else []
+        return [stream for url in urls for stream in streams_to(url)]
+
+    def _at_exit(self) -> None:
+        if os.getpid() == self._owner:
+            after_flush(self.stop)
+
+    def stop(self) -> None:
+        # A forked child shares the shards, but does not own them.
+        if os.getpid() != self._owner or self._stopped:
+            return
+        self._stopped = True
+        atexit.unregister(self._at_exit)
+        # After ray.shutdown() the servers stop by themselves, and a call would start Ray again.
+        if _session() != self._session:
+            return
+        try:
+            failures = self._stop_servers()
+        finally:
+            for actor in self._actors.values():
+                ray.kill(actor)
+        if failures and self._saves:
+            raise StorageError(f"not every shard could save as it stopped: {'; '.join(failures)}")
+
+    def _stop_servers(self) -> list[str]:
+        present = self._responsive(self._placed, _RESTART_SECONDS)
+        failures = [
+            f"{label}: Ray has not restarted it" for label in self._placed if label not in present
+        ]
+        calls = {label: self._actors[label].stop.remote() for label in present}
+        for label, call in calls.items():
+            try:
+                with _blaming(label):
+                    ray.get(call)
+            except ReplayHubError as error:
+                failures.append(str(error))
+        return failures
+
+
+def _absolute(data_dir: object) -> str:
+    path = os.fspath(data_dir) if isinstance(data_dir, os.PathLike) else data_dir
+    if not isinstance(path, str) or not path:
+        raise InvalidRequestError(f"data_dir is {show(data_dir)}, but must be a path, or None")
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _session() -> tuple[str, str] | None:
+    if not ray.is_initialized():
+        return None
+    context = ray.get_runtime_context()
+    return context.get_node_id(), context.get_job_id()
+
+
+def _nodes() -> list[Node]:
+    alive = [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+    # Having no CPUs is how a head node asks to be left alone.
+    working = [node for node in alive if node["Resources"].get("CPU")] or alive
+    return [
+        Node(node["NodeID"], node["NodeManagerAddress"], int(node["Resources"].get("memory", 0)))
+        for node in working
+    ]
+
+
+def _find_folders(nodes: list[Node], data_dir: str, patience: float) -> None:
+    task = ray.remote(folders_in)
+    calls = [
+        task.options(num_cpus=0, scheduling_strategy=_pinned(n)).remote(data_dir) for n in nodes
+    ]
+    answered = _finished(calls, patience)
+    for node, call in zip(nodes, calls, strict=True):
+        if call not in answered:
+            raise WaitTimeoutError(
+                f"{node} did not list {data_dir} within {patience:g} s: "
+                "look at it in `ray status`, or raise timeout"
+            )
+        with _blaming(f"{node} could not list {data_dir}"):
+            node.folders = ray.get(call)
+
+
+def _pinned(node: Node) -> NodeAffinitySchedulingStrategy:
+    return NodeAffinitySchedulingStrategy(node.id, soft=False)
+
+
+def _finished(calls: list[Any], patience: float) -> set[Any]:
+    if not calls:
+        return set()
+    timeout = None if patience == math.inf else patience
+    return set(ray.wait(calls, num_returns=len(calls), timeout=timeout)[0])
+
+
+@contextlib.contextmanager
+def _blaming(subject: str) -> Iterator[None]:
+    """Ray's errors as ours, saying where they came from."""
+    try:
+        yield
+    except RayError as error:
+        if isinstance(error, RayTaskError) and isinstance(error.cause, ReplayHubError):
+            raise type(error.cause)(f"{subject}: {error.cause}") from None
+        raise ServerUnavailableError(
+            f"{subject}; its node must be alive, and have ReplayHub installed. Ray says: {error}"
+        ) from error
