@@ -43,7 +43,7 @@ class Member:
     def lose(self, error: ServerUnavailableError) -> None:
         """Nothing is sent to it until a thread has seen it answer again."""
         loss = (str(error).partition(" (tried for")[0],)
-        if self._loss.setdefault("why", loss) is loss:
+        if self._loss.setdefault("why", loss) is loss and not self.transport.link.hopeless():
             log.warning(
                 "lost a shard: %s; going on with the others until it is back, "
                 "and dropping learners' updates of its items",
@@ -111,6 +111,8 @@ def await_some(members: list[Member], patience: float | None = None) -> None:
     """Wait until one of them is not lost, by default for the client's timeout."""
     started = time.monotonic()
     while all(m.lost for m in members) and not any(m.answers() for m in members):
+        if reason := members[0].transport.link.hopeless():
+            raise ServerUnavailableError(reason)
         if (waited := time.monotonic() - started) >= members[0].transport.wait(patience):
             reasons = "; ".join(str(member.lost) for member in members)
             raise ServerUnavailableError(f"{reasons} (tried for {waited:.1f} s)")
