@@ -18,7 +18,17 @@ import reverb_install
 from options import SLOW_PEERS, VARIABLE, Options
 
 SPEED = ("learner", "writers", "pixels", "scale", "actors", "startup")
-NAMES = (*SPEED, "watching", "shapes", "journal", "snapshot", "frames", "sb3", "datasets_memory")
+NAMES = (
+    *SPEED,
+    "watching",
+    "shapes",
+    "journal",
+    "snapshot",
+    "frames",
+    "shards",
+    "sb3",
+    "datasets_memory",
+)
 WITH_REVERB = {"learner", "writers", "pixels"}
 HERE = Path(__file__).resolve().parent
 RESULTS = HERE.parent / "build" / "bench"
