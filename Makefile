@@ -24,7 +24,9 @@ run: $(VENV)/.installed-run
 test: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	@# The kernels compile beside mypy. Otherwise each test worker would compile them.
+	$(BIN)/python -c 'import replayhub_server.api.server' & \
+		$(BIN)/mypy; status=$$?; wait; exit $$status
 	$(BIN)/lint-imports
 	$(BIN)/pytest -n 2 $(ARGS)
 

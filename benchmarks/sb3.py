@@ -16,10 +16,12 @@ from replayhub.integrations.sb3 import RemoteReplayBuffer
 
 ENV = "Pendulum-v1"
 SEEDS = (0, 1, 2)
-STEPS = 4000
+STEPS = 5000
 # The two take turns, because a shared machine's speed drifts from one second to the next.
 SLICE = 50
 EPISODES = 20
+# With either buffer a trained policy now and then lapses for a while, so one look is a lottery.
+LOOKS = range(4000, STEPS + 1, 250)
 
 
 def sac(seed: int, **buffer: Any) -> SAC:
@@ -60,11 +62,13 @@ def compare(client: replayhub.Client, seed: int) -> list[float]:
         sac(seed, replay_buffer_class=RemoteReplayBuffer, replay_buffer_kwargs=where),
         sac(seed),
     ]
-    seconds = [0.0, 0.0]
+    seconds, returns = [0.0, 0.0], []
     for turn in range(STEPS // SLICE):
         for n in (turn % 2, 1 - turn % 2):
             seconds[n] += learn_slice(models[n])
-    return [*map(mean_return, models), *seconds]
+        if models[0].num_timesteps in LOOKS:
+            returns.append([mean_return(model) for model in models])
+    return [*map(statistics.median, zip(*returns, strict=True)), *seconds]
 
 
 def show(name: str, row: list[float]) -> None:

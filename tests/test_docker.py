@@ -67,7 +67,8 @@ def on_this_host(service, folder):
         "REPLAYHUB_HOST": "127.0.0.1",
         "REPLAYHUB_PORT": "0",
         "REPLAYHUB_DATA_DIR": str(folder / "data"),
-        "NUMBA_CACHE_DIR": str(folder / "numba"),
+        # The image comes with its kernels compiled, and so does this checkout by now.
+        "NUMBA_CACHE_DIR": "",
     }
 
 

@@ -30,7 +30,7 @@ def dist(tmp_path_factory):
     return folder
 
 
-def check_install(requirement, folder):
+def install(requirement, folder):
     venv.create(folder / "env", symlinks=True)
     python = folder / "env/bin/python"
     pip = [sys.executable, "-m", "pip", "--python", python]
@@ -38,20 +38,20 @@ def check_install(requirement, folder):
     run(*pip, "install", "--no-compile", *pins, requirement, cwd=folder)
     installed = [line.partition("==")[0] for line in run(*pip, "freeze", cwd=folder).splitlines()]
     assert "torch" not in installed
-
-    with (
-        serving(folder / "env/bin/replayhub", "serve", "--port", "0", cwd=folder) as url,
-        replayhub.Client(url) as client,
-    ):
-        assert client.buffers() == []
-    quick_start = python_blocks(ROOT / "README.md")[0]
-    assert "1000 items" in run(python, "-c", quick_start, cwd=folder)
+    return python.parent
 
 
 @installs
 def test_wheel_installs(dist, tmp_path):
     (wheel,) = dist.glob("*.whl")
-    check_install(wheel, tmp_path)
+    programs = install(wheel, tmp_path)
+    with (
+        serving(programs / "replayhub", "serve", "--port", "0", cwd=tmp_path) as url,
+        replayhub.Client(url) as client,
+    ):
+        assert client.buffers() == []
+    quick_start = python_blocks(ROOT / "README.md")[0]
+    assert "1000 items" in run(programs / "python", "-c", quick_start, cwd=tmp_path)
 
 
 @installs
@@ -63,7 +63,14 @@ def test_git_url_installs(tmp_path):
     author = ["-c", "user.name=Test", "-c", "user.email=test@example.com"]
     run(*git, "add", "--all", cwd=ROOT)
     run(*git, *author, "commit", "--no-gpg-sign", "--no-verify", "--message", "Test", cwd=ROOT)
-    check_install(f"git+{repository.as_uri()}", tmp_path)
+    programs = install(f"git+{repository.as_uri()}", tmp_path)
+    assert replayhub.__version__ in run(programs / "replayhub", "--version", cwd=tmp_path)
+    # Serving would compile the kernels once more, so only see that nothing is missing.
+    (packages,) = tmp_path.glob("env/lib/*/site-packages")
+    installed = {path.relative_to(packages) for path in packages.glob("replayhub*/**/*.*")}
+    for source in (ROOT / "client", ROOT / "server"):
+        files = {path.relative_to(source) for path in source.rglob("[!.]*.*")}
+        assert {path for path in files if "__pycache__" not in path.parts} <= installed
 
 
 def test_archives_hold_the_packages_and_nothing_else(dist):
