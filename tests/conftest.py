@@ -26,7 +26,9 @@ def pytest_collection_modifyitems(items):
     """Long tests go first, so that no worker is left with one after the others have finished."""
 
     def is_long(item):
-        return item.path.name in ("test_example.py", "test_ray.py") or item.get_closest_marker("packaging")
+        return item.path.name in ("test_example.py", "test_ray.py") or item.get_closest_marker(
+            "packaging"
+        )
 
     items.sort(key=lambda item: not is_long(item))
 
