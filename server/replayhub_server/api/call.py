@@ -100,7 +100,7 @@ class Call:
         given = _timeout(self._query)
         return default if given is None else given
 
-    async def read_body(self, limit: int, cure: str) -> bytearray:
+    async def read_body(self, limit: int, cure: str) -> memoryview:
         size = int(self.headers.get(b"content-length", 0))
         body = bytearray()
         # A chunked body does not say its size, so check as it grows.
@@ -108,10 +108,14 @@ class Call:
             message = await self._receive()
             if message["type"] == "http.disconnect":
                 raise ClientLeftError("the client left")
-            body += message["body"]
+            # A view is the whole body, in memory of its own.
+            if isinstance(part := message["body"], memoryview):
+                self.body_bytes = size
+                return part
+            body += part
             if not message.get("more_body") and len(body) <= limit:
                 self.body_bytes = len(body)
-                return body
+                return memoryview(body)
         raise too_large("the body", max(size, len(body)), limit, cure)
 
     async def client_left(self) -> None:

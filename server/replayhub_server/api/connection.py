@@ -1,18 +1,39 @@
-"""uvicorn's connection, but a reply's head leaves together with its body.
+"""A client's connection. Plain requests to the API get a short way to the app.
 
-Sent alone, the head costs a system call and wakes the client, which can only wait again.
+uvicorn's way costs a fifth of a learner's step, and copies a store's body four times. It gets the
+connection for good at the first request that is anything but plain: chunked, pipelined, malformed,
+or for a page.
 """
 
 import asyncio
+import http
+import re
 from typing import Any, cast
 
+import numpy as np
+from starlette.types import ASGIApp, Message, Scope
+from uvicorn import Config
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.server import ServerState
 
-_SUCCESS = b"HTTP/1.1 200 "
+from replayhub.protocol.limits import MAX_BODY_BYTES
+
+_HEAD = re.compile(
+    rb"(POST|GET|PUT|PATCH|DELETE) (/v1/[\w./-]+)(?:\?([\w.=&-]*))? HTTP/1\.1\r\n"
+    rb"((?:[\w-]+: [!-~][ -~]*(?<! )\r\n){1,32})\r\n"
+)
+_HEADER = re.compile(rb"([\w-]+): ([^\r]*)\r\n")
+_UNUSUAL = frozenset((b"transfer-encoding", b"expect", b"upgrade"))
+_STATUS_LINES = {
+    status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode()
+    for status in http.HTTPStatus
+}
+# Every read that is not into a body lands here, and is dealt with before the next.
+_scratch = memoryview(bytearray(64 << 10))
 
 
 class Pieces:
-    """A body for one write. In several messages, it would wait until its learner reads."""
+    """A reply's body in parts, which leave in one write."""
 
     def __init__(self, parts: list[bytes | memoryview]) -> None:
         self.parts = parts
@@ -21,37 +42,164 @@ class Pieces:
         return sum(map(len, self.parts))
 
 
-class _Joining:
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport, self._head = transport, b""
-        self.is_closing = transport.is_closing
+class _Exchange:
+    """One plain request and its reply, as ASGI's `receive` and `send`."""
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._transport, name)
+    def __init__(self, transport: asyncio.Transport, size: int, start: memoryview) -> None:
+        self._transport = transport
+        # Unlike a bytearray, it takes no memory until it is written, so a refusal costs none.
+        self._body: memoryview | None = np.empty(size, np.uint8).data
+        self._body[: len(start)] = start
+        self.missing = size - len(start)
+        self.answered = self.is_last = self._gone = False
+        self._head = b""
+        self._news: asyncio.Event | None = None
 
-    def write(self, data: bytes | Pieces) -> None:
-        head, self._head = self._head, b""
-        if isinstance(data, Pieces):
-            self._transport.writelines([head, *data.parts])
-        elif head:
-            self._transport.writelines((head, data))
-        elif data[: len(_SUCCESS)] == _SUCCESS:
-            self._head = data
-            # For a reply whose body is slow, or that has none.
-            asyncio.get_running_loop().call_soon(self._flush)
+    def space(self) -> memoryview:
+        """For the rest of the body, which is thrown away after an early refusal."""
+        return _scratch[: self.missing] if self._body is None else self._body[-self.missing :]
+
+    def arrived(self, count: int) -> None:
+        self.missing -= count
+        if self._news is not None and not self.missing:
+            self._news.set()
+
+    def end(self) -> None:
+        self._gone, self._body = True, None
+        if self._news is not None:
+            self._news.set()
+
+    async def receive(self) -> Message:
+        while not self._gone:
+            if self._body is not None and not self.missing:
+                body, self._body = self._body, None
+                return {"type": "http.request", "body": body}
+            self._news = self._news or asyncio.Event()
+            self._news.clear()
+            await self._news.wait()
+        return {"type": "http.disconnect"}
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            # Sent alone, the head would wake the client, which could only wait again.
+            lines = [b"%s: %s\r\n" % header for header in message["headers"]]
+            ending = b"connection: close\r\n\r\n" if self.is_last else b"\r\n"
+            self._head = b"".join([_STATUS_LINES[message["status"]], *lines, ending])
+            return
+        assert not message.get("more_body"), "the API's replies are whole, and say their length"
+        body, self.answered = message["body"], True
+        if not self._transport.is_closing():
+            parts = body.parts if isinstance(body, Pieces) else (body,)
+            self._transport.writelines((self._head, *parts))
+        self.end()
+
+
+class Connection(asyncio.BufferedProtocol):
+    def __init__(self, config: Config, server_state: ServerState, **more: Any) -> None:
+        self._app: ASGIApp = config.loaded_app
+        self._state = server_state
+        self._make_general = lambda: HttpToolsProtocol(config, server_state, **more)
+        self._general: HttpToolsProtocol | None = None
+        self._exchange: _Exchange | None = None
+        # What came before the last request was answered.
+        self._early = b""
+        self._congested = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._state.connections.add(self)  # type: ignore[arg-type]
+        self._scope = {
+            "type": "http",
+            "scheme": "https" if transport.get_extra_info("sslcontext") else "http",
+            "client": (transport.get_extra_info("peername") or ())[:2] or None,
+        }
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        exchange = self._exchange
+        return exchange.space() if exchange and exchange.missing else _scratch
+
+    def buffer_updated(self, nbytes: int) -> None:
+        exchange, data = self._exchange, _scratch[:nbytes]
+        if exchange and exchange.missing:
+            exchange.arrived(nbytes)
+        elif self._general is not None:
+            self._general.data_received(bytes(data))
+        elif exchange and not exchange.answered:
+            self._early += data
+            self._transport.pause_reading()
+        elif self._congested or not self._start(data):
+            self._hand_over(bytes(data))
+
+    def _start(self, data: memoryview) -> bool:
+        """Serve the request that `data` begins, if it is plain."""
+        if (head := _HEAD.match(data)) is None:
+            return False
+        method, path, query, lines = head.groups(b"")
+        headers = [(name.lower(), value) for name, value in _HEADER.findall(lines)]
+        named, start = dict(headers), data[head.end() :]
+        length = named.get(b"content-length", b"0")
+        if not (
+            len(named) == len(headers)
+            and _UNUSUAL.isdisjoint(named)
+            and named.get(b"connection", b"keep-alive") == b"keep-alive"
+            and length.isdigit()
+            and len(length) <= 10
+            and len(start) <= int(length) <= MAX_BODY_BYTES
+        ):
+            return False
+        try:
+            self._exchange = exchange = _Exchange(self._transport, int(length), start)
+        except MemoryError:
+            return False
+        scope = self._scope | {
+            "method": method.decode(),
+            "path": path.decode(),
+            "query_string": query,
+            "headers": headers,
+        }
+        task = asyncio.create_task(self._serve(scope, exchange))
+        self._state.tasks.add(task)
+        task.add_done_callback(self._state.tasks.discard)
+        return True
+
+    async def _serve(self, scope: Scope, exchange: _Exchange) -> None:
+        try:
+            await self._app(scope, exchange.receive, exchange.send)
+        finally:
+            if exchange.is_last or not exchange.answered:
+                self._transport.close()
+            elif self._early and not self._transport.is_closing():
+                self._transport.resume_reading()
+                self._hand_over(self._early)
+
+    def _hand_over(self, data: bytes) -> None:
+        self._state.connections.discard(self)  # type: ignore[arg-type]
+        self._exchange, self._early, self._general = None, b"", self._make_general()
+        self._general.connection_made(self._transport)
+        if self._congested:
+            self._general.pause_writing()
+        self._general.data_received(data)
+
+    def pause_writing(self) -> None:
+        self._congested = True
+        if self._general is not None:
+            self._general.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._congested = False
+        if self._general is not None:
+            self._general.resume_writing()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._state.connections.discard(self)  # type: ignore[arg-type]
+        if self._general is not None:
+            self._general.connection_lost(exc)
+        elif self._exchange is not None:
+            self._exchange.end()
+
+    def shutdown(self) -> None:
+        """uvicorn calls this when the server stops."""
+        if self._exchange is None or self._exchange.answered:
+            self._transport.close()
         else:
-            self._transport.write(data)
-
-    def _flush(self) -> None:
-        head, self._head = self._head, b""
-        if head and not self.is_closing():
-            self._transport.write(head)
-
-    def close(self) -> None:
-        self._flush()
-        self._transport.close()
-
-
-class Connection(HttpToolsProtocol):
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(cast(asyncio.Transport, _Joining(transport)))
+            self._exchange.is_last = True

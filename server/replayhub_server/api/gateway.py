@@ -71,6 +71,8 @@ class Gateway:
             (b"content-length", b"%d" % len(body)),
         ]
         headers += call.reply_headers
+        if isinstance(body, Pieces) and "asgi" in scope:  # On uvicorn's connection.
+            body = b"".join(body.parts)
         await send({"type": "http.response.start", "status": status, "headers": headers})
         await send({"type": "http.response.body", "body": body})
 
@@ -119,13 +121,13 @@ class Gateway:
         return _JSON, json_form.encode(reply)
 
 
-def _is_msgpack(call: Call, body: bytearray) -> bool:
+def _is_msgpack(call: Call, body: memoryview) -> bool:
     # `curl -d` labels JSON as a form, so go by the content: no JSON text starts like a map.
     starts_a_map = bool(body) and (body[0] >> 4 == 8 or body[0] in (0xDE, 0xDF))
     return starts_a_map or b"msgpack" in call.headers.get(b"content-type", b"")
 
 
-def decode_request(operation: Operation, body: bytearray, binary: bool) -> Any:
+def decode_request(operation: Operation, body: memoryview, binary: bool) -> Any:
     try:
         if binary:
             return operation.decoder.decode(body or b"\x80")

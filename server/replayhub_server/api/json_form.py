@@ -25,11 +25,11 @@ _ARRAYS = ("ids", "priorities", "has_priority")
 _SPECIAL = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
 
-def parse_object(body: bytearray) -> dict[str, Any]:
+def parse_object(body: memoryview) -> dict[str, Any]:
     if len(body) > MAX_JSON_BYTES:
         raise too_large("a JSON body", len(body), MAX_JSON_BYTES, "send msgpack")
     try:
-        content = json.loads(body) if body else {}
+        content = json.loads(bytes(body)) if body else {}
     except (ValueError, RecursionError) as error:
         raise InvalidRequestError(f"the body is neither a msgpack map nor JSON: {error}") from None
     if not isinstance(content, dict):
@@ -37,7 +37,7 @@ def parse_object(body: bytearray) -> dict[str, Any]:
     return content
 
 
-def decode(body: bytearray, kind: type[messages.Request]) -> messages.Request:
+def decode(body: memoryview, kind: type[messages.Request]) -> messages.Request:
     content = parse_object(body)
     if (key := _TREES.get(kind)) in content:
         content[key] = _tree(content[key])

@@ -82,7 +82,7 @@ class Buffer:
         return int(slots.ids[: slots.reach].max(initial=0))
 
     def check_config(self, config: Config) -> None:
-        config.mass_rule.check(self.contents.slots.highest.first_key(default=0.0))
+        config.mass_rule.check(self.contents.slots.ceiling.largest(default=0.0))
 
     def configure(self, config: Config) -> None:
         self._limiter = Limiter(config)

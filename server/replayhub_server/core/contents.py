@@ -39,8 +39,6 @@ def footprint(name: str, config: Config, demand: Demand) -> int:
 
 def _empty(config: Config) -> tuple[Slots, Episodes, Sampler, Eviction | None]:
     empty, rule = Slots(config.capacity, config.mass_rule), EVICTIONS[config.eviction]
-    # Built now, so that no store pays for building it.
-    _ = empty.highest
     return empty, Episodes(empty), SAMPLERS[config.sampler](empty), rule(empty) if rule else None
 
 

@@ -3,83 +3,117 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from .kernels import Ints, kernel, prefetch
+from .kernels import Ints, at, inlined, kernel, prefetch
 
 # A cell holds slot + 1, so that a new table is all zeros and costs no memory until it is used.
 _Cells = NDArray[np.int32]
+# A store's ids are consecutive, and so are a ring's slots. This many such items, from an id that
+# is a multiple of it, share the cell of the first, negated, until one of them leaves.
+_GROUP = 16
 _AHEAD = 8
 
 
-@kernel("i8(i8, i8)")
-def _home(item_id: int, cells: int) -> int:
+@inlined
+def _home(cells: _Cells, item_id: int) -> int:
     mixed = np.uint64(item_id) * np.uint64(0x9E3779B97F4A7C15)
-    return int(np.int64(((mixed >> np.uint64(32)) * np.uint64(cells)) >> np.uint64(32)))
+    return np.int64(((mixed >> np.uint64(32)) * np.uint64(len(cells))) >> np.uint64(32))  # type: ignore[return-value]
 
 
 @kernel("i8(i4[::1], i8[::1], i8)")
 def _cell(cells: _Cells, ids: Ints, item_id: int) -> int:
     """The cell that holds `item_id`, or the empty one where it would go."""
-    cell = _home(item_id, len(cells))
-    while cells[cell] and ids[cells[cell] - 1] != item_id:
+    cell = _home(cells, item_id)
+    while cells[at(cell)] and ids[at(abs(cells[at(cell)]) - 1)] != item_id:
         cell = (cell + 1) & (len(cells) - 1)
     return cell
 
 
-@kernel("void(i4[::1], i8[::1], i8[::1], i8)")
-def _look_ahead(cells: _Cells, ids: Ints, wanted: Ints, i: int) -> None:
-    """Fetch the cell of an id that comes later, and the id in that of one that comes sooner."""
-    if i + 2 * _AHEAD < len(wanted):
-        prefetch(cells.ctypes.data + 4 * _home(wanted[i + 2 * _AHEAD], len(cells)), 4)
-    if i + _AHEAD < len(wanted):
-        home = _home(wanted[i + _AHEAD], len(cells))
-        for cell in range(home, min(home + 2, len(cells))):
-            prefetch(ids.ctypes.data + 8 * (cells[cell] - 1), 8)
+@kernel("void(i4[::1], i8[::1], i8)")
+def _erase(cells: _Cells, ids: Ints, hole: int) -> None:
+    """Shift later entries back instead of leaving a tombstone, which would pile up."""
+    wrap = len(cells) - 1
+    cell = (hole + 1) & wrap
+    while cells[at(cell)]:
+        home = _home(cells, ids[at(abs(cells[at(cell)]) - 1)])
+        if (cell - home) & wrap >= (cell - hole) & wrap:
+            cells[hole] = cells[cell]
+            hole = cell
+        cell = (cell + 1) & wrap
+    cells[hole] = 0
+
+
+@kernel("b1(i8[::1], i8)")
+def _counts_up(values: Ints, start: int) -> bool:
+    """For the length of a group."""
+    if start + _GROUP > len(values):
+        return False
+    for step in range(1, _GROUP):
+        if values[at(start + step)] != values[at(start)] + step:
+            return False
+    return True
 
 
 @kernel("i8[::1](i4[::1], i8[::1], i8[::1])")
 def _find(cells: _Cells, ids: Ints, wanted: Ints) -> Ints:
     slots = np.empty(len(wanted), np.int64)
+    table, column = cells.ctypes.data, ids.ctypes.data
     for i in range(len(wanted)):
         # Ids that were stored together are mostly asked for together, and are neighbours.
         guess = slots[i - 1] + 1 if i and wanted[i] == wanted[i - 1] + 1 else len(ids)
         if guess < len(ids) and ids[guess] == wanted[i] != 0:
             slots[i] = guess
+            continue
+        if i + 2 * _AHEAD < len(wanted):
+            sooner, later = wanted[i + _AHEAD], wanted[i + 2 * _AHEAD]
+            prefetch(table + 4 * _home(cells, later & -_GROUP), 4)
+            entry = cells[_home(cells, sooner & -_GROUP)]
+            prefetch(column + 8 * (abs(entry) - 1), 8)
+            if entry >= 0:
+                prefetch(table + 4 * _home(cells, sooner), 4)
+        entry = cells[_cell(cells, ids, wanted[i] & -_GROUP)]
+        if entry < 0:
+            slots[i] = -entry - 1 + wanted[i] % _GROUP
         else:
-            _look_ahead(cells, ids, wanted, i)
             slots[i] = cells[_cell(cells, ids, wanted[i])] - 1
     return slots
 
 
 @kernel("i8(i4[::1], i8[::1], i8[::1])")
 def _vacate(cells: _Cells, ids: Ints, slots: Ints) -> int:
-    wrap = len(cells) - 1
     vacated = 0
-    leaving = ids[slots]
-    for i, slot in enumerate(slots):
-        _look_ahead(cells, ids, leaving, i)
-        if ids[slot] == 0:
+    for i in range(len(slots)):
+        item_id = ids[slots[i]]
+        if item_id == 0:
             continue
-        hole = _cell(cells, ids, ids[slot])
-        # Shift later entries back instead of leaving a tombstone, which would pile up.
-        cell = (hole + 1) & wrap
-        while cells[cell]:
-            home = _home(ids[cells[cell] - 1], len(cells))
-            if (cell - home) & wrap >= (cell - hole) & wrap:
-                cells[hole] = cells[cell]
-                hole = cell
-            cell = (cell + 1) & wrap
-        cells[hole] = 0
-        ids[slot] = 0
+        shared = _cell(cells, ids, item_id & -_GROUP)
+        if cells[shared] < 0:
+            first = -cells[shared] - 1
+            _erase(cells, ids, shared)
+            if slots[i] == first and _counts_up(slots, i):
+                for slot in range(first, first + _GROUP):
+                    ids[at(slot)] = 0
+                vacated += _GROUP
+                continue
+            for slot in range(first, first + _GROUP):
+                cells[_cell(cells, ids, ids[slot])] = slot + 1
+        _erase(cells, ids, _cell(cells, ids, item_id))
+        ids[slots[i]] = 0
         vacated += 1
     return vacated
 
 
 @kernel("void(i4[::1], i8[::1], i8[::1], i8[::1])")
 def _occupy(cells: _Cells, ids: Ints, slots: Ints, new_ids: Ints) -> None:
+    group_end = 0
     for i in range(len(slots)):
-        _look_ahead(cells, ids, new_ids, i)
-        cells[_cell(cells, ids, new_ids[i])] = slots[i] + 1
-        ids[slots[i]] = new_ids[i]
+        if i >= group_end:
+            entry = slots[i] + 1
+            if new_ids[i] % _GROUP == 0 and _counts_up(new_ids, i) and _counts_up(slots, i):
+                entry, group_end = -entry, i + _GROUP
+            elif i + _AHEAD < len(slots):
+                prefetch(cells.ctypes.data + 4 * _home(cells, new_ids[i + _AHEAD]), 4)
+            cells[_cell(cells, ids, new_ids[i])] = entry
+        ids[at(slots[i])] = new_ids[i]
 
 
 class IdTable:

@@ -20,9 +20,19 @@ _LINE_BYTES = 64
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def kernel(signature: str) -> Callable[[_Function], _Function]:
+def kernel(*signatures: str) -> Callable[[_Function], _Function]:
     """Compile at import, so that no request waits for the compiler."""
-    return cast(Callable[[_Function], _Function], numba.njit(signature, cache=True, nogil=True))
+    compiler = numba.njit(list(signatures), cache=True, nogil=True)
+    return cast(Callable[[_Function], _Function], compiler)
+
+
+def inlined(function: _Function) -> _Function:
+    """For a part of kernels. Calling it would count references to its arrays, item by item."""
+    return cast(_Function, numba.njit(inline="always")(function))
+
+
+# Makes an index in an inner loop. For a signed one, each access checks for a negative value.
+at = np.uint64
 
 
 @numba.extending.intrinsic  # type: ignore[untyped-decorator]

@@ -9,27 +9,29 @@ import numpy as np
 from replayhub.protocol.dtypes import NDArrayAny
 from replayhub.protocol.mass import MAX_MASS, MassRule
 
-from .kernels import Floats, Ints, Mask, kernel
+from .kernels import Floats, Ints, at, kernel
 from .order_tree import OrderTree
 from .sum_tree import SumTree
 
 _Tree = TypeVar("_Tree", SumTree, OrderTree)
 
 
-@kernel("f8[::1](f8[::1], b1[::1], i8[::1], f8, f8, f8)")
+@kernel(*(f"f8[::1](f8[::1], {members}[::1], i8[::1], f8, f8, f8)" for members in ("b1", "i8")))
 def _masses(
-    priorities: Floats, present: Mask, slots: Ints, alpha: float, epsilon: float, cap: float
+    priorities: Floats, members: NDArrayAny, slots: Ints, alpha: float, epsilon: float, cap: float
 ) -> Floats:
     masses = np.zeros(len(slots), np.float64)
     last, mass = -1.0, 0.0
     for i in range(len(slots)):
-        priority = priorities[slots[i]]
+        if not members[at(slots[i])]:
+            continue
+        priority = priorities[at(slots[i])]
         # A store's items mostly share one priority.
         if priority != last:
             # What arrives is checked. The bound is for old snapshots read under a newer alpha.
             mass = min((min(priority, cap) + epsilon) ** alpha, MAX_MASS)
             last = priority
-        masses[i] = mass if present[i] else 0.0
+        masses[i] = mass
     return masses
 
 
@@ -57,7 +59,10 @@ class Population:
     def reweigh(self, slots: Ints, *, same_items: bool) -> None:
         """Like `refresh`, where the same slots are members as before."""
         for tree in self._priority_trees:
-            tree.refresh(slots, same_items=same_items)
+            if same_items and isinstance(tree, OrderTree):
+                tree.refresh(slots, same_items=True)
+            else:
+                tree.refresh(slots)
 
     def remeasure(self, rule: MassRule) -> None:
         """Give every item the mass that a new rule assigns to its priority."""
@@ -83,9 +88,7 @@ class Population:
     def _mass_by_slot(self) -> Callable[[Ints], Floats]:
         rule, priorities, members = self.rule, self.priorities, self.members
         cap = np.inf if rule.max_priority is None else rule.max_priority
-        return lambda slots: _masses(
-            priorities, members[slots] != 0, slots, rule.alpha, rule.epsilon, cap
-        )
+        return lambda slots: _masses(priorities, members, slots, rule.alpha, rule.epsilon, cap)
 
     def _adopt(self, tree: _Tree, *, by_priority: bool = False) -> _Tree:
         self._fill(tree)

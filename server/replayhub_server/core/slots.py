@@ -6,6 +6,7 @@ import numpy as np
 
 from replayhub.protocol.mass import MassRule
 
+from .ceiling import Ceiling
 from .change import Change
 from .id_table import IdTable
 from .kernels import Ints
@@ -26,6 +27,7 @@ class Slots(Population):
         ids = self._table.ids
         super().__init__(ids, ids, np.zeros(capacity, np.float64), rule)
         self.times_sampled = np.zeros(capacity, np.int64)
+        self.ceiling = Ceiling(ids, self.priorities)
 
     def find(self, ids: Ints) -> Ints:
         return self._table.find(ids)
@@ -54,6 +56,7 @@ class Slots(Population):
             self.times_sampled[where] = change.times_sampled
         if change.priorities is not None:
             self.priorities[where] = change.priorities
+            self.ceiling.refresh(slots)
             if change.ids is None:
                 self.reweigh(slots, same_items=True)
             else:

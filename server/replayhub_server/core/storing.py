@@ -205,7 +205,7 @@ class Storer:
             return arrival.priorities
         held = self._contents
         initial = held.config.initial_priority
-        default = held.slots.highest.first_key(default=1.0) if initial == "max" else initial
+        default = held.slots.ceiling.largest(default=1.0) if initial == "max" else initial
         if arrival.priorities is None or arrival.has_priority is None:
             return np.full(arrival.count, default, np.float64)
         return np.where(arrival.has_priority, arrival.priorities, default)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .kernels import FAN_OUT, Floats, Ints, aligned, kernel, level_starts, prefetch
+from .kernels import FAN_OUT, Floats, Ints, aligned, at, kernel, level_starts, prefetch
 
 
 @kernel("i8(f8[::1], i8[::1], i8[::1], f8[::1])")
@@ -13,6 +13,7 @@ def _assign(nodes: Floats, starts: Ints, slots: Ints, masses: Floats) -> int:
     gained = 0
     for slot in slots:
         prefetch(nodes.ctypes.data + 8 * (slot - slot % FAN_OUT), 8 * FAN_OUT)
+        prefetch(nodes.ctypes.data + 8 * (starts[1] + (slot // FAN_OUT & -FAN_OUT)), 8 * FAN_OUT)
     for i in range(len(slots)):
         gained += int(masses[i] > 0) - int(nodes[slots[i]] > 0)
         nodes[slots[i]] = masses[i]
@@ -30,8 +31,8 @@ def _assign(nodes: Floats, starts: Ints, slots: Ints, masses: Floats) -> int:
             # slots have mass.
             first = starts[level] + parent * FAN_OUT
             total = 0.0
-            for child in range(first, first + FAN_OUT):
-                total += nodes[child]
+            for child in range(FAN_OUT):
+                total += nodes[at(first + child)]
             nodes[starts[level + 1] + parent] = total
             dirty[count] = parent
             count += 1
@@ -42,22 +43,21 @@ def _assign(nodes: Floats, starts: Ints, slots: Ints, masses: Floats) -> int:
 @kernel("i8[::1](f8[::1], i8[::1], f8[::1])")
 def _descend(nodes: Floats, starts: Ints, targets: Floats) -> Ints:
     found = np.zeros(len(targets), np.int64)
-    rest = targets.copy()
-    # Level by level and without early exits, so that the draws' cache misses overlap.
+    rest, before = targets.copy(), np.zeros(FAN_OUT)
+    # Level by level and without branches, so that the draws' cache misses overlap.
     for level in range(len(starts) - 2, -1, -1):
         for i in range(len(targets)):
             first = starts[level] + found[i] * FAN_OUT
-            child, total, passed = 0, 0.0, 0.0
+            child, total, target = 0, 0.0, rest[i]
             for step in range(FAN_OUT - 1):
-                total += nodes[first + step]
-                beyond = total <= rest[i]
-                child += beyond
-                passed = total if beyond else passed
+                total += nodes[at(first + step)]
+                before[step + 1] = total
+                child += total <= target
+            rest[i] = target - before[child]
             # Rounding, or a target equal to the total, can run past the last child with mass.
             while child and nodes[first + child] == 0:
                 child -= 1
-                passed = -np.inf
-            rest[i] -= passed
+                rest[i] = np.inf
             found[i] = found[i] * FAN_OUT + child
             if level:
                 below = starts[level - 1] + found[i] * FAN_OUT
@@ -93,7 +93,7 @@ class SumTree:
     def total(self) -> float:
         return float(self._nodes[-1])
 
-    def refresh(self, slots: Ints, *, same_items: bool = False) -> None:
+    def refresh(self, slots: Ints) -> None:
         self.positive += _assign(self._nodes, self._starts, slots, self.mass_of(slots))
 
     def locate(self, targets: Floats) -> Ints:

@@ -19,7 +19,7 @@ def report(contents: Contents) -> Priorities | None:
         return None
     # The same slots each time, so that the histogram moves only when priorities do.
     chosen = at_random(slots, LOOKED_AT, np.random.default_rng(0))
-    priorities, highest = slots.priorities[chosen], slots.highest.first_key(default=0.0)
+    priorities, highest = slots.priorities[chosen], slots.ceiling.largest(default=0.0)
     lowest = priorities[priorities > 0].min(initial=highest)
     edges = _edges(lowest, highest)
     if 0 < lowest < edges[0] * 0.999:
