@@ -9,21 +9,12 @@ from replayhub.protocol.tree import Path
 
 from .arena import Arena, Turnover
 from .change import NO_BLOBS, Blobs, Change
-from .kernels import Ints, kernel, prefetch
+from .fetching import Fetcher
+from .kernels import Ints
 from .layout import Layout, Rows
 
 # A frame that is shared more widely than a stack's frames are may still be alone in a slice.
 _USUAL_SHARERS = 8
-# The processor fetches ahead by itself within a wider row, and more would not stay in its cache.
-_NARROW_BYTES, _WARMED_COLUMNS, _WARMED_ROWS = 256, 16, 1024
-
-
-@kernel("void(i8[:, ::1], i8[::1])")
-def _warm(columns: Ints, slots: Ints) -> None:
-    """Each column is its address and the bytes of a row."""
-    for address, width in columns:
-        for slot in slots:
-            prefetch(address + slot * width, width)
 
 
 class Columns:
@@ -35,15 +26,12 @@ class Columns:
             path: np.zeros((capacity, *field.shape), dtype_named(field.dtype))
             for path, field in layout.columns.items()
         }
-        places = [(array.ctypes.data, array.strides[0]) for array in self._arrays.values()]
-        narrow = [place for place in places if place[1] <= _NARROW_BYTES][:_WARMED_COLUMNS]
-        self._narrow = np.array(narrow, np.int64).reshape(-1, 2)
+        self._fetcher = Fetcher(self._arrays.values())
 
     def read(self, slots: Ints, paths: Iterable[Path] | None = None) -> Rows:
-        chosen = self._arrays if paths is None else paths
-        if len(slots) <= _WARMED_ROWS and slots.ndim == 1:
-            _warm(self._narrow, np.ascontiguousarray(slots))
-        return {path: self.take(path, slots) for path in chosen}
+        self._fetcher.ahead(slots)
+        arrays = self._arrays
+        return {path: arrays[path].take(slots, 0) for path in (arrays if paths is None else paths)}
 
     def take(self, path: Path, slots: Ints) -> NDArrayAny:
         return self._arrays[path].take(slots, axis=0)

@@ -8,6 +8,7 @@ from replayhub.protocol.mass import MassRule
 
 from .ceiling import Ceiling
 from .change import Change
+from .fetching import Fetcher
 from .id_table import IdTable
 from .kernels import Ints
 from .order_tree import OrderTree
@@ -28,6 +29,7 @@ class Slots(Population):
         super().__init__(ids, ids, np.zeros(capacity, np.float64), rule)
         self.times_sampled = np.zeros(capacity, np.int64)
         self.ceiling = Ceiling(ids, self.priorities)
+        self.fetcher = Fetcher((ids, self.priorities, self.times_sampled))
 
     def find(self, ids: Ints) -> Ints:
         return self._table.find(ids)
