@@ -1,37 +1,14 @@
 """Delivers a writer's parcels, and keeps each of its streams linked from one to the next."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection
 
 import numpy as np
 
+from ._parcels import Parcel
 from ._remote import Remote
-from ._rows import Cells, RowCodec
+from ._rows import RowCodec
 from .protocol import messages
 from .protocol.arrays import pack, unpack
-
-
-@dataclass(slots=True)
-class Parcel:
-    cells: Cells = field(default_factory=list)
-    count: int = 0
-    # In bytes.
-    size: int = 0
-    # The streams that have lost steps before this parcel.
-    cuts: set[int] = field(default_factory=set)
-    # Calls of end_episode: how many rows came before each, and its stream.
-    ends: set[tuple[int, int]] = field(default_factory=set)
-    # How many rows the server has.
-    stored: int = 0
-    # How many batches it is made of.
-    batches: int = 1
-
-    def take_in(self, later: "Parcel") -> None:
-        self.ends.update((self.count + position, stream) for position, stream in later.ends)
-        self.cells += later.cells
-        self.count += later.count
-        self.size += later.size
-        self.batches += later.batches
 
 
 class _Load:
@@ -62,7 +39,7 @@ class Courier:
         self._unanswered = False
         self._piece = 0
 
-    def deliver(self, parcel: Parcel) -> None:
+    def deliver(self, parcel: Parcel, on_sent: Callable[[], None]) -> None:
         """Send the parcel, or the rest of it if the last call failed."""
         if self._load is None:
             self._load = _Load(parcel, self._codec, self._streams)
@@ -74,6 +51,7 @@ class Courier:
                 message = self._message(self._load, parcel.stored, stop)
                 self.dispatcher.start(message)
                 self._unanswered = True
+                on_sent()
             reply = self.dispatcher.finish()
             self._unanswered = False
             self._cursors = reply.cursors or self._cursors

@@ -38,7 +38,7 @@ class DirectDispatcher:
         self.explain, self.abort = self._channel.explain, self._channel.abort
 
     def start(self, message: messages.Store) -> None:
-        self._channel.start(self._remote.request("store", message, math.inf))
+        self._channel.start(self._remote.request("store", message, math.inf, owned=True))
 
     def finish(self) -> messages.Stored:
         return decode(self._channel.finish(), messages.Stored)

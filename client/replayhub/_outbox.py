@@ -4,11 +4,13 @@ import logging
 import math
 import threading
 import time
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from ._courier import Courier, Parcel
+from ._courier import Courier
 from ._lifecycle import HURRY_SECONDS, on_fork
+from ._parcels import BATCH_BYTES, Pacing, Parcel
 from ._remote import Remote
 from ._rows import Cells, RowCodec, Run
 from .protocol.errors import (
@@ -20,35 +22,16 @@ from .protocol.errors import (
 
 log = logging.getLogger("replayhub")
 
-BATCH_BYTES = 8 << 20
-BACKLOG_BATCHES = 8
-_JOINED_FROM, _JOINED_BYTES = 1024, 1 << 20
-# Frames that compress well must not make a batch too large for the server to decode.
-_RAW_BATCH_BYTES = 256 << 20
-# An idle writer tries this often for rows that wait for a lost shard, with this as its parcel.
+# An idle writer tries this often for rows that wait for a lost shard.
 _RESUME_SECONDS = 0.1
-_NO_PARCEL = Parcel()
 
 
 class Outbox:
     """Parcels leave in order. After a failure nothing is sent until a caller has heard of it."""
 
-    def __init__(
-        self,
-        remote: Remote,
-        codec: RowCodec,
-        streams: int,
-        batch_size: int,
-        interval: float,
-        timeout: float,
-        *,
-        limited: bool,
-    ) -> None:
-        self._remote, self._interval, self._timeout = remote, interval, timeout
-        self._most_items = max(_RAW_BATCH_BYTES // (codec.schema.item_bytes + 32), 1)
-        self._parcel_size = min(batch_size, self._most_items)
-        # A limiter lets a request pass whole, and a small batch_size was chosen for a reason.
-        self._joins = not limited and batch_size >= _JOINED_FROM
+    def __init__(self, remote: Remote, codec: RowCodec, streams: int, pacing: Pacing) -> None:
+        self._remote, self._pacing = remote, pacing
+        self._batch_items, self._backlog = pacing.batch_items, pacing.backlog
         self._courier = Courier(remote, codec, streams)
         self._dispatcher = self._courier.dispatcher
         # Reentrant, because a collected writer's finalizer may run in a thread that holds it.
@@ -73,7 +56,7 @@ class Outbox:
 
     def put(self, cells: Cells, size: int) -> None:
         with self._lock:
-            if self._failure or self._closing or self._made - self._done >= BACKLOG_BATCHES:
+            if self._failure or self._closing or self._made - self._done >= self._backlog:
                 self._wait_for_space()
             self._append(cells, 1, size)
 
@@ -82,14 +65,14 @@ class Outbox:
         totals, pieces, start = run.totals, [], 0
         with self._lock:
             self._wait_for_space()
-            room, space = self._parcel_size - self._open.count, BATCH_BYTES - self._open.size
+            room, space = self._batch_items - self._open.count, BATCH_BYTES - self._open.size
             while start < len(totals) - 1:
-                full = int(totals.searchsorted(totals[start] + space))
+                full = bisect_left(totals, totals[start] + space)
                 stop = min(start + room, full, len(totals) - 1)
                 pieces.append(
                     (run.cut(start, stop), stop - start, int(totals[stop] - totals[start]))
                 )
-                start, room, space = stop, self._parcel_size, BATCH_BYTES
+                start, room, space = stop, self._batch_items, BATCH_BYTES
             for piece in pieces:
                 self._append(*piece)
 
@@ -108,13 +91,13 @@ class Outbox:
 
     def _append(self, cells: Cells, count: int, size: int) -> None:
         parcel = self._open
-        if self._due == math.inf and self._interval < math.inf:
-            self._due = time.monotonic() + self._interval
+        if self._due == math.inf and self._pacing.interval < math.inf:
+            self._due = time.monotonic() + self._pacing.interval
             self._changed.notify_all()
         parcel.cells += cells
         parcel.count += count
         parcel.size += size
-        if parcel.count >= self._parcel_size or parcel.size >= BATCH_BYTES:
+        if parcel.count >= self._batch_items or parcel.size >= BATCH_BYTES:
             self._seal()
 
     def _seal(self) -> None:
@@ -132,7 +115,7 @@ class Outbox:
     def _wait_for_space(self) -> None:
         self._refuse_if_closing()
         self._wait(
-            lambda: self._closing or self._made - self._done < BACKLOG_BATCHES, self._timeout
+            lambda: self._closing or self._made - self._done < self._backlog, self._pacing.timeout
         )
         self._refuse_if_closing()
 
@@ -244,22 +227,42 @@ class Outbox:
         self._changed.notify_all()
 
     def _run(self) -> None:
-        while (parcel := self._next()) is not None:
-            failure = None
-            try:
-                if parcel is _NO_PARCEL:
-                    self._dispatcher.resume()
-                else:
-                    self._courier.deliver(parcel)
-            except ReplayHubError as error:
-                failure = error
-            except Exception as error:  # Otherwise the thread would die, and callers wait for ever.
-                failure = ReplayHubError(f"the writer failed: {error!r}")
-            with self._lock:
-                self._settle(parcel, failure)
+        while (send := self._next()) is not None:
+            send()
         self._dispatcher.release()
 
-    def _next(self) -> Parcel | None:
+    def _deliver(self) -> None:
+        parcel = self._sealed[0]
+        failure = _attempt(lambda: self._courier.deliver(parcel, self._wake))
+        with self._lock:
+            if self._stopped:
+                return
+            if failure is not None and _is_final(failure):
+                self._courier.drop()
+                lost = parcel.count - parcel.stored
+                failure = type(failure)(f"{failure}; the writer dropped those {lost} items")
+            if failure is None or _is_final(failure):
+                self._sealed.popleft()
+                self._done += parcel.batches
+            # An actor that waits for space would take the GIL while the next request is made.
+            # Woken once that has left, it works while the server does.
+            if failure is not None or not self._sealed:
+                self._report(failure)
+
+    def _wake(self) -> None:
+        with self._lock:
+            self._changed.notify_all()
+
+    def _resume(self) -> None:
+        self._report(_attempt(self._dispatcher.resume))
+
+    def _report(self, failure: ReplayHubError | None) -> None:
+        with self._lock:
+            if not self._stopped:
+                self._failure = failure
+                self._changed.notify_all()
+
+    def _next(self) -> Callable[[], None] | None:
         resume_at = time.monotonic() + _RESUME_SECONDS
         with self._lock:
             while not self._stopped:
@@ -276,41 +279,30 @@ class Outbox:
                     self._seal()
                 if self._sealed and not self._failure:
                     self._join_backlog()
-                    return self._sealed[0]
+                    return self._deliver
                 left = self._due - now
                 if self._aside() and not self._failure:
                     if now >= resume_at:
-                        return _NO_PARCEL
+                        return self._resume
                     left = min(left, resume_at - now)
                 self._changed.wait(left if 0 < left < math.inf else None)
         return None
 
     def _join_backlog(self) -> None:
-        """A request costs about as much as a thousand small items, so a backlog goes in few."""
-        first, sealed = self._sealed[0], self._sealed
-        while self._joins and first.cells and len(sealed) > 1 and not sealed[1].cuts:
-            fits = first.size + sealed[1].size <= _JOINED_BYTES
-            if (
-                not fits
-                or first.count + sealed[1].count > self._most_items
-                or first.batches >= BACKLOG_BATCHES // 2
-            ):
-                return
-            first.take_in(sealed[1])
+        sealed = self._sealed
+        while len(sealed) > 1 and self._pacing.may_join(sealed[0], sealed[1]):
+            sealed[0].take_in(sealed[1])
             del sealed[1]
 
-    def _settle(self, parcel: Parcel, failure: ReplayHubError | None) -> None:
-        if self._stopped:
-            return
-        if parcel is not _NO_PARCEL and failure is not None and _is_final(failure):
-            self._courier.drop()
-            lost = parcel.count - parcel.stored
-            failure = type(failure)(f"{failure}; the writer dropped those {lost} items")
-        if parcel is not _NO_PARCEL and (failure is None or _is_final(failure)):
-            self._sealed.popleft()
-            self._done += parcel.batches
-        self._failure = failure
-        self._changed.notify_all()
+
+def _attempt(send: Callable[[], None]) -> ReplayHubError | None:
+    try:
+        send()
+    except ReplayHubError as error:
+        return error
+    except Exception as error:  # Otherwise the thread would die, and callers wait for ever.
+        return ReplayHubError(f"the writer failed: {error!r}")
+    return None
 
 
 def _is_final(failure: ReplayHubError | None) -> bool:

@@ -15,6 +15,7 @@ from ._net.channel import Request
 from ._net.transport import Transport, encode, management
 from .protocol import messages
 from .protocol.arrays import Leaf
+from .protocol.bodies import encode_body
 from .protocol.dtypes import name_of
 from .protocol.frames import Coder, Stacking, Stacks
 from .protocol.leaves import pack_values
@@ -39,9 +40,13 @@ class Remote:
         self.open_streams.add(stream)
         flush_at_exit(stream, self.transport.link.address.url)
 
-    def request(self, verb: str, message: Struct, wait: float | None = None) -> Request:
+    def request(
+        self, verb: str, message: Struct, wait: float | None = None, *, owned: bool = False
+    ) -> Request:
+        """An `owned` message has arrays that nobody changes, so they need no copy."""
+        body = encode(message, encode_body) if owned else encode(message)
         target = f"/v1/buffers/{self.name}/{verb}"
-        return Request(target, encode(message), wait, self.name, headers=self.headers)
+        return Request(target, body, wait, self.name, headers=self.headers)
 
     def call(
         self, verb: str, message: Struct, kind: type[_Reply], wait: float | None = None

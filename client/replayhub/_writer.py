@@ -12,6 +12,7 @@ import numpy as np
 
 from ._lifecycle import finish_quietly, on_fork, patience_after
 from ._outbox import Outbox
+from ._parcels import Pacing
 from ._remote import Remote
 from ._rows import NO_PRIORITY, RowCodec, pack_priority
 from .protocol import messages
@@ -163,16 +164,16 @@ class Writer:
         }
         streams = (np.arange(count, dtype=np.int64) % self._envs)[rows]
         given = None if priorities is None else to_priorities(priorities, lead)[rows]
-        self._put(kept, len(streams), given, streams)
+        self._put(kept, len(streams), given, streams.tobytes())
 
     def _put(
         self,
         values: dict[Path, Value],
         count: int,
         priorities: NDArrayAny | None,
-        *more: NDArrayAny,
+        *more: bytes,
     ) -> None:
-        last = np.full(count, np.nan) if priorities is None else self._checked(priorities)
+        last = NO_PRIORITY * count if priorities is None else self._checked(priorities).tobytes()
         if not count and self._pipeline.ready is None:
             return
         codec, outbox = self._pipeline.ready or self._start(values, (count,))
@@ -243,9 +244,8 @@ class Writer:
                 schema, vector = Schema.from_specs(specs), self._envs is not None
                 config = {**info.config, "max_bytes": remote.largest_item(info.config["max_bytes"])}
                 codec = RowCodec(schema, config, remote.name, vector=vector)
-                pacing = (self._batch_size, self._interval, self._timeout)
-                limited = bool(info.config["samples_per_insert"])
-                outbox = Outbox(remote, codec, self._envs or 1, *pacing, limited=limited)
+                pacing = Pacing.of(codec, config, self._batch_size, self._interval, self._timeout)
+                outbox = Outbox(remote, codec, self._envs or 1, pacing)
                 outbox.cut(pipeline.cuts)
                 pipeline.ready = codec, outbox
             return pipeline.ready

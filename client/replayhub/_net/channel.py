@@ -15,6 +15,7 @@ from dataclasses import dataclass
 import msgspec
 
 from .._lifecycle import on_fork
+from ..protocol.bodies import Pieces
 from ..protocol.errors import (
     ServerUnavailableError,
     WaitTimeoutError,
@@ -39,7 +40,7 @@ _jitter = random.SystemRandom().uniform
 @dataclass(slots=True)
 class Request:
     target: str
-    body: bytes = b""
+    body: bytes | Pieces = b""
     # Seconds that the server may wait for data or room.
     wait: float | None = None
     buffer: str | None = None

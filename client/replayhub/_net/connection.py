@@ -11,9 +11,12 @@ from collections.abc import Callable
 import httptools
 import numpy as np
 
+from ..protocol.bodies import Pieces
 from .address import Address
 
 _FIRST_READ = 1 << 16
+# Systems refuse more than about a thousand in one call.
+_MOST_PARTS = 256
 
 
 class Reply:
@@ -38,6 +41,22 @@ class Reply:
 
     def on_message_complete(self) -> None:
         self.complete = True
+
+
+def _send_all(connected: socket.socket, parts: list[bytes | memoryview]) -> None:
+    """Not sendall, whose timeout covers the whole of a large body.
+
+    In few calls, since after each a sending thread must win the GIL back from a busy actor.
+    """
+    gathers = type(connected) is socket.socket and hasattr(connected, "sendmsg")
+    if not gathers and sum(map(len, parts)) < _FIRST_READ:
+        parts = [b"".join(parts)]
+    while parts:
+        sent = connected.sendmsg(parts[:_MOST_PARTS]) if gathers else connected.send(parts[0])
+        while parts and sent >= len(parts[0]):
+            sent -= len(parts.pop(0))
+        if sent:
+            parts[0] = memoryview(parts[0])[sent:]
 
 
 class Connection:
@@ -70,7 +89,7 @@ class Connection:
             pass
         self.close()
 
-    def send(self, method: str, target: str, headers: bytes, body: bytes) -> None:
+    def send(self, method: str, target: str, headers: bytes, body: bytes | Pieces) -> None:
         connected = self.open()
         line = f"{method} {self._address.prefix}{target} HTTP/1.1\r\n".encode()
         head = b"%s%s%scontent-length: %d\r\n\r\n" % (
@@ -79,11 +98,7 @@ class Connection:
             headers,
             len(body),
         )
-        for part in (head + body,) if len(body) < _FIRST_READ else (head, body):
-            # Not sendall, whose timeout covers the whole of a large body.
-            rest = memoryview(part)
-            while rest:
-                rest = rest[connected.send(rest) :]
+        _send_all(connected, [head, *body.parts] if isinstance(body, Pieces) else [head, body])
 
     def receive(self, still_coming: Callable[[], bool]) -> Reply:
         """Read one reply. After each spell of silence, `still_coming` says whether to go on."""

@@ -4,13 +4,14 @@ import json
 import logging
 import os
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
 from msgspec import Struct
 
+from ..protocol.bodies import Pieces
 from ..protocol.errors import InvalidRequestError, ReplayHubError, show
 from ..protocol.limits import MAX_BODY_BYTES, check_seconds, too_large
 from ..protocol.messages import JSON
@@ -21,6 +22,7 @@ from .marks import Marks
 log = logging.getLogger("replayhub")
 
 _Reply = TypeVar("_Reply", bound=Struct)
+_Body = TypeVar("_Body", bytes, bytes | Pieces)
 
 
 class Transport:
@@ -63,9 +65,9 @@ class Transport:
             self.acquire().close()
 
 
-def encode(message: Struct) -> bytes:
+def encode(message: Struct, encoder: Callable[[Struct], _Body] = msgspec.msgpack.encode) -> _Body:
     try:
-        body = msgspec.msgpack.encode(message)
+        body = encoder(message)
     except (TypeError, OverflowError, UnicodeError, msgspec.EncodeError) as error:
         raise InvalidRequestError(f"an argument cannot be sent: {error}") from None
     if len(body) > MAX_BODY_BYTES:

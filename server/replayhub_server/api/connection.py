@@ -6,6 +6,7 @@ or for a page.
 """
 
 import asyncio
+import functools
 import http
 import re
 from typing import Any, cast
@@ -16,10 +17,11 @@ from uvicorn import Config
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.server import ServerState
 
+from replayhub.protocol.bodies import Pieces
 from replayhub.protocol.limits import MAX_BODY_BYTES
 
 _HEAD = re.compile(
-    rb"(POST|GET|PUT|PATCH|DELETE) (/v1/[\w./-]+)(?:\?([\w.=&-]*))? HTTP/1\.1\r\n"
+    rb"(POST|GET|PUT|PATCH|DELETE) (/v1/[\w./-]+|/healthz)(?:\?([\w.=&-]*))? HTTP/1\.1\r\n"
     rb"((?:[\w-]+: [!-~][ -~]*(?<! )\r\n){1,32})\r\n"
 )
 _HEADER = re.compile(rb"([\w-]+): ([^\r]*)\r\n")
@@ -30,16 +32,6 @@ _STATUS_LINES = {
 }
 # Every read that is not into a body lands here, and is dealt with before the next.
 _scratch = memoryview(bytearray(64 << 10))
-
-
-class Pieces:
-    """A reply's body in parts, which leave in one write."""
-
-    def __init__(self, parts: list[bytes | memoryview]) -> None:
-        self.parts = parts
-
-    def __len__(self) -> int:
-        return sum(map(len, self.parts))
 
 
 class _Exchange:
@@ -98,7 +90,7 @@ class Connection(asyncio.BufferedProtocol):
     def __init__(self, config: Config, server_state: ServerState, **more: Any) -> None:
         self._app: ASGIApp = config.loaded_app
         self._state = server_state
-        self._make_general = lambda: HttpToolsProtocol(config, server_state, **more)
+        self._make_general = functools.partial(HttpToolsProtocol, config, server_state, **more)
         self._general: HttpToolsProtocol | None = None
         self._exchange: _Exchange | None = None
         # What came before the last request was answered.
@@ -173,7 +165,7 @@ class Connection(asyncio.BufferedProtocol):
                 self._hand_over(self._early)
 
     def _hand_over(self, data: bytes) -> None:
-        self._state.connections.discard(self)  # type: ignore[arg-type]
+        self._state.connections.discard(self)
         self._exchange, self._early, self._general = None, b"", self._make_general()
         self._general.connection_made(self._transport)
         if self._congested:
@@ -191,7 +183,7 @@ class Connection(asyncio.BufferedProtocol):
             self._general.resume_writing()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._state.connections.discard(self)  # type: ignore[arg-type]
+        self._state.connections.discard(self)
         if self._general is not None:
             self._general.connection_lost(exc)
         elif self._exchange is not None:

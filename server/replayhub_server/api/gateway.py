@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from replayhub.protocol.bodies import Pieces, encode_body
 from replayhub.protocol.errors import (
     InvalidRequestError,
     WaitTimeoutError,
@@ -20,10 +21,9 @@ from replayhub.protocol.errors import (
 from replayhub.protocol.limits import MAX_BODY_BYTES, MAX_JSON_BYTES
 from replayhub.protocol.messages import JSON, MSGPACK
 
-from . import json_form, msgpack_form
+from . import json_form
 from .access import Access
 from .call import Call, ClientLeftError
-from .connection import Pieces
 from .failures import explain
 from .hub import Hub
 from .operations import OPERATIONS, Operation
@@ -117,7 +117,7 @@ class Gateway:
         self._hub.calls.enter(call)
         reply = await operation.run(self._hub, name, request, call)
         if binary:
-            return _MSGPACK, msgpack_form.encode(reply)
+            return _MSGPACK, encode_body(reply)
         return _JSON, json_form.encode(reply)
 
 

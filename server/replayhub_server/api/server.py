@@ -76,7 +76,7 @@ def serve(
     config = uvicorn.Config(
         Gateway(hub, Access(settings), build_app(hub)),
         interface="asgi3",
-        http=Connection,
+        http=Connection,  # type: ignore[arg-type]
         lifespan="off",
         ws="none",
         log_config=None,

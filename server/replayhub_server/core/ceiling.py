@@ -20,11 +20,11 @@ def _raise(upper: Floats, lower: Floats, priorities: Floats, slots: Ints) -> Non
 @kernel("f8(f8[::1], f8[::1], f8[::1], i8[::1])")
 def _largest(upper: Floats, lower: Floats, priorities: Floats, ids: Ints) -> float:
     while True:
-        group = upper.argmax()
+        group = int(upper.argmax())
         bound, blocks = upper[group], lower[group * _WIDTH : (group + 1) * _WIDTH]
         if bound < 0:
             return -1.0
-        block = group * _WIDTH + blocks.argmax()
+        block = group * _WIDTH + int(blocks.argmax())
         largest = -1.0
         for slot in range(block * _WIDTH, min((block + 1) * _WIDTH, len(ids))):
             if ids[at(slot)]:

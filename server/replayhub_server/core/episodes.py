@@ -20,6 +20,13 @@ RECENT = 100
 BYTES_PER_SLOT = links.BYTES_PER_SLOT + (MAX_WINDOWS + 1) * views.BYTES_PER_SLOT
 
 
+def _outside(slots: Ints, others: Ints | slice) -> Ints:
+    """Leaves out those that are among `others`, where that is quickly told."""
+    if not isinstance(others, slice):
+        return slots
+    return slots.compress((slots < others.start) | (slots >= others.stop))
+
+
 class Episodes:
     def __init__(self, slots: Slots) -> None:
         self._slots = slots
@@ -66,7 +73,8 @@ class Episodes:
             dirty.append(self.links.detach(change.slots))
             if change.places is not None:
                 self.links.place(change.where, change.places)
-                dirty.append(self.links.attach(change.slots, self._slots.find))
+                continued = self.links.attach(change.slots, self._slots.find)
+                dirty.append(_outside(continued, change.where))
             dirty.append(change.slots)
         if change.removed is not None:
             dirty += [self.links.detach(change.removed), change.removed]

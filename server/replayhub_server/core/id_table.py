@@ -47,10 +47,10 @@ def _counts_up(values: Ints, start: int) -> bool:
     """For the length of a group."""
     if start + _GROUP > len(values):
         return False
-    for step in range(1, _GROUP):
-        if values[at(start + step)] != values[at(start)] + step:
-            return False
-    return True
+    strays = 0
+    for step in range(_GROUP):
+        strays |= values[at(start + step)] - step - values[at(start)]
+    return strays == 0
 
 
 @kernel("i8[::1](i4[::1], i8[::1], i8[::1])")

@@ -66,16 +66,16 @@ def aligned(count: int, dtype: type[Any]) -> NDArray[Any]:
 
 
 @kernel("b1(i8[::1])")
-def _is_run(slots: Ints) -> bool:
-    for i in range(1, len(slots)):
-        if slots[i] != slots[0] + i:
-            return False
-    return len(slots) > 0
+def is_run(slots: Ints) -> bool:
+    strays = 0
+    for i in range(len(slots)):
+        strays |= slots[i] - i - slots[0]
+    return len(slots) > 0 and strays == 0
 
 
 def index_of(slots: Ints) -> Ints | slice:
     """A slice where they are consecutive, as in a ring: NumPy then copies instead of scattering."""
-    return slice(slots[0], slots[-1] + 1) if _is_run(slots) else slots
+    return slice(slots[0], slots[-1] + 1) if is_run(slots) else slots
 
 
 def level_starts(leaves: int) -> Ints:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .change import ENDED, IN_STREAM, Places
-from .kernels import Floats, Ints, kernel
+from .kernels import Floats, Ints, at, index_of, kernel
 
 BYTES_PER_SLOT = 21
 
@@ -23,25 +23,31 @@ Flags = NDArray[np.uint8]
 def _detach(before: Pointers, after: Pointers, flags: Flags, slots: Ints) -> tuple[Ints, int]:
     bereft = np.empty(len(slots), np.int64)
     count, in_stream = 0, 0
-    for slot in slots:
+    for i in range(len(slots)):
+        slot = at(slots[i])
         if before[slot]:
             bereft[count] = before[slot] - 1
             after[bereft[count]] = 0
             count += 1
         if after[slot]:
-            before[after[slot] - 1] = 0
+            before[at(after[slot] - 1)] = 0
         if flags[slot]:
             in_stream += 1
             before[slot] = after[slot] = flags[slot] = 0
     return bereft[:count], in_stream
 
 
-@kernel("void(i4[::1], i4[::1], u1[::1], i8[::1], i8[::1])")
-def _attach(before: Pointers, after: Pointers, flags: Flags, slots: Ints, earlier: Ints) -> None:
+@kernel("i8[::1](i4[::1], i4[::1], u1[::1], i8[::1], i8[::1])")
+def _attach(before: Pointers, after: Pointers, flags: Flags, slots: Ints, earlier: Ints) -> Ints:
+    continued, count = np.empty(len(slots), np.int64), 0
     for i in range(len(slots)):
-        if earlier[i] >= 0 and flags[slots[i]] and flags[earlier[i]] and not after[earlier[i]]:
-            after[earlier[i]] = slots[i] + 1
-            before[slots[i]] = earlier[i] + 1
+        slot, previous = slots[i], earlier[i]
+        if previous >= 0 and flags[at(slot)] and flags[at(previous)] and not after[at(previous)]:
+            after[at(previous)] = slot + 1
+            before[at(slot)] = previous + 1
+            continued[at(count)] = previous
+            count += 1
+    return continued[:count]
 
 
 @kernel("i8[:, ::1](i4[::1], u1[::1], i8[::1], i8, i8)")
@@ -131,9 +137,8 @@ class Links:
 
     def attach(self, slots: Ints, find: Callable[[Ints], Ints]) -> Ints:
         """Link these slots to their previous steps, and return the slots of those."""
-        earlier = find(self._previous_ids[slots])
-        _attach(self.before, self.after, self.flags, slots, earlier)
-        return earlier[earlier >= 0]
+        earlier = find(self._previous_ids[index_of(slots)])
+        return _attach(self.before, self.after, self.flags, slots, earlier)
 
     def end(self, slots: Ints) -> None:
         self.flags[slots] |= (self.flags[slots] & IN_STREAM) * np.uint8(ENDED)

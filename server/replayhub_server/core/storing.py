@@ -19,7 +19,7 @@ from . import randomness
 from .byte_limit import Newcomers, added_bytes, displace
 from .change import NO_BLOBS, Blobs, Change, Places
 from .contents import Contents
-from .kernels import Floats, Ints, Mask, repeats
+from .kernels import Floats, Ints, Mask, is_run, repeats
 from .layout import Layout, Rows
 from .streams import Streams, ends, link
 
@@ -168,8 +168,9 @@ class Storer:
             slots, priorities, lambda n: self._evicting.read(held.counters.evicted, n)
         )
         slots = np.concatenate([slots, victims])
-        kept = repeats(slots)[0]
-        return (slots, None, len(victims)) if kept.all() else (slots[kept], kept, len(victims))
+        if is_run(slots) or (kept := repeats(slots)[0]).all():
+            return slots, None, len(victims)
+        return slots[kept], kept, len(victims)
 
     def _room_by_size(
         self, arrival: Arrival, priorities: Floats

@@ -17,7 +17,7 @@ from replayhub.protocol.tree import Path
 
 from .change import ENDED, IN_STREAM, Finished, Places
 from .episodes import RECENT
-from .kernels import Floats, Ints, Mask, kernel, repeats
+from .kernels import Floats, Ints, Mask, at, kernel, repeats
 from .links import Links
 from .roles import Roles
 from .slots import Slots
@@ -99,7 +99,7 @@ def _follow(
     numbers = np.zeros(len(stream_of), np.int32)
     totals = np.empty(len(stream_of), np.float64)
     for row in range(len(stream_of)):
-        stream = stream_of[row]
+        stream = at(stream_of[row])
         previous_ids[row], previous[stream] = previous[stream], first_id + row
         if 0 <= steps[stream] < _MAX_NUMBER:
             steps[stream] += 1

@@ -11,13 +11,19 @@ from .kernels import FAN_OUT, Floats, Ints, aligned, at, kernel, level_starts, p
 def _assign(nodes: Floats, starts: Ints, slots: Ints, masses: Floats) -> int:
     """Set leaves and mend their ancestors. Returns the change in the count of positive leaves."""
     gained = 0
+    # One slot for each run of them that has the same parent.
+    dirty, count = np.empty(len(slots), np.int64), 0
     for slot in slots:
-        prefetch(nodes.ctypes.data + 8 * (slot - slot % FAN_OUT), 8 * FAN_OUT)
-        prefetch(nodes.ctypes.data + 8 * (starts[1] + (slot // FAN_OUT & -FAN_OUT)), 8 * FAN_OUT)
+        parent = slot // FAN_OUT
+        if not count or dirty[at(count - 1)] // FAN_OUT != parent:
+            dirty[count] = slot
+            count += 1
+            prefetch(nodes.ctypes.data + 8 * (slot & -FAN_OUT), 8 * FAN_OUT)
+            prefetch(nodes.ctypes.data + 8 * (starts[1] + (parent & -FAN_OUT)), 8 * FAN_OUT)
     for i in range(len(slots)):
-        gained += int(masses[i] > 0) - int(nodes[slots[i]] > 0)
-        nodes[slots[i]] = masses[i]
-    dirty = slots.copy()
+        gained += int(masses[i] > 0) - int(nodes[at(slots[i])] > 0)
+        nodes[at(slots[i])] = masses[i]
+    dirty = dirty[:count]
     for level in range(len(starts) - 1):
         parents = (starts[level + 1] - starts[level]) // FAN_OUT
         if len(dirty) > parents:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .change import ENDED
-from .kernels import Ints, Mask, kernel
+from .kernels import Ints, Mask, at, kernel
 from .links import Flags, Links, Pointers
 from .population import Population, in_pieces
 from .slots import Slots
@@ -55,11 +55,12 @@ def _mend(
     flipped = [np.int64(0) for _ in range(0)]
     gained = 0
     # Newest first, so that a batch of one stream's steps is walked once.
-    for slot in dirty[::-1]:
-        while slot >= 0:
+    for start in dirty[::-1]:
+        slot = at(start)
+        while True:
             ended = flags[slot] & ENDED
             goes_on = after[slot] and (cross_episodes or not ended)
-            ahead = int(runs[after[slot] - 1]) if goes_on else 0
+            ahead = int(runs[at(after[slot] - 1)]) if goes_on else 0
             number = numbers[slot] if flags[slot] else 0
             if ids[slot] == 0:
                 run, starts = 0, False
@@ -72,11 +73,11 @@ def _mend(
             if starts != valid[slot]:
                 valid[slot] = starts
                 gained += 1 if starts else -1
-                flipped.append(slot)
-            if run == runs[slot]:
+                flipped.append(np.int64(slot))
+            same, runs[slot] = run == runs[slot], run
+            if same or not before[slot]:
                 break
-            runs[slot] = run
-            slot = before[slot] - 1
+            slot = at(before[slot] - 1)
     return np.array(flipped), gained
 
 

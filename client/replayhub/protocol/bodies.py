@@ -1,0 +1,45 @@
+"""msgpack bodies, in pieces, so that large arrays go to the socket without being copied first."""
+
+import os
+import struct
+from collections.abc import Sequence
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from . import messages
+
+# Below this, a copy costs less than taking the message apart.
+_LARGE_BYTES = 256 << 10
+_BIN32 = struct.Struct(">BI")
+
+
+class Pieces:
+    """The arrays must not change until it is sent."""
+
+    def __init__(self, parts: Sequence[bytes | memoryview]) -> None:
+        self.parts = parts
+
+    def __len__(self) -> int:
+        return sum(map(len, self.parts))
+
+
+def encode_body(message: Struct) -> bytes | Pieces:
+    encode = msgspec.msgpack.encode
+    if not isinstance(message, messages.Rows | messages.Store):
+        return encode(message)
+    large = [leaf.data for leaf in message.items if leaf.data.nbytes >= _LARGE_BYTES]
+    if not large:
+        return encode(message)
+    # New each time, so that no stored value can be made to look like it.
+    stand_in = memoryview(os.urandom(16))
+    items = [
+        replace(leaf, data=stand_in) if leaf.data.nbytes >= _LARGE_BYTES else leaf
+        for leaf in message.items
+    ]
+    *befores, last = encode(replace(message, items=items)).split(encode(stand_in))
+    pieces: list[bytes | memoryview] = []
+    for before, data in zip(befores, large, strict=True):
+        pieces += [before + _BIN32.pack(0xC6, data.nbytes), data]
+    return Pieces([*pieces, last])
