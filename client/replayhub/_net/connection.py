@@ -12,6 +12,7 @@ import httptools
 import numpy as np
 
 from ..protocol.bodies import Pieces
+from ..protocol.heap import expect_churn
 from .address import Address
 
 _FIRST_READ = 1 << 16
@@ -112,7 +113,7 @@ class Connection:
             except (httptools.HttpParserError, httptools.HttpParserUpgrade):
                 raise ConnectionError("the reply is not HTTP") from None
             if reply.head_complete and b"content-length" in reply.headers:
-                length = int(reply.headers[b"content-length"])
+                expect_churn(length := int(reply.headers[b"content-length"]))
         start = b"".join(reply.pieces)
         reply.status, reply.body = parser.get_status_code(), memoryview(start)
         if length is not None and not reply.complete:

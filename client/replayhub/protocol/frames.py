@@ -17,6 +17,7 @@ from xxhash import xxh3_128_digest, xxh32_intdigest
 
 from .dtypes import NDArrayAny, dtype_named
 from .errors import InvalidRequestError
+from .heap import expect_churn
 from .limits import MAX_BODY_BYTES, too_large
 
 HASH_BYTES = 16
@@ -43,7 +44,8 @@ class Stacking(NamedTuple):
 
     @property
     def frame_shape(self) -> tuple[int, ...]:
-        return tuple(n for axis, n in enumerate(self.shape) if axis != self.axis)
+        axis = self.axis
+        return self.shape if axis is None else self.shape[:axis] + self.shape[axis + 1 :]
 
     @property
     def frame_bytes(self) -> int:
@@ -51,6 +53,7 @@ class Stacking(NamedTuple):
 
     def restack(self, frames: NDArray[np.uint8], index: NDArrayAny) -> NDArrayAny:
         """`frames` has one row of bytes for each. The last axis of `index` is a stack's."""
+        expect_churn(index.size * self.frame_bytes)
         typed = frames.view(dtype_named(self.dtype)).reshape(-1, *self.frame_shape)
         lead = index.shape[:-1]
         if not self.axis:

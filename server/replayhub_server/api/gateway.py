@@ -18,6 +18,7 @@ from replayhub.protocol.errors import (
     suggest,
     with_status,
 )
+from replayhub.protocol.heap import expect_churn
 from replayhub.protocol.limits import MAX_BODY_BYTES, MAX_JSON_BYTES
 from replayhub.protocol.messages import JSON, MSGPACK
 
@@ -66,9 +67,10 @@ class Gateway:
         finally:
             self._hub.calls.leave(call)
             self._hub.traffic.note(call.route, time.perf_counter() - started, call.error_code)
+        expect_churn(length := len(body))
         headers = [
             (b"content-type", content_type),
-            (b"content-length", b"%d" % len(body)),
+            (b"content-length", b"%d" % length),
         ]
         headers += call.reply_headers
         if isinstance(body, Pieces) and "asgi" in scope:  # On uvicorn's connection.
