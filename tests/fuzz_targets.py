@@ -75,7 +75,8 @@ def exercise(buffer):
 def read_request(data):
     buffer = new_buffer(Demand(None), FRAMES if b"pixels" in data else CONFIG)
     with contextlib.suppress(InvalidRequestError, MemoryLimitError):
-        request = decode_request(OPERATIONS["buffers", "store"], bytearray(data), data[:1] != b"{")
+        body = memoryview(bytearray(data))
+        request = decode_request(OPERATIONS["buffers", "store"], body, data[:1] != b"{")
         values = unpack_values(request.items)
         lead = () if request.single else (count_items(values),)
         priorities = None

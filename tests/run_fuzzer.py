@@ -7,24 +7,8 @@ from pathlib import Path
 import atheris
 
 # Numba cannot compile instrumented bytecode, so the modules with kernels are left out.
-KERNELS = (
-    "kernels",
-    "sum_tree",
-    "order_tree",
-    "id_table",
-    "eviction",
-    "randomness",
-    "links",
-    "views",
-    "streams",
-    "shaping",
-    "pool",
-    "byte_limit",
-    "buffer",
-    "columns",
-    "population",
-    "samplers",
-)
+CORE = Path(__file__).parents[1] / "server" / "replayhub_server" / "core"
+KERNELS = [path.stem for path in CORE.glob("*.py") if "@kernel" in path.read_text()]
 
 with atheris.instrument_imports(
     include=["replayhub", "replayhub_server"],

@@ -82,5 +82,5 @@ class Courier:
         if streams:
             previous = unpack(self._cursors.previous, "previous").copy()
             steps = unpack(self._cursors.steps, "steps").copy()
-            previous[list(streams)], steps[list(streams)] = 0, -1
+            previous[list(streams)], steps[list(streams)] = 0, messages.CUT_STEPS
             self._cursors = messages.Cursors(pack(previous), pack(steps), self._cursors.returns)

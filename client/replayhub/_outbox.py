@@ -30,7 +30,7 @@ class Outbox:
     """Parcels leave in order. After a failure nothing is sent until a caller has heard of it."""
 
     def __init__(self, remote: Remote, codec: RowCodec, streams: int, pacing: Pacing) -> None:
-        self._remote, self._pacing = remote, pacing
+        self._remote, self._codec, self._pacing = remote, codec, pacing
         self._batch_items, self._backlog = pacing.batch_items, pacing.backlog
         self._courier = Courier(remote, codec, streams)
         self._dispatcher = self._courier.dispatcher
@@ -233,7 +233,7 @@ class Outbox:
 
     def _deliver(self) -> None:
         parcel = self._sealed[0]
-        failure = _attempt(lambda: self._courier.deliver(parcel, self._wake))
+        failure = _attempt(lambda: self._courier.deliver(parcel, self._use_the_wait))
         with self._lock:
             if self._stopped:
                 return
@@ -249,7 +249,12 @@ class Outbox:
             if failure is not None or not self._sealed:
                 self._report(failure)
 
-    def _wake(self) -> None:
+    def _use_the_wait(self) -> None:
+        """A request has left. Do the copying for the next."""
+        with self._lock:
+            upcoming = self._join_backlog(1) if len(self._sealed) > 1 else None
+        if upcoming is not None:
+            upcoming.cells = self._codec.columns(upcoming.cells)
         with self._lock:
             self._changed.notify_all()
 
@@ -278,7 +283,7 @@ class Outbox:
                 if now >= self._due and not self._sealed:
                     self._seal()
                 if self._sealed and not self._failure:
-                    self._join_backlog()
+                    self._join_backlog(0)
                     return self._deliver
                 left = self._due - now
                 if self._aside() and not self._failure:
@@ -288,11 +293,12 @@ class Outbox:
                 self._changed.wait(left if 0 < left < math.inf else None)
         return None
 
-    def _join_backlog(self) -> None:
-        sealed = self._sealed
-        while len(sealed) > 1 and self._pacing.may_join(sealed[0], sealed[1]):
-            sealed[0].take_in(sealed[1])
-            del sealed[1]
+    def _join_backlog(self, position: int) -> Parcel:
+        sealed, parcel = self._sealed, self._sealed[position]
+        while len(sealed) > position + 1 and self._pacing.may_join(parcel, sealed[position + 1]):
+            parcel.take_in(sealed[position + 1])
+            del sealed[position + 1]
+        return parcel
 
 
 def _attempt(send: Callable[[], None]) -> ReplayHubError | None:

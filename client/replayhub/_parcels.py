@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 from ._rows import Cells, RowCodec
 
 BATCH_BYTES = 8 << 20
-_BACKLOG_BATCHES, _LONG_BACKLOG_BATCHES = 8, 32
+_LEAST_BACKLOG, _MOST_BACKLOG = 8, 48
 _JOINED_FROM, _JOINED_BYTES = 1024, 4 << 20
+# A long backlog is this many requests: one on its way, one being made, and one filling.
+_STAGES = 3
 # Frames that compress well must not make a batch too large for the server to decode.
 _RAW_BATCH_BYTES = 256 << 20
 
@@ -57,11 +59,12 @@ class Pacing(NamedTuple):
         most = max(_RAW_BATCH_BYTES // (codec.schema.item_bytes + 32), 1)
         # A limiter lets a request pass whole, and a small batch_size was chosen for a reason.
         joins = not config["samples_per_insert"] and batch_size >= _JOINED_FROM
-        small = 0 < batch_size * (codec.item_bytes or 0) * _LONG_BACKLOG_BATCHES <= BATCH_BYTES
+        backlog = _LEAST_BACKLOG
         # What waits for a queue only grows stale.
-        long = joins and small and config["eviction"] != "block"
-        backlog = _LONG_BACKLOG_BATCHES if long else _BACKLOG_BATCHES
-        joined = backlog // 2 if joins else 1
+        if joins and codec.item_bytes and config["eviction"] != "block":
+            fitting = _STAGES * (_JOINED_BYTES // (batch_size * codec.item_bytes))
+            backlog = min(max(fitting, _LEAST_BACKLOG), _MOST_BACKLOG)
+        joined = max(backlog // _STAGES, _LEAST_BACKLOG // 2) if joins else 1
         return cls(min(batch_size, most), most, backlog, joined, interval, timeout)
 
     def may_join(self, first: Parcel, later: Parcel) -> bool:

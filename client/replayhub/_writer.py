@@ -20,14 +20,11 @@ from .protocol.dtypes import NDArrayAny
 from .protocol.errors import InvalidRequestError, SchemaError
 from .protocol.fields import Shape
 from .protocol.limits import MAX_STREAMS, check_count, check_seconds
-from .protocol.mass import MassRule
+from .protocol.mass import USUAL_PRIORITY, MassRule
 from .protocol.ragged import Ragged
 from .protocol.schema import Schema, count_items
 from .protocol.tree import Path, flatten_item, label
 from .protocol.values import Column, Value, check_priorities, to_array, to_priorities, to_values
-
-# Up to this, a priority has a legal mass under any alpha below 9.
-_USUAL_PRIORITY = 1e30
 
 
 def _pick(column: Any, lead: Shape, rows: Any) -> Column:
@@ -219,12 +216,11 @@ class Writer:
         if largest > self._safe_priority:
             # Asked afresh, since configure() may have changed the rule. It happens once for usual
             # priorities, and each time only for those that a change of alpha could make too large.
-            config = self._remote.usable_info().config
-            rule = MassRule(config["alpha"], config["epsilon"], config["max_priority"])
+            rule = MassRule.of(self._remote.usable_info().config)
             rule.check(largest)
             with contextlib.suppress(InvalidRequestError):
-                rule.check(_USUAL_PRIORITY)
-                self._safe_priority = _USUAL_PRIORITY
+                rule.check(USUAL_PRIORITY)
+                self._safe_priority = USUAL_PRIORITY
         return priorities
 
     def _start(self, values: dict[Path, Value], lead: Shape) -> tuple[RowCodec, Outbox]:
@@ -236,9 +232,7 @@ class Writer:
             if pipeline.ready is None:
                 info = remote.usable_info()
                 if (specs := info.schema) is None:
-                    reward = (info.config["roles"] or {}).get("reward")
-                    inferred = Schema.infer(values, len(lead), reward)
-                    inferred.conform(values, lead, remote.name)
+                    inferred = Schema.of_first_store(values, lead, remote.name, info.config)
                     proposal = messages.ProposeSchema(inferred.specs())
                     specs = remote.call("schema", proposal, messages.SchemaReply).schema
                 schema, vector = Schema.from_specs(specs), self._envs is not None

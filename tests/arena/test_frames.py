@@ -1,6 +1,9 @@
 """Stacked images, stored once each."""
 
+import platform
 import struct
+import sys
+from pathlib import Path
 
 import httpx
 import lz4.block
@@ -11,6 +14,7 @@ import pytest
 import xxhash
 
 import replayhub
+from programs import run
 from replayhub import Field, InvalidRequestError, SchemaError
 
 BOTH = {"obs": 0, "next_obs": 0}
@@ -309,3 +313,36 @@ def test_a_damaged_or_mislabelled_frame_is_refused(make, frames, position, compl
         assert reply.status_code == 400
         assert complaint in reply.json()["error"]["message"]
     assert buffer.get(buffer.ids())["obs"].tobytes() == RAW * (1 if complaint else 2)
+
+
+LEARNER = """
+import resource, sys, replayhub
+with replayhub.Client(sys.argv[1]).buffer(sys.argv[2]).batches(32) as batches:
+    for step in range(120):
+        if step == 20:
+            before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        batch = next(batches)
+print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+
+
+@pytest.mark.one_server("it counts one server's page faults")
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators have other rules")
+@pytest.mark.parametrize("frames", [None, {"obs": 0, "next_obs": 0}])
+def test_batches_reuse_their_memory_in_processes_that_are_new(start_server, tmp_path, frames):
+    def server_faults():
+        return int(
+            Path(f"/proc/{server.process.pid}/stat").read_text().rpartition(")")[2].split()[7]
+        )
+
+    server, rng = start_server(fresh=True), np.random.default_rng(0)
+    with server.client() as client:
+        buffer = client.create_buffer("b", capacity=200, frames=frames)
+        for _ in range(200):
+            stack = rng.integers(0, 255, (5, 84, 1), np.uint8).repeat(84, axis=2)
+            buffer.add({"obs": stack[:4], "next_obs": stack[1:]})
+    before = server_faults()
+    learner_faults = int(run(sys.executable, "-c", LEARNER, server.url, "b", cwd=tmp_path))
+    # A batch has 440 pages.
+    assert learner_faults < 100 * 40
+    assert server_faults() - before < 120 * 40

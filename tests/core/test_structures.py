@@ -3,6 +3,7 @@ import pytest
 
 from replayhub import ConflictError
 from replayhub_server.core import ledger
+from replayhub_server.core.ceiling import Ceiling
 from replayhub_server.core.id_table import IdTable
 from replayhub_server.core.ledger import Key, Ledger, Receipt
 from replayhub_server.core.order_tree import OrderTree
@@ -96,6 +97,42 @@ def test_id_table_finds_exactly_the_live_ids_after_heavy_turnover():
             live.update(zip(slots.tolist(), ids.tolist(), strict=True))
         found = table.find(np.array([*live.values(), *gone, 0, -1], np.int64))
         assert found.tolist() == [*live, *[-1] * (len(gone) + 2)]
+
+
+def test_id_table_follows_runs_of_ids_as_they_come_break_and_go():
+    rng = np.random.default_rng(0)
+    table, ids, serial = IdTable(200), np.zeros(200, np.int64), 1
+    for turn in range(2000):
+        slots = (rng.integers(200) + np.arange(rng.integers(1, 90))) % 200
+        if turn % 7 == 0:
+            slots = rng.permutation(slots)[: rng.integers(1, 40)]
+        assert table.vacate(slots) == np.count_nonzero(ids[slots])
+        ids[slots] = 0
+        if turn % 5:
+            ids[slots] = serial + np.arange(len(slots))
+            table.occupy(slots, ids[slots])
+            serial += len(slots) + rng.integers(2)
+        assert np.array_equal(table.ids, ids)
+        wanted = np.concatenate([np.arange(serial - 600, serial + 20), ids])
+        wanted = rng.permutation(wanted) if turn % 2 else wanted
+        live = {item: slot for slot, item in enumerate(ids.tolist()) if item}
+        assert table.find(wanted).tolist() == [live.get(item, -1) for item in wanted.tolist()]
+
+
+@pytest.mark.parametrize("capacity", [1, 256, 257, 140_000])
+def test_the_ceiling_is_the_largest_live_priority_as_they_rise_fall_and_leave(capacity):
+    rng = np.random.default_rng(capacity)
+    ids, priorities = np.zeros(capacity, np.int64), np.zeros(capacity)
+    ceiling = Ceiling(ids, priorities)
+    for turn in range(200):
+        slots = np.append(rng.integers(capacity, size=20), (priorities * ids).argmax())
+        if turn % 3:
+            ids[slots], priorities[slots] = 1, rng.integers(0, 300 - turn, 21) * (turn > 5)
+            ceiling.refresh(slots)
+        else:
+            ids[slots] = 0
+        if turn % 4 != 1:
+            assert ceiling.largest(default=-7) == priorities[ids != 0].max(initial=-7)
 
 
 def test_the_ledger_forgets_the_channels_that_were_silent_longest(monkeypatch):

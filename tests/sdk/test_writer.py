@@ -3,6 +3,7 @@ import contextlib
 import gc
 import itertools
 import math
+import signal
 import threading
 import tracemalloc
 
@@ -245,3 +246,53 @@ def test_a_closing_client_waits_while_items_move_and_raises_when_they_stop(
         queue.sample(1)
     with pytest.raises(WaitTimeoutError, match="gave those 4 up"):
         closing.result()
+
+
+def test_a_long_backlog_keeps_order_priorities_and_ends_around_a_ring(make):
+    buffer, count = make("prioritized", 200_001, initial_priority=0.5), 1024
+    with buffer.writer() as writer:
+        for call in range(300):
+            x = np.arange(call * count, (call + 1) * count)
+            items = {"x": x, "wide": np.repeat(x, 16).reshape(-1, 16), "truncated": x < 0}
+            writer.extend(items, x if call % 7 == 0 else None)
+            if call % 5 == 0:
+                writer.end_episode()
+    batch = buffer.get(buffer.ids()[-100_000:])
+    x = batch["x"]
+    assert np.array_equal(x, np.arange(300 * count)[-100_000:])
+    assert (batch["wide"] == x[:, None]).all()
+    assert np.array_equal(batch.priorities, np.where(x // count % 7 == 0, x, 0.5))
+    assert np.array_equal(batch["truncated"], x % (5 * count) == count - 1)
+
+
+@pytest.mark.one_server("it stops its server")
+@pytest.mark.parametrize(
+    ("kind", "item_bytes", "batches"),
+    [("uniform", 8, 48), ("uniform", 1024, 12), ("uniform", 8000, 8), ("queue", 8, 8)],
+)
+def test_the_backlog_is_longer_for_small_items_only(server, kind, item_bytes, batches):
+    items = {"x": np.zeros((1024, item_bytes), np.uint8)}
+    with server.client() as client:
+        buffer = client.create_buffer("b", kind=kind, capacity=10**5 if item_bytes == 8 else 10)
+        writer = buffer.writer(timeout=0)
+        writer.extend(items)
+        writer.flush(timeout=20)
+        server.process.send_signal(signal.SIGSTOP)
+        try:
+            for _ in range(batches):
+                writer.extend(items)
+            with pytest.raises(WaitTimeoutError, match=f"holds {batches * 1024} items"):
+                writer.extend(items)
+        finally:
+            server.process.send_signal(signal.SIGCONT)
+        writer.close(timeout=20)
+        assert buffer.info().inserted == (batches + 1) * 1024
+
+
+def test_keys_that_look_like_code_are_keys(make):
+    buffer, keys = make(), ["']; raise SystemExit #", "{steps}", '"\\', "item", "c3"]
+    with buffer.writer() as writer:
+        for step in range(2):
+            writer.add({key: ({key: step + n},) for n, key in enumerate(keys)})
+    batch = buffer.get(buffer.ids())
+    assert [batch[key][0][key].tolist() for key in keys] == [[n, n + 1] for n in range(5)]

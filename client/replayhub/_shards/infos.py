@@ -5,12 +5,12 @@ from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
+from ..protocol.limits import RECENT_EPISODES
 from ..protocol.messages import Info, SnapshotEntry
 from .members import Member
 
 # The name of each shard's newest snapshot, where those were not taken together.
 NEWEST = "newest"
-_RECENT = 100
 _SUMMED = (
     *("size", "memory_bytes", "raw_bytes", "stored_bytes", "inserted", "sampled", "evicted"),
     *("deleted", "consumed", "priority_updates", "stale_updates", "episodes", "episodes_ended"),
@@ -23,7 +23,9 @@ def whole_info(infos: Mapping[Member, Info], lost: Iterable[Member]) -> Info:
     sums = {name: sum(getattr(info, name) for info in parts) for name in _SUMMED}
     # No shard knows when the others' episodes ended, so take them in turn from the end.
     tails = [zip(i.recent_returns[::-1], i.recent_lengths[::-1], strict=True) for i in parts]
-    recent = [pair for turn in itertools.zip_longest(*tails) for pair in turn if pair][:_RECENT]
+    recent = [pair for turn in itertools.zip_longest(*tails) for pair in turn if pair][
+        :RECENT_EPISODES
+    ]
     saved = [info.last_snapshot for info in parts if info.last_snapshot]
     problems = [f"a shard is lost, and left out: {member.lost}" for member in lost]
     return replace(

@@ -1,7 +1,5 @@
 """What one client knows of one sharded buffer."""
 
-from collections.abc import Mapping
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,7 +9,7 @@ from ..protocol import messages
 from ..protocol.arrays import Array, Leaf
 from ..protocol.errors import BufferNotFoundError, ReplayHubError, ServerUnavailableError
 from ..protocol.leaves import unpack_values
-from ..protocol.mass import MassRule
+from ..protocol.mass import USUAL_PRIORITY, MassRule
 from ..protocol.schema import Schema
 from ..protocol.tree import Path
 from ..protocol.values import check_priorities
@@ -22,9 +20,6 @@ from .members import Member, ask
 from .placement import Placement
 from .rows import view
 from .standings import Standings
-
-# Up to this, a priority has a legal mass under any alpha below 9.
-_USUAL_PRIORITY = 1e30
 
 
 class Opened:
@@ -85,9 +80,7 @@ class Opened:
             self.info()
         if self.schema is None and count:
             values, lead = unpack_values(store.items), () if store.single else (count,)
-            reward = (self.layout.config["roles"] or {}).get("reward")
-            schema = Schema.infer(values, len(lead), reward)
-            schema.conform(values, lead, self.layout.name)
+            schema = Schema.of_first_store(values, lead, self.layout.name, self.layout.config)
             self.check_priorities(store.priorities)
             self.propose(messages.ProposeSchema(schema.specs()))
 
@@ -116,10 +109,9 @@ class Opened:
         if not isinstance(priorities, Array):
             return
         largest = check_priorities(view(priorities).reshape(-1))
-        if largest > _USUAL_PRIORITY:
+        if largest > USUAL_PRIORITY:
             self.info()
-        config: Mapping[str, float] = self.layout.config
-        MassRule(config["alpha"], config["epsilon"], config["max_priority"]).check(largest)
+        MassRule.of(self.layout.config).check(largest)
 
 
 class Shared:

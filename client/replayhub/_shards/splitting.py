@@ -6,11 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..protocol.limits import SERIAL_MASK
+from ..protocol.mass import LOG_MAX_WEIGHT
 from ..protocol.messages import Normalize, Standing
 from .rows import Ints, view
 
 Floats = NDArray[np.float64]
-_LOG_FLOAT32_MAX = 88.72
 
 
 def in_order(sampler: str, ids: Ints, priorities: Floats) -> Ints:
@@ -66,4 +66,4 @@ def weights(
     else:
         unit = -np.log(sum(standing.population for standing in standings) or 1)
     with np.errstate(over="ignore"):
-        return np.asarray(np.exp(np.minimum(beta * (unit - logs), _LOG_FLOAT32_MAX)), np.float32)
+        return np.asarray(np.exp(np.minimum(beta * (unit - logs), LOG_MAX_WEIGHT)), np.float32)

@@ -23,6 +23,7 @@ from ..protocol.errors import (
     restate_timeout,
 )
 from ..protocol.limits import SERIAL_BITS, SERIAL_MASK
+from ..protocol.messages import CUT_STEPS
 from ..protocol.values import NO_ID
 from .layout import Shard
 from .opened import Opened
@@ -34,7 +35,6 @@ Mask = NDArray[np.bool_]
 
 # How long a piece waits for room on one shard before the others are looked at again.
 _WAIT_SECONDS = 0.1
-_CUT = -1
 
 
 @dataclass(slots=True)
@@ -79,7 +79,7 @@ class _Streams:
         homes = self.homes()
         here = streams & ((homes == shard.number) | (homes < 0))
         fresh = ~here & ((self.steps == 0) | self.closing)
-        steps = np.where(here, self.steps, np.where(fresh, 0, _CUT))
+        steps = np.where(here, self.steps, np.where(fresh, 0, CUT_STEPS))
         return replace(
             self.given,
             cursors=messages.Cursors(
@@ -101,7 +101,7 @@ class _Streams:
         last = np.full(len(streams), -1)
         np.maximum.at(last, self.of[rows], rows)
         ended = np.append(self.ends, True)[last]
-        self.steps[streams] = np.where(ended, 0, _CUT)[streams]
+        self.steps[streams] = np.where(ended, 0, CUT_STEPS)[streams]
         self.previous[streams], self.returns[streams], self.closing[streams] = 0, 0, False
 
     def cursors(self) -> messages.Cursors:

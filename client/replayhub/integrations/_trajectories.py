@@ -13,6 +13,7 @@ from .._lifecycle import on_fork
 from ..protocol import messages
 from ..protocol.arrays import pack, unpack_owned
 from ..protocol.dtypes import NDArrayAny
+from ..protocol.messages import CUT_STEPS
 from ..protocol.tree import Path
 from ..protocol.values import Value
 
@@ -27,8 +28,6 @@ _CURSOR = ("previous", "steps", "returns")
 # past so many times the number in one store.
 _MIN_TAILS = 4096
 _MIN_STORES = 16
-# A cursor's `steps` where the start of the episode is not known.
-_CUT = -1
 
 
 class Steps(NamedTuple):
@@ -98,7 +97,7 @@ class Trajectories:
             rows, tails = np.flatnonzero(opens)[resumed], self._tails[held]
             broken[rows] = before[rows] != tails["after"]
             runs[run_of[rows]] = tails
-            runs[run_of[broken]] = (0, 0, 0, _CUT, 0)
+            runs[run_of[broken]] = (0, 0, 0, CUT_STEPS, 0)
 
             cursors = messages.Cursors(*(pack(runs[name]) for name in _CURSOR))
             request.streams = messages.Streams(cursors, pack(stream_of))

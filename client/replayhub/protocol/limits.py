@@ -20,6 +20,8 @@ MAX_RIDERS = 256
 MAX_STREAMS = 1 << 16
 # Of a window, or of an n-step return.
 MAX_STEPS = (1 << 16) - 1
+# How many episodes' returns and lengths a buffer reports.
+RECENT_EPISODES = 100
 
 # An id is a shard's number above a serial.
 SERIAL_BITS = 53
@@ -40,6 +42,8 @@ def check_name(name: object, what: str = "buffer") -> str:
 
 
 def check_count(value: object, what: str, least: int = 1, most: int = MAX_ITEMS) -> int:
+    if type(value) is int and least <= value <= most:
+        return value
     if isinstance(value, bool) or not isinstance(value, int | numbers.Integral):
         raise InvalidRequestError(f"{what} is {show(value)}, but must be an integer")
     if not least <= int(value) <= most:

@@ -21,6 +21,9 @@ SENDER_HEADER = "replayhub-sender"
 # "<group>:<number>". The request is refused unless the buffer is that shard.
 SHARD_HEADER = "replayhub-shard"
 
+# A cursor's `steps` after a gap.
+CUT_STEPS = -1
+
 CHANNEL_PATTERN = "[A-Za-z0-9_-]{1,64}"
 
 Ids = Array | Annotated[list[int], Meta(max_length=MAX_JSON_NUMBERS)]

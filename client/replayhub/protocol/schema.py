@@ -78,6 +78,15 @@ class Schema:
             }
         )
 
+    @classmethod
+    def of_first_store(
+        cls, values: Mapping[Path, Value], lead: Shape, buffer: str, config: Mapping[str, Any]
+    ) -> "Schema":
+        """For a client to propose. Values that would be refused must not set the schema."""
+        schema = cls.infer(values, len(lead), (config["roles"] or {}).get("reward"))
+        schema.conform(values, lead, buffer)
+        return schema
+
     def tree(self) -> dict[str, Any]:
         tree: dict[str, Any] = unflatten(self.fields)
         return tree

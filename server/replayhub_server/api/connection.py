@@ -20,6 +20,9 @@ from uvicorn.server import ServerState
 from replayhub.protocol.bodies import Pieces
 from replayhub.protocol.limits import MAX_BODY_BYTES
 
+# An ASGI extension: a reply's body may be `Pieces`.
+TAKES_PIECES = "replayhub.pieces"
+
 _HEAD = re.compile(
     rb"(POST|GET|PUT|PATCH|DELETE) (/v1/[\w./-]+|/healthz)(?:\?([\w.=&-]*))? HTTP/1\.1\r\n"
     rb"((?:[\w-]+: [!-~][ -~]*(?<! )\r\n){1,32})\r\n"
@@ -100,8 +103,9 @@ class Connection(asyncio.BufferedProtocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._state.connections.add(self)  # type: ignore[arg-type]
-        self._scope = {
+        self._scope: dict[str, Any] = {
             "type": "http",
+            "extensions": {TAKES_PIECES: {}},
             "scheme": "https" if transport.get_extra_info("sslcontext") else "http",
             "client": (transport.get_extra_info("peername") or ())[:2] or None,
         }
@@ -160,7 +164,7 @@ class Connection(asyncio.BufferedProtocol):
         finally:
             if exchange.is_last or not exchange.answered:
                 self._transport.close()
-            elif self._early and not self._transport.is_closing():
+            elif self._early and self._exchange is exchange and not self._transport.is_closing():
                 self._transport.resume_reading()
                 self._hand_over(self._early)
 

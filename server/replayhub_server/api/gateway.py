@@ -25,6 +25,7 @@ from replayhub.protocol.messages import JSON, MSGPACK
 from . import json_form
 from .access import Access
 from .call import Call, ClientLeftError
+from .connection import TAKES_PIECES
 from .failures import explain
 from .hub import Hub
 from .operations import OPERATIONS, Operation
@@ -73,7 +74,7 @@ class Gateway:
             (b"content-length", b"%d" % length),
         ]
         headers += call.reply_headers
-        if isinstance(body, Pieces) and "asgi" in scope:  # On uvicorn's connection.
+        if isinstance(body, Pieces) and TAKES_PIECES not in scope.get("extensions", ()):
             body = b"".join(body.parts)
         await send({"type": "http.response.start", "status": status, "headers": headers})
         await send({"type": "http.response.body", "body": body})

@@ -108,7 +108,7 @@ class Buffer:
             priority_updates=counters.priority_updates + found.applied,
             stale_updates=counters.stale_updates + found.stale,
         )
-        change = Change(counters, found.slots, priorities=priorities[found.positions])
+        change = Change(counters, found.slots, priorities=priorities.take(found.positions))
         return change, messages.Applied(found.applied, found.stale)
 
     def plan_update(

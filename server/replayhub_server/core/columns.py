@@ -10,7 +10,7 @@ from replayhub.protocol.tree import Path
 from .arena import Arena, Turnover
 from .change import NO_BLOBS, Blobs, Change
 from .fetching import Fetcher
-from .kernels import Ints
+from .kernels import Ints, index_of, wraps_at
 from .layout import Layout, Rows
 
 # A frame that is shared more widely than a stack's frames are may still be alone in a slice.
@@ -75,7 +75,11 @@ class Columns:
             rows = {path: handles[row] if path in indirect else row for path, row in rows.items()}
             if change.removed is not None:
                 self.write(change.removed, dict.fromkeys(indirect, np.zeros((), np.int32)))
-        self.write(change.where, rows)
+        if wrap := wraps_at(change.slots):
+            for part in np.s_[:wrap], np.s_[wrap:]:
+                self.write(index_of(change.slots[part]), {p: row[part] for p, row in rows.items()})
+        else:
+            self.write(change.where, rows)
 
     def write(self, slots: Ints | slice, rows: Mapping[Path, NDArrayAny]) -> None:
         for path, values in rows.items():

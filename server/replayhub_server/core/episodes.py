@@ -4,6 +4,7 @@ from collections import deque
 
 import numpy as np
 
+from replayhub.protocol.limits import RECENT_EPISODES
 from replayhub.protocol.mass import MassRule
 
 from . import links, views
@@ -16,7 +17,6 @@ from .views import WHOLE_EPISODES, View, Window
 
 # Window shapes that are kept current. The one used longest ago makes way for another.
 MAX_WINDOWS = 4
-RECENT = 100
 BYTES_PER_SLOT = links.BYTES_PER_SLOT + (MAX_WINDOWS + 1) * views.BYTES_PER_SLOT
 
 
@@ -33,7 +33,7 @@ class Episodes:
         self.links = Links(slots.capacity)
         self.whole = View(WHOLE_EPISODES, slots, self.links)
         self._windows: dict[Window, View] = {}
-        self.recent: deque[Finished] = deque(maxlen=RECENT)
+        self.recent: deque[Finished] = deque(maxlen=RECENT_EPISODES)
 
     @property
     def bytes_per_slot(self) -> int:

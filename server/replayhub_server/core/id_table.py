@@ -85,6 +85,9 @@ def _vacate(cells: _Cells, ids: Ints, slots: Ints) -> int:
         item_id = ids[slots[i]]
         if item_id == 0:
             continue
+        if i + _AHEAD * _GROUP < len(slots):
+            later = ids[slots[i + _AHEAD * _GROUP]]
+            prefetch(cells.ctypes.data + 4 * _home(cells, later & -_GROUP), 4)
         shared = _cell(cells, ids, item_id & -_GROUP)
         if cells[shared] < 0:
             first = -cells[shared] - 1

@@ -37,7 +37,7 @@ class Query:
 
 
 def step_bytes(schema: Schema, paths: list[Path]) -> int:
-    return _STEP_EXTRAS + sum(schema.field_bytes[path] for path in paths)
+    return _STEP_EXTRAS + sum(map(schema.field_bytes.__getitem__, paths))
 
 
 def check_reply(schema: Schema, paths: list[Path], steps: int, limit: int) -> None:
@@ -62,7 +62,9 @@ def make_query(
             query.first_only = schema.select(request.first_only)
         if query.spans or request.gamma is not None or request.sequence_length:
             _check_fields(query, name, schema, roles)
-        every_step = [path for path in query.paths if path not in query.first_only]
+        every_step = query.paths
+        if query.first_only:
+            every_step = [path for path in query.paths if path not in query.first_only]
         check_reply(schema, every_step, request.n * (request.sequence_length or 1), reply_limit)
         if query.first_only:
             check_reply(schema, query.paths, request.n, reply_limit)

@@ -138,7 +138,7 @@ class Reader:
             self._check_reply(query.paths, int(lengths.sum()), query.reply_limit)
             draw = shaper.episodes(draw, lengths)
         held.slots.fetcher.ahead(draw.slots)
-        times = held.slots.times_sampled[draw.slots] + repeats(draw.slots)[1]
+        times = held.slots.times_sampled.take(draw.slots) + repeats(draw.slots)[1]
         rows, steps = shaper.shape(query, draw, times)
         if query.window == WHOLE_EPISODES:
             rows.episodes = messages.EpisodeRows(pack(lengths), held.roles.reward)

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from replayhub.protocol.mass import LOG_MAX_WEIGHT
 from replayhub.protocol.messages import Normalize
 
 from .kernels import Floats, Ints, kernel
@@ -15,8 +16,6 @@ from .population import Population
 from .randomness import shuffle
 from .slots import Slots
 from .sum_tree import SumTree
-
-_LOG_FLOAT32_MAX = 88.72
 
 
 @dataclass(slots=True)
@@ -80,7 +79,7 @@ def _chances(
     weights = np.empty(len(slots), np.float32)
     for i in range(len(slots)):
         # In logarithms: masses may be hundreds of orders of magnitude apart.
-        weights[i] = np.exp(min(beta * (unit - np.log(drawn[i])), _LOG_FLOAT32_MAX))
+        weights[i] = np.exp(min(beta * (unit - np.log(drawn[i])), LOG_MAX_WEIGHT))
     return drawn / total, weights
 
 

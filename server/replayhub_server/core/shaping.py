@@ -52,10 +52,10 @@ class Shaper:
     def rows(self, draw: Draw, times: Ints, items: dict[Path, NDArrayAny]) -> messages.Rows:
         return messages.Rows(
             items=export(self.columns, items, self.reply_limit, coded=self.coded_frames),
-            ids=pack(self.slots.ids[draw.slots]),
+            ids=pack(self.slots.ids.take(draw.slots)),
             weights=pack(draw.weights),
             probabilities=pack(draw.probabilities),
-            priorities=pack(self.slots.priorities[draw.slots]),
+            priorities=pack(self.slots.priorities.take(draw.slots)),
             times_sampled=pack(times),
             stale=0,
         )

@@ -12,11 +12,10 @@ from replayhub.protocol import messages
 from replayhub.protocol.arrays import Array, pack, unpack
 from replayhub.protocol.dtypes import NDArrayAny
 from replayhub.protocol.errors import InvalidRequestError
-from replayhub.protocol.limits import MAX_STREAMS, check_count
+from replayhub.protocol.limits import MAX_STREAMS, RECENT_EPISODES, check_count
 from replayhub.protocol.tree import Path
 
 from .change import ENDED, IN_STREAM, Finished, Places
-from .episodes import RECENT
 from .kernels import Floats, Ints, Mask, at, kernel, repeats
 from .links import Links
 from .roles import Roles
@@ -167,5 +166,7 @@ def link(
 
 
 def _finished(returns: Floats, lengths: NDArrayAny, roles: Roles) -> list[Finished]:
-    pairs = zip(returns[-RECENT:].tolist(), lengths[-RECENT:].tolist(), strict=True)
+    pairs = zip(
+        returns[-RECENT_EPISODES:].tolist(), lengths[-RECENT_EPISODES:].tolist(), strict=True
+    )
     return [Finished(total if roles.reward else None, n) for total, n in pairs if n > 0]

@@ -1,0 +1,171 @@
+"""Plain requests take a short way, and all others uvicorn's. A client cannot tell."""
+
+import http.client
+import json
+import socket
+
+import msgpack
+import numpy as np
+import pytest
+
+from harness import contents, until, waiting
+
+LARGE = np.random.default_rng(0).bytes(3 << 20)
+
+
+def head(target="/v1/buffers/b/store", length=0, *lines, version="1.1"):
+    lines = [f"POST {target} HTTP/{version}", "host: here", f"content-length: {length}", *lines]
+    return ("\r\n".join(lines) + "\r\n\r\n").encode()
+
+
+def request(verb, body, *lines, **options):
+    body = body if isinstance(body, bytes) else json.dumps(body).encode()
+    return head(f"/v1/buffers/b/{verb}", len(body), *lines, **options) + body
+
+
+def store(x, *lines, **options):
+    return request("store", {"items": {"x": [x]}}, *lines, **options)
+
+
+def large_store():
+    leaf = {"path": ["x"], "dtype": "uint8", "shape": [1, len(LARGE)], "data": LARGE}
+    return request("store", msgpack.packb({"items": [leaf]}))
+
+
+class Wire:
+    def __init__(self, server):
+        self.socket = socket.create_connection(("127.0.0.1", server.port), timeout=20)
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.send, self._file = self.socket.sendall, self.socket.makefile("rb")
+
+    def reply(self):
+        status = int(self._file.readline().split()[1])
+        length = http.client.parse_headers(self._file).get("content-length", 0)
+        return status, self._file.read(int(length))
+
+    def status(self, data=b""):
+        self.send(data)
+        return self.reply()[0]
+
+    def has_ended(self):
+        return self._file.read() == b""
+
+    def close(self):
+        self._file.close()
+        self.socket.close()
+
+
+@pytest.fixture
+def connect(shared_server):
+    wires = []
+
+    def connect(server=shared_server):
+        wires.append(Wire(server))
+        return wires[-1]
+
+    yield connect
+    for wire in wires:
+        wire.close()
+
+
+@pytest.fixture
+def buffer(client):
+    return client.create_buffer("b", kind="queue", capacity=100)
+
+
+def test_pipelined_requests_are_answered_in_order(buffer, connect):
+    wire = connect()
+    assert wire.status(store(0)) == 200
+    wire.send(store(1) + request("nonsense", {}) + store(2))
+    assert [wire.status() for _ in range(3)] == [200, 404, 200]
+    assert contents(buffer) == [0, 1, 2]
+
+
+def test_a_request_behind_one_that_waits_gets_its_turn(buffer, connect):
+    wire = connect()
+    wire.send(request("sample", {"n": 1}))
+    waiting(buffer)
+    wire.send(store(2))
+    buffer.add({"x": 1})
+    assert json.loads(wire.reply()[1])["items"][0]["data"] == [1]
+    assert (wire.status(), wire.status(store(3))) == (200, 200)
+    assert contents(buffer) == [2, 3]
+
+
+@pytest.mark.parametrize("cut", [3, 40, -25, -24, -23, -22, -21, -20, -1])
+def test_a_request_may_be_cut_anywhere(buffer, connect, cut):
+    wire, data = connect(), store(7)
+    wire.send(data[:cut])
+    # The server has read the first part by the time it answers this.
+    assert len(buffer) == 0
+    assert (wire.status(data[cut:]), wire.status(store(8))) == (200, 200)
+    assert contents(buffer) == [7, 8]
+
+
+def test_a_client_may_ask_before_it_sends_its_body(buffer, connect):
+    wire, body = connect(), b'{"items": {"x": [1]}}'
+    assert wire.status(head("/v1/buffers/b/store", len(body), "Expect: 100-continue")) == 100
+    assert wire.status(body) == 200
+
+
+@pytest.mark.parametrize("last", [store(2, "Connection: close"), store(2, version="1.0")])
+def test_a_client_may_ask_for_the_end(buffer, connect, last):
+    wire = connect()
+    assert (wire.status(store(1)), wire.status(last), wire.has_ended()) == (200, 200, True)
+    assert contents(buffer) == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        store(1, "Content-Length: 0"),
+        store(1, "transfer-encoding: chunked"),
+        store(1, "x: y\nz"),
+        head(length="+0"),
+        head(length="9" * 5000),
+        b"\x16\x03\x01 a TLS greeting",
+    ],
+    ids=range(6),
+)
+def test_an_ambiguous_request_ends_the_connection(buffer, connect, data):
+    wire = connect()
+    assert (wire.status(data), wire.has_ended(), len(buffer)) == (400, True, 0)
+
+
+def test_the_body_of_a_refused_request_is_never_taken_for_requests(buffer, connect):
+    wire, body = connect(), store(666) * 20_000
+    assert wire.status(head("/v1/buffers/b/store", len(body), "replayhub-key: bad")) == 400
+    assert wire.status(body + store(1)) == 200
+    assert contents(buffer) == [1]
+
+
+def test_half_a_body_stores_nothing_and_does_not_hold_up_a_shutdown(server, connect):
+    with server.client() as client:
+        client.create_buffer("b", capacity=2)
+        gone, stalled = connect(server), connect(server)
+        for wire in (gone, stalled):
+            wire.send(large_store()[:-1])
+        gone.close()
+        server.restart()
+        assert len(client.buffer("b")) == 0
+    assert "Traceback" not in server.log
+
+
+@pytest.mark.parametrize("lines", [(), ("connection: close",)])
+def test_large_bodies_are_whole_either_way(buffer, connect, lines):
+    wire = connect()
+    assert wire.status(large_store()) == 200
+    wire.send(request("sample", msgpack.packb({"n": 1}), *lines))
+    assert msgpack.unpackb(wire.reply()[1])["items"][0]["data"] == LARGE
+
+
+def test_a_client_that_reads_no_replies_is_not_served_without_end(client, connect):
+    buffer, wire = client.create_buffer("b", capacity=1), connect()
+    assert wire.status(large_store()) == 200
+    wire.send(request("sample", msgpack.packb({"n": 8})))
+    until(lambda: buffer.info().sampled == 8)
+    for _ in range(6):
+        wire.send(request("sample", msgpack.packb({"n": 1})))
+        served = buffer.info().sampled
+    assert served <= 9
+    assert [wire.status() for _ in range(7)] == [200] * 7
