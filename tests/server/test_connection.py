@@ -169,3 +169,28 @@ def test_a_client_that_reads_no_replies_is_not_served_without_end(client, connec
         served = buffer.info().sampled
     assert served <= 9
     assert [wire.status() for _ in range(7)] == [200] * 7
+
+
+def test_a_client_that_ends_its_half_still_gets_the_item_that_it_consumed(buffer, connect):
+    buffer.extend({"x": np.arange(20)})
+    for x in range(20):
+        wire, data = connect(), request("sample", {"n": 1})
+        wire.send(data[:-4])
+        assert len(buffer) == 20 - x
+        wire.send(data[-4:])
+        wire.socket.shutdown(socket.SHUT_WR)
+        assert json.loads(wire.reply()[1])["items"][0]["data"] == [x]
+        assert wire.has_ended()
+
+
+@pytest.mark.parametrize("more", [b"\r\n", request("size", {})])
+def test_a_waiter_that_sent_more_and_left_consumes_nothing(buffer, connect, more):
+    wire = connect()
+    wire.send(request("sample", {"n": 1}))
+    waiting(buffer)
+    wire.send(more)
+    assert len(buffer) == 0
+    wire.close()
+    until(lambda: not buffer.info().waiting)
+    buffer.add({"x": 1})
+    assert contents(buffer) == [1]

@@ -120,9 +120,11 @@ class Connection(asyncio.BufferedProtocol):
             exchange.arrived(nbytes)
         elif self._general is not None:
             self._general.data_received(bytes(data))
-        elif exchange and not exchange.answered:
+        elif exchange and (self._early or not exchange.answered):
+            # Reading goes on, or a request that waits would not learn that its client has left.
             self._early += data
-            self._transport.pause_reading()
+            if len(self._early) > len(_scratch):
+                self._transport.pause_reading()
         elif self._congested or not self._start(data):
             self._hand_over(bytes(data))
 
@@ -185,6 +187,12 @@ class Connection(asyncio.BufferedProtocol):
         self._congested = False
         if self._general is not None:
             self._general.resume_writing()
+
+    def eof_received(self) -> bool:
+        """A client may end its half right behind a request, which gets one turn to answer."""
+        asyncio.get_running_loop().call_soon(self._transport.close)
+        # TLS has no halves.
+        return bool(self._scope["scheme"] == "http")
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._state.connections.discard(self)

@@ -84,7 +84,7 @@ def serve(
         server_header=False,
         date_header=False,
         proxy_headers=False,
-        # A learner may compute for long between calls.
+        # A learner may compute for long between calls. Plain connections never time out.
         timeout_keep_alive=3600,
         # A prefetched reply that nobody reads would hold shutdown for ever.
         timeout_graceful_shutdown=2,
