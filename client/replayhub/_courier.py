@@ -16,6 +16,7 @@ class _Load:
 
     def __init__(self, parcel: Parcel, codec: RowCodec, streams: int) -> None:
         self.columns, parcel.cells = codec.columns(parcel.cells), []
+        parcel.under_way = True
         self.stream_of = codec.streams(self.columns)
         parcel.count = len(self.stream_of)
         self.last = np.zeros(parcel.count, np.bool_)

@@ -1,7 +1,12 @@
 """Writes the function that checks and copies one item of a schema.
 
 An actor calls it on every step, and a loop over the fields would take twice as long. Keys reach
-the code as variables, never as text.
+the code as variables, never as text. For one field of `Field("float32", (3,))`, the steps are:
+
+    if type(item) is not dict or len(item) != 1: raise LookupError
+    v = item[key]
+    return [v.tobytes() if type(v) is ndarray and v.dtype is dtype and v.shape == shape
+            else convert(v, path)]
 """
 
 import struct
@@ -44,7 +49,7 @@ def encoder_of(schema: Schema, holders: Mapping[Path, Holder], buffer: str) -> E
         return [holders[path].cell(column) for path, column in rows.items()]
 
     def convert(value: Any, path: Path) -> Cell:
-        if isinstance(value, dict | tuple):
+        if isinstance(value, Mapping | tuple):
             raise LookupError
         return holders[path].cell(schema.fit(path, to_value(value, path).column, (), buffer))
 

@@ -250,7 +250,7 @@ class Outbox:
                 self._report(failure)
 
     def _use_the_wait(self) -> None:
-        """A request has left. Do the copying for the next."""
+        """The dispatcher has a request. Do the copying for the next."""
         with self._lock:
             upcoming = self._join_backlog(1) if len(self._sealed) > 1 else None
         if upcoming is not None:

@@ -29,6 +29,8 @@ class Parcel:
     stored: int = 0
     # How many batches it is made of.
     batches: int = 1
+    # The courier has its cells.
+    under_way: bool = False
 
     def take_in(self, later: "Parcel") -> None:
         self.ends.update((self.count + position, stream) for position, stream in later.ends)
@@ -43,7 +45,7 @@ class Pacing(NamedTuple):
     request_items: int
     # In batches: how many may wait, and how many of those one request may take.
     backlog: int
-    joined: int
+    request_batches: int
     interval: float
     timeout: float
 
@@ -64,16 +66,21 @@ class Pacing(NamedTuple):
         if joins and codec.item_bytes and config["eviction"] != "block":
             fitting = _STAGES * (_JOINED_BYTES // (batch_size * codec.item_bytes))
             backlog = min(max(fitting, _LEAST_BACKLOG), _MOST_BACKLOG)
-        joined = max(backlog // _STAGES, _LEAST_BACKLOG // 2) if joins else 1
-        return cls(min(batch_size, most), most, backlog, joined, interval, timeout)
+        return cls(
+            batch_items=min(batch_size, most),
+            request_items=most,
+            backlog=backlog,
+            request_batches=max(backlog // _STAGES, _LEAST_BACKLOG // 2) if joins else 1,
+            interval=interval,
+            timeout=timeout,
+        )
 
     def may_join(self, first: Parcel, later: Parcel) -> bool:
         """A request costs as much as thousands of small items, so a backlog goes in few."""
         return (
-            # Without cells, it is under way.
-            bool(first.cells)
+            not first.under_way
             and not later.cuts
-            and first.batches < self.joined
+            and first.batches < self.request_batches
             and first.size + later.size <= _JOINED_BYTES
             and first.count + later.count <= self.request_items
         )

@@ -1,3 +1,4 @@
+import collections
 import concurrent.futures
 import contextlib
 import gc
@@ -296,3 +297,10 @@ def test_keys_that_look_like_code_are_keys(make):
             writer.add({key: ({key: step + n},) for n, key in enumerate(keys)})
     batch = buffer.get(buffer.ids())
     assert [batch[key][0][key].tolist() for key in keys] == [[n, n + 1] for n in range(5)]
+
+
+def test_a_mapping_in_place_of_an_array_is_refused_and_not_read_as_its_keys(make):
+    buffer = make(schema={"x": Field("float32", (2,))})
+    with buffer.writer() as writer, pytest.raises(SchemaError, match="key 0 in field 'x'"):
+        writer.add({"x": collections.UserDict({0: 5.5, 1: 6.5})})
+    assert len(buffer) == 0
