@@ -51,6 +51,7 @@ def test_newest_highest_and_random_items(make, look):
     assert len(set(drawn)) == 32
     assert 70_000 <= min(drawn) < 145_000 < max(drawn)
     buffer.delete(ids[:-2])
+    assert xs(look(buffer, "items", order="priority")) == [219_998, 219_999]
     assert sorted(xs(look(buffer, "items", order="random"))) == [219_998, 219_999]
 
 

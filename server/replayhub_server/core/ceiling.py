@@ -36,8 +36,8 @@ def _largest(upper: Floats, lower: Floats, priorities: Floats, ids: Ints) -> flo
 
 
 class Ceiling:
-    """Upper bounds for blocks of slots. A change only raises them; a question lowers the few that
-    stand above its answer.
+    """Upper bounds for blocks of slots. A change only raises them; a question lowers those that
+    stand above its answer. Those are few, unless most priorities fell since the last question.
     """
 
     def __init__(self, ids: Ints, priorities: Floats) -> None:

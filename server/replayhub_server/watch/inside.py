@@ -55,7 +55,7 @@ class Look:
         if order == "newest":
             slots = picking.newest(self._slots, count)
         elif order == "priority":
-            slots = self._slots.highest.first(count)
+            slots = picking.highest(self._slots, count)
         else:
             slots = picking.at_random(self._slots, count, self._rng)
         slots = slots[: max(MAX_SHOWN_FIELDS // max(len(self._fields), 1), 1)]
