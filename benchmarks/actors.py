@@ -24,6 +24,7 @@ SECONDS = 3
 STEPS = PACE * SECONDS
 # Real actors do not all send at the same moment, so their starts are spread over this long.
 STAGGER = 0.1
+SLOWEST = "the slowest actor's steps a second"
 
 
 def act(buffer: replayhub.Buffer, orders: Connection, delay: float) -> None:
@@ -72,7 +73,7 @@ def one_round(
         pipe.send("go")
     time.sleep(STAGGER)
     server.cpu_percent()
-    opener = partial(ours.through_batches, buffer)
+    opener = partial(ours.through_batches, buffer, evicting=True)
     waits, took = learn(opener, 256, check, SECONDS - 2 * STAGGER, COMPUTE)
     share = server.cpu_percent()
     paces = [pipe.recv() for pipe in pipes]
@@ -81,7 +82,7 @@ def one_round(
     numbers = buffer.get(ids[len(ids) - (buffer.info().inserted - first) :])["reward"]
     copies = np.bincount(numbers.astype(np.int64) - first, minlength=ACTORS * STEPS)
     figures = {
-        "the slowest actor's steps a second": min(paces),
+        SLOWEST: min(paces),
         "learner steps a second": len(waits) / took,
         "learner's wait, median, ms": 1000 * np.median(waits),
         "learner's wait, 99th percentile, ms": 1000 * np.percentile(waits, 99),
@@ -101,6 +102,8 @@ def run() -> bool:
                 wrong += errors
                 for name, value in figures.items() if number else ():
                     measured[name].append(value)
+    # Its time includes its last flush.
+    kept_pace = report(SLOWEST, measured.pop(SLOWEST), least=0.95 * PACE)
     for name, values in measured.items():
         report(name, values)
-    return report("items lost or stored twice", wrong, most=0)
+    return report("items lost or stored twice", wrong, most=0) and kept_pace

@@ -65,12 +65,14 @@ class Play:
             for row in zip(*columns.values(), strict=True):
                 yield dict(zip(columns, row, strict=True))
 
-    def check(self, batch: Any, n: int) -> None:
-        """Compares one row in full: all of them would take longer than fetching them."""
-        stack = self._frames[self._stacks[batch["action"][-1]]]
-        same = np.array_equal(batch["obs"][-1], stack[:4])
-        if len(batch["obs"]) != n or not (
-            same and np.array_equal(batch["next_obs"][-1], stack[1:])
+    def check(self, batch: Any, n: int, thorough: bool = False) -> None:
+        """Compares one row, unless `thorough`: all of them take longer than fetching them."""
+        rows = slice(None) if thorough else -1
+        stacks = self._frames[self._stacks[batch["action"][rows]]]
+        if not (
+            len(batch["obs"]) == n
+            and np.array_equal(batch["obs"][rows], stacks[..., :4, :, :])
+            and np.array_equal(batch["next_obs"][rows], stacks[..., 1:, :, :])
         ):
             raise AssertionError("a batch has the wrong size, or the wrong frames")
 

@@ -14,8 +14,10 @@ import work
 SECONDS = 0.4
 # Untimed steps, which open connections and bring prefetching to its steady state.
 LEAD_IN = 10
+AUDITED = 4
 COMPUTE = 0.002
-Check = Callable[[Any, int], None]
+# Takes a batch, its size, and optionally `thorough`.
+Check = Callable[..., None]
 
 
 class Learner(NamedTuple):
@@ -62,12 +64,26 @@ def _steps(learner: Learner, n: int, check: Check, compute: float) -> Iterator[f
         yield received - asked + clock() - computed
 
 
+def _audit(learner: Learner, n: int, check: Check, steps: int) -> None:
+    """Untimed steps, whose batches must be right in full, and all different."""
+    seen = set()
+
+    def audit(batch: Any, n: int) -> None:
+        check(batch, n, thorough=True)
+        seen.add(batch["action"].tobytes())
+
+    list(itertools.islice(_steps(learner, n, audit, 0), steps))
+    if len(seen) != steps:
+        raise AssertionError("the same batch came twice")
+
+
 def learn(
     opener: OpenLearner, n: int, check: Check, seconds: float, compute: float = 0
 ) -> tuple[list[float], float]:
     """Returns each step's seconds in calls, and the seconds that all of it took."""
     with opener(n) as learner:
         before = learner.updates() if learner.updates else 0
+        _audit(learner, n, check, AUDITED)
         steps, waits = _steps(learner, n, check, compute), []
         for _ in range(LEAD_IN):
             next(steps)
@@ -77,7 +93,7 @@ def learn(
         learner.flush()
         ended = time.perf_counter()
         waits[-1] += ended - stopped
-        if learner.updates and learner.updates() - before != (LEAD_IN + len(waits)) * n:
+        if learner.updates and learner.updates() - before != (AUDITED + LEAD_IN + len(waits)) * n:
             raise AssertionError("not every priority update arrived")
     return waits, ended - started
 

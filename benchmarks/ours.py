@@ -20,20 +20,23 @@ def filled(
     return buffer
 
 
-def _updates(buffer: replayhub.Buffer) -> int:
+def _updates(buffer: replayhub.Buffer, evicting: bool = False) -> int:
+    """Only beside writers may an update come too late. Those are cheaper."""
     info = buffer.info()
-    return info.priority_updates + info.stale_updates
+    return info.priority_updates + evicting * info.stale_updates
 
 
 @contextlib.contextmanager
-def through_batches(buffer: replayhub.Buffer, n: int) -> Iterator[Learner]:
+def through_batches(buffer: replayhub.Buffer, n: int, evicting: bool = False) -> Iterator[Learner]:
     with buffer.batches(n) as batches:
 
         def take() -> tuple[Any, Any]:
             batch = next(batches)
             return batch, batch.ids
 
-        yield Learner(take, batches.update_priorities, batches.flush, lambda: _updates(buffer))
+        yield Learner(
+            take, batches.update_priorities, batches.flush, lambda: _updates(buffer, evicting)
+        )
 
 
 @contextlib.contextmanager

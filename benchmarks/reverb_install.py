@@ -5,7 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-REQUIREMENTS = ("dm-reverb[tensorflow]==0.14.0", "numpy<2")
+VERSION = "0.14.0"
+REQUIREMENTS = (f"dm-reverb[tensorflow]=={VERSION}", "numpy<2")
 HOME = Path(__file__).resolve().parents[1] / "build" / "reverb"
 PYTHON = HOME / "bin" / "python"
 

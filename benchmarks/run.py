@@ -3,6 +3,7 @@
 import argparse
 import os
 import platform
+import re
 import subprocess
 import sys
 import time
@@ -86,15 +87,26 @@ def run(name: str, prefix: list[str], options: Options) -> bool:
     return status == 0
 
 
+def processor() -> str:
+    cpus = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.+)", cpus.read_text()) if cpus.exists() else None
+    return named[1] if named else platform.machine()
+
+
 def main() -> int:
     arguments = parse()
     sys.stdout.reconfigure(line_buffering=True)
     versions = ", ".join(f"{name} {version(name)}" for name in ("numpy", "numba", "cpprb", "ray"))
-    heading = f"{os.cpu_count()} cores, Python {platform.python_version()}, {versions}"
+    heading = (
+        f"{os.cpu_count()} cores of {processor()}, Python {platform.python_version()}, "
+        f"{versions}, reverb {reverb_install.VERSION}"
+    )
     print(heading)
     prefix, without = prepare(arguments.names, arguments.without)
     RESULTS.mkdir(parents=True, exist_ok=True)
-    table, panels, passed = [heading], [], True
+    # A peer that could not run leaves targets unmeasured, which is no pass.
+    compared = WITH_REVERB.intersection(arguments.names)
+    table, panels, passed = [heading], [], not compared or set(without) == set(arguments.without)
     for name in arguments.names:
         record = RESULTS / f"{name}.jsonl"
         record.write_bytes(b"")

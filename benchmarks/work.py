@@ -10,23 +10,28 @@ Columns = dict[str, Any]
 
 
 def items(start: int, stop: int) -> Columns:
-    """165 bytes each. The reward and obs[0] hold the item's number, so a batch can be checked."""
+    """165 bytes each. Each array holds the item's number, so that a batch can be checked."""
     count = stop - start
     rng = np.random.default_rng(start)
-    obs = rng.random((count, 17), np.float32)
-    obs[:, 0] = reward = np.arange(start, stop, dtype=np.float32)
+    obs, next_obs, action = (rng.random((count, width), np.float32) for width in (17, 17, 6))
+    reward = np.arange(start, stop, dtype=np.float32)
+    obs[:, 0] = obs[:, -1] = next_obs[:, -1] = action[:, -1] = reward
     return {
         "obs": obs,
-        "next_obs": rng.random((count, 17), np.float32),
-        "action": rng.random((count, 6), np.float32),
+        "next_obs": next_obs,
+        "action": action,
         "reward": reward,
         "terminated": rng.random(count) < 0.01,
     }
 
 
-def check(batch: Any, n: int) -> None:
+def check(batch: Any, n: int, thorough: bool = False) -> None:
     reward = batch["reward"].reshape(-1)
-    if len(reward) != n or not np.array_equal(batch["obs"][:, 0], reward):
+    sound = len(reward) == n and np.array_equal(batch["obs"][:, 0], reward)
+    if sound and thorough:
+        ends = batch["obs"][:, 16], batch["next_obs"][:, 16], batch["action"][:, 5]
+        sound = len(batch["terminated"]) == n and all(np.array_equal(end, reward) for end in ends)
+    if not sound:
         raise AssertionError("a batch has the wrong size, or mixes the fields of different items")
 
 
