@@ -155,11 +155,14 @@ def test_training_outlives_its_shards_and_a_second_launch_finds_every_item(tmp_p
             until(lambda: len(learn(batches)) == 2 and writers_at_work(buffer) == {0, 1}, 120)
             for url, home, kill in zip(urls, homes, (psutil.Process.kill, kill_actor), strict=True):
                 server = server_at(url)
+                actor = server.parent().parent()
                 kill(server)
                 until(lambda: len(learn(batches)) == 1 and buffer.info().problems)
                 until(lambda: len(learn(batches)) == 2 and not buffer.info().problems, 120)
                 assert server_at(url) != server
                 assert node_of(server_at(url)) == home
+                # An actor that outlives its server keeps the memory that Ray gave it.
+                assert (server_at(url).parent().parent() == actor) == (kill is not kill_actor)
             size = len(buffer)
             until(lambda: learn(batches) and len(buffer) > size and close_enough(weights))
 
@@ -227,6 +230,13 @@ def test_a_server_that_cannot_start_is_an_error_and_stops_the_others(tmp_path):
     (tmp_path / "shard-1-of-2").write_text("a file")
     with pytest.raises(replayhub.StorageError, match=r"shard-1-of-2 on .* as the data folder"):
         launch(shards=2, data_dir=tmp_path)
+
+
+def test_a_single_servers_folder_is_refused(tmp_path):
+    with replayhub.local(data_dir=tmp_path) as client:
+        client.create_buffer("b", capacity=1)
+    with pytest.raises(replayhub.ConflictError, match="the buffers of a single server"):
+        launch(shards=1, data_dir=tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -83,3 +83,13 @@ def test_shards_keep_their_addresses_on_a_shared_disk():
     folders[NAMES[1]] = Folder("10.0.0.9", has_buffers=True)
     nodes = [Node("a", "10.0.0.1", 100, folders), Node("b", "10.0.0.2", 100, folders)]
     assert deal(NAMES, nodes, 10)[0] == [nodes[1], nodes[0], nodes[1]]
+    check_folders(NAMES, nodes, "/data")
+
+
+def test_two_copies_of_a_shard_that_have_gone_apart_are_refused():
+    nodes = [
+        Node("a", address, 100, dict.fromkeys(NAMES, Folder(address, has_buffers=True)))
+        for address in ("10.0.0.1", "10.0.0.2")
+    ]
+    with pytest.raises(replayhub.ConflictError, match=r"0\.1 .* and .*0\.2 .* different copies"):
+        check_folders(NAMES, nodes, "/data")

@@ -51,8 +51,16 @@ def check_folders(names: list[str], nodes: list[Node], data_dir: str) -> None:
     if used and (missing := [name for name in names if name not in found]):
         raise ConflictError(
             f"{data_dir} holds buffers, but no node with CPUs has {' or '.join(missing)} there: "
-            "add the node that has it, copy it to one, or pass another data_dir"
+            "add the node that has it, move it to one, or pass another data_dir"
         )
+    for name in sorted(used):
+        # On a shared disk all nodes see the same host. A copy that was launched has another.
+        copies = {node.folders[name].host: node for node in _choices(name, nodes)}
+        if len(copies) > 1:
+            raise ConflictError(
+                f"{' and '.join(map(str, copies.values()))} have different copies of {name} in "
+                f"{data_dir}: remove the one that is out of date"
+            )
 
 
 def deal(names: list[str], nodes: list[Node], max_memory: int | None) -> tuple[list[Node], int]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import shutil
 import sys
 import tempfile
@@ -16,7 +15,7 @@ from urllib.parse import urlsplit
 import ray
 
 from .._local import PrivateServer
-from ..protocol.errors import ReplayHubError, StorageError
+from ..protocol.errors import ConflictError, ReplayHubError, StorageError
 
 log = logging.getLogger("replayhub")
 
@@ -38,6 +37,11 @@ class Folder:
 
 
 def folders_in(data_dir: str) -> dict[str, Folder]:
+    if any(Path(data_dir).glob("buffers/*")):
+        raise ConflictError(
+            "it holds the buffers of a single server, which shards would not load: "
+            "pass another data_dir"
+        )
     return {
         path.name: Folder(urlsplit(_last_url(path)).hostname, any(path.glob("buffers/*")))
         for path in Path(data_dir).glob("shard-*-of-*")
@@ -76,6 +80,7 @@ class Shard:
         }
         self._server: Future[PrivateServer] = Future()
         self._stopping, self._impatient = threading.Event(), threading.Event()
+        self._lock = threading.Lock()
         threading.Thread(target=self._keep, daemon=True).start()
 
     def placed(self) -> None:
@@ -89,7 +94,8 @@ class Shard:
         return self._server.result().url
 
     def stop(self) -> None:
-        self._stopping.set()
+        with self._lock:
+            self._stopping.set()
         if self._temporary:
             # A last snapshot would only be deleted.
             if self._server.exception() is None:
@@ -104,17 +110,22 @@ class Shard:
             raise StorageError(f"its server exited with status {status}; Ray's log of it says why")
 
     def _keep(self) -> None:
-        try:
-            server = self._start()
-        except Exception as error:
-            self._server.set_exception(error)
-            return
-        self._server.set_result(server)
-        status = server.process.wait()
-        if not self._stopping.is_set():
+        """Restarts the server itself. An actor that exited could lose its memory to other work."""
+        while True:
+            try:
+                server = self._start()
+            except Exception as error:
+                self._server.set_exception(error)
+                return
+            self._server.set_result(server)
+            status = server.process.wait()
+            with self._lock:
+                if self._stopping.is_set():
+                    return
+                self._server, self._restarted = Future(), True
             log.error("%s at %s exited with status %d; restarting", self._name, server.url, status)
-            # Ray watches the actor only, and restarts it only after a crash.
-            os._exit(1)
+            with contextlib.suppress(StorageError):
+                server.stop()
 
     def _start(self) -> PrivateServer:
         last_url, reported = _last_url(self._folder), ""

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import logging
 import math
 import os
 import secrets
@@ -14,6 +15,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from .. import Client
 from .._lifecycle import Flushable, after_flush, streams_to
+from .._net.channel import FIRST_NOTICE_SECONDS, NOTICE_SECONDS
 from ..protocol.errors import (
     InvalidRequestError,
     ReplayHubError,
@@ -28,6 +30,8 @@ from ._ray_nodes import Node, check_folders, deal, to_bytes
 from ._ray_shard import Shard, folders_in
 
 __all__ = ["launch"]
+
+log = logging.getLogger("replayhub")
 
 # How long stopping waits for an actor that Ray has yet to restart.
 _RESTART_SECONDS = 30
@@ -113,9 +117,9 @@ class _Fleet:
         for label in self._actors:
             if label not in self._placed:
                 raise WaitTimeoutError(
-                    f"Ray did not start {label} within {patience:g} s: it needs "
-                    f"{show_bytes(memory)} of the node's memory, which other actors or tasks may "
-                    "hold (see `ray status`); lower max_memory, or raise timeout"
+                    f"Ray did not start {label} within {patience:g} s. That takes a few seconds, "
+                    f"and needs {show_bytes(memory)} of the node's memory, which other actors or "
+                    "tasks may hold (see `ray status`); raise timeout, or lower max_memory"
                 )
         calls = {label: actor.url.remote(patience) for label, actor in self._actors.items()}
         for label, call in calls.items():
@@ -163,6 +167,10 @@ class _Fleet:
         ]
         calls = {label: self._actors[label].stop.remote() for label in present}
         for label, call in calls.items():
+            pause = FIRST_NOTICE_SECONDS
+            while not _finished([call], pause):
+                log.warning("waiting: %s has yet to save and stop", label)
+                pause = NOTICE_SECONDS
             try:
                 with _blaming(label):
                     ray.get(call)
@@ -207,7 +215,7 @@ def _find_folders(nodes: list[Node], data_dir: str, patience: float) -> None:
                 f"{node} did not list {data_dir} within {patience:g} s: "
                 "look at it in `ray status`, or raise timeout"
             )
-        with _blaming(f"{node} could not list {data_dir}"):
+        with _blaming(f"{node} cannot use {data_dir}"):
             node.folders = ray.get(call)
 
 
