@@ -1,4 +1,4 @@
-"""Write the test fixture of a new storage format: python scripts/make_fixture.py VERSION."""
+"""Write the missing fixtures of a storage format: python scripts/make_fixture.py VERSION."""
 
 import shutil
 import sys
@@ -59,9 +59,48 @@ def fill(client: replayhub.Client) -> None:
     arena.update(ids[2:], {"text": ["z" * 150]})
 
 
-if __name__ == "__main__":
-    target = Path(__file__).parents[1] / "tests" / "fixtures" / f"format-{int(sys.argv[1])}"
+def copy_running(folder: str | Path, target: Path) -> None:
+    """As a crash would leave it: shutdown trims the journal."""
+    shutil.copytree(folder, target, ignore=shutil.ignore_patterns("lock"))
+
+
+def one_server(target: Path) -> None:
     with tempfile.TemporaryDirectory() as folder, replayhub.local(data_dir=folder) as client:
         fill(client)
-        # Copied while the server runs, as a crash would leave it: shutdown trims the journal.
-        shutil.copytree(folder, target, ignore=shutil.ignore_patterns("lock"))
+        copy_running(folder, target)
+
+
+def shards(target: Path) -> None:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        replayhub.local(data_dir=Path(folder, "0")) as first,
+        replayhub.local(data_dir=Path(folder, "1")) as second,
+        replayhub.Client([first.url, second.url]) as client,
+    ):
+        client.create_buffer("gone", capacity=2)
+        client.delete_buffer("gone")
+        buffer = client.create_buffer("b", kind="prioritized", capacity=6, durability="journal")
+        buffer.extend({"x": np.arange(4)}, np.arange(1, 5))
+        buffer.snapshot()
+        buffer.extend({"x": [4, 5]}, [5, 6])
+        copy_running(folder, target)
+
+
+def exports(target: Path) -> None:
+    target.mkdir()
+    with replayhub.local() as client:
+        buffer = client.create_buffer("b", capacity=9)
+        with buffer.writer() as writer:
+            for x in range(4):
+                writer.add({**item(x), "text": "é" * x})
+                if x == 1:
+                    writer.end_episode()
+        for name, format in (("flat.h5", "flat"), ("episodes.h5", "episodes"), ("all.npz", "npz")):
+            replayhub.datasets.save(buffer, target / name, format=format)
+
+
+if __name__ == "__main__":
+    for name, make in (("format", one_server), ("shards", shards), ("exports", exports)):
+        path = Path(__file__).parents[1] / "tests" / "fixtures" / f"{name}-{int(sys.argv[1])}"
+        if not path.exists():
+            make(path)

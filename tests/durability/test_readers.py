@@ -13,6 +13,7 @@ import fuzz_targets
 import replayhub
 from fuzz_targets import JOURNAL, SNAPSHOT, TARGETS, load_snapshot
 from replayhub import Field
+from replayhub.datasets import _manifest
 from replayhub_server.persistence import journal, meta, snapshots
 from replayhub_server.persistence.records import DamagedError, TornError
 
@@ -75,6 +76,8 @@ def test_a_journal_cut_anywhere_is_torn_and_a_flip_before_its_last_record_is_dam
 def test_there_is_a_fixture_of_the_current_formats():
     newest = max(snapshots.FORMAT.version, journal.FORMAT.version, meta.VERSION)
     assert (FIXTURES / f"format-{newest}").is_dir()
+    assert (FIXTURES / f"shards-{newest}").is_dir()
+    assert (FIXTURES / f"exports-{_manifest._VERSION}").is_dir()
 
 
 @pytest.mark.parametrize("fixture", sorted(FIXTURES.glob("format-*")), ids=lambda path: path.name)
@@ -113,3 +116,33 @@ def test_a_data_folder_of_each_format_opens_whole(fixture, tmp_path):
         assert [row.tolist() for row in rows["tokens"]] == [[1, 2], [3] * 50]
         arena.restore()
         assert arena.get(arena.ids())["text"] == ["", "café", "c"]
+
+
+@pytest.mark.parametrize("fixture", sorted(FIXTURES.glob("shards-*")), ids=lambda path: path.name)
+def test_the_shards_of_each_format_open_whole(fixture, tmp_path):
+    folder = shutil.copytree(fixture, tmp_path / "data")
+    with (
+        replayhub.local(data_dir=folder / "0") as first,
+        replayhub.local(data_dir=folder / "1") as second,
+        replayhub.Client([second.url, first.url]) as client,
+    ):
+        assert [(i.name, i.capacity, i.problems) for i in client.buffers()] == [("b", 6, [])]
+        buffer = client.buffer("b")
+        rows = buffer.get(buffer.ids())
+        assert sorted(rows["x"]) == list(range(6))
+        assert (rows.priorities == rows["x"] + 1).all()
+        buffer.restore()
+        assert sorted(buffer.get(buffer.ids())["x"]) == list(range(4))
+
+
+@pytest.mark.parametrize(
+    "path", sorted(FIXTURES.glob("exports-*/*")), ids=lambda path: f"{path.parent.name}-{path.name}"
+)
+def test_the_exports_of_each_format_open_whole(path, make):
+    buffer = make()
+    replayhub.datasets.load(path, buffer)
+    rows = buffer.get(buffer.ids())
+    assert (rows["x"].tolist(), rows["text"]) == ([0, 1, 2, 3], ["", "é", "éé", "ééé"])
+    assert rows["obs.parts.0"].dtype == np.float16
+    assert rows["obs.parts.0"].tolist() == [[x, x / 2] for x in range(4)]
+    assert [episode["x"].tolist() for episode in buffer.episodes()] == [[0, 1]]
