@@ -3,8 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from .arrays import FieldSpec
-from .dtypes import unsupported
+from .dtypes import name_of, unsupported
 from .errors import SchemaError, show, show_bytes, suggest
 from .fields import FIELD_DTYPES, Field, Fitting, Shape, first_field, fixed_bytes, is_variable
 from .frames import Stacking
@@ -138,7 +140,14 @@ class Schema:
         return rows
 
     def fit(self, path: Path, column: Column, lead: Shape, buffer: str) -> Column:
-        return Fitting(path, self.fields[path], lead, buffer).fit(column)
+        field = self.fields[path]
+        if (
+            type(column) is np.ndarray
+            and column.shape == lead + field.shape
+            and name_of(column.dtype) == field.dtype
+        ):
+            return column
+        return Fitting(path, field, lead, buffer).fit(column)
 
     def _other_fields(self, values: Mapping[Path, Value], buffer: str) -> SchemaError:
         missing = [path for path in self.fields if path not in values]

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from .errors import SchemaError, show, suggest
 from .limits import MAX_DEPTH, MAX_FIELDS, MAX_KEY_LENGTH
 
@@ -50,7 +52,11 @@ def _walk(node: object, path: Path, leaves: dict[Path, Any]) -> None:
     if len(path) == MAX_DEPTH:
         raise SchemaError(f"{label(path)} is nested more than {MAX_DEPTH} deep")
     for key, child in children:
-        _walk(child, (*path, key), leaves)
+        # Asking whether something is a Mapping is slow.
+        if type(child) is np.ndarray:
+            leaves[*path, key] = child
+        else:
+            _walk(child, (*path, key), leaves)
 
 
 def _check_key(key: object, parent: Path) -> None:

@@ -19,8 +19,9 @@ def _explain() -> None:
 
 @contextlib.contextmanager
 def importing_the_server() -> Iterator[None]:
-    # Where SciPy is installed, Numba imports it for linear algebra, which no kernel has.
-    sys.modules.setdefault("scipy.linalg", None)  # type: ignore[arg-type]
+    # Numba imports these where they are installed, for features that no kernel has.
+    for unused in ("scipy.linalg", "cffi", "yaml"):
+        sys.modules.setdefault(unused, None)  # type: ignore[arg-type]
     # Each collection would walk all that was imported so far, and free next to nothing.
     gc.disable()
     notice = threading.Timer(_SLOW_SECONDS, _explain)

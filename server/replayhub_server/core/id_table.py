@@ -111,10 +111,11 @@ def _occupy(cells: _Cells, ids: Ints, slots: Ints, new_ids: Ints) -> None:
     for i in range(len(slots)):
         if i >= group_end:
             entry = slots[i] + 1
+            later = i + _AHEAD
             if new_ids[i] % _GROUP == 0 and _counts_up(new_ids, i) and _counts_up(slots, i):
-                entry, group_end = -entry, i + _GROUP
-            elif i + _AHEAD < len(slots):
-                prefetch(cells.ctypes.data + 4 * _home(cells, new_ids[i + _AHEAD]), 4)
+                entry, group_end, later = -entry, i + _GROUP, i + _AHEAD * _GROUP
+            if later < len(slots):
+                prefetch(cells.ctypes.data + 4 * _home(cells, new_ids[later]), 4)
             cells[_cell(cells, ids, new_ids[i])] = entry
         ids[at(slots[i])] = new_ids[i]
 

@@ -60,19 +60,21 @@ class Activity:
         self.episodes += after.episodes_ended - before.episodes_ended
         self.priority_updates += after.priority_updates - before.priority_updates
         self.stale_updates += after.stale_updates - before.stale_updates
-        for total, _ in change.finished:
-            if total is not None:
-                self._note_return(total)
+        if change.finished:
+            self._note_returns([total for total, _ in change.finished if total is not None])
 
-    def _note_return(self, total: float) -> None:
-        self.last_return = total
-        if not math.isfinite(total):
-            self._returns.append(clock(), math.nan, math.nan)
-            return
-        self._returns_seen += 1
-        share = 1 / min(self._returns_seen, SMOOTHING)
-        self.smoothed_return = (self.smoothed_return or 0) * (1 - share) + total * share
-        self._returns.append(clock(), total, self.smoothed_return)
+    def _note_returns(self, totals: list[float]) -> None:
+        now, seen, smoothed = clock(), self._returns_seen, self.smoothed_return
+        for total in totals:
+            self.last_return = total
+            if not math.isfinite(total):
+                self._returns.append(now, math.nan, math.nan)
+                continue
+            seen += 1
+            share = 1 / (seen if seen < SMOOTHING else SMOOTHING)
+            smoothed = (smoothed or 0) * (1 - share) + total * share
+            self._returns.append(now, total, smoothed)
+        self._returns_seen, self.smoothed_return = seen, smoothed
 
     def tick(self, size: int, memory_bytes: int) -> None:
         """Once a second."""
