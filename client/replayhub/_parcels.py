@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ._rows import Cells, RowCodec
 
 BATCH_BYTES = 8 << 20
-_LEAST_BACKLOG, _MOST_BACKLOG = 8, 48
+_LEAST_BACKLOG, _MOST_BACKLOG = 8, 72
 _JOINED_FROM, _JOINED_BYTES = 1024, 4 << 20
 # A long backlog is this many requests: one on its way, one being made, and one filling.
 _STAGES = 3

@@ -269,7 +269,7 @@ def test_a_long_backlog_keeps_order_priorities_and_ends_around_a_ring(make):
 @pytest.mark.one_server("it stops its server")
 @pytest.mark.parametrize(
     ("kind", "item_bytes", "batches"),
-    [("uniform", 8, 48), ("uniform", 1024, 12), ("uniform", 8000, 8), ("queue", 8, 8)],
+    [("uniform", 8, 72), ("uniform", 1024, 12), ("uniform", 8000, 8), ("queue", 8, 8)],
 )
 def test_the_backlog_is_longer_for_small_items_only(server, kind, item_bytes, batches):
     items = {"x": np.zeros((1024, item_bytes), np.uint8)}
