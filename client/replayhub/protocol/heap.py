@@ -6,6 +6,7 @@ anew, which halves the rate. Freeing one larger block ends that, and as it is ne
 costs nothing. Unlike mallopt, this leaves a user's own settings in force.
 """
 
+import contextlib
 import functools
 
 import numpy as np
@@ -20,4 +21,5 @@ def expect_churn(size: int) -> None:
 
 @functools.cache
 def _free_once(size: int) -> None:
-    np.empty(size, np.uint8)
+    with contextlib.suppress(MemoryError):
+        np.empty(size, np.uint8)
