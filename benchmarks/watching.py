@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -25,14 +26,7 @@ SECONDS = 2
 # Rounds of learning that the page sees before anything is timed.
 SETTLE = 3
 POLL_NOW = "document.dispatchEvent(new Event('visibilitychange'))"
-FLAGS = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-gpu",
-    "--disable-quic",
-    "--disable-sync",
-    "--no-first-run",
-]
+FLAGS = (Path(__file__).parents[1] / "tests/dashboard/chromium-flags.txt").read_text().split()
 # The requests that the page has finished since it was last asked.
 REQUESTS = """() => {
     const entries = performance.getEntriesByType("resource");

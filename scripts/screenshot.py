@@ -25,7 +25,7 @@ from replayhub.integrations.gymnasium import Record
 
 PICTURE = Path(__file__).parents[1] / "docs" / "dashboard.png"
 NAME, ACTORS = "ms-pacman", 4
-CHROMIUM_FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
+FLAGS = (Path(__file__).parents[1] / "tests/dashboard/chromium-flags.txt").read_text().split()
 
 
 def act(url: str, number: int) -> None:
@@ -65,7 +65,7 @@ def learn(url: str) -> None:
 
 def photograph(chromium: str, url: str) -> bytes:
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS)
+        browser = playwright.chromium.launch(executable_path=chromium, args=FLAGS)
         page = browser.new_page(viewport={"width": 1320, "height": 1200}, color_scheme="light")
         page.goto(f"{url}/#/buffers/{NAME}")
         page.locator(".filmstrip").wait_for()

@@ -1,16 +1,11 @@
+from pathlib import Path
+
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from programs import require
 
-FLAGS = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-gpu",
-    "--disable-quic",
-    "--disable-sync",
-    "--no-first-run",
-]
+FLAGS = Path(__file__).with_name("chromium-flags.txt").read_text().split()
 
 LOOK = {"viewport": {"width": 1280, "height": 1000}, "color_scheme": "light"}
 

@@ -1,6 +1,6 @@
 """A client's connection. Plain requests to the API get a short way to the app.
 
-uvicorn's way costs a fifth of a learner's step, and copies a store's body four times. It gets the
+uvicorn's way runs more Python for each, and copies a store's body four times. It gets the
 connection for good at the first request that is anything but plain: chunked, pipelined, malformed,
 or for a page.
 """

@@ -30,8 +30,8 @@ class Columns:
 
     def read(self, slots: Ints, paths: Iterable[Path] | None = None) -> Rows:
         self._fetcher.ahead(slots)
-        arrays = self._arrays
-        return {path: arrays[path].take(slots, 0) for path in (arrays if paths is None else paths)}
+        chosen = self._arrays if paths is None else paths
+        return {path: self.take(path, slots) for path in chosen}
 
     def take(self, path: Path, slots: Ints) -> NDArrayAny:
         return self._arrays[path].take(slots, axis=0)

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from .kernels import Ints, at, inlined, kernel, prefetch
+from .kernels import Ints, at, is_run, kernel, prefetch
 
 # A cell holds slot + 1, so that a new table is all zeros and costs no memory until it is used.
 _Cells = NDArray[np.int32]
@@ -13,16 +13,16 @@ _GROUP = 16
 _AHEAD = 8
 
 
-@inlined
-def _home(cells: _Cells, item_id: int) -> int:
+@kernel("i8(i8, i8)")
+def _home(item_id: int, cells: int) -> int:
     mixed = np.uint64(item_id) * np.uint64(0x9E3779B97F4A7C15)
-    return np.int64(((mixed >> np.uint64(32)) * np.uint64(len(cells))) >> np.uint64(32))  # type: ignore[return-value]
+    return int(np.int64(((mixed >> np.uint64(32)) * np.uint64(cells)) >> np.uint64(32)))
 
 
 @kernel("i8(i4[::1], i8[::1], i8)")
 def _cell(cells: _Cells, ids: Ints, item_id: int) -> int:
     """The cell that holds `item_id`, or the empty one where it would go."""
-    cell = _home(cells, item_id)
+    cell = _home(item_id, len(cells))
     while cells[at(cell)] and ids[at(abs(cells[at(cell)]) - 1)] != item_id:
         cell = (cell + 1) & (len(cells) - 1)
     return cell
@@ -34,7 +34,7 @@ def _erase(cells: _Cells, ids: Ints, hole: int) -> None:
     wrap = len(cells) - 1
     cell = (hole + 1) & wrap
     while cells[at(cell)]:
-        home = _home(cells, ids[at(abs(cells[at(cell)]) - 1)])
+        home = _home(ids[at(abs(cells[at(cell)]) - 1)], len(cells))
         if (cell - home) & wrap >= (cell - hole) & wrap:
             cells[hole] = cells[cell]
             hole = cell
@@ -45,12 +45,7 @@ def _erase(cells: _Cells, ids: Ints, hole: int) -> None:
 @kernel("b1(i8[::1], i8)")
 def _counts_up(values: Ints, start: int) -> bool:
     """For the length of a group."""
-    if start + _GROUP > len(values):
-        return False
-    strays = 0
-    for step in range(_GROUP):
-        strays |= values[at(start + step)] - step - values[at(start)]
-    return strays == 0
+    return start + _GROUP <= len(values) and is_run(values[start : start + _GROUP])
 
 
 @kernel("i8[::1](i4[::1], i8[::1], i8[::1])")
@@ -65,11 +60,11 @@ def _find(cells: _Cells, ids: Ints, wanted: Ints) -> Ints:
             continue
         if i + 2 * _AHEAD < len(wanted):
             sooner, later = wanted[i + _AHEAD], wanted[i + 2 * _AHEAD]
-            prefetch(table + 4 * _home(cells, later & -_GROUP), 4)
-            entry = cells[_home(cells, sooner & -_GROUP)]
+            prefetch(table + 4 * _home(later & -_GROUP, len(cells)), 4)
+            entry = cells[_home(sooner & -_GROUP, len(cells))]
             prefetch(column + 8 * (abs(entry) - 1), 8)
             if entry >= 0:
-                prefetch(table + 4 * _home(cells, sooner), 4)
+                prefetch(table + 4 * _home(sooner, len(cells)), 4)
         entry = cells[_cell(cells, ids, wanted[i] & -_GROUP)]
         if entry < 0:
             slots[i] = -entry - 1 + wanted[i] % _GROUP
@@ -87,7 +82,7 @@ def _vacate(cells: _Cells, ids: Ints, slots: Ints) -> int:
             continue
         if i + _AHEAD * _GROUP < len(slots):
             later = ids[slots[i + _AHEAD * _GROUP]]
-            prefetch(cells.ctypes.data + 4 * _home(cells, later & -_GROUP), 4)
+            prefetch(cells.ctypes.data + 4 * _home(later & -_GROUP, len(cells)), 4)
         shared = _cell(cells, ids, item_id & -_GROUP)
         if cells[shared] < 0:
             first = -cells[shared] - 1
@@ -115,7 +110,7 @@ def _occupy(cells: _Cells, ids: Ints, slots: Ints, new_ids: Ints) -> None:
             if new_ids[i] % _GROUP == 0 and _counts_up(new_ids, i) and _counts_up(slots, i):
                 entry, group_end, later = -entry, i + _GROUP, i + _AHEAD * _GROUP
             if later < len(slots):
-                prefetch(cells.ctypes.data + 4 * _home(cells, new_ids[later]), 4)
+                prefetch(cells.ctypes.data + 4 * _home(new_ids[later], len(cells)), 4)
             cells[_cell(cells, ids, new_ids[i])] = entry
         ids[at(slots[i])] = new_ids[i]
 

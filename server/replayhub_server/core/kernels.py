@@ -26,11 +26,6 @@ def kernel(*signatures: str) -> Callable[[_Function], _Function]:
     return cast(Callable[[_Function], _Function], compiler)
 
 
-def inlined(function: _Function) -> _Function:
-    """For a part of kernels. Calling it would count references to its arrays, item by item."""
-    return cast(_Function, numba.njit(inline="always")(function))
-
-
 # Makes an index in an inner loop. For a signed one, each access checks for a negative value.
 at = np.uint64
 

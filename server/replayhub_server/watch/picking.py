@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..core.kernels import Ints, index_of
+from ..core.kernels import Floats, Ints, index_of
 from ..core.population import in_pieces
 from ..core.slots import Slots
 
@@ -20,21 +20,20 @@ def at_random(slots: Slots, count: int, rng: np.random.Generator) -> Ints:
 
 
 def newest(slots: Slots, count: int) -> Ints:
-    best = np.empty(0, np.int64)
-    for piece in in_pieces(slots.reach):
-        floor = slots.ids[best[-1]] if len(best) == count else 0
-        best = np.concatenate([best, piece[slots.ids[piece[0] : piece[-1] + 1] > floor]])
-        best = best[np.argsort(slots.ids[best], kind="stable")[::-1][:count]]
-    return best
+    return _largest(slots, slots.ids, count)
 
 
 def highest(slots: Slots, count: int) -> Ints:
-    """By priority. Among equals, any."""
-    best, priorities = np.empty(0, np.int64), slots.priorities
+    return _largest(slots, slots.priorities, count)
+
+
+def _largest(slots: Slots, keys: Ints | Floats, count: int) -> Ints:
+    """Live slots by their keys, which are not negative. Among equals, any."""
+    best = np.empty(0, np.int64)
     for piece in in_pieces(slots.reach):
-        floor, part = priorities[best[-1]] if len(best) == count else -1, index_of(piece)
-        best = np.concatenate([best, piece[(priorities[part] > floor) & (slots.ids[part] != 0)]])
+        floor, part = keys[best[-1]] if len(best) == count else -1, index_of(piece)
+        best = np.concatenate([best, piece[(keys[part] > floor) & (slots.ids[part] != 0)]])
         if len(best) > count:
-            best = best[np.argpartition(-priorities[best], count)[:count]]
-        best = best[np.argsort(-priorities[best], kind="stable")]
+            best = best[np.argpartition(-keys[best], count)[:count]]
+        best = best[np.argsort(-keys[best], kind="stable")]
     return best
