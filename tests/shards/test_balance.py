@@ -23,9 +23,25 @@ def test_stores_of_any_size_fill_the_whole_capacity_before_any_is_evicted(make, 
     assert min(contents(buffer)) > 2500
 
 
+@pytest.mark.parametrize("way", ["extend", "episodes", "endless"])
+def test_no_shard_keeps_old_items_through_stores_larger_than_the_buffer(make, way):
+    rng = np.random.default_rng(0)
+    for seed in range(20):
+        buffer, items = make(capacity=300, seed=seed), numbered(0, 2000)
+        if way == "episodes":
+            items["done"] = rng.random(2000) < 0.3
+        with buffer.writer(batch_size=2000) as writer:
+            for rows in np.split(np.arange(2000), np.sort(rng.integers(1, 250, seed % 4))):
+                part = {name: column[rows] for name, column in items.items()}
+                (buffer if way == "extend" else writer).extend(part)
+                writer.flush()
+        assert min(contents(buffer)) >= (1700 if way == "endless" else 1400)
+
+
+@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("flags", [{}, {"done": np.zeros(3500, bool)}])
-def test_one_endless_stream_fills_every_shard_and_keeps_them_fresh(make, flags):
-    buffer = make(capacity=900)
+def test_one_endless_stream_fills_every_shard_and_keeps_them_fresh(make, flags, seed):
+    buffer = make(capacity=900, seed=seed)
     with buffer.writer(batch_size=64) as writer:
         writer.extend({**numbered(0, 3500), **flags})
     assert contents(buffer) == list(range(2600, 3500))
@@ -49,8 +65,13 @@ def test_episodes_stay_whole_on_one_shard_and_the_shards_fill_evenly(make, batch
         env, t = np.divmod(episode["x"], 10_000)
         assert len(set(episode.ids >> 53)) == len(set(env)) == 1
         assert ends[t[0] - 1 : t[-1] + 1, env[0]].tolist() == [1, *[0] * (len(t) - 1), 1]
-    assert sum(map(len, episodes)) > 2700
-    assert min(np.array(contents(buffer)) % 10_000) > 1200
+    held = set(contents(buffer))
+    ended = [run for n in range(4) for run in np.split(x[:, n], ends[:, n].nonzero()[0] + 1)[:-1]]
+    assert sorted(episode["x"].tolist() for episode in episodes) == sorted(
+        run.tolist() for run in ended if held.issuperset(run)
+    )
+    # None is older than twice the capacity, however the writer has joined its batches.
+    assert min(n % 10_000 for n in held) >= 1000
     info = buffer.info()
     assert (info.episodes_ended, info.recent_returns) == (ends.sum(), info.recent_lengths)
 

@@ -1,5 +1,6 @@
 """Which shard one writer's new episodes go to."""
 
+import itertools
 import math
 import time
 
@@ -17,13 +18,15 @@ class Placement:
     """It stays on one shard for a turn, which keeps its episodes linked to one another.
 
     While there is room, the next is drawn by its room, so that writers who know the same do not
-    all go one way. After that it is the one that this writer has given least.
+    all go one way. After that it is the one that this writer has given least, or longest ago.
     """
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._fills: dict[Shard, tuple[messages.Fill, float]] = {}
         self._given: dict[Shard, float] = {}
+        self._given_at: dict[Shard, int] = {}
+        self._clock = itertools.count(1)
         self._target: Shard | None = None
         self._turn = 0
         self._rng: np.random.Generator | None = None
@@ -49,8 +52,13 @@ class Placement:
     def note(self, shard: Shard, fill: messages.Fill | None, count: int) -> None:
         if fill is not None:
             self._fills[shard] = fill, time.monotonic()
-        self._given[shard] = self._given.get(shard, 0) + count / self.capacity(shard)
+        self._given[shard] = self._laps(shard) + count / self.capacity(shard)
+        self._given_at[shard] = next(self._clock)
         self._turn += count * (shard is self._target)
+
+    def _laps(self, shard: Shard) -> float:
+        """How often this writer has filled it. One lap replaces all, so none is further behind."""
+        return max(self._given.get(shard, 0), max(self._given.values(), default=0) - 1)
 
     def forget(self) -> None:
         """Ask every shard again before the next store."""
@@ -73,14 +81,16 @@ class Placement:
         ):
             target, live = self._move(needed)
         spare = sum(map(self.room, live))
-        # Rows that later ones would evict anyway need not be spread.
-        doomed = max(count - sum(map(self.capacity, live)), 0)
+        # Rows that later ones would evict anyway need not be spread. Two laps are sure to replace
+        # what every shard held before.
+        doomed = max(count - 2 * sum(map(self.capacity, live)), 0)
         if spare and ((room := self.room(target)) < spare or self.margin):
             return target, min(count, room + doomed)
         turn = self._turn_length(target, endless)
         if count <= (max(turn, spare) if whole else turn - self._turn):
             return target, count
-        most = turn - self._turn if endless else max(turn, (count - doomed) // len(live), spare)
+        share = min(count // len(live), self.capacity(target))
+        most = turn - self._turn if endless else max(turn, share, spare)
         return target, min(count, most + doomed)
 
     def _turn_length(self, shard: Shard, endless: bool) -> int:
@@ -94,10 +104,10 @@ class Placement:
             rooms *= rooms >= min(needed, rooms.max())
             target = live[self._rng.choice(len(live), p=rooms / rooms.sum())]
         else:
-            # One that was lost for a while must not get everything until it has caught up.
-            floor = max(self._given.values(), default=0) - 1
-            self._given = given = {shard: max(self._given.get(shard, 0), floor) for shard in live}
-            target = min((live[n] for n in self._rng.permutation(len(live))), key=given.__getitem__)
+            target = min(
+                (live[n] for n in self._rng.permutation(len(live))),
+                key=lambda shard: (round(self._laps(shard), 9), self._given_at.get(shard, 0)),
+            )
         self._target, self._turn = target, 0
         return target, live
 
