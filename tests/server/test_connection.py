@@ -194,3 +194,45 @@ def test_a_waiter_that_sent_more_and_left_consumes_nothing(buffer, connect, more
     until(lambda: not buffer.info().waiting)
     buffer.add({"x": 1})
     assert contents(buffer) == [1]
+
+
+def wide_items(start, count):
+    x = np.arange(start, start + count)
+    return {"x": x, "wide": np.arange(1024) + 1024 * x[:, None]}
+
+
+def numbers_of(reply):
+    """Of its rows, which must each be of one item."""
+    status, body = reply
+    x, wide = (np.frombuffer(leaf["data"], np.int64) for leaf in msgpack.unpackb(body)["items"])
+    assert status == 200
+    assert np.array_equal(wide.reshape(-1, 1024), np.arange(1024) + 1024 * x[:, None])
+    return set(x.tolist())
+
+
+@pytest.mark.parametrize("lines", [(), ("connection: close",)])
+def test_a_store_does_not_reach_wide_rows_that_wait_to_be_read(client, connect, lines):
+    buffer, wire = client.create_buffer("b", capacity=4), connect()
+    buffer.extend(wide_items(0, 4))
+    # Far more than the sockets hold.
+    wire.send(request("sample", msgpack.packb({"n": 5000}), *lines))
+    until(lambda: buffer.info().sampled)
+    buffer.extend(wide_items(4, 4))
+    assert numbers_of(wire.reply()) == {0, 1, 2, 3}
+
+
+def test_wide_rows_come_as_json_too(client, connect):
+    client.create_buffer("b", capacity=1).extend(wide_items(0, 1))
+    wire = connect()
+    wire.send(request("sample", {"n": 40}))
+    assert json.loads(wire.reply()[1])["items"][1]["data"] == list(range(1024)) * 40
+
+
+def test_a_client_may_leave_in_the_middle_of_wide_rows(client, connect):
+    buffer = client.create_buffer("b", capacity=4)
+    buffer.extend(wide_items(0, 4))
+    for _ in range(5):
+        wire = connect()
+        wire.send(request("sample", msgpack.packb({"n": 2000})))
+        wire.close()
+    assert buffer.sample(64)["wide"].shape == (64, 1024)

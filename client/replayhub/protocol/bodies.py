@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from . import messages
 
 # Below this, a copy costs less than taking the message apart.
-_LARGE_BYTES = 256 << 10
+LARGE_BYTES = 256 << 10
 _BIN32 = struct.Struct(">BI")
 
 
@@ -29,13 +29,13 @@ def encode_body(message: Struct) -> bytes | Pieces:
     encode = msgspec.msgpack.encode
     if not isinstance(message, messages.Rows | messages.Store):
         return encode(message)
-    large = [leaf.data for leaf in message.items if leaf.data.nbytes >= _LARGE_BYTES]
+    large = [leaf.data for leaf in message.items if leaf.data.nbytes >= LARGE_BYTES]
     if not large:
         return encode(message)
     # New each time, so that no stored value can be made to look like it.
     stand_in = memoryview(os.urandom(16))
     items = [
-        replace(leaf, data=stand_in) if leaf.data.nbytes >= _LARGE_BYTES else leaf
+        replace(leaf, data=stand_in) if leaf.data.nbytes >= LARGE_BYTES else leaf
         for leaf in message.items
     ]
     *befores, last = encode(replace(message, items=items)).split(encode(stand_in))

@@ -65,6 +65,8 @@ class Call:
         self._query: bytes = scope["query_string"]
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.reply_headers: list[tuple[bytes, bytes]] = []
+        # Whether it speaks msgpack, and not JSON.
+        self.binary = False
         self.reply_limit = MAX_REPLY_BYTES
         self.body_bytes = 0
         self._peer = scope.get("client")

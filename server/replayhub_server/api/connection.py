@@ -20,6 +20,8 @@ from uvicorn.server import ServerState
 from replayhub.protocol.bodies import Pieces
 from replayhub.protocol.limits import MAX_BODY_BYTES
 
+from . import sending
+
 # An ASGI extension: a reply's body may be `Pieces`.
 TAKES_PIECES = "replayhub.pieces"
 
@@ -85,7 +87,7 @@ class _Exchange:
         body, self.answered = message["body"], True
         if not self._transport.is_closing():
             parts = body.parts if isinstance(body, Pieces) else (body,)
-            self._transport.writelines((self._head, *parts))
+            sending.send(self._transport, (self._head, *parts))
         self.end()
 
 

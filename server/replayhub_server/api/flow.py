@@ -172,7 +172,8 @@ async def sample(hosted: Hosted, request: messages.Sample, call: Call) -> messag
         return Hold(reason) if (reason := buffer.holds_samples()) else None
 
     def act() -> messages.Rows:
-        rows = hosted.commit_for(call, "sample", *hosted.buffer.reader.plan_sample(query))
+        planned = hosted.buffer.reader.plan_sample(query, lend=call.binary)
+        rows = hosted.commit_for(call, "sample", *planned)
         hosted.activity.timeline.sampled(np.frombuffer(rows.ids.data, np.int64), clock())
         if hosted.buffer.config.shard:
             rows.standing = hosted.buffer.reader.standing(query)

@@ -22,7 +22,7 @@ from replayhub.protocol.heap import expect_churn
 from replayhub.protocol.limits import MAX_BODY_BYTES, MAX_JSON_BYTES
 from replayhub.protocol.messages import JSON, MSGPACK
 
-from . import json_form
+from . import json_form, sending
 from .access import Access
 from .call import Call, ClientLeftError
 from .connection import TAKES_PIECES
@@ -75,7 +75,7 @@ class Gateway:
         ]
         headers += call.reply_headers
         if isinstance(body, Pieces) and TAKES_PIECES not in scope.get("extensions", ()):
-            body = b"".join(body.parts)
+            body = sending.join(body.parts)
         await send({"type": "http.response.start", "status": status, "headers": headers})
         await send({"type": "http.response.body", "body": body})
 
@@ -113,7 +113,7 @@ class Gateway:
         body = await call.read_body(MAX_BODY_BYTES, "send fewer items at a time")
         if operation.waits:
             call.timeout()
-        binary = _is_msgpack(call, body)
+        call.binary = binary = _is_msgpack(call, body)
         request = decode_request(operation, body, binary)
         if not binary:
             call.reply_limit = MAX_JSON_BYTES

@@ -1,5 +1,7 @@
 """The items' fields, as one typed array each. Those that are in the arena hold its handles."""
 
+import math
+import weakref
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -12,6 +14,7 @@ from .change import NO_BLOBS, Blobs, Change
 from .fetching import Fetcher
 from .kernels import Ints, index_of, wraps_at
 from .layout import Layout, Rows
+from .loans import Loan, least_loan
 
 # A frame that is shared more widely than a stack's frames are may still be alone in a slice.
 _USUAL_SHARERS = 8
@@ -26,15 +29,34 @@ class Columns:
             path: np.zeros((capacity, *field.shape), dtype_named(field.dtype))
             for path, field in layout.columns.items()
         }
-        self._fetcher = Fetcher(self._arrays.values())
+        self.fetcher = Fetcher(self._arrays.values())
+        self._least_loans = {
+            path: math.inf if path in layout.indirect else least_loan(column)
+            for path, column in self._arrays.items()
+        }
+        self._loans: weakref.WeakSet[Loan] = weakref.WeakSet()
 
     def read(self, slots: Ints, paths: Iterable[Path] | None = None) -> Rows:
-        self._fetcher.ahead(slots)
+        self.fetcher.ahead(slots)
         chosen = self._arrays if paths is None else paths
         return {path: self.take(path, slots) for path in chosen}
 
     def take(self, path: Path, slots: Ints) -> NDArrayAny:
         return self._arrays[path].take(slots, axis=0)
+
+    def lend(self, path: Path, slots: Ints) -> NDArrayAny | Loan:
+        """Like `take`, for rows that nobody will look at before they are sent."""
+        column = self._arrays[path]
+        if slots.size < self._least_loans[path]:
+            return column.take(slots, axis=0)
+        self._loans.add(loan := Loan(column, slots))
+        return loan
+
+    def settle_loans(self) -> None:
+        if self._loans:
+            for loan in self._loans:
+                loan.settle()
+            self._loans.clear()
 
     def handles(self, slots: Ints, paths: Iterable[Path] | None = None) -> NDArrayAny:
         """A row of handles for each slot."""

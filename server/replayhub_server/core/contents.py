@@ -72,6 +72,8 @@ class Contents:
         """`record` runs once the memory is taken. If either fails, nothing has changed."""
         if self.capture is not None:
             self.capture.preserve(change)
+        if change.rows is not None:
+            self.columns.settle_loans()
         schema, columns = change.schema or self.schema, self.columns
         if change.schema is not None or change.cleared:
             columns = Columns(Layout(self.name, schema, self.config), self.config.capacity)

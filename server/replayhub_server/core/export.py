@@ -1,6 +1,7 @@
 """From rows as the columns hold them to the leaves of a reply."""
 
 import functools
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -15,13 +16,25 @@ from replayhub.protocol.tree import Path
 from .arena import Arena
 from .columns import Columns
 from .layout import Rows
+from .loans import Loan
 
 
-def export(columns: Columns, rows: Rows, limit: int, *, coded: bool) -> list[Leaf]:
+def export(
+    columns: Columns, rows: Mapping[Path, NDArrayAny | Loan], limit: int, *, coded: bool
+) -> list[Leaf]:
+    leaves = {}
+    if indirect := columns.layout.indirect:
+        handles = {p: r for p, r in rows.items() if p in indirect and not isinstance(r, Loan)}
+        leaves = _from_arena(columns, handles, limit, coded=coded)
+    return [
+        row.leaf(path) if isinstance(row, Loan) else leaves.get(path) or pack_leaf(path, row)
+        for path, row in rows.items()
+    ]
+
+
+def _from_arena(columns: Columns, rows: Rows, limit: int, *, coded: bool) -> dict[Path, Leaf]:
     """A handle of 0 is padding: an empty cell, or a frame of zeros."""
     layout, arena = columns.layout, columns.arena
-    if not layout.indirect:
-        return [pack_leaf(path, column) for path, column in rows.items()]
     assert layout.schema is not None
     variable = [path for path in layout.schema.variable if path in rows]
     if (size := sum(int(arena.sizes(rows[path]).sum()) for path in variable)) > limit:
@@ -32,7 +45,7 @@ def export(columns: Columns, rows: Rows, limit: int, *, coded: bool) -> list[Lea
         field, (sizes, data) = layout.schema.fields[path], arena.read(rows[path].ravel())
         lengths = (sizes // unit_bytes(field)).reshape(rows[path].shape)
         leaves[path] = pack_leaf(path, ragged_of(field, data, lengths))
-    return [leaves.get(path) or pack_leaf(path, column) for path, column in rows.items()]
+    return leaves
 
 
 def decoded(columns: Columns, path: Path, column: NDArrayAny) -> NDArrayAny:

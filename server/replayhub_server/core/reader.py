@@ -125,7 +125,8 @@ class Reader:
             standing.upcoming = pack(held.slots.ids[slots]), pack(times)
         return standing
 
-    def plan_sample(self, query: Query) -> tuple[Change, messages.Rows]:
+    def plan_sample(self, query: Query, *, lend: bool = False) -> tuple[Change, messages.Rows]:
+        """With `lend`, the rows may hold loans, unless they must be kept for a retry."""
         held, request = self._contents, query.request
         shaper = self._shaper(request.coded_frames, query.reply_limit)
         counters, n = held.counters, request.n
@@ -139,13 +140,14 @@ class Reader:
             draw = shaper.episodes(draw, lengths)
         held.slots.fetcher.ahead(draw.slots)
         times = held.slots.times_sampled.take(draw.slots) + repeats(draw.slots)[1]
-        rows, steps = shaper.shape(query, draw, times)
+        most = held.config.max_times_sampled
+        lasting = most is not None
+        rows, steps = shaper.shape(query, draw, times, lend=lend and not lasting)
         if query.window == WHOLE_EPISODES:
             rows.episodes = messages.EpisodeRows(pack(lengths), held.roles.reward)
         if request.hindsight is not None:
             rows.goals = shaper.goals(request.hindsight, draw.slots, noise[2 * n :])
         rows.warnings = self._warnings(query)
-        most = held.config.max_times_sampled
         spent = None if most is None else draw.slots[times >= most]
         counters = replace(
             counters,
@@ -153,7 +155,6 @@ class Reader:
             sampled=counters.sampled + steps,
             consumed=counters.consumed + (0 if spent is None else len(spent)),
         )
-        lasting = most is not None
         return Change(
             counters, draw.slots, times_sampled=times, removed=spent, lasting=lasting
         ), rows

@@ -1,6 +1,8 @@
 """From drawn slots to a reply: single steps, n-step returns, windows, goals or whole episodes."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,10 +18,13 @@ from .columns import Columns
 from .export import decoded, export
 from .kernels import Floats, Ints, kernel
 from .links import Links
+from .loans import Loan
 from .queries import GOAL_FIELDS, Query
 from .roles import Roles
 from .samplers import Draw
 from .slots import Slots
+
+_Taken = TypeVar("_Taken")
 
 
 @kernel("Tuple((f8[::1], i8[::1], f8[::1]))(i8[:, ::1], f8[:, ::1], f8)")
@@ -49,7 +54,9 @@ class Shaper:
     coded_frames: bool
     reply_limit: int = MAX_REPLY_BYTES
 
-    def rows(self, draw: Draw, times: Ints, items: dict[Path, NDArrayAny]) -> messages.Rows:
+    def rows(
+        self, draw: Draw, times: Ints, items: Mapping[Path, NDArrayAny | Loan]
+    ) -> messages.Rows:
         return messages.Rows(
             items=export(self.columns, items, self.reply_limit, coded=self.coded_frames),
             ids=pack(self.slots.ids.take(draw.slots)),
@@ -60,7 +67,9 @@ class Shaper:
             stale=0,
         )
 
-    def shape(self, query: Query, draw: Draw, times: Ints) -> tuple[messages.Rows, int]:
+    def shape(
+        self, query: Query, draw: Draw, times: Ints, *, lend: bool
+    ) -> tuple[messages.Rows, int]:
         """The reply, and how many steps it counts as."""
         request = query.request
         steps, mask = draw.slots, None
@@ -68,8 +77,12 @@ class Shaper:
             cross = request.cross_episodes
             steps = self.links.walk(steps, request.sequence_length, cross_episodes=cross)
             mask = steps >= 0
-        items, discounts = self._read(query, steps)
-        if mask is not None and not mask.all():
+        items: Mapping[Path, NDArrayAny | Loan]
+        if mask is None or mask.all():
+            take = self.columns.lend if lend else self.columns.take
+            items, discounts = self._read(query, steps, take)
+        else:
+            items, discounts = self._read(query, steps, self.columns.take)
             padded = [column for path, column in items.items() if path not in query.first_only]
             for column in padded if discounts is None else [*padded, discounts]:
                 column[~mask] = 0
@@ -83,22 +96,23 @@ class Shaper:
         return rows, int(np.count_nonzero(mask))
 
     def _read(
-        self, query: Query, steps: Ints
-    ) -> tuple[dict[Path, NDArrayAny], NDArray[np.float32] | None]:
+        self, query: Query, steps: Ints, take: Callable[[Path, Ints], _Taken]
+    ) -> tuple[dict[Path, _Taken | NDArrayAny], NDArray[np.float32] | None]:
         roles, request = self.roles, query.request
+        self.columns.fetcher.ahead(steps)
         if request.gamma is None and not query.first_only:
-            return self.columns.read(steps, query.paths), None
+            return {path: take(path, steps) for path in query.paths}, None
         last, factors, summed = steps, np.full(steps.shape, request.gamma or 0), None
         if (request.n_step or 1) > 1:
             summed, last, factors = self._n_step(steps, request.n_step or 1, request.gamma or 0)
-        items = {}
+        items: dict[Path, _Taken | NDArrayAny] = {}
         for path in query.paths:
             part = np.s_[:, 0] if path in query.first_only else np.s_[...]
             if summed is not None and path == roles.reward:
                 items[path] = summed[part]
             else:
                 source = last if path in roles.next or path in roles.flags else steps
-                items[path] = self.columns.take(path, source[part])
+                items[path] = take(path, source[part])
         if request.gamma is None:
             return items, None
         if roles.terminated is not None:

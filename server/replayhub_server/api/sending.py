@@ -1,0 +1,47 @@
+"""Sends a reply's parts. A transport would keep views of lent rows, which may change meanwhile."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Sequence
+
+from ..core.loans import Loan
+
+Parts = Sequence[bytes | memoryview | Loan]
+
+# Linux and macOS take no more in one call.
+_MOST_VIEWS = 1024
+
+
+def join(parts: Parts) -> bytes:
+    return b"".join(_views(parts))
+
+
+def send(transport: asyncio.Transport, parts: Parts) -> None:
+    if Loan not in map(type, parts):
+        transport.writelines(parts)  # type: ignore[arg-type]
+        return
+    views = _views(parts)
+    encrypts = transport.get_extra_info("sslcontext") is not None
+    if hasattr(os, "writev") and not encrypts and not transport.get_write_buffer_size():
+        _write_what_fits(transport.get_extra_info("socket").fileno(), views)
+    if views:
+        transport.write(b"".join(views))
+
+
+def _views(parts: Parts) -> list[bytes | memoryview]:
+    return [view for part in parts for view in (part.views() if isinstance(part, Loan) else [part])]
+
+
+def _write_what_fits(socket: int, views: list[bytes | memoryview]) -> None:
+    """Leaves the rest in `views`. If the connection has failed, the transport will find that."""
+    with contextlib.suppress(OSError):
+        while views:
+            offered = views[:_MOST_VIEWS]
+            sent = os.writev(socket, offered)
+            for position, view in enumerate(offered):
+                if sent < len(view):
+                    views[: position + 1] = [view[sent:]]
+                    return
+                sent -= len(view)
+            del views[:_MOST_VIEWS]
