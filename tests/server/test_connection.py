@@ -214,8 +214,8 @@ def numbers_of(reply):
 def test_a_store_does_not_reach_wide_rows_that_wait_to_be_read(client, connect, lines):
     buffer, wire = client.create_buffer("b", capacity=4), connect()
     buffer.extend(wide_items(0, 4))
-    # Far more than the sockets hold.
-    wire.send(request("sample", msgpack.packb({"n": 5000}), *lines))
+    # More than the sockets hold, and few enough to be lent.
+    wire.send(request("sample", msgpack.packb({"n": 2000}), *lines))
     until(lambda: buffer.info().sampled)
     buffer.extend(wide_items(4, 4))
     assert numbers_of(wire.reply()) == {0, 1, 2, 3}

@@ -84,10 +84,12 @@ class _Exchange:
             self._head = b"".join([_STATUS_LINES[message["status"]], *lines, ending])
             return
         assert not message.get("more_body"), "the API's replies are whole, and say their length"
-        body, self.answered = message["body"], True
+        body = message["body"]
         if not self._transport.is_closing():
             parts = body.parts if isinstance(body, Pieces) else (body,)
             sending.send(self._transport, (self._head, *parts))
+        # Not before: half of a reply must end the connection.
+        self.answered = True
         self.end()
 
 

@@ -14,6 +14,8 @@ from .kernels import Ints
 
 # A narrower row is copied sooner than a view of it is made.
 _WIDE_BYTES = 4096
+# A socket takes a few MiB. Copying more than this is quicker, and fails cleanly, before the reply.
+MOST_LENT_BYTES = 16 << 20
 
 
 def least_loan(column: NDArrayAny) -> float:

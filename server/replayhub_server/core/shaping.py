@@ -18,7 +18,7 @@ from .columns import Columns
 from .export import decoded, export
 from .kernels import Floats, Ints, kernel
 from .links import Links
-from .loans import Loan
+from .loans import MOST_LENT_BYTES, Loan
 from .queries import GOAL_FIELDS, Query
 from .roles import Roles
 from .samplers import Draw
@@ -79,7 +79,8 @@ class Shaper:
             mask = steps >= 0
         items: Mapping[Path, NDArrayAny | Loan]
         if mask is None or mask.all():
-            take = self.columns.lend if lend else self.columns.take
+            small = steps.size * self.columns.layout.plain_bytes <= MOST_LENT_BYTES
+            take = self.columns.lend if lend and small else self.columns.take
             items, discounts = self._read(query, steps, take)
         else:
             items, discounts = self._read(query, steps, self.columns.take)
