@@ -1,9 +1,10 @@
+import httpx
 import numpy as np
 import psutil
 import pytest
 
-from harness import contents, numbered
-from replayhub import Field, InvalidRequestError, MemoryLimitError
+from harness import contents, numbered, until, waiting
+from replayhub import Field, InvalidRequestError, MemoryLimitError, WaitTimeoutError
 from replayhub_server.api.memory import available_memory
 
 ROW = {"x": np.zeros(1 << 20, np.uint8)}
@@ -89,3 +90,35 @@ def test_memory_that_the_machine_refuses_changes_nothing_and_leaves_the_journal_
     buffer.extend(numbered(0, 50))
     server.crash()
     assert (contents(buffer), buffer.info().problems) == (list(range(50)), [])
+
+
+@pytest.mark.parametrize("way", ["clear", "restore", "delete"])
+def test_items_that_are_gone_take_no_memory(server, background, way):
+    client = server.client()
+    buffer = client.create_buffer("b", capacity=200, min_size=200)
+    buffer.snapshot()
+    empty = server.memory
+    with pytest.raises(WaitTimeoutError):
+        buffer.sample(1, timeout=0.01)
+    sample = background(buffer.sample, 2)
+    waiting(buffer)
+    for _ in range(200):
+        buffer.add(ROW)
+    assert len(sample.result(timeout=20)) == 2
+    # The timers must have seen it full.
+    until(lambda: 200 in httpx.get(f"{server.url}/watch/buffers/b").json()["history"]["size"])
+    assert server.memory - empty > 190 << 20
+    client.delete_buffer("b") if way == "delete" else getattr(buffer, way)()
+    assert server.memory - empty < 80 << 20
+
+
+def test_a_batch_that_the_machine_has_no_memory_for_is_refused(server):
+    if not hasattr(psutil.Process, "rlimit"):
+        pytest.skip("needs Linux's prlimit")
+    buffer = server.client().create_buffer("b", capacity=1)
+    buffer.add(ROW)
+    process = psutil.Process(server.process.pid)
+    process.rlimit(psutil.RLIMIT_AS, (process.memory_info().vms + (100 << 20), -1))
+    with pytest.raises(MemoryLimitError, match="the machine refused"):
+        buffer.sample(200)
+    assert len(buffer.sample(2)) == 2

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import secrets
 import time
-from collections.abc import Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from typing import Any
 
 from replayhub.protocol.errors import (
@@ -157,10 +157,7 @@ class Hub:
             await asyncio.sleep(min(max(interval, 0.05), 1) if interval else 1)
             if self._data.serials.running_low:
                 self._start_chore("serials", asyncio.to_thread(self._data.serials.renew))
-            for keeper in self.keepers.values():
-                keeper.hosted.ledger.expire()
-                if keeper.hosted.journal.needs_sync:
-                    self._start_chore(keeper.hosted, keeper.hosted.sync_journal())
+            self._for_each(self._tend)
             # One at a time, which bounds the memory that they take.
             if self._automatic and "snapshots" not in self._chores:
                 self._start_chore("snapshots", self._take_due_snapshots(interval))
@@ -168,10 +165,17 @@ class Hub:
     async def record_history(self) -> None:
         while True:
             await asyncio.sleep(1)
-            for keeper in self.keepers.values():
-                buffer = keeper.hosted.loaded
-                held = (buffer.size, buffer.contents.memory_bytes) if buffer else (0, 0)
-                keeper.hosted.activity.tick(*held)
+            self._for_each(_tick)
+
+    def _for_each(self, visit: Callable[[Hosted], None]) -> None:
+        """A timer's own loop variables would keep a deleted buffer's memory while it sleeps."""
+        for keeper in self.keepers.values():
+            visit(keeper.hosted)
+
+    def _tend(self, hosted: Hosted) -> None:
+        hosted.ledger.expire()
+        if hosted.journal.needs_sync:
+            self._start_chore(hosted, hosted.sync_journal())
 
     async def _take_due_snapshots(self, interval: float) -> None:
         for keeper in list(self.keepers.values()):
@@ -211,6 +215,11 @@ class Hub:
             self._data.serials.release()
         self._data.close()
         return saved
+
+
+def _tick(hosted: Hosted) -> None:
+    buffer = hosted.loaded
+    hosted.activity.tick(*((buffer.size, buffer.contents.memory_bytes) if buffer else (0, 0)))
 
 
 def check_same(keeper: Keeper, given: Mapping[str, object], schema: Schema | None) -> None:

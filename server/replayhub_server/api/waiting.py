@@ -144,7 +144,7 @@ class WaitingRoom:
             dismiss(ClientLeftError("the client left"))
 
         loop = asyncio.get_running_loop()
-        call.dismiss = dismiss
+        call.dismiss, progress = dismiss, call.progress
         call.progress = lambda: f"{line.lacking} yet: {line.reason(waiter)}"
         line.waiters.append(waiter)
         # A sample that starts to wait can release a store, which may in turn serve it.
@@ -156,7 +156,8 @@ class WaitingRoom:
         try:
             return await waiter.outcome
         finally:
-            call.dismiss = None
+            # Both lead back to the call. A cycle would keep its body and reply until the next GC.
+            call.dismiss, call.progress = None, progress
             watcher.cancel()
             if timer is not None:
                 timer.cancel()
