@@ -70,7 +70,7 @@ def test_episodes_stay_whole_on_one_shard_and_the_shards_fill_evenly(make, batch
     assert sorted(episode["x"].tolist() for episode in episodes) == sorted(
         run.tolist() for run in ended if held.issuperset(run)
     )
-    # None is older than twice the capacity, however the writer has joined its batches.
+    # With so few streams, none is older than twice the capacity, however batches were joined.
     assert min(n % 10_000 for n in held) >= 1000
     info = buffer.info()
     assert (info.episodes_ended, info.recent_returns) == (ends.sum(), info.recent_lengths)
