@@ -79,12 +79,16 @@ def test_the_default_limit_sees_the_containers(tmp_path, membership, files):
     assert available_memory(tmp_path / "cgroup", tmp_path) == 12345
 
 
-def test_memory_that_the_machine_refuses_changes_nothing_and_leaves_the_journal_sound(server):
+def allow_growth(server, size):
     if not hasattr(psutil.Process, "rlimit"):
         pytest.skip("needs Linux's prlimit")
-    buffer = server.client().create_buffer("b", capacity=2000, durability="journal")
     process = psutil.Process(server.process.pid)
-    process.rlimit(psutil.RLIMIT_AS, (process.memory_info().vms + (1 << 30), -1))
+    process.rlimit(psutil.RLIMIT_AS, (process.memory_info().vms + size, -1))
+
+
+def test_memory_that_the_machine_refuses_changes_nothing_and_leaves_the_journal_sound(server):
+    buffer = server.client().create_buffer("b", capacity=2000, durability="journal")
+    allow_growth(server, 1 << 30)
     with pytest.raises(MemoryLimitError, match="the machine refused"):
         buffer.add(ROW)
     buffer.extend(numbered(0, 50))
@@ -113,12 +117,9 @@ def test_items_that_are_gone_take_no_memory(server, background, way):
 
 
 def test_a_batch_that_the_machine_has_no_memory_for_is_refused(server):
-    if not hasattr(psutil.Process, "rlimit"):
-        pytest.skip("needs Linux's prlimit")
     buffer = server.client().create_buffer("b", capacity=1)
     buffer.add(ROW)
-    process = psutil.Process(server.process.pid)
-    process.rlimit(psutil.RLIMIT_AS, (process.memory_info().vms + (100 << 20), -1))
+    allow_growth(server, 100 << 20)
     with pytest.raises(MemoryLimitError, match="the machine refused"):
         buffer.sample(200)
     assert len(buffer.sample(2)) == 2

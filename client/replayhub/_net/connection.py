@@ -11,13 +11,11 @@ from collections.abc import Callable
 import httptools
 import numpy as np
 
-from ..protocol.bodies import Pieces
+from ..protocol.bodies import MOST_PARTS, Pieces, drop_sent
 from ..protocol.heap import expect_churn
 from .address import Address
 
 _FIRST_READ = 1 << 16
-# Systems refuse more than about a thousand in one call.
-_MOST_PARTS = 256
 
 
 class Reply:
@@ -53,11 +51,8 @@ def _send_all(connected: socket.socket, parts: list[bytes | memoryview]) -> None
     if not gathers and sum(map(len, parts)) < _FIRST_READ:
         parts = [b"".join(parts)]
     while parts:
-        sent = connected.sendmsg(parts[:_MOST_PARTS]) if gathers else connected.send(parts[0])
-        while parts and sent >= len(parts[0]):
-            sent -= len(parts.pop(0))
-        if sent:
-            parts[0] = memoryview(parts[0])[sent:]
+        sent = connected.sendmsg(parts[:MOST_PARTS]) if gathers else connected.send(parts[0])
+        drop_sent(parts, sent)
 
 
 class Connection:

@@ -12,6 +12,8 @@ from . import messages
 
 # Below this, a copy costs less than taking the message apart.
 LARGE_BYTES = 256 << 10
+# Systems refuse more than about a thousand in one call.
+MOST_PARTS = 256
 _BIN32 = struct.Struct(">BI")
 
 
@@ -23,6 +25,14 @@ class Pieces:
 
     def __len__(self) -> int:
         return sum(map(len, self.parts))
+
+
+def drop_sent(parts: list[bytes | memoryview], sent: int) -> None:
+    """Take from the front what a socket has accepted."""
+    while parts and sent >= len(parts[0]):
+        sent -= len(parts.pop(0))
+    if sent:
+        parts[0] = memoryview(parts[0])[sent:]
 
 
 def encode_body(message: Struct) -> bytes | Pieces:

@@ -15,7 +15,7 @@ from replayhub.protocol.errors import (
     show,
     with_status,
 )
-from replayhub.protocol.limits import MAX_REPLY_BYTES, check_seconds, too_large
+from replayhub.protocol.limits import MAX_JSON_BYTES, MAX_REPLY_BYTES, check_seconds, too_large
 from replayhub.protocol.messages import (
     CHANNEL_PATTERN,
     KEY_HEADER,
@@ -67,7 +67,6 @@ class Call:
         self.reply_headers: list[tuple[bytes, bytes]] = []
         # Whether it speaks msgpack, and not JSON.
         self.binary = False
-        self.reply_limit = MAX_REPLY_BYTES
         self.body_bytes = 0
         self._peer = scope.get("client")
         # For the metrics.
@@ -91,6 +90,10 @@ class Call:
             self.key = Key(match[1].decode(), int(match[2]))
         if match := _MARK.fullmatch(self.headers.get(_MARK_HEADER, b"")):
             self.mark = Mark(int(match[1]), int(match[2]))
+
+    @property
+    def reply_limit(self) -> int:
+        return MAX_REPLY_BYTES if self.binary else MAX_JSON_BYTES
 
     @property
     def sender(self) -> str:

@@ -113,13 +113,11 @@ class Gateway:
         body = await call.read_body(MAX_BODY_BYTES, "send fewer items at a time")
         if operation.waits:
             call.timeout()
-        call.binary = binary = _is_msgpack(call, body)
-        request = decode_request(operation, body, binary)
-        if not binary:
-            call.reply_limit = MAX_JSON_BYTES
+        call.binary = _is_msgpack(call, body)
+        request = decode_request(operation, body, call.binary)
         self._hub.calls.enter(call)
         reply = await operation.run(self._hub, name, request, call)
-        if binary:
+        if call.binary:
             return _MSGPACK, encode_body(reply)
         return _JSON, json_form.encode(reply)
 

@@ -5,12 +5,11 @@ import contextlib
 import os
 from collections.abc import Sequence
 
+from replayhub.protocol.bodies import MOST_PARTS, drop_sent
+
 from ..core.loans import Loan
 
 Parts = Sequence[bytes | memoryview | Loan]
-
-# Linux and macOS take no more in one call.
-_MOST_VIEWS = 1024
 
 
 def join(parts: Parts) -> bytes:
@@ -37,11 +36,4 @@ def _write_what_fits(socket: int, views: list[bytes | memoryview]) -> None:
     """Leaves the rest in `views`. If the connection has failed, the transport will find that."""
     with contextlib.suppress(OSError):
         while views:
-            offered = views[:_MOST_VIEWS]
-            sent = os.writev(socket, offered)
-            for position, view in enumerate(offered):
-                if sent < len(view):
-                    views[: position + 1] = [view[sent:]]
-                    return
-                sent -= len(view)
-            del views[:_MOST_VIEWS]
+            drop_sent(views, os.writev(socket, views[:MOST_PARTS]))
