@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from harness import contents, numbered, until, waiting
-from replayhub import Field, InvalidRequestError, MemoryLimitError, WaitTimeoutError
+from replayhub import Field, InvalidRequestError, MemoryLimitError, SchemaError, WaitTimeoutError
 from replayhub_server.api.memory import available_memory
 
 ROW = {"x": np.zeros(1 << 20, np.uint8)}
@@ -105,10 +105,13 @@ def test_items_that_are_gone_take_no_memory(server, background, way):
     with pytest.raises(WaitTimeoutError):
         buffer.sample(1, timeout=0.01)
     sample = background(buffer.sample, 2)
-    waiting(buffer)
+    mistaken = background(lambda: buffer.sample(2, fields=["absent"]))
+    waiting(buffer, 2)
     for _ in range(200):
         buffer.add(ROW)
     assert len(sample.result(timeout=20)) == 2
+    with pytest.raises(SchemaError, match="absent"):
+        mistaken.result(timeout=20)
     # The timers must have seen it full.
     until(lambda: 200 in httpx.get(f"{server.url}/watch/buffers/b").json()["history"]["size"])
     assert server.memory - empty > 190 << 20

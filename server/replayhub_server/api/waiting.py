@@ -126,6 +126,8 @@ class WaitingRoom:
             return waited
         finally:
             self._calls.stop_waiting(call)
+            # A failure's traceback holds this frame and the buffer. The cycle would keep both.
+            del outcome, waiter.outcome
 
     async def _wait(self, line: Line, call: Call, waiter: Waiter) -> Any:
         def dismiss(error: ReplayHubError) -> None:
