@@ -46,7 +46,7 @@ def run() -> bool:
             compare("batches() / cpprb", batches, rates[CPPRB], least=1.25),
             compare("batches() / cpprb in Ray", batches, rates.get(RAY)),
             compare("batches() / Reverb", batches, rates.get("Reverb"), least=20),
-            compare("batches() / Reverb, packed", batches, rates.get(peer_reverb.PACKED)),
+            compare("batches() / Reverb, packed", batches, rates.get(peer_reverb.PACKED), least=20),
             compare("batches() / bare TCP", batches, rates[TCP]),
             compare("plain calls / cpprb", rates[PLAIN], rates[CPPRB], least=0.45),
         ]

@@ -37,7 +37,9 @@ def run() -> bool:
         met = [
             compare("writer.add / cpprb", rates[ADD], rates[CPPRB], least=5),
             compare("writer.add / Reverb", rates[ADD], rates.get("Reverb"), least=20),
-            compare("writer.add / Reverb, packed", rates[ADD], rates.get(peer_reverb.PACKED)),
+            compare(
+                "writer.add / Reverb, packed", rates[ADD], rates.get(peer_reverb.PACKED), least=20
+            ),
         ]
 
         blocks = [items(start, start + BATCH) for start in range(0, 16 * BATCH, BATCH)]
