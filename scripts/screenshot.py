@@ -25,7 +25,11 @@ from replayhub.integrations.gymnasium import Record
 
 PICTURE = Path(__file__).parents[1] / "docs" / "dashboard.png"
 NAME, ACTORS = "ms-pacman", 4
-FLAGS = (Path(__file__).parents[1] / "tests/dashboard/chromium-flags.txt").read_text().split()
+FLAGS = (
+    (Path(__file__).parents[1] / "tests/server/api/dashboard/chromium-flags.txt")
+    .read_text()
+    .split()
+)
 
 
 def act(url: str, number: int) -> None:

@@ -51,12 +51,11 @@ def shared_shards(tmp_path_factory):
 
 
 def pytest_generate_tests(metafunc):
-    """The SDK's behaviour tests run against one server, and against three shards."""
+    """Tests that are marked `also_on_shards` run against one server, and against three shards."""
     node = metafunc.definition
-    behaviour = node.path.parent.name in ("sdk", "episodes", "arena")
     names = set(metafunc.fixturenames)
     own_server = names & {"shared_server", "start_server"} or node.get_closest_marker("one_server")
-    if behaviour and "client" in names and not own_server:
+    if node.get_closest_marker("also_on_shards") and "client" in names and not own_server:
         metafunc.parametrize("client", ["one", "shards"], indirect=True)
 
 

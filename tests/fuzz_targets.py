@@ -14,22 +14,22 @@ import numpy as np
 
 from replayhub import InvalidRequestError, MemoryLimitError
 from replayhub.protocol import messages
-from replayhub.protocol.arrays import unpack
-from replayhub.protocol.frames import Coder, Stacking, Stacks
-from replayhub.protocol.leaves import pack_values, unpack_values
-from replayhub.protocol.schema import count_items
-from replayhub.protocol.values import Value, to_priorities, to_values
+from replayhub.protocol.data.arrays import unpack
+from replayhub.protocol.data.frames import Coder, Stacking, Stacks
+from replayhub.protocol.data.leaves import pack_values, unpack_values
+from replayhub.protocol.data.schema import count_items
+from replayhub.protocol.data.values import Value, to_priorities, to_values
 from replayhub_server.api import json_form
-from replayhub_server.api.flow import plain
 from replayhub_server.api.gateway import decode_request
-from replayhub_server.api.operations import OPERATIONS
 from replayhub_server.core.buffer import Buffer
 from replayhub_server.core.config import parse_options, resolve
 from replayhub_server.core.contents import Demand, footprint
-from replayhub_server.core.ledger import Ledger
-from replayhub_server.core.streams import Streams
+from replayhub_server.core.episodes.streams import Streams
+from replayhub_server.core.idempotency import IdempotencyLog
 from replayhub_server.persistence import journal, snapshots
 from replayhub_server.persistence.records import DamagedError, NewerFormatError, record_head
+from replayhub_server.service.commands.flow import plain
+from replayhub_server.service.commands.operations import OPERATIONS
 
 CONFIG = resolve(parse_options({"kind": "prioritized", "capacity": 5, "eviction": "random"})[0])
 FRAMES = CONFIG.model_copy(update={"frames": {"pixels": 0}, "max_bytes": 500})
@@ -98,7 +98,7 @@ def framed(file_format, data):
 
 def load_snapshot(content):
     buffer, manifest = snapshots.load(io.BytesIO(content), CONFIG.capacity, new_buffer)
-    return buffer, Ledger(manifest.ledger)
+    return buffer, IdempotencyLog(manifest.ledger)
 
 
 def read_snapshot(data):

@@ -8,7 +8,11 @@ import atheris
 
 # Numba cannot compile instrumented bytecode, so the modules with kernels are left out.
 CORE = Path(__file__).parents[1] / "server" / "replayhub_server" / "core"
-KERNELS = [path.stem for path in CORE.glob("*.py") if "@kernel" in path.read_text()]
+KERNELS = [
+    ".".join(path.relative_to(CORE).with_suffix("").parts)
+    for path in CORE.rglob("*.py")
+    if "@kernel" in path.read_text()
+]
 
 with atheris.instrument_imports(
     include=["replayhub", "replayhub_server"],

@@ -6,16 +6,18 @@ The names exported here are the public interface. Everything else may change.
 import importlib
 from typing import TYPE_CHECKING
 
-from ._batch import Batch, concat
-from ._batches import Batches
+from . import _pickled_names as _pickled_names
+from ._batch.batch import Batch, concat
 from ._buffer import Buffer
 from ._client import Client
-from ._hindsight import Hindsight
 from ._local import local
 from ._results import BufferInfo, Published, Snapshot, UpdateResult
-from ._schedules import linear
+from ._sampling.batches import Batches
+from ._sampling.hindsight import Hindsight
+from ._sampling.schedules import linear
 from ._version import __version__
-from ._writer import Writer
+from ._writing.writer import Writer
+from .protocol.data.fields import Field
 from .protocol.errors import (
     AuthError,
     BufferNotFoundError,
@@ -28,7 +30,6 @@ from .protocol.errors import (
     StorageError,
     WaitTimeoutError,
 )
-from .protocol.fields import Field
 
 __all__ = [
     "AuthError",

@@ -7,20 +7,20 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
-from ._batch import Batch, batch_of, split_episodes
-from ._batches import Batches
-from ._epoch import one_pass
-from ._feed import MAX_PREFETCH
+from ._backends.prefetcher import MAX_PREFETCH
+from ._batch.batch import Batch, batch_of, split_episodes
 from ._results import BufferInfo, Snapshot, UpdateResult, info_of, snapshot_of, update_result
-from ._sampling import FieldNames, SampleOptions, Sampling, field_names
-from ._writer import Writer
+from ._sampling.batches import Batches
+from ._sampling.epoch import one_pass
+from ._sampling.options import FieldNames, SampleOptions, Sampling, field_names
+from ._writing.writer import Writer
 from .protocol import messages
-from .protocol.arrays import pack, unpack_owned
+from .protocol.data.arrays import pack, unpack_owned
+from .protocol.data.schema import count_items
+from .protocol.data.tree import flatten_item
+from .protocol.data.values import to_ids, to_priorities, to_values
 from .protocol.errors import InvalidRequestError, show
 from .protocol.limits import check_count
-from .protocol.schema import count_items
-from .protocol.tree import flatten_item
-from .protocol.values import to_ids, to_priorities, to_values
 
 if TYPE_CHECKING:
     from ._client import Client

@@ -11,23 +11,23 @@ from typing import Any, Self, overload
 
 import msgspec
 
+from ._backends.single.server import Server, Servers
+from ._batch.tensors import import_torch, to_tensor
 from ._buffer import Buffer
 from ._lifecycle import Flushable, patience_after
-from ._net.address import Address, Verify
-from ._net.transport import Transport, plain_value
 from ._results import BufferInfo, Published, info_of
-from ._server import Server, Servers
 from ._state_dicts import attach_metadata, detach_metadata
-from ._tensors import import_torch, to_tensor
+from ._transport.address import Address, Verify
+from ._transport.transport import Transport, plain_value
 from .protocol import messages
-from .protocol.arrays import Leaf
+from .protocol.data.arrays import Leaf
+from .protocol.data.leaves import pack_values, unpack_reply
+from .protocol.data.ragged import Ragged, nest
+from .protocol.data.schema import Schema
+from .protocol.data.tree import dotted, flatten, label, unflatten
+from .protocol.data.values import to_values
 from .protocol.errors import InvalidRequestError, ReplayHubError, SchemaError, WaitTimeoutError
-from .protocol.leaves import pack_values, unpack_reply
 from .protocol.limits import check_count, check_name, check_seconds
-from .protocol.ragged import Ragged, nest
-from .protocol.schema import Schema
-from .protocol.tree import dotted, flatten, label, unflatten
-from .protocol.values import to_values
 
 log = logging.getLogger("replayhub")
 
@@ -213,7 +213,7 @@ def _urls(url: object) -> list[object]:
 def _servers(transports: list[Transport]) -> Servers:
     if len(transports) == 1:
         return Server(transports[0])
-    from ._shards.group import Group
+    from ._backends.sharded.group import Group
 
     return Group(transports)
 

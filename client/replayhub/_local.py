@@ -10,7 +10,7 @@ from typing import Any
 
 from ._client import Client
 from ._lifecycle import Flushable, last_at_exit, streams_to
-from ._net.transport import plain_value
+from ._transport.transport import plain_value
 from .protocol.errors import ServerUnavailableError, StorageError, decode_error
 from .protocol.limits import check_seconds
 

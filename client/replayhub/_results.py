@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from .protocol import messages
-from .protocol.schema import Schema
+from .protocol.data.schema import Schema
 
 
 @dataclass(frozen=True, kw_only=True)

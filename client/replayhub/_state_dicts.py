@@ -10,9 +10,9 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
+from .protocol.data.tree import Path, label
 from .protocol.errors import SchemaError, show
 from .protocol.limits import MAX_DEPTH
-from .protocol.tree import Path, label
 
 # No name of a parameter or buffer starts with a dot.
 _KEY = "._metadata"

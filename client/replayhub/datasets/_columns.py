@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ..protocol.dtypes import NDArrayAny, name_of
+from ..protocol.data.dtypes import NDArrayAny, name_of
+from ..protocol.data.fields import Field, Shape, is_variable
+from ..protocol.data.ragged import LISTED, TEXT_TYPES, Ragged
 from ..protocol.errors import SchemaError, show
-from ..protocol.fields import Field, Shape, is_variable
-from ..protocol.ragged import LISTED, TEXT_TYPES, Ragged
 from ._faults import reading
 
 CHUNK_BYTES = 4 << 20

@@ -13,7 +13,9 @@ import numpy as np
 from .._buffer import Buffer
 from .._results import BufferInfo
 from ..protocol import messages
-from ..protocol.arrays import Leaf, pack, unpack_owned
+from ..protocol.data.arrays import Leaf, pack, unpack_owned
+from ..protocol.data.tree import Path
+from ..protocol.data.values import Value
 from ..protocol.errors import (
     ConflictError,
     ReplayHubError,
@@ -22,8 +24,6 @@ from ..protocol.errors import (
     restate_timeout,
 )
 from ..protocol.marks import ALONE, END, OPENS, RESUME, START, Marks
-from ..protocol.tree import Path
-from ..protocol.values import Value
 from ._steps import Chunk
 
 # How long a store waits before it looks whether the import was given up.

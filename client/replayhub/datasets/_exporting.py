@@ -9,17 +9,17 @@ import numpy as np
 
 from .._buffer import Buffer
 from ..protocol import messages
-from ..protocol.arrays import pack, unpack_owned
+from ..protocol.data.arrays import pack, unpack_owned
+from ..protocol.data.fields import Field
+from ..protocol.data.leaves import unpack_reply
+from ..protocol.data.ragged import Ragged
+from ..protocol.data.schema import Schema
+from ..protocol.data.tree import Path
 from ..protocol.errors import ConflictError, InvalidRequestError, show
-from ..protocol.fields import Field
-from ..protocol.leaves import unpack_reply
 from ..protocol.marks import RESUME, START
-from ..protocol.ragged import Ragged
-from ..protocol.schema import Schema
-from ..protocol.tree import Path
 from ._columns import Pace, cells_of
 from ._faults import prefixed, writing
-from ._formats import Format, by_suffix, named
+from ._formats.registry import Format, by_suffix, named
 from ._progress import progress
 from ._steps import Chunk, Steps, Summary
 

@@ -12,18 +12,18 @@ import numpy as np
 from .._buffer import Buffer
 from .._client import Client
 from .._results import BufferInfo
+from ..protocol.data.fields import is_variable
+from ..protocol.data.ragged import Ragged
+from ..protocol.data.schema import Schema
+from ..protocol.data.tree import Path
+from ..protocol.data.values import Value
 from ..protocol.errors import ConflictError, InvalidRequestError, SchemaError, show
-from ..protocol.fields import is_variable
 from ..protocol.limits import check_item_size
 from ..protocol.marks import OPENS, RESUME, START
-from ..protocol.ragged import Ragged
-from ..protocol.schema import Schema
-from ..protocol.tree import Path
-from ..protocol.values import Value
 from ._columns import differing_rows, ragged_from
 from ._delivery import Delivery
 from ._faults import prefixed, reading
-from ._formats import by_content, named
+from ._formats.registry import by_content, named
 from ._names import FLAGS, REWARD, TRUNCATED, Choice, Fields, following, is_number
 from ._progress import progress
 from ._steps import Chunk, Steps, Summary

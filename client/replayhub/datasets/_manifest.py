@@ -10,11 +10,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ..protocol.dtypes import NDArrayAny
+from ..protocol.data.dtypes import NDArrayAny
+from ..protocol.data.fields import Field, cell_shape, is_variable
+from ..protocol.data.ragged import Ragged
+from ..protocol.data.tree import Path
 from ..protocol.errors import InvalidRequestError
-from ..protocol.fields import Field, cell_shape, is_variable
-from ..protocol.ragged import Ragged
-from ..protocol.tree import Path
 from ._columns import UNKNOWN_ROWS, Column, Take, cells_of, plain_dtype, ragged_from, text_kind
 from ._steps import Steps
 

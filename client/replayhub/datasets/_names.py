@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ..protocol.dtypes import NDArrayAny
+from ..protocol.data.dtypes import NDArrayAny
+from ..protocol.data.fields import Field, is_variable
+from ..protocol.data.tree import Path, dotted
 from ..protocol.errors import InvalidRequestError, SchemaError, show, suggest
-from ..protocol.fields import Field, is_variable
-from ..protocol.tree import Path, dotted
 from ._columns import LEAVE_OUT, Column, Take, read_together
 from ._manifest import POSITION, Manifest
 

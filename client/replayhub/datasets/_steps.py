@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..protocol.dtypes import NDArrayAny
-from ..protocol.fields import Field
+from ..protocol.data.dtypes import NDArrayAny
+from ..protocol.data.fields import Field
+from ..protocol.data.tree import Path
 from ..protocol.marks import OPENS, Marks
-from ..protocol.tree import Path
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from tensordict import NonTensorStack, TensorDict
 from tensordict.utils import is_non_tensor
 
 from .. import SchemaError
-from ..protocol.tree import Path, flatten, label
+from ..protocol.data.tree import Path, flatten, label
 
 FLAGS = ("done", "terminated", "truncated")
 # TorchRL has these under "next", and a buffer looks for them at the top. TorchRL's own at the top

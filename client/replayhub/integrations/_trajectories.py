@@ -11,11 +11,11 @@ from xxhash import xxh3_64_intdigest
 from .. import Buffer
 from .._lifecycle import on_fork
 from ..protocol import messages
-from ..protocol.arrays import pack, unpack_owned
-from ..protocol.dtypes import NDArrayAny
+from ..protocol.data.arrays import pack, unpack_owned
+from ..protocol.data.dtypes import NDArrayAny
+from ..protocol.data.tree import Path
+from ..protocol.data.values import Value
 from ..protocol.messages import CUT_STEPS
-from ..protocol.tree import Path
-from ..protocol.values import Value
 
 Ints = NDArray[np.int64]
 

@@ -12,12 +12,12 @@ from gymnasium.error import ResetNeeded
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from .. import Buffer, Field, InvalidRequestError, SchemaError, Writer
-from ..protocol.dtypes import NDArrayAny, cast, dtype_named
+from ..protocol.data.dtypes import NDArrayAny, cast, dtype_named
+from ..protocol.data.fields import Shape
+from ..protocol.data.schema import Schema
+from ..protocol.data.tree import Path, flatten, label
+from ..protocol.data.values import to_array
 from ..protocol.errors import show
-from ..protocol.fields import Shape
-from ..protocol.schema import Schema
-from ..protocol.tree import Path, flatten, label
-from ..protocol.values import to_array
 
 __all__ = ["Record", "RecordVector", "schema_for"]
 

@@ -15,7 +15,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from .. import Client
 from .._lifecycle import Flushable, after_flush, streams_to
-from .._net.channel import FIRST_NOTICE_SECONDS, NOTICE_SECONDS
+from .._transport.channel import FIRST_NOTICE_SECONDS, NOTICE_SECONDS
 from ..protocol.errors import (
     InvalidRequestError,
     ReplayHubError,

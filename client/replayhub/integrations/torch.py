@@ -10,10 +10,10 @@ from torch.utils.data import IterableDataset, get_worker_info
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from .. import Batch, Buffer, InvalidRequestError
-from .._batch import _IDS, _each_array, _map
-from .._sampling import SampleOptions
-from .._tensors import to_tensor
-from ..protocol.values import to_array
+from .._batch.batch import _IDS, _each_array, _map
+from .._batch.tensors import to_tensor
+from .._sampling.options import SampleOptions
+from ..protocol.data.values import to_array
 
 __all__ = ["ReplayDataset"]
 

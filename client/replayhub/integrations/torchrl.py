@@ -10,12 +10,12 @@ import torch
 from tensordict import TensorDictBase
 
 from .. import Batch, Buffer, InvalidRequestError, SchemaError
-from .._sampling import SampleOptions, Sampling
-from ..protocol.dtypes import NDArrayAny
+from .._sampling.options import SampleOptions, Sampling
+from ..protocol.data.dtypes import NDArrayAny
+from ..protocol.data.tree import Path, dotted, flatten
+from ..protocol.data.values import NO_ID, to_array, to_priorities, to_values
 from ..protocol.errors import show
 from ..protocol.limits import MAX_STREAMS
-from ..protocol.tree import Path, dotted, flatten
-from ..protocol.values import NO_ID, to_array, to_priorities, to_values
 from ._tensordicts import FLAGS, columns_of, tensordict_of
 from ._trajectories import Steps, Trajectories, fingerprints
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from .arrays import Array, FieldSpec, FieldSpecs, Tree, WirePath
+from .data.arrays import Array, FieldSpec, FieldSpecs, Tree, WirePath
 from .limits import MAX_FIELDS, MAX_JSON_NUMBERS, MAX_RIDERS, SERIAL_MASK
 
 MSGPACK = "application/msgpack"
@@ -212,13 +212,13 @@ class Fill(Struct):
     room: int
 
 
-class Ticket(Struct):
+class SeedOffset(Struct):
     """Numbers that no one else gets, and that the same calls to a new buffer give again."""
 
     numbers: list[int]
 
 
-class Standing(Struct):
+class ShardStats(Struct):
     """What a shard could give to one kind of sample."""
 
     size: int
@@ -285,7 +285,7 @@ class Rows(Struct, omit_defaults=True):
     # Why the riders were dropped, if the journal could not take them.
     unsaved: str | None = None
     # From a shard, as it is after the draw.
-    standing: Standing | None = None
+    standing: ShardStats | None = None
 
 
 class Applied(Struct):

@@ -1,1 +1,1 @@
-"""The HTTP service. One event loop owns every buffer; only disk work leaves it."""
+"""HTTP: connections, access, routes, the JSON form and the dashboard."""

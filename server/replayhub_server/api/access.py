@@ -8,8 +8,8 @@ from pydantic import SecretStr
 
 from replayhub.protocol.errors import AuthError, show, with_status
 
-from .call import Call
-from .settings import Settings
+from ..service.context import Call
+from ..service.settings import Settings
 
 # These hold nothing about any buffer, and a browser cannot send a token to open a page.
 STATIC_PREFIX = "/static"

@@ -22,13 +22,13 @@ from replayhub.protocol.heap import expect_churn
 from replayhub.protocol.limits import MAX_BODY_BYTES, MAX_JSON_BYTES
 from replayhub.protocol.messages import JSON, MSGPACK
 
+from ..service.commands.operations import OPERATIONS, Operation
+from ..service.context import Call, ClientLeftError
+from ..service.failures import explain
+from ..service.hub import Hub
 from . import json_form, sending
 from .access import Access
-from .call import Call, ClientLeftError
 from .connection import TAKES_PIECES
-from .failures import explain
-from .hub import Hub
-from .operations import OPERATIONS, Operation
 
 _DATA_ROUTE = re.compile(r"/v1/(buffers|published)/(.*)/([^/]*)", re.DOTALL)
 _JSON, _MSGPACK = JSON.encode(), MSGPACK.encode()

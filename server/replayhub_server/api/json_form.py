@@ -10,14 +10,14 @@ import numpy as np
 from msgspec import Struct
 
 from replayhub.protocol import messages
-from replayhub.protocol.arrays import Array, Leaf, WireShape, pack, unpack
-from replayhub.protocol.dtypes import DTYPE_NAMES, cast, dtype_named, is_float, unsupported
+from replayhub.protocol.data.arrays import Array, Leaf, WireShape, pack, unpack
+from replayhub.protocol.data.dtypes import DTYPE_NAMES, cast, dtype_named, is_float, unsupported
+from replayhub.protocol.data.leaves import pack_leaf, pack_values, unpack_reply
+from replayhub.protocol.data.ragged import LISTED, TEXT_NAMES, Ragged
+from replayhub.protocol.data.tree import flatten
+from replayhub.protocol.data.values import to_array, to_value
 from replayhub.protocol.errors import InvalidRequestError, SchemaError, show
-from replayhub.protocol.leaves import pack_leaf, pack_values, unpack_reply
 from replayhub.protocol.limits import MAX_AXES, MAX_JSON_BYTES, too_large
-from replayhub.protocol.ragged import LISTED, TEXT_NAMES, Ragged
-from replayhub.protocol.tree import flatten
-from replayhub.protocol.values import to_array, to_value
 
 _TREES = {messages.Store: "items", messages.Update: "fields", messages.Publish: "value"}
 _ARRAYS = ("ids", "priorities", "has_priority")

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from replayhub.protocol.bodies import MOST_PARTS, drop_sent
 
-from ..core.loans import Loan
+from ..core.storage.row_views import RowView
 
-Parts = Sequence[bytes | memoryview | Loan]
+Parts = Sequence[bytes | memoryview | RowView]
 
 
 def join(parts: Parts) -> bytes:
@@ -17,7 +17,7 @@ def join(parts: Parts) -> bytes:
 
 
 def send(transport: asyncio.Transport, parts: Parts) -> None:
-    if Loan not in map(type, parts):
+    if RowView not in map(type, parts):
         transport.writelines(parts)  # type: ignore[arg-type]
         return
     views = _views(parts)
@@ -29,7 +29,9 @@ def send(transport: asyncio.Transport, parts: Parts) -> None:
 
 
 def _views(parts: Parts) -> list[bytes | memoryview]:
-    return [view for part in parts for view in (part.views() if isinstance(part, Loan) else [part])]
+    return [
+        view for part in parts for view in (part.views() if isinstance(part, RowView) else [part])
+    ]
 
 
 def _write_what_fits(socket: int, views: list[bytes | memoryview]) -> None:

@@ -14,13 +14,13 @@ import uvicorn
 
 from replayhub.protocol.errors import InvalidRequestError
 
-from . import declared
+from ..service import config_file
+from ..service.hub import Hub
+from ..service.settings import Settings
 from .access import Access
 from .connection import Connection
 from .gateway import Gateway
-from .hub import Hub
-from .management import build_app
-from .settings import Settings
+from .routes.management import build_app
 
 log = logging.getLogger("replayhub")
 
@@ -32,7 +32,7 @@ class _Server(uvicorn.Server):
         self,
         config: uvicorn.Config,
         hub: Hub,
-        declarations: list[declared.Declaration],
+        declarations: list[config_file.Declaration],
         on_ready: Callable[[], None],
     ) -> None:
         super().__init__(config)
@@ -41,7 +41,7 @@ class _Server(uvicorn.Server):
         self.saved = False
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await declared.apply(self._hub, self._declarations)
+        await config_file.apply(self._hub, self._declarations)
         await super().startup(sockets)
         self._timers = [
             asyncio.create_task(timer)
@@ -70,7 +70,7 @@ def serve(
     settings: Settings, on_ready: Callable[[str], None], *, automatic_snapshots: bool = True
 ) -> bool:
     """Serve until SIGINT or SIGTERM. Returns whether everything was saved on the way out."""
-    declarations = declared.read(settings.config) if settings.config else []
+    declarations = config_file.read(settings.config) if settings.config else []
     _allow_many_connections()
     hub = Hub(settings, automatic_snapshots=automatic_snapshots)
     config = uvicorn.Config(

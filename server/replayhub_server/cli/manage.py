@@ -9,7 +9,7 @@ from replayhub import InvalidRequestError
 from replayhub.protocol.errors import show, show_bytes, suggest
 from replayhub.protocol.messages import Info
 
-from ..api.toml_options import wire_options
+from ..service.toml_options import wire_options
 from .options import Json, Name, Token, Url, Yes, confirm, connect, existing, is_counted
 from .terminal import plain, show_json
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from replayhub import Buffer, Client, InvalidRequestError
-from replayhub._server import missing_shards
+from replayhub._backends.single.server import missing_shards
 from replayhub.protocol.limits import check_name
 from replayhub.protocol.messages import Info
 

@@ -51,7 +51,7 @@ def main() -> int:
     threading.Thread(target=_watch_parent, args=(request["parent"],), daemon=True).start()
     with importing_the_server():
         from ..api.server import serve
-        from ..api.settings import parse_settings
+        from ..service.settings import parse_settings
 
     def ready(url: str) -> None:
         threading.Thread(target=_watch_input, daemon=True).start()

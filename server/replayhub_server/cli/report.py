@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import msgspec
 
+from replayhub.protocol.data.tree import dotted
 from replayhub.protocol.errors import show_bytes
 from replayhub.protocol.messages import Info, SnapshotEntry
-from replayhub.protocol.tree import dotted
 
-from ..watch.words import duration
+from ..monitoring.words import duration
 from .options import Json, Name, Token, Url, connect, existing, is_counted
 from .terminal import fill, number, plain, show, show_json, table
 

@@ -50,7 +50,7 @@ def serve(
     start_logging(logging.INFO)
     with importing_the_server():
         from ..api.server import serve as run
-        from ..api.settings import parse_settings
+        from ..service.settings import parse_settings
 
     def announce(url: str) -> None:
         print(f"ReplayHub is ready at {url}", flush=True)

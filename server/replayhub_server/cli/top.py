@@ -10,12 +10,12 @@ import typer
 from msgspec.structs import replace
 
 from replayhub import Client, ServerUnavailableError
-from replayhub._net.channel import Request
+from replayhub._transport.channel import Request
 from replayhub.protocol.errors import show_bytes
 from replayhub.protocol.messages import JSON
 
-from ..watch.reports import Overview, Summary
-from ..watch.words import duration
+from ..monitoring.reports import Overview, Summary
+from ..monitoring.words import duration
 from .options import Json, Token, Url, connect
 from .report import NO_BUFFERS
 from .terminal import console, fill, number, plain, show, show_json, table

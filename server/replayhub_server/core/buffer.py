@@ -7,20 +7,20 @@ import numpy as np
 from msgspec.structs import replace
 
 from replayhub.protocol import messages
+from replayhub.protocol.data.schema import Schema
+from replayhub.protocol.data.tree import Path, label
+from replayhub.protocol.data.values import NO_ID, Value, check_priorities
 from replayhub.protocol.errors import SchemaError
 from replayhub.protocol.limits import check_item_size
-from replayhub.protocol.schema import Schema
-from replayhub.protocol.tree import Path, label
-from replayhub.protocol.values import NO_ID, Value, check_priorities
 
 from .change import Blobs, Change, Counters
 from .config import Config
 from .contents import Contents
 from .kernels import Floats, Ints, kernel, repeats
-from .layout import Rows
-from .limiter import Limiter
-from .reader import Reader
-from .storing import Storer
+from .policies.limiter import Limiter
+from .sampling.reader import Reader
+from .storage.layout import Rows
+from .storing.storer import Storer
 
 
 class _Found(NamedTuple):

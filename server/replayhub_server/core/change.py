@@ -7,9 +7,9 @@ from typing import Annotated, NamedTuple
 import numpy as np
 from msgspec import Meta, Struct
 
-from replayhub.protocol.dtypes import NDArrayAny
-from replayhub.protocol.schema import Schema
-from replayhub.protocol.tree import Path
+from replayhub.protocol.data.dtypes import NDArrayAny
+from replayhub.protocol.data.schema import Schema
+from replayhub.protocol.data.tree import Path
 
 from .kernels import Floats, Ints, index_of
 

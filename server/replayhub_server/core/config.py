@@ -17,14 +17,14 @@ from pydantic import (
     ValidationError,
 )
 
-from replayhub.protocol.arrays import FieldSpecs
+from replayhub.protocol.data.arrays import FieldSpecs
+from replayhub.protocol.data.schema import Schema
 from replayhub.protocol.errors import InvalidRequestError, SchemaError, show, suggest
 from replayhub.protocol.mass import MassRule
-from replayhub.protocol.schema import Schema
 
-from .eviction import EVICTIONS
+from .policies.eviction import EVICTIONS
+from .policies.samplers import RANDOM_SAMPLERS, SAMPLERS
 from .roles import RoleNames
-from .samplers import RANDOM_SAMPLERS, SAMPLERS
 from .sharding import ShardOptions, as_whole, own_share
 
 KINDS: dict[str, dict[str, Any]] = {

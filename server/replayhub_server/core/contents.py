@@ -5,18 +5,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replayhub.protocol.schema import Schema
+from replayhub.protocol.data.schema import Schema
 
-from . import episodes, slots
-from .capture import Capture
 from .change import Change, Counters
-from .columns import Columns
 from .config import Config
-from .episodes import Episodes
-from .eviction import EVICTIONS, Eviction
-from .layout import Layout
-from .samplers import SAMPLERS, Sampler
-from .slots import Slots
+from .episodes import index as episodes
+from .episodes.index import Episodes
+from .index import slots
+from .index.slots import Slots
+from .policies.eviction import EVICTIONS, Eviction
+from .policies.samplers import SAMPLERS, Sampler
+from .snapshot_cursor import SnapshotCursor
+from .storage.columns import Columns
+from .storage.layout import Layout
 
 
 class Demand(NamedTuple):
@@ -47,7 +48,7 @@ class Contents:
         self, name: str, config: Config, schema: Schema | None, counters: Counters
     ) -> None:
         self.name, self.config, self.schema, self.counters = name, config, schema, counters
-        self.capture: Capture | None = None
+        self.capture: SnapshotCursor | None = None
         self.columns = Columns(Layout(name, schema, config), config.capacity)
         self.roles = self.columns.layout.roles
         self.slots, self.episodes, self.sampler, self.eviction = _empty(config)
@@ -101,6 +102,6 @@ class Contents:
             self.slots.remeasure(config.mass_rule)
             self.episodes.remeasure(config.mass_rule)
 
-    def start_capture(self) -> Capture:
-        self.capture = Capture(self.slots, self.episodes.links, self.columns, self.counters)
+    def start_capture(self) -> SnapshotCursor:
+        self.capture = SnapshotCursor(self.slots, self.episodes.links, self.columns, self.counters)
         return self.capture

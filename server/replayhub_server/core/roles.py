@@ -5,9 +5,9 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, StrictStr
 
+from replayhub.protocol.data.schema import Schema
+from replayhub.protocol.data.tree import Path, dotted, label
 from replayhub.protocol.errors import InvalidRequestError, SchemaError, show
-from replayhub.protocol.schema import Schema
-from replayhub.protocol.tree import Path, dotted, label
 
 _Name = StrictStr | Annotated[tuple[StrictStr | StrictInt, ...], Field(min_length=1)]
 

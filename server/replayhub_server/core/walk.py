@@ -3,14 +3,14 @@
 import numpy as np
 
 from replayhub.protocol import messages
-from replayhub.protocol.arrays import pack
+from replayhub.protocol.data.arrays import pack
 from replayhub.protocol.limits import check_count
 from replayhub.protocol.marks import ALONE, END, RESUME, START, Marks
 
 from .buffer import Buffer
 from .change import ENDED
+from .episodes.links import Links
 from .kernels import Ints, Mask
-from .links import Links
 
 _MAX_ID = 2**63 - 1
 

@@ -7,19 +7,19 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from replayhub.protocol.arrays import Array, FieldSpecs, Tree, pack, unpack
-from replayhub.protocol.dtypes import NDArrayAny
+from replayhub.protocol.data.arrays import Array, FieldSpecs, Tree, pack, unpack
+from replayhub.protocol.data.dtypes import NDArrayAny
+from replayhub.protocol.data.fields import unit_bytes
+from replayhub.protocol.data.leaves import pack_tree
+from replayhub.protocol.data.schema import Schema
+from replayhub.protocol.data.values import check_priorities
 from replayhub.protocol.errors import InvalidRequestError
-from replayhub.protocol.fields import unit_bytes
-from replayhub.protocol.leaves import pack_tree
 from replayhub.protocol.limits import SERIAL_MASK
-from replayhub.protocol.schema import Schema
-from replayhub.protocol.values import check_priorities
 
 from ..core.buffer import Buffer
 from ..core.change import Blobs, Change, Counters, Finished, Places
 from ..core.kernels import repeats
-from ..core.layout import Layout, Rows
+from ..core.storage.layout import Layout, Rows
 from .records import DamagedError
 
 

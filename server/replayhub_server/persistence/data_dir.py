@@ -14,7 +14,7 @@ import msgspec
 from replayhub.protocol.errors import StorageError
 from replayhub.protocol.limits import NAME_PATTERN, check_name
 
-from ..core.ledger import Key
+from ..core.idempotency import Key
 from . import disk
 from .folder import BufferFolder
 from .meta import BufferMeta

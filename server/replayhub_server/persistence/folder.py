@@ -11,7 +11,7 @@ from pathlib import Path
 
 from replayhub.protocol.messages import SnapshotEntry
 
-from ..core.ledger import SavedLedger
+from ..core.idempotency import SavedIdempotencyLog
 from . import disk, journal, meta, snapshots
 from .records import DamagedError, Format, NewerFormatError
 
@@ -90,7 +90,7 @@ class BufferFolder:
         else:
             path.replace(aside)
 
-    def promote(self, source: SnapshotFile, ledger: SavedLedger) -> None:
+    def promote(self, source: SnapshotFile, ledger: SavedIdempotencyLog) -> None:
         """Make `source` the newest snapshot, so that a restart does not undo a restore."""
         number = self.next_number()
         target = self.snapshot_path(number, RESTORE)

@@ -15,7 +15,7 @@ from replayhub.protocol.errors import StorageError
 from ..core.buffer import Buffer
 from ..core.change import Change
 from ..core.contents import Demand
-from ..core.ledger import Ledger, Mark, Receipt, SavedLedger
+from ..core.idempotency import CachedReply, IdempotencyLog, Mark, SavedIdempotencyLog
 from . import changes, disk
 from .records import DamagedError, Format, record_head
 
@@ -29,13 +29,13 @@ class GapError(DamagedError):
 class _Entry(Struct, tag="entry", forbid_unknown_fields=True):
     mark: Mark
     change: changes.StoredChange
-    receipt: Receipt | None
+    receipt: CachedReply | None
 
 
 class _Restored(Struct, tag="restored", forbid_unknown_fields=True):
     """Follows a restored snapshot, whose own ledger is out of date."""
 
-    ledger: SavedLedger
+    ledger: SavedIdempotencyLog
 
 
 _RECORD = msgspec.msgpack.Decoder(_Entry | _Restored)
@@ -78,7 +78,7 @@ class Journal:
         if self._current is not None:
             self._segments.append(self._current)
 
-    def append(self, mark: Mark, change: Change, receipt: Receipt | None) -> None:
+    def append(self, mark: Mark, change: Change, receipt: CachedReply | None) -> None:
         """Hand one record to the kernel, whole or not at all. That outlives `kill -9`."""
         segment = self._current
         if segment is None:
@@ -130,7 +130,7 @@ class Journal:
             self.failure = str(disk.storage_error(self._doing, error))
 
 
-def write_restored(path: Path, ledger: SavedLedger) -> None:
+def write_restored(path: Path, ledger: SavedIdempotencyLog) -> None:
     payload = msgspec.msgpack.encode(_Restored(ledger))
     disk.write_atomically(path, FORMAT.head() + record_head(payload) + payload)
 
@@ -140,7 +140,7 @@ class Replay:
     """Applies segments to a buffer, in order. Revisions must follow on without a gap."""
 
     buffer: Buffer
-    ledger: Ledger
+    ledger: IdempotencyLog
     reserve: Callable[[Demand], None]
     applied: int = 0
 
@@ -152,7 +152,7 @@ class Replay:
                 if isinstance(record, _Entry):
                     self._apply(record)
                 elif follows_base:
-                    self.ledger = Ledger(record.ledger)
+                    self.ledger = IdempotencyLog(record.ledger)
             yield file.tell()
 
     def _apply(self, entry: _Entry) -> None:

@@ -6,11 +6,11 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from replayhub.protocol.arrays import FieldSpecs
-from replayhub.protocol.schema import Schema
+from replayhub.protocol.data.arrays import FieldSpecs
+from replayhub.protocol.data.schema import Schema
 
 from ..core.config import Config, parse_options, resolve
-from ..core.ledger import Key
+from ..core.idempotency import Key
 from .changes import as_damage
 from .records import NewerFormatError
 

@@ -12,7 +12,7 @@ from replayhub.protocol.messages import SnapshotEntry
 
 from ..core.buffer import Buffer
 from ..core.contents import Demand
-from ..core.ledger import Ledger
+from ..core.idempotency import IdempotencyLog
 from . import disk, snapshots
 from .folder import ASIDE, BufferFolder
 from .journal import GapError, Replay
@@ -45,7 +45,7 @@ class Recovery:
     saved_at: float | None = None
     replayed: int = 0
 
-    def run(self) -> tuple[Buffer, Ledger]:
+    def run(self) -> tuple[Buffer, IdempotencyLog]:
         self.problems += [
             f"{name} was kept aside at an earlier start; remove it to dismiss this"
             for name in self.folder.kept_aside()
@@ -78,10 +78,10 @@ class Recovery:
                     self._keep_aside(snapshot.path, f"is damaged: {error}")
                     continue
             self.base, self.saved_at = snapshot.entry, manifest.saved_at
-            return snapshot.number, Replay(buffer, Ledger(manifest.ledger), self.reserve)
+            return snapshot.number, Replay(buffer, IdempotencyLog(manifest.ledger), self.reserve)
         if damaged:
             raise StorageError(f"buffer {self.folder.name!r} has no readable snapshot")
-        return 0, Replay(self.make_buffer(Demand(None)), Ledger(), self.reserve)
+        return 0, Replay(self.make_buffer(Demand(None)), IdempotencyLog(), self.reserve)
 
     def _replay(self, replay: Replay, path: Path, *, follows_base: bool) -> None:
         good, before, modified = 0, replay.applied, path.stat().st_mtime

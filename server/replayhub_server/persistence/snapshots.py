@@ -10,13 +10,13 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from replayhub.protocol.arrays import FieldSpecs
-from replayhub.protocol.schema import Schema
+from replayhub.protocol.data.arrays import FieldSpecs
+from replayhub.protocol.data.schema import Schema
 
 from ..core.buffer import Buffer
 from ..core.change import Change, Count, Counters, Finished
 from ..core.contents import Demand
-from ..core.ledger import Receipt, SavedLedger
+from ..core.idempotency import CachedReply, SavedIdempotencyLog
 from . import changes, disk
 from .records import DamagedError, Format, record_head
 
@@ -30,7 +30,7 @@ class Manifest(Struct, tag="manifest", forbid_unknown_fields=True):
     size: int
     schema: FieldSpecs | None
     counters: Counters
-    ledger: SavedLedger
+    ledger: SavedIdempotencyLog
     saved_at: float
     recent: tuple[Finished, ...] = ()
     arena_bytes: Count = 0
@@ -40,10 +40,10 @@ class Manifest(Struct, tag="manifest", forbid_unknown_fields=True):
         return Demand(schema, self.arena_bytes)
 
 
-class _LargeReceipt(Struct, tag="receipt"):
+class _LargeReply(Struct, tag="receipt"):
     """Apart from the manifest, whose encoding would otherwise hold up every request."""
 
-    receipt: Receipt
+    receipt: CachedReply
 
 
 class _End(Struct, tag="end"):
@@ -51,7 +51,7 @@ class _End(Struct, tag="end"):
 
 
 _MANIFEST = msgspec.msgpack.Decoder(Manifest)
-_BLOCK = msgspec.msgpack.Decoder(changes.StoredChange | _LargeReceipt | _End)
+_BLOCK = msgspec.msgpack.Decoder(changes.StoredChange | _LargeReply | _End)
 
 
 class SnapshotWriter:
@@ -68,10 +68,10 @@ class SnapshotWriter:
         self._file.write(FORMAT.head())
         marks, receipts = manifest.ledger.marks, manifest.ledger.receipts
         small = [receipt for receipt in receipts if not receipt.is_large]
-        self._record(replace(manifest, ledger=SavedLedger(marks, small)))
+        self._record(replace(manifest, ledger=SavedIdempotencyLog(marks, small)))
         for receipt in receipts:
             if receipt.is_large:
-                self._record(_LargeReceipt(receipt))
+                self._record(_LargeReply(receipt))
                 self._blocks += 1
 
     def write(self, blocks: Iterable[Change]) -> None:
@@ -138,14 +138,16 @@ def _open(file: BinaryIO, capacity: int) -> tuple[Manifest, Iterator[changes.Sto
     return manifest, _blocks(records, manifest.ledger)
 
 
-def _blocks(records: Iterator[bytes], ledger: SavedLedger) -> Iterator[changes.StoredChange]:
+def _blocks(
+    records: Iterator[bytes], ledger: SavedIdempotencyLog
+) -> Iterator[changes.StoredChange]:
     for count, payload in enumerate(records):
         block = _BLOCK.decode(payload)
         if isinstance(block, _End):
             if block.blocks != count or next(records, None) is not None:
                 raise DamagedError(f"it does not have the {block.blocks} blocks that it names")
             return
-        if isinstance(block, _LargeReceipt):
+        if isinstance(block, _LargeReply):
             ledger.receipts.append(block.receipt)
         elif block.schema is not None:
             raise DamagedError("a block has a schema of its own")

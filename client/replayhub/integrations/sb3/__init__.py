@@ -12,7 +12,7 @@ from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 
 from ... import Buffer, Client, ConflictError, InvalidRequestError
-from ...protocol.dtypes import NDArrayAny
+from ...protocol.data.dtypes import NDArrayAny
 from ...protocol.limits import check_count, check_name
 from . import _opening
 from ._layout import Layout, Obs

@@ -9,10 +9,10 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
 
 from ... import Field, SchemaError
-from ...protocol.dtypes import NDArrayAny, dtype_named, is_float
-from ...protocol.fields import Shape, is_variable
-from ...protocol.schema import Schema
-from ...protocol.tree import flatten, label
+from ...protocol.data.dtypes import NDArrayAny, dtype_named, is_float
+from ...protocol.data.fields import Shape, is_variable
+from ...protocol.data.schema import Schema
+from ...protocol.data.tree import flatten, label
 from ..gymnasium import schema_for
 
 # An array, or a dict of them.

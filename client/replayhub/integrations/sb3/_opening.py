@@ -14,7 +14,7 @@ from ... import (
     InvalidRequestError,
 )
 from ...protocol import messages
-from ...protocol.schema import Schema
+from ...protocol.data.schema import Schema
 from ._layout import Layout
 
 log = logging.getLogger("replayhub")

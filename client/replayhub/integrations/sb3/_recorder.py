@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ... import Buffer
-from ...protocol.dtypes import NDArrayAny
+from ...protocol.data.dtypes import NDArrayAny
 from ._layout import Layout, Obs
 
 

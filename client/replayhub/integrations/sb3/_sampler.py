@@ -9,7 +9,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecNormalize
 
 from ... import Batches, Buffer, InvalidRequestError
-from ...protocol.dtypes import NDArrayAny
+from ...protocol.data.dtypes import NDArrayAny
 from ...protocol.errors import show
 from ...protocol.limits import MAX_STEPS, check_count
 from ._layout import Layout, Obs

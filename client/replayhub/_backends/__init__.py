@@ -1,0 +1,1 @@
+"""Where a buffer lives: on one server, or on several as shards."""

@@ -1,0 +1,68 @@
+"""Several shards' infos and snapshots, as one buffer's."""
+
+import itertools
+from collections.abc import Iterable, Mapping
+
+from msgspec.structs import replace
+
+from ...protocol.limits import RECENT_EPISODES
+from ...protocol.messages import Info, SnapshotEntry
+from .members import Member
+
+# The name of each shard's newest snapshot, where those were not taken together.
+NEWEST = "newest"
+_SUMMED = (
+    *("size", "memory_bytes", "raw_bytes", "stored_bytes", "inserted", "sampled", "evicted"),
+    *("deleted", "consumed", "priority_updates", "stale_updates", "episodes", "episodes_ended"),
+)
+
+
+def whole_info(infos: Mapping[Member, Info], lost: Iterable[Member]) -> Info:
+    parts = list(infos.values())
+    first = max(parts, key=lambda info: (info.schema is not None, bool(info.config)))
+    sums = {name: sum(getattr(info, name) for info in parts) for name in _SUMMED}
+    # No shard knows when the others' episodes ended, so take them in turn from the end.
+    tails = [zip(i.recent_returns[::-1], i.recent_lengths[::-1], strict=True) for i in parts]
+    recent = [pair for turn in itertools.zip_longest(*tails) for pair in turn if pair][
+        :RECENT_EPISODES
+    ]
+    saved = [info.last_snapshot for info in parts if info.last_snapshot]
+    problems = [f"a shard is lost, and left out: {member.lost}" for member in lost]
+    return replace(
+        first,
+        **sums,
+        capacity=first.config.get("capacity", 0),
+        compression_ratio=sums["raw_bytes"] / sums["stored_bytes"] if sums["stored_bytes"] else 1.0,
+        recent_returns=[total for total, _ in reversed(recent)],
+        recent_lengths=[length for _, length in reversed(recent)],
+        created_at=min(info.created_at for info in parts),
+        loaded_saved_at=min((i.loaded_saved_at for i in parts if i.loaded_saved_at), default=None),
+        last_snapshot=whole_snapshot(saved) if len(saved) == len(parts) else None,
+        waiting=[f"{m.url}: {reason}" for m, info in infos.items() for reason in info.waiting],
+        problems=problems + [f"{m.url}: {text}" for m, i in infos.items() for text in i.problems],
+        shard=None,
+    )
+
+
+def shared_name(entry: SnapshotEntry) -> str | None:
+    """What the names of snapshots that were taken together end with."""
+    parts = entry.name.split("-")
+    return "-".join(parts[2:]) if len(parts) == 4 else None
+
+
+def whole_snapshot(entries: list[SnapshotEntry]) -> SnapshotEntry:
+    """It is as old as its oldest part."""
+    names, oldest = set(map(shared_name, entries)), min(entries, key=lambda e: e.created_at)
+    name = (names.pop() if len(names) == 1 else None) or NEWEST
+    return replace(oldest, name=name, file_bytes=sum(entry.file_bytes for entry in entries))
+
+
+def whole_snapshots(lists: list[list[SnapshotEntry]]) -> dict[str, list[SnapshotEntry]]:
+    """What can be restored, oldest first: each name's snapshot on every shard."""
+    by_name = [{shared_name(entry): entry for entry in saved} for saved in lists]
+    together = [name for name in by_name[0] if name and all(name in other for other in by_name)]
+    found = {name: [own[name] for own in by_name] for name in together}
+    if all(lists):
+        newest = [saved[-1] for saved in lists]
+        found[whole_snapshot(newest).name] = newest
+    return found

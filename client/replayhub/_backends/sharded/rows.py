@@ -1,0 +1,140 @@
+"""Picks and joins the rows of messages, without decoding frames or text."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from ...protocol import messages
+from ...protocol.data.arrays import Array, Frames, FrameTable, Leaf, bytes_of, pack
+from ...protocol.data.dtypes import NDArrayAny, dtype_named
+from ...protocol.data.frames import Stacking
+from ...protocol.data.tree import Path
+from ...protocol.errors import ConflictError
+
+Ints = NDArray[np.int64]
+_PER_ROW = (
+    *("ids", "weights", "probabilities", "priorities", "times_sampled"),
+    *("discounts", "mask", "step_ids", "is_first"),
+)
+
+
+def view(array: Array) -> NDArrayAny:
+    """Of an array that this SDK or a server made. Text is seen as bytes."""
+    dtype = (
+        np.dtype(np.uint8) if array.dtype.startswith(("str", "bytes")) else dtype_named(array.dtype)
+    )
+    return np.frombuffer(array.data, dtype).reshape(array.shape)
+
+
+def count_of(store: messages.Store) -> int:
+    """The SDK has checked that the columns agree."""
+    if store.single:
+        return 1
+    return (store.items[0].lengths or store.items[0]).shape[0]
+
+
+def runs(starts: Ints, lengths: Ints) -> Ints:
+    """The positions in each run, one run after another."""
+    offsets: Ints = np.repeat(starts - (lengths.cumsum() - lengths), lengths)
+    return offsets + np.arange(len(offsets))
+
+
+def _flat(array: NDArrayAny, axes: int) -> NDArrayAny:
+    return array.reshape(math.prod(array.shape[:axes]), *array.shape[axes:])
+
+
+def _with(leaf: Leaf, values: NDArrayAny, **more: Any) -> Leaf:
+    return replace(leaf, shape=values.shape, data=bytes_of(values), **more)
+
+
+def _cells(leaf: Leaf, values: NDArrayAny, lengths: NDArrayAny, rows: Ints) -> Leaf:
+    totals = lengths.sum(axis=tuple(range(1, lengths.ndim)))
+    chosen = runs((totals.cumsum() - totals)[rows], totals[rows])
+    return _with(leaf, values[chosen], lengths=pack(lengths[rows]))
+
+
+def _frame_bytes(coding: Frames) -> int:
+    return Stacking(coding.dtype, coding.shape, coding.axis).frame_bytes
+
+
+def pick(leaves: Iterable[Leaf], rows: Ints, axes: int = 1) -> list[Leaf]:
+    """Some rows of a request, counted along its first `axes` axes."""
+    picked = []
+    for leaf in leaves:
+        if leaf.lengths is None:
+            picked.append(_with(leaf, _flat(view(leaf), axes).take(rows, axis=0)))
+        else:
+            picked.append(_cells(leaf, view(leaf), _flat(view(leaf.lengths), axes), rows))
+    for leaf in picked:
+        if leaf.frames and leaf.frames.table:
+            size = _frame_bytes(leaf.frames)
+            _trim_table([x for x in picked if x.frames and _frame_bytes(x.frames) == size])
+    return picked
+
+
+def _trim_table(sharers: list[Leaf]) -> None:
+    """Keep only the frames that these leaves still use."""
+    first = sharers[0]
+    assert first.frames is not None
+    assert first.frames.table is not None
+    data, sizes = first.frames.table.data, view(first.frames.table.sizes)
+    used = np.unique(np.concatenate([view(leaf).ravel() for leaf in sharers]))
+    stops = sizes.cumsum()[used]
+    spans = zip((stops - sizes[used]).tolist(), stops.tolist(), strict=True)
+    kept = memoryview(b"".join([data[start:stop] for start, stop in spans]))
+    first.frames = replace(first.frames, table=FrameTable(pack(sizes[used]), kept))
+    for leaf in sharers:
+        leaf.data = bytes_of(used.searchsorted(view(leaf)).astype(np.int32))
+
+
+def _fields(tree: list[Leaf]) -> dict[Path, object]:
+    return {leaf.path: (leaf.dtype, leaf.shape[1:]) for leaf in tree}
+
+
+def _join_trees(trees: Sequence[list[Leaf]], order: Ints) -> list[Leaf]:
+    by_path = [{leaf.path: leaf for leaf in tree} for tree in trees]
+    if any(_fields(tree) != _fields(trees[0]) for tree in trees[1:]):
+        raise ConflictError(
+            "the shards of this buffer have different schemas, so their items cannot form one "
+            "batch: delete the buffer, and create it with schema="
+        )
+    joined, offsets = [], {}
+    for leaf in trees[0]:
+        parts = [leaves[leaf.path] for leaves in by_path]
+        values = [view(part) for part in parts]
+        if leaf.lengths is not None:
+            lengths = np.concatenate([view(part.lengths) for part in parts if part.lengths])
+            joined.append(_cells(leaf, np.concatenate(values), lengths, order))
+            continue
+        if (coding := leaf.frames) is not None:
+            if tables := [part.frames.table for part in parts if part.frames and part.frames.table]:
+                sizes = [view(table.sizes) for table in tables]
+                offsets[_frame_bytes(coding)] = np.cumsum([0, *map(len, sizes[:-1])]).tolist()
+                data = memoryview(b"".join([table.data for table in tables]))
+                coding = replace(coding, table=FrameTable(pack(np.concatenate(sizes)), data))
+            values = [v + n for v, n in zip(values, offsets[_frame_bytes(coding)], strict=True)]
+        joined.append(_with(leaf, np.concatenate(values).take(order, axis=0), frames=coding))
+    return joined
+
+
+def join(parts: Sequence[messages.Rows], order: Ints) -> messages.Rows:
+    """The rows of all parts, of which `order` has the positions. No part is empty."""
+    first = parts[0]
+    rows = replace(first, items=_join_trees([part.items for part in parts], order))
+    for name in _PER_ROW:
+        if getattr(first, name) is not None:
+            column = np.concatenate([view(getattr(part, name)) for part in parts])
+            setattr(rows, name, pack(column.take(order, axis=0)))
+    if first.goals is not None:
+        goals = [part.goals for part in parts if part.goals]
+        starts = np.cumsum([0, *(part.ids.shape[0] for part in parts[:-1])])
+        before = np.concatenate([view(g.rows) + n for g, n in zip(goals, starts, strict=True)])
+        values = np.concatenate([view(g.goals) for g in goals])
+        rows.goals = replace(first.goals, rows=pack(order.argsort()[before]), goals=pack(values))
+    # That one shard has seen no episode end says nothing of the buffer.
+    rows.warnings = tuple(w for w in first.warnings if all(w in part.warnings for part in parts))
+    return rows

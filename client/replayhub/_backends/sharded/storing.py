@@ -1,0 +1,274 @@
+"""One store, sent to the shards piece by piece.
+
+A stream's cursor names its newest step, and so its shard: nothing else is kept per stream.
+"""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from ..._transport.channel import FIRST_NOTICE_SECONDS, NOTICE_SECONDS, Channel
+from ...protocol import messages
+from ...protocol.data.arrays import Array, pack
+from ...protocol.data.values import NO_ID
+from ...protocol.errors import (
+    ReplayHubError,
+    ServerUnavailableError,
+    UntypedShardError,
+    WaitTimeoutError,
+    restate_timeout,
+)
+from ...protocol.limits import SERIAL_BITS, SERIAL_MASK
+from ...protocol.messages import CUT_STEPS
+from .layout import Shard
+from .opened import Opened
+from .placement import Placement
+from .rows import Ints, pick, view
+
+log = logging.getLogger("replayhub")
+Mask = NDArray[np.bool_]
+
+# How long a piece waits for room on one shard before the others are looked at again.
+_WAIT_SECONDS = 0.1
+
+
+@dataclass(slots=True)
+class Piece:
+    shard: Shard
+    rows: Ints
+    # The streams whose cursors it moves.
+    streams: Mask
+    message: messages.Store
+    channel: Channel
+
+
+class _Streams:
+    """A store's streams, as its pieces move them on."""
+
+    def __init__(self, given: messages.Streams, flagged: Mask) -> None:
+        cursors = given.cursors
+        self.given = given
+        self.previous, self.steps = view(cursors.previous).copy(), view(cursors.steps).copy()
+        self.returns = view(cursors.returns).copy()
+        self.of = view(given.stream_of) if given.stream_of else np.zeros(len(flagged), np.int64)
+        self.ends = flagged | view(given.last) if given.last else flagged
+        self.closing = np.zeros(len(self.steps), np.bool_)
+        if given.end_previous:
+            self.closing |= view(given.end_previous) & (self.steps != 0)
+
+    def homes(self) -> Ints:
+        return np.where(self.previous > 0, self.previous >> SERIAL_BITS, -1)
+
+    def having(self, rows: Ints) -> Mask:
+        return np.bincount(self.of[rows], minlength=len(self.steps)) > 0
+
+    def until_end(self, rows: Ints, streams: Mask) -> Ints:
+        """Those of `rows` that go on with the current episodes of `streams`."""
+        first_end = np.full(len(streams), len(self.of))
+        ends = rows[self.ends[rows]]
+        np.minimum.at(first_end, self.of[ends], ends)
+        return rows[streams[self.of[rows]] & (rows <= first_end[self.of[rows]])]
+
+    def message(self, shard: Shard, rows: Ints, streams: Mask) -> messages.Streams:
+        """A stream that comes from another shard starts afresh, or is cut."""
+        homes = self.homes()
+        here = streams & ((homes == shard.number) | (homes < 0))
+        fresh = ~here & ((self.steps == 0) | self.closing)
+        steps = np.where(here, self.steps, np.where(fresh, 0, CUT_STEPS))
+        return replace(
+            self.given,
+            cursors=messages.Cursors(
+                pack(self.previous * here), pack(steps), pack(np.where(here, self.returns, 0))
+            ),
+            stream_of=self.given.stream_of and pack(self.of[rows]),
+            last=self.given.last and pack(view(self.given.last)[rows]),
+            end_previous=pack(self.closing & here),
+        )
+
+    def advance(self, streams: Mask, cursors: messages.Cursors) -> None:
+        self.previous[streams] = view(cursors.previous)[streams]
+        self.steps[streams] = view(cursors.steps)[streams]
+        self.returns[streams] = view(cursors.returns)[streams]
+        self.closing[streams] = False
+
+    def lose(self, streams: Mask, rows: Ints) -> None:
+        """These rows' ids are not known, so nothing can follow on from them."""
+        last = np.full(len(streams), -1)
+        np.maximum.at(last, self.of[rows], rows)
+        ended = np.append(self.ends, True)[last]
+        self.steps[streams] = np.where(ended, 0, CUT_STEPS)[streams]
+        self.previous[streams], self.returns[streams], self.closing[streams] = 0, 0, False
+
+    def cursors(self) -> messages.Cursors:
+        return messages.Cursors(pack(self.previous), pack(self.steps), pack(self.returns))
+
+
+class Storing:
+    """After an error `run` may be called again, and goes on where it was."""
+
+    def __init__(
+        self, opened: Opened, placement: Placement, message: messages.Store, count: int
+    ) -> None:
+        self._opened, self._placement, self._message = opened, placement, message
+        self._layout = opened.layout
+        self._blocking = self._layout.config["eviction"] == "block"
+        self.ids = np.full(count, NO_ID)
+        self._todo = np.ones(count, np.bool_)
+        self.piece: Piece | None = None
+        self.reason = "the server has not answered yet"
+        self._streams = None
+        if message.streams is not None:
+            self._streams = _Streams(message.streams, opened.flagged(message.items, count))
+            placement.has_seen_an_end |= bool(
+                self._streams.ends.any() or self._streams.closing.any()
+            )
+
+    @property
+    def held(self) -> int:
+        return int(np.count_nonzero(self._todo))
+
+    def run(
+        self, timeout: float, *, patient: bool, check: Callable[[], None] = lambda: None
+    ) -> messages.Stored | None:
+        """None if a shard was lost with a piece in flight. With `patient`, it is waited for."""
+        started, streams = time.monotonic(), self._streams
+        notice_at, asked_afresh = started + FIRST_NOTICE_SECONDS, False
+        while self.piece or self._todo.any() or (streams is not None and streams.closing.any()):
+            check()
+            try:
+                left = max(started + timeout - time.monotonic(), 0)
+                piece = self.piece = self.piece or self._launch(min(left, _WAIT_SECONDS))
+                if not self._land(piece, patient):
+                    return None
+            except WaitTimeoutError as error:
+                self._placement.forget()
+                self.reason = str(error).partition(" s: ")[2]
+                # The first choice may have gone by old news, while another shard has room.
+                if (now := time.monotonic()) - started >= timeout and asked_afresh:
+                    raise restate_timeout(error, timeout) from None
+                asked_afresh = True
+                if now >= notice_at:
+                    notice_at = now + NOTICE_SECONDS
+                    log.warning("waiting: no room in %r yet: %s", self._layout.name, self.reason)
+        return messages.Stored(pack(self.ids), streams.cursors() if streams else None)
+
+    def _launch(self, wait: float) -> Piece:
+        shard, rows, moved = self._plan()
+        message = replace(self._message, after=self._opened.serial)
+        if len(rows) < len(self._todo):
+            if not message.partial:
+                self._check_all()
+            message.items = pick(message.items, rows)
+            for name in ("priorities", "has_priority"):
+                if isinstance(column := getattr(message, name), Array):
+                    setattr(message, name, pack(view(column)[rows]))
+        if self._streams is not None:
+            message.streams = self._streams.message(shard, rows, moved)
+        channel = shard.member.start(shard.remote.request("store", message, wait), once=True)
+        return Piece(shard, rows, moved, message, channel)
+
+    def _check_all(self) -> None:
+        """A value that a later piece's shard would refuse must stop the first piece too."""
+        if self._todo.all():
+            self._opened.check(self._message, len(self._todo))
+
+    def _plan(self) -> tuple[Shard, Ints, Mask]:
+        rows, streams, message = np.flatnonzero(self._todo), self._streams, self._message
+        # A queue's rows could be consumed before a later piece is refused.
+        undivided = message.episode or (self._blocking and not message.partial)
+        if streams is None:
+            target, count = self._placement.choose(len(rows), whole=True, endless=False)
+            return target, rows if undivided else self._first(rows, count), np.empty(0, np.bool_)
+        homes, active = streams.homes(), streams.having(rows)
+        under_way = (streams.steps != 0) & ~streams.closing & active
+        loose = self._loose(streams)
+        endless = bool((loose & active & (under_way | ~self._has_ends())).any())
+        target, count = self._placement.choose(len(rows), whole=undivided, endless=endless)
+        # An episode ends where it began. Those on other shards go first.
+        bound = ((under_way & ~loose) | streams.closing) & (homes >= 0) & (homes != target.number)
+        for number in np.unique(homes[bound]):
+            if not (home := self._layout.shards[number]).member.lost:
+                moved = bound & (homes == number)
+                return home, streams.until_end(rows, moved & under_way), moved
+        rows = rows if undivided else self._first(rows, count)
+        return target, rows, streams.having(rows) | streams.closing
+
+    def _first(self, rows: Ints, count: int) -> Ints:
+        """A shard reckons its room by the items that it has. These may be far longer."""
+        rows, most = rows[:count], self._layout.config["max_bytes"]
+        if not most or not (ragged := [leaf for leaf in self._message.items if leaf.lengths]):
+            return rows
+        total = sum(leaf.data.nbytes for leaf in self._message.items)
+        total += sum(leaf.lengths.data.nbytes for leaf in ragged if leaf.lengths)
+        return rows[: max(most // len(self._layout.shards) * len(self._todo) // max(total, 1), 1)]
+
+    def _has_ends(self) -> np.bool_:
+        return np.bool_(bool(self._opened.end_flags) or self._placement.has_seen_an_end)
+
+    def _loose(self, streams: _Streams) -> Mask:
+        """Those that may be cut: their episodes cannot be whole, or must not hold a queue up."""
+        never_whole = (streams.steps < 0) | (streams.steps >= self._placement.longest_episode())
+        return np.asarray(never_whole | self._blocking | ~self._has_ends())
+
+    def _land(self, piece: Piece, patient: bool) -> bool:
+        shard, channel = piece.shard, piece.channel
+        try:
+            try:
+                reply = shard.member.finish(channel, messages.Stored)
+            except ServerUnavailableError:
+                if not (patient and channel.may_have_arrived):
+                    raise
+                reply = shard.member.finish(channel, messages.Stored, None)
+        except ServerUnavailableError as error:
+            self.reason = str(error)
+            if not channel.may_have_arrived:
+                self.release()
+            elif patient:
+                raise
+            return self.piece is None
+        except UntypedShardError:
+            self.release()
+            self._opened.give_schema(shard, self._message, len(self._todo))
+            return True
+        except ReplayHubError as error:
+            self.release()
+            raise self._layout.blame(shard, error) from None
+        ids = view(reply.ids)
+        self.ids[piece.rows[: len(ids)]], self._todo[piece.rows[: len(ids)]] = ids, False
+        if self._streams is not None and reply.cursors is not None:
+            # A full queue takes only the first few, and has not moved the others' streams.
+            left_out = self._streams.having(piece.rows) & ~self._streams.having(
+                piece.rows[: len(ids)]
+            )
+            self._streams.advance(
+                piece.streams & ~(left_out & ~self._streams.closing), reply.cursors
+            )
+        if len(ids):
+            self._opened.serial = max(self._opened.serial, int(ids[-1]) & SERIAL_MASK)
+        self._placement.note(shard, reply.fill, len(ids))
+        self._opened.standings.changed(shard)
+        self.release()
+        return True
+
+    def release(self) -> None:
+        if (piece := self.piece) is not None:
+            self.piece = None
+            piece.shard.member.transport.release(piece.channel)
+
+    def set_aside(self) -> "Storing":
+        """Go on without the piece in flight. The result finishes it, once its shard is back."""
+        piece, self.piece = self.piece, None
+        assert piece is not None
+        self._todo[piece.rows] = False
+        if self._streams is not None:
+            self._streams.lose(piece.streams, piece.rows)
+        count = len(piece.rows)
+        rest = Storing(self._opened, self._placement, piece.message, count)
+        rest.piece, rest.reason = piece, self.reason
+        piece.rows = np.arange(count)
+        return rest

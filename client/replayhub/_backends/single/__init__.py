@@ -1,0 +1,1 @@
+"""A buffer on one server."""

@@ -1,0 +1,1 @@
+"""`Batch`, and its conversion to padded arrays and tensors."""

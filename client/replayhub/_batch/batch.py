@@ -1,0 +1,255 @@
+"""A batch of rows, as samples return it."""
+
+import itertools
+import numbers
+from collections.abc import Callable, ItemsView, Iterable, KeysView, ValuesView
+from typing import Any, Literal, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..protocol import messages
+from ..protocol.data.arrays import unpack_owned
+from ..protocol.data.dtypes import NDArrayAny
+from ..protocol.data.leaves import unpack_reply
+from ..protocol.data.ragged import Ragged
+from ..protocol.data.tree import Path, dotted, flatten, label, select, unflatten
+from ..protocol.data.values import to_array
+from ..protocol.errors import InvalidRequestError, SchemaError, show
+from .padding import pad
+from .tensors import import_torch, to_device, to_tensor
+
+# What a batch has per row, beside its fields. Shapes that were not asked for leave None.
+_IDS = ("ids", "step_ids")
+_FLOAT64 = ("probabilities", "priorities")
+_PER_ROW = (*_IDS, *_FLOAT64, "weights", "times_sampled", "discounts", "mask", "is_first")
+
+
+class Batch:
+    """Rows of items: `batch["obs"]`. Its arrays are writable and belong to the caller."""
+
+    __slots__ = ("data", "stale", "_episode", "_forms", *_PER_ROW)
+
+    data: dict[str, Any]
+    ids: NDArray[np.int64]
+    weights: Any
+    probabilities: Any
+    priorities: Any
+    times_sampled: Any
+    stale: int
+    discounts: Any
+    mask: Any
+    step_ids: Any
+    is_first: Any
+    # For one whole episode: the path of its reward, which is empty if it has none.
+    _episode: Path | None
+    # For each field that comes as a list: an empty column, which tells its dtype and shape.
+    _forms: dict[Path, Ragged]
+
+    def __getitem__(self, name: str | Path) -> Any:
+        """A field or a group of fields, by key, dotted name or tuple."""
+        if isinstance(name, str) and name in self.data:
+            return self.data[name]
+        if not isinstance(name, str | tuple):
+            raise TypeError(f"a Batch is indexed by field name, not by {show(name)}")
+        try:
+            path = select(_leaves(self), name)[0]
+        except SchemaError as error:
+            raise KeyError(str(error)) from None
+        node: Any = self.data
+        for depth, key in enumerate(path, start=1):
+            node = node[key]
+            if dotted(path[:depth]) == (name if isinstance(name, str) else dotted(name)):
+                break
+        return node
+
+    def __contains__(self, name: object) -> bool:
+        try:
+            self[name]  # type: ignore[index]
+        except (KeyError, TypeError):
+            return False
+        return True
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("a Batch is not iterable: use keys() or items() for its fields")
+
+    def __repr__(self) -> str:
+        fields = (f"{dotted(path)}: {_kind(self, path, c)}" for path, c in _leaves(self).items())
+        return f"<Batch of {len(self)} rows; {', '.join(fields)}>"
+
+    def keys(self) -> KeysView[str]:
+        return self.data.keys()
+
+    def values(self) -> ValuesView[Any]:
+        return self.data.values()
+
+    def items(self) -> ItemsView[str, Any]:
+        return self.data.items()
+
+    def torch(self, device: Any = "cpu") -> "Batch":
+        """The same batch as tensors of the same dtypes. `ids` and `step_ids` stay in NumPy.
+
+        Rows of variable length become lists of tensors, and text stays text. Copies to a CUDA
+        device go through pinned memory, and are queued on its current stream.
+        """
+        torch = import_torch()
+        target = torch.device(device)
+        batch = _map(self, _each_array(lambda array: to_tensor(array, torch)), _IDS)
+        if target.type == "cpu" and batch.weights.is_cpu:
+            return batch
+        # Apple's GPUs have no float64.
+        staying = _IDS + _FLOAT64 if target.type == "mps" else _IDS
+        return _map(batch, _each_array(lambda tensor: to_device(tensor, target, torch)), staying)
+
+    def pin_memory(self) -> "Batch":
+        """The same batch as CPU tensors in pinned memory, for `DataLoader(pin_memory=True)`."""
+        return _map(self.torch(), _each_array(lambda tensor: tensor.pin_memory()), _IDS)
+
+    def padded(
+        self, name: str | Path, value: Any = 0, side: Literal["left", "right"] = "right"
+    ) -> tuple[Any, Any]:
+        """A field's rows, filled up to the longest with `value`, and a mask of the real values."""
+        column = self[name]
+        path = next((path for path, leaf in _leaves(self).items() if leaf is column), ())
+        if (form := self._forms.get(path)) is None or form.text:
+            raise InvalidRequestError(
+                f"padded() needs rows of numbers whose length may vary, as in "
+                f"Field('int32', (None,)), but {show(name)} is "
+                f"{_kind(self, path, column) if path else 'a group of fields'}"
+            )
+        values, mask = pad(column, form, value, side)
+        if isinstance(self.weights, np.ndarray):
+            return values, mask
+        torch, device = import_torch(), self.weights.device
+        return to_tensor(values, torch).to(device), to_tensor(mask, torch).to(device)
+
+    def returns(self, gamma: float) -> Any:
+        """For a whole episode: each step's discounted sum of the rewards from it to the end."""
+        if self._episode is None:
+            raise InvalidRequestError(
+                "returns() needs one whole episode, from sample_episodes() or episodes()"
+            )
+        if not self._episode or self._episode not in self:
+            raise InvalidRequestError(
+                "returns() needs a reward of shape () or (1,) among the episode's fields"
+            )
+        if not isinstance(gamma, numbers.Real) or not 0 <= float(gamma) <= 1:
+            raise InvalidRequestError(f"gamma is {show(gamma)}, but must be from 0 to 1")
+        column, discount = self[self._episode], float(gamma)
+        stored = to_array(column, self._episode)
+        backwards = stored.reshape(-1).astype(np.float64)[::-1].tolist()
+        sums = list(
+            itertools.accumulate(backwards, lambda later, reward: reward + discount * later)
+        )
+        result = np.array(sums[::-1], np.float64 if stored.dtype == np.float64 else np.float32)
+        if isinstance(column, np.ndarray):
+            return result
+        return to_tensor(result, import_torch()).to(column.device)
+
+
+def _leaves(batch: Batch) -> dict[Path, Any]:
+    leaves = flatten(batch.data) if batch.data else {}
+    return {path: column for path, column in leaves.items() if column is not None}
+
+
+def _kind(batch: Batch, path: Path, column: Any) -> str:
+    if (form := batch._forms.get(path)) is not None:
+        return f"{form.dtype_name}{list(form.shape[1:])}"
+    return f"{str(column.dtype).removeprefix('torch.')}{list(column.shape[1:])}"
+
+
+def _each_array(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def walk(node: Any) -> Any:
+        if isinstance(node, list):
+            return list(map(walk, node))
+        return node if isinstance(node, str | bytes) else convert(node)
+
+    return walk
+
+
+def _map(batch: Batch, convert: Callable[[Any], Any], except_for: tuple[str, ...] = ()) -> Batch:
+    def walk(node: Any) -> Any:
+        if isinstance(node, dict):
+            return {key: walk(child) for key, child in node.items()}
+        if isinstance(node, tuple):
+            return tuple(map(walk, node))
+        return None if node is None else convert(node)
+
+    result = Batch()
+    result.data, result.stale, result._episode = walk(batch.data), batch.stale, batch._episode
+    result._forms = batch._forms
+    for name in _PER_ROW:
+        column = getattr(batch, name)
+        setattr(result, name, column if name in except_for else walk(column))
+    return result
+
+
+def batch_of(
+    rows: messages.Rows,
+    adjust: Callable[[dict[Path, Any], NDArrayAny | None], None] | None = None,
+) -> Batch:
+    """`adjust` may change the fields and the discounts in place."""
+    batch = Batch()
+    for name in _PER_ROW:
+        packed = getattr(rows, name)
+        setattr(batch, name, None if packed is None else unpack_owned(packed))
+    items: dict[Path, Any] = unpack_reply(rows.items)
+    batch._forms = {}
+    for path, column in items.items():
+        if isinstance(column, Ragged):
+            items[path], batch._forms[path] = column.tolist(), column.rows(1, slice(0)).copy()
+    if adjust is not None:
+        adjust(items, batch.discounts)
+    batch.data, batch.stale, batch._episode = unflatten(items), rows.stale, None
+    return batch
+
+
+def split_episodes(batch: Batch, episodes: messages.EpisodeRows) -> list[Batch]:
+    def episode(rows: slice) -> Batch:
+        part = _map(batch, lambda column: column[rows].copy())
+        part._episode = episodes.reward or ()
+        return part
+
+    edges = itertools.pairwise([0, *unpack_owned(episodes.lengths).cumsum().tolist()])
+    return [episode(slice(start, stop)) for start, stop in edges if stop > start]
+
+
+def concat(batches: Iterable[Batch]) -> Batch:
+    """Join batches row-wise. Each row keeps the weight that it had."""
+    parts = list(batches)
+    if not parts or not all(isinstance(part, Batch) for part in parts):
+        raise InvalidRequestError(f"concat needs one or more batches, but got {show(parts)}")
+    leaves = [_leaves(part) for part in parts]
+    paths = dict.fromkeys(path for part in leaves for path in part)
+    joined = Batch()
+    data = {}
+    for path in paths:
+        columns = [part.get(path) for part in leaves]
+        data[path] = _join(parts, columns, path, label(path))
+    joined.data, joined._forms = unflatten(data), parts[0]._forms
+    for name in _PER_ROW:
+        setattr(joined, name, _join(parts, [getattr(part, name) for part in parts], (), name))
+    joined.stale, joined._episode = sum(part.stale for part in parts), None
+    return joined
+
+
+def _join(parts: list[Batch], columns: list[Any], path: Path, what: str) -> Any:
+    def describe(part: Batch, column: Any) -> str:
+        if (form := part._forms.get(path)) is not None:
+            return f"{form.dtype_name} of shape {form.shape[1:]}"
+        return "missing" if column is None else f"{column.dtype} of shape {tuple(column.shape[1:])}"
+
+    kinds = list(map(describe, parts, columns))
+    for number, kind in enumerate(kinds):
+        if kind != kinds[0]:
+            raise SchemaError(f"{what} is {kinds[0]} in batch 0, but {kind} in batch {number}")
+    if columns[0] is None:
+        return None
+    if isinstance(columns[0], list):
+        # Copied, as arrays are: a write to the result must not reach the parts.
+        own = _each_array(lambda row: row.copy() if isinstance(row, np.ndarray) else row.clone())
+        return own(list(itertools.chain.from_iterable(columns)))
+    return (np.concatenate if isinstance(columns[0], np.ndarray) else import_torch().cat)(columns)

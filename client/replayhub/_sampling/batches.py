@@ -1,0 +1,89 @@
+"""The learner's iterator."""
+
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+from .._backends.prefetcher import Pacing
+from .._batch.batch import Batch
+from .._lifecycle import finish_quietly, patience_after
+from .._transport.transport import decode, encode
+from ..protocol import messages
+from ..protocol.data.arrays import pack
+from ..protocol.data.schema import Schema
+from ..protocol.data.tree import flatten_item
+from ..protocol.data.values import NO_ID, Value, check_priorities, to_ids, to_priorities, to_values
+from .options import Sampling, check_beta
+
+
+class Batches:
+    """An endless iterator of batches, which carries updates back. See `Buffer.batches`."""
+
+    def __init__(
+        self,
+        sampling: Sampling,
+        schedule: Callable[[int], float] | None,
+        prefetch: int | None,
+        timeout: float,
+    ) -> None:
+        self._sampling, self._remote = sampling, sampling.remote
+        fixed = sampling.request.beta
+        pacing = Pacing(
+            lambda step: fixed if schedule is None else check_beta(schedule(step)),
+            prefetch,
+            timeout,
+        )
+        self._feed = self._remote.feed(sampling.request, pacing)
+        self._schema: Schema | None = None
+        # For a loop that is left without `with`.
+        weakref.finalize(self, finish_quietly, self._feed).atexit = False
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Batch:
+        return self._sampling.batch(self._feed.next())
+
+    def update_priorities(self, ids: Any, priorities: Any) -> None:
+        """Check and copy the priorities now, and send them with the next request."""
+        wanted = to_ids(ids)
+        values = to_priorities(priorities, wanted.shape)
+        wanted = wanted.reshape(-1)
+        values[wanted == NO_ID] = 0
+        check_priorities(values)
+        self._feed.carry(messages.UpdatePriorities(pack(wanted), pack(values)), 2 * values.nbytes)
+
+    def update(self, ids: Any, fields: Mapping[str, Any]) -> None:
+        """Check and copy new values of some fields now, and send them with the next request."""
+        wanted, values = to_ids(ids), to_values(flatten_item(fields))
+        if self._schema is None:
+            if (specs := self._remote.usable_info().schema) is None:
+                return  # A buffer without a schema has no items.
+            self._schema = Schema.from_specs(specs)
+        rows = self._schema.conform_some(values, wanted.shape, self._remote.name)
+        leaves = self._remote.pack(
+            {p: Value(column, "array") for p, column in rows.items()}, wanted.ndim
+        )
+        # Encoding copies the values, which the caller may go on to change.
+        body = encode(messages.Update(pack(wanted), leaves))
+        self._feed.carry(decode(memoryview(body), messages.Update), len(body))
+
+    def flush(self) -> None:
+        """Wait until the server has every update given so far."""
+        self._feed.flush()
+
+    def close(self) -> None:
+        """Flush, and drop the batches that were fetched ahead."""
+        self._feed.finish()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            self.close()
+        else:
+            finish_quietly(self._feed, patience_after(error))
+
+    def __reduce__(self) -> Any:
+        raise TypeError("Batches cannot be pickled: pass its Buffer, and call batches() there")

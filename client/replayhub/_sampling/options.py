@@ -1,0 +1,131 @@
+"""The options of `sample` and `batches`: from arguments to a request, and on to a Batch."""
+
+import numbers
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, TypedDict, get_args
+
+import numpy as np
+
+from .._backends.single.remote import Remote
+from .._batch.batch import Batch, batch_of
+from ..protocol import messages
+from ..protocol.data.tree import Path
+from ..protocol.errors import InvalidRequestError, show, suggest
+from ..protocol.limits import MAX_STEPS, check_count
+from .hindsight import Hindsight, relabel
+
+FieldNames = Iterable[str | Path] | str
+
+
+class SampleOptions(TypedDict, total=False):
+    replace: bool | None
+    normalize: messages.Normalize
+    fields: FieldNames | None
+    n_step: int | None
+    gamma: float | None
+    sequence_length: int | None
+    pad: bool
+    cross_episodes: bool
+    stride: int
+    first_only: FieldNames | None
+    hindsight: Hindsight | None
+
+
+@dataclass(slots=True)
+class Sampling:
+    remote: Remote
+    request: messages.Sample
+    hindsight: Hindsight | None
+
+    @classmethod
+    def of(cls, remote: Remote, n: int, beta: object, options: SampleOptions) -> "Sampling":
+        request = messages.Sample(check_count(n, "the batch size"), check_beta(beta))
+        request.coded_frames = True
+        for name, value in options.items():
+            if name not in _CHECKS:
+                hint = suggest(name, [*_CHECKS, "beta", "timeout"])
+                raise InvalidRequestError(f"sampling has no option {show(name)}{hint}")
+            if value is not None:
+                setattr(request, name, _CHECKS[name](value, name))
+        return cls(remote, request, options.get("hindsight"))
+
+    def batch(self, rows: messages.Rows) -> Batch:
+        for warning in rows.warnings:
+            self.remote.transport.warn_once(warning)
+        hindsight, goals, gamma = self.hindsight, rows.goals, self.request.gamma
+        if hindsight is None or goals is None:
+            return batch_of(rows)
+        return batch_of(
+            rows, lambda items, discounts: relabel(hindsight, goals, items, discounts, gamma)
+        )
+
+
+def check_beta(beta: object) -> float | None:
+    if callable(beta):
+        raise InvalidRequestError(
+            "beta must be a number; only batches() takes a function of the step"
+        )
+    return None if beta is None else _number(beta, "beta")
+
+
+def field_names(fields: Any, option: str = "fields") -> list[str | Path] | None:
+    if fields is None:
+        return None
+    several = isinstance(fields, Iterable) and not isinstance(fields, str)
+    names: list[str | Path] = list(fields) if several else [fields]
+    for name in names:
+        if not isinstance(name, str | tuple):
+            raise InvalidRequestError(
+                f"{option} has {show(name)}, but must be a list of dotted names or tuples"
+            )
+    return names
+
+
+def _number(value: object, option: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, float | numbers.Real):
+        raise InvalidRequestError(f"{option} is {show(value)}, but must be a number")
+    return float(value)
+
+
+def _switch(value: object, option: str) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise InvalidRequestError(f"{option} is {show(value)}, but must be True or False")
+    return bool(value)
+
+
+def _steps(value: object, option: str) -> int:
+    return check_count(value, option, 1, MAX_STEPS)
+
+
+def _normalize(value: object, option: str) -> object:
+    if value not in get_args(messages.Normalize):
+        raise InvalidRequestError(
+            f"{option} is {show(value)}, but must be 'batch', 'buffer' or 'none'"
+        )
+    return value
+
+
+def _hindsight(value: object, option: str) -> messages.Hindsight:
+    if not isinstance(value, Hindsight):
+        raise InvalidRequestError(
+            f"{option} is {show(value)}, but must be a replayhub.Hindsight(compute_reward)"
+        )
+    return messages.Hindsight(
+        value.strategy, float(value.ratio), value.compute_terminated is not None
+    )
+
+
+_CHECKS: dict[str, Callable[[Any, str], object]] = {
+    "replace": _switch,
+    "normalize": _normalize,
+    "fields": field_names,
+    "n_step": _steps,
+    "gamma": _number,
+    "sequence_length": _steps,
+    "pad": _switch,
+    "cross_episodes": _switch,
+    "stride": check_count,
+    "first_only": field_names,
+    "hindsight": _hindsight,
+}

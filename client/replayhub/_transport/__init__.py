@@ -1,0 +1,1 @@
+"""How requests reach one server: connections, retries and the pool."""

@@ -1,0 +1,1 @@
+"""From `Writer.add` to store requests."""

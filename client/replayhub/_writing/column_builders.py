@@ -1,0 +1,119 @@
+"""How a writer holds one field's values until they are sent: one class for each kind of field."""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+
+from ..protocol.data.dtypes import NDArrayAny, dtype_named
+from ..protocol.data.fields import Field, cell_shape, ragged_of
+from ..protocol.data.frames import Coder, Stacking, Stacks
+from ..protocol.data.ragged import Ragged
+from ..protocol.data.values import Column
+
+# One field's values for one item or a run of items.
+Cell = Any
+# Gives the cell of the items from `start` to `stop`.
+Cut = Callable[[int, int], Cell]
+Tables = dict[int, dict[bytes, int]]
+
+
+class ColumnBuilder(Protocol):
+    def cell(self, column: Any) -> Cell:
+        """A copy of the values, which fit the field."""
+
+    def weigh(self, cell: Cell) -> int:
+        """The bytes of its values, at most."""
+
+    def spread(self, column: Any, count: int) -> tuple[Cut, NDArrayAny | int]:
+        """For `count` items: how to copy a run of them, and the bytes of each."""
+
+    def join(self, cells: list[Cell]) -> Cell: ...
+
+    def column(self, cell: Cell, start: int, stop: int, tables: Tables) -> Column:
+        """Some of a cell's items, to be sent."""
+
+
+class Plain:
+    """A cell is bytes."""
+
+    def __init__(self, field: Field) -> None:
+        self._dtype, self._shape = dtype_named(field.dtype), field.shape
+        self._values = math.prod(field.shape)
+
+    def cell(self, column: NDArrayAny) -> bytes:
+        return column.tobytes()
+
+    def weigh(self, cell: bytes) -> int:
+        return len(cell)
+
+    def spread(self, column: NDArrayAny, count: int) -> tuple[Cut, int]:
+        return lambda start, stop: column[start:stop].tobytes(), column.nbytes // count
+
+    def join(self, cells: list[bytes]) -> bytes:
+        return b"".join(cells)
+
+    def column(self, cell: bytes, start: int, stop: int, tables: Tables) -> Column:
+        values = np.frombuffer(cell, self._dtype)[start * self._values : stop * self._values]
+        if self._dtype.kind == "b":
+            # A view of other bytes can hold a true that is not 1, which the server refuses.
+            values = values.view(np.uint8) != 0
+        return values.reshape(stop - start, *self._shape)
+
+
+class Variable:
+    """A cell is the bytes of the values, and those of their lengths."""
+
+    def __init__(self, field: Field) -> None:
+        self._field = field
+
+    def cell(self, column: Ragged) -> tuple[bytes, bytes]:
+        values = column.values
+        if values.dtype.kind == "b":
+            values = values.view(np.uint8) != 0
+        return values.tobytes(), column.lengths.tobytes()
+
+    def weigh(self, cell: tuple[bytes, bytes]) -> int:
+        return len(cell[0])
+
+    def spread(self, column: Ragged, count: int) -> tuple[Cut, NDArrayAny]:
+        sizes = column.cell_bytes().reshape(count, -1).sum(axis=1)
+        return lambda start, stop: self.cell(column.rows(1, slice(start, stop))), sizes
+
+    def join(self, cells: list[tuple[bytes, bytes]]) -> tuple[bytes, bytes]:
+        return b"".join(cell[0] for cell in cells), b"".join(cell[1] for cell in cells)
+
+    def column(self, cell: tuple[bytes, bytes], start: int, stop: int, tables: Tables) -> Column:
+        lengths = np.frombuffer(cell[1], np.int64).reshape(-1, *cell_shape(self._field))
+        return ragged_of(self._field, cell[0], lengths).rows(1, slice(start, stop))
+
+
+class Framed:
+    """A cell is a list of coded frames, of which equal ones are the same object.
+
+    They are coded in the caller's thread. In the sending thread, each compression would give up
+    the GIL and then wait milliseconds for a busy actor to give it back.
+    """
+
+    def __init__(self, stacking: Stacking, coder: Coder) -> None:
+        self._stacking, self._coder, self._depth = stacking, coder, stacking.depth
+
+    def cell(self, column: NDArrayAny) -> list[bytes]:
+        return self._coder.code(column, self._stacking)
+
+    def weigh(self, cell: list[bytes]) -> int:
+        return sum(map(len, cell))
+
+    def spread(self, column: NDArrayAny, count: int) -> tuple[Cut, NDArrayAny]:
+        coded, depth = self.cell(column), self._depth
+        sizes = np.fromiter(map(len, coded), np.int64, len(coded)).reshape(count, depth).sum(axis=1)
+        return lambda start, stop: coded[start * depth : stop * depth], sizes
+
+    def join(self, cells: list[list[bytes]]) -> list[bytes]:
+        return list(itertools.chain.from_iterable(cells))
+
+    def column(self, cell: list[bytes], start: int, stop: int, tables: Tables) -> Column:
+        coded = cell[start * self._depth : stop * self._depth]
+        return Stacks.of(self._stacking, (stop - start,), coded, tables)

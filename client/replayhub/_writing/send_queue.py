@@ -1,0 +1,316 @@
+"""A writer's backlog, and the thread that sends it."""
+
+import logging
+import math
+import threading
+import time
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Callable, Iterable
+
+from .._backends.single.remote import Remote
+from .._lifecycle import HURRY_SECONDS, on_fork
+from ..protocol.errors import (
+    InvalidRequestError,
+    ReplayHubError,
+    ServerUnavailableError,
+    WaitTimeoutError,
+)
+from .codec import Cells, RowCodec, Run
+from .sender import Sender
+from .write_batch import BATCH_BYTES, Pacing, WriteBatch
+
+log = logging.getLogger("replayhub")
+
+# An idle writer tries this often for rows that wait for a lost shard.
+_RESUME_SECONDS = 0.1
+
+
+class SendQueue:
+    """Parcels leave in order. After a failure nothing is sent until a caller has heard of it."""
+
+    def __init__(self, remote: Remote, codec: RowCodec, streams: int, pacing: Pacing) -> None:
+        self._remote, self._codec, self._pacing = remote, codec, pacing
+        self._batch_items, self._backlog = pacing.batch_items, pacing.backlog
+        self._courier = Sender(remote, codec, streams)
+        self._dispatcher = self._courier.dispatcher
+        # Reentrant, because a collected writer's finalizer may run in a thread that holds it.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
+        self._open = WriteBatch()
+        self._due = math.inf
+        self._sealed: deque[WriteBatch] = deque()
+        # How many batches were sealed, and how many of them are sent or dropped.
+        self._made = self._done = 0
+        self._interrupted_at: int | None = None
+        self._failure: ReplayHubError | None = None
+        # Closing takes no more items. Stopped sends no more.
+        self._closing = self._stopped = self._retiring = False
+        remote.track(self)
+        on_fork(self)
+        name = f"replayhub writer of {remote.name}"
+        threading.Thread(target=self._run, name=name, daemon=True).start()
+
+    def after_fork(self) -> None:
+        self._remote.open_streams.discard(self)
+
+    def put(self, cells: Cells, size: int) -> None:
+        with self._lock:
+            if self._failure or self._closing or self._made - self._done >= self._backlog:
+                self._wait_for_space()
+            self._append(cells, 1, size)
+
+    def put_many(self, run: Run) -> None:
+        """Take all of the items or none."""
+        totals, pieces, start = run.totals, [], 0
+        with self._lock:
+            self._wait_for_space()
+            room, space = self._batch_items - self._open.count, BATCH_BYTES - self._open.size
+            while start < len(totals) - 1:
+                full = bisect_left(totals, totals[start] + space)
+                stop = min(start + room, full, len(totals) - 1)
+                pieces.append(
+                    (run.cut(start, stop), stop - start, int(totals[stop] - totals[start]))
+                )
+                start, room, space = stop, self._batch_items, BATCH_BYTES
+            for piece in pieces:
+                self._append(*piece)
+
+    def end(self, streams: Iterable[int]) -> None:
+        """Neither waits nor raises a failed send: a lost end would join two episodes."""
+        with self._lock:
+            self._refuse_if_closing()
+            self._append([], 0, 0)
+            position = self._open.count
+            self._open.ends.update((position, stream) for stream in streams)
+
+    def cut(self, streams: Iterable[int]) -> None:
+        with self._lock:
+            self._seal()
+            self._open.cuts.update(streams)
+
+    def _append(self, cells: Cells, count: int, size: int) -> None:
+        parcel = self._open
+        if self._due == math.inf and self._pacing.interval < math.inf:
+            self._due = time.monotonic() + self._pacing.interval
+            self._changed.notify_all()
+        parcel.cells += cells
+        parcel.count += count
+        parcel.size += size
+        if parcel.count >= self._batch_items or parcel.size >= BATCH_BYTES:
+            self._seal()
+
+    def _seal(self) -> None:
+        self._due = math.inf
+        if self._open.cells or self._open.ends:
+            parcel, self._open = self._open, WriteBatch()
+            self._sealed.append(parcel)
+            self._made += 1
+            self._changed.notify_all()
+
+    def _refuse_if_closing(self) -> None:
+        if self._closing:
+            raise InvalidRequestError(f"the writer of buffer {self._remote.name!r} is closed")
+
+    def _wait_for_space(self) -> None:
+        self._refuse_if_closing()
+        self._wait(
+            lambda: self._closing or self._made - self._done < self._backlog, self._pacing.timeout
+        )
+        self._refuse_if_closing()
+
+    def flush(self, timeout: float) -> None:
+        with self._lock:
+            self._seal()
+            goal = self._made
+            started = time.monotonic()
+            self._wait(lambda: self._done >= goal, timeout)
+            if self._aside():
+                self._wait_for_lost_shard(max(timeout - (time.monotonic() - started), 0))
+
+    def _aside(self) -> int:
+        return self._dispatcher.set_aside()[0]
+
+    def _wait_for_lost_shard(self, timeout: float) -> None:
+        patience = self._remote.transport.wait(None)
+        try:
+            self._wait(lambda: not self._aside(), min(timeout, patience))
+        except WaitTimeoutError as error:
+            raise error if timeout < patience else ServerUnavailableError(str(error)) from None
+
+    def _wait(self, satisfied: Callable[[], bool], timeout: float) -> None:
+        try:
+            self._changed.wait_for(
+                lambda: self._failure or self._stopped or satisfied(),
+                None if timeout == math.inf else timeout,
+            )
+        except KeyboardInterrupt:
+            self._interrupted_at = self._done
+            raise
+        if (failure := self._failure) is not None:
+            self._failure = None
+            self._changed.notify_all()
+            kept = "" if _is_final(failure) else f"; the writer holds {self._held()} items"
+            raise type(failure)(f"{failure}{kept}")
+        if satisfied():
+            return
+        name, held = self._remote.name, self._held()
+        if self._stopped:
+            raise InvalidRequestError(f"the writer of buffer {name!r} gave up {held} items")
+        reason = self._dispatcher.explain() if self._sealed else self._dispatcher.set_aside()[1]
+        raise WaitTimeoutError(
+            f"after {timeout:g} s the writer of buffer {name!r} holds {held} items: {reason}"
+        )
+
+    def _held(self) -> int:
+        sealed = sum(parcel.count - parcel.stored for parcel in self._sealed)
+        return self._open.count + sealed + self._aside()
+
+    def close(self, timeout: float, *, while_moving: bool = False) -> None:
+        """Send everything, or say how many items were given up.
+
+        With `while_moving`, the timeout starts again for as long as items keep leaving.
+        """
+        with self._lock:
+            if self._stopped:
+                return
+            self._closing = True
+            # There is no later call to retry a failed send, so this one does.
+            if not _is_final(self._failure):
+                self._failure = None
+            self._changed.notify_all()
+            try:
+                refusal = self._drain(timeout, while_moving)
+            except ReplayHubError as error:
+                raise type(error)(f"{error}; it closed, and gave those {self._held()} up") from None
+            except BaseException:
+                log.warning("a writer of %r gave up %d items", self._remote.name, self._held())
+                raise
+            finally:
+                self._stop()
+            if refusal is not None:
+                raise refusal
+
+    def _drain(self, timeout: float, while_moving: bool) -> InvalidRequestError | None:
+        """A refused parcel does not stop those behind it. Returns the first refusal."""
+        refusal = None
+        while not self._stopped:
+            held = self._held()
+            try:
+                self.flush(timeout)
+                break
+            except InvalidRequestError as error:
+                refusal = refusal or error
+            except WaitTimeoutError:
+                if not while_moving or self._held() == held:
+                    raise
+        return refusal
+
+    def finish(self, patience: float | None = None) -> None:
+        """Close on someone else's behalf, so without waiting for ever on a stalled buffer."""
+        # A child process leaves no other trace of the Ctrl-C that ends it.
+        stuck_since_ctrl_c = patience is None and self._interrupted_at == self._done
+        timeout = HURRY_SECONDS if stuck_since_ctrl_c else self._remote.transport.wait(patience)
+        self.close(timeout, while_moving=patience is None)
+
+    def retire(self) -> None:
+        """The writer was dropped: send what is left, then stop."""
+        with self._lock:
+            self._retiring = True
+            self._seal()
+            self._changed.notify_all()
+
+    def _stop(self) -> None:
+        self._closing = self._stopped = True
+        if self._sealed or self._aside():
+            self._dispatcher.abort()
+        self._changed.notify_all()
+
+    def _run(self) -> None:
+        while (send := self._next()) is not None:
+            send()
+        self._dispatcher.release()
+
+    def _deliver(self) -> None:
+        parcel = self._sealed[0]
+        failure = _attempt(lambda: self._courier.deliver(parcel, self._use_the_wait))
+        with self._lock:
+            if self._stopped:
+                return
+            if failure is not None and _is_final(failure):
+                self._courier.drop()
+                lost = parcel.count - parcel.stored
+                failure = type(failure)(f"{failure}; the writer dropped those {lost} items")
+            if failure is None or _is_final(failure):
+                self._sealed.popleft()
+                self._done += parcel.batches
+            # An actor that waits for space would take the GIL while the next request is made.
+            # Woken once that has left, it works while the server does.
+            if failure is not None or not self._sealed:
+                self._report(failure)
+
+    def _use_the_wait(self) -> None:
+        """The dispatcher has a request. Do the copying for the next."""
+        with self._lock:
+            upcoming = self._join_backlog(1) if len(self._sealed) > 1 else None
+        if upcoming is not None:
+            upcoming.cells = self._codec.columns(upcoming.cells)
+        with self._lock:
+            self._changed.notify_all()
+
+    def _resume(self) -> None:
+        self._report(_attempt(self._dispatcher.resume))
+
+    def _report(self, failure: ReplayHubError | None) -> None:
+        with self._lock:
+            if not self._stopped:
+                self._failure = failure
+                self._changed.notify_all()
+
+    def _next(self) -> Callable[[], None] | None:
+        resume_at = time.monotonic() + _RESUME_SECONDS
+        with self._lock:
+            while not self._stopped:
+                idle = not self._sealed and not self._aside()
+                if self._retiring and not self._closing and (self._failure or idle):
+                    if self._failure:
+                        log.error(
+                            "%s; a dropped writer gave up %d items", self._failure, self._held()
+                        )
+                    self._stop()
+                    break
+                now = time.monotonic()
+                if now >= self._due and not self._sealed:
+                    self._seal()
+                if self._sealed and not self._failure:
+                    self._join_backlog(0)
+                    return self._deliver
+                left = self._due - now
+                if self._aside() and not self._failure:
+                    if now >= resume_at:
+                        return self._resume
+                    left = min(left, resume_at - now)
+                self._changed.wait(left if 0 < left < math.inf else None)
+        return None
+
+    def _join_backlog(self, position: int) -> WriteBatch:
+        sealed, parcel = self._sealed, self._sealed[position]
+        while len(sealed) > position + 1 and self._pacing.may_join(parcel, sealed[position + 1]):
+            parcel.take_in(sealed[position + 1])
+            del sealed[position + 1]
+        return parcel
+
+
+def _attempt(send: Callable[[], None]) -> ReplayHubError | None:
+    try:
+        send()
+    except ReplayHubError as error:
+        return error
+    except Exception as error:  # Otherwise the thread would die, and callers wait for ever.
+        return ReplayHubError(f"the writer failed: {error!r}")
+    return None
+
+
+def _is_final(failure: ReplayHubError | None) -> bool:
+    """Whether no retry could succeed."""
+    return isinstance(failure, InvalidRequestError)

@@ -1,0 +1,86 @@
+"""What a writer sends in one go, and how much of that it may hold."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from .codec import Cells, RowCodec
+
+BATCH_BYTES = 8 << 20
+_LEAST_BACKLOG, _MOST_BACKLOG = 8, 72
+_JOINED_FROM, _JOINED_BYTES = 1024, 4 << 20
+# A long backlog is this many requests: one on its way, one being made, and one filling.
+_STAGES = 3
+# Frames that compress well must not make a batch too large for the server to decode.
+_RAW_BATCH_BYTES = 256 << 20
+
+
+@dataclass(slots=True)
+class WriteBatch:
+    cells: Cells = field(default_factory=list)
+    count: int = 0
+    # In bytes.
+    size: int = 0
+    # The streams that have lost steps before this parcel.
+    cuts: set[int] = field(default_factory=set)
+    # Calls of end_episode: how many rows came before each, and its stream.
+    ends: set[tuple[int, int]] = field(default_factory=set)
+    # How many rows the server has.
+    stored: int = 0
+    # How many batches it is made of.
+    batches: int = 1
+    # The courier has its cells.
+    under_way: bool = False
+
+    def take_in(self, later: "WriteBatch") -> None:
+        self.ends.update((self.count + position, stream) for position, stream in later.ends)
+        self.cells += later.cells
+        self.count += later.count
+        self.size += later.size
+        self.batches += later.batches
+
+
+class Pacing(NamedTuple):
+    batch_items: int
+    request_items: int
+    # In batches: how many may wait, and how many of those one request may take.
+    backlog: int
+    request_batches: int
+    interval: float
+    timeout: float
+
+    @classmethod
+    def of(
+        cls,
+        codec: RowCodec,
+        config: Mapping[str, Any],
+        batch_size: int,
+        interval: float,
+        timeout: float,
+    ) -> "Pacing":
+        most = max(_RAW_BATCH_BYTES // (codec.schema.item_bytes + 32), 1)
+        # A limiter lets a request pass whole, and a small batch_size was chosen for a reason.
+        joins = not config["samples_per_insert"] and batch_size >= _JOINED_FROM
+        backlog = _LEAST_BACKLOG
+        # What waits for a queue only grows stale.
+        if joins and codec.item_bytes and config["eviction"] != "block":
+            fitting = _STAGES * (_JOINED_BYTES // (batch_size * codec.item_bytes))
+            backlog = min(max(fitting, _LEAST_BACKLOG), _MOST_BACKLOG)
+        return cls(
+            batch_items=min(batch_size, most),
+            request_items=most,
+            backlog=backlog,
+            request_batches=max(backlog // _STAGES, _LEAST_BACKLOG // 2) if joins else 1,
+            interval=interval,
+            timeout=timeout,
+        )
+
+    def may_join(self, first: WriteBatch, later: WriteBatch) -> bool:
+        """A request costs as much as thousands of small items, so a backlog goes in few."""
+        return (
+            not first.under_way
+            and not later.cuts
+            and first.batches < self.request_batches
+            and first.size + later.size <= _JOINED_BYTES
+            and first.count + later.count <= self.request_items
+        )

@@ -1,0 +1,252 @@
+"""The background writer."""
+
+import contextlib
+import enum
+import math
+import threading
+import weakref
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from .._backends.single.remote import Remote
+from .._lifecycle import finish_quietly, on_fork, patience_after
+from ..protocol import messages
+from ..protocol.data.dtypes import NDArrayAny
+from ..protocol.data.fields import Shape
+from ..protocol.data.ragged import Ragged
+from ..protocol.data.schema import Schema, count_items
+from ..protocol.data.tree import Path, flatten_item, label
+from ..protocol.data.values import (
+    Column,
+    Value,
+    check_priorities,
+    to_array,
+    to_priorities,
+    to_values,
+)
+from ..protocol.errors import InvalidRequestError, SchemaError
+from ..protocol.limits import MAX_STREAMS, check_count, check_seconds
+from ..protocol.mass import USUAL_PRIORITY, MassRule
+from .codec import NO_PRIORITY, RowCodec, pack_priority
+from .send_queue import SendQueue
+from .write_batch import Pacing
+
+
+def _pick(column: Any, lead: Shape, rows: Any) -> Column:
+    """Some rows, counted along all of the leading axes."""
+    if isinstance(column, Ragged):
+        return column.rows(len(lead), rows)
+    return np.asarray(column.reshape(math.prod(lead), *column.shape[len(lead) :])[rows])
+
+
+class _Default(enum.Enum):
+    WRITERS = "the writer's timeout"
+
+
+class _Pipeline:
+    """What a writer builds on first use, and builds again in a forked child."""
+
+    def __init__(self, streams: int) -> None:
+        self._streams = streams
+        self.ready: tuple[RowCodec, SendQueue] | None = None
+        # Streams that are cut before there is an outbox to tell.
+        self.cuts: set[int] = set()
+        self.after_fork()
+        on_fork(self)
+
+    def after_fork(self) -> None:
+        # The items that were held belong to the parent, and its episodes may be under way.
+        if self.ready is not None:
+            self.ready, self.cuts = None, set(range(self._streams))
+        self.lock = threading.Lock()
+
+    def retire(self) -> None:
+        if self.ready is not None:
+            self.ready[1].retire()
+
+
+class Writer:
+    """Checks and copies steps at once, and sends them in the background. See `Buffer.writer`."""
+
+    def __init__(
+        self,
+        remote: Remote,
+        num_envs: int | None,
+        batch_size: int,
+        flush_interval: float,
+        timeout: float | None,
+    ) -> None:
+        self._remote = remote
+        self._envs = None if num_envs is None else check_count(num_envs, "num_envs", 1, MAX_STREAMS)
+        self._batch_size = check_count(batch_size, "batch_size")
+        self._interval = check_seconds(flush_interval, "flush_interval")
+        self._timeout = remote.transport.wait(timeout)
+        self._pipeline = _Pipeline(self._envs or 1)
+        self._closed = False
+        # No priority from 0 to this one needs checking.
+        self._safe_priority = -1.0
+        weakref.finalize(self, self._pipeline.retire).atexit = False
+
+    def add(self, item: Mapping[str, Any], priority: Any = None, *, mask: Any = None) -> None:
+        """Take one step; with `num_envs`, one of each stream whose `mask` is true.
+
+        If this raises, nothing was taken.
+        """
+        if self._envs is not None or mask is not None:
+            self._add_vector(to_values(flatten_item(item)), priority, mask, ())
+            return
+        if priority is None:
+            last = NO_PRIORITY
+        elif type(priority) is float and 0 <= priority <= self._safe_priority:
+            last = pack_priority(priority)
+        else:
+            last = self._checked(to_priorities(priority, ())).tobytes()
+        codec, outbox = self._pipeline.ready or self._start(to_values(flatten_item(item)), ())
+        cells = codec.encode(item)
+        cells.append(last)
+        outbox.put(cells, codec.item_bytes or codec.weigh(cells))
+
+    def extend(self, items: Mapping[str, Any], priorities: Any = None, *, mask: Any = None) -> None:
+        """Take consecutive steps, all or none. The leading axes are `(T,)` or `(T, num_envs)`."""
+        values = to_values(flatten_item(items))
+        lead = (count_items(values),)
+        if self._envs is not None or mask is not None:
+            self._add_vector(values, priorities, mask, lead)
+        else:
+            self._put(
+                values, lead[0], None if priorities is None else to_priorities(priorities, lead)
+            )
+
+    def end_episode(self, env: Any = None) -> None:
+        """End the episode at the last step added, as truncated, unless it has ended already.
+
+        `env` is one stream's number or a list of them. By default, all streams.
+        """
+        count = self._envs or 1
+        chosen = range(count) if env is None else np.atleast_1d(env).tolist()
+        streams = [check_count(stream, "env", 0, count - 1) for stream in chosen]
+        if self._pipeline.ready is None:
+            self._pipeline.cuts.difference_update(streams)
+        else:
+            self._pipeline.ready[1].end(streams)
+
+    def _cut(self, streams: list[int]) -> None:
+        """For integrations: these streams may have lost a step."""
+        if self._pipeline.ready is None:
+            self._pipeline.cuts.update(streams)
+        else:
+            self._pipeline.ready[1].cut(streams)
+
+    def _add_vector(
+        self, values: dict[Path, Value], priorities: Any, mask: Any, time: Shape
+    ) -> None:
+        if self._envs is None:
+            raise InvalidRequestError("mask needs a writer of several streams: writer(num_envs=k)")
+        lead = (*time, self._envs)
+        for path, (column, _) in values.items():
+            if column.shape[: len(lead)] != lead:
+                raise SchemaError(
+                    f"{label(path)} has shape {column.shape}, but with num_envs={self._envs} "
+                    f"its leading axes must be {lead}"
+                )
+        count = math.prod(lead)
+        rows: Any = slice(None)
+        if mask is not None:
+            chosen = to_array(mask, "mask")
+            if chosen.shape != lead or chosen.dtype != np.bool_:
+                raise InvalidRequestError(
+                    f"mask is {chosen.dtype} of shape {chosen.shape}, "
+                    f"but must be bool of shape {lead}"
+                )
+            rows = chosen.reshape(-1)
+        # Skipped rows may hold anything, so they go before any value is checked.
+        kept = {
+            path: Value(_pick(column, lead, rows), origin)
+            for path, (column, origin) in values.items()
+        }
+        streams = (np.arange(count, dtype=np.int64) % self._envs)[rows]
+        given = None if priorities is None else to_priorities(priorities, lead)[rows]
+        self._put(kept, len(streams), given, streams.tobytes())
+
+    def _put(
+        self,
+        values: dict[Path, Value],
+        count: int,
+        priorities: NDArrayAny | None,
+        *more: bytes,
+    ) -> None:
+        last = NO_PRIORITY * count if priorities is None else self._checked(priorities).tobytes()
+        if not count and self._pipeline.ready is None:
+            return
+        codec, outbox = self._pipeline.ready or self._start(values, (count,))
+        run = codec.encode_many(values, count, last, *more)
+        if count:
+            outbox.put_many(run)
+
+    def flush(self, timeout: float | _Default | None = _Default.WRITERS) -> None:
+        """Wait until the server has every item taken so far."""
+        wait = self._wait(timeout)
+        if self._pipeline.ready is not None:
+            self._pipeline.ready[1].flush(wait)
+
+    def close(self, timeout: float | _Default | None = _Default.WRITERS) -> None:
+        """Flush and stop. If that fails, the error says how many items were given up."""
+        wait = self._wait(timeout)
+        self._closed = True
+        if self._pipeline.ready is not None:
+            self._pipeline.ready[1].close(wait)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            self.close()
+            return
+        # The error that is on its way out matters more than one of ours.
+        self._closed = True
+        if self._pipeline.ready is not None:
+            finish_quietly(self._pipeline.ready[1], patience_after(error))
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Writer cannot be pickled: pass its Buffer, and call writer() there")
+
+    def _wait(self, timeout: float | _Default | None) -> float:
+        if isinstance(timeout, _Default):
+            return self._timeout
+        return self._remote.transport.wait(timeout)
+
+    def _checked(self, priorities: NDArrayAny) -> NDArrayAny:
+        largest = check_priorities(priorities)
+        if largest > self._safe_priority:
+            # Asked afresh, since configure() may have changed the rule. It happens once for usual
+            # priorities, and each time only for those that a change of alpha could make too large.
+            rule = MassRule.of(self._remote.usable_info().config)
+            rule.check(largest)
+            with contextlib.suppress(InvalidRequestError):
+                rule.check(USUAL_PRIORITY)
+                self._safe_priority = USUAL_PRIORITY
+        return priorities
+
+    def _start(self, values: dict[Path, Value], lead: Shape) -> tuple[RowCodec, SendQueue]:
+        """Learn the buffer's schema, or give it one from these first values."""
+        remote, pipeline = self._remote, self._pipeline
+        with pipeline.lock:
+            if self._closed:
+                raise InvalidRequestError(f"the writer of buffer {remote.name!r} is closed")
+            if pipeline.ready is None:
+                info = remote.usable_info()
+                if (specs := info.schema) is None:
+                    inferred = Schema.of_first_store(values, lead, remote.name, info.config)
+                    proposal = messages.ProposeSchema(inferred.specs())
+                    specs = remote.call("schema", proposal, messages.SchemaReply).schema
+                schema, vector = Schema.from_specs(specs), self._envs is not None
+                config = {**info.config, "max_bytes": remote.largest_item(info.config["max_bytes"])}
+                codec = RowCodec(schema, config, remote.name, vector=vector)
+                pacing = Pacing.of(codec, config, self._batch_size, self._interval, self._timeout)
+                outbox = SendQueue(remote, codec, self._envs or 1, pacing)
+                outbox.cut(pipeline.cuts)
+                pipeline.ready = codec, outbox
+            return pipeline.ready

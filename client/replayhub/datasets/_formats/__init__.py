@@ -1,0 +1,1 @@
+"""The file formats: a reader and a writer for each."""

@@ -1,0 +1,115 @@
+"""What d3rlpy 2 dumps, read as one flat table.
+
+Its root has `observations_0`, `actions_0`, `rewards_0` and a scalar `terminated_0`, then the same
+for episode 1, and so on. The members of a tuple are `observations_0_0`, `observations_0_1`, ...
+"""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from ...protocol.data.dtypes import NDArrayAny
+from ...protocol.data.fields import Field
+from ...protocol.errors import SchemaError, show
+from .._columns import Column, Take, common_length
+from .._faults import prefixed
+from .._manifest import POSITION
+from . import hdf5
+
+_NUMBERED = re.compile(r"(.+?)_([0-9]+)(?:_([0-9]+))?")
+
+
+def is_dump(file: Any) -> bool:
+    return {"columns", "num_episodes", "terminated_0"} <= set(hdf5.keys_of(file))
+
+
+def table_of(file: Any) -> dict[str, Column]:
+    episodes: list[dict[str, str]] = []
+    table, found = {}, dict[int, dict[str, str]]()
+    for key in hdf5.keys_of(file):
+        if match := _NUMBERED.fullmatch(key):
+            name = match[1] if match[3] is None else f"{match[1]}/{POSITION}{match[3]}"
+            found.setdefault(int(match[2]), {})[name] = key
+        else:
+            table[key] = Column.refused(key, None, "is metadata")
+    if (listed := _scalar(file, "num_episodes")) != len(found) or max(found) >= len(found):
+        raise SchemaError(
+            f"its num_episodes is {listed}, but it holds {len(found)}, numbered up to {max(found)}"
+        )
+
+    forms: dict[str, Field] = {}
+    lengths, terminated = [], []
+    for number, keys in sorted(found.items()):
+        with prefixed(f"in episode {number}"):
+            if odd := keys.keys() ^ found[0].keys():
+                raise SchemaError(f"{show(min(odd))} is either missing, or not in episode 0")
+            columns = {name: hdf5.column_of(file, key) for name, key in keys.items()}
+            del columns["terminated"]
+            scalars = {name: column for name, column in columns.items() if column.rows is None}
+            table |= scalars
+            columns = {name: column for name, column in columns.items() if name not in scalars}
+            if not columns or not (rows := common_length(columns)):
+                continue
+            now = {name: column.check() for name, column in columns.items()}
+            forms = forms or now
+            for name in sorted(forms.keys() | now.keys()):
+                if now.get(name) != forms.get(name):
+                    raise SchemaError(
+                        f"column {show(keys[name])} holds {now.get(name, 'a scalar')}, "
+                        f"but in earlier episodes {forms.get(name, 'a scalar')}"
+                    )
+            episodes.append(keys)
+            lengths.append(rows)
+            terminated.append(bool(_scalar(file, keys["terminated"])))
+
+    def joined(name: str, form: Field) -> Column:
+        def parts() -> Iterable[Column]:
+            return (hdf5.column_of(file, keys[name]) for keys in episodes)
+
+        return Column(name, sum(lengths), form, lambda: _one_after_another(parts()))
+
+    last_rows, ended = np.cumsum(lengths) - 1, np.array(terminated, np.bool_)
+    for name, rows_with in (("terminals", last_rows[ended]), ("timeouts", last_rows[~ended])):
+        table[name] = Column(name, sum(lengths), Field("bool"), _true_at(rows_with))
+    return table | {name: joined(name, form) for name, form in forms.items()}
+
+
+def _scalar(file: Any, key: str) -> Any:
+    node = hdf5.member(file, key)
+    if node is None or hdf5.is_group(node) or hdf5.column_of(file, key).rows is not None:
+        raise SchemaError(f"{show(key)} must be a scalar, as d3rlpy writes it")
+    return node[()]
+
+
+def _one_after_another(columns: Iterable[Column]) -> Take:
+    later = iter(columns)
+    current = next(later)
+    take_current, left = current.open(), current.rows or 0
+
+    def take(count: int) -> NDArrayAny:
+        nonlocal take_current, left
+        parts = []
+        while count > left:
+            parts += [take_current(left)] if left else []
+            count, column = count - left, next(later)
+            take_current, left = column.open(), column.rows or 0
+        left -= count
+        return np.concatenate([*parts, take_current(count)])
+
+    return take
+
+
+def _true_at(rows: NDArrayAny) -> Callable[[], Take]:
+    def start() -> Take:
+        position = 0
+
+        def take(count: int) -> NDArrayAny:
+            nonlocal position
+            position += count
+            return np.isin(np.arange(position - count, position), rows)
+
+        return take
+
+    return start

@@ -1,0 +1,116 @@
+"""HDF5 with a group for each episode."""
+
+import contextlib
+import pathlib
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ...protocol.errors import InvalidRequestError, show
+from ...protocol.marks import END, RESUME
+from .._manifest import Manifest, arrays_of, name_in_file
+from .._names import Choice, bare, is_known
+from .._steps import Steps
+from . import hdf5
+from .groups import Episode, Piece, pieces, read_groups
+
+_NUMBERED = re.compile(r"(episode|ep|trajectory|traj|demo|rollout)?\d+")
+# Groups of columns or of metadata, whatever they hold.
+_NO_EPISODES = ("metadata", "info", "infos", "nextinfo", "nextinfos", "next")
+_NO_START, _NO_END = "replayhub_lacks_start", "replayhub_lacks_end"
+
+
+class Layout(NamedTuple):
+    """The members of the group that has the episodes, if any has."""
+
+    parent: Any
+    episodes: list[str]
+    others: list[str]
+    # One of the others that makes the file look flat too.
+    column: str | None
+
+
+def layout_of(parent: Any, depth: int = 0) -> Layout:
+    episodes, others, groups, known, arrays, certain = [], [], [], [], [], False
+    for key in hdf5.keys_of(parent):
+        node, numbered = hdf5.member(parent, key), _NUMBERED.fullmatch(bare(key))
+        if node is None and numbered:
+            raise InvalidRequestError(
+                f"episode {show(key)} lies in another file, and links out of a file are never "
+                "followed: import that file itself"
+            )
+        if hdf5.is_group(node) and not is_known(key) and bare(key) not in _NO_EPISODES:
+            has_steps = not (certain and numbered) and any(map(is_known, hdf5.keys_of(node)))
+            certain |= has_steps
+            if numbered or has_steps:
+                episodes.append(key)
+                continue
+            groups.append(key)
+        others.append(key)
+        if is_known(key):
+            known.append(key)
+        elif getattr(node, "shape", None):
+            arrays.append(key)
+    if not (episodes or known or depth):
+        # robomimic, for one, keeps its episodes in a group named "data".
+        inner = [layout_of(hdf5.member(parent, key), 1) for key in groups]
+        if len(found := [(k, it) for k, it in zip(groups, inner, strict=True) if it.episodes]) > 1:
+            raise InvalidRequestError(
+                f"both {show(found[0][0])} and {show(found[1][0])} hold episodes: "
+                "copy each into a file of its own"
+            )
+        for key, layout in found:
+            return layout._replace(others=[*layout.others, *(k for k in others if k != key)])
+    column = next(iter(known or ([] if certain else arrays)), None)
+    return Layout(parent, sorted(episodes, key=by_number), others, column)
+
+
+def by_number(name: str) -> list[Any]:
+    """h5py lists 10 before 2."""
+    return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"([0-9]+)", name))]
+
+
+def episode_of(parent: Any, name: str) -> Episode:
+    group = hdf5.member(parent, name)
+    return Episode(hdf5.table_of(group), _NO_START not in group.attrs, _NO_END not in group.attrs)
+
+
+def episodes_in(file: Any) -> Layout:
+    layout = layout_of(file)
+    if layout.episodes:
+        return layout
+    # The caller has said that the groups are episodes, whatever their names.
+    groups = [k for k in layout.others if hdf5.is_group(hdf5.member(file, k))]
+    groups = [key for key in groups if not is_known(key) and bare(key) not in _NO_EPISODES]
+    if not groups:
+        raise InvalidRequestError("it has no group for each episode; is its format 'flat'?")
+    others = [key for key in layout.others if key not in groups]
+    return Layout(file, sorted(groups, key=by_number), others, None)
+
+
+@contextlib.contextmanager
+def read(path: pathlib.Path, choice: Choice) -> Iterator[Steps]:
+    with hdf5.open_file(path) as file:
+        parent, names, others, _ = episodes_in(file)
+        manifest = hdf5.manifest_of(file)
+        yield read_groups(names, lambda name: episode_of(parent, name), manifest, choice, others)
+
+
+def group_for(file: Any, name: str, piece: Piece) -> Any:
+    """Metadata goes in attributes, since readers take every root entry for an episode."""
+    group = file.create_group(name) if piece.first else file[name]
+    if piece.chunk.marks[0] & RESUME:
+        group.attrs[_NO_START] = True
+    if piece.last and not piece.chunk.marks[-1] & END:
+        group.attrs[_NO_END] = True
+    return group
+
+
+def write(path: pathlib.Path, steps: Steps) -> None:
+    names = {field: name_in_file(field) for field in steps.fields}
+    compressed = hdf5.framed(steps, names)
+    with hdf5.new_file(path, Manifest.of(steps, names)) as file:
+        for piece in pieces(steps, "episodes"):
+            arrays = arrays_of(piece.chunk.columns, steps.fields, names)
+            group = group_for(file, str(piece.number), piece)
+            hdf5.append(group, arrays, compressed, more=not piece.last)

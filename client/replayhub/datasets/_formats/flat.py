@@ -1,0 +1,39 @@
+"""HDF5 with one array for each column, as D4RL and d3rlpy write it."""
+
+import contextlib
+import pathlib
+from collections.abc import Iterator
+
+from .._manifest import Manifest, name_in_file
+from .._names import Choice
+from .._steps import Steps
+from . import d3rlpy, hdf5
+from .table import read_table, table_chunks
+
+_D4RL_NAMES = {
+    "obs": "observations",
+    "action": "actions",
+    "reward": "rewards",
+    "next_obs": "next_observations",
+    "terminated": "terminals",
+    "truncated": "timeouts",
+}
+
+
+@contextlib.contextmanager
+def read(path: pathlib.Path, choice: Choice) -> Iterator[Steps]:
+    with hdf5.open_file(path) as file:
+        manifest = hdf5.manifest_of(file)
+        is_dump = manifest is None and d3rlpy.is_dump(file)
+        table = d3rlpy.table_of(file) if is_dump else hdf5.table_of(file)
+        yield read_table(table, manifest, choice)
+
+
+def write(path: pathlib.Path, steps: Steps) -> None:
+    used = {field[0] for field in steps.fields}
+    renames: dict[str | int, str] = {k: name for k, name in _D4RL_NAMES.items() if name not in used}
+    names = {field: name_in_file(field, renames) for field in steps.fields}
+    compressed = hdf5.framed(steps, names)
+    with hdf5.new_file(path, Manifest.of(steps, names)) as file:
+        for arrays in table_chunks(steps, names):
+            hdf5.append(file, arrays, compressed, more=True)

@@ -1,0 +1,101 @@
+"""The formats, and how to tell them apart."""
+
+import pathlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+from ...protocol.errors import InvalidRequestError, show
+from .._names import Choice
+from .._steps import Steps
+from . import episodes, flat, hdf5, minari, minari_export, npz
+
+
+class Format(NamedTuple):
+    read: Callable[[pathlib.Path, Choice], AbstractContextManager[Steps]]
+    write: Callable[[pathlib.Path, Steps], None]
+    # Those that ask for this format when an export names none.
+    suffixes: tuple[str, ...] = ()
+    # For a format that is a folder: what an export puts in it.
+    contents: tuple[str, ...] = ()
+
+
+FORMATS = {
+    "episodes": Format(episodes.read, episodes.write),
+    "flat": Format(flat.read, flat.write, (".h5", ".hdf5")),
+    "minari": Format(minari.read, minari_export.write, contents=minari_export.CONTENTS),
+    "npz": Format(npz.read, npz.write, (".npz",)),
+}
+_CHOICES = ", ".join(map(repr, FORMATS))
+
+
+def named(format: str) -> Format:
+    if not isinstance(format, str) or format not in FORMATS:
+        raise InvalidRequestError(f"format is {show(format)}, but must be one of {_CHOICES}")
+    return FORMATS[format]
+
+
+def by_suffix(path: pathlib.Path) -> str:
+    for name, format in FORMATS.items():
+        if path.suffix.lower() in format.suffixes:
+            return name
+    raise InvalidRequestError(
+        f"its name does not tell the format: give format= (--format) as one of {_CHOICES}"
+    )
+
+
+def by_content(path: pathlib.Path, format: str | None) -> str:
+    """With a `format`, this only checks that the file can be of it."""
+    if format is not None:
+        named(format)
+    container = _container(path)
+    if format is None:
+        return _hdf5_layout(path) if container == "hdf5" else container
+    possible = {"hdf5": ("episodes", "flat", "minari")}.get(container, (container,))
+    if format not in possible and (format, path.name) != ("episodes", minari_export.MAIN_FILE):
+        raise InvalidRequestError(
+            f"format is {format!r}, but it can only be {' or '.join(map(repr, possible))}"
+        )
+    return format
+
+
+def _container(path: pathlib.Path) -> str:
+    if path.exists() and minari.data_folder(path):
+        return "minari"
+    if path.is_dir():
+        raise InvalidRequestError(
+            "it is a folder, but no Minari set, which has data/metadata.json: name a file in it"
+        )
+    if path.exists() and not path.is_file():
+        raise InvalidRequestError("it is a pipe or a device, but must be a file: it is read twice")
+    with path.open("rb") as file:
+        if (start := file.read(8)).startswith(b"PK"):
+            return "npz"
+        # HDF5's signature may come after a header of the user's.
+        for offset in (0, *(1 << bits for bits in range(9, 24))):
+            file.seek(offset)
+            if file.read(8) == b"\x89HDF\r\n\x1a\n":
+                return "hdf5"
+    raise InvalidRequestError(
+        f"{f'it starts with {show(start)}' if start else 'it is empty'}, so it is neither HDF5 nor "
+        ".npz; save arrays with numpy.savez, since pickles are never opened"
+    )
+
+
+def _hdf5_layout(path: pathlib.Path) -> str:
+    with hdf5.open_file(path) as file:
+        manifest = hdf5.manifest_of(file)
+        if manifest and "metadata" in hdf5.keys_of(file):
+            return "flat"
+        parent, names, _, column = episodes.layout_of(file)
+        if names and column is not None:
+            raise InvalidRequestError(
+                f"its layout is ambiguous: {show(names[0])} looks like an episode, and "
+                f"{show(column)} like a column of a flat file; "
+                "give format= (--format) as 'episodes' or 'flat'"
+            )
+        if not names:
+            return "flat"
+        first = set(hdf5.keys_of(hdf5.member(parent, names[0])))
+        is_minari = names[0] == "episode_0" and first >= {"observations", "terminations"}
+        return "minari" if is_minari else "episodes"

@@ -1,0 +1,105 @@
+"""The command table. The server's routes, its OpenAPI page and both SDK backends read it."""
+
+import enum
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Generic, Literal, TypeVar
+
+from msgspec import Struct
+
+from . import messages as m
+
+_Request = TypeVar("_Request", bound=m.Request)
+_Reply = TypeVar("_Reply", bound=Struct)
+
+
+class Routing(enum.Enum):
+    """How the SDK serves a command for a buffer that has several shards."""
+
+    # The SDK's own question to one shard, which means nothing for the whole buffer.
+    ONE_SHARD = enum.auto()
+    # New rows go to the shards that have room.
+    PLACE_ROWS = enum.auto()
+    # The batch is split by the shards' masses.
+    SPLIT_DRAW = enum.auto()
+    # Each id goes to the shard that gave it.
+    CHANGE_BY_ID = enum.auto()
+    READ_BY_ID = enum.auto()
+    READ_EPISODES = enum.auto()
+    # Every shard is asked, and the replies are combined.
+    SUM = enum.auto()
+    MERGE_BY_AGE = enum.auto()
+    MERGE_SHUFFLED = enum.auto()
+    MERGE_PAGES = enum.auto()
+    # Every shard makes the change, once all of them answer.
+    CHANGE_ALL = enum.auto()
+    # Shard 0 decides, and the others follow it.
+    FIRST_DECIDES = enum.auto()
+    # The shards' snapshots are matched by a shared tag.
+    SNAPSHOT_SETS = enum.auto()
+    # Every server holds a copy.
+    REPLICATE = enum.auto()
+
+
+# By collection and verb.
+COMMANDS: "dict[tuple[str, str], Command[Any, Any]]" = {}
+
+
+@dataclass(frozen=True, eq=False)
+class Command(Generic[_Request, _Reply]):
+    """Over HTTP it is `POST /v1/<collection>/{name}/<verb>`."""
+
+    verb: str
+    request: type[_Request]
+    reply: type[_Reply]
+    routing: Routing
+    _: KW_ONLY
+    collection: Literal["buffers", "published"] = "buffers"
+    # Whether a read-only token may give it.
+    read_only: bool = False
+    # Whether it may wait for data or room, and so takes a timeout.
+    waits: bool = False
+
+    def __post_init__(self) -> None:
+        COMMANDS[self.collection, self.verb] = self
+
+
+STORE = Command("store", m.Store, m.Stored, Routing.PLACE_ROWS, waits=True)
+SAMPLE = Command("sample", m.Sample, m.Rows, Routing.SPLIT_DRAW, waits=True)
+UPDATE_PRIORITIES = Command(
+    "update-priorities", m.UpdatePriorities, m.Applied, Routing.CHANGE_BY_ID
+)
+UPDATE = Command("update", m.Update, m.Applied, Routing.CHANGE_BY_ID)
+DELETE = Command("delete", m.Delete, m.Applied, Routing.CHANGE_BY_ID)
+APPLY_UPDATES = Command("ride", m.Ride, m.Empty, Routing.ONE_SHARD)
+
+GET = Command("get", m.Get, m.Rows, Routing.READ_BY_ID, read_only=True)
+GET_EPISODES = Command("get-episodes", m.Get, m.Rows, Routing.READ_EPISODES, read_only=True)
+SIZE = Command("size", m.Request, m.Size, Routing.SUM, read_only=True)
+IDS = Command("ids", m.Request, m.IdsReply, Routing.MERGE_BY_AGE, read_only=True)
+EPISODE_STARTS = Command(
+    "episode-starts", m.Request, m.IdsReply, Routing.MERGE_BY_AGE, read_only=True
+)
+EPOCH = Command("epoch", m.Request, m.IdsReply, Routing.MERGE_SHUFFLED)
+WALK = Command("walk", m.Walk, m.Walked, Routing.MERGE_PAGES, read_only=True)
+
+PROPOSE_SCHEMA = Command("schema", m.ProposeSchema, m.SchemaReply, Routing.FIRST_DECIDES)
+CLEAR = Command("clear", m.Request, m.Empty, Routing.CHANGE_ALL)
+SNAPSHOT = Command("snapshot", m.TakeSnapshot, m.SnapshotEntry, Routing.SNAPSHOT_SETS)
+SNAPSHOTS = Command("snapshots", m.Request, m.SnapshotList, Routing.SNAPSHOT_SETS, read_only=True)
+RESTORE = Command("restore", m.Restore, m.SnapshotEntry, Routing.SNAPSHOT_SETS)
+
+SHARD_STATS = Command("standing", m.Sample, m.ShardStats, Routing.ONE_SHARD)
+SHOW_WAIT = Command("await", m.Await, m.Empty, Routing.ONE_SHARD, waits=True)
+FILL = Command("fill", m.Request, m.Fill, Routing.ONE_SHARD, read_only=True)
+SEED_OFFSET = Command("ticket", m.Request, m.SeedOffset, Routing.ONE_SHARD)
+
+PUBLISH = Command("publish", m.Publish, m.Version, Routing.REPLICATE, collection="published")
+FETCH = Command(
+    "fetch",
+    m.Fetch,
+    m.Fetched,
+    Routing.REPLICATE,
+    collection="published",
+    read_only=True,
+    waits=True,
+)

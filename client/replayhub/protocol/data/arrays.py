@@ -1,0 +1,118 @@
+"""Arrays as they travel and as they are stored, and the shapes of the leaves of a tree."""
+
+import math
+from typing import Annotated, Literal
+
+import numpy as np
+from msgspec import Meta, Struct
+
+from ..errors import InvalidRequestError, show
+from ..limits import MAX_AXES, MAX_DEPTH, MAX_FIELDS
+from .dtypes import DTYPE_NAMES, NDArrayAny, dtype_named, name_of, unsupported
+from .tree import Path, describe
+
+Origin = Literal["array", "python", "tensor"]
+
+# Every container has a bound, which the decoder checks before it allocates.
+WirePath = Annotated[tuple[str | int, ...], Meta(max_length=MAX_DEPTH)]
+_Length = Annotated[int, Meta(ge=0)]
+WireShape = Annotated[tuple[_Length, ...], Meta(max_length=MAX_AXES)]
+
+
+class Array(Struct, forbid_unknown_fields=True, omit_defaults=True):
+    """An array. Its data is little-endian, in C order."""
+
+    dtype: str
+    shape: WireShape
+    data: memoryview
+
+
+class FrameTable(Struct, forbid_unknown_fields=True):
+    """Distinct frames, one after another, and the bytes that each takes (int64)."""
+
+    sizes: Array
+    data: memoryview
+
+
+class Frames(Struct, forbid_unknown_fields=True, omit_defaults=True):
+    """One item's dtype and shape, and the axis along which it stacks frames.
+
+    Of a tree's leaves whose frames have the same size, the first has the table for all.
+    """
+
+    dtype: str
+    shape: WireShape
+    axis: _Length | None
+    table: FrameTable | None = None
+
+
+class Leaf(Array):
+    """One array of a tree. Its path holds dict keys (strings) and tuple positions (integers).
+
+    With `lengths` (int64), it is cells of those lengths, joined along its first axis. With
+    `frames`, it is positions (int32) in a table of frames.
+    """
+
+    path: WirePath
+    origin: Origin = "array"
+    lengths: Array | None = None
+    frames: Frames | None = None
+
+
+class FieldSpec(Struct, forbid_unknown_fields=True):
+    """One field of a schema. An axis of null may have any length."""
+
+    path: WirePath
+    dtype: str
+    shape: Annotated[tuple[_Length | None, ...], Meta(max_length=MAX_AXES)] = ()
+
+
+Tree = Annotated[list[Leaf], Meta(max_length=MAX_FIELDS)]
+FieldSpecs = Annotated[list[FieldSpec], Meta(max_length=MAX_FIELDS)]
+
+
+def bytes_of(array: NDArrayAny) -> memoryview:
+    # Through uint8, because bfloat16 has no buffer format.
+    return array.ravel().view(np.uint8).data
+
+
+def pack(array: NDArrayAny) -> Array:
+    return Array(name_of(array.dtype), array.shape, bytes_of(array))
+
+
+def unpack(packed: Array, what: Path | str) -> NDArrayAny:
+    """A view of the packed bytes, which may be unaligned or read-only."""
+    if packed.dtype not in DTYPE_NAMES:
+        raise unsupported(describe(what), packed.dtype)
+    dtype = dtype_named(packed.dtype)
+    needed = math.prod(packed.shape) * dtype.itemsize
+    if packed.data.nbytes != needed:
+        raise InvalidRequestError(
+            f"{describe(what)} has {packed.data.nbytes} bytes of data, "
+            f"but {packed.dtype} in the shape {show(packed.shape)} takes {needed}"
+        )
+    try:
+        array = np.frombuffer(packed.data, dtype).reshape(packed.shape)
+    except ValueError:
+        raise InvalidRequestError(
+            f"{describe(what)} has the shape {show(packed.shape)}, which is too large for an array"
+        ) from None
+    if dtype.kind == "b" and needed and array.view(np.uint8).max() > 1:
+        raise InvalidRequestError(f"{describe(what)} is bool, so each of its bytes must be 0 or 1")
+    return array
+
+
+def unpack_as(packed: Array, dtype: str, what: str) -> NDArrayAny:
+    """A fresh copy of an array that must have this dtype."""
+    if packed.dtype != dtype:
+        raise InvalidRequestError(f"{what} must be {dtype}, not {show(packed.dtype)}")
+    return np.array(unpack(packed, what))
+
+
+def unpack_owned(packed: Array) -> NDArrayAny:
+    """An aligned, writable array from a reply that the caller owns."""
+    array: NDArrayAny = np.ndarray(packed.shape, dtype_named(packed.dtype), packed.data)
+    # Small arrays are copied so that keeping one does not keep a large reply alive.
+    if array.nbytes < 1 << 16 or not (array.flags.aligned and array.flags.writeable):
+        return array.copy()
+    return array

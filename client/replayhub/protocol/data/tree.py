@@ -1,0 +1,120 @@
+"""Nested dicts and tuples, and their flat form: one value per path."""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..errors import SchemaError, show, suggest
+from ..limits import MAX_DEPTH, MAX_FIELDS, MAX_KEY_LENGTH
+
+Path = tuple[str | int, ...]
+
+
+def dotted(path: Path) -> str:
+    return ".".join(map(str, path))
+
+
+def label(path: Path) -> str:
+    return f"field {show(dotted(path))}" if path else "the value"
+
+
+def describe(what: Path | str) -> str:
+    """A field or an argument, as messages name it."""
+    return what if isinstance(what, str) else label(what)
+
+
+def flatten(tree: object) -> dict[Path, Any]:
+    leaves: dict[Path, Any] = {}
+    _walk(tree, (), leaves)
+    return leaves
+
+
+def flatten_item(item: object) -> dict[Path, Any]:
+    if not isinstance(item, Mapping):
+        raise SchemaError(f"items must be a dict of fields, but came as {type(item).__name__}")
+    return flatten(item)
+
+
+def _walk(node: object, path: Path, leaves: dict[Path, Any]) -> None:
+    children: Iterable[tuple[str | int, object]]
+    if isinstance(node, Mapping):
+        for key in node.keys():  # noqa: SIM118 - iterating a TensorDict gives rows, not keys
+            _check_key(key, path)
+        children = list(node.items())
+    elif isinstance(node, tuple):
+        children = list(enumerate(node))
+    else:
+        leaves[path] = node
+        return
+    if not children:
+        raise SchemaError(f"{label(path)} is an empty {type(node).__name__}: nothing to store")
+    if len(path) == MAX_DEPTH:
+        raise SchemaError(f"{label(path)} is nested more than {MAX_DEPTH} deep")
+    for key, child in children:
+        # Asking whether something is a Mapping is slow.
+        if type(child) is np.ndarray:
+            leaves[*path, key] = child
+        else:
+            _walk(child, (*path, key), leaves)
+
+
+def _check_key(key: object, parent: Path) -> None:
+    if not (isinstance(key, str) and 0 < len(key) <= MAX_KEY_LENGTH and key.isprintable()):
+        inside = f" in {label(parent)}" if parent else ""
+        raise SchemaError(
+            f"key {show(key)}{inside} is not allowed: "
+            f"keys are strings of 1 to {MAX_KEY_LENGTH} printable characters"
+        )
+
+
+def unflatten(leaves: Mapping[Path, Any]) -> Any:
+    """Rebuild a tree. Tuple positions that were not asked for hold None."""
+    if () in leaves:
+        return leaves[()]
+    tree: dict[Any, Any] = {}
+    nested: dict[str | int, dict[Path, Any]] = {}
+    for path, value in leaves.items():
+        tree[path[0]] = value
+        if len(path) > 1:
+            nested.setdefault(path[0], {})[path[1:]] = value
+    for key, below in nested.items():
+        tree[key] = unflatten(below)
+    if isinstance(next(iter(tree), None), int):
+        return tuple(tree.get(position) for position in range(max(tree) + 1))
+    return tree
+
+
+def check_paths(paths: Collection[Path]) -> None:
+    """Refuse paths that no tree has. They come from the wire, so assume nothing."""
+    if not 0 < len(paths) <= MAX_FIELDS:
+        raise SchemaError(f"there are {len(paths)} fields, but there must be 1 to {MAX_FIELDS}")
+    children: dict[Path, set[str | int]] = {}
+    for path in paths:
+        for depth, key in enumerate(path):
+            if isinstance(key, str):
+                _check_key(key, path[:depth])
+            children.setdefault(path[:depth], set()).add(key)
+    for parent, keys in children.items():
+        if parent in paths:
+            raise SchemaError(f"{label(parent)} is both an array and the parent of other fields")
+        if not all(isinstance(key, str) for key in keys) and keys != set(range(len(keys))):
+            raise SchemaError(
+                f"{label(parent)} has members {show(keys)}, but they must be "
+                "all strings (a dict) or the positions 0, 1, ... (a tuple)"
+            )
+
+
+def select(paths: Collection[Path], name: str | Path) -> list[Path]:
+    """The paths at or under `name`, which is dotted or a tuple. A literal key goes first."""
+    prefix = (name,) if isinstance(name, str) else name
+    if found := [path for path in paths if path[: len(prefix)] == prefix]:
+        return found
+    nodes = {path[:end]: None for path in paths for end in range(1, len(path) + 1)}
+    wanted = dotted(prefix)
+    matches = [node for node in nodes if dotted(node) == wanted]
+    if not matches:
+        raise SchemaError(f"there is no field {show(wanted)}{suggest(wanted, map(dotted, nodes))}")
+    if len(matches) > 1:
+        raise SchemaError(f"field {show(wanted)} may mean any of {show(matches)}: give the tuple")
+    return select(paths, matches[0])

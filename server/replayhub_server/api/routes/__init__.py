@@ -1,0 +1,1 @@
+"""The routes that FastAPI serves: management, metrics, monitoring and the OpenAPI page."""

@@ -1,0 +1,72 @@
+"""The routes behind the dashboard and `replayhub top`. They change nothing."""
+
+from collections.abc import Callable
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+from msgspec import Struct
+
+from replayhub import __version__
+
+from ...monitoring import reports
+from ...monitoring.activity import clock
+from ...monitoring.inside import Look
+from ...service.buffers import status
+from ...service.hub import Hub
+from ..access import INSIDE_PREFIX
+from .openapi import json_route
+from .replies import json_reply
+
+router = APIRouter(tags=["watching (may change between releases)"])
+
+
+def _hub(request: Request) -> Hub:
+    hub: Hub = request.app.state.hub
+    return hub
+
+
+async def _look(request: Request, name: str, see: Callable[[Look], Struct]) -> Response:
+    hosted = _hub(request).find(name).hosted
+    return await hosted.when_ready(
+        request["call"], lambda: json_reply(see(Look(hosted.buffer, hosted.activity.timeline)))
+    )
+
+
+@router.get("/watch/overview", openapi_extra=json_route(reports.Overview))
+async def overview(request: Request) -> Response:
+    hub = _hub(request)
+    buffers = [status.summarize(hub.keepers[name]) for name in sorted(hub.keepers)]
+    memory = hub.budget.limit, hub.budget.reserved
+    return json_reply(reports.Overview(clock(), hub.started_at, __version__, *memory, buffers))
+
+
+@router.get("/watch/buffers/{name}", openapi_extra=json_route(reports.Detail))
+async def buffer_detail(request: Request, name: str, span: reports.Span = "recent") -> Response:
+    """`recent` is the last 600 seconds and 600 episodes; `run` is since the server started."""
+    hub = _hub(request)
+    return json_reply(status.detail(hub.find(name), span, hub.snapshot_interval))
+
+
+@router.get(INSIDE_PREFIX + "{name}/items", openapi_extra=json_route(reports.Items))
+async def items(
+    request: Request,
+    name: str,
+    order: reports.Order = "newest",
+    n: Annotated[int, Query(ge=1, le=32)] = 8,
+) -> Response:
+    """Fewer than n if they are large."""
+    return await _look(request, name, lambda look: look.items(order, n))
+
+
+@router.get(INSIDE_PREFIX + "{name}/step", openapi_extra=json_route(reports.Item))
+async def step(
+    request: Request, name: str, id: Annotated[int, Query(ge=1, lt=2**63)], move: int = 0
+) -> Response:
+    """The step so many after or before this one in its episode, or the nearest that there is."""
+    return await _look(request, name, lambda look: look.step(id, move))
+
+
+@router.get(INSIDE_PREFIX + "{name}/fields", openapi_extra=json_route(reports.Fields))
+async def fields(request: Request, name: str) -> Response:
+    """Each field's range, over a bounded random sample."""
+    return await _look(request, name, Look.fields)

@@ -1,0 +1,117 @@
+"""Adds to the OpenAPI page what FastAPI cannot see: the data routes and the msgspec types."""
+
+from typing import Any
+
+import msgspec
+from fastapi import FastAPI
+from msgspec import Struct
+
+from replayhub.protocol import messages
+from replayhub.protocol.data.arrays import FieldSpec
+from replayhub.protocol.data.dtypes import DTYPE_NAMES
+from replayhub.protocol.data.fields import FIELD_DTYPES
+from replayhub.protocol.data.ragged import TEXT_NAMES
+from replayhub.protocol.errors import ErrorReply
+from replayhub.protocol.limits import NAME_PATTERN
+
+from ...core.config import CHANGEABLE, Config
+from ...monitoring import reports
+from ...service.commands.operations import OPERATIONS, Operation
+from ...service.context import DEFAULT_TIMEOUT
+
+_MANAGEMENT_TYPES = (
+    *(ErrorReply, FieldSpec, messages.InfoList, messages.Progress),
+    *(reports.Overview, reports.Detail, reports.Items, reports.Fields),
+)
+
+
+def _content(name: str, *media_types: str) -> dict[str, Any]:
+    schema = {"$ref": f"#/components/schemas/{name}"}
+    return {"content": {media_type: {"schema": schema} for media_type in media_types}}
+
+
+def json_route(reply: type[Struct], request: str | None = None) -> dict[str, Any]:
+    answer = {"description": "Success", **_content(reply.__name__, messages.JSON)}
+    route: dict[str, Any] = {"responses": {"200": answer}}
+    if request is not None:
+        route["requestBody"] = {"required": True, **_content(request, messages.JSON)}
+    return route
+
+
+def _data_route(operation: Operation) -> dict[str, Any]:
+    both = (messages.JSON, messages.MSGPACK)
+    parameters: list[dict[str, Any]] = [{"name": "name", "in": "path", "required": True}]
+    if operation.waits:
+        schema = {"type": "number", "minimum": 0, "default": DEFAULT_TIMEOUT}
+        about = "Seconds to wait, or inf"
+        parameters.append(
+            {"name": "timeout", "in": "query", "schema": schema, "description": about}
+        )
+    return {
+        "tags": [operation.collection],
+        "operationId": operation.verb.replace("-", "_"),
+        "summary": operation.description,
+        "parameters": parameters,
+        "requestBody": _content(operation.request.__name__, *both),
+        "responses": {
+            "200": {"description": "Success", **_content(operation.reply.__name__, *both)}
+        },
+    }
+
+
+def _components() -> dict[str, Any]:
+    used = [kind for op in OPERATIONS.values() for kind in (op.request, op.reply)]
+    _, schemas = msgspec.json.schema_components(
+        [*used, *_MANAGEMENT_TYPES], ref_template="#/components/schemas/{name}"
+    )
+    dtypes = {"Leaf": (*DTYPE_NAMES, *TEXT_NAMES), "FieldSpec": FIELD_DTYPES}
+    for name in ("Array", "Frames", "Leaf", "FieldSpec"):
+        schemas[name]["properties"]["dtype"] = {"enum": list(dtypes.get(name, DTYPE_NAMES))}
+    for name in ("Array", "Leaf"):
+        schemas[name]["properties"]["data"] = {
+            "description": "In msgpack: binary. In JSON: a list of numbers, or base64.",
+            "anyOf": [{"type": "array"}, {"type": "string", "contentEncoding": "base64"}],
+        }
+    options = Config.model_json_schema(ref_template="#/components/schemas/{model}")
+    schemas |= options.pop("$defs")
+    changeable = {name: options["properties"][name] for name in CHANGEABLE}
+    fields = {"type": "array", "items": {"$ref": "#/components/schemas/FieldSpec"}}
+    options["properties"]["schema"] = fields
+    schemas["Options"] = {**options, "examples": [{"kind": "prioritized", "capacity": 100_000}]}
+    schemas["ChangeableOptions"] = {
+        "type": "object",
+        "properties": changeable,
+        "additionalProperties": False,
+        "examples": [{"min_size": 1000}],
+    }
+    return schemas
+
+
+def complete(app: FastAPI) -> None:
+    generate = app.openapi
+
+    def document() -> dict[str, Any]:
+        page = generate()
+        for op in OPERATIONS.values():
+            page["paths"][f"/v1/{op.collection}/{{name}}/{op.verb}"] = {"post": _data_route(op)}
+        for path, methods in page["paths"].items():
+            for route in methods.values():
+                _finish(route, guarded=path != "/healthz")
+        bearer = {"token": {"type": "http", "scheme": "bearer"}}
+        page["components"] = {"schemas": _components(), "securitySchemes": bearer}
+        return page
+
+    app.openapi = document  # type: ignore[method-assign]
+
+
+def _finish(route: dict[str, Any], *, guarded: bool) -> None:
+    responses = route["responses"]
+    responses.pop("422", None)
+    responses["default"] = {"description": "An error", **_content("ErrorReply", messages.JSON)}
+    if "201" in responses:
+        responses["201"] = responses["200"]
+    if guarded:
+        route["security"] = [{"token": []}, {}]
+    for parameter in route.get("parameters", ()):
+        if parameter["name"] == "name":
+            parameter["schema"] = {"type": "string", "pattern": f"^{NAME_PATTERN}$"}

@@ -1,0 +1,1 @@
+"""Which step follows which, and where windows and whole episodes can start."""

@@ -1,0 +1,168 @@
+"""Which step follows which.
+
+What is stored of a link is the id of the step before, which never changes: once that step is gone,
+so is the link. The slots before and after each slot are worked out from that, like the trees.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..change import ENDED, IN_STREAM, Places
+from ..kernels import Floats, Ints, at, index_of, kernel
+
+BYTES_PER_SLOT = 21
+
+# These hold slot + 1, so that a new array is all zeros and costs no memory until it is used.
+Pointers = NDArray[np.int32]
+Flags = NDArray[np.uint8]
+
+
+@kernel("Tuple((i8[::1], i8))(i4[::1], i4[::1], u1[::1], i8[::1])")
+def _detach(before: Pointers, after: Pointers, flags: Flags, slots: Ints) -> tuple[Ints, int]:
+    bereft = np.empty(len(slots), np.int64)
+    count, in_stream = 0, 0
+    for i in range(len(slots)):
+        slot = at(slots[i])
+        if before[slot]:
+            bereft[count] = before[slot] - 1
+            after[bereft[count]] = 0
+            count += 1
+        if after[slot]:
+            before[at(after[slot] - 1)] = 0
+        if flags[slot]:
+            in_stream += 1
+            before[slot] = after[slot] = flags[slot] = 0
+    return bereft[:count], in_stream
+
+
+@kernel("i8[::1](i4[::1], i4[::1], u1[::1], i8[::1], i8[::1])")
+def _attach(before: Pointers, after: Pointers, flags: Flags, slots: Ints, earlier: Ints) -> Ints:
+    continued, count = np.empty(len(slots), np.int64), 0
+    for i in range(len(slots)):
+        slot, previous = slots[i], earlier[i]
+        if previous >= 0 and flags[at(slot)] and flags[at(previous)] and not after[at(previous)]:
+            after[at(previous)] = slot + 1
+            before[at(slot)] = previous + 1
+            continued[at(count)] = previous
+            count += 1
+    return continued[:count]
+
+
+@kernel("i8[:, ::1](i4[::1], u1[::1], i8[::1], i8, i8)")
+def _walk(after: Pointers, flags: Flags, starts: Ints, length: int, stop_at: int) -> Ints:
+    steps = np.full((len(starts), length), -1, np.int64)
+    steps[:, 0] = starts
+    # Across the rows first, so that their cache misses overlap.
+    for column in range(1, length):
+        for row in range(len(starts)):
+            slot = steps[row, column - 1]
+            if slot >= 0 and not flags[slot] & stop_at:
+                steps[row, column] = after[slot] - 1
+    return steps
+
+
+@kernel("i8[::1](i4[::1], u1[::1], i8[::1])")
+def _remaining(after: Pointers, flags: Flags, starts: Ints) -> Ints:
+    counts = np.ones(len(starts), np.int64)
+    for row in range(len(starts)):
+        slot = starts[row]
+        while after[slot] and not flags[slot] & ENDED:
+            slot = after[slot] - 1
+            counts[row] += 1
+    return counts
+
+
+@kernel("i8[::1](i4[::1], i8[::1], i8[::1])")
+def _chains(after: Pointers, starts: Ints, lengths: Ints) -> Ints:
+    slots = np.empty(lengths.sum(), np.int64)
+    filled = 0
+    for row in range(len(starts)):
+        slot = starts[row]
+        for _ in range(lengths[row]):
+            slots[filled] = slot
+            slot = after[slot] - 1
+            filled += 1
+    return slots
+
+
+@kernel("i8[::1](i4[::1], i8[::1], i8[::1])")
+def _advance(after: Pointers, starts: Ints, distances: Ints) -> Ints:
+    slots = starts.copy()
+    for row in range(len(starts)):
+        for _ in range(distances[row]):
+            slots[row] = after[slots[row]] - 1
+    return slots
+
+
+@kernel("i8[::1](i4[::1], u1[::1], i8[::1])")
+def _earliest(before: Pointers, flags: Flags, starts: Ints) -> Ints:
+    slots = starts.copy()
+    for row in range(len(starts)):
+        while before[slots[row]] and not flags[before[slots[row]] - 1] & ENDED:
+            slots[row] = before[slots[row]] - 1
+    return slots
+
+
+class Links:
+    """Links run along a stream, across the ends of its episodes. Every walk stops at a gap."""
+
+    def __init__(self, capacity: int) -> None:
+        self._previous_ids = np.zeros(capacity, np.int64)
+        self.numbers = np.zeros(capacity, np.int32)
+        self.flags = np.zeros(capacity, np.uint8)
+        self.before = np.zeros(capacity, np.int32)
+        self.after = np.zeros(capacity, np.int32)
+        self.in_streams = 0
+
+    def places(self, slots: Ints) -> Places | None:
+        flags = self.flags[slots]
+        if not flags.any():
+            return None
+        linked = flags != 0
+        return Places(self._previous_ids[slots] * linked, self.numbers[slots] * linked, flags)
+
+    def detach(self, slots: Ints) -> Ints:
+        """Forget the items in these slots. Returns the slots that lost their next step."""
+        bereft, count = _detach(self.before, self.after, self.flags, slots)
+        self.in_streams -= count
+        return bereft
+
+    def place(self, slots: Ints | slice, places: Places) -> None:
+        self._previous_ids[slots] = places.previous_ids
+        self.numbers[slots] = places.numbers
+        self.flags[slots] = places.flags
+        self.in_streams += int(np.count_nonzero(places.flags))
+
+    def attach(self, slots: Ints, find: Callable[[Ints], Ints]) -> Ints:
+        """Link these slots to their previous steps, and return the slots of those."""
+        earlier = find(self._previous_ids[index_of(slots)])
+        return _attach(self.before, self.after, self.flags, slots, earlier)
+
+    def end(self, slots: Ints) -> None:
+        self.flags[slots] |= (self.flags[slots] & IN_STREAM) * np.uint8(ENDED)
+
+    def is_first(self, slots: Ints) -> NDArray[np.bool_]:
+        return np.asarray((self.numbers[slots] == 1) & (self.flags[slots] != 0))
+
+    def walk(self, starts: Ints, length: int, *, cross_episodes: bool = False) -> Ints:
+        """`length` consecutive steps from each start, padded with -1."""
+        return _walk(self.after, self.flags, starts, length, 0 if cross_episodes else ENDED)
+
+    def remaining(self, starts: Ints) -> Ints:
+        """How many steps of its episode follow on from each start, itself included."""
+        return _remaining(self.after, self.flags, starts)
+
+    def chains(self, starts: Ints, lengths: Ints) -> Ints:
+        return _chains(self.after, starts, lengths)
+
+    def later(self, starts: Ints, fractions: Floats | None = None) -> Ints:
+        """For each start, the step at a fraction of those that remain; by default the last."""
+        remaining = self.remaining(starts)
+        ahead = remaining - 1 if fractions is None else (fractions * remaining).astype(np.int64)
+        return _advance(self.after, starts, ahead)
+
+    def earliest(self, starts: Ints) -> Ints:
+        """The first step of each episode that can be reached without a gap."""
+        return _earliest(self.before, self.flags, starts)

@@ -1,0 +1,1 @@
+"""Which item is in which slot, and the trees that find items by id, age or priority."""

@@ -1,0 +1,108 @@
+"""A set of slots that a sampler can draw from."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import TypeVar
+
+import numpy as np
+
+from replayhub.protocol.data.dtypes import NDArrayAny
+from replayhub.protocol.mass import MAX_MASS, MassRule
+
+from ..kernels import Floats, Ints, at, kernel
+from .order_tree import OrderTree
+from .sum_tree import SumTree
+
+_Tree = TypeVar("_Tree", SumTree, OrderTree)
+
+
+@kernel(*(f"f8[::1](f8[::1], {members}[::1], i8[::1], f8, f8, f8)" for members in ("b1", "i8")))
+def _masses(
+    priorities: Floats, members: NDArrayAny, slots: Ints, alpha: float, epsilon: float, cap: float
+) -> Floats:
+    masses = np.zeros(len(slots), np.float64)
+    last, mass = -1.0, 0.0
+    for i in range(len(slots)):
+        if not members[at(slots[i])]:
+            continue
+        priority = priorities[at(slots[i])]
+        # A store's items mostly share one priority.
+        if priority != last:
+            # What arrives is checked. The bound is for old snapshots read under a newer alpha.
+            mass = min((min(priority, cap) + epsilon) ** alpha, MAX_MASS)
+            last = priority
+        masses[i] = mass
+    return masses
+
+
+class Population:
+    """The slots where `members` is not zero.
+
+    Each tree is built when it is first asked for and kept current from then on. It depends only
+    on the columns, so a buffer loaded from disk behaves exactly like one that never stopped.
+    No tree refers to self: a cycle would keep a dropped buffer's memory until the next GC.
+    """
+
+    def __init__(self, members: NDArrayAny, ids: Ints, priorities: Floats, rule: MassRule) -> None:
+        self.members, self.ids, self.priorities, self.rule = members, ids, priorities, rule
+        self.capacity = len(ids)
+        self.size = 0
+        # No slot from here on has been used.
+        self.reach = 0
+        self._trees: list[SumTree | OrderTree] = []
+        self._priority_trees: list[SumTree | OrderTree] = []
+
+    def refresh(self, slots: Ints) -> None:
+        for tree in self._trees:
+            tree.refresh(slots)
+
+    def reweigh(self, slots: Ints, *, same_items: bool) -> None:
+        """Like `refresh`, where the same slots are members as before."""
+        for tree in self._priority_trees:
+            if same_items and isinstance(tree, OrderTree):
+                tree.refresh(slots, same_items=True)
+            else:
+                tree.refresh(slots)
+
+    def remeasure(self, rule: MassRule) -> None:
+        """Give every item the mass that a new rule assigns to its priority."""
+        self.rule = rule
+        if "masses" in vars(self):
+            self.masses.mass_of = self._mass_by_slot()
+        for tree in self._priority_trees:
+            self._fill(tree)
+
+    @cached_property
+    def occupancy(self) -> SumTree:
+        members = self.members
+        return self._adopt(SumTree(self.capacity, lambda slots: (members[slots] != 0) * 1.0))
+
+    @cached_property
+    def masses(self) -> SumTree:
+        return self._adopt(SumTree(self.capacity, self._mass_by_slot()), by_priority=True)
+
+    @cached_property
+    def lightest(self) -> OrderTree:
+        return self._adopt(OrderTree(self.ids, self.masses.masses, 1, floor=0), by_priority=True)
+
+    def _mass_by_slot(self) -> Callable[[Ints], Floats]:
+        rule, priorities, members = self.rule, self.priorities, self.members
+        cap = np.inf if rule.max_priority is None else rule.max_priority
+        return lambda slots: _masses(priorities, members, slots, rule.alpha, rule.epsilon, cap)
+
+    def _adopt(self, tree: _Tree, *, by_priority: bool = False) -> _Tree:
+        self._fill(tree)
+        self._trees.append(tree)
+        if by_priority:
+            self._priority_trees.append(tree)
+        return tree
+
+    def _fill(self, tree: SumTree | OrderTree) -> None:
+        for slots in in_pieces(self.reach):
+            tree.refresh(slots)
+
+
+def in_pieces(count: int) -> Iterator[Ints]:
+    """The first `count` slots, the last piece first. A rebuild then needs no copy of a column."""
+    for stop in range(count, 0, -(1 << 16)):
+        yield np.arange(max(stop - (1 << 16), 0), stop, dtype=np.int64)

@@ -1,0 +1,119 @@
+"""A wide sum tree: draws slots in proportion to their masses."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ..kernels import FAN_OUT, Floats, Ints, aligned, at, kernel, level_starts, prefetch
+
+
+@kernel("i8(f8[::1], i8[::1], i8[::1], f8[::1])")
+def _assign(nodes: Floats, starts: Ints, slots: Ints, masses: Floats) -> int:
+    """Set leaves and mend their ancestors. Returns the change in the count of positive leaves."""
+    gained = 0
+    # One slot for each run of them that has the same parent.
+    dirty, count = np.empty(len(slots), np.int64), 0
+    for slot in slots:
+        parent = slot // FAN_OUT
+        if not count or dirty[at(count - 1)] // FAN_OUT != parent:
+            dirty[count] = slot
+            count += 1
+            prefetch(nodes.ctypes.data + 8 * (slot & -FAN_OUT), 8 * FAN_OUT)
+            prefetch(nodes.ctypes.data + 8 * (starts[1] + (parent & -FAN_OUT)), 8 * FAN_OUT)
+    for i in range(len(slots)):
+        gained += int(masses[i] > 0) - int(nodes[at(slots[i])] > 0)
+        nodes[at(slots[i])] = masses[i]
+    dirty = dirty[:count]
+    for level in range(len(starts) - 1):
+        parents = (starts[level + 1] - starts[level]) // FAN_OUT
+        if len(dirty) > parents:
+            dirty = np.arange(parents) * FAN_OUT
+        count = 0
+        for i in range(len(dirty)):
+            parent = dirty[i] // FAN_OUT
+            if count and dirty[count - 1] == parent:
+                continue
+            # Recompute from the children: adding deltas lets rounding error pile up until empty
+            # slots have mass.
+            first = starts[level] + parent * FAN_OUT
+            total = 0.0
+            for child in range(FAN_OUT):
+                total += nodes[at(first + child)]
+            nodes[starts[level + 1] + parent] = total
+            dirty[count] = parent
+            count += 1
+        dirty = dirty[:count]
+    return gained
+
+
+@kernel("i8[::1](f8[::1], i8[::1], f8[::1])")
+def _descend(nodes: Floats, starts: Ints, targets: Floats) -> Ints:
+    found = np.zeros(len(targets), np.int64)
+    rest, before = targets.copy(), np.zeros(FAN_OUT)
+    # Level by level and without branches, so that the draws' cache misses overlap.
+    for level in range(len(starts) - 2, -1, -1):
+        for i in range(len(targets)):
+            first = starts[level] + found[i] * FAN_OUT
+            child, total, target = 0, 0.0, rest[i]
+            for step in range(FAN_OUT - 1):
+                total += nodes[at(first + step)]
+                before[step + 1] = total
+                child += total <= target
+            rest[i] = target - before[child]
+            # Rounding, or a target equal to the total, can run past the last child with mass.
+            while child and nodes[first + child] == 0:
+                child -= 1
+                rest[i] = np.inf
+            found[i] = found[i] * FAN_OUT + child
+            if level:
+                below = starts[level - 1] + found[i] * FAN_OUT
+                prefetch(nodes.ctypes.data + 8 * below, 8 * FAN_OUT)
+    return found
+
+
+@kernel("Tuple((i8[::1], f8[::1]))(f8[::1], i8[::1], f8[::1])")
+def _descend_distinct(nodes: Floats, starts: Ints, fractions: Floats) -> tuple[Ints, Floats]:
+    found = np.empty(len(fractions), np.int64)
+    totals = np.empty(len(fractions), np.float64)
+    masses = np.empty(len(fractions), np.float64)
+    zero = np.zeros(1, np.float64)
+    for i in range(len(fractions)):
+        slot = _descend(nodes, starts, fractions[i : i + 1] * nodes[-1])
+        found[i], masses[i], totals[i] = slot[0], nodes[slot[0]], nodes[-1]
+        _assign(nodes, starts, slot, zero)
+    _assign(nodes, starts, found, masses)
+    return found, totals
+
+
+class SumTree:
+    """Masses by slot. `mass_of` says what they are; `refresh` keeps them current."""
+
+    def __init__(self, capacity: int, mass_of: Callable[[Ints], Floats]) -> None:
+        self.mass_of = mass_of
+        self._starts = level_starts(capacity)
+        self._nodes = aligned(self._starts[-1] + 1, np.float64)
+        self.masses = self._nodes[:capacity]
+        self.positive = 0
+
+    @property
+    def total(self) -> float:
+        return float(self._nodes[-1])
+
+    def refresh(self, slots: Ints) -> None:
+        self.positive += _assign(self._nodes, self._starts, slots, self.mass_of(slots))
+
+    def locate(self, targets: Floats) -> Ints:
+        """The slot at each point from 0 to `total`. It never has a mass of zero."""
+        return _descend(self._nodes, self._starts, targets)
+
+    def locate_distinct(self, fractions: Floats) -> Ints:
+        """Successive draws, each at a fraction of the mass that the earlier ones left."""
+        return _descend_distinct(self._nodes, self._starts, fractions)[0]
+
+    def race(self, count: int, rng: np.random.Generator) -> tuple[Ints, Floats]:
+        """Successive draws, and the logarithm of the time of each if masses are rates.
+
+        The earliest of several trees' draws are successive draws from all of them together.
+        """
+        slots, totals = _descend_distinct(self._nodes, self._starts, rng.random(count))
+        return slots, np.logaddexp.accumulate(-rng.gumbel(size=count) - np.log(totals))

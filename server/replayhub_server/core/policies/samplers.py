@@ -1,0 +1,140 @@
+"""Samplers. A new one is a class here and a line in SAMPLERS."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from replayhub.protocol.mass import LOG_MAX_WEIGHT
+from replayhub.protocol.messages import Normalize
+
+from ..index.order_tree import OrderTree
+from ..index.population import Population
+from ..index.slots import Slots
+from ..index.sum_tree import SumTree
+from ..kernels import Floats, Ints, kernel
+from ..randomness import shuffle
+
+
+@dataclass(slots=True)
+class Picking:
+    """How to draw: a request's options, with the buffer's defaults filled in."""
+
+    n: int
+    beta: float
+    replace: bool
+    normalize: Normalize
+    stratified: bool
+    # For a shard: the slots that won a race between all shards.
+    chosen: Ints | None = None
+
+
+class Draw(NamedTuple):
+    slots: Ints
+    probabilities: Floats
+    weights: NDArray[np.float32]
+
+
+def certain(slots: Ints) -> Draw:
+    return Draw(slots, np.ones(len(slots), np.float64), np.ones(len(slots), np.float32))
+
+
+class Sampler(Protocol):
+    def drawable(self) -> int:
+        """How many items have a chance of being drawn."""
+
+    def draw(self, picking: Picking, noise: Floats) -> Draw:
+        """Pick `picking.n` slots, using twice as many numbers in [0, 1)."""
+
+
+def _pick(tree: SumTree, picking: Picking, noise: Floats, *, stratified: bool) -> Ints:
+    fractions = noise[: picking.n]
+    if picking.chosen is not None:
+        slots = picking.chosen.copy()
+    elif not picking.replace:
+        slots = tree.locate_distinct(fractions)
+    elif stratified:
+        slots = tree.locate(_strata(fractions, tree.total))
+    else:
+        slots = tree.locate(fractions * tree.total)
+    # Strata come in slot order and successive draws heaviest first; any slice must be fair.
+    shuffle(slots, noise[picking.n :])
+    return slots
+
+
+@kernel("f8[::1](f8[::1], f8)")
+def _strata(fractions: Floats, total: float) -> Floats:
+    return (np.arange(len(fractions)) + fractions) / len(fractions) * total
+
+
+@kernel("Tuple((f8[::1], f4[::1]))(f8[::1], i8[::1], f8, f8, f8)")
+def _chances(
+    masses: Floats, slots: Ints, total: float, unit_mass: float, beta: float
+) -> tuple[Floats, NDArray[np.float32]]:
+    """Probabilities, and weights by which an item of `unit_mass`, or if NaN the lightest, has 1."""
+    drawn = masses[slots]
+    unit = np.log(drawn.min() if np.isnan(unit_mass) else max(unit_mass, 5e-324))
+    weights = np.empty(len(slots), np.float32)
+    for i in range(len(slots)):
+        # In logarithms: masses may be hundreds of orders of magnitude apart.
+        weights[i] = np.exp(min(beta * (unit - np.log(drawn[i])), LOG_MAX_WEIGHT))
+    return drawn / total, weights
+
+
+class Uniform:
+    def __init__(self, population: Population) -> None:
+        self._tree = population.occupancy
+
+    def drawable(self) -> int:
+        return self._tree.positive
+
+    def draw(self, picking: Picking, noise: Floats) -> Draw:
+        slots = _pick(self._tree, picking, noise, stratified=False)
+        return Draw(slots, np.full(picking.n, 1 / self._tree.total), np.ones(picking.n, np.float32))
+
+
+class Prioritized:
+    def __init__(self, population: Population) -> None:
+        self._population = population
+        self._tree = population.masses
+
+    def drawable(self) -> int:
+        return self._tree.positive
+
+    def draw(self, picking: Picking, noise: Floats) -> Draw:
+        slots = _pick(self._tree, picking, noise, stratified=picking.stratified)
+        if picking.normalize == "batch":
+            unit_mass = np.nan
+        elif picking.normalize == "buffer":
+            unit_mass = self._population.lightest.first_key(default=1.0)
+        else:
+            unit_mass = self._tree.total / self._population.size
+        return Draw(
+            slots, *_chances(self._tree.masses, slots, self._tree.total, unit_mass, picking.beta)
+        )
+
+
+class Ordered:
+    def __init__(self, slots: Slots, order: OrderTree) -> None:
+        self._slots = slots
+        self._order = order
+
+    def drawable(self) -> int:
+        return self._slots.size
+
+    def draw(self, picking: Picking, noise: Floats) -> Draw:
+        return certain(self._order.first(picking.n))
+
+
+RANDOM_SAMPLERS: dict[str, Callable[[Population], Sampler]] = {
+    "uniform": Uniform,
+    "prioritized": Prioritized,
+}
+SAMPLERS: dict[str, Callable[[Slots], Sampler]] = {
+    **RANDOM_SAMPLERS,
+    "oldest": lambda slots: Ordered(slots, slots.oldest),
+    "newest": lambda slots: Ordered(slots, slots.newest),
+    "highest_priority": lambda slots: Ordered(slots, slots.highest),
+}

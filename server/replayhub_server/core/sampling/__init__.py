@@ -1,0 +1,1 @@
+"""Reading items: checking a request, drawing slots, and building the reply."""

@@ -1,0 +1,191 @@
+"""Checks a sample request against a buffer. One that could never be served fails here."""
+
+import math
+from dataclasses import dataclass, field
+
+from replayhub.protocol import messages
+from replayhub.protocol.data.schema import Schema
+from replayhub.protocol.data.tree import Path, dotted
+from replayhub.protocol.errors import InvalidRequestError, SchemaError
+from replayhub.protocol.limits import MAX_STEPS, check_count, too_large
+
+from ..config import Config
+from ..episodes.views import WHOLE_EPISODES, Window
+from ..policies.samplers import RANDOM_SAMPLERS, Picking
+from ..roles import Roles
+
+# A step's id, weight, probability, priority, count, discount and flags.
+_STEP_EXTRAS = 42
+GOAL_FIELDS: tuple[Path, ...] = (
+    ("obs", "desired_goal"),
+    ("next_obs", "desired_goal"),
+    ("next_obs", "achieved_goal"),
+)
+
+
+@dataclass(slots=True)
+class Query:
+    picking: Picking
+    request: messages.Sample
+    # The option that asks for more than one step at a time, if any.
+    spans: str | None = None
+    # Where draws may start. None is anywhere.
+    window: Window | None = None
+    paths: list[Path] = field(default_factory=list)
+    first_only: list[Path] = field(default_factory=list)
+    reply_limit: int = 0
+
+
+def step_bytes(schema: Schema, paths: list[Path]) -> int:
+    return _STEP_EXTRAS + sum(map(schema.field_bytes.__getitem__, paths))
+
+
+def check_reply(schema: Schema, paths: list[Path], steps: int, limit: int) -> None:
+    size = steps * step_bytes(schema, paths)
+    if size > limit:
+        raise too_large(f"a reply of {steps} items", size, limit, "ask for fewer items or fields")
+
+
+def make_query(
+    request: messages.Sample,
+    name: str,
+    config: Config,
+    schema: Schema | None,
+    roles: Roles,
+    reply_limit: int,
+) -> Query:
+    query = Query(_picking(request, name, config), request, reply_limit=reply_limit)
+    _shape(query, name, config)
+    if schema is not None:
+        query.paths = schema.select(request.fields)
+        if request.first_only is not None:
+            query.first_only = schema.select(request.first_only)
+        if query.spans or request.gamma is not None or request.sequence_length:
+            _check_fields(query, name, schema, roles)
+        every_step = query.paths
+        if query.first_only:
+            every_step = [path for path in query.paths if path not in query.first_only]
+        check_reply(schema, every_step, request.n * (request.sequence_length or 1), reply_limit)
+        if query.first_only:
+            check_reply(schema, query.paths, request.n, reply_limit)
+    return query
+
+
+def _picking(request: messages.Sample, name: str, config: Config) -> Picking:
+    n = check_count(request.n, "the batch size")
+    beta = config.beta if request.beta is None else request.beta
+    if not 0 <= beta < math.inf:
+        raise InvalidRequestError(f"beta is {beta}, but must be finite and not negative")
+    if request.replace and (option := config.why_distinct()):
+        raise InvalidRequestError(
+            f"replace=True cannot work in buffer {name!r}: its {option} never repeats"
+        )
+    replace = config.replace if request.replace is None else request.replace
+    if not replace and n > config.whole_capacity:
+        raise InvalidRequestError(
+            f"a batch of {n} distinct items can never be drawn from buffer {name!r}, "
+            f"whose capacity is {config.whole_capacity}"
+        )
+    return Picking(n, beta, replace, request.normalize, config.stratified)
+
+
+def _shape(query: Query, name: str, config: Config) -> None:
+    request = query.request
+    n_step, length = request.n_step, request.sequence_length
+    if n_step is not None:
+        check_count(n_step, "n_step", 1, MAX_STEPS)
+        if request.gamma is None:
+            raise InvalidRequestError(f"n_step={n_step} needs gamma, to discount the rewards")
+        if n_step > 1:
+            query.spans = f"n_step={n_step}"
+    if request.gamma is not None and not 0 <= request.gamma <= 1:
+        raise InvalidRequestError(f"gamma is {request.gamma}, but must be from 0 to 1")
+    if length is None:
+        _refuse_window_options(request)
+    else:
+        query.window = _window(request, length, name, config, query.picking)
+        if length > 1:
+            query.spans = f"sequence_length={length}"
+    check_count(request.n * (n_step or 1) * (length or 1), "the number of steps that a batch reads")
+    if request.hindsight is not None:
+        if not 0 <= request.hindsight.ratio <= 1:
+            raise InvalidRequestError(
+                f"ratio is {request.hindsight.ratio}, but must be from 0 to 1"
+            )
+        _refuse_pair("hindsight", f"sequence_length={length}" if length else query.spans)
+        query.spans = "hindsight"
+    if request.whole_episodes:
+        _refuse_pair("sample_episodes", f"sequence_length={length}" if length else query.spans)
+        _refuse_pair("sample_episodes", None if request.gamma is None else "gamma")
+        query.spans, query.window = "sample_episodes", WHOLE_EPISODES
+    if (length or request.whole_episodes) and config.sampler not in RANDOM_SAMPLERS:
+        option = "sequence_length" if length else "sample_episodes"
+        _refuse_pair(option, f"sampler={config.sampler!r} of buffer {name!r}")
+    if query.spans and config.max_times_sampled:
+        _refuse_pair(
+            query.spans, f"max_times_sampled={config.max_times_sampled} of buffer {name!r}"
+        )
+
+
+def _window(
+    request: messages.Sample, length: int, name: str, config: Config, picking: Picking
+) -> Window | None:
+    check_count(length, "sequence_length", 1, MAX_STEPS)
+    stride = check_count(request.stride, "stride")
+    needed = 1 if request.pad else length
+    most = (config.capacity - needed + 1) * (len(config.shard.urls) if config.shard else 1)
+    if most < (1 if picking.replace else picking.n):
+        raise InvalidRequestError(
+            f"{request.n} windows of sequence_length={length} can never be drawn from buffer "
+            f"{name!r}, whose capacity is {config.capacity}"
+        )
+    if needed == stride == 1:
+        return None
+    return Window(needed, stride, request.cross_episodes and needed > 1)
+
+
+def _refuse_window_options(request: messages.Sample) -> None:
+    given = {
+        "pad": request.pad,
+        "cross_episodes": request.cross_episodes,
+        "stride": request.stride != 1,
+        "first_only": request.first_only is not None,
+    }
+    for option in filter(given.get, given):
+        raise InvalidRequestError(f"{option} needs sequence_length")
+
+
+def _refuse_pair(option: str, other: str | None) -> None:
+    if other is not None:
+        raise InvalidRequestError(f"{option} cannot work with {other}")
+
+
+def _check_fields(query: Query, name: str, schema: Schema, roles: Roles) -> None:
+    request = query.request
+    if roles.unfit:
+        raise SchemaError(
+            f"field {roles.unfit[0]!r} of buffer {name!r} cannot end episodes: an end flag has "
+            "the shape () or (1,); name another with roles= when you create the buffer"
+        )
+    if (request.n_step or 1) > 1:
+        roles.need_reward(f"n_step={request.n_step}", name)
+    if request.hindsight is None:
+        return
+    needed = [*GOAL_FIELDS, roles.need_reward("hindsight", name)]
+    for path in GOAL_FIELDS:
+        if path not in schema.fields:
+            raise SchemaError(f"hindsight needs the field {dotted(path)!r} in buffer {name!r}")
+        if path in schema.variable:
+            raise SchemaError(
+                f"hindsight needs goals of a fixed shape, but {dotted(path)!r} varies"
+            )
+        if schema.fields[path].shape != schema.fields[GOAL_FIELDS[0]].shape:
+            raise SchemaError(f"hindsight needs goals of one shape, but {dotted(path)!r} differs")
+    needed += [path for path in schema.fields if path[0] == "info"]
+    if request.hindsight.terminated:
+        if roles.terminated is None:
+            raise SchemaError(f"compute_terminated needs a terminated flag in buffer {name!r}")
+        needed += roles.flags
+    for path in needed:
+        if path not in query.paths:
+            raise InvalidRequestError(f"hindsight needs {dotted(path)!r}, which fields leaves out")

@@ -1,0 +1,254 @@
+"""Everything that reads a buffer's items: samples, gets and whole episodes."""
+
+import numpy as np
+from msgspec.structs import replace
+
+from replayhub.protocol import messages
+from replayhub.protocol.data.arrays import pack, unpack_as
+from replayhub.protocol.data.tree import Path
+from replayhub.protocol.data.values import NO_ID
+from replayhub.protocol.errors import InvalidRequestError
+from replayhub.protocol.limits import MAX_REPLY_BYTES
+
+from .. import randomness
+from ..change import Change
+from ..contents import Contents
+from ..episodes.views import WHOLE_EPISODES
+from ..index.population import Population
+from ..kernels import Ints, repeats
+from ..policies.samplers import RANDOM_SAMPLERS, Draw, Sampler, certain
+from .queries import Query, check_reply, make_query, step_bytes
+from .shaping import Shaper
+
+# `get_episodes` stops after the episode that takes its reply past this.
+_EPISODES_REPLY_BYTES = 16 << 20
+
+
+class Reader:
+    """Changes nothing. A sample's traces come back as a Change."""
+
+    def __init__(self, contents: Contents, seed: int) -> None:
+        self._contents = contents
+        self._sampling = randomness.Stream(seed, randomness.SAMPLING)
+        self._shuffling = randomness.Stream(seed, randomness.EPOCHS)
+
+    def query(self, request: messages.Sample, reply_limit: int = MAX_REPLY_BYTES) -> Query:
+        held = self._contents
+        query = make_query(request, held.name, held.config, held.schema, held.roles, reply_limit)
+        if not held.config.shard and (refusal := self._unlinked(query)):
+            raise InvalidRequestError(refusal)
+        if request.chosen is not None:
+            ids = unpack_as(request.chosen, "int64", "chosen")
+            by_mass = held.config.shard and held.config.sampler == "prioritized"
+            if not by_mass or ids.shape != (request.n,) or not repeats(ids)[0].all():
+                raise InvalidRequestError("chosen is for a prioritized shard, and n distinct ids")
+            query.picking.chosen = held.slots.find(ids)
+        return query
+
+    def _unlinked(self, query: Query) -> str | None:
+        held = self._contents
+        option = query.spans or (query.window and f"stride={query.window.stride}")
+        if not (option and held.slots.size) or held.episodes.links.in_streams:
+            return None
+        return (
+            f"{option} needs linked steps, but the items of buffer {held.name!r} stand alone: "
+            "store them with writer() or add_episode(), not with add() or extend()"
+        )
+
+    def _among(self, query: Query) -> Population:
+        held = self._contents
+        return held.slots if query.window is None else held.episodes.view(query.window)
+
+    def _sampler(self, query: Query) -> Sampler:
+        held = self._contents
+        if query.window is None:
+            return held.sampler
+        return RANDOM_SAMPLERS[held.config.sampler](held.episodes.view(query.window))
+
+    def lacks_items(self, query: Query) -> str | None:
+        held, reason = self._contents, self._lacks_items(query)
+        if reason and held.config.max_bytes and held.counters.evicted:
+            most = held.config.max_bytes
+            reason += f"; it takes {held.stored_bytes:,} bytes, and evicts past max_bytes={most:,}"
+        return reason
+
+    def _lacks_items(self, query: Query) -> str | None:
+        held, wanted = self._contents, query.picking
+        size = held.slots.size
+        # A shard's min_size is that of the whole buffer, which its client checks.
+        if size < held.config.min_size and not (held.config.shard and size):
+            return f"it holds {size} items and min_size is {held.config.min_size}"
+        chosen = wanted.chosen
+        if (
+            chosen is not None
+            and not ((chosen >= 0) & (self._among(query).masses.masses[chosen] > 0)).all()
+        ):
+            return "some of the chosen items cannot be drawn any more"
+        drawable = self._sampler(query).drawable()
+        if drawable >= (1 if wanted.replace else wanted.n):
+            return None
+        count, things = size, f"{size} items"
+        if query.window is not None:
+            count = held.episodes.view(query.window).size
+            things = f"{count} {_describe(query)}"
+            if not count:
+                return f"it holds {size} items, but no {_describe(query)}"
+        if not drawable:
+            return f"all of its {things} have a priority of 0, so none can be drawn"
+        some = "" if drawable == count else f", {drawable} of them with a priority above 0,"
+        return f"it holds {things}{some} and the batch needs {wanted.n} distinct ones"
+
+    def standing(self, query: Query, *, upcoming: bool = False) -> messages.ShardStats:
+        held, picking, sampler = self._contents, query.picking, self._sampler(query)
+        among, shard = self._among(query), held.config.shard
+        drawable, by_mass = sampler.drawable(), held.config.sampler == "prioritized"
+        weighs = by_mass and picking.normalize == "buffer"
+        standing = messages.ShardStats(
+            size=held.slots.size,
+            population=int(among.size),
+            drawable=int(drawable),
+            mass=float(among.masses.total if by_mass else drawable),
+            lightest=among.lightest.first_key(default=1.0) if weighs else 1.0,
+            min_size=held.config.min_size,
+            beta=picking.beta,
+            replace=picking.replace,
+            stratified=by_mass and picking.stratified,
+            lack=None if drawable or not held.slots.size else self._lacks_items(query),
+            unlinked=self._unlinked(query),
+        )
+        if upcoming and held.config.sampler not in RANDOM_SAMPLERS:
+            slots = sampler.draw(picking, np.empty(0)).slots
+            standing.upcoming = pack(held.slots.ids[slots]), pack(held.slots.priorities[slots])
+        elif upcoming and by_mass and not picking.replace:
+            rng = np.random.default_rng([query.request.race, shard.number if shard else 0])
+            slots, times = among.masses.race(min(picking.n, drawable), rng)
+            standing.upcoming = pack(held.slots.ids[slots]), pack(times)
+        return standing
+
+    def plan_sample(self, query: Query, *, lend: bool = False) -> tuple[Change, messages.Rows]:
+        """With `lend`, the rows may hold loans, unless they must be kept for a retry."""
+        held, request = self._contents, query.request
+        shaper = self._shaper(request.coded_frames, query.reply_limit)
+        counters, n = held.counters, request.n
+        noise = self._sampling.read(counters.draws, 4 * n if request.hindsight else 2 * n)
+        draw = self._sampler(query).draw(query.picking, noise[: 2 * n])
+        if query.window == WHOLE_EPISODES:
+            # Each episode is walked once, however often it was drawn.
+            distinct, which = np.unique(draw.slots, return_inverse=True)
+            lengths = shaper.links.remaining(distinct)[which]
+            self._check_reply(query.paths, int(lengths.sum()), query.reply_limit)
+            draw = shaper.episodes(draw, lengths)
+        held.slots.fetcher.ahead(draw.slots)
+        times = held.slots.times_sampled.take(draw.slots) + repeats(draw.slots)[1]
+        most = held.config.max_times_sampled
+        lasting = most is not None
+        rows, steps = shaper.shape(query, draw, times, lend=lend and not lasting)
+        if query.window == WHOLE_EPISODES:
+            rows.episodes = messages.EpisodeRows(pack(lengths), held.roles.reward)
+        if request.hindsight is not None:
+            rows.goals = shaper.goals(request.hindsight, draw.slots, noise[2 * n :])
+        rows.warnings = self._warnings(query)
+        spent = None if most is None else draw.slots[times >= most]
+        counters = replace(
+            counters,
+            draws=counters.draws + len(noise),
+            sampled=counters.sampled + steps,
+            consumed=counters.consumed + (0 if spent is None else len(spent)),
+        )
+        return Change(
+            counters, draw.slots, times_sampled=times, removed=spent, lasting=lasting
+        ), rows
+
+    def _warnings(self, query: Query) -> tuple[str, ...]:
+        held, request = self._contents, query.request
+        if not query.spans and request.gamma is None:
+            return ()
+        warnings = []
+        if not held.roles.flags and not held.counters.episodes_ended:
+            warnings.append(
+                f"buffer {held.name!r} has no field terminated, truncated or done, and has seen no "
+                "end_episode(), so each writer's steps count as one endless episode; name other "
+                "flags with roles= when you create it"
+            )
+        if (request.n_step or 1) > 1 and not held.roles.next:
+            warnings.append(
+                f"buffer {held.name!r} has no field next or next_*, so n_step moves no state on to "
+                'the last step; name others with roles={"next": [...]} when you create it'
+            )
+        return tuple(warnings)
+
+    def plan_epoch(self) -> tuple[Change, Ints]:
+        counters, ids = self._contents.counters, self._contents.slots.live_ids()
+        randomness.shuffle(ids, self._shuffling.read(counters.epochs, len(ids)))
+        return Change(replace(counters, epochs=counters.epochs + len(ids)), lasting=False), ids
+
+    def get(
+        self, ids: Ints, fields: messages.FieldNames | None = None, *, coded_frames: bool = False
+    ) -> messages.Rows:
+        slots = self._contents.slots.find(ids[ids != NO_ID])
+        live = slots[slots >= 0]
+        rows = self._read(self._shaper(coded_frames), certain(live), self._paths(fields))
+        rows.stale = len(slots) - len(live)
+        return rows
+
+    def episode_starts(self) -> Ints:
+        """The id of the first step of each whole episode, oldest first."""
+        whole = self._contents.episodes.whole
+        return np.sort(whole.ids[np.flatnonzero(whole.members[: whole.reach])])
+
+    def get_episodes(
+        self, starts: Ints, fields: messages.FieldNames | None, *, coded_frames: bool = False
+    ) -> messages.Rows:
+        """The first few of these episodes. One that is no longer whole has a length of 0."""
+        held, shaper, paths = self._contents, self._shaper(coded_frames), self._paths(fields)
+        if not repeats(starts)[0].all():
+            raise InvalidRequestError("the ids of the episodes to get must be distinct")
+        slots = held.slots.find(starts)
+        whole = (slots >= 0) & held.episodes.whole.members[slots]
+        lengths = np.zeros(len(slots), np.int64)
+        lengths[whole] = shaper.links.remaining(slots[whole])
+        sizes = lengths.cumsum() * (step_bytes(held.schema, paths) if held.schema else 0)
+        count = int(np.searchsorted(sizes, _EPISODES_REPLY_BYTES)) + 1
+        if held.schema and held.schema.variable:
+            count = self._within_reply(slots[:count], lengths[:count], paths)
+        rows = self._read(shaper, shaper.episodes(certain(slots[:count]), lengths[:count]), paths)
+        rows.episodes = messages.EpisodeRows(pack(lengths[:count]), held.roles.reward)
+        return rows
+
+    def _within_reply(self, starts: Ints, lengths: Ints, paths: list[Path]) -> int:
+        """How many of these episodes to send, by their values of variable length."""
+        held = self._contents
+        sizes = held.columns.weigh(held.episodes.links.chains(starts, lengths), paths)
+        totals = np.concatenate([[0], sizes.cumsum()])[lengths.cumsum()]
+        return min(int(np.searchsorted(totals, _EPISODES_REPLY_BYTES)) + 1, len(starts))
+
+    def _read(self, shaper: Shaper, draw: Draw, paths: list[Path]) -> messages.Rows:
+        held = self._contents
+        self._check_reply(paths, len(draw.slots), MAX_REPLY_BYTES)
+        times = held.slots.times_sampled[draw.slots]
+        return shaper.rows(draw, times, held.columns.read(draw.slots, paths))
+
+    def _paths(self, fields: messages.FieldNames | None) -> list[Path]:
+        schema = self._contents.schema
+        return schema.select(fields) if schema else []
+
+    def _check_reply(self, paths: list[Path], steps: int, limit: int) -> None:
+        if (schema := self._contents.schema) is not None:
+            check_reply(schema, paths, steps, limit)
+
+    def _shaper(self, coded_frames: bool, reply_limit: int = MAX_REPLY_BYTES) -> Shaper:
+        held = self._contents
+        return Shaper(
+            held.slots, held.columns, held.episodes.links, held.roles, coded_frames, reply_limit
+        )
+
+
+def _describe(query: Query) -> str:
+    assert query.window is not None
+    length, stride, cross_episodes = query.window
+    if not length:
+        return "whole episodes"
+    windows = f"windows of {length} consecutive steps" if length > 1 else "windows"
+    within = " of one episode" if length > 1 and not cross_episodes else ""
+    start = f" that start at a multiple of {stride} steps into an episode" if stride > 1 else ""
+    return windows + within + start

@@ -1,0 +1,106 @@
+"""One instant of a buffer, read a slice at a time while the buffer goes on changing."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from .change import Change, Counters
+from .episodes.links import Links
+from .index.slots import Slots
+from .kernels import Ints
+from .storage.columns import Columns
+
+SLICE_BYTES = 2 << 20
+
+
+class _Part:
+    """Some of the per-slot arrays, and which of their rows are still to be saved."""
+
+    def __init__(
+        self,
+        slots: Slots,
+        read: Callable[[Ints], Change],
+        row_bytes: int,
+        more: Callable[[Ints], Ints] | None = None,
+    ) -> None:
+        """`more` gives what each row takes beyond `row_bytes`."""
+        self.read, self._more = read, more
+        self.row_bytes = row_bytes + 8
+        self.unsaved = np.zeros(slots.capacity, np.bool_)
+        np.not_equal(slots.ids[: slots.reach], 0, out=self.unsaved[: slots.reach])
+        self.cursor = 0
+        # How many rows the next slice is likely to have.
+        self.stride = max(SLICE_BYTES // self.row_bytes, 1)
+
+    def totals(self, slots: Ints) -> Ints:
+        """The bytes of the rows up to and including each of these."""
+        totals = np.arange(1, len(slots) + 1) * self.row_bytes
+        return totals if self._more is None else totals + self._more(slots).cumsum()
+
+
+class SnapshotCursor:
+    """Yields Changes that rebuild the instant in an empty buffer, applied in any order.
+
+    The buffer calls `preserve` before each change, which copies the unsaved rows that it is
+    about to overwrite. Nothing else is ever copied twice, and nothing forks.
+    """
+
+    def __init__(self, slots: Slots, links: Links, columns: Columns, counters: Counters) -> None:
+        def read_entries(at: Ints) -> Change:
+            entries = (slots.ids[at], slots.priorities[at], slots.times_sampled[at])
+            return Change(counters, at, *entries, places=links.places(at))
+
+        def read_rows(at: Ints) -> Change:
+            rows, blobs = columns.extract(at)
+            return Change(counters, at, rows=rows, blobs=blobs)
+
+        layout = columns.layout
+        self._reach, self._removal_frees_rows = slots.reach, bool(layout.indirect)
+        self._entries = _Part(slots, read_entries, 37)
+        row_bytes = layout.plain_bytes + 28 * layout.references
+        self._rows = _Part(slots, read_rows, row_bytes, columns.weigh if layout.indirect else None)
+        self._queue: list[Change] = []
+        self._queued_bytes = self._taken_bytes = 0
+
+    @property
+    def unwritten_bytes(self) -> int:
+        """What was taken last counts too: it is being written until the next `take`."""
+        return self._queued_bytes + self._taken_bytes
+
+    def preserve(self, change: Change) -> None:
+        self._save(self._entries, change.slots)
+        if change.removed is not None:
+            self._save(self._entries, change.removed)
+            if self._removal_frees_rows:
+                self._save(self._rows, change.removed)
+        if change.ended is not None:
+            self._save(self._entries, change.ended)
+            self._save(self._rows, change.ended)
+        if change.rows is not None:
+            self._save(self._rows, change.slots)
+
+    def take(self) -> list[Change] | None:
+        """What was preserved since the last call, and the next slice; None when all is saved."""
+        # Entries go first, because every sample and priority update touches them.
+        part = self._entries if self._entries.cursor < self._reach else self._rows
+        self._taken_bytes = self._queued_bytes
+        if part.cursor >= self._reach and not self._queue:
+            return None
+        ahead = np.arange(part.cursor, min(part.cursor + 2 * part.stride, self._reach))
+        ahead = ahead[: max(part.totals(ahead).searchsorted(SLICE_BYTES, "right"), 1)]
+        self._save(part, ahead)
+        part.cursor, part.stride = part.cursor + len(ahead), max(len(ahead), 1)
+        taken, self._queue, self._queued_bytes = self._queue, [], 0
+        return taken
+
+    def _save(self, part: _Part, slots: Ints) -> None:
+        slots = slots[part.unsaved[slots]]
+        if not len(slots):
+            return
+        if not (slots[1:] > slots[:-1]).all():
+            slots = np.unique(slots)
+        part.unsaved[slots] = False
+        totals = part.totals(slots)
+        edges = np.flatnonzero(np.diff((totals - 1) // SLICE_BYTES)) + 1
+        self._queue += map(part.read, np.split(slots, edges))
+        self._queued_bytes += int(totals[-1])

@@ -1,0 +1,108 @@
+"""The items' fields, as one typed array each. Those that are in the arena hold its handles."""
+
+import math
+import weakref
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from replayhub.protocol.data.dtypes import NDArrayAny, dtype_named
+from replayhub.protocol.data.tree import Path
+
+from ..change import NO_BLOBS, Blobs, Change
+from ..index.fetching import Fetcher
+from ..kernels import Ints, index_of, wraps_at
+from .arena import Arena, Turnover
+from .layout import Layout, Rows
+from .row_views import RowView, least_loan
+
+# A frame that is shared more widely than a stack's frames are may still be alone in a slice.
+_USUAL_SHARERS = 8
+
+
+class Columns:
+    """An empty slot has only handles of 0."""
+
+    def __init__(self, layout: Layout, capacity: int) -> None:
+        self.layout, self.arena = layout, Arena()
+        self._arrays = {
+            path: np.zeros((capacity, *field.shape), dtype_named(field.dtype))
+            for path, field in layout.columns.items()
+        }
+        self.fetcher = Fetcher(self._arrays.values())
+        self._least_loans = {
+            path: math.inf if path in layout.indirect else least_loan(column)
+            for path, column in self._arrays.items()
+        }
+        self._loans: weakref.WeakSet[RowView] = weakref.WeakSet()
+
+    def read(self, slots: Ints, paths: Iterable[Path] | None = None) -> Rows:
+        self.fetcher.ahead(slots)
+        chosen = self._arrays if paths is None else paths
+        return {path: self.take(path, slots) for path in chosen}
+
+    def take(self, path: Path, slots: Ints) -> NDArrayAny:
+        return self._arrays[path].take(slots, axis=0)
+
+    def lend(self, path: Path, slots: Ints) -> NDArrayAny | RowView:
+        """Like `take`, for rows that nobody will look at before they are sent."""
+        column = self._arrays[path]
+        if slots.size < self._least_loans[path]:
+            return column.take(slots, axis=0)
+        self._loans.add(loan := RowView(column, slots))
+        return loan
+
+    def settle_loans(self) -> None:
+        if self._loans:
+            for loan in self._loans:
+                loan.settle()
+            self._loans.clear()
+
+    def handles(self, slots: Ints, paths: Iterable[Path] | None = None) -> NDArrayAny:
+        """A row of handles for each slot."""
+        indirect = [path for path in self.layout.indirect if paths is None or path in paths]
+        return self.layout.numbers(self.read(slots, indirect), len(slots))
+
+    def weigh(self, slots: Ints, paths: Iterable[Path] | None = None) -> Ints:
+        """About how many bytes of the arena each of these items needs when they travel together."""
+        handles = self.handles(slots, paths)
+        sharers = self.arena.counts(handles).clip(1, _USUAL_SHARERS)
+        return np.asarray((self.arena.sizes(handles) // sharers).sum(axis=1))
+
+    def extract(self, slots: Ints) -> tuple[Rows, Blobs]:
+        """Whole items, as a Change would write them."""
+        rows = self.read(slots)
+        if not self.layout.indirect:
+            return rows, NO_BLOBS
+        handles = np.union1d(self.layout.numbers(rows, len(slots)), [0])
+        for path in self.layout.indirect:
+            rows[path] = np.asarray(handles.searchsorted(rows[path]), np.int32)
+        return rows, self.arena.blobs(handles[1:])
+
+    def plan(self, change: Change) -> Turnover | None:
+        """Make room for the change in the arena, if it touches that."""
+        if not self.layout.indirect or (change.rows is None and change.removed is None):
+            return None
+        rows = change.rows or {}
+        released = [self.handles(change.slots, rows).ravel()]
+        if change.removed is not None:
+            released.append(self.handles(change.removed).ravel())
+        referred = self.layout.numbers(rows, len(change.slots)).ravel()
+        return self.arena.plan(change.blobs, referred, np.concatenate(released))
+
+    def apply(self, change: Change, turnover: Turnover | None) -> None:
+        rows = change.rows or {}
+        if turnover is not None:
+            handles, indirect = self.arena.apply(turnover), self.layout.indirect
+            rows = {path: handles[row] if path in indirect else row for path, row in rows.items()}
+            if change.removed is not None:
+                self.write(change.removed, dict.fromkeys(indirect, np.zeros((), np.int32)))
+        if wrap := wraps_at(change.slots):
+            for part in np.s_[:wrap], np.s_[wrap:]:
+                self.write(index_of(change.slots[part]), {p: row[part] for p, row in rows.items()})
+        else:
+            self.write(change.where, rows)
+
+    def write(self, slots: Ints | slice, rows: Mapping[Path, NDArrayAny]) -> None:
+        for path, values in rows.items():
+            self._arrays[path][slots] = values

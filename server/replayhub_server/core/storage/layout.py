@@ -1,0 +1,137 @@
+"""How a schema's fields are kept: in columns, or in the arena with a column of references."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from replayhub.protocol.data.dtypes import NDArrayAny
+from replayhub.protocol.data.fields import Field, Shape, cell_shape
+from replayhub.protocol.data.frames import HASH_BYTES, Coder, Stacking, Stacks
+from replayhub.protocol.data.ragged import Ragged
+from replayhub.protocol.data.schema import Schema
+from replayhub.protocol.data.tree import Path, label
+from replayhub.protocol.data.values import Column
+from replayhub.protocol.errors import SchemaError
+from replayhub.protocol.limits import check_item_size
+
+from ..change import NO_BLOBS, Blobs
+from ..config import Config
+from ..roles import find_roles
+
+Rows = dict[Path, NDArrayAny]
+
+
+class Layout:
+    """Refuses a schema that the buffer's options cannot work with."""
+
+    def __init__(self, name: str, schema: Schema | None, config: Config) -> None:
+        self.name, self.schema, self._config = name, schema, config
+        self.roles = find_roles(config.roles, schema)
+        self.stackings = schema.stackings(config.frames) if schema else {}
+        for path in self.stackings.keys() & {self.roles.reward, *self.roles.flags}:
+            raise SchemaError(
+                f"{label(path)} is a reward or an end flag, so it cannot be in frames"
+            )
+        fields = schema.fields if schema else {}
+        shapes = {path: cell_shape(fields[path]) for path in (schema.variable if schema else ())}
+        shapes |= {path: (stacking.depth,) for path, stacking in self.stackings.items()}
+        # The fields that are in the arena.
+        self.indirect = [path for path in fields if path in shapes]
+        self.columns = {
+            p: Field("int32", shapes[p]) if p in shapes else f for p, f in fields.items()
+        }
+        self.references = sum(map(math.prod, shapes.values()))
+        # An item's bytes apart from values of variable length: as given, and in its own columns.
+        self.raw_bytes = schema.fixed_bytes if schema else 0
+        self.frame_bytes = sum(s.frame_bytes * s.depth for s in self.stackings.values())
+        self.plain_bytes = self.raw_bytes - self.frame_bytes
+        check_item_size(self.raw_bytes, config.max_bytes, name)
+
+    def footprint(self, arena_bytes: int) -> int:
+        """The most memory that the items can take, as far as that can be known."""
+        capacity, most = self._config.capacity, self._config.max_bytes
+        plain = min(capacity * self.plain_bytes, most or math.inf)
+        if most and self.schema:
+            promised = most if self.schema.variable else min(most, capacity * self.frame_bytes)
+            arena_bytes = max(arena_bytes, promised)
+        return int(plain) + capacity * 4 * self.references + arena_bytes
+
+    def intake(self, columns: Mapping[Path, Column], lead: Shape) -> tuple[Rows, Blobs]:
+        """Columns that fit the schema as rows along one axis, and the blobs that they refer to."""
+        count, packer = math.prod(lead), _Packer() if self.indirect else None
+        rows: Rows = {}
+        for path, column in columns.items():
+            if packer and isinstance(column, Ragged):
+                column = packer.cells(column)
+            elif packer and path in self.stackings:
+                column = packer.frames(column, self.stackings[path], lead)
+            elif isinstance(column, Stacks):
+                column = column.decode()
+            assert isinstance(column, np.ndarray)
+            rows[path] = (
+                column if len(lead) == 1 else column.reshape(count, *self.columns[path].shape)
+            )
+        return rows, packer.finish() if packer else NO_BLOBS
+
+    def numbers(self, rows: Mapping[Path, NDArrayAny], count: int) -> NDArrayAny:
+        """All references of each of `count` rows, side by side."""
+        parts = [
+            rows[path].reshape(count, math.prod(self.columns[path].shape))
+            for path in self.indirect
+            if path in rows
+        ]
+        return np.concatenate([np.empty((count, 0), np.int32), *parts], axis=1)
+
+    def variable_bytes(
+        self, rows: Mapping[Path, NDArrayAny], blobs: Blobs, count: int
+    ) -> NDArrayAny:
+        """The bytes of each row's values of variable length."""
+        cells = {path: row for path, row in rows.items() if path not in self.stackings}
+        return np.asarray(
+            np.concatenate([[0], blobs.sizes])[self.numbers(cells, count)].sum(axis=1)
+        )
+
+
+class _Packer:
+    """Numbers the blobs of one request."""
+
+    def __init__(self) -> None:
+        self._coder = Coder()
+        self._numbers: dict[bytes, int] = {}
+        self._parts = [NO_BLOBS]
+        self._count = 0
+
+    def _add(self, blobs: Blobs) -> None:
+        self._parts.append(blobs)
+        self._count += len(blobs.sizes)
+
+    def cells(self, column: Ragged) -> NDArrayAny:
+        sizes = column.cell_bytes().reshape(-1)
+        numbers = np.arange(1, len(sizes) + 1, dtype=np.int32) + self._count
+        data = column.values.ravel().view(np.uint8)
+        self._add(Blobs(np.zeros((len(sizes), 2), np.int64), sizes, data))
+        return numbers.reshape(column.lengths.shape)
+
+    def frames(
+        self, column: NDArrayAny | Ragged | Stacks, stacking: Stacking, lead: Shape
+    ) -> NDArrayAny:
+        if isinstance(column, Stacks) and column.stacking != stacking:
+            column = column.decode()
+        if isinstance(column, np.ndarray):
+            column = Stacks.of(stacking, lead, self._coder.code(column, stacking), {})
+        assert isinstance(column, Stacks)
+        numbers, fresh = [], []
+        for frame in column.table:
+            if (name := frame[:HASH_BYTES]) not in self._numbers:
+                fresh.append(frame)
+                self._numbers[name] = self._count + len(fresh)
+            numbers.append(self._numbers[name])
+        hashes = np.frombuffer(b"".join([frame[:HASH_BYTES] for frame in fresh]), np.int64)
+        data = np.frombuffer(b"".join([frame[HASH_BYTES:] for frame in fresh]), np.uint8)
+        sizes = np.fromiter(map(len, fresh), np.int64, len(fresh)) - HASH_BYTES
+        self._add(Blobs(hashes.reshape(-1, 2), sizes, data))
+        return np.array(numbers, np.int32)[column.index]
+
+    def finish(self) -> Blobs:
+        return Blobs(*map(np.concatenate, zip(*self._parts, strict=True)))

@@ -1,0 +1,104 @@
+"""Runs of bytes in chains of equal blocks. Any block fits anywhere, so nothing is compacted."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..kernels import Ints, kernel
+from .growing import Growing
+
+Bytes = NDArray[np.uint8]
+_Links = NDArray[np.int32]
+_MAX_BLOCKS = 2**31 - 1
+
+
+@kernel("void(u1[::1], u1[::1], i8)")
+def _copy(target: Bytes, source: Bytes, count: int) -> None:
+    # Numba's slice assignment is several times slower than this loop.
+    for i in range(count):
+        target[i] = source[i]
+
+
+@kernel("Tuple((i8[::1], i8, i8))(u1[:, ::1], i4[::1], i8, i8, u1[::1], i8[::1], i8[::1])")
+def _put(
+    blocks: Bytes, after: _Links, free: int, reach: int, data: Bytes, starts: Ints, sizes: Ints
+) -> tuple[Ints, int, int]:
+    heads, width = np.zeros(len(sizes), np.int64), blocks.shape[1]
+    for i in range(len(sizes)):
+        last = -1
+        for done in range(0, sizes[i], width):
+            if free >= 0:
+                block, free = free, after[free]
+            else:
+                block, reach = reach, reach + 1
+            _copy(blocks[block], data[starts[i] + done :], min(width, sizes[i] - done))
+            if last < 0:
+                heads[i] = block
+            else:
+                after[last] = block
+            last = block
+    return heads, free, reach
+
+
+@kernel("void(u1[:, ::1], i4[::1], i8[::1], u1[::1], i8[::1], i8[::1])")
+def _get(blocks: Bytes, after: _Links, heads: Ints, data: Bytes, starts: Ints, sizes: Ints) -> None:
+    width = blocks.shape[1]
+    for i in range(len(sizes)):
+        block = heads[i]
+        for done in range(0, sizes[i], width):
+            _copy(data[starts[i] + done :], blocks[block], min(width, sizes[i] - done))
+            block = after[block]
+
+
+@kernel("i8(i4[::1], i8, i8[::1], i8[::1])")
+def _release(after: _Links, free: int, heads: Ints, counts: Ints) -> int:
+    # Backwards, so that the blocks are taken again in the order that they had.
+    for i in range(len(heads) - 1, -1, -1):
+        if counts[i]:
+            last = heads[i]
+            for _ in range(counts[i] - 1):
+                last = after[last]
+            after[last], free = free, heads[i]
+    return free
+
+
+class Pool:
+    """A chain is known by its first block and its size in bytes. Free blocks are one more chain."""
+
+    def __init__(self, block_bytes: int) -> None:
+        self._width = block_bytes
+        self._blocks, self._after = Growing(np.uint8, block_bytes), Growing(np.int32)
+        self._free = -1
+        # Blocks in chains, and blocks that were ever used.
+        self.used = self.reach = 0
+
+    def bytes_of(self, blocks: int) -> int:
+        return blocks * (self._width + 4)
+
+    def _counts(self, sizes: Ints) -> Ints:
+        return -(-sizes // self._width)
+
+    def make_room(self, coming: Ints, going: Ints) -> int:
+        """Prepare to release chains of the sizes `going`, then put others. Returns the reach."""
+        used = self.used + int(self._counts(coming).sum() - self._counts(going).sum())
+        if used > _MAX_BLOCKS:
+            raise MemoryError(
+                f"a buffer has room for {_MAX_BLOCKS:,} blocks of {self._width} bytes"
+            )
+        self._blocks.reserve(used)
+        self._after.reserve(used)
+        return max(self.reach, used)
+
+    def put(self, data: Bytes, starts: Ints, sizes: Ints) -> Ints:
+        heads, self._free, self.reach = _put(
+            self._blocks.array, self._after.array, self._free, self.reach, data, starts, sizes
+        )
+        self.used += int(self._counts(sizes).sum())
+        return heads
+
+    def get(self, heads: Ints, into: Bytes, starts: Ints, sizes: Ints) -> None:
+        _get(self._blocks.array, self._after.array, heads, into, starts, sizes)
+
+    def release(self, heads: Ints, sizes: Ints) -> None:
+        counts = self._counts(sizes)
+        self._free = _release(self._after.array, self._free, heads, counts)
+        self.used -= int(counts.sum())

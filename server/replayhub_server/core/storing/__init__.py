@@ -1,0 +1,1 @@
+"""Checking new items, and planning where they go."""

@@ -1,0 +1,1 @@
+"""What the server does, without HTTP. One event loop owns every buffer."""

@@ -1,0 +1,1 @@
+"""One buffer as the server runs it: its changes, its files and its state."""

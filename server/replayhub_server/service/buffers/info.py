@@ -1,0 +1,47 @@
+"""What `info()` reports."""
+
+from replayhub.protocol.messages import Info, Shard
+
+from ...core.change import Counters
+from .lifecycle import BufferLifecycle
+
+
+def describe_buffer(keeper: BufferLifecycle) -> Info:
+    """Works for a buffer that could not be loaded too: `problems` then says why."""
+    hosted, meta, buffer = keeper.hosted, keeper.meta, keeper.hosted.loaded
+    counters = buffer.counters if buffer else Counters()
+    schema = buffer.schema if buffer else meta and meta.schema
+    fault = hosted.pause.reason if hosted.pause else None if buffer else str(hosted.fault)
+    problems = [fault, hosted.journal.failure, keeper.snapshotter.problem, *keeper.problems]
+    recent = buffer.contents.episodes.recent if buffer else ()
+    raw, stored = (buffer.contents.raw_bytes, buffer.contents.stored_bytes) if buffer else (0, 0)
+    part = meta.config.shard if meta else None
+    return Info(
+        name=hosted.name,
+        size=buffer.size if buffer else 0,
+        capacity=meta.config.capacity if meta else 0,
+        config=meta.config.shown() if meta else {},
+        schema=schema.specs() if schema else None,
+        memory_bytes=buffer.contents.memory_bytes if buffer else 0,
+        raw_bytes=raw,
+        stored_bytes=stored,
+        compression_ratio=raw / stored if stored else 1.0,
+        inserted=counters.inserted,
+        sampled=counters.sampled,
+        evicted=counters.evicted,
+        deleted=counters.deleted,
+        consumed=counters.consumed,
+        priority_updates=counters.priority_updates,
+        stale_updates=counters.stale_updates,
+        episodes=buffer.contents.episodes.whole.size if buffer else 0,
+        episodes_ended=counters.episodes_ended,
+        recent_returns=[episode.total_reward for episode in recent],
+        recent_lengths=[episode.length for episode in recent],
+        created_at=meta.created_at if meta else 0.0,
+        loaded_saved_at=keeper.loaded_saved_at,
+        last_snapshot=keeper.snapshotter.newest,
+        waiting=hosted.room.reasons(),
+        problems=[problem for problem in problems if problem],
+        end_flags=list(buffer.contents.roles.flags) if buffer else [],
+        shard=None if part is None else Shard(part.group, part.number, part.urls, part.boots),
+    )

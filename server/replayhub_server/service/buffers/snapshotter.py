@@ -1,0 +1,128 @@
+"""Takes one buffer's snapshots, and knows when one is due."""
+
+import asyncio
+import contextlib
+import logging
+import time
+
+from replayhub.protocol.errors import StorageError, show_bytes
+from replayhub.protocol.messages import SnapshotEntry
+
+from ...core.snapshot_cursor import SnapshotCursor
+from ...persistence import snapshots
+from ...persistence.disk import storage_errors
+from ...persistence.folder import BufferFolder
+from .buffer_service import BufferService
+
+log = logging.getLogger("replayhub")
+
+# A journal this much larger than its buffer is replaced by a snapshot before the timer is due.
+_JOURNAL_SLACK = 1 << 30
+_RETRY_SECONDS = 10
+
+
+class Snapshotter:
+    """Stores and samples go on meanwhile. The keeper's lock must be held for a snapshot."""
+
+    def __init__(self, hosted: BufferService, folder: BufferFolder, keep: int) -> None:
+        self.hosted, self.folder, self._keep = hosted, folder, keep
+        self.newest: SnapshotEntry | None = None
+        self.problem: str | None = None
+        self.progress: str | None = None
+        self.mark_saved()
+
+    def mark_unsaved(self) -> None:
+        self._saved = (-1, -1, 0)
+
+    async def tidy(self) -> None:
+        with contextlib.suppress(OSError):
+            self.newest = await asyncio.to_thread(self.folder.tidy, self._keep)
+
+    def mark_saved(self) -> None:
+        self._saved = self._position()
+        self._attempted_at = time.monotonic()
+
+    def _position(self) -> tuple[int, int, int]:
+        return self.hosted.touches, self.hosted.ledger.latest.revision, self.hosted.journal.appended
+
+    def due(self, interval: float) -> bool:
+        hosted, journal = self.hosted, self.hosted.journal
+        if not self._saved_automatically():
+            return False
+        elapsed = time.monotonic() - self._attempted_at
+        _, revision, appended = self._saved
+        too_long = (
+            journal.appended - appended > hosted.buffer.contents.memory_bytes + _JOURNAL_SLACK
+        )
+        if journal.failure or too_long or self._base_removed():
+            return self.problem is None or elapsed > _RETRY_SECONDS
+        return 0 < interval <= elapsed and hosted.ledger.latest.revision != revision
+
+    def unsaved(self) -> bool:
+        changed = self.hosted.touches != self._saved[0]
+        return self._saved_automatically() and (changed or self._base_removed())
+
+    def at_risk(self) -> bool:
+        """Whether a crash now would lose an acknowledged change."""
+        journal = self.hosted.journal
+        kept = journal.active and not journal.failure
+        return not kept and self.hosted.ledger.latest.revision != self._saved[1]
+
+    def _base_removed(self) -> bool:
+        """Whether someone has removed the snapshot that the next start would load."""
+        return self.newest is not None and not self.folder.has(self.newest)
+
+    def _saved_automatically(self) -> bool:
+        return self.hosted.loaded is not None and self.hosted.loaded.config.durability != "none"
+
+    async def snapshot(self, reason: str, *, journal: bool = False) -> SnapshotEntry:
+        """Save one instant. With `journal`, changes from that instant on are journaled."""
+        hosted, buffer = self.hosted, self.hosted.buffer
+        started = time.monotonic()
+        number = self.folder.next_number()
+        manifest = snapshots.Manifest(
+            capacity=buffer.config.capacity,
+            size=buffer.size,
+            schema=buffer.schema.specs() if buffer.schema else None,
+            counters=buffer.counters,
+            ledger=hosted.ledger.save(),
+            saved_at=time.time(),
+            recent=tuple(buffer.contents.episodes.recent),
+            arena_bytes=buffer.contents.columns.arena.live_bytes,
+        )
+        if journal or hosted.journal.active:
+            hosted.journal.rotate(self.folder.segment_path(number))
+        position, failure = self._position(), hosted.journal.failure
+        try:
+            with storage_errors(f"write a snapshot of buffer {hosted.name!r}"):
+                await self._write(number, reason, manifest, buffer.contents.start_capture())
+                entry = await asyncio.to_thread(self.folder.tidy, self._keep)
+        except StorageError as error:
+            self.problem = f"the last snapshot failed: {error}"
+            log.error("%s", error)
+            raise
+        finally:
+            self._attempted_at = time.monotonic()
+            buffer.contents.capture = self.progress = None
+            hosted.room.wake()
+        self._saved, self.newest, self.problem = position, entry, None
+        if failure is not None:
+            hosted.journal.failure = None
+        size, took = show_bytes(entry.file_bytes), time.monotonic() - started
+        log.info("buffer %r: saved %s (%s in %.1f s)", hosted.name, entry.name, size, took)
+        return entry
+
+    async def _write(
+        self, number: int, reason: str, manifest: snapshots.Manifest, capture: SnapshotCursor
+    ) -> None:
+        path = self.folder.snapshot_path(number, reason)
+        writer = await asyncio.to_thread(snapshots.SnapshotWriter, path)
+        try:
+            await asyncio.to_thread(writer.begin, manifest)
+            while (blocks := capture.take()) is not None:
+                self.progress = f"in a snapshot, of which {show_bytes(writer.written)} is written"
+                await asyncio.to_thread(writer.write, blocks)
+                self.hosted.room.wake()
+            await asyncio.to_thread(writer.finish)
+        finally:
+            await asyncio.to_thread(writer.close)

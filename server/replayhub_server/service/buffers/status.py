@@ -1,0 +1,119 @@
+"""A buffer's state, for people: in one line, and in full."""
+
+import math
+import re
+
+from ...core.config import Config
+from ...monitoring import priorities
+from ...monitoring.activity import clock
+from ...monitoring.reports import Detail, Saving, Span, State, Summary
+from ...monitoring.words import duration
+from ..waiting import WaitQueue
+from .buffer_service import BufferService
+from .info import describe_buffer
+from .lifecycle import BufferLifecycle
+
+# Who has been silent for longer than this has stopped.
+QUIET_SECONDS = 10
+_LISTED_WRITERS = 200
+
+
+def summarize(keeper: BufferLifecycle) -> Summary:
+    hosted, config = keeper.hosted, keeper.meta.config if keeper.meta else None
+    buffer, activity = hosted.loaded, hosted.activity
+    state, sentence = _state(keeper)
+    return Summary(
+        hosted.name,
+        _kind(config) if config else "",
+        buffer.size if buffer else 0,
+        config.capacity if config else 0,
+        buffer.contents.memory_bytes if buffer else 0,
+        *activity.pace(),
+        smoothed_return=activity.smoothed_return,
+        writers=activity.writers.active(clock()),
+        state=state,
+        sentence=sentence,
+        loaded=buffer is not None,
+    )
+
+
+def _kind(config: Config) -> str:
+    shard = config.shard
+    return config.kind + (f", shard {shard.number} of {len(shard.urls)}" if shard else "")
+
+
+def detail(keeper: BufferLifecycle, span: Span, snapshot_interval: float) -> Detail:
+    hosted, activity, now = keeper.hosted, keeper.hosted.activity, clock()
+    timed = keeper.meta is not None and keeper.meta.config.durability != "none"
+    return Detail(
+        now=now,
+        summary=summarize(keeper),
+        info=describe_buffer(keeper),
+        history=activity.history(span),
+        returns=activity.returns(span),
+        priorities=priorities.report(hosted.loaded.contents) if hosted.loaded else None,
+        ages=activity.timeline.report(),
+        writers=activity.writers.report(now, _LISTED_WRITERS),
+        writer_count=len(activity.writers),
+        saving=Saving(
+            keeper.snapshotter.at_risk(),
+            keeper.snapshotter.progress,
+            (timed and snapshot_interval) or None,
+        ),
+    )
+
+
+def _state(keeper: BufferLifecycle) -> tuple[State, str]:
+    hosted = keeper.hosted
+    if hosted.pause:
+        return "waiting", f"Every call waits, because {hosted.pause.reason}."
+    if fault := hosted.journal.failure if hosted.loaded else str(hosted.fault):
+        return "problem", f"{fault[0].upper()}{fault[1:]}."
+    waits = [
+        _who_waits(line, *words)
+        for line, *words in (
+            (hosted.samples, "learner", "a batch"),
+            (hosted.awaiting, "learner", "a batch"),
+            (hosted.stores, "writer", "room"),
+        )
+        if line.waiters
+    ]
+    if waits:
+        sentence = "; and ".join(waits)
+        return "waiting", f"{sentence[0].upper()}{sentence[1:]}."
+    if problem := keeper.snapshotter.problem:
+        return "problem", f"Nobody is waiting, but {problem}."
+    return _traffic(hosted)
+
+
+def _who_waits(line: WaitQueue, role: str, what: str) -> str:
+    first = line.waiters[0]
+    waited = clock() - first.since + (first.hold.earlier if first.hold else 0)
+    reason = re.sub(r"^it\b", "the buffer", line.reason(first))
+    senders = {waiter.sender for waiter in line.waiters}
+    who = (
+        f"the {role} at {first.sender} has" if len(senders) == 1 else f"{len(senders)} {role}s have"
+    )
+    most = "" if len(senders) == 1 else "up to "
+    return f"{who} waited {most}{duration(waited)} for {what}, as {reason}"
+
+
+def _traffic(hosted: BufferService) -> tuple[State, str]:
+    activity, now = hosted.activity, clock()
+    clauses, active = [], False
+    for at, going, stopped in (
+        (activity.stored_at, "items are arriving", "no item has arrived"),
+        (activity.sampled_at, "batches are being drawn", "no batch has been drawn"),
+    ):
+        if at is not None and now - at < QUIET_SECONDS:
+            clauses.append(going)
+            active = True
+        elif at is not None:
+            clauses.append(f"{stopped} for {duration(now - at)}")
+        else:
+            from_disk = hosted.buffer.counters.inserted > activity.stored
+            clauses.append(f"{stopped} {'since the server started' if from_disk else 'yet'}")
+    sentence = f"Nobody is waiting: {', and '.join(clauses)}"
+    if not math.isfinite(activity.last_return or 0):
+        return "problem", f"{sentence}, but the last episode's return is {activity.last_return}."
+    return "active" if active else "idle", f"{sentence}."

@@ -1,0 +1,39 @@
+"""Lent rows bypass the transport, whose own bytes must still come in their turn."""
+
+import asyncio
+import socket
+
+import numpy as np
+import pytest
+import uvloop
+
+from replayhub_server.api import sending
+from replayhub_server.core.storage.row_views import RowView
+
+
+@pytest.mark.parametrize("new_loop", [asyncio.new_event_loop, uvloop.new_event_loop])
+@pytest.mark.parametrize("earlier", [0, 8 << 20])
+@pytest.mark.parametrize(("count", "width"), [(3, 10), (3000, 10), (3000, 4099)])
+def test_every_byte_comes_once_and_in_order(new_loop, earlier, count, width):
+    rng = np.random.default_rng(0)
+    column, slots = rng.integers(1, 256, (50, width), np.uint8), rng.integers(0, 50, count)
+    wanted = bytes(earlier) + b"head" + column[slots].tobytes() + b"tail"
+
+    async def exchange(ours, theirs):
+        loop = asyncio.get_running_loop()
+        transport, _ = await loop.connect_accepted_socket(asyncio.Protocol, ours)
+        transport.write(bytes(earlier))
+        # The socket has room again before the transport can know.
+        received = bytearray(theirs.recv(1 << 20) if earlier else b"")
+        sending.send(transport, [b"head", RowView(column, slots), b"tail"])
+        column[:] = 0
+        transport.close()
+        theirs.setblocking(False)
+        while more := await loop.sock_recv(theirs, 1 << 20):
+            received += more
+        return received
+
+    ours, theirs = socket.socketpair()
+    with theirs, asyncio.Runner(loop_factory=new_loop) as runner:
+        theirs.settimeout(20)
+        assert np.array_equal(runner.run(exchange(ours, theirs)), bytearray(wanted))

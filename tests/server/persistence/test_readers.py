@@ -1,0 +1,148 @@
+"""Any bytes give a value or a named error, and files of every released format still open."""
+
+import io
+import shutil
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import fuzz_targets
+import replayhub
+from fuzz_targets import JOURNAL, SNAPSHOT, TARGETS, load_snapshot
+from programs import ROOT
+from replayhub import Field
+from replayhub.datasets import _manifest
+from replayhub_server.persistence import journal, meta, snapshots
+from replayhub_server.persistence.records import DamagedError, TornError
+
+FIXTURES = ROOT / "tests/fixtures"
+
+
+@st.composite
+def mutations(draw, seeds):
+    data = bytearray(draw(st.sampled_from(seeds)))
+    for _ in range(draw(st.integers(1, 3))):
+        start = draw(st.integers(0, len(data) - 1))
+        piece = draw(st.binary(min_size=1, max_size=2))
+        data[start : start + draw(st.sampled_from([len(piece), len(piece), 0, 5]))] = piece
+    return bytes(data)
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_any_bytes_give_a_value_or_a_named_error(name):
+    read, seeds = TARGETS[name]
+    assert all(read(seed) for seed in seeds)
+
+    @settings(max_examples=600)
+    @given(mutations(seeds) | st.binary())
+    def check(data):
+        read(data)
+
+    check()
+
+
+def test_every_damaged_or_missing_byte_of_a_snapshot_is_noticed():
+    for position in range(len(SNAPSHOT)):
+        flipped = bytearray(SNAPSHOT)
+        flipped[position] ^= 1
+        for content in (bytes(flipped), SNAPSHOT[:position]):
+            with pytest.raises(DamagedError):
+                load_snapshot(content)
+
+
+def test_a_journal_cut_anywhere_is_torn_and_a_flip_before_its_last_record_is_damage():
+    def replay(content):
+        run = journal.Replay(*load_snapshot(SNAPSHOT), fuzz_targets.reserve)
+        ends = []
+        try:
+            ends.extend(run.segment(io.BytesIO(content), follows_base=True))
+        except DamagedError as error:
+            return ends, type(error)
+        return ends, None
+
+    ends, _ = replay(JOURNAL)
+    for position in range(0, len(JOURNAL), 3):
+        whole = [end for end in ends if end <= position]
+        assert replay(JOURNAL[:position]) in ((whole, TornError), (whole, None))
+        flipped = bytearray(JOURNAL)
+        flipped[position] ^= 1
+        kept, error = replay(bytes(flipped))
+        assert kept == whole
+        assert error is DamagedError or position >= ends[-2]
+
+
+def test_there_is_a_fixture_of_the_current_formats():
+    newest = max(snapshots.FORMAT.version, journal.FORMAT.version, meta.VERSION)
+    assert (FIXTURES / f"format-{newest}").is_dir()
+    assert (FIXTURES / f"shards-{newest}").is_dir()
+    assert (FIXTURES / f"exports-{_manifest._VERSION}").is_dir()
+
+
+@pytest.mark.parametrize("fixture", sorted(FIXTURES.glob("format-*")), ids=lambda path: path.name)
+def test_a_data_folder_of_each_format_opens_whole(fixture, tmp_path):
+    """scripts/make_fixture.py wrote the folder. Never write an existing one again."""
+    shutil.copytree(fixture, tmp_path / "data")
+    with replayhub.local(data_dir=tmp_path / "data") as client:
+        assert [info.problems for info in client.buffers()] == [[], [], []]
+        ring, queue = client.buffer("ring"), client.buffer("queue")
+        info, rows = ring.info(), ring.get(ring.ids())
+        assert (info.inserted, info.deleted, info.config["alpha"]) == (6, 1, 0.5)
+        assert info.schema == {
+            "x": Field("int64"),
+            "reward": Field("float32"),
+            "truncated": Field("bool"),
+            "obs": {"parts": (Field("float16", (2,)), Field("bool"))},
+        }
+        assert rows["x"].tolist() == [0, 20, 3, 4, 2**53 + 1]
+        assert rows.priorities.tolist() == [9, 3, 4, 5, 6]
+        assert rows["obs.parts.0"].tolist() == [[x, x / 2] for x in (0, 2, 3, 4, 5)]
+        assert np.diff(rows.ids).tolist() == [2, 1, 1, 1]
+        assert [episode["truncated"].tolist() for episode in ring.episodes()] == [[0, 0, 1]]
+        assert info.recent_returns == [1, 9]
+        assert ring.extend(ring.get(rows.ids[:1]).data)[0] > rows.ids[-1]
+        ring.restore()
+        rows = ring.get(ring.ids())
+        assert (rows["x"].tolist(), rows.times_sampled.tolist()) == ([0, 1, 2, 3], [1, 1, 1, 1])
+        assert [episode["x"].tolist() for episode in ring.episodes()] == [[0, 1]]
+        assert queue.sample(3)["x"].tolist() == [2, 3, 4]
+
+        arena = client.buffer("arena")
+        frames = np.arange(256).reshape(4, 64) // [[1], [8], [64], [255]]
+        rows = arena.get(arena.ids())
+        assert np.array_equal(rows["obs"], np.stack([frames[1:3], frames[2:]], axis=-1))
+        assert (rows["text"], rows["turns"]) == (["café", "z" * 150], [[], [""]])
+        assert [row.tolist() for row in rows["tokens"]] == [[1, 2], [3] * 50]
+        arena.restore()
+        assert arena.get(arena.ids())["text"] == ["", "café", "c"]
+
+
+@pytest.mark.parametrize("fixture", sorted(FIXTURES.glob("shards-*")), ids=lambda path: path.name)
+def test_the_shards_of_each_format_open_whole(fixture, tmp_path):
+    folder = shutil.copytree(fixture, tmp_path / "data")
+    with (
+        replayhub.local(data_dir=folder / "0") as first,
+        replayhub.local(data_dir=folder / "1") as second,
+        replayhub.Client([second.url, first.url]) as client,
+    ):
+        assert [(i.name, i.capacity, i.problems) for i in client.buffers()] == [("b", 6, [])]
+        buffer = client.buffer("b")
+        rows = buffer.get(buffer.ids())
+        assert sorted(rows["x"]) == list(range(6))
+        assert (rows.priorities == rows["x"] + 1).all()
+        buffer.restore()
+        assert sorted(buffer.get(buffer.ids())["x"]) == list(range(4))
+
+
+@pytest.mark.parametrize(
+    "path", sorted(FIXTURES.glob("exports-*/*")), ids=lambda path: f"{path.parent.name}-{path.name}"
+)
+def test_the_exports_of_each_format_open_whole(path, make):
+    buffer = make()
+    replayhub.datasets.load(path, buffer)
+    rows = buffer.get(buffer.ids())
+    assert (rows["x"].tolist(), rows["text"]) == ([0, 1, 2, 3], ["", "é", "éé", "ééé"])
+    assert rows["obs.parts.0"].dtype == np.float16
+    assert rows["obs.parts.0"].tolist() == [[x, x / 2] for x in range(4)]
+    assert [episode["x"].tolist() for episode in buffer.episodes()] == [[0, 1]]
