@@ -1,5 +1,6 @@
 """The bodies of requests and replies. docs/http.md describes them for other clients."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -128,9 +129,13 @@ class Sample(Request):
     hindsight: Hindsight | None = None
     whole_episodes: bool = False
     coded_frames: bool = False
-    # Distinct draws by mass from shards: `standing` races with this seed, and these ids won.
+    # For distinct draws by mass from shards. In a `standing` request, each shard ranks its
+    # candidates with the seed `race`. In the sample, `chosen` lists the ids picked across shards.
     race: Annotated[int, Meta(ge=0)] = 0
     chosen: Array | None = None
+    # Set in a `standing` request exactly when `DeliveryTraits.must_confirm` is. Older servers
+    # refuse the field.
+    follows_traits: bool = False
 
 
 class Await(Request):
@@ -236,7 +241,9 @@ class ShardStats(Struct):
     lack: str | None
     # Why the shape could not be drawn if all shards were like this one.
     unlinked: str | None
-    # From `standing`, where draws depend on their order: the next n ids, and what ranks them.
+    # Only in the reply to `standing`: the next n ids that the shard would give, and a key for
+    # each. With an ordered sampler the keys are the values of `DrawOrder.column`, in its dtype,
+    # and mean nothing if that is null. With distinct draws by mass the least keys go first.
     upcoming: tuple[Array, Array] | None = None
 
 
@@ -265,6 +272,13 @@ class EpisodeRows(Struct):
     reward: WirePath | None
 
 
+# The attributes of `Rows` that are arrays with one entry for each row, or null.
+PER_ROW_ARRAYS = (
+    *("ids", "weights", "probabilities", "priorities", "times_sampled"),
+    *("discounts", "mask", "step_ids", "is_first"),
+)
+
+
 class Rows(Struct, omit_defaults=True):
     """A batch: the items' columns, and one value per row in each other array."""
 
@@ -286,6 +300,21 @@ class Rows(Struct, omit_defaults=True):
     unsaved: str | None = None
     # From a shard, as it is after the draw.
     standing: ShardStats | None = None
+    # By name, the system columns that replies carry and that have no attribute above.
+    system_columns: dict[str, Array] | None = None
+
+    def arrays(self) -> dict[str, Array]:
+        """Every array with one entry for each row, by name, other than the items' columns."""
+        named = {name: getattr(self, name) for name in PER_ROW_ARRAYS}
+        present = {name: array for name, array in named.items() if array is not None}
+        return present | (self.system_columns or {})
+
+    def set_array(self, name: str, array: Array) -> None:
+        if name in PER_ROW_ARRAYS:
+            setattr(self, name, array)
+        else:
+            # A copy, because `msgspec.structs.replace` shares the dictionary between batches.
+            self.system_columns = {**(self.system_columns or {}), name: array}
 
 
 class Applied(Struct):
@@ -328,6 +357,56 @@ class Shard(Struct):
     boots: list[str]
 
 
+class DrawOrder(Struct, frozen=True):
+    """The order in which an ordered sampler gives items.
+
+    Items are sorted by `column`, the least value first unless `descending`. Items with equal
+    values, or all items if `column` is null, are sorted by id, which is their age: the least id
+    first unless `newest_first`.
+
+    `column` is a key of `Rows.arrays()`. To choose a batch across shards, sort the ids and keys
+    of `ShardStats.upcoming` in this way, and ask each shard for as many as it has among the first
+    n. To merge the replies, sort their rows in the same way. Rows have the values after the draw.
+    """
+
+    column: str | None = None
+    descending: bool = False
+    newest_first: bool = False
+
+
+class DeliveryTraits(Struct, frozen=True):
+    """How a buffer gives and takes items, so that clients need not know its rules by name.
+
+    These never change during a buffer's life.
+    """
+
+    # Whether a draw can remove items. A client must then neither draw ahead nor drop a reply.
+    consumes: bool
+    # Whether a store into a full buffer waits for room, instead of evicting.
+    blocks: bool
+    # Whether random draws are in proportion to mass, and so have importance weights.
+    by_mass: bool
+    # Null if draws are random.
+    order: DrawOrder | None
+    # Whether a shard refuses a `standing` request without `follows_traits`. It does for samplers
+    # that are newer than the first SDK, which would silently merge their rows by age.
+    must_confirm: bool = False
+
+    @property
+    def random(self) -> bool:
+        return self.order is None
+
+
+# The samplers that the first SDK knows by name, and all that a server without traits can have.
+FIRST_SAMPLERS: Mapping[str, DrawOrder | None] = {
+    "uniform": None,
+    "prioritized": None,
+    "oldest": DrawOrder(),
+    "newest": DrawOrder(newest_first=True),
+    "highest_priority": DrawOrder("priorities", descending=True),
+}
+
+
 class Info(Struct):
     """A buffer's state. Times are in seconds since 1970."""
 
@@ -359,6 +438,17 @@ class Info(Struct):
     end_flags: list[WirePath]
     # For a shard, `config` is the whole buffer's, and the rest is its own.
     shard: Shard | None
+    # Null from older servers, and where `config` is empty because it could not be read.
+    delivery: DeliveryTraits | None = None
+
+    def traits(self) -> DeliveryTraits:
+        """`delivery`, or what an older server's `config` implies. `config` must not be empty."""
+        return self.delivery or DeliveryTraits(
+            consumes=bool(self.config["max_times_sampled"]),
+            blocks=self.config["eviction"] == "block",
+            by_mass=self.config["sampler"] == "prioritized",
+            order=FIRST_SAMPLERS[self.config["sampler"]],
+        )
 
 
 class InfoList(Struct):

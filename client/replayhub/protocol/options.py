@@ -1,0 +1,9 @@
+"""The names that a buffer's options take. The server has an implementation for each."""
+
+from typing import Literal
+
+Kind = Literal["uniform", "fifo", "random_replace", "prioritized", "queue"]
+SamplerName = Literal["uniform", "prioritized", "oldest", "newest", "highest_priority"]
+EvictionName = Literal["oldest", "random", "lowest_priority", "block"]
+Durability = Literal["snapshot", "journal", "none"]
+JournalSync = Literal["second", "always"]
