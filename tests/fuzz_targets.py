@@ -14,11 +14,12 @@ import numpy as np
 
 from replayhub import InvalidRequestError, MemoryLimitError
 from replayhub.protocol import messages
+from replayhub.protocol.commands import STORE
 from replayhub.protocol.data.arrays import unpack
 from replayhub.protocol.data.frames import Coder, Stacking, Stacks
 from replayhub.protocol.data.leaves import pack_values, unpack_values
 from replayhub.protocol.data.schema import count_items
-from replayhub.protocol.data.values import Value, to_priorities, to_values
+from replayhub.protocol.data.values import Value, to_values
 from replayhub_server.api import json_form
 from replayhub_server.api.gateway import decode_request
 from replayhub_server.core.buffer import Buffer
@@ -28,8 +29,7 @@ from replayhub_server.core.episodes.streams import Streams
 from replayhub_server.core.idempotency import IdempotencyLog
 from replayhub_server.persistence import journal, snapshots
 from replayhub_server.persistence.records import DamagedError, NewerFormatError, record_head
-from replayhub_server.service.commands.flow import plain
-from replayhub_server.service.commands.operations import OPERATIONS
+from replayhub_server.service.commands.arguments import read_priorities
 
 CONFIG = resolve(parse_options({"kind": "prioritized", "capacity": 5, "eviction": "random"})[0])
 FRAMES = CONFIG.model_copy(update={"frames": {"pixels": 0}, "max_bytes": 500})
@@ -76,12 +76,12 @@ def read_request(data):
     buffer = new_buffer(Demand(None), FRAMES if b"pixels" in data else CONFIG)
     with contextlib.suppress(InvalidRequestError, MemoryLimitError):
         body = memoryview(bytearray(data))
-        request = decode_request(OPERATIONS["buffers", "store"], body, data[:1] != b"{")
+        request = decode_request(STORE, body, data[:1] != b"{")
         values = unpack_values(request.items)
         lead = () if request.single else (count_items(values),)
         priorities = None
         if request.priorities is not None:
-            priorities = to_priorities(plain(request.priorities, "priorities"), lead)
+            priorities = read_priorities(request.priorities, lead)
         if math.prod(lead) <= 10_000:
             streams = request.streams and Streams.read(request.streams, math.prod(lead))
             arrival = buffer.storer.receive(values, lead, priorities, streams=streams)

@@ -2,14 +2,16 @@
 
 import hmac
 import ipaddress
+from collections.abc import Mapping
 from urllib.parse import urlsplit
 
 from pydantic import SecretStr
 
 from replayhub.protocol.errors import AuthError, show, with_status
 
-from ..service.context import Call
 from ..service.settings import Settings
+
+Headers = Mapping[bytes, bytes]
 
 # These hold nothing about any buffer, and a browser cannot send a token to open a page.
 STATIC_PREFIX = "/static"
@@ -29,16 +31,16 @@ class Access:
         self._token = _secret(settings.token)
         self._read_token = _secret(settings.read_token)
 
-    def check(self, call: Call, path: str, *, read_only: bool) -> None:
+    def check(self, headers: Headers, path: str, *, read_only: bool) -> None:
         if self._token is None:
-            if b"origin" in call.headers:
-                _check_page(call, call.headers[b"origin"])
+            if b"origin" in headers:
+                _check_page(headers, headers[b"origin"])
             elif path.startswith(INSIDE_PREFIX):
-                _check_page(call, b"//" + call.headers.get(b"host", b""))
+                _check_page(headers, b"//" + headers.get(b"host", b""))
             return
         if read_only and (path in _OPEN_PATHS or path.startswith(_OPEN_PREFIXES)):
             return
-        scheme, _, given = call.headers.get(b"authorization", b"").partition(b" ")
+        scheme, _, given = headers.get(b"authorization", b"").partition(b" ")
         if scheme.lower() != b"bearer":
             raise AuthError(
                 "this server needs a token: pass token= or set REPLAYHUB_TOKEN "
@@ -52,7 +54,7 @@ class Access:
             raise with_status(403, AuthError("the token is read-only, and this call changes state"))
 
 
-def _check_page(call: Call, page: bytes) -> None:
+def _check_page(headers: Headers, page: bytes) -> None:
     """Browsers name the page in Origin on every request that could change something.
 
     Only our own pages pass, and only under a name that no outside DNS can point here.
@@ -60,7 +62,7 @@ def _check_page(call: Call, page: bytes) -> None:
     origin = page.decode("latin-1")
     try:
         parts = urlsplit(origin)
-        own = parts.netloc.encode("latin-1") == call.headers.get(b"host")
+        own = parts.netloc.encode("latin-1") == headers.get(b"host")
         if own and parts.hostname != "localhost":
             ipaddress.ip_address(parts.hostname or "")
     except ValueError:

@@ -2,15 +2,16 @@
 
 uvicorn's way runs more Python for each, and copies a store's body four times. It gets the
 connection for good at the first request that is anything but plain: chunked, pipelined, malformed,
-or for a page.
+or for a page. That handover uses classes which uvicorn does not document, so pyproject.toml caps
+its version.
 """
 
 import asyncio
 import functools
 import http
-import re
 from typing import Any, cast
 
+import httptools
 import numpy as np
 from starlette.types import ASGIApp, Message, Scope
 from uvicorn import Config
@@ -25,18 +26,45 @@ from . import sending
 # An ASGI extension: a reply's body may be `Pieces`.
 TAKES_PIECES = "replayhub.pieces"
 
-_HEAD = re.compile(
-    rb"(POST|GET|PUT|PATCH|DELETE) (/v1/[\w./-]+|/healthz)(?:\?([\w.=&-]*))? HTTP/1\.1\r\n"
-    rb"((?:[\w-]+: [!-~][ -~]*(?<! )\r\n){1,32})\r\n"
-)
-_HEADER = re.compile(rb"([\w-]+): ([^\r]*)\r\n")
+_PLAIN_METHODS = frozenset((b"POST", b"GET", b"PUT", b"PATCH", b"DELETE"))
+_PLAIN_PATHS = (b"/v1/", b"/healthz")
 _UNUSUAL = frozenset((b"transfer-encoding", b"expect", b"upgrade"))
 _STATUS_LINES = {
     status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode()
     for status in http.HTTPStatus
 }
 # Every read that is not into a body lands here, and is dealt with before the next.
-_scratch = memoryview(bytearray(64 << 10))
+_scratch_bytes = bytearray(64 << 10)
+_scratch = memoryview(_scratch_bytes)
+
+
+class _Head:
+    """A request's first line and headers. llhttp calls the `on_*` methods."""
+
+    method = url = b""
+
+    def __init__(self) -> None:
+        self.headers: list[tuple[bytes, bytes]] = []
+
+    def on_url(self, url: bytes) -> None:
+        self.url = url
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.headers.append((name.lower(), value))
+
+
+def _plain_head(data: memoryview) -> _Head | None:
+    """None for a head that is malformed, or whose URL would need decoding."""
+    head = _Head()
+    parser = httptools.HttpRequestParser(head)
+    try:
+        parser.feed_data(data)
+    except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+        return None
+    head.method, url = parser.get_method(), head.url
+    for_the_api = head.method in _PLAIN_METHODS and url.startswith(_PLAIN_PATHS)
+    literal = url.isascii() and b"%" not in url and b"#" not in url
+    return head if for_the_api and literal and parser.get_http_version() == "1.1" else None
 
 
 class _Exchange:
@@ -133,12 +161,12 @@ class Connection(asyncio.BufferedProtocol):
             self._hand_over(bytes(data))
 
     def _start(self, data: memoryview) -> bool:
-        """Serve the request that `data` begins, if it is plain."""
-        if (head := _HEAD.match(data)) is None:
+        """Serve the request that `data`, the start of the scratch space, begins, if it is plain."""
+        end = _scratch_bytes.find(b"\r\n\r\n", 0, len(data))
+        if end <= 0 or (head := _plain_head(data[: end + 4])) is None:
             return False
-        method, path, query, lines = head.groups(b"")
-        headers = [(name.lower(), value) for name, value in _HEADER.findall(lines)]
-        named, start = dict(headers), data[head.end() :]
+        headers, (path, _, query) = head.headers, head.url.partition(b"?")
+        named, start = dict(headers), data[end + 4 :]
         length = named.get(b"content-length", b"0")
         if not (
             len(named) == len(headers)
@@ -154,7 +182,7 @@ class Connection(asyncio.BufferedProtocol):
         except MemoryError:
             return False
         scope = self._scope | {
-            "method": method.decode(),
+            "method": head.method.decode(),
             "path": path.decode(),
             "query_string": query,
             "headers": headers,

@@ -1,4 +1,4 @@
-"""The front of the app: access and errors for every route, and the lean path of the data routes."""
+"""The front of the app. It checks access, and passes each command to the service."""
 
 import asyncio
 import contextlib
@@ -10,10 +10,10 @@ import msgspec
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from replayhub.protocol.bodies import Pieces, encode_body
+from replayhub.protocol.commands import COMMANDS, Command
 from replayhub.protocol.errors import (
     InvalidRequestError,
     WaitTimeoutError,
-    encode_error,
     show,
     suggest,
     with_status,
@@ -22,122 +22,130 @@ from replayhub.protocol.heap import expect_churn
 from replayhub.protocol.limits import MAX_BODY_BYTES, MAX_JSON_BYTES
 from replayhub.protocol.messages import JSON, MSGPACK
 
-from ..service.commands.operations import OPERATIONS, Operation
-from ..service.context import Call, ClientLeftError
-from ..service.failures import explain
+from ..service.commands import dispatch
+from ..service.errors import ClientLeftError, explain
 from ..service.hub import Hub
 from . import json_form, sending
 from .access import Access
 from .connection import TAKES_PIECES
+from .request import HttpRequest
+from .statuses import error_reply
+from .traffic import Traffic
 
-_DATA_ROUTE = re.compile(r"/v1/(buffers|published)/(.*)/([^/]*)", re.DOTALL)
+_COMMAND_ROUTE = re.compile(r"/v1/(buffers|published)/(.*)/([^/]*)", re.DOTALL)
 _JSON, _MSGPACK = JSON.encode(), MSGPACK.encode()
+_DECODERS = {command: msgspec.msgpack.Decoder(command.request) for command in COMMANDS.values()}
+_ERROR_HEADERS = {401: [(b"www-authenticate", b"Bearer")], 405: [(b"allow", b"POST")]}
 
 
 class Gateway:
-    """Data routes skip FastAPI's routing and validation, which would cost more than they do."""
+    """Commands skip FastAPI's routing and validation, which would cost more than they do."""
 
-    def __init__(self, hub: Hub, access: Access, management: ASGIApp) -> None:
+    def __init__(self, hub: Hub, access: Access, traffic: Traffic, other_routes: ASGIApp) -> None:
         self._hub = hub
         self._access = access
-        self._management = management
+        self._traffic = traffic
+        self._other_routes = other_routes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return
-        call, started = Call(scope, receive), time.perf_counter()
+        http, started = HttpRequest(scope, receive), time.perf_counter()
         try:
-            reply = await self._handle(call, scope, receive, send)
+            reply = await self._handle(http, scope, receive, send)
             if reply is None:
                 return
             status, (content_type, body) = 200, reply
         except (Exception, asyncio.CancelledError) as error:
             refusal = explain(error)
-            (status, body), content_type = encode_error(refusal), _JSON
+            (status, body), content_type = error_reply(refusal), _JSON
             # A learner that closes its iterator leaves requests behind, and the clients of
             # shards wait in short turns. Neither is a fault.
             expected = isinstance(error, ClientLeftError) or (
-                call.shard is not None and isinstance(error, WaitTimeoutError)
+                http.context.shard is not None and isinstance(error, WaitTimeoutError)
             )
-            call.error_code = None if expected else refusal.code
+            http.error_code = None if expected else refusal.code
             del refusal
-            if status == 401:
-                call.reply_headers.append((b"www-authenticate", b"Bearer"))
-            if status == 405:
-                call.reply_headers.append((b"allow", b"POST"))
         finally:
-            self._hub.calls.leave(call)
-            self._hub.traffic.note(call.route, time.perf_counter() - started, call.error_code)
+            self._traffic.note(http.route, time.perf_counter() - started, http.error_code)
         expect_churn(length := len(body))
         headers = [
             (b"content-type", content_type),
             (b"content-length", b"%d" % length),
+            *http.reply_headers(),
+            *_ERROR_HEADERS.get(status, ()),
         ]
-        headers += call.reply_headers
         if isinstance(body, Pieces) and TAKES_PIECES not in scope.get("extensions", ()):
             body = sending.join(body.parts)
         await send({"type": "http.response.start", "status": status, "headers": headers})
         await send({"type": "http.response.body", "body": body})
 
     async def _handle(
-        self, call: Call, scope: Scope, receive: Receive, send: Send
+        self, http: HttpRequest, scope: Scope, receive: Receive, send: Send
     ) -> tuple[bytes, bytes | Pieces] | None:
+        """The reply's content type and body, or None if FastAPI has sent the reply."""
         method, path = scope["method"], scope["path"]
-        route = _DATA_ROUTE.fullmatch(path)
-        operation = OPERATIONS.get((route[1], route[3])) if route else None
-        if operation:
-            call.route = operation.verb
+        route = _COMMAND_ROUTE.fullmatch(path)
+        command = COMMANDS.get((route[1], route[3])) if route else None
+        if command:
+            http.route = command.verb
         elif path.startswith("/v1/"):
-            call.route = "manage"
-        read_only = operation.read_only if operation else method in ("GET", "HEAD")
-        self._access.check(call, path, read_only=read_only)
-        call.read_headers()
-        if route and operation:
+            http.route = "manage"
+        read_only = command.read_only if command else method in ("GET", "HEAD")
+        self._access.check(http.headers, path, read_only=read_only)
+        http.read_headers()
+        if route and command:
             if method != "POST":
                 raise with_status(405, InvalidRequestError(f"{show(path)} takes POST"))
-            return await self._run(operation, route[2], call)
+            return await self._run(command, route[2], http)
         if route and method == "POST":
-            verbs = [verb for collection, verb in OPERATIONS if collection == route[1]]
+            verbs = [verb for collection, verb in COMMANDS if collection == route[1]]
             message = f"there is no call {show(route[3])}{suggest(route[3], verbs)}"
             raise with_status(404, InvalidRequestError(message))
-        body = await call.read_body(MAX_JSON_BYTES, "management calls are small")
-        self._hub.calls.enter(call)
-        # FastAPI answers a failure, which logs it, and then raises it again.
-        with contextlib.suppress(Exception):
-            await self._management({**scope, "call": call, "body": body}, receive, send)
+        await http.read_body(MAX_JSON_BYTES, "management calls are small")
+        self._hub.requests.enter(http.context)
+        try:
+            # FastAPI answers a failure, which logs it, and then raises it again.
+            with contextlib.suppress(Exception):
+                await self._other_routes({**scope, "http": http}, receive, send)
+        finally:
+            self._hub.requests.leave(http.context)
         return None
 
     async def _run(
-        self, operation: Operation, name: str, call: Call
+        self, command: Command[Any, Any], name: str, http: HttpRequest
     ) -> tuple[bytes, bytes | Pieces]:
-        body = await call.read_body(MAX_BODY_BYTES, "send fewer items at a time")
-        if operation.waits:
-            call.timeout()
-        call.binary = _is_msgpack(call, body)
-        request = decode_request(operation, body, call.binary)
-        self._hub.calls.enter(call)
-        reply = await operation.run(self._hub, name, request, call)
-        if call.binary:
+        await http.read_body(MAX_BODY_BYTES, "send fewer items at a time")
+        if command.waits:
+            http.read_timeout()
+        context, binary = http.context, _is_msgpack(http)
+        request = decode_request(command, http.body, binary)
+        if binary:
+            context.takes_row_views = True
+            reply = await dispatch.run(self._hub, command, name, request, context)
             return _MSGPACK, encode_body(reply)
+        context.reply_limit = MAX_JSON_BYTES
+        reply = await dispatch.run(self._hub, command, name, request, context)
         return _JSON, json_form.encode(reply)
 
 
-def _is_msgpack(call: Call, body: memoryview) -> bool:
+def _is_msgpack(http: HttpRequest) -> bool:
     # `curl -d` labels JSON as a form, so go by the content: no JSON text starts like a map.
+    body = http.body
     starts_a_map = bool(body) and (body[0] >> 4 == 8 or body[0] in (0xDE, 0xDF))
-    return starts_a_map or b"msgpack" in call.headers.get(b"content-type", b"")
+    return starts_a_map or b"msgpack" in http.headers.get(b"content-type", b"")
 
 
-def decode_request(operation: Operation, body: memoryview, binary: bool) -> Any:
+def decode_request(command: Command[Any, Any], body: memoryview, binary: bool) -> Any:
     try:
         if binary:
-            return operation.decoder.decode(body or b"\x80")
-        return json_form.decode(body, operation.request)
+            return _DECODERS[command].decode(body or b"\x80")
+        return json_form.decode(body, command.request)
     except msgspec.ValidationError as error:
         form = "msgpack" if binary else "JSON"
-        fields = ", ".join(operation.request.__struct_fields__) or "no arguments"
+        fields = ", ".join(command.request.__struct_fields__) or "no arguments"
         raise InvalidRequestError(
-            f"the body is not a {form} {operation.verb} request, which takes {fields}: "
+            f"the body is not a {form} {command.verb} request, which takes {fields}: "
             f"{show(str(error))[1:-1]}"
         ) from None
     except (msgspec.DecodeError, UnicodeError) as error:

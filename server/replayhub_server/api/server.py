@@ -21,6 +21,7 @@ from .access import Access
 from .connection import Connection
 from .gateway import Gateway
 from .routes.management import build_app
+from .traffic import Traffic
 
 log = logging.getLogger("replayhub")
 
@@ -61,7 +62,7 @@ class _Server(uvicorn.Server):
         log.info("shutting down")
         for timer in self._timers:
             timer.cancel()
-        self._hub.calls.close()
+        self._hub.requests.close()
         await super().shutdown(sockets)
         self.saved = await self._hub.close()
 
@@ -73,8 +74,9 @@ def serve(
     declarations = config_file.read(settings.config) if settings.config else []
     _allow_many_connections()
     hub = Hub(settings, automatic_snapshots=automatic_snapshots)
+    traffic = Traffic()
     config = uvicorn.Config(
-        Gateway(hub, Access(settings), build_app(hub)),
+        Gateway(hub, Access(settings), traffic, build_app(hub, traffic)),
         interface="asgi3",
         http=Connection,  # type: ignore[arg-type]
         lifespan="off",

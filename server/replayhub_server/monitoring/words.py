@@ -6,3 +6,8 @@ def duration(seconds: float) -> str:
         if seconds >= 2 * length:
             return f"{seconds // length:.0f} {unit}"
     return f"{seconds:.0f} s" if seconds >= 1 else "under 1 s"
+
+
+def printable(text: str) -> str:
+    """A client's text, made safe for logs and terminals."""
+    return "".join(c if c.isprintable() else "?" for c in text)

@@ -91,38 +91,38 @@ async def apply(hub: Hub, declarations: list[Declaration]) -> None:
     """Create the missing buffers and configure the others. After a mistake, nothing has changed."""
     changes, missing = [], []
     for declared in declarations:
-        if (keeper := hub.keepers.get(declared.name)) is None:
+        if (lifecycle := hub.lifecycles.get(declared.name)) is None:
             missing.append(declared)
-        elif keeper.hosted.loaded is not None:
+        elif lifecycle.service.loaded is not None:
             with _naming(declared.file, declared.name):
-                changes.append((declared, keeper, _changes(keeper, declared)))
+                changes.append((declared, lifecycle, _changes(lifecycle, declared)))
         else:
             log.warning("buffer %r: not loaded, so --config is not applied to it", declared.name)
     async with contextlib.AsyncExitStack() as undo:
         for file, name, given, schema in missing:
             with _naming(file, name):
-                keeper = await hub.add(name, resolve(given), schema)
-            undo.push_async_callback(hub.remove, keeper)
-        for declared, keeper, options in changes:
-            if options and (old := keeper.meta):
+                lifecycle = await hub.add(name, resolve(given), schema)
+            undo.push_async_callback(hub.remove, lifecycle)
+        for declared, lifecycle, options in changes:
+            if options and (old := lifecycle.meta):
                 with _naming(declared.file, declared.name):
-                    await keeper.configure(options, as_created=True)
-                undo.push_async_callback(_revert, keeper, old)
+                    await lifecycle.configure(options, as_created=True)
+                undo.push_async_callback(_revert, lifecycle, old)
         undo.pop_all()
 
 
-async def _revert(keeper: BufferLifecycle, meta: BufferMeta) -> None:
+async def _revert(lifecycle: BufferLifecycle, meta: BufferMeta) -> None:
     """Only on disk, since the start has failed."""
     try:
-        await asyncio.to_thread(keeper.folder.write_meta, meta)
+        await asyncio.to_thread(lifecycle.folder.write_meta, meta)
     except OSError as error:
-        log.error("buffer %r: keeps the options of --config: %s", keeper.hosted.name, error)
+        log.error("buffer %r: keeps the options of --config: %s", lifecycle.service.name, error)
 
 
-def _changes(keeper: BufferLifecycle, declared: Declaration) -> dict[str, Any]:
-    given, buffer = declared.given.model_dump(exclude_unset=True), keeper.hosted.buffer
+def _changes(lifecycle: BufferLifecycle, declared: Declaration) -> dict[str, Any]:
+    given, buffer = declared.given.model_dump(exclude_unset=True), lifecycle.service.buffer
     changeable = {option: given.pop(option) for option in CHANGEABLE if option in given}
-    check_same(keeper, given, declared.schema)
+    check_same(lifecycle, given, declared.schema)
     options = {key: new for key, new in changeable.items() if new != getattr(buffer.config, key)}
     buffer.check_config(amend(buffer.config, options))
     return options

@@ -26,16 +26,15 @@ from ..core.config import Config, parse_options, resolve
 from ..core.contents import Demand
 from ..core.idempotency import Key
 from ..monitoring.activity import clock
-from ..monitoring.traffic import Traffic
 from ..persistence.data_dir import DataDir
 from ..persistence.meta import BufferMeta
-from .buffers.buffer_service import BufferService, Shared
+from .buffers.buffer_service import BufferService, Resources
 from .buffers.lifecycle import BufferLifecycle
-from .context import Call, Calls
-from .memory import Budget
+from .context import ActiveRequests, Context
+from .memory import MemoryBudget
 from .published import PublishedValues
 from .settings import Settings
-from .waiting import Blocked, WaitingRoom, WaitQueue
+from .waiting import Blocked, WaitQueue, WaitQueues
 
 log = logging.getLogger("replayhub")
 
@@ -47,70 +46,70 @@ class Hub:
         self._settings = settings
         self._automatic = automatic_snapshots
         self._data = DataDir(settings.data_dir)
-        self.calls, self.traffic, self.started_at = Calls(), Traffic(), clock()
-        self.budget = budget = Budget(settings.max_memory)
+        self.requests, self.started_at = ActiveRequests(), clock()
+        self.budget = budget = MemoryBudget(settings.max_memory)
         self.snapshot_interval = settings.snapshot_interval if automatic_snapshots else 0
-        self._shared = Shared(secrets.randbits(62), self._data.serials, budget, self.calls)
-        self.boot, self.board = f"{self._shared.boot:016x}", PublishedValues(self._shared)
-        self.keepers: dict[str, BufferLifecycle] = {}
+        self._resources = Resources(secrets.randbits(62), self._data.serials, budget, self.requests)
+        self.boot, self.published = f"{self._resources.boot:016x}", PublishedValues(self._resources)
+        self.lifecycles: dict[str, BufferLifecycle] = {}
         self._creating = asyncio.Lock()
-        self._arrivals = WaitQueue("no such buffer")
-        self._room = WaitingRoom(self.calls, self._arrivals)
-        self._chores: dict[object, asyncio.Task[None]] = {}
+        self._creations = WaitQueue("no such buffer")
+        self._queues = WaitQueues(self.requests, self._creations)
+        self._tasks: dict[object, asyncio.Task[None]] = {}
 
     def load(self) -> None:
         for folder in self._data.folders():
-            if twin := self.keepers.get(folder.name):
+            if twin := self.lifecycles.get(folder.name):
                 raise StorageError(
                     f"{twin.folder.path} and {folder.path} both hold buffer {folder.name!r}: "
                     "move one of them away"
                 )
-            hosted = BufferService(folder.name, self._shared)
-            self.keepers[folder.name] = BufferLifecycle(
-                hosted, folder, self._settings.keep_snapshots
+            service = BufferService(folder.name, self._resources)
+            self.lifecycles[folder.name] = BufferLifecycle(
+                service, folder, self._settings.keep_snapshots
             )
-            self.keepers[folder.name].load()
+            self.lifecycles[folder.name].load()
         # On a full disk, sampling must still work. A store will report the failure.
         with contextlib.suppress(StorageError):
             self._data.serials.renew()
 
     def find(self, name: str) -> BufferLifecycle:
-        keeper = self.keepers.get(name)
-        if keeper is None:
+        lifecycle = self.lifecycles.get(name)
+        if lifecycle is None:
             raise BufferNotFoundError(
-                f"there is no buffer {check_name(name)!r}{suggest(name, self.keepers)}"
+                f"there is no buffer {check_name(name)!r}{suggest(name, self.lifecycles)}"
             )
-        return keeper
+        return lifecycle
 
-    async def wait_for(self, name: str, call: Call) -> BufferLifecycle:
+    async def wait_for(self, name: str, context: Context) -> BufferLifecycle:
         def check() -> Blocked | None:
-            return None if name in self.keepers else Blocked(f"{name!r} has not been created")
+            return None if name in self.lifecycles else Blocked(f"{name!r} has not been created")
 
         check_name(name)
         with contextlib.suppress(WaitTimeoutError):
-            await self._room.serve(self._arrivals, call, check, lambda: None, call.timeout(0))
+            await self._queues.serve(self._creations, context, check, lambda: None)
         return self.find(name)
 
     async def create(
-        self, name: str, options: Mapping[str, Any], call: Call, *, exist_ok: bool
+        self, name: str, options: Mapping[str, Any], context: Context, *, exist_ok: bool
     ) -> tuple[BufferLifecycle, bool]:
         """Returns the buffer, and whether this request made it."""
         check_name(name)
         given, schema = parse_options(options)
         async with self._creating:
-            if (keeper := self.keepers.get(name)) is None:
-                return await self.add(name, resolve(given), schema, call.key), True
-        if call.key is not None and keeper.meta and keeper.meta.created_by == call.key:
-            return keeper, True
+            if (lifecycle := self.lifecycles.get(name)) is None:
+                return await self.add(name, resolve(given), schema, context.key), True
+        if context.key is not None and lifecycle.meta and lifecycle.meta.created_by == context.key:
+            return lifecycle, True
         if not exist_ok:
             raise ConflictError(f"buffer {name!r} exists already; pass exist_ok=True to open it")
-        check_same(keeper, given.model_dump(exclude_unset=True), schema)
-        return keeper, False
+        check_same(lifecycle, given.model_dump(exclude_unset=True), schema)
+        return lifecycle, False
 
     async def add(
         self, name: str, config: Config, schema: Schema | None, key: Key | None = None
     ) -> BufferLifecycle:
-        if len(self.keepers) >= MAX_BUFFERS:
+        if len(self.lifecycles) >= MAX_BUFFERS:
             raise InvalidRequestError(
                 f"the server holds {MAX_BUFFERS} buffers, which is the limit: delete one"
             )
@@ -118,38 +117,40 @@ class Hub:
         # Shards of one size would otherwise draw the same slots.
         seed = (seed + (config.shard.number if config.shard else 0)) % 2**64
         meta = BufferMeta(config, config, schema, seed, time.time(), key)
-        hosted = BufferService(name, self._shared)
-        self._shared.budget.reserve(*hosted.claim(config, Demand(schema)))
+        service = BufferService(name, self._resources)
+        self._resources.budget.reserve(*service.reservation(config, Demand(schema)))
         try:
             buffer = Buffer(name, config, seed, schema)
             folder = await asyncio.to_thread(self._data.create, name, meta)
         except BaseException:
-            self._shared.budget.release(hosted)
+            self._resources.budget.release(service)
             raise
-        self.keepers[name] = keeper = BufferLifecycle(hosted, folder, self._settings.keep_snapshots)
-        keeper.start(meta, buffer)
-        self._room.wake()
+        self.lifecycles[name] = lifecycle = BufferLifecycle(
+            service, folder, self._settings.keep_snapshots
+        )
+        lifecycle.start(meta, buffer)
+        self._queues.wake()
         log.info("buffer %r: created (%s, capacity %d)", name, config.kind, config.capacity)
-        return keeper
+        return lifecycle
 
-    async def delete(self, name: str, call: Call) -> None:
-        if self._data.withdrawn_by(call.key):
+    async def delete(self, name: str, context: Context) -> None:
+        if self._data.withdrawn_by(context.key):
             return
-        keeper = self.find(name)
-        async with keeper.turn(call):
-            if self._data.withdrawn_by(call.key):
+        lifecycle = self.find(name)
+        async with lifecycle.locked_for(context):
+            if self._data.withdrawn_by(context.key):
                 return
-            if self.keepers.get(name) is not keeper:
+            if self.lifecycles.get(name) is not lifecycle:
                 raise BufferNotFoundError(f"buffer {name!r} was deleted")
-            await self.remove(keeper, call.key)
+            await self.remove(lifecycle, context.key)
 
-    async def remove(self, keeper: BufferLifecycle, key: Key | None = None) -> None:
-        name = keeper.hosted.name
-        await asyncio.to_thread(self._data.withdraw, keeper.folder, key)
-        del self.keepers[name]
-        keeper.hosted.unload(BufferNotFoundError(f"buffer {name!r} was deleted"))
-        await keeper.hosted.sync_journal()
-        await asyncio.to_thread(self._data.purge, keeper.folder)
+    async def remove(self, lifecycle: BufferLifecycle, key: Key | None = None) -> None:
+        name = lifecycle.service.name
+        await asyncio.to_thread(self._data.withdraw, lifecycle.folder, key)
+        del self.lifecycles[name]
+        lifecycle.service.unload(BufferNotFoundError(f"buffer {name!r} was deleted"))
+        await lifecycle.service.sync_journal()
+        await asyncio.to_thread(self._data.purge, lifecycle.folder)
         log.info("buffer %r: deleted", name)
 
     async def run_timers(self) -> None:
@@ -158,11 +159,11 @@ class Hub:
         while True:
             await asyncio.sleep(min(max(interval, 0.05), 1) if interval else 1)
             if self._data.serials.running_low:
-                self._start_chore("serials", asyncio.to_thread(self._data.serials.renew))
-            self._for_each(self._tend)
+                self._start_task("serials", asyncio.to_thread(self._data.serials.renew))
+            self._for_each(self._maintain)
             # One at a time, which bounds the memory that they take.
-            if self._automatic and "snapshots" not in self._chores:
-                self._start_chore("snapshots", self._take_due_snapshots(interval))
+            if self._automatic and "snapshots" not in self._tasks:
+                self._start_task("snapshots", self._take_due_snapshots(interval))
 
     async def record_history(self) -> None:
         while True:
@@ -171,72 +172,74 @@ class Hub:
 
     def _for_each(self, visit: Callable[[BufferService], None]) -> None:
         """A timer's own loop variables would keep a deleted buffer's memory while it sleeps."""
-        for keeper in self.keepers.values():
-            visit(keeper.hosted)
+        for lifecycle in self.lifecycles.values():
+            visit(lifecycle.service)
 
-    def _tend(self, hosted: BufferService) -> None:
-        hosted.ledger.expire()
-        if hosted.journal.needs_sync:
-            self._start_chore(hosted, hosted.sync_journal())
+    def _maintain(self, service: BufferService) -> None:
+        service.idempotency_log.expire()
+        if service.journal.needs_sync:
+            self._start_task(service, service.sync_journal())
 
     async def _take_due_snapshots(self, interval: float) -> None:
-        for keeper in list(self.keepers.values()):
-            if not keeper.lock.locked() and keeper.snapshotter.due(interval):
-                async with keeper.lock:
+        for lifecycle in list(self.lifecycles.values()):
+            if not lifecycle.lock.locked() and lifecycle.snapshotter.due(interval):
+                async with lifecycle.lock:
                     with contextlib.suppress(ReplayHubError):  # It is in the log and in info().
-                        await keeper.snapshotter.snapshot("timer")
+                        await lifecycle.snapshotter.snapshot("timer")
 
-    def _start_chore(self, name: object, work: Coroutine[Any, Any, None]) -> None:
+    def _start_task(self, name: object, work: Coroutine[Any, Any, None]) -> None:
         async def run() -> None:
             try:
                 # The request that needs it will report it.
                 with contextlib.suppress(StorageError):
                     await work
             finally:
-                del self._chores[name]
+                del self._tasks[name]
 
-        if name in self._chores:
+        if name in self._tasks:
             work.close()
         else:
-            self._chores[name] = asyncio.create_task(run())
+            self._tasks[name] = asyncio.create_task(run())
 
     async def close(self) -> bool:
         """Save what has changed. Returns whether all of it was saved."""
-        await asyncio.gather(*self._chores.values(), return_exceptions=True)
+        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
         saved = True
-        for keeper in list(self.keepers.values()):
-            async with keeper.lock:
+        for lifecycle in list(self.lifecycles.values()):
+            async with lifecycle.lock:
                 try:
-                    if self._automatic and keeper.snapshotter.unsaved():
-                        await keeper.snapshotter.snapshot("shutdown")
+                    if self._automatic and lifecycle.snapshotter.unsaved():
+                        await lifecycle.snapshotter.snapshot("shutdown")
                 except StorageError:
                     saved = False
-                keeper.hosted.journal.rotate(None)
-                await keeper.hosted.sync_journal()
+                lifecycle.service.journal.rotate(None)
+                await lifecycle.service.sync_journal()
         with contextlib.suppress(StorageError):
             self._data.serials.release()
         self._data.close()
         return saved
 
 
-def _tick(hosted: BufferService) -> None:
-    buffer = hosted.loaded
-    hosted.activity.tick(*((buffer.size, buffer.contents.memory_bytes) if buffer else (0, 0)))
+def _tick(service: BufferService) -> None:
+    buffer = service.loaded
+    service.activity.tick(*((buffer.size, buffer.contents.memory_bytes) if buffer else (0, 0)))
 
 
-def check_same(keeper: BufferLifecycle, given: Mapping[str, object], schema: Schema | None) -> None:
-    hosted, meta = keeper.hosted, keeper.meta
+def check_same(
+    lifecycle: BufferLifecycle, given: Mapping[str, object], schema: Schema | None
+) -> None:
+    service, meta = lifecycle.service, lifecycle.meta
     if meta is None:
-        raise StorageError(str(hosted.fault))
+        raise StorageError(str(service.fault))
     wanted = {option: value for option, value in given.items() if option != "shard"}
     actual: dict[str, object] = meta.created_config.shown()
     if schema is not None:
         wanted["schema"] = schema
-        actual["schema"] = hosted.loaded.schema if hosted.loaded else meta.schema
+        actual["schema"] = service.loaded.schema if service.loaded else meta.schema
     for option, value in wanted.items():
         if value != actual[option]:
             was, now = (repr(v) if option == "schema" else show(v) for v in (actual[option], value))
             raise ConflictError(
-                f"buffer {hosted.name!r} was created with {option}={was}, not {now}; "
+                f"buffer {service.name!r} was created with {option}={was}, not {now}; "
                 "use another name, or delete the buffer first"
             )

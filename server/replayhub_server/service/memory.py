@@ -11,7 +11,7 @@ from replayhub.protocol.errors import MemoryLimitError, show_bytes
 _DEFAULT_SHARE = 0.8
 
 
-class Budget:
+class MemoryBudget:
     def __init__(self, limit: int | None) -> None:
         self.limit = int(limit or _DEFAULT_SHARE * available_memory())
         self._reserved: dict[object, int] = {}

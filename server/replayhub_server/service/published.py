@@ -1,5 +1,7 @@
 """Named trees of arrays, such as a policy's weights. Only the newest of each is kept."""
 
+from typing import NamedTuple
+
 import msgspec
 
 from replayhub.protocol import messages
@@ -9,24 +11,24 @@ from replayhub.protocol.errors import InvalidRequestError
 from replayhub.protocol.limits import check_name
 
 from ..core.idempotency import IdempotencyLog
-from .buffers.buffer_service import Shared, receipt
-from .context import Call
-from .waiting import Blocked, WaitingRoom, WaitQueue
+from .buffers.buffer_service import Resources, cached_reply
+from .context import Context
+from .waiting import Blocked, WaitQueue, WaitQueues
 
 MAX_NAMES = 1024
 
 
 class PublishedValues:
-    def __init__(self, shared: Shared) -> None:
-        self._shared = shared
+    def __init__(self, resources: Resources) -> None:
+        self._resources = resources
         self._values: dict[str, messages.Fetched] = {}
-        self._ledger = IdempotencyLog()
-        self._line = WaitQueue("nothing to fetch")
-        self._room = WaitingRoom(shared.calls, self._line)
+        self._idempotency_log = IdempotencyLog()
+        self._queue = WaitQueue("nothing to fetch")
+        self._queues = WaitQueues(resources.requests, self._queue)
 
-    def publish(self, name: str, request: messages.Publish, call: Call) -> messages.Version:
+    def publish(self, name: str, request: messages.Publish, context: Context) -> messages.Version:
         check_name(name, "published")
-        if (recalled := self._ledger.recall(call.key, "publish")) is not None:
+        if (recalled := self._idempotency_log.recall(context.key, "publish")) is not None:
             return msgspec.msgpack.decode(recalled, type=messages.Version)
         if any(leaf.frames for leaf in request.value):
             raise InvalidRequestError("a published value cannot have coded frames")
@@ -38,15 +40,16 @@ class PublishedValues:
         reply = messages.Version(self._version(request))
         # A copy may arrive after that of a newer value.
         if name not in self._values or self._values[name].version < reply.version:
-            self._shared.budget.reserve((self, name), call.body_bytes, f"published value {name!r}")
+            what = f"published value {name!r}"
+            self._resources.budget.reserve((self, name), context.request_bytes, what)
             self._values[name] = messages.Fetched(reply.version, request.value)
-        if (kept := receipt(call.key, "publish", reply)) is not None:
-            self._ledger.remember(kept)
-        self._room.wake()
+        if (kept := cached_reply(context.key, "publish", reply)) is not None:
+            self._idempotency_log.remember(kept)
+        self._queues.wake()
         return reply
 
     def _version(self, request: messages.Publish) -> int:
-        serials, seen = self._shared.serials, request.version or request.after
+        serials, seen = self._resources.serials, request.version or request.after
         if seen is not None:
             serials.follow(seen)
         own = serials.take(1)
@@ -56,7 +59,7 @@ class PublishedValues:
             )
         return request.version or own
 
-    async def fetch(self, name: str, request: messages.Fetch, call: Call) -> messages.Fetched:
+    async def fetch(self, name: str, request: messages.Fetch, context: Context) -> messages.Fetched:
         check_name(name, "published")
 
         def check() -> Blocked | None:
@@ -66,10 +69,17 @@ class PublishedValues:
                 return Blocked(f"{name!r} has not been published again since version {version}")
             return None
 
-        return await self._room.serve(
-            self._line,
-            call,
+        return await self._queues.serve(
+            self._queue,
+            context,
             check,
             lambda: self._values[name],
-            likeness=lambda: (name, request.newer_than),
+            check_key=lambda: (name, request.newer_than),
         )
+
+
+class PublishedValue(NamedTuple):
+    """One name among the values, whether it has been published or not."""
+
+    values: PublishedValues
+    name: str

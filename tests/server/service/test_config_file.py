@@ -80,11 +80,11 @@ def test_a_disk_that_fails_halfway_leaves_all_as_it_was(tmp_path, caplog):
 
     async def start_twice():
         await declare("abc", 1)
-        hub.keepers["b"].hosted.unload(StorageError("damaged"))
-        hub.keepers["c"].folder.write_meta = full
+        hub.lifecycles["b"].service.unload(StorageError("damaged"))
+        hub.lifecycles["c"].folder.write_meta = full
         with pytest.raises(StorageError, match=r"\[buffers.c\]: .*No space"):
             await declare("abcd", 2)
-        assert [k.folder.read_meta().config.min_size for k in hub.keepers.values()] == [1, 1, 1]
+        assert [k.folder.read_meta().config.min_size for k in hub.lifecycles.values()] == [1, 1, 1]
         await hub.close()
 
     hub = Hub(Settings(data_dir=tmp_path / "data"), automatic_snapshots=False)

@@ -1,4 +1,4 @@
-"""The dashboard's page and files. Its data comes from `watching`."""
+"""The dashboard's page and files. Its data comes from `routes.monitoring`."""
 
 from pathlib import Path
 

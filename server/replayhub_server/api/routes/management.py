@@ -12,18 +12,19 @@ from replayhub.protocol import messages
 from replayhub.protocol.errors import (
     InvalidRequestError,
     ReplayHubError,
-    encode_error,
     show,
     with_status,
 )
 
 from ...service.buffers.info import describe_buffer
 from ...service.buffers.lifecycle import BufferLifecycle
-from ...service.context import Call
-from ...service.failures import explain
+from ...service.errors import explain
 from ...service.hub import Hub
 from .. import dashboard, json_form
 from ..access import STATIC_PREFIX
+from ..request import HttpRequest
+from ..statuses import error_reply
+from ..traffic import Traffic
 from . import metrics, monitoring, openapi
 from .replies import json_reply
 
@@ -31,7 +32,7 @@ from .replies import json_reply
 _BUFFER = "/v1/buffers/{name:path}"
 
 
-def build_app(hub: Hub) -> FastAPI:
+def build_app(hub: Hub, traffic: Traffic) -> FastAPI:
     app = FastAPIOffline(
         title="ReplayHub",
         version=__version__,
@@ -42,7 +43,7 @@ def build_app(hub: Hub) -> FastAPI:
         # By default the page would send the API's address to an outside validator.
         swagger_ui_parameters={"validatorUrl": None},
     )
-    app.state.hub, app.state.metrics = hub, metrics.registry_of(hub)
+    app.state.hub, app.state.metrics = hub, metrics.registry_of(hub, traffic)
     for routes in (router, metrics.router, monitoring.router):
         app.include_router(routes)
     dashboard.attach(app)
@@ -66,22 +67,22 @@ async def _refuse(request: Request, error: Exception) -> Response:
         message = f"{first['loc'][-1]} is {show(first.get('input'))}: {first['msg']}"
         error = InvalidRequestError(message)
     refusal = explain(error)
-    request["call"].error_code = refusal.code
-    status, body = encode_error(refusal)
+    request["http"].error_code = refusal.code
+    status, body = error_reply(refusal)
     return Response(body, status, headers, messages.JSON)
 
 
 router = APIRouter(tags=["management"])
 
 
-def _parts(request: Request) -> tuple[Hub, Call]:
-    return request.app.state.hub, request["call"]
+def _parts(request: Request) -> tuple[Hub, HttpRequest]:
+    return request.app.state.hub, request["http"]
 
 
-def _info(keeper: BufferLifecycle, call: Call, status: int = 200) -> Response:
-    keeper.hosted.greet(call)
-    response = json_reply(describe_buffer(keeper), status)
-    response.raw_headers += call.reply_headers
+def _info(lifecycle: BufferLifecycle, http: HttpRequest, status: int = 200) -> Response:
+    lifecycle.service.note_lost_changes(http.context)
+    response = json_reply(describe_buffer(lifecycle), status)
+    response.raw_headers += http.reply_headers()
     return response
 
 
@@ -94,17 +95,17 @@ async def health() -> Response:
 @router.get("/v1/buffers", openapi_extra=openapi.json_route(messages.InfoList))
 async def list_buffers(request: Request) -> Response:
     hub, _ = _parts(request)
-    infos = [describe_buffer(hub.keepers[name]) for name in sorted(hub.keepers)]
+    infos = [describe_buffer(hub.lifecycles[name]) for name in sorted(hub.lifecycles)]
     return json_reply(messages.InfoList(infos, hub.boot))
 
 
 @router.put(_BUFFER, status_code=201, openapi_extra=openapi.json_route(messages.Info, "Options"))
 async def create_buffer(request: Request, name: str, exist_ok: bool = False) -> Response:
     """With exist_ok, a buffer that was created with the same options is opened (200)."""
-    hub, call = _parts(request)
-    options = json_form.parse_object(request["body"])
-    keeper, created = await hub.create(name, options, call, exist_ok=exist_ok)
-    return _info(keeper, call, 201 if created else 200)
+    hub, http = _parts(request)
+    options = json_form.parse_object(http.body)
+    lifecycle, created = await hub.create(name, options, http.context, exist_ok=exist_ok)
+    return _info(lifecycle, http, 201 if created else 200)
 
 
 @router.get(_BUFFER, openapi_extra=openapi.json_route(messages.Info))
@@ -113,24 +114,27 @@ async def buffer_info(
     name: str,
     timeout: Annotated[float, Query(ge=0, description="Seconds to wait for it to appear")] = 0,
 ) -> Response:
-    hub, call = _parts(request)
-    return _info(await hub.wait_for(name, call), call)
+    hub, http = _parts(request)
+    http.read_timeout(default=0)
+    return _info(await hub.wait_for(name, http.context), http)
 
 
 @router.patch(_BUFFER, openapi_extra=openapi.json_route(messages.Info, "ChangeableOptions"))
 async def configure_buffer(request: Request, name: str) -> Response:
-    hub, call = _parts(request)
-    options = json_form.parse_object(request["body"])
-    keeper = hub.find(name)
-    await keeper.once(call, "configure", messages.Empty, lambda: keeper.configure(options))
-    return _info(keeper, call)
+    hub, http = _parts(request)
+    options = json_form.parse_object(http.body)
+    lifecycle = hub.find(name)
+    await lifecycle.run_once(
+        http.context, "configure", messages.Empty, lambda: lifecycle.configure(options)
+    )
+    return _info(lifecycle, http)
 
 
 @router.delete(_BUFFER, openapi_extra=openapi.json_route(messages.Empty))
 async def delete_buffer(request: Request, name: str) -> Response:
     """Remove a buffer with all of its files."""
-    hub, call = _parts(request)
-    await hub.delete(name, call)
+    hub, http = _parts(request)
+    await hub.delete(name, http.context)
     return json_reply(messages.Empty())
 
 
@@ -138,4 +142,4 @@ async def delete_buffer(request: Request, name: str) -> Response:
 async def request_progress(request: Request, channel: str) -> Response:
     """What the request that is in flight on a channel is waiting for."""
     hub, _ = _parts(request)
-    return json_reply(messages.Progress(hub.calls.progress(channel)))
+    return json_reply(messages.Progress(hub.requests.progress(channel)))

@@ -15,32 +15,32 @@ from prometheus_client.registry import Collector
 from replayhub import __version__
 
 from ...monitoring.activity import clock
-from ...monitoring.traffic import BOUNDS
 from ...service.buffers.lifecycle import BufferLifecycle
 from ...service.hub import Hub
+from ..traffic import BOUNDS, Traffic
 
 router = APIRouter(tags=["management"])
 
 
 def _held(name: str) -> Callable[[BufferLifecycle], float | None]:
-    return lambda keeper: getattr(
-        keeper.hosted.loaded and keeper.hosted.loaded.contents, name, None
+    return lambda lifecycle: getattr(
+        lifecycle.service.loaded and lifecycle.service.loaded.contents, name, None
     )
 
 
 def _done(name: str) -> Callable[[BufferLifecycle], float | None]:
-    return lambda keeper: getattr(keeper.hosted.activity, name)
+    return lambda lifecycle: getattr(lifecycle.service.activity, name)
 
 
-def _snapshot_age(keeper: BufferLifecycle) -> float | None:
-    newest = keeper.snapshotter.newest
+def _snapshot_age(lifecycle: BufferLifecycle) -> float | None:
+    newest = lifecycle.snapshotter.newest
     return None if newest is None else max(time.time() - newest.created_at, 0)
 
 
-def _healthy(keeper: BufferLifecycle) -> bool:
-    hosted = keeper.hosted
-    return bool(hosted.loaded or hosted.pause) and not (
-        hosted.journal.failure or keeper.snapshotter.problem
+def _healthy(lifecycle: BufferLifecycle) -> bool:
+    service = lifecycle.service
+    return bool(service.loaded or service.pause) and not (
+        service.journal.failure or lifecycle.snapshotter.problem
     )
 
 
@@ -48,19 +48,24 @@ def _healthy(keeper: BufferLifecycle) -> bool:
 _PER_BUFFER: list[
     tuple[type[Gauge | Counter], str, str, Callable[[BufferLifecycle], float | None]]
 ] = [
-    (Gauge, "items", "Items held.", lambda k: k.hosted.loaded.size if k.hosted.loaded else None),
+    (
+        Gauge,
+        "items",
+        "Items held.",
+        lambda one: one.service.loaded.size if one.service.loaded else None,
+    ),
     (
         Gauge,
         "capacity_items",
         "The most items.",
-        lambda k: k.meta.config.capacity if k.meta else None,
+        lambda one: one.meta.config.capacity if one.meta else None,
     ),
     (Gauge, "memory_bytes", "Memory taken, with indexes.", _held("memory_bytes")),
     (Gauge, "stored_bytes", "Values held, as stored.", _held("stored_bytes")),
     (Gauge, "raw_bytes", "Values held, as plain arrays.", _held("raw_bytes")),
     (Gauge, "healthy", "0 if it cannot be loaded or saved.", _healthy),
     (Gauge, "snapshot_age_seconds", "The age of the newest snapshot.", _snapshot_age),
-    (Gauge, "writers", "Active writers.", lambda k: k.hosted.activity.writers.active(clock())),
+    (Gauge, "writers", "Active writers.", lambda one: one.service.activity.writers.active(clock())),
     (Gauge, "episode_return", "The smoothed return of episodes.", _done("smoothed_return")),
     (Counter, "stored_items", "Items stored.", _done("stored")),
     (Counter, "sampled_items", "Items sampled.", _done("sampled")),
@@ -72,8 +77,8 @@ _PER_BUFFER: list[
 
 
 class _Collector(Collector):
-    def __init__(self, hub: Hub) -> None:
-        self._hub = hub
+    def __init__(self, hub: Hub, traffic: Traffic) -> None:
+        self._hub, self._traffic = hub, traffic
 
     def collect(self) -> Iterator[Metric]:
         hub = self._hub
@@ -86,8 +91,8 @@ class _Collector(Collector):
         )
         for kind, name, about, read in _PER_BUFFER:
             family = kind(f"replayhub_{name}", about, labels=["buffer"])
-            for buffer, keeper in hub.keepers.items():
-                if (value := read(keeper)) is not None:
+            for buffer, lifecycle in hub.lifecycles.items():
+                if (value := read(lifecycle)) is not None:
                     family.add_metric([buffer], value)
             yield family
         yield from self._waits()
@@ -97,16 +102,16 @@ class _Collector(Collector):
         labels, now = ["buffer", "call"], clock()
         waiting = Gauge("replayhub_waiting_requests", "Requests that wait now.", labels=labels)
         waited = Counter("replayhub_wait_seconds", "Time that requests have waited.", labels=labels)
-        for buffer, keeper in self._hub.keepers.items():
-            hosted = keeper.hosted
-            sides = {"sample": (hosted.samples, hosted.awaiting), "store": (hosted.stores,)}
-            for call, lines in sides.items():
-                waiting.add_metric([buffer, call], sum(len(line.waiters) for line in lines))
-                waited.add_metric([buffer, call], sum(line.waited(now) for line in lines))
+        for buffer, lifecycle in self._hub.lifecycles.items():
+            service = lifecycle.service
+            sides = {"sample": (service.samples, service.shard_waits), "store": (service.stores,)}
+            for call, queues in sides.items():
+                waiting.add_metric([buffer, call], sum(len(queue.waiters) for queue in queues))
+                waited.add_metric([buffer, call], sum(queue.waited(now) for queue in queues))
         yield from (waiting, waited)
 
     def _requests(self) -> Iterator[Metric]:
-        traffic, bounds = self._hub.traffic, [*(str(float(bound)) for bound in BOUNDS), "+Inf"]
+        traffic, bounds = self._traffic, [*(str(float(bound)) for bound in BOUNDS), "+Inf"]
         about = "The time until a reply is ready, waiting included."
         latency = Histogram("replayhub_request_duration_seconds", about, labels=["route"])
         errors = Counter("replayhub_errors", "Requests that failed.", labels=["route", "code"])
@@ -118,9 +123,9 @@ class _Collector(Collector):
         yield from (latency, errors)
 
 
-def registry_of(hub: Hub) -> CollectorRegistry:
+def registry_of(hub: Hub, traffic: Traffic) -> CollectorRegistry:
     registry = CollectorRegistry()
-    registry.register(_Collector(hub))
+    registry.register(_Collector(hub, traffic))
     ProcessCollector(registry=registry)
     return registry
 

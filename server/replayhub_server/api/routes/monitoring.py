@@ -26,16 +26,17 @@ def _hub(request: Request) -> Hub:
 
 
 async def _look(request: Request, name: str, see: Callable[[Look], Struct]) -> Response:
-    hosted = _hub(request).find(name).hosted
-    return await hosted.when_ready(
-        request["call"], lambda: json_reply(see(Look(hosted.buffer, hosted.activity.timeline)))
+    service = _hub(request).find(name).service
+    return await service.when_ready(
+        request["http"].context,
+        lambda: json_reply(see(Look(service.buffer, service.activity.timeline))),
     )
 
 
 @router.get("/watch/overview", openapi_extra=json_route(reports.Overview))
 async def overview(request: Request) -> Response:
     hub = _hub(request)
-    buffers = [status.summarize(hub.keepers[name]) for name in sorted(hub.keepers)]
+    buffers = [status.summarize(hub.lifecycles[name]) for name in sorted(hub.lifecycles)]
     memory = hub.budget.limit, hub.budget.reserved
     return json_reply(reports.Overview(clock(), hub.started_at, __version__, *memory, buffers))
 

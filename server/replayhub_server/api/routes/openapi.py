@@ -1,4 +1,4 @@
-"""Adds to the OpenAPI page what FastAPI cannot see: the data routes and the msgspec types."""
+"""Adds to the OpenAPI page what FastAPI cannot see: the commands and the msgspec types."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ from fastapi import FastAPI
 from msgspec import Struct
 
 from replayhub.protocol import messages
+from replayhub.protocol.commands import COMMANDS, Command
 from replayhub.protocol.data.arrays import FieldSpec
 from replayhub.protocol.data.dtypes import DTYPE_NAMES
 from replayhub.protocol.data.fields import FIELD_DTYPES
@@ -16,7 +17,7 @@ from replayhub.protocol.limits import NAME_PATTERN
 
 from ...core.config import CHANGEABLE, Config
 from ...monitoring import reports
-from ...service.commands.operations import OPERATIONS, Operation
+from ...service.commands.dispatch import describe
 from ...service.context import DEFAULT_TIMEOUT
 
 _MANAGEMENT_TYPES = (
@@ -38,29 +39,27 @@ def json_route(reply: type[Struct], request: str | None = None) -> dict[str, Any
     return route
 
 
-def _data_route(operation: Operation) -> dict[str, Any]:
+def _command_route(command: Command[Any, Any]) -> dict[str, Any]:
     both = (messages.JSON, messages.MSGPACK)
     parameters: list[dict[str, Any]] = [{"name": "name", "in": "path", "required": True}]
-    if operation.waits:
+    if command.waits:
         schema = {"type": "number", "minimum": 0, "default": DEFAULT_TIMEOUT}
         about = "Seconds to wait, or inf"
         parameters.append(
             {"name": "timeout", "in": "query", "schema": schema, "description": about}
         )
     return {
-        "tags": [operation.collection],
-        "operationId": operation.verb.replace("-", "_"),
-        "summary": operation.description,
+        "tags": [command.collection],
+        "operationId": command.verb.replace("-", "_"),
+        "summary": describe(command),
         "parameters": parameters,
-        "requestBody": _content(operation.request.__name__, *both),
-        "responses": {
-            "200": {"description": "Success", **_content(operation.reply.__name__, *both)}
-        },
+        "requestBody": _content(command.request.__name__, *both),
+        "responses": {"200": {"description": "Success", **_content(command.reply.__name__, *both)}},
     }
 
 
 def _components() -> dict[str, Any]:
-    used = [kind for op in OPERATIONS.values() for kind in (op.request, op.reply)]
+    used = [kind for command in COMMANDS.values() for kind in (command.request, command.reply)]
     _, schemas = msgspec.json.schema_components(
         [*used, *_MANAGEMENT_TYPES], ref_template="#/components/schemas/{name}"
     )
@@ -92,8 +91,10 @@ def complete(app: FastAPI) -> None:
 
     def document() -> dict[str, Any]:
         page = generate()
-        for op in OPERATIONS.values():
-            page["paths"][f"/v1/{op.collection}/{{name}}/{op.verb}"] = {"post": _data_route(op)}
+        for command in COMMANDS.values():
+            page["paths"][f"/v1/{command.collection}/{{name}}/{command.verb}"] = {
+                "post": _command_route(command)
+            }
         for path, methods in page["paths"].items():
             for route in methods.values():
                 _finish(route, guarded=path != "/healthz")

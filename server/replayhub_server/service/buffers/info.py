@@ -6,18 +6,18 @@ from ...core.change import Counters
 from .lifecycle import BufferLifecycle
 
 
-def describe_buffer(keeper: BufferLifecycle) -> Info:
+def describe_buffer(lifecycle: BufferLifecycle) -> Info:
     """Works for a buffer that could not be loaded too: `problems` then says why."""
-    hosted, meta, buffer = keeper.hosted, keeper.meta, keeper.hosted.loaded
+    service, meta, buffer = lifecycle.service, lifecycle.meta, lifecycle.service.loaded
     counters = buffer.counters if buffer else Counters()
     schema = buffer.schema if buffer else meta and meta.schema
-    fault = hosted.pause.reason if hosted.pause else None if buffer else str(hosted.fault)
-    problems = [fault, hosted.journal.failure, keeper.snapshotter.problem, *keeper.problems]
+    fault = service.pause.reason if service.pause else None if buffer else str(service.fault)
+    problems = [fault, service.journal.failure, lifecycle.snapshotter.problem, *lifecycle.problems]
     recent = buffer.contents.episodes.recent if buffer else ()
     raw, stored = (buffer.contents.raw_bytes, buffer.contents.stored_bytes) if buffer else (0, 0)
     part = meta.config.shard if meta else None
     info = Info(
-        name=hosted.name,
+        name=service.name,
         size=buffer.size if buffer else 0,
         capacity=meta.config.capacity if meta else 0,
         config=meta.config.shown() if meta else {},
@@ -38,9 +38,9 @@ def describe_buffer(keeper: BufferLifecycle) -> Info:
         recent_returns=[episode.total_reward for episode in recent],
         recent_lengths=[episode.length for episode in recent],
         created_at=meta.created_at if meta else 0.0,
-        loaded_saved_at=keeper.loaded_saved_at,
-        last_snapshot=keeper.snapshotter.newest,
-        waiting=hosted.room.reasons(),
+        loaded_saved_at=lifecycle.loaded_saved_at,
+        last_snapshot=lifecycle.snapshotter.newest,
+        waiting=service.queues.reasons(),
         problems=[problem for problem in problems if problem],
         end_flags=list(buffer.contents.roles.flags) if buffer else [],
         shard=None if part is None else Shard(part.group, part.number, part.urls, part.boots),

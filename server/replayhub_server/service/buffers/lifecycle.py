@@ -1,4 +1,4 @@
-"""Keeps one buffer on disk: loading, restoring, clearing and changing its config."""
+"""A buffer's lifecycle: loading it, restoring it, clearing it and changing its config."""
 
 import asyncio
 import contextlib
@@ -11,13 +11,11 @@ from msgspec import Struct
 
 from replayhub.protocol.errors import (
     BufferNotFoundError,
-    InvalidRequestError,
     MemoryLimitError,
     ReplayHubError,
     StorageError,
     show,
     suggest,
-    with_status,
 )
 from replayhub.protocol.messages import Empty, SnapshotEntry
 
@@ -30,10 +28,10 @@ from ...persistence.disk import storage_errors
 from ...persistence.folder import META_FILE, BufferFolder, SnapshotFile
 from ...persistence.meta import BufferMeta
 from ...persistence.recovery import Recovery, reading
-from ..context import Call, ClientLeftError
-from ..failures import explain
+from ..context import Context
+from ..errors import ClientLeftError, SnapshotNotFoundError, explain
 from ..waiting import Blocked
-from .buffer_service import BufferService, receipt
+from .buffer_service import BufferService, cached_reply
 from .snapshotter import Snapshotter
 
 log = logging.getLogger("replayhub")
@@ -43,57 +41,59 @@ _Outcome = TypeVar("_Outcome", bound=Struct)
 class BufferLifecycle:
     """Its jobs run one at a time, under `lock`, while stores and samples go on."""
 
-    def __init__(self, hosted: BufferService, folder: BufferFolder, keep_snapshots: int) -> None:
-        self.hosted = hosted
+    def __init__(self, service: BufferService, folder: BufferFolder, keep_snapshots: int) -> None:
+        self.service = service
         self.folder = folder
         self.lock = asyncio.Lock()
         self.meta: BufferMeta | None = None
         self.problems: list[str] = []
-        self.snapshotter = Snapshotter(hosted, folder, keep_snapshots)
+        self.snapshotter = Snapshotter(service, folder, keep_snapshots)
         self.loaded_saved_at: float | None = None
         self._doing = "busy"
 
     def start(self, meta: BufferMeta, buffer: Buffer) -> None:
         self.meta = meta
-        self.hosted.loaded, self.hosted.pause = buffer, None
+        self.service.loaded, self.service.pause = buffer, None
         journaled = meta.config.durability == "journal"
         path = self.folder.segment_path(self.folder.next_number()) if journaled else None
-        self.hosted.journal.rotate(path)
+        self.service.journal.rotate(path)
         self.snapshotter.mark_saved()
-        self.hosted.room.wake()
+        self.service.queues.wake()
 
     def load(self) -> None:
         """At start. A buffer that cannot be loaded says why to every request, and is left alone."""
-        hosted = self.hosted
+        service = self.service
         try:
-            with reading(self.folder.path / META_FILE, hosted.name):
+            with reading(self.folder.path / META_FILE, service.name):
                 self.folder.open()
                 self.meta = self.folder.read_meta()
             recovery = Recovery(self.folder, self.meta, self._reserve, self.problems)
-            with storage_errors(f"load buffer {hosted.name!r}"):
-                buffer, hosted.ledger = recovery.run()
+            with storage_errors(f"load buffer {service.name!r}"):
+                buffer, service.idempotency_log = recovery.run()
         except (StorageError, MemoryLimitError, MemoryError) as error:
             self._give_up(explain(error))
             return
-        hosted.shared.serials.pass_beyond(buffer.newest_id())
+        service.resources.serials.pass_beyond(buffer.newest_id())
         self.snapshotter.newest, self.loaded_saved_at = recovery.base, recovery.saved_at
         self.start(self.meta, buffer)
         if recovery.replayed:
             self.snapshotter.mark_unsaved()
-        log.info("buffer %r: loaded %d items", hosted.name, buffer.size)
+        log.info("buffer %r: loaded %d items", service.name, buffer.size)
 
     def _give_up(self, error: ReplayHubError) -> None:
         cure = "restored, cleared or deleted" if self.meta else "deleted"
         if isinstance(error, StorageError):
             error = StorageError(f"{error}; it cannot be used until it is {cure}")
         log.error("%s", error)
-        self.hosted.unload(error)
+        self.service.unload(error)
 
     def _reserve(self, demand: Demand) -> None:
-        self.hosted.shared.budget.reserve(*self.hosted.claim(self._meta().config, demand))
+        self.service.resources.budget.reserve(
+            *self.service.reservation(self._meta().config, demand)
+        )
 
     def _meta(self) -> BufferMeta:
-        fault = self.hosted.fault
+        fault = self.service.fault
         if self.meta is None or isinstance(fault, BufferNotFoundError):
             raise type(fault)(str(fault))
         return self.meta
@@ -103,23 +103,23 @@ class BufferLifecycle:
         shard = self.meta.config.shard if self.meta else None
         if self.meta and (shard is None or wanted != f"{shard.group}:{shard.number}".encode()):
             raise BufferNotFoundError(
-                f"buffer {self.hosted.name!r} was deleted, and another has its name now"
+                f"buffer {self.service.name!r} was deleted, and another has its name now"
             )
 
     @contextlib.asynccontextmanager
-    async def turn(self, call: Call) -> AsyncIterator[None]:
+    async def locked_for(self, context: Context) -> AsyncIterator[None]:
         """Blocked the lock for a request, unless its client left while it waited for that."""
-        call.progress = lambda: (
-            f"buffer {self.hosted.name!r} is {self.snapshotter.progress or self._doing}"
+        context.progress = lambda: (
+            f"buffer {self.service.name!r} is {self.snapshotter.progress or self._doing}"
         )
-        calls, left = self.hosted.shared.calls, None
-        calls.start_waiting(call)
+        requests, left = self.service.resources.requests, None
+        requests.start_waiting(context)
         try:
             if self.lock.locked():
-                left = asyncio.create_task(call.client_left())
+                left = asyncio.ensure_future(context.disconnected())
             await self.lock.acquire()
         finally:
-            calls.stop_waiting(call)
+            requests.stop_waiting(context)
             still_there = left is None or left.cancel()
         try:
             if not still_there:
@@ -128,9 +128,9 @@ class BufferLifecycle:
         finally:
             self.lock.release()
 
-    async def once(
+    async def run_once(
         self,
-        call: Call,
+        context: Context,
         operation: str,
         kind: type[_Outcome],
         job: Callable[[], Awaitable[_Outcome]],
@@ -138,99 +138,99 @@ class BufferLifecycle:
         """Run a job for a request. A retry waits for the first attempt and shares its outcome."""
 
         async def run() -> _Outcome:
-            async with self.turn(call):
-                if (recalled := self.hosted.recall(call, operation, kind)) is not None:
+            async with self.locked_for(context):
+                if (recalled := self.service.recall(context, operation, kind)) is not None:
                     return recalled
                 self._doing = f"in a {operation}"
                 outcome = await job()
-                if (kept := receipt(call.key, operation, outcome)) is not None:
-                    self.hosted.ledger.remember(kept)
+                if (kept := cached_reply(context.key, operation, outcome)) is not None:
+                    self.service.idempotency_log.remember(kept)
                 return outcome
 
         # Shutdown cancels slow handlers, and a job must not stop halfway.
         return await asyncio.shield(run())
 
     async def list_snapshots(self) -> list[SnapshotFile]:
-        with storage_errors(f"list the snapshots of buffer {self.hosted.name!r}"):
+        with storage_errors(f"list the snapshots of buffer {self.service.name!r}"):
             try:
                 return await asyncio.to_thread(self.folder.snapshots)
             except FileNotFoundError:
-                raise BufferNotFoundError(f"buffer {self.hosted.name!r} was deleted") from None
+                raise BufferNotFoundError(f"buffer {self.service.name!r} was deleted") from None
 
     async def restore(self, name: str | None, key: Key | None) -> SnapshotEntry:
-        hosted, meta = self.hosted, self._meta()
-        source = _choose(await self.list_snapshots(), name, hosted.name)
+        service, meta = self.service, self._meta()
+        source = _choose(await self.list_snapshots(), name, service.name)
 
         def verify() -> snapshots.Manifest:
-            with reading(source.path, hosted.name), source.path.open("rb") as file:
+            with reading(source.path, service.name), source.path.open("rb") as file:
                 return snapshots.verify(file, meta.config.capacity)
 
         def load() -> Buffer:
-            with reading(source.path, hosted.name), source.path.open("rb") as file:
+            with reading(source.path, service.name), source.path.open("rb") as file:
                 buffer, _ = snapshots.load(file, meta.config.capacity, lambda _: empty())
             buffer.configure(meta.config)
             return buffer
 
         def empty() -> Buffer:
-            return Buffer(hosted.name, meta.config, meta.seed, schema)
+            return Buffer(service.name, meta.config, meta.seed, schema)
 
         demand = (await asyncio.to_thread(verify)).demand()
         schema = demand.schema or meta.schema
-        claim = hosted.claim(meta.config, Demand(schema, demand.arena_bytes))
-        hosted.shared.budget.check(*claim)
-        hosted.pause = Blocked(f"snapshot {source.entry.name} is being restored")
-        ledger = IdempotencyLog(hosted.ledger.save())
-        ledger.advance(hosted.next_mark())
-        if (kept := receipt(key, "restore", source.entry)) is not None:
-            ledger.remember(kept)
+        reservation = service.reservation(meta.config, Demand(schema, demand.arena_bytes))
+        service.resources.budget.check(*reservation)
+        service.pause = Blocked(f"snapshot {source.entry.name} is being restored")
+        idempotency_log = IdempotencyLog(service.idempotency_log.save())
+        idempotency_log.advance(service.next_mark())
+        if (kept := cached_reply(key, "restore", source.entry)) is not None:
+            idempotency_log.remember(kept)
         try:
-            with storage_errors(f"restore buffer {hosted.name!r}"):
-                await asyncio.to_thread(self.folder.promote, source, ledger.save())
+            with storage_errors(f"restore buffer {service.name!r}"):
+                await asyncio.to_thread(self.folder.promote, source, idempotency_log.save())
         except StorageError:
-            hosted.pause = None
-            hosted.room.wake()
+            service.pause = None
+            service.queues.wake()
             raise
         # The old contents go first, so that a restore needs no memory for two copies.
-        hosted.loaded, hosted.ledger = None, ledger
+        service.loaded, service.idempotency_log = None, idempotency_log
         try:
-            hosted.shared.budget.reserve(*claim)
+            service.resources.budget.reserve(*reservation)
             buffer = await asyncio.to_thread(load)
         except Exception as error:  # Whatever it was, requests must not stay paused.
             self._give_up(explain(error))
             raise
-        hosted.shared.serials.pass_beyond(buffer.newest_id())
-        hosted.journal.failure = self.loaded_saved_at = None
+        service.resources.serials.pass_beyond(buffer.newest_id())
+        service.journal.failure = self.loaded_saved_at = None
         self.start(meta, buffer)
         await self.snapshotter.tidy()
-        log.info("buffer %r: restored %s", hosted.name, source.entry.name)
+        log.info("buffer %r: restored %s", service.name, source.entry.name)
         return source.entry
 
-    async def clear(self, call: Call) -> Empty:
-        hosted = self.hosted
-        if hosted.loaded is not None:
-            hosted.commit_for(call, "clear", hosted.buffer.plan_clear(), Empty())
+    async def clear(self, context: Context) -> Empty:
+        service = self.service
+        if service.loaded is not None:
+            service.commit_for(context, "clear", service.buffer.plan_clear(), Empty())
         else:
             await self._start_over()
         self.loaded_saved_at = None
-        hosted.room.wake()
-        log.info("buffer %r: cleared", hosted.name)
+        service.queues.wake()
+        log.info("buffer %r: cleared", service.name)
         return Empty()
 
     async def _start_over(self) -> None:
         """Bring a buffer that could not be loaded back into use, empty."""
-        hosted, meta, fault = self.hosted, self._meta(), self.hosted.fault
-        hosted.loaded = Recovery(self.folder, meta, self._reserve).make_buffer(Demand(None))
-        hosted.pause = Blocked("it is being cleared")
+        service, meta, fault = self.service, self._meta(), self.service.fault
+        service.loaded = Recovery(self.folder, meta, self._reserve).make_buffer(Demand(None))
+        service.pause = Blocked("it is being cleared")
         try:
             await self.snapshotter.snapshot("clear")
         except StorageError:
-            hosted.unload(fault)
+            service.unload(fault)
             raise
-        self.start(meta, hosted.buffer)
+        self.start(meta, service.buffer)
 
     async def configure(self, options: Mapping[str, Any], *, as_created: bool = False) -> Empty:
         """With `as_created`, `exist_ok` compares with the new values from now on."""
-        hosted, buffer = self.hosted, self.hosted.buffer
+        service, buffer = self.service, self.service.buffer
         config = amend(buffer.config, options)
         buffer.check_config(config)
         meta = dataclasses.replace(self._meta(), config=config)
@@ -240,19 +240,19 @@ class BufferLifecycle:
             }
             meta = dataclasses.replace(meta, created_config=Config.model_validate(created))
         try:
-            if config.durability == "journal" and not hosted.journal.active:
+            if config.durability == "journal" and not service.journal.active:
                 await self.snapshotter.snapshot("journal", journal=True)
-            with storage_errors(f"save the config of buffer {hosted.name!r}"):
+            with storage_errors(f"save the config of buffer {service.name!r}"):
                 await asyncio.to_thread(self.folder.write_meta, meta)
             self.meta = meta
             buffer.configure(config)
-            hosted.touches += 1
+            service.change_count += 1
         finally:
             if buffer.config.durability != "journal":
-                hosted.journal.rotate(None)
-        hosted.room.wake()
+                service.journal.rotate(None)
+        service.queues.wake()
         changed = ", ".join(f"{option}={getattr(config, option)!r}" for option in options)
-        log.info("buffer %r: configured %s", hosted.name, changed or "nothing")
+        log.info("buffer %r: configured %s", service.name, changed or "nothing")
         return Empty()
 
 
@@ -262,4 +262,4 @@ def _choose(saved: list[SnapshotFile], name: str | None, buffer: str) -> Snapsho
             return snapshot
     names = [snapshot.entry.name for snapshot in saved]
     which = "to restore" if name is None else f"named {show(name)}{suggest(name, names)}"
-    raise with_status(404, InvalidRequestError(f"buffer {buffer!r} has no snapshot {which}"))
+    raise SnapshotNotFoundError(f"buffer {buffer!r} has no snapshot {which}")

@@ -22,10 +22,10 @@ _RETRY_SECONDS = 10
 
 
 class Snapshotter:
-    """Stores and samples go on meanwhile. The keeper's lock must be held for a snapshot."""
+    """Stores and samples go on meanwhile. The lifecycle's lock must be held for a snapshot."""
 
-    def __init__(self, hosted: BufferService, folder: BufferFolder, keep: int) -> None:
-        self.hosted, self.folder, self._keep = hosted, folder, keep
+    def __init__(self, service: BufferService, folder: BufferFolder, keep: int) -> None:
+        self.service, self.folder, self._keep = service, folder, keep
         self.newest: SnapshotEntry | None = None
         self.problem: str | None = None
         self.progress: str | None = None
@@ -43,41 +43,43 @@ class Snapshotter:
         self._attempted_at = time.monotonic()
 
     def _position(self) -> tuple[int, int, int]:
-        return self.hosted.touches, self.hosted.ledger.latest.revision, self.hosted.journal.appended
+        service = self.service
+        revision = service.idempotency_log.latest.revision
+        return service.change_count, revision, service.journal.appended
 
     def due(self, interval: float) -> bool:
-        hosted, journal = self.hosted, self.hosted.journal
+        service, journal = self.service, self.service.journal
         if not self._saved_automatically():
             return False
         elapsed = time.monotonic() - self._attempted_at
         _, revision, appended = self._saved
         too_long = (
-            journal.appended - appended > hosted.buffer.contents.memory_bytes + _JOURNAL_SLACK
+            journal.appended - appended > service.buffer.contents.memory_bytes + _JOURNAL_SLACK
         )
         if journal.failure or too_long or self._base_removed():
             return self.problem is None or elapsed > _RETRY_SECONDS
-        return 0 < interval <= elapsed and hosted.ledger.latest.revision != revision
+        return 0 < interval <= elapsed and service.idempotency_log.latest.revision != revision
 
     def unsaved(self) -> bool:
-        changed = self.hosted.touches != self._saved[0]
+        changed = self.service.change_count != self._saved[0]
         return self._saved_automatically() and (changed or self._base_removed())
 
     def at_risk(self) -> bool:
         """Whether a crash now would lose an acknowledged change."""
-        journal = self.hosted.journal
+        journal = self.service.journal
         kept = journal.active and not journal.failure
-        return not kept and self.hosted.ledger.latest.revision != self._saved[1]
+        return not kept and self.service.idempotency_log.latest.revision != self._saved[1]
 
     def _base_removed(self) -> bool:
         """Whether someone has removed the snapshot that the next start would load."""
         return self.newest is not None and not self.folder.has(self.newest)
 
     def _saved_automatically(self) -> bool:
-        return self.hosted.loaded is not None and self.hosted.loaded.config.durability != "none"
+        return self.service.loaded is not None and self.service.loaded.config.durability != "none"
 
     async def snapshot(self, reason: str, *, journal: bool = False) -> SnapshotEntry:
         """Save one instant. With `journal`, changes from that instant on are journaled."""
-        hosted, buffer = self.hosted, self.hosted.buffer
+        service, buffer = self.service, self.service.buffer
         started = time.monotonic()
         number = self.folder.next_number()
         manifest = snapshots.Manifest(
@@ -85,16 +87,16 @@ class Snapshotter:
             size=buffer.size,
             schema=buffer.schema.specs() if buffer.schema else None,
             counters=buffer.counters,
-            ledger=hosted.ledger.save(),
+            ledger=service.idempotency_log.save(),
             saved_at=time.time(),
             recent=tuple(buffer.contents.episodes.recent),
             arena_bytes=buffer.contents.columns.arena.live_bytes,
         )
-        if journal or hosted.journal.active:
-            hosted.journal.rotate(self.folder.segment_path(number))
-        position, failure = self._position(), hosted.journal.failure
+        if journal or service.journal.active:
+            service.journal.rotate(self.folder.segment_path(number))
+        position, failure = self._position(), service.journal.failure
         try:
-            with storage_errors(f"write a snapshot of buffer {hosted.name!r}"):
+            with storage_errors(f"write a snapshot of buffer {service.name!r}"):
                 await self._write(number, reason, manifest, buffer.contents.start_capture())
                 entry = await asyncio.to_thread(self.folder.tidy, self._keep)
         except StorageError as error:
@@ -104,12 +106,12 @@ class Snapshotter:
         finally:
             self._attempted_at = time.monotonic()
             buffer.contents.capture = self.progress = None
-            hosted.room.wake()
+            service.queues.wake()
         self._saved, self.newest, self.problem = position, entry, None
         if failure is not None:
-            hosted.journal.failure = None
+            service.journal.failure = None
         size, took = show_bytes(entry.file_bytes), time.monotonic() - started
-        log.info("buffer %r: saved %s (%s in %.1f s)", hosted.name, entry.name, size, took)
+        log.info("buffer %r: saved %s (%s in %.1f s)", service.name, entry.name, size, took)
         return entry
 
     async def _write(
@@ -122,7 +124,7 @@ class Snapshotter:
             while (blocks := capture.take()) is not None:
                 self.progress = f"in a snapshot, of which {show_bytes(writer.written)} is written"
                 await asyncio.to_thread(writer.write, blocks)
-                self.hosted.room.wake()
+                self.service.queues.wake()
             await asyncio.to_thread(writer.finish)
         finally:
             await asyncio.to_thread(writer.close)

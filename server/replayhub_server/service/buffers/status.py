@@ -18,12 +18,12 @@ QUIET_SECONDS = 10
 _LISTED_WRITERS = 200
 
 
-def summarize(keeper: BufferLifecycle) -> Summary:
-    hosted, config = keeper.hosted, keeper.meta.config if keeper.meta else None
-    buffer, activity = hosted.loaded, hosted.activity
-    state, sentence = _state(keeper)
+def summarize(lifecycle: BufferLifecycle) -> Summary:
+    service, config = lifecycle.service, lifecycle.meta.config if lifecycle.meta else None
+    buffer, activity = service.loaded, service.activity
+    state, sentence = _state(lifecycle)
     return Summary(
-        hosted.name,
+        service.name,
         _kind(config) if config else "",
         buffer.size if buffer else 0,
         config.capacity if config else 0,
@@ -42,55 +42,55 @@ def _kind(config: Config) -> str:
     return config.kind + (f", shard {shard.number} of {len(shard.urls)}" if shard else "")
 
 
-def detail(keeper: BufferLifecycle, span: Span, snapshot_interval: float) -> Detail:
-    hosted, activity, now = keeper.hosted, keeper.hosted.activity, clock()
-    timed = keeper.meta is not None and keeper.meta.config.durability != "none"
+def detail(lifecycle: BufferLifecycle, span: Span, snapshot_interval: float) -> Detail:
+    service, activity, now = lifecycle.service, lifecycle.service.activity, clock()
+    timed = lifecycle.meta is not None and lifecycle.meta.config.durability != "none"
     return Detail(
         now=now,
-        summary=summarize(keeper),
-        info=describe_buffer(keeper),
+        summary=summarize(lifecycle),
+        info=describe_buffer(lifecycle),
         history=activity.history(span),
         returns=activity.returns(span),
-        priorities=priorities.report(hosted.loaded.contents) if hosted.loaded else None,
+        priorities=priorities.report(service.loaded.contents) if service.loaded else None,
         ages=activity.timeline.report(),
         writers=activity.writers.report(now, _LISTED_WRITERS),
         writer_count=len(activity.writers),
         saving=Saving(
-            keeper.snapshotter.at_risk(),
-            keeper.snapshotter.progress,
+            lifecycle.snapshotter.at_risk(),
+            lifecycle.snapshotter.progress,
             (timed and snapshot_interval) or None,
         ),
     )
 
 
-def _state(keeper: BufferLifecycle) -> tuple[State, str]:
-    hosted = keeper.hosted
-    if hosted.pause:
-        return "waiting", f"Every call waits, because {hosted.pause.reason}."
-    if fault := hosted.journal.failure if hosted.loaded else str(hosted.fault):
+def _state(lifecycle: BufferLifecycle) -> tuple[State, str]:
+    service = lifecycle.service
+    if service.pause:
+        return "waiting", f"Every call waits, because {service.pause.reason}."
+    if fault := service.journal.failure if service.loaded else str(service.fault):
         return "problem", f"{fault[0].upper()}{fault[1:]}."
     waits = [
-        _who_waits(line, *words)
-        for line, *words in (
-            (hosted.samples, "learner", "a batch"),
-            (hosted.awaiting, "learner", "a batch"),
-            (hosted.stores, "writer", "room"),
+        _who_waits(queue, *words)
+        for queue, *words in (
+            (service.samples, "learner", "a batch"),
+            (service.shard_waits, "learner", "a batch"),
+            (service.stores, "writer", "room"),
         )
-        if line.waiters
+        if queue.waiters
     ]
     if waits:
         sentence = "; and ".join(waits)
         return "waiting", f"{sentence[0].upper()}{sentence[1:]}."
-    if problem := keeper.snapshotter.problem:
+    if problem := lifecycle.snapshotter.problem:
         return "problem", f"Nobody is waiting, but {problem}."
-    return _traffic(hosted)
+    return _traffic(service)
 
 
-def _who_waits(line: WaitQueue, role: str, what: str) -> str:
-    first = line.waiters[0]
-    waited = clock() - first.since + (first.hold.earlier if first.hold else 0)
-    reason = re.sub(r"^it\b", "the buffer", line.reason(first))
-    senders = {waiter.sender for waiter in line.waiters}
+def _who_waits(queue: WaitQueue, role: str, what: str) -> str:
+    first = queue.waiters[0]
+    waited = clock() - first.since + (first.blocked.waited_before if first.blocked else 0)
+    reason = re.sub(r"^it\b", "the buffer", queue.reason(first))
+    senders = {waiter.sender for waiter in queue.waiters}
     who = (
         f"the {role} at {first.sender} has" if len(senders) == 1 else f"{len(senders)} {role}s have"
     )
@@ -98,8 +98,8 @@ def _who_waits(line: WaitQueue, role: str, what: str) -> str:
     return f"{who} waited {most}{duration(waited)} for {what}, as {reason}"
 
 
-def _traffic(hosted: BufferService) -> tuple[State, str]:
-    activity, now = hosted.activity, clock()
+def _traffic(service: BufferService) -> tuple[State, str]:
+    activity, now = service.activity, clock()
     clauses, active = [], False
     for at, going, stopped in (
         (activity.stored_at, "items are arriving", "no item has arrived"),
@@ -111,7 +111,7 @@ def _traffic(hosted: BufferService) -> tuple[State, str]:
         elif at is not None:
             clauses.append(f"{stopped} for {duration(now - at)}")
         else:
-            from_disk = hosted.buffer.counters.inserted > activity.stored
+            from_disk = service.buffer.counters.inserted > activity.stored
             clauses.append(f"{stopped} {'since the server started' if from_disk else 'yet'}")
     sentence = f"Nobody is waiting: {', and '.join(clauses)}"
     if not math.isfinite(activity.last_return or 0):

@@ -1,11 +1,28 @@
-"""What a client is told about any exception."""
+"""The errors that only the server tells apart, and what a client is told about any exception."""
 
 import asyncio
 import logging
 
-from replayhub.protocol.errors import MemoryLimitError, ReplayHubError, ServerUnavailableError
+from replayhub.protocol.errors import (
+    InvalidRequestError,
+    MemoryLimitError,
+    ReplayHubError,
+    ServerUnavailableError,
+)
 
 log = logging.getLogger("replayhub")
+
+
+class ClientLeftError(ServerUnavailableError):
+    """Nobody is there to answer."""
+
+
+class OverloadedError(ServerUnavailableError):
+    """Too many requests are waiting."""
+
+
+class SnapshotNotFoundError(InvalidRequestError):
+    """The buffer has no snapshot of that name."""
 
 
 def explain(error: BaseException) -> ReplayHubError:

@@ -1,36 +1,67 @@
-"""Stores and samples: the requests that wait for room, for items or for the limiter."""
+"""The commands that add items, and the schema that they must fit."""
 
 import math
 
 import numpy as np
 from msgspec import Struct
-from msgspec.structs import replace
 
-from replayhub.protocol import messages
-from replayhub.protocol.data.arrays import Array, pack, unpack
+from replayhub.protocol import commands, messages
+from replayhub.protocol.data.arrays import pack, unpack
 from replayhub.protocol.data.leaves import unpack_values
-from replayhub.protocol.data.schema import count_items
-from replayhub.protocol.data.values import to_priorities
+from replayhub.protocol.data.schema import Schema, count_items
 from replayhub.protocol.errors import ConflictError, InvalidRequestError, UntypedShardError
 from replayhub.protocol.limits import SERIAL_BITS, too_large
 
+from ...core.change import Change
 from ...core.episodes.streams import Streams
-from ...core.sampling.queries import Query
 from ...core.storing.storer import Arrival
 from ...monitoring.activity import clock
 from ..buffers.buffer_service import BufferService
-from ..context import Call
+from ..context import Context
 from ..waiting import Blocked
+from .arguments import read_priorities
+from .handlers import on_buffer
 
 
-class _Stored(Struct):
+@on_buffer(commands.PROPOSE_SCHEMA)
+async def propose_schema(
+    service: BufferService, request: messages.ProposeSchema, context: Context
+) -> messages.SchemaReply:
+    """Give the buffer this schema if it has none, and return the one that it has."""
+    proposed = Schema.from_specs(request.schema)
+
+    def adopt() -> Schema:
+        if service.buffer.schema is None:
+            service.commit(Change(service.buffer.counters, schema=proposed))
+        return service.buffer.schema or proposed
+
+    return messages.SchemaReply((await service.when_ready(context, adopt)).specs())
+
+
+@on_buffer(commands.STORE)
+async def store(
+    service: BufferService, request: messages.Store, context: Context
+) -> messages.Stored:
+    """Store a batch of items, all or none. Waits while the buffer has no room."""
+    stored = service.recall(context, "store", _StoreOutcome)
+    if stored is None:
+        pending = _PendingStore(service, request, context)
+        channel, streams = context.key.channel if context.key else "", pending.stream_count
+        with service.activity.writers.hear(context.sender, channel, streams, clock()) as writer:
+            stored = await service.queues.serve(service.stores, context, pending.check, pending.act)
+        writer.stored(stored.count, clock())
+    ids = pack(np.arange(stored.count, dtype=np.int64) + stored.first_id)
+    buffer = service.loaded
+    fill = buffer.storer.fill() if buffer and buffer.config.shard else None
+    return messages.Stored(ids, stored.cursors if request.streams else None, fill)
+
+
+class _StoreOutcome(Struct):
+    """What is kept for a retry, which is smaller than the reply."""
+
     first_id: int
     count: int
     cursors: messages.Cursors | None = None
-
-
-def plain(value: Array | list[int] | list[float], what: str) -> object:
-    return unpack(value, what) if isinstance(value, Array) else value
 
 
 def _streams(request: messages.Store, count: int) -> Streams | None:
@@ -41,24 +72,26 @@ def _streams(request: messages.Store, count: int) -> Streams | None:
     return Streams.one_episode(count) if count else None
 
 
-class _Store:
-    def __init__(self, hosted: BufferService, request: messages.Store, call: Call) -> None:
-        self._hosted, self._call, self._partial = hosted, call, request.partial
+class _PendingStore:
+    """A store request that has been unpacked, and may have to wait for room."""
+
+    def __init__(self, service: BufferService, request: messages.Store, context: Context) -> None:
+        self._service, self._context, self._partial = service, context, request.partial
         self._after = request.after
         self._values = unpack_values(request.items)
         self._lead = shape = () if request.single else (count_items(self._values),)
         self._priorities = self._has_priority = None
         if request.priorities is not None:
-            self._priorities = to_priorities(plain(request.priorities, "priorities"), shape)
+            self._priorities = read_priorities(request.priorities, shape)
         if request.has_priority is not None:
             self._has_priority = mask = unpack(request.has_priority, "has_priority")
             if (mask.dtype, mask.shape) != (np.dtype(bool), shape) or request.priorities is None:
                 raise InvalidRequestError(
                     f"has_priority needs priorities, and bools of shape {shape}"
                 )
-        if (ids_bytes := 8 * math.prod(shape)) > call.reply_limit:
+        if (ids_bytes := 8 * math.prod(shape)) > context.reply_limit:
             raise too_large(
-                "the reply with these items' ids", ids_bytes, call.reply_limit, "send msgpack"
+                "the reply with these items' ids", ids_bytes, context.reply_limit, "send msgpack"
             )
         self._streams = _streams(request, math.prod(shape))
         self.stream_count = len(self._streams.steps) if self._streams and request.streams else 0
@@ -66,12 +99,12 @@ class _Store:
         self._arrival: Arrival
 
     def check(self) -> Blocked | None:
-        hosted = self._hosted
-        if hosted.pause:
-            return hosted.pause
-        buffer = hosted.buffer
+        service = self._service
+        if service.pause:
+            return service.pause
+        buffer = service.buffer
         # It may have lost the one that the other shards have, and these rows could imply another.
-        if buffer.schema is None and self._call.shard is not None and self._lead != (0,):
+        if buffer.schema is None and self._context.shard is not None and self._lead != (0,):
             raise UntypedShardError(f"this shard of buffer {buffer.name!r} has no schema")
         # While it waited, a restore or configure may have changed the rules.
         if self._checked_under != (buffer.schema, buffer.config):
@@ -81,27 +114,27 @@ class _Store:
             self._checked_under = (buffer.schema, buffer.config)
         if not self._arrival.count:
             return None
-        if hold := hosted.holds_writes():
-            return hold
+        if blocked := service.blocks_writes():
+            return blocked
         needed = 1 if self._partial else self._arrival.count
         if needed > buffer.storer.room(self._arrival):
             return self._lack_of_room(needed)
-        if (reason := buffer.holds_stores()) and not self._starving_sample():
+        if (reason := buffer.holds_stores()) and not self._sample_lacking_items():
             return Blocked(reason)
         return None
 
     def _lack_of_room(self, needed: int) -> Blocked:
-        buffer = self._hosted.buffer
+        buffer = self._service.buffer
         name, size, capacity = buffer.name, buffer.size, buffer.config.capacity
         if needed > capacity:
             raise InvalidRequestError(
                 f"a store of {needed} items can never fit buffer {name!r}, which has a capacity "
                 f"of {capacity} and evicts nothing; store fewer at a time, or use writer()"
             )
-        wanted = self._starving_sample(patient=True)
+        wanted = self._sample_lacking_items(willing_to_wait=True)
         if size + needed <= capacity:
             return self._lack_of_bytes(wanted)
-        if wanted and not self._partial and self._call.timeout():
+        if wanted and not self._partial and self._context.timeout:
             raise ConflictError(
                 f"buffer {name!r} is jammed: with {size} items and a capacity of {capacity}, a "
                 f"store of {needed} waits for room while a sample of {wanted} waits for items; "
@@ -110,7 +143,7 @@ class _Store:
         return Blocked(f"it holds {size} of {capacity} items and the store needs room for {needed}")
 
     def _lack_of_bytes(self, wanted: int) -> Blocked:
-        buffer = self._hosted.buffer
+        buffer = self._service.buffer
         most, size = buffer.config.max_bytes or 0, self._arrival.bytes_alone()
         if size > most and not self._partial:
             raise InvalidRequestError(
@@ -118,69 +151,31 @@ class _Store:
                 f"max_bytes={most:,} and evicts nothing; store fewer at a time, or use writer()"
             )
         state = f"its {buffer.size} items take {buffer.contents.stored_bytes:,} bytes of {most:,}"
-        if wanted and self._call.timeout():
+        if wanted and self._context.timeout:
             raise ConflictError(
                 f"buffer {buffer.name!r} is jammed: {state}, and a store waits for room while a "
                 f"sample of {wanted} waits for items; raise max_bytes, or sample fewer at a time"
             )
         return Blocked(f"{state} (max_bytes), which leaves too little for the store")
 
-    def _starving_sample(self, *, patient: bool = False) -> int:
+    def _sample_lacking_items(self, *, willing_to_wait: bool = False) -> int:
         """The size of a waiting sample that lacks items, or else 0."""
-        for waiter in self._hosted.samples.in_turn():
-            if waiter.hold and waiter.hold.wanted and (waiter.timeout or not patient):
-                return waiter.hold.wanted
+        for waiter in self._service.samples.eligible():
+            if waiter.blocked and waiter.blocked.wanted and (waiter.timeout or not willing_to_wait):
+                return waiter.blocked.wanted
         return 0
 
-    def act(self) -> _Stored:
-        hosted, buffer = self._hosted, self._hosted.buffer
+    def act(self) -> _StoreOutcome:
+        service, buffer = self._service, self._service.buffer
         count = buffer.storer.room(self._arrival)
         if not count and self._streams is None:
-            return _Stored(0, 0)
+            return _StoreOutcome(0, 0)
         if (shard := buffer.config.shard) is not None:
-            hosted.shared.serials.follow(self._after)
-        first_id = hosted.shared.serials.take(count) | (shard.number << SERIAL_BITS if shard else 0)
+            service.resources.serials.follow(self._after)
+        first_id = service.resources.serials.take(count) | (
+            shard.number << SERIAL_BITS if shard else 0
+        )
         change, cursors = buffer.storer.plan(self._arrival, first_id, count)
-        return hosted.commit_for(self._call, "store", change, _Stored(first_id, count, cursors))
-
-
-async def store(hosted: BufferService, request: messages.Store, call: Call) -> messages.Stored:
-    stored = hosted.recall(call, "store", _Stored)
-    if stored is None:
-        pending = _Store(hosted, request, call)
-        channel, streams = call.key.channel if call.key else "", pending.stream_count
-        with hosted.activity.writers.hear(call.sender, channel, streams, clock()) as writer:
-            stored = await hosted.room.serve(hosted.stores, call, pending.check, pending.act)
-        writer.stored(stored.count, clock())
-    ids = pack(np.arange(stored.count, dtype=np.int64) + stored.first_id)
-    buffer = hosted.loaded
-    fill = buffer.storer.fill() if buffer and buffer.config.shard else None
-    return messages.Stored(ids, stored.cursors if request.streams else None, fill)
-
-
-async def sample(hosted: BufferService, request: messages.Sample, call: Call) -> messages.Rows:
-    query: Query
-
-    def check() -> Blocked | None:
-        nonlocal query
-        if hosted.pause:
-            return hosted.pause
-        buffer = hosted.buffer
-        query = buffer.reader.query(request, call.reply_limit)
-        if reason := buffer.reader.lacks_items(query):
-            return Blocked(reason, wanted=request.n)
-        return Blocked(reason) if (reason := buffer.holds_samples()) else None
-
-    def act() -> messages.Rows:
-        planned = hosted.buffer.reader.plan_sample(query, lend=call.binary)
-        rows = hosted.commit_for(call, "sample", *planned)
-        hosted.activity.timeline.sampled(np.frombuffer(rows.ids.data, np.int64), clock())
-        if hosted.buffer.config.shard:
-            rows.standing = hosted.buffer.reader.standing(query)
-        return rows
-
-    def likeness() -> str:
-        return repr(replace(request, beta=None, riders=()))
-
-    recalled = hosted.recall(call, "sample", messages.Rows)
-    return recalled or await hosted.room.serve(hosted.samples, call, check, act, likeness=likeness)
+        return service.commit_for(
+            self._context, "store", change, _StoreOutcome(first_id, count, cursors)
+        )

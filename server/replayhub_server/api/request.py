@@ -1,0 +1,108 @@
+"""One HTTP request. Its headers become a `Context`, which in turn gives the reply's headers."""
+
+import functools
+import re
+from urllib.parse import parse_qsl
+
+from starlette.types import Receive, Scope
+
+from replayhub.protocol.errors import InvalidRequestError, show
+from replayhub.protocol.limits import check_seconds, too_large
+from replayhub.protocol.messages import (
+    CHANNEL_PATTERN,
+    KEY_HEADER,
+    LOST_HEADER,
+    MARK_HEADER,
+    SENDER_HEADER,
+    SHARD_HEADER,
+)
+
+from ..core.idempotency import Key, Mark
+from ..monitoring.words import printable
+from ..service.context import DEFAULT_TIMEOUT, Context
+from ..service.errors import ClientLeftError
+
+_KEY = re.compile(f"({CHANNEL_PATTERN}):([0-9]{{1,18}})".encode())
+_MARK = re.compile(rb"([0-9]{1,19}):([0-9]{1,18})")
+_KEY_HEADER, _MARK_HEADER = KEY_HEADER.encode(), MARK_HEADER.encode()
+_SENDER_HEADER, _SHARD_HEADER = SENDER_HEADER.encode(), SHARD_HEADER.encode()
+_LOST_HEADER = LOST_HEADER.encode()
+
+
+# Clients send the same few query strings over and over.
+@functools.lru_cache(maxsize=64)
+def _timeout(query: bytes) -> float | None:
+    given = dict(parse_qsl(query.decode("latin-1"))).get("timeout")
+    try:
+        return None if given is None else check_seconds(float(given))
+    except ValueError:
+        return check_seconds(given)
+
+
+@functools.lru_cache(maxsize=1024)
+def _sender(name: bytes) -> str:
+    return printable(name.decode(errors="replace"))
+
+
+async def _disconnected(receive: Receive) -> None:
+    """Returns when the connection closes. uvicorn does not cancel a handler for that."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+class HttpRequest:
+    def __init__(self, scope: Scope, receive: Receive) -> None:
+        self._receive = receive
+        self._query: bytes = scope["query_string"]
+        self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        self.body = memoryview(b"")
+        # For the metrics.
+        self.route = "other"
+        self.error_code: str | None = None
+        # Not a method of self: that cycle would keep the body until the next GC.
+        self.context = context = Context(disconnected=functools.partial(_disconnected, receive))
+        context.shard = self.headers.get(_SHARD_HEADER)
+        if name := self.headers.get(_SENDER_HEADER):
+            context.sender = _sender(name[:100])
+        elif peer := scope.get("client"):
+            context.sender = peer[0]
+
+    def read_headers(self) -> None:
+        if (key := self.headers.get(_KEY_HEADER)) is not None:
+            if not (match := _KEY.fullmatch(key)):
+                raise InvalidRequestError(
+                    f"header {KEY_HEADER} is {show(key)}, but must be <channel>:<number>"
+                )
+            self.context.key = Key(match[1].decode(), int(match[2]))
+        if match := _MARK.fullmatch(self.headers.get(_MARK_HEADER, b"")):
+            self.context.seen = Mark(int(match[1]), int(match[2]))
+
+    def read_timeout(self, default: float = DEFAULT_TIMEOUT) -> None:
+        given = _timeout(self._query)
+        self.context.timeout = default if given is None else given
+
+    async def read_body(self, limit: int, advice: str) -> None:
+        size = int(self.headers.get(b"content-length", 0))
+        body = bytearray()
+        # A chunked body does not say its size, so check as it grows.
+        while max(size, len(body)) <= limit:
+            message = await self._receive()
+            if message["type"] == "http.disconnect":
+                raise ClientLeftError("the client left")
+            # A view is the whole body, in memory of its own.
+            if isinstance(part := message["body"], memoryview):
+                self.body, self.context.request_bytes = part, size
+                return
+            body += part
+            if not message.get("more_body") and len(body) <= limit:
+                self.body, self.context.request_bytes = memoryview(body), len(body)
+                return
+        raise too_large("the body", max(size, len(body)), limit, advice)
+
+    def reply_headers(self) -> list[tuple[bytes, bytes]]:
+        context, headers = self.context, []
+        if context.lost and context.seen:
+            headers.append((_LOST_HEADER, b"%d:%d" % context.seen))
+        if context.acknowledged:
+            headers.append((_MARK_HEADER, b"%d:%d" % context.acknowledged))
+        return headers

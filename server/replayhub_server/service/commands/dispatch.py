@@ -1,0 +1,50 @@
+"""Runs a command: finds what it names, calls its handler, and acknowledges its change."""
+
+from typing import Any, TypeVar
+
+from msgspec import Struct
+
+from replayhub.protocol import messages
+from replayhub.protocol.commands import Command
+
+from ..context import Context
+from ..hub import Hub
+from ..published import PublishedValue
+
+# Importing them registers their handlers.
+from . import published, reading, sampling, shards, snapshots, storing, updating  # noqa: F401
+from .handlers import on_buffer, on_lifecycle, on_published
+
+_Request = TypeVar("_Request", bound=messages.Request)
+_Reply = TypeVar("_Reply", bound=Struct)
+
+
+async def run(
+    hub: Hub, command: Command[_Request, _Reply], name: str, request: _Request, context: Context
+) -> _Reply:
+    """`name` is that of a buffer, or of a published value."""
+    reply: _Reply
+    hub.requests.enter(context)
+    try:
+        if command.collection == "published":
+            value = PublishedValue(hub.published, name)
+            reply = await on_published.of[command](value, request, context)
+            return reply
+        lifecycle = hub.find(name)
+        service = lifecycle.service
+        if context.shard is not None:
+            lifecycle.check_is_shard(context.shard)
+        service.note_lost_changes(context)
+        if handler := on_buffer.of.get(command):
+            reply = await handler(service, request, context)
+        else:
+            reply = await on_lifecycle.of[command](lifecycle, request, context)
+        await service.acknowledge(context)
+        return reply
+    finally:
+        hub.requests.leave(context)
+
+
+def describe(command: Command[Any, Any]) -> str:
+    """What the command does, in a sentence."""
+    return (on_buffer.of | on_lifecycle.of | on_published.of)[command].__doc__ or ""

@@ -1,0 +1,71 @@
+"""The commands that draw items."""
+
+import numpy as np
+from msgspec.structs import replace
+
+from replayhub.protocol import commands, messages
+from replayhub.protocol.data.arrays import pack
+from replayhub.protocol.errors import StorageError
+
+from ...core.buffer import Buffer
+from ...core.change import Change
+from ...core.sampling.queries import Query
+from ...monitoring.activity import clock
+from ..buffers.buffer_service import BufferService
+from ..context import Context
+from ..waiting import Blocked
+from .handlers import on_buffer
+from .updating import apply_numbered
+
+
+@on_buffer(commands.SAMPLE)
+async def sample(
+    service: BufferService, request: messages.Sample, context: Context
+) -> messages.Rows:
+    """Draw a batch of n items. Waits until it can be served."""
+    query: Query
+
+    def check() -> Blocked | None:
+        nonlocal query
+        if service.pause:
+            return service.pause
+        buffer = service.buffer
+        query = buffer.reader.query(request, context.reply_limit)
+        if reason := buffer.reader.lacks_items(query):
+            return Blocked(reason, wanted=request.n)
+        return Blocked(reason) if (reason := buffer.holds_samples()) else None
+
+    def draw() -> messages.Rows:
+        planned = service.buffer.reader.plan_sample(query, lend=context.takes_row_views)
+        rows = service.commit_for(context, "sample", *planned)
+        service.activity.timeline.sampled(np.frombuffer(rows.ids.data, np.int64), clock())
+        if service.buffer.config.shard:
+            rows.standing = service.buffer.reader.standing(query)
+        return rows
+
+    def check_key() -> str:
+        return repr(replace(request, beta=None, riders=()))
+
+    unsaved = None
+    try:
+        await apply_numbered(service, request.riders, context)
+    except StorageError as error:  # A full disk does not stop sampling.
+        unsaved = str(error)
+    rows = service.recall(context, "sample", messages.Rows) or await service.queues.serve(
+        service.samples, context, check, draw, check_key=check_key
+    )
+    rows.unsaved = unsaved
+    return rows
+
+
+@on_buffer(commands.EPOCH)
+async def epoch(
+    service: BufferService, request: messages.Request, context: Context
+) -> messages.IdsReply:
+    """List the live ids in a new random order, to be read with get."""
+
+    def plan(buffer: Buffer) -> tuple[Change, messages.IdsReply]:
+        change, order = buffer.reader.plan_epoch()
+        return change, messages.IdsReply(pack(order))
+
+    return await service.change_once(context, commands.EPOCH, plan)

@@ -1,0 +1,54 @@
+"""What the SDK asks one shard in order to use several as one buffer."""
+
+from replayhub.protocol import commands, messages
+
+from ...monitoring.words import printable
+from ..buffers.buffer_service import BufferService
+from ..context import Context
+from ..waiting import Blocked
+from .handlers import on_buffer
+
+
+@on_buffer(commands.SHARD_STATS)
+async def shard_stats(
+    service: BufferService, request: messages.Sample, context: Context
+) -> messages.ShardStats:
+    """Tell what a shard could give to this sample, without drawing it."""
+
+    def tell() -> messages.ShardStats:
+        reader = service.buffer.reader
+        return reader.standing(reader.query(request), upcoming=True)
+
+    return await service.when_ready(context, tell)
+
+
+@on_buffer(commands.SHOW_WAIT)
+async def show_wait(
+    service: BufferService, request: messages.Await, context: Context
+) -> messages.Empty:
+    """Show on a shard that a learner waits for the whole buffer. Ends in a timeout."""
+    blocked = Blocked(printable(request.reason), waited_before=request.seconds)
+    return await service.queues.serve(service.shard_waits, context, lambda: blocked, messages.Empty)
+
+
+@on_buffer(commands.FILL)
+async def fill(
+    service: BufferService, request: messages.Request, context: Context
+) -> messages.Fill:
+    """Tell how much room a shard has."""
+    return await service.when_ready(context, lambda: service.buffer.storer.fill())
+
+
+@on_buffer(commands.SEED_OFFSET)
+async def seed_offset(
+    service: BufferService, request: messages.Request, context: Context
+) -> messages.SeedOffset:
+    """Give a client of a seeded shard the start of a random stream of its own."""
+
+    def take() -> messages.SeedOffset:
+        service.seed_offsets += 1
+        # The count starts again with the server. The buffer's counters do not.
+        counters = service.buffer.counters
+        return messages.SeedOffset([service.seed_offsets, counters.inserted, counters.draws])
+
+    return await service.when_ready(context, take)

@@ -1,0 +1,94 @@
+"""The commands that change or remove items by id."""
+
+from replayhub.protocol import commands, messages
+from replayhub.protocol.data.leaves import unpack_values
+from replayhub.protocol.errors import InvalidRequestError, ReplayHubError
+
+from ...core.buffer import Buffer
+from ...core.change import Change
+from ...core.idempotency import CachedReply, Key
+from ..buffers.buffer_service import BufferService
+from ..context import Context
+from .arguments import read_ids, read_priorities
+from .handlers import on_buffer
+
+
+@on_buffer(commands.UPDATE_PRIORITIES)
+async def update_priorities(
+    service: BufferService, request: messages.UpdatePriorities, context: Context
+) -> messages.Applied:
+    """Set priorities. Ids that are gone count as stale."""
+    return await service.change_once(
+        context, commands.UPDATE_PRIORITIES, lambda buffer: _plan_priorities(buffer, request)
+    )
+
+
+@on_buffer(commands.UPDATE)
+async def update(
+    service: BufferService, request: messages.Update, context: Context
+) -> messages.Applied:
+    """Rewrite some fields of some items."""
+    return await service.change_once(
+        context, commands.UPDATE, lambda buffer: _plan_update(buffer, request), writes_rows=True
+    )
+
+
+@on_buffer(commands.DELETE)
+async def delete(
+    service: BufferService, request: messages.Delete, context: Context
+) -> messages.Applied:
+    """Remove items."""
+    ids = read_ids(request.ids).reshape(-1)
+    return await service.change_once(
+        context, commands.DELETE, lambda buffer: buffer.plan_delete(ids)
+    )
+
+
+@on_buffer(commands.APPLY_UPDATES)
+async def apply_updates(
+    service: BufferService, request: messages.Ride, context: Context
+) -> messages.Empty:
+    """Apply numbered updates, as a sample request does before it draws."""
+    await apply_numbered(service, request.riders, context)
+    return messages.Empty()
+
+
+async def apply_numbered(
+    service: BufferService, updates: messages.Riders, context: Context
+) -> None:
+    """A learner repeats each update until it is acknowledged, which keeps them in order."""
+
+    def apply() -> None:
+        for update in updates:
+            key = Key(update.channel, update.sequence)
+            if service.idempotency_log.has_seen(key):
+                continue
+            try:
+                change = _plan_numbered(service.buffer, update)
+                service.commit(change, CachedReply(*key, "ride", b""))
+            except ReplayHubError as error:
+                error._rider = update.sequence
+                raise
+        context.changed = True
+
+    if updates:
+        await service.when_ready(context, apply, writes_rows=any(one.update for one in updates))
+
+
+def _plan_numbered(buffer: Buffer, update: messages.Rider) -> Change:
+    if update.update_priorities is not None and update.update is None:
+        return _plan_priorities(buffer, update.update_priorities)[0]
+    if update.update is not None and update.update_priorities is None:
+        return _plan_update(buffer, update.update)[0]
+    raise InvalidRequestError("a rider needs exactly one of update_priorities and update")
+
+
+def _plan_priorities(
+    buffer: Buffer, request: messages.UpdatePriorities
+) -> tuple[Change, messages.Applied]:
+    ids = read_ids(request.ids)
+    return buffer.plan_priorities(ids.reshape(-1), read_priorities(request.priorities, ids.shape))
+
+
+def _plan_update(buffer: Buffer, request: messages.Update) -> tuple[Change, messages.Applied]:
+    return buffer.plan_update(read_ids(request.ids), unpack_values(request.fields))
