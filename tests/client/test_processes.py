@@ -293,8 +293,12 @@ def test_closing_a_private_server_first_closes_other_clients_writers_to_it(make,
         client.create_buffer("b", capacity=5)
         writer = replayhub.Client(client.url, timeout=5).buffer("b").writer(flush_interval=3600)
         writer.add({"x": 7})
-    # With the item still held, this would find no server.
-    writer.flush()
+    with replayhub.local(data_dir=tmp_path) as client:
+        saved = client.buffer("b")
+        assert saved.get(saved.ids())["x"].tolist() == [7]
+    with pytest.raises(replayhub.InvalidRequestError, match="is closed"):
+        writer.add({"x": 8})
+    # A writer to another server stays open.
     elsewhere.add({"x": 2})
 
 
