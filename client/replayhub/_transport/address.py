@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 from urllib.parse import quote, urlsplit
 
-from ..protocol.errors import AuthError, InvalidRequestError, show
+from ..protocol.errors import AuthError, InvalidRequestError, naming_server, show
 from ..protocol.limits import check_token
 
 if TYPE_CHECKING:
@@ -56,10 +56,11 @@ class Address:
         try:
             return self._tls.wrap_socket(connected, server_hostname=self._host)
         except ssl.SSLCertVerificationError as error:
-            raise AuthError(
+            message = (
                 f"the certificate of {self.url} is not trusted ({error.verify_message}); "
                 "pass verify= with the path of its authority's certificate"
-            ) from None
+            )
+            raise naming_server(self.url, AuthError(message)) from None
 
     @cached_property
     def _tls(self) -> "ssl.SSLContext":

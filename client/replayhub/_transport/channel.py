@@ -20,6 +20,8 @@ from ..protocol.errors import (
     ServerUnavailableError,
     WaitTimeoutError,
     decode_error,
+    gave_up,
+    naming_server,
     restate_timeout,
 )
 from ..protocol.messages import KEY_HEADER, MSGPACK, SENDER_HEADER, Progress
@@ -168,8 +170,8 @@ class Channel:
         # The first retry is free: the server may only have closed an idle connection.
         left = since + patience - now
         if (pause and left <= 0) or self._aborted.is_set():
-            raise ServerUnavailableError(
-                f"{self._trouble} (tried for {now - since:.1f} s)"
+            raise naming_server(
+                link.address.url, gave_up(str(self._trouble), now - since)
             ) from None
         if now - since > _OUTAGE_NOTICE_SECONDS and now - link.outage_logged_at > NOTICE_SECONDS:
             link.outage_logged_at = now

@@ -1,8 +1,12 @@
-"""The error tree, and its form on the wire."""
+"""The error tree, and its form on the wire.
+
+A message is for people. Code reads an error's class and its fields, which also survive pickling.
+"""
 
 import difflib
 import reprlib
 from collections.abc import Iterable
+from typing import TypeVar
 
 import msgspec
 
@@ -12,8 +16,12 @@ class ReplayHubError(Exception):
 
     code = "internal"
     _status = 500
-    # Which of the updates that rode on a sample request was refused.
+    # The sequence number of the refused update, if the request carried updates.
     _rider: int | None = None
+    # The url of the server that the message names.
+    _url: str | None = None
+    # For a call that ran out of time: why, without how long it took.
+    _reason: str | None = None
 
 
 class InvalidRequestError(ReplayHubError):
@@ -54,6 +62,8 @@ class WaitTimeoutError(ReplayHubError):
 
     code = "wait_timeout"
     _status = 408
+    # What did not come, such as "no sample from 'arm'". Older servers send only a message.
+    _lacking: str | None = None
 
 
 class AuthError(ReplayHubError):
@@ -92,10 +102,16 @@ _CLASSES: list[type[ReplayHubError]] = [
 _BY_CODE = {cls.code: cls for cls in _CLASSES}
 
 
+_Error = TypeVar("_Error", bound=ReplayHubError)
+
+
 class ErrorDetail(msgspec.Struct, omit_defaults=True):
     code: str
     message: str
     rider: int | None = None
+    # The parts of a wait_timeout's message: "<lacking> within <timeout> s: <reason>".
+    lacking: str | None = None
+    reason: str | None = None
 
 
 class ErrorReply(msgspec.Struct):
@@ -109,9 +125,14 @@ def with_status(status: int, error: ReplayHubError) -> ReplayHubError:
 
 
 def encode_error(error: ReplayHubError) -> tuple[int, bytes]:
-    message = str(error).encode(errors="backslashreplace").decode()
-    detail = ErrorDetail(error.code, message, error._rider)
+    detail = ErrorDetail(error.code, _valid_utf8(str(error)), error._rider)
+    if isinstance(error, WaitTimeoutError) and error._lacking is not None:
+        detail.lacking, detail.reason = _valid_utf8(error._lacking), _valid_utf8(reason_of(error))
     return error._status, msgspec.json.encode(ErrorReply(detail))
+
+
+def _valid_utf8(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
 
 
 def decode_error(status: int, body: bytes) -> ReplayHubError:
@@ -122,17 +143,52 @@ def decode_error(status: int, body: bytes) -> ReplayHubError:
         return cls(f"the reply is not ReplayHub's: HTTP {status}, {show(body)}")
     error = _BY_CODE.get(detail.code, ReplayHubError)(detail.message)
     error._rider = detail.rider
+    if isinstance(error, WaitTimeoutError) and detail.reason is not None:
+        error._lacking, error._reason = detail.lacking, detail.reason
     return error
 
 
 def timed_out(lacking: str, seconds: float, reason: str) -> WaitTimeoutError:
-    return WaitTimeoutError(f"{lacking} within {seconds:g} s: {reason}")
+    error = WaitTimeoutError(f"{lacking} within {seconds:g} s: {reason}")
+    error._lacking, error._reason = lacking, reason
+    return error
 
 
 def restate_timeout(error: WaitTimeoutError, seconds: float) -> WaitTimeoutError:
-    """The server knows only the last part of a wait that took several requests."""
-    lacking, _, rest = str(error).partition(" within ")
-    return timed_out(lacking, seconds, rest.partition(" s: ")[2]) if rest else error
+    """The error for a whole wait of `seconds`. The server knows only its last request's part."""
+    if error._lacking is None:
+        return error
+    restated = timed_out(error._lacking, seconds, reason_of(error))
+    restated._url = error._url
+    return restated
+
+
+def gave_up(reason: str, seconds: float) -> ServerUnavailableError:
+    """The error for a server that was retried for `seconds`."""
+    error = ServerUnavailableError(f"{reason} (tried for {seconds:.1f} s)")
+    error._reason = reason
+    return error
+
+
+def reason_of(error: ReplayHubError) -> str:
+    """Why a call ran out of time. An error that has only a message gives all of that."""
+    return str(error) if error._reason is None else error._reason
+
+
+def naming_server(url: str, error: _Error) -> _Error:
+    """Record that the error's message names this server."""
+    error._url = url
+    return error
+
+
+def on_shard(url: str, error: _Error) -> _Error:
+    """Make the error say which shard's server it came from, unless it does already."""
+    if error._url != url:
+        suffix = f" (on the shard at {url})"
+        error.args, error._url = (f"{error}{suffix}",), url
+        if error._reason is not None:
+            error._reason += suffix
+    return error
 
 
 _short = reprlib.Repr()

@@ -20,6 +20,7 @@ from ...protocol.errors import (
     ReplayHubError,
     ServerUnavailableError,
     WaitTimeoutError,
+    on_shard,
     restate_timeout,
 )
 from ...protocol.limits import MAX_SHARDS, check_count
@@ -27,7 +28,7 @@ from ..single.remote import Remote
 from ..single.server import Server, Streams, creation, published
 from . import layout
 from .infos import whole_info
-from .members import Member, ask, await_some, named
+from .members import Member, ask, await_some
 from .opened import Shared
 from .remote import ShardedRemote
 
@@ -61,7 +62,7 @@ class Group:
                 if isinstance(outcome, messages.InfoList):
                     listings[member] = outcome
                 elif not isinstance(outcome, ServerUnavailableError):
-                    raise named(outcome, member)
+                    raise on_shard(member.url, outcome)
         return listings
 
     def infos(self) -> list[messages.Info]:
@@ -142,7 +143,7 @@ class Group:
         except (InvalidRequestError, ConflictError):
             raise
         except ReplayHubError as error:
-            raise named(error, member) from None
+            raise on_shard(member.url, error) from None
 
     def delete(self, name: str) -> None:
         """It may have lost shards for good, or never have got them all."""
@@ -174,13 +175,13 @@ class Group:
             if isinstance(outcome, messages.Version):
                 break
             if not isinstance(outcome, ServerUnavailableError):
-                raise named(outcome, first)
+                raise on_shard(first.url, outcome)
         self._version = max(self._version, outcome.version)
         request = published(name, "publish", replace(message, version=outcome.version))
         copies = ask(((member, request) for member in others), messages.Version)
         for member, copy in zip(others, copies, strict=True):
             if isinstance(copy, ReplayHubError) and not isinstance(copy, ServerUnavailableError):
-                raise named(copy, member)
+                raise on_shard(member.url, copy)
         return outcome.version
 
     def fetch(self, name: str, message: messages.Fetch, wait: float) -> messages.Fetched:
@@ -197,7 +198,7 @@ class Group:
                 elif isinstance(outcome, WaitTimeoutError):
                     lack = outcome
                 elif not isinstance(outcome, ServerUnavailableError):
-                    raise named(outcome, member)
+                    raise on_shard(member.url, outcome)
             if newest is not None:
                 return newest
             pause = min(deadline - time.monotonic(), _FETCH_SECONDS)

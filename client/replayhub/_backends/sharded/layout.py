@@ -17,11 +17,12 @@ from ...protocol.errors import (
     ConflictError,
     ReplayHubError,
     ServerUnavailableError,
+    on_shard,
     show,
 )
 from ..single.remote import Remote
 from ..single.server import missing_shards
-from .members import Member, ask, await_some, named
+from .members import Member, ask, await_some
 
 _Reply = TypeVar("_Reply", bound=Struct)
 _POLL_SECONDS = 0.1
@@ -69,7 +70,7 @@ class Layout:
 
     def blame(self, shard: Shard, error: ReplayHubError) -> ReplayHubError:
         self.outdated |= isinstance(error, BufferNotFoundError)
-        return named(error, shard.member)
+        return on_shard(shard.member.url, error)
 
     def ask(
         self, verb: str, parts: Mapping[Shard, Struct], kind: type[_Reply], *, every: bool
@@ -153,7 +154,7 @@ def arrange(name: str, found: Found) -> Layout:
     for member, error in errors.items():
         absent = isinstance(error, BufferNotFoundError)
         if not (isinstance(error, ServerUnavailableError) or (absent and infos)):
-            raise error if absent else named(error, member)
+            raise error if absent else on_shard(member.url, error)
     known = _shards_of(infos.values())
     groups = Counter(shard.group for shard in known)
     # A shard whose config cannot be read does not know its number.

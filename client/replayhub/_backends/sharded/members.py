@@ -13,7 +13,7 @@ from ..._lifecycle import on_fork
 from ..._transport.channel import Channel, Request
 from ..._transport.transport import Transport, decode
 from ...protocol import messages
-from ...protocol.errors import ReplayHubError, ServerUnavailableError
+from ...protocol.errors import ReplayHubError, ServerUnavailableError, gave_up, reason_of
 
 log = logging.getLogger("replayhub")
 _Reply = TypeVar("_Reply", bound=Struct)
@@ -42,7 +42,7 @@ class Member:
 
     def lose(self, error: ServerUnavailableError) -> None:
         """Nothing is sent to it until a thread has seen it answer again."""
-        loss = (str(error).partition(" (tried for")[0],)
+        loss = (reason_of(error),)
         if self._loss.setdefault("why", loss) is loss and not self.transport.link.hopeless():
             log.warning(
                 "lost a shard: %s; going on with the others until it is back, "
@@ -115,12 +115,5 @@ def await_some(members: list[Member], patience: float | None = None) -> None:
             raise ServerUnavailableError(reason)
         if (waited := time.monotonic() - started) >= members[0].transport.wait(patience):
             reasons = "; ".join(str(member.lost) for member in members)
-            raise ServerUnavailableError(f"{reasons} (tried for {waited:.1f} s)")
+            raise gave_up(reasons, waited)
         time.sleep(_PROBE_SECONDS)
-
-
-def named(error: ReplayHubError, member: Member) -> ReplayHubError:
-    """The error, saying which server it came from."""
-    if member.url not in str(error):
-        error.args = (f"{error} (on the shard at {member.url})",)
-    return error

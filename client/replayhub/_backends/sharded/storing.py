@@ -21,6 +21,7 @@ from ...protocol.errors import (
     ServerUnavailableError,
     UntypedShardError,
     WaitTimeoutError,
+    reason_of,
     restate_timeout,
 )
 from ...protocol.limits import SERIAL_BITS, SERIAL_MASK
@@ -147,7 +148,7 @@ class Storing:
                     return None
             except WaitTimeoutError as error:
                 self._placement.forget()
-                self.reason = str(error).partition(" s: ")[2]
+                self.reason = reason_of(error)
                 # The first choice may have gone by old news, while another shard has room.
                 if (now := time.monotonic()) - started >= timeout and asked_afresh:
                     raise restate_timeout(error, timeout) from None
