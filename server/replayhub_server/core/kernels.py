@@ -9,6 +9,8 @@ import numpy as np
 from llvmlite import ir
 from numpy.typing import NDArray
 
+from .kernel_cache import name_by_dependencies
+
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
@@ -22,8 +24,13 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 def kernel(*signatures: str) -> Callable[[_Function], _Function]:
     """Compile at import, so that no request waits for the compiler."""
-    compiler = numba.njit(list(signatures), cache=True, nogil=True)
-    return cast(Callable[[_Function], _Function], compiler)
+    options = {"cache": True, "nogil": True}
+
+    def compile_now(function: _Function) -> _Function:
+        name_by_dependencies(function, options)
+        return cast(_Function, numba.njit(list(signatures), **options)(function))
+
+    return compile_now
 
 
 # Makes an index in an inner loop. For a signed one, each access checks for a negative value.
