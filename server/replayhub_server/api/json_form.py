@@ -125,6 +125,8 @@ def encode(reply: Struct) -> bytes:
     def convert(value: object) -> object:
         if isinstance(value, list):
             return [convert(entry) for entry in value]
+        if isinstance(value, dict):
+            return {name: convert(entry) for name, entry in value.items()}
         if not isinstance(value, Struct):
             return value
         fields = {name: convert(field) for name, field in msgspec.structs.asdict(value).items()}

@@ -17,8 +17,8 @@ from .change import Blobs, Change, Counters
 from .config import Config
 from .contents import Contents
 from .kernels import Floats, Ints, kernel, repeats
-from .policies.limiter import Limiter
 from .sampling.reader import Reader
+from .sampling.walk import walk_page
 from .storage.layout import Rows
 from .storing.storer import Storer
 
@@ -53,7 +53,7 @@ class Buffer:
 
     def __init__(self, name: str, config: Config, seed: int, schema: Schema | None = None) -> None:
         self.name = name
-        self._limiter = Limiter(config)
+        self._limiter = config.limiter()
         self.contents = Contents(name, config, schema, self._limiter.start())
         self.reader, self.storer = Reader(self.contents, seed), Storer(self.contents, seed)
         self.apply = self.contents.apply
@@ -78,14 +78,16 @@ class Buffer:
         return self.contents.slots.live_ids()
 
     def newest_id(self) -> int:
-        slots = self.contents.slots
-        return int(slots.ids[: slots.reach].max(initial=0))
+        return self.contents.slots.newest_id()
+
+    def walk_page(self, request: messages.Walk) -> messages.Walked:
+        return walk_page(self.contents, request)
 
     def check_config(self, config: Config) -> None:
         config.mass_rule.check(self.contents.slots.ceiling.largest(default=0.0))
 
     def configure(self, config: Config) -> None:
-        self._limiter = Limiter(config)
+        self._limiter = config.limiter()
         self.contents.configure(config)
         self.apply(Change(self._limiter.adopt(self.counters)))
 
@@ -147,6 +149,8 @@ class Buffer:
 
     def plan_clear(self) -> Change:
         counters = replace(self.counters, deleted=self.counters.deleted + self.size)
+        if self.contents.eviction and self.contents.eviction.counts_seen:
+            counters = replace(counters, inserted_at_clear=counters.inserted)
         return Change(counters, cleared=True)
 
     def _find_last(self, ids: Ints) -> _Found:

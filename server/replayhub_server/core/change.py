@@ -33,6 +33,8 @@ class Counters(Struct, frozen=True, omit_defaults=True):
     # The limiter's (samples_per_insert, tolerance), and its balance when they were set.
     limiter: tuple[float | None, float | None] = (None, None)
     limiter_origin: float = 0.0
+    # `inserted` at the last `clear`, under eviction rules that count the items seen since.
+    inserted_at_clear: Count = 0
 
 
 # A step's flags.
@@ -77,7 +79,8 @@ class Change:
     slots: Ints = field(default_factory=lambda: np.empty(0, np.int64))
     ids: Ints | None = None
     priorities: Floats | None = None
-    times_sampled: Ints | None = None
+    # System columns by name. New items get the defaults of those that are left out.
+    system: dict[str, NDArrayAny] | None = None
     rows: dict[Path, NDArrayAny] | None = None
     places: Places | None = None
     blobs: Blobs = NO_BLOBS

@@ -21,11 +21,14 @@ from replayhub.protocol.data.arrays import FieldSpecs
 from replayhub.protocol.data.schema import Schema
 from replayhub.protocol.errors import InvalidRequestError, SchemaError, show, suggest
 from replayhub.protocol.mass import MassRule
+from replayhub.protocol.options import Durability, JournalSync
 
+from .episodes.roles import RoleNames
+from .policies.delivery import DeliveryPolicy
 from .policies.eviction import EVICTIONS
-from .policies.samplers import RANDOM_SAMPLERS, SAMPLERS
-from .roles import RoleNames
-from .sharding import ShardOptions, as_whole, own_share
+from .policies.limiter import Limiter
+from .policies.samplers import SAMPLERS
+from .shard_options import ShardOptions, as_whole, own_share
 
 KINDS: dict[str, dict[str, Any]] = {
     "uniform": {"sampler": "uniform", "eviction": "oldest", "replace": True},
@@ -113,8 +116,8 @@ class Config(BaseModel):
     max_priority: _Positive | None = None
     initial_priority: Literal["max"] | _Amount = "max"
     stratified: StrictBool = True
-    durability: Literal["snapshot", "journal", "none"] = "snapshot"
-    journal_sync: Literal["second", "always"] = "second"
+    durability: Durability = "snapshot"
+    journal_sync: JournalSync = "second"
     shard: ShardOptions | None = None
 
     @property
@@ -128,11 +131,12 @@ class Config(BaseModel):
     def mass_rule(self) -> MassRule:
         return MassRule(self.alpha, self.epsilon, self.max_priority)
 
-    def why_distinct(self) -> str | None:
-        """The option that rules out drawing with replacement, if any."""
-        if self.sampler not in RANDOM_SAMPLERS:
-            return f"sampler={self.sampler!r}"
-        return f"max_times_sampled={self.max_times_sampled}" if self.max_times_sampled else None
+    def delivery(self) -> DeliveryPolicy:
+        """A new object each time. A buffer keeps its own as `contents.delivery`."""
+        return DeliveryPolicy(self.sampler, self.eviction, self.max_times_sampled)
+
+    def limiter(self) -> Limiter:
+        return Limiter(self.samples_per_insert, self.tolerance, self.min_size)
 
 
 def parse_options(options: Mapping[str, Any]) -> tuple[Config, Schema | None]:
@@ -149,7 +153,7 @@ def parse_options(options: Mapping[str, Any]) -> tuple[Config, Schema | None]:
 def resolve(given: Config) -> Config:
     """Fill in what the kind presets, and refuse options that cannot work together."""
     config = _parse(own_share(KINDS[given.kind] | given.model_dump(exclude_unset=True)))
-    if config.why_distinct() and "replace" not in given.model_fields_set:
+    if config.delivery().why_distinct() and "replace" not in given.model_fields_set:
         config = config.model_copy(update={"replace": False})
     return _check(config)
 
@@ -209,6 +213,11 @@ def describe(error: ValidationError, noun: str) -> str:
 
 def _check(config: Config) -> Config:
     ratio, most = config.samples_per_insert, config.max_times_sampled
+    delivery = config.delivery()
+    if config.shard:
+        delivery.require("shards", f"a buffer on {len(config.shard.urls)} shards")
+    if config.max_bytes:
+        delivery.require("max_bytes", "max_bytes")
     if config.min_size > config.whole_capacity:
         problem = f"min_size={config.min_size} is above capacity={config.whole_capacity}"
     elif config.shard and ratio:
@@ -216,10 +225,10 @@ def _check(config: Config) -> Config:
             f"samples_per_insert={ratio:g} cannot work across shards: each sees only its own "
             "stores and samples, and one could hold the learner while another holds the writers"
         )
-    elif config.replace and config.why_distinct():
-        problem = f"replace=True cannot work with {config.why_distinct()}, which never repeats"
-    elif ratio and config.eviction == "block":
-        problem = f"samples_per_insert={ratio:g} cannot work with eviction='block'"
+    elif config.replace and (option := delivery.why_distinct()):
+        problem = f"replace=True cannot work with {option}, which never repeats"
+    elif ratio and delivery.traits.blocks:
+        problem = f"samples_per_insert={ratio:g} cannot work with {delivery.eviction_option}"
     elif ratio and most and ratio > most:
         problem = f"samples_per_insert={ratio:g} is above max_times_sampled={most}"
     elif config.tolerance is not None and not ratio:

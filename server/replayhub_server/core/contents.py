@@ -13,8 +13,8 @@ from .episodes import index as episodes
 from .episodes.index import Episodes
 from .index import slots
 from .index.slots import Slots
-from .policies.eviction import EVICTIONS, Eviction
-from .policies.samplers import SAMPLERS, Sampler
+from .policies.eviction import Eviction
+from .policies.samplers import Sampler
 from .snapshot_cursor import SnapshotCursor
 from .storage.columns import Columns
 from .storage.layout import Layout
@@ -33,14 +33,9 @@ Record = Callable[[Demand | None], None]
 
 def footprint(name: str, config: Config, demand: Demand) -> int:
     """The most memory that a buffer can take once it is full, unless its arena grows."""
-    per_slot = slots.BYTES_PER_SLOT + episodes.BYTES_PER_SLOT
+    per_slot = slots.bytes_per_slot() + episodes.BYTES_PER_SLOT
     items = Layout(name, demand.schema, config).footprint(demand.arena_bytes)
     return config.capacity * per_slot + items
-
-
-def _empty(config: Config) -> tuple[Slots, Episodes, Sampler, Eviction | None]:
-    empty, rule = Slots(config.capacity, config.mass_rule), EVICTIONS[config.eviction]
-    return empty, Episodes(empty), SAMPLERS[config.sampler](empty), rule(empty) if rule else None
 
 
 class Contents:
@@ -51,11 +46,17 @@ class Contents:
         self.capture: SnapshotCursor | None = None
         self.columns = Columns(Layout(name, schema, config), config.capacity)
         self.roles = self.columns.layout.roles
-        self.slots, self.episodes, self.sampler, self.eviction = _empty(config)
+        self.delivery = config.delivery()
+        self.slots, self.episodes, self.sampler, self.eviction = self._empty_index()
+
+    def _empty_index(self) -> tuple[Slots, Episodes, Sampler, Eviction | None]:
+        empty = Slots(self.config.capacity, self.config.mass_rule)
+        index = Episodes(empty)
+        return empty, index, self.delivery.sampler(empty, index), self.delivery.eviction(empty)
 
     @property
     def memory_bytes(self) -> int:
-        layout, index = self.columns.layout, slots.BYTES_PER_SLOT + self.episodes.bytes_per_slot
+        layout, index = self.columns.layout, slots.bytes_per_slot() + self.episodes.bytes_per_slot
         per_slot = index + layout.plain_bytes + 4 * layout.references
         return self.slots.reach * per_slot + self.columns.arena.memory_bytes
 
@@ -78,7 +79,7 @@ class Contents:
         schema, columns = change.schema or self.schema, self.columns
         if change.schema is not None or change.cleared:
             columns = Columns(Layout(self.name, schema, self.config), self.config.capacity)
-        empty = _empty(self.config) if change.cleared else None
+        empty = self._empty_index() if change.cleared else None
         turnover, demand = columns.plan(change), None
         if columns is not self.columns or (
             turnover and turnover.memory_bytes != columns.arena.memory_bytes

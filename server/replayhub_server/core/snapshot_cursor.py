@@ -9,8 +9,11 @@ from .episodes.links import Links
 from .index.slots import Slots
 from .kernels import Ints
 from .storage.columns import Columns
+from .system_columns import system_bytes
 
 SLICE_BYTES = 2 << 20
+# An id (8), a priority (8) and a position in a stream (13).
+_ENTRY_BYTES = 29
 
 
 class _Part:
@@ -47,7 +50,8 @@ class SnapshotCursor:
 
     def __init__(self, slots: Slots, links: Links, columns: Columns, counters: Counters) -> None:
         def read_entries(at: Ints) -> Change:
-            entries = (slots.ids[at], slots.priorities[at], slots.times_sampled[at])
+            system = {name: column[at] for name, column in slots.system.items()}
+            entries = (slots.ids[at], slots.priorities[at], system)
             return Change(counters, at, *entries, places=links.places(at))
 
         def read_rows(at: Ints) -> Change:
@@ -56,7 +60,7 @@ class SnapshotCursor:
 
         layout = columns.layout
         self._reach, self._removal_frees_rows = slots.reach, bool(layout.indirect)
-        self._entries = _Part(slots, read_entries, 37)
+        self._entries = _Part(slots, read_entries, _ENTRY_BYTES + system_bytes())
         row_bytes = layout.plain_bytes + 28 * layout.references
         self._rows = _Part(slots, read_rows, row_bytes, columns.weigh if layout.indirect else None)
         self._queue: list[Change] = []

@@ -17,6 +17,7 @@ from ..core.change import ENDED
 from ..core.episodes.links import Flags, Pointers
 from ..core.kernels import Ints, kernel
 from ..core.sampling.leaves import decoded
+from ..core.system_columns import TIMES_SAMPLED
 from . import picking, pictures
 from .activity import clock
 from .ages import Timeline
@@ -92,7 +93,7 @@ class Look:
         return Item(
             id=str(ids[0]),
             priority=float(slots.priorities[slot[0]]),
-            times_sampled=int(slots.times_sampled[slot[0]]),
+            times_sampled=int(slots.system[TIMES_SAMPLED][slot[0]]),
             age=None if np.isnan(age) else age,
             place=self._place(slot),
             fields=[self._show(path, field, slot) for path, field in self._fields.items()],

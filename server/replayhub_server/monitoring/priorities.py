@@ -14,7 +14,7 @@ _RANGE = 1e-12
 
 
 def report(contents: Contents) -> Priorities | None:
-    slots, sampler = contents.slots, contents.config.sampler
+    slots, traits = contents.slots, contents.delivery.traits
     if not slots.size:
         return None
     # The same slots each time, so that the histogram moves only when priorities do.
@@ -29,8 +29,8 @@ def report(contents: Contents) -> Priorities | None:
         bins = edges[1:-1].searchsorted(values, "right")
         return list(np.bincount(bins, weights * (values > 0), _BINS).round(6).tolist())
 
-    draws, effective = None, float(slots.size) if sampler == "uniform" else None
-    if sampler == "prioritized":
+    draws, effective = None, float(slots.size) if traits.random else None
+    if traits.by_mass:
         effective, tree = 0.0, slots.masses
         if tree.positive:
             if len(chosen) == slots.size:

@@ -13,13 +13,14 @@ from replayhub.protocol.data.fields import unit_bytes
 from replayhub.protocol.data.leaves import pack_tree
 from replayhub.protocol.data.schema import Schema
 from replayhub.protocol.data.values import check_priorities
-from replayhub.protocol.errors import InvalidRequestError
+from replayhub.protocol.errors import InvalidRequestError, show
 from replayhub.protocol.limits import SERIAL_MASK
 
 from ..core.buffer import Buffer
 from ..core.change import Blobs, Change, Counters, Finished, Places
 from ..core.kernels import repeats
 from ..core.storage.layout import Layout, Rows
+from ..core.system_columns import SYSTEM_COLUMNS, TIMES_SAMPLED
 from .records import DamagedError
 
 
@@ -49,15 +50,18 @@ class StoredChange(Struct, tag="change", omit_defaults=True, forbid_unknown_fiel
     ended: Array | None = None
     finished: tuple[Finished, ...] = ()
     blobs: _StoredBlobs | None = None
+    # By name, those that are newer than `times_sampled`, which keeps its place in the format.
+    system_columns: dict[str, Array] | None = None
 
 
 def store(change: Change) -> StoredChange:
+    system = {name: pack(column) for name, column in change.system.items()} if change.system else {}
     return StoredChange(
         change.counters,
         pack(change.slots),
         None if change.ids is None else pack(change.ids),
         None if change.priorities is None else pack(change.priorities),
-        None if change.times_sampled is None else pack(change.times_sampled),
+        system.pop(TIMES_SAMPLED, None),
         None if change.rows is None else pack_tree(change.rows),
         None if change.removed is None else pack(change.removed),
         None if change.schema is None else change.schema.specs(),
@@ -66,6 +70,7 @@ def store(change: Change) -> StoredChange:
         None if change.ended is None else pack(change.ended),
         tuple(change.finished),
         _StoredBlobs(*map(pack, change.blobs)) if len(change.blobs.sizes) else None,
+        system or None,
     )
 
 
@@ -104,8 +109,7 @@ def revive(stored: StoredChange, buffer: Buffer) -> Change:
         _require(
             change.ids is not None or bool(held.ids[slots].all()), "a priority without an item"
         )
-    if stored.times_sampled is not None:
-        change.times_sampled = _column(stored.times_sampled, "int64", len(slots))
+    change.system = _system(stored, len(slots))
     if stored.rows:
         if schema is None:
             raise DamagedError("a record has rows before any schema")
@@ -126,6 +130,20 @@ def revive(stored: StoredChange, buffer: Buffer) -> Change:
         "writes in a clear",
     )
     return change
+
+
+def _system(stored: StoredChange, count: int) -> dict[str, NDArrayAny] | None:
+    packed = dict(stored.system_columns or {})
+    _require(TIMES_SAMPLED not in packed, "a column out of its place")
+    if stored.times_sampled is not None:
+        packed[TIMES_SAMPLED] = stored.times_sampled
+    system = {}
+    for name, column in packed.items():
+        _require(name in SYSTEM_COLUMNS, f"an unknown column {show(name)}")
+        system[name] = _column(column, SYSTEM_COLUMNS[name].dtype, count)
+        # An order tree would never give such an item.
+        _require(bool(np.isfinite(system[name]).all()), f"a value of {name} that is not finite")
+    return system or None
 
 
 def _blobs(stored: _StoredBlobs) -> Blobs:

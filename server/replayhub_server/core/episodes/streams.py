@@ -18,8 +18,8 @@ from replayhub.protocol.limits import MAX_STREAMS, RECENT_EPISODES, check_count
 from ..change import ENDED, IN_STREAM, Finished, Places
 from ..index.slots import Slots
 from ..kernels import Floats, Ints, Mask, at, kernel, repeats
-from ..roles import Roles
 from .links import Links
+from .roles import Roles
 
 _MAX_NUMBER = 2**31 - 1
 

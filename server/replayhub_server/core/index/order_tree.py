@@ -4,24 +4,28 @@ import heapq
 
 import numpy as np
 
+from replayhub.protocol.data.dtypes import NDArrayAny
+
 from ..kernels import FAN_OUT, Floats, Ints, kernel, level_starts
 
 # Items are ordered by (sign * key, id_sign * id). The leaves are the columns themselves; each
 # node above them holds the least such pair below it.
-_TREE = "f8[::1], i8[::1], i8[::1], f8[::1], i8[::1], f8, i8, f8"
+_TREE = "f8[::1], i8[::1], i8[::1], f8[::1], i8[::1], f8, i8, f8, b1"
 
 
-@kernel("Tuple((f8, i8))(f8[::1], i8[::1], f8, i8, f8, i8)")
+@kernel("Tuple((f8, i8))(f8[::1], i8[::1], f8, i8, f8, b1, i8)")
 def _rank(
-    keys: Floats, ids: Ints, sign: float, id_sign: int, floor: float, slot: int
+    keys: Floats, ids: Ints, sign: float, id_sign: int, floor: float, integers: bool, slot: int
 ) -> tuple[float, int]:
     if slot >= len(ids) or ids[slot] == 0:
         return np.inf, 0
     if sign == 0:
         return 0.0, id_sign * ids[slot]
-    if keys[slot] <= floor:
+    # A column of int64 comes as a float64 view. A second signature would double the compiling.
+    key = float(np.float64(keys[slot]).view(np.int64)) if integers else keys[slot]
+    if key <= floor:
         return np.inf, 0
-    return sign * keys[slot], id_sign * ids[slot]
+    return sign * key, id_sign * ids[slot]
 
 
 @kernel(f"void({_TREE}, i8[::1], b1)")
@@ -34,6 +38,7 @@ def _mend(
     sign: float,
     id_sign: int,
     floor: float,
+    integers: bool,
     slots: Ints,
     same_items: bool,
 ) -> None:
@@ -43,7 +48,7 @@ def _mend(
         count = 0
         for slot in slots:
             node = slot // FAN_OUT
-            key, _ = _rank(keys, ids, sign, id_sign, floor, slot)
+            key, _ = _rank(keys, ids, sign, id_sign, floor, integers, slot)
             dirty[count] = slot
             count += key <= node_keys[node] or node_ties[node] == id_sign * ids[slot]
         dirty = dirty[:count]
@@ -59,7 +64,7 @@ def _mend(
                 if level:
                     key, tie = node_keys[starts[level] + child], node_ties[starts[level] + child]
                 else:
-                    key, tie = _rank(keys, ids, sign, id_sign, floor, child)
+                    key, tie = _rank(keys, ids, sign, id_sign, floor, integers, child)
                 if key < best_key or (key == best_key and tie < best_tie):
                     best_key, best_tie = key, tie
             node = starts[level + 1] + parent
@@ -80,6 +85,7 @@ def _first(
     sign: float,
     id_sign: int,
     floor: float,
+    integers: bool,
     count: int,
 ) -> Ints:
     found = np.empty(count, np.int64)
@@ -101,24 +107,36 @@ def _first(
                 node = starts[level - 1] + child
                 key, tie = node_keys[node], node_ties[node]
             else:
-                key, tie = _rank(keys, ids, sign, id_sign, floor, child)
+                key, tie = _rank(keys, ids, sign, id_sign, floor, integers, child)
             if key < np.inf and (level > 1 or sign or tie > passed):
                 heapq.heappush(frontier, (key, tie, level - 1, child))
     return found[:taken]
 
 
 class OrderTree:
-    """Live items by `sign * keys`, then by age. Keys at or under `floor` are left out."""
+    """Live items by `sign * keys`, then by age. Keys at or under `floor` are left out.
+
+    `keys` are float64 or int64. Integers are compared as float64, so exactly up to 2**53.
+    """
 
     def __init__(
-        self, ids: Ints, keys: Floats, sign: int, *, newest_first: bool = False, floor: float = -1
+        self,
+        ids: Ints,
+        keys: NDArrayAny,
+        sign: int,
+        *,
+        newest_first: bool = False,
+        floor: float = -np.inf,
     ) -> None:
         starts = level_starts(len(ids))
         starts -= starts[1]
         self._keys = np.full(starts[-1] + 1, np.inf)
         ties = np.zeros(starts[-1] + 1, np.int64)
         id_sign = -1 if newest_first else 1
-        self._tree = (self._keys, ties, starts, keys, ids, float(sign), id_sign, float(floor))
+        self._tree = (
+            *(self._keys, ties, starts, keys.view(np.float64), ids),
+            *(float(sign), id_sign, float(floor), keys.dtype == np.int64),
+        )
         self._sign = sign
 
     def refresh(self, slots: Ints, *, same_items: bool = False) -> None:

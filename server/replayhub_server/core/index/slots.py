@@ -4,10 +4,13 @@ from functools import cached_property
 
 import numpy as np
 
+from replayhub.protocol.data.dtypes import NDArrayAny
 from replayhub.protocol.mass import MassRule
+from replayhub.protocol.messages import DrawOrder
 
 from ..change import Change
 from ..kernels import Ints
+from ..system_columns import SYSTEM_COLUMNS, system_bytes
 from .fetching import Fetcher
 from .id_table import IdTable
 from .max_priority import MaxPriority
@@ -15,9 +18,16 @@ from .order_tree import OrderTree
 from .population import Population
 from .sum_tree import SumTree
 
-# An upper bound: three columns (24), the id table (16), three sum trees (26) and five order
-# trees (6).
-BYTES_PER_SLOT = 72
+# For the sampler and the eviction rule together.
+MAX_ORDER_TREES = 4
+
+
+def bytes_per_slot() -> int:
+    """An upper bound."""
+    ids_and_priorities, id_table, three_sum_trees = 16, 16, 26
+    # Each takes 16/15 bytes, and `lightest` is one more.
+    order_trees = MAX_ORDER_TREES + 2
+    return ids_and_priorities + id_table + three_sum_trees + order_trees + system_bytes()
 
 
 class Slots(Population):
@@ -27,9 +37,20 @@ class Slots(Population):
         self._table = IdTable(capacity)
         ids = self._table.ids
         super().__init__(ids, ids, np.zeros(capacity, np.float64), rule)
-        self.times_sampled = np.zeros(capacity, np.int64)
+        declared = SYSTEM_COLUMNS.items()
+        self.system = {name: np.zeros(capacity, column.dtype) for name, column in declared}
+        # What each request needs of the declarations, looked up once.
+        self.draw_rules = {name: (self.system[name], column.on_draw) for name, column in declared}
+        self.in_replies = [name for name, column in declared if column.in_replies]
+        self._defaults = [(self.system[name], column.default) for name, column in declared]
+        self._order_trees: dict[DrawOrder, OrderTree] = {}
+        self._system_trees: list[tuple[str, OrderTree]] = []
         self.ceiling = MaxPriority(ids, self.priorities)
-        self.fetcher = Fetcher((ids, self.priorities, self.times_sampled))
+        self.fetcher = Fetcher((ids, self.priorities, *self.system.values()))
+
+    def column(self, name: str) -> NDArrayAny:
+        """The priorities or a system column, by the name that it has in a reply."""
+        return self.priorities if name == "priorities" else self.system[name]
 
     def find(self, ids: Ints) -> Ints:
         return self._table.find(ids)
@@ -38,6 +59,9 @@ class Slots(Population):
         ids = self.ids[: self.reach]
         # A ring is two sorted runs, which the stable sort merges in one pass.
         return np.sort(ids[ids != 0], kind="stable")
+
+    def newest_id(self) -> int:
+        return int(self.ids[: self.reach].max(initial=0))
 
     def vacant(self, count: int) -> Ints:
         """The lowest `count` empty slots."""
@@ -53,9 +77,15 @@ class Slots(Population):
             self.size += len(slots) - self._table.vacate(slots)
             self._table.occupy(slots, change.ids)
             self.reach = max(self.reach, int(slots.max()) + 1)
-            self.times_sampled[where] = 0
-        if change.times_sampled is not None:
-            self.times_sampled[where] = change.times_sampled
+            for column, default in self._defaults:
+                column[where] = default
+        if change.system is not None:
+            for name, values in change.system.items():
+                self.system[name][where] = values
+            # New items refresh every tree below.
+            for name, tree in self._system_trees:
+                if name in change.system and change.ids is None:
+                    tree.refresh(slots, same_items=True)
         if change.priorities is not None:
             self.priorities[where] = change.priorities
             self.ceiling.refresh(slots)
@@ -72,19 +102,17 @@ class Slots(Population):
         ids = self.ids
         return self._adopt(SumTree(self.capacity, lambda slots: (ids[slots] == 0) * 1.0))
 
-    @cached_property
-    def lowest(self) -> OrderTree:
-        return self._adopt(OrderTree(self.ids, self.priorities, 1), by_priority=True)
-
-    @cached_property
-    def highest(self) -> OrderTree:
-        return self._adopt(OrderTree(self.ids, self.priorities, -1), by_priority=True)
-
-    @cached_property
-    def oldest(self) -> OrderTree:
-        # Ids only increase, so they are the items' ages.
-        return self._adopt(OrderTree(self.ids, self.priorities, 0))
-
-    @cached_property
-    def newest(self) -> OrderTree:
-        return self._adopt(OrderTree(self.ids, self.priorities, 0, newest_first=True))
+    def order_tree(self, order: DrawOrder) -> OrderTree:
+        """The live items in this order. The tree is built once, and kept current from then on."""
+        if (tree := self._order_trees.get(order)) is not None:
+            return tree
+        assert len(self._order_trees) < MAX_ORDER_TREES, "the memory bound allows no more"
+        name = order.column
+        # Without a column, only ids count. They only increase, so they are the items' ages.
+        sign = 0 if name is None else -1 if order.descending else 1
+        keys = self.column(name or "priorities")
+        tree = OrderTree(self.ids, keys, sign, newest_first=order.newest_first)
+        self._order_trees[order] = self._adopt(tree, by_priority=name == "priorities")
+        if name in self.system:
+            self._system_trees.append((name, tree))
+        return tree

@@ -1,21 +1,54 @@
-"""Eviction rules. A new one is a class here and a line in EVICTIONS."""
+"""Eviction rules. A new one is a class here, and its name in `replayhub.protocol.options`."""
 
 import heapq
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from replayhub.protocol.messages import DrawOrder
+
+from ..change import Counters
 from ..index.slots import Slots
 from ..kernels import Floats, Ints, kernel
+from .randomness import Stream
+from .rules import Feature, Rule, register
 
 Noise = Callable[[int], Floats]
+# In place of a slot: the new item itself is evicted.
+DROP = -1
+
+
+@dataclass(slots=True)
+class Overflow:
+    """A store with more items than there are empty slots."""
+
+    # The empty slots, which the store's first items take.
+    filled: Ints
+    # How many items come after those.
+    count: int
+    # Of all the store's items.
+    priorities: Floats
+    # Before the store.
+    counters: Counters
+    _random: Stream
+
+    def noise(self) -> Floats:
+        """A number in [0, 1) for each of the `count` items. No other item gets the same ones."""
+        return self._random.read(self.counters.evicted, self.count)
+
+    def seen(self) -> Ints:
+        """For each of the `count` items, how many have come since the last `clear`, with it."""
+        before = self.counters.inserted - self.counters.inserted_at_clear + len(self.filled)
+        return np.arange(before + 1, before + 1 + self.count, dtype=np.int64)
 
 
 class Ranking(NamedTuple):
     """Of the items that are there at any moment, the one with the least key goes next."""
 
-    # The first few of the held items, in that order, and their keys.
+    # The first few of the stored items, in that order, and their keys.
     slots: Ints
     keys: Floats
     # The keys of the new items. If `relative`, each counts from the last victim's key.
@@ -23,54 +56,80 @@ class Ranking(NamedTuple):
     relative: bool = False
 
 
-class Eviction(Protocol):
-    def victims(self, filled: Ints, priorities: Floats, noise: Noise) -> Ints:
-        """Slots for the new items beyond the first `len(filled)`, which took the empty ones.
+class Eviction(Rule, ABC):
+    """Chooses what leaves a full buffer. It keeps no state that a snapshot would have to save."""
+
+    # A rule that never calls `Overflow.seen` may turn this off. Its files then lack the counter.
+    counts_seen: ClassVar[bool] = True
+
+    def __init__(self, slots: Slots) -> None:
+        self.slots = slots
+
+    @classmethod
+    def why_unsupported(cls, feature: Feature) -> str | None:
+        reason = super().why_unsupported(feature)
+        if feature == "max_bytes" and cls.rank is Eviction.rank:
+            return reason or "it evicts exactly one item for each new one"
+        return reason
+
+    @abstractmethod
+    def victims(self, overflow: Overflow) -> Ints:
+        """A slot, or DROP, for each of the `overflow.count` items that found no empty one.
 
         The choice is that of adding the items one by one, so a slot comes up again where an
         item of this batch is itself evicted.
         """
 
     def rank(self, count: int, priorities: Floats, noise: Noise) -> Ranking:
-        """For eviction by size: `count` of the held items, and new ones with these priorities."""
+        """For `max_bytes`: `count` of the stored items, and new ones with these priorities.
+
+        A rule that leaves this method out is refused together with `max_bytes`.
+        """
+        raise NotImplementedError
 
 
-class Oldest:
+EVICTIONS: dict[str, type[Eviction] | None] = {}
+
+
+@register(EVICTIONS, "oldest")
+class EvictOldest(Eviction):
+    counts_seen = False
+
     def __init__(self, slots: Slots) -> None:
-        self._order = slots.oldest
+        super().__init__(slots)
+        self._tree = slots.order_tree(DrawOrder())
 
-    def victims(self, filled: Ints, priorities: Floats, noise: Noise) -> Ints:
-        count = len(priorities) - len(filled)
-        oldest = self._order.first(count)
-        if len(oldest) == count:
+    def victims(self, overflow: Overflow) -> Ints:
+        oldest = self._tree.first(overflow.count)
+        if len(oldest) == overflow.count:
             return oldest
-        return np.resize(np.concatenate([oldest, filled]), count)
+        return np.resize(np.concatenate([oldest, overflow.filled]), overflow.count)
 
     def rank(self, count: int, priorities: Floats, noise: Noise) -> Ranking:
         # Among equal keys the older item goes first.
-        return Ranking(self._order.first(count), np.zeros(count), np.zeros(len(priorities)))
+        return Ranking(self._tree.first(count), np.zeros(count), np.zeros(len(priorities)))
 
 
-class Random:
-    def __init__(self, slots: Slots) -> None:
-        self._slots = slots
+@register(EVICTIONS, "random")
+class EvictRandom(Eviction):
+    counts_seen = False
 
-    def victims(self, filled: Ints, priorities: Floats, noise: Noise) -> Ints:
+    def victims(self, overflow: Overflow) -> Ints:
         # Only a full buffer evicts, so every slot holds an item.
-        return (noise(len(priorities) - len(filled)) * self._slots.capacity).astype(np.int64)
+        return (overflow.noise() * self.slots.capacity).astype(np.int64)
 
     def rank(self, count: int, priorities: Floats, noise: Noise) -> Ranking:
-        """Each item has an exponential clock, so the next to ring is any of them alike."""
-        arriving, held = np.split(noise(len(priorities) + 2 * count), [len(priorities)])
-        slots = self._slots.occupancy.locate_distinct(held[::2].copy())
-        gaps = -np.log1p(-held[1::2]) / (self._slots.size - np.arange(count))
+        """Each item gets an exponential lifetime, so the next to go is any of them alike."""
+        arriving, stored = np.split(noise(len(priorities) + 2 * count), [len(priorities)])
+        slots = self.slots.occupancy.locate_distinct(stored[::2].copy())
+        gaps = -np.log1p(-stored[1::2]) / (self.slots.size - np.arange(count))
         return Ranking(slots, gaps.cumsum(), -np.log1p(-arriving), relative=True)
 
 
 @kernel("i8[::1](i8[::1], f8[::1], f8[::1])")
-def _displace(slots: Ints, held: Floats, arriving: Floats) -> Ints:
+def _displace(slots: Ints, stored: Floats, arriving: Floats) -> Ints:
     # The middle number breaks ties: the older item goes first.
-    heap = [(held[i], i, slots[i]) for i in range(len(slots))]
+    heap = [(stored[i], i, slots[i]) for i in range(len(slots))]
     heapq.heapify(heap)
     victims = np.empty(len(arriving), np.int64)
     for i in range(len(arriving)):
@@ -79,26 +138,25 @@ def _displace(slots: Ints, held: Floats, arriving: Floats) -> Ints:
     return victims
 
 
-class LowestPriority:
-    def __init__(self, slots: Slots) -> None:
-        self._order = slots.lowest
-        self._priorities = slots.priorities
+@register(EVICTIONS, "lowest_priority")
+class EvictLowestPriority(Eviction):
+    counts_seen = False
 
-    def victims(self, filled: Ints, priorities: Floats, noise: Noise) -> Ints:
+    def __init__(self, slots: Slots) -> None:
+        super().__init__(slots)
+        self._tree = slots.order_tree(DrawOrder("priorities"))
+
+    def victims(self, overflow: Overflow) -> Ints:
+        filled, priorities = overflow.filled, overflow.priorities
         early, arriving = priorities[: len(filled)], priorities[len(filled) :]
-        lowest = self._order.first(len(arriving))
-        held = np.concatenate([self._priorities[lowest], early])
-        return _displace(np.concatenate([lowest, filled]), held, arriving)
+        lowest = self._tree.first(overflow.count)
+        stored = np.concatenate([self.slots.priorities[lowest], early])
+        return _displace(np.concatenate([lowest, filled]), stored, arriving)
 
     def rank(self, count: int, priorities: Floats, noise: Noise) -> Ranking:
-        lowest = self._order.first(count)
-        return Ranking(lowest, self._priorities[lowest], priorities)
+        lowest = self._tree.first(count)
+        return Ranking(lowest, self.slots.priorities[lowest], priorities)
 
 
 # "block" has no rule: stores wait for room instead.
-EVICTIONS: dict[str, Callable[[Slots], Eviction] | None] = {
-    "oldest": Oldest,
-    "random": Random,
-    "lowest_priority": LowestPriority,
-    "block": None,
-}
+EVICTIONS["block"] = None

@@ -3,18 +3,18 @@
 from msgspec.structs import replace
 
 from ..change import Counters
-from ..config import Config
 
 
 class Limiter:
     """Batches pass whole while the balance is within the tolerance; their excess is carried."""
 
-    def __init__(self, config: Config) -> None:
-        self._settings = (config.samples_per_insert, config.tolerance)
-        self._min_size = config.min_size
-        self._ratio = ratio = config.samples_per_insert or 0.0
-        default = max(0.1 * ratio * config.min_size, ratio)
-        self._tolerance = default if config.tolerance is None else config.tolerance
+    def __init__(
+        self, samples_per_insert: float | None, tolerance: float | None, min_size: int
+    ) -> None:
+        self._settings = (samples_per_insert, tolerance)
+        self._min_size = min_size
+        self._ratio = ratio = samples_per_insert or 0.0
+        self._tolerance = max(0.1 * ratio * min_size, ratio) if tolerance is None else tolerance
 
     def start(self) -> Counters:
         return Counters(limiter=self._settings)

@@ -1,21 +1,22 @@
-"""Samplers. A new one is a class here and a line in SAMPLERS."""
+"""Samplers. A new one is a class here, and its name in `replayhub.protocol.options`."""
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from replayhub.protocol.mass import LOG_MAX_WEIGHT
-from replayhub.protocol.messages import Normalize
+from replayhub.protocol.messages import DrawOrder, Normalize
 
-from ..index.order_tree import OrderTree
 from ..index.population import Population
 from ..index.slots import Slots
 from ..index.sum_tree import SumTree
 from ..kernels import Floats, Ints, kernel
-from ..randomness import shuffle
+from ..system_columns import SYSTEM_COLUMNS
+from .randomness import shuffle
+from .rules import Feature, Rule, register
 
 
 @dataclass(slots=True)
@@ -27,7 +28,7 @@ class Picking:
     replace: bool
     normalize: Normalize
     stratified: bool
-    # For a shard: the slots that won a race between all shards.
+    # For a shard: the slots that the client picked across all shards.
     chosen: Ints | None = None
 
 
@@ -41,12 +42,27 @@ def certain(slots: Ints) -> Draw:
     return Draw(slots, np.ones(len(slots), np.float64), np.ones(len(slots), np.float32))
 
 
-class Sampler(Protocol):
+class Sampler(Rule, ABC):
+    """Draws from `population`. It keeps no state that a snapshot would have to save."""
+
+    # Whether its chances follow the items' masses, so that its draws have importance weights.
+    by_mass: ClassVar[bool] = False
+    # None if it draws at random. For an order, subclass `Ordered`.
+    order: ClassVar[DrawOrder | None] = None
+
+    def __init__(self, population: Population) -> None:
+        self.population = population
+
+    @abstractmethod
     def drawable(self) -> int:
         """How many items have a chance of being drawn."""
 
+    @abstractmethod
     def draw(self, picking: Picking, noise: Floats) -> Draw:
         """Pick `picking.n` slots, using twice as many numbers in [0, 1)."""
+
+
+SAMPLERS: dict[str, type[Sampler]] = {}
 
 
 def _pick(tree: SumTree, picking: Picking, noise: Floats, *, stratified: bool) -> Ints:
@@ -83,8 +99,10 @@ def _chances(
     return drawn / total, weights
 
 
-class Uniform:
+@register(SAMPLERS, "uniform")
+class Uniform(Sampler):
     def __init__(self, population: Population) -> None:
+        super().__init__(population)
         self._tree = population.occupancy
 
     def drawable(self) -> int:
@@ -95,9 +113,12 @@ class Uniform:
         return Draw(slots, np.full(picking.n, 1 / self._tree.total), np.ones(picking.n, np.float32))
 
 
-class Prioritized:
+@register(SAMPLERS, "prioritized")
+class Prioritized(Sampler):
+    by_mass = True
+
     def __init__(self, population: Population) -> None:
-        self._population = population
+        super().__init__(population)
         self._tree = population.masses
 
     def drawable(self) -> int:
@@ -108,33 +129,50 @@ class Prioritized:
         if picking.normalize == "batch":
             unit_mass = np.nan
         elif picking.normalize == "buffer":
-            unit_mass = self._population.lightest.first_key(default=1.0)
+            unit_mass = self.population.lightest.first_key(default=1.0)
         else:
-            unit_mass = self._tree.total / self._population.size
+            unit_mass = self._tree.total / self.population.size
         return Draw(
             slots, *_chances(self._tree.masses, slots, self._tree.total, unit_mass, picking.beta)
         )
 
 
-class Ordered:
-    def __init__(self, slots: Slots, order: OrderTree) -> None:
-        self._slots = slots
-        self._order = order
+class Ordered(Sampler):
+    """Gives the first items in `order`, which is all that a subclass needs to state."""
+
+    order: ClassVar[DrawOrder]
+
+    def __init__(self, population: Population) -> None:
+        super().__init__(population)
+        assert isinstance(population, Slots), "windows were refused"
+        self._tree = population.order_tree(self.order)
+
+    @classmethod
+    def why_unsupported(cls, feature: Feature) -> str | None:
+        if feature == "windows":
+            return "it gives single items in a fixed order"
+        column = SYSTEM_COLUMNS.get(cls.order.column or "")
+        if feature == "shards" and column and not column.in_replies:
+            return f"replies lack {cls.order.column}, by which a client would merge them"
+        return super().why_unsupported(feature)
 
     def drawable(self) -> int:
-        return self._slots.size
+        return self.population.size
 
     def draw(self, picking: Picking, noise: Floats) -> Draw:
-        return certain(self._order.first(picking.n))
+        return certain(self._tree.first(picking.n))
 
 
-RANDOM_SAMPLERS: dict[str, Callable[[Population], Sampler]] = {
-    "uniform": Uniform,
-    "prioritized": Prioritized,
-}
-SAMPLERS: dict[str, Callable[[Slots], Sampler]] = {
-    **RANDOM_SAMPLERS,
-    "oldest": lambda slots: Ordered(slots, slots.oldest),
-    "newest": lambda slots: Ordered(slots, slots.newest),
-    "highest_priority": lambda slots: Ordered(slots, slots.highest),
-}
+@register(SAMPLERS, "oldest")
+class OldestFirst(Ordered):
+    order = DrawOrder()
+
+
+@register(SAMPLERS, "newest")
+class NewestFirst(Ordered):
+    order = DrawOrder(newest_first=True)
+
+
+@register(SAMPLERS, "highest_priority")
+class HighestPriorityFirst(Ordered):
+    order = DrawOrder("priorities", descending=True)

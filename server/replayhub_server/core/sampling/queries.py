@@ -10,12 +10,15 @@ from replayhub.protocol.errors import InvalidRequestError, SchemaError
 from replayhub.protocol.limits import MAX_STEPS, check_count, too_large
 
 from ..config import Config
+from ..contents import Contents
+from ..episodes.roles import Roles
 from ..episodes.views import WHOLE_EPISODES, Window
-from ..policies.samplers import RANDOM_SAMPLERS, Picking
-from ..roles import Roles
+from ..policies.delivery import DeliveryPolicy
+from ..policies.samplers import Picking
+from ..system_columns import system_bytes
 
-# A step's id, weight, probability, priority, count, discount and flags.
-_STEP_EXTRAS = 42
+# A step's id, weight, probability, priority, discount and flags, and its system columns.
+_STEP_EXTRAS = 34 + system_bytes(replies_only=True)
 GOAL_FIELDS: tuple[Path, ...] = (
     ("obs", "desired_goal"),
     ("next_obs", "desired_goal"),
@@ -46,22 +49,17 @@ def check_reply(schema: Schema, paths: list[Path], steps: int, limit: int) -> No
         raise too_large(f"a reply of {steps} items", size, limit, "ask for fewer items or fields")
 
 
-def make_query(
-    request: messages.Sample,
-    name: str,
-    config: Config,
-    schema: Schema | None,
-    roles: Roles,
-    reply_limit: int,
-) -> Query:
-    query = Query(_picking(request, name, config), request, reply_limit=reply_limit)
-    _shape(query, name, config)
+def make_query(request: messages.Sample, contents: Contents, reply_limit: int) -> Query:
+    name, config, delivery = contents.name, contents.config, contents.delivery
+    schema = contents.schema
+    query = Query(_picking(request, name, config, delivery), request, reply_limit=reply_limit)
+    _shape(query, name, config, delivery)
     if schema is not None:
         query.paths = schema.select(request.fields)
         if request.first_only is not None:
             query.first_only = schema.select(request.first_only)
         if query.spans or request.gamma is not None or request.sequence_length:
-            _check_fields(query, name, schema, roles)
+            _check_fields(query, name, schema, contents.roles)
         every_step = query.paths
         if query.first_only:
             every_step = [path for path in query.paths if path not in query.first_only]
@@ -71,12 +69,14 @@ def make_query(
     return query
 
 
-def _picking(request: messages.Sample, name: str, config: Config) -> Picking:
+def _picking(
+    request: messages.Sample, name: str, config: Config, delivery: DeliveryPolicy
+) -> Picking:
     n = check_count(request.n, "the batch size")
     beta = config.beta if request.beta is None else request.beta
     if not 0 <= beta < math.inf:
         raise InvalidRequestError(f"beta is {beta}, but must be finite and not negative")
-    if request.replace and (option := config.why_distinct()):
+    if request.replace and (option := delivery.why_distinct()):
         raise InvalidRequestError(
             f"replace=True cannot work in buffer {name!r}: its {option} never repeats"
         )
@@ -89,7 +89,7 @@ def _picking(request: messages.Sample, name: str, config: Config) -> Picking:
     return Picking(n, beta, replace, request.normalize, config.stratified)
 
 
-def _shape(query: Query, name: str, config: Config) -> None:
+def _shape(query: Query, name: str, config: Config, delivery: DeliveryPolicy) -> None:
     request = query.request
     n_step, length = request.n_step, request.sequence_length
     if n_step is not None:
@@ -100,12 +100,16 @@ def _shape(query: Query, name: str, config: Config) -> None:
             query.spans = f"n_step={n_step}"
     if request.gamma is not None and not 0 <= request.gamma <= 1:
         raise InvalidRequestError(f"gamma is {request.gamma}, but must be from 0 to 1")
-    if length is None:
-        _refuse_window_options(request)
-    else:
+    if length is not None:
         query.window = _window(request, length, name, config, query.picking)
         if length > 1:
             query.spans = f"sequence_length={length}"
+    elif request.pad or request.cross_episodes:
+        option = "pad" if request.pad else "cross_episodes"
+        raise InvalidRequestError(f"{option} needs sequence_length")
+    elif request.stride != 1 or request.first_only is not None:
+        option = "stride" if request.stride != 1 else "first_only"
+        raise InvalidRequestError(f"{option} needs sequence_length")
     check_count(request.n * (n_step or 1) * (length or 1), "the number of steps that a batch reads")
     if request.hindsight is not None:
         if not 0 <= request.hindsight.ratio <= 1:
@@ -118,13 +122,10 @@ def _shape(query: Query, name: str, config: Config) -> None:
         _refuse_pair("sample_episodes", f"sequence_length={length}" if length else query.spans)
         _refuse_pair("sample_episodes", None if request.gamma is None else "gamma")
         query.spans, query.window = "sample_episodes", WHOLE_EPISODES
-    if (length or request.whole_episodes) and config.sampler not in RANDOM_SAMPLERS:
-        option = "sequence_length" if length else "sample_episodes"
-        _refuse_pair(option, f"sampler={config.sampler!r} of buffer {name!r}")
-    if query.spans and config.max_times_sampled:
-        _refuse_pair(
-            query.spans, f"max_times_sampled={config.max_times_sampled} of buffer {name!r}"
-        )
+    if length or request.whole_episodes:
+        delivery.require("windows", "sequence_length" if length else "sample_episodes", name)
+    if query.spans and delivery.traits.consumes:
+        _refuse_pair(query.spans, f"{delivery.consuming_option} of buffer {name!r}")
 
 
 def _window(
@@ -142,17 +143,6 @@ def _window(
     if needed == stride == 1:
         return None
     return Window(needed, stride, request.cross_episodes and needed > 1)
-
-
-def _refuse_window_options(request: messages.Sample) -> None:
-    given = {
-        "pad": request.pad,
-        "cross_episodes": request.cross_episodes,
-        "stride": request.stride != 1,
-        "first_only": request.first_only is not None,
-    }
-    for option in filter(given.get, given):
-        raise InvalidRequestError(f"{option} needs sequence_length")
 
 
 def _refuse_pair(option: str, other: str | None) -> None:

@@ -10,13 +10,12 @@ from replayhub.protocol.data.values import NO_ID
 from replayhub.protocol.errors import InvalidRequestError
 from replayhub.protocol.limits import MAX_REPLY_BYTES
 
-from .. import randomness
 from ..change import Change
 from ..contents import Contents
 from ..episodes.views import WHOLE_EPISODES
-from ..index.population import Population
 from ..kernels import Ints, repeats
-from ..policies.samplers import RANDOM_SAMPLERS, Draw, Sampler, certain
+from ..policies import randomness
+from ..policies.samplers import Draw, Sampler, certain
 from .queries import Query, check_reply, make_query, step_bytes
 from .shaping import Shaper
 
@@ -34,12 +33,13 @@ class Reader:
 
     def query(self, request: messages.Sample, reply_limit: int = MAX_REPLY_BYTES) -> Query:
         held = self._contents
-        query = make_query(request, held.name, held.config, held.schema, held.roles, reply_limit)
-        if not held.config.shard and (refusal := self._unlinked(query)):
+        query = make_query(request, held, reply_limit)
+        needs_links = query.spans or query.window
+        if needs_links and not held.config.shard and (refusal := self._unlinked(query)):
             raise InvalidRequestError(refusal)
         if request.chosen is not None:
             ids = unpack_as(request.chosen, "int64", "chosen")
-            by_mass = held.config.shard and held.config.sampler == "prioritized"
+            by_mass = held.config.shard and held.delivery.traits.by_mass
             if not by_mass or ids.shape != (request.n,) or not repeats(ids)[0].all():
                 raise InvalidRequestError("chosen is for a prioritized shard, and n distinct ids")
             query.picking.chosen = held.slots.find(ids)
@@ -55,15 +55,11 @@ class Reader:
             "store them with writer() or add_episode(), not with add() or extend()"
         )
 
-    def _among(self, query: Query) -> Population:
-        held = self._contents
-        return held.slots if query.window is None else held.episodes.view(query.window)
-
     def _sampler(self, query: Query) -> Sampler:
         held = self._contents
         if query.window is None:
             return held.sampler
-        return RANDOM_SAMPLERS[held.config.sampler](held.episodes.view(query.window))
+        return held.delivery.sampler(held.slots, held.episodes, query.window)
 
     def lacks_items(self, query: Query) -> str | None:
         held, reason = self._contents, self._lacks_items(query)
@@ -78,18 +74,18 @@ class Reader:
         # A shard's min_size is that of the whole buffer, which its client checks.
         if size < held.config.min_size and not (held.config.shard and size):
             return f"it holds {size} items and min_size is {held.config.min_size}"
-        chosen = wanted.chosen
+        sampler, chosen = self._sampler(query), wanted.chosen
         if (
             chosen is not None
-            and not ((chosen >= 0) & (self._among(query).masses.masses[chosen] > 0)).all()
+            and not ((chosen >= 0) & (sampler.population.masses.masses[chosen] > 0)).all()
         ):
             return "some of the chosen items cannot be drawn any more"
-        drawable = self._sampler(query).drawable()
+        drawable = sampler.drawable()
         if drawable >= (1 if wanted.replace else wanted.n):
             return None
         count, things = size, f"{size} items"
         if query.window is not None:
-            count = held.episodes.view(query.window).size
+            count = sampler.population.size
             things = f"{count} {_describe(query)}"
             if not count:
                 return f"it holds {size} items, but no {_describe(query)}"
@@ -100,8 +96,13 @@ class Reader:
 
     def standing(self, query: Query, *, upcoming: bool = False) -> messages.ShardStats:
         held, picking, sampler = self._contents, query.picking, self._sampler(query)
-        among, shard = self._among(query), held.config.shard
-        drawable, by_mass = sampler.drawable(), held.config.sampler == "prioritized"
+        among, shard, traits = sampler.population, held.config.shard, held.delivery.traits
+        if upcoming and traits.must_confirm and not query.request.follows_traits:
+            raise InvalidRequestError(
+                f"this client cannot merge the shards of buffer {held.name!r}, because it does "
+                f"not know {held.delivery.sampler_option}; upgrade the replayhub package"
+            )
+        drawable, by_mass = sampler.drawable(), traits.by_mass
         weighs = by_mass and picking.normalize == "buffer"
         standing = messages.ShardStats(
             size=held.slots.size,
@@ -116,9 +117,10 @@ class Reader:
             lack=None if drawable or not held.slots.size else self._lacks_items(query),
             unlinked=self._unlinked(query),
         )
-        if upcoming and held.config.sampler not in RANDOM_SAMPLERS:
+        if upcoming and traits.order is not None:
             slots = sampler.draw(picking, np.empty(0)).slots
-            standing.upcoming = pack(held.slots.ids[slots]), pack(held.slots.priorities[slots])
+            keys = held.slots.column(traits.order.column or "priorities")[slots]
+            standing.upcoming = pack(held.slots.ids[slots]), pack(keys)
         elif upcoming and by_mass and not picking.replace:
             rng = np.random.default_rng([query.request.race, shard.number if shard else 0])
             slots, times = among.masses.race(min(picking.n, drawable), rng)
@@ -139,30 +141,19 @@ class Reader:
             self._check_reply(query.paths, int(lengths.sum()), query.reply_limit)
             draw = shaper.episodes(draw, lengths)
         held.slots.fetcher.ahead(draw.slots)
-        times = held.slots.times_sampled.take(draw.slots) + repeats(draw.slots)[1]
-        most = held.config.max_times_sampled
-        lasting = most is not None
-        rows, steps = shaper.shape(query, draw, times, lend=lend and not lasting)
+        delivery = held.delivery
+        system = delivery.after_draw(held.slots, draw.slots, counters)
+        rows, steps = shaper.shape(query, draw, system, lend=lend and not delivery.traits.consumes)
         if query.window == WHOLE_EPISODES:
             rows.episodes = messages.EpisodeRows(pack(lengths), held.roles.reward)
         if request.hindsight is not None:
             rows.goals = shaper.goals(request.hindsight, draw.slots, noise[2 * n :])
-        rows.warnings = self._warnings(query)
-        spent = None if most is None else draw.slots[times >= most]
-        counters = replace(
-            counters,
-            draws=counters.draws + len(noise),
-            sampled=counters.sampled + steps,
-            consumed=counters.consumed + (0 if spent is None else len(spent)),
-        )
-        return Change(
-            counters, draw.slots, times_sampled=times, removed=spent, lasting=lasting
-        ), rows
+        if query.spans or request.gamma is not None:
+            rows.warnings = self._warnings(query)
+        return delivery.plan_draw(draw.slots, system, counters, steps, len(noise)), rows
 
     def _warnings(self, query: Query) -> tuple[str, ...]:
         held, request = self._contents, query.request
-        if not query.spans and request.gamma is None:
-            return ()
         warnings = []
         if not held.roles.flags and not held.counters.episodes_ended:
             warnings.append(
@@ -225,8 +216,8 @@ class Reader:
     def _read(self, shaper: Shaper, draw: Draw, paths: list[Path]) -> messages.Rows:
         held = self._contents
         self._check_reply(paths, len(draw.slots), MAX_REPLY_BYTES)
-        times = held.slots.times_sampled[draw.slots]
-        return shaper.rows(draw, times, held.columns.read(draw.slots, paths))
+        system = {name: held.slots.system[name][draw.slots] for name in held.slots.in_replies}
+        return shaper.rows(draw, system, held.columns.read(draw.slots, paths))
 
     def _paths(self, fields: messages.FieldNames | None) -> list[Path]:
         schema = self._contents.schema

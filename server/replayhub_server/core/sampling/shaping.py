@@ -15,12 +15,13 @@ from replayhub.protocol.data.values import NO_ID
 from replayhub.protocol.limits import MAX_REPLY_BYTES
 
 from ..episodes.links import Links
+from ..episodes.roles import Roles
 from ..index.slots import Slots
 from ..kernels import Floats, Ints, kernel
 from ..policies.samplers import Draw
-from ..roles import Roles
 from ..storage.columns import Columns
 from ..storage.row_views import MOST_LENT_BYTES, RowView
+from ..system_columns import TIMES_SAMPLED
 from .leaves import decoded, export
 from .queries import GOAL_FIELDS, Query
 
@@ -55,20 +56,27 @@ class Shaper:
     reply_limit: int = MAX_REPLY_BYTES
 
     def rows(
-        self, draw: Draw, times: Ints, items: Mapping[Path, NDArrayAny | RowView]
+        self,
+        draw: Draw,
+        system: Mapping[str, NDArrayAny],
+        items: Mapping[Path, NDArrayAny | RowView],
     ) -> messages.Rows:
-        return messages.Rows(
+        rows = messages.Rows(
             items=export(self.columns, items, self.reply_limit, coded=self.coded_frames),
             ids=pack(self.slots.ids.take(draw.slots)),
             weights=pack(draw.weights),
             probabilities=pack(draw.probabilities),
             priorities=pack(self.slots.priorities.take(draw.slots)),
-            times_sampled=pack(times),
+            times_sampled=pack(system[TIMES_SAMPLED]),
             stale=0,
         )
+        for name in self.slots.in_replies:
+            if name != TIMES_SAMPLED:
+                rows.set_array(name, pack(system[name]))
+        return rows
 
     def shape(
-        self, query: Query, draw: Draw, times: Ints, *, lend: bool
+        self, query: Query, draw: Draw, system: Mapping[str, NDArrayAny], *, lend: bool
     ) -> tuple[messages.Rows, int]:
         """The reply, and how many steps it counts as."""
         request = query.request
@@ -87,7 +95,7 @@ class Shaper:
             padded = [column for path, column in items.items() if path not in query.first_only]
             for column in padded if discounts is None else [*padded, discounts]:
                 column[~mask] = 0
-        rows = self.rows(draw, times, items)
+        rows = self.rows(draw, system, items)
         rows.discounts = None if discounts is None else pack(discounts)
         if mask is None:
             return rows, len(steps)

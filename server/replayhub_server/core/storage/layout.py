@@ -17,7 +17,7 @@ from replayhub.protocol.limits import check_item_size
 
 from ..change import NO_BLOBS, Blobs
 from ..config import Config
-from ..roles import find_roles
+from ..episodes.roles import find_roles
 
 Rows = dict[Path, NDArrayAny]
 

@@ -15,16 +15,18 @@ from replayhub.protocol.data.values import Value, check_priorities
 from replayhub.protocol.errors import InvalidRequestError, SchemaError
 from replayhub.protocol.limits import check_item_size
 
-from .. import randomness
 from ..change import NO_BLOBS, Blobs, Change, Places
 from ..contents import Contents
 from ..episodes.streams import Streams, ends, link
 from ..kernels import Floats, Ints, Mask, is_run, repeats
+from ..policies import randomness
+from ..policies.eviction import DROP, Overflow
 from ..storage.layout import Layout, Rows
 from .byte_limit import Newcomers, added_bytes, displace
 
 # Each eviction by size has a stretch of its random stream to itself.
 _NOISE_PER_EVICTION = 1 << 40
+_NO_SLOTS = np.empty(0, np.int64)
 
 
 @dataclass(slots=True)
@@ -160,17 +162,19 @@ class Storer:
     def _room_by_count(self, priorities: Floats) -> tuple[Ints, Mask | None, int]:
         """A slot for each new item that stays, which those are unless all, and how many go."""
         held = self._contents
-        slots = held.slots.vacant(min(len(priorities), held.config.capacity - held.slots.size))
-        if len(slots) == len(priorities):
-            return slots, None, 0
+        count = len(priorities)
+        empty = min(count, held.config.capacity - held.slots.size)
+        filled = held.slots.vacant(empty) if empty else _NO_SLOTS
+        if empty == count:
+            return filled, None, 0
         assert held.eviction is not None, "a blocking buffer waits for room first"
-        victims = held.eviction.victims(
-            slots, priorities, lambda n: self._evicting.read(held.counters.evicted, n)
-        )
-        slots = np.concatenate([slots, victims])
-        if is_run(slots) or (kept := repeats(slots)[0]).all():
-            return slots, None, len(victims)
-        return slots[kept], kept, len(victims)
+        overflow = Overflow(filled, count - empty, priorities, held.counters, self._evicting)
+        victims = held.eviction.victims(overflow)
+        slots = np.concatenate([filled, victims]) if empty else victims
+        if is_run(slots) and slots[0] != DROP:
+            return slots, None, overflow.count
+        kept = repeats(slots)[0] & (slots != DROP)
+        return (slots, None, overflow.count) if kept.all() else (slots[kept], kept, overflow.count)
 
     def _room_by_size(
         self, arrival: Arrival, priorities: Floats

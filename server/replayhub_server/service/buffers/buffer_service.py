@@ -74,7 +74,7 @@ class BufferService:
 
     def _samples_compete(self) -> bool:
         # The limiter holds all samples alike, so under it they keep their order without this.
-        return bool(self.loaded and self.loaded.config.max_times_sampled)
+        return bool(self.loaded and self.loaded.contents.delivery.traits.consumes)
 
     def reservation(self, config: Config, demand: Demand) -> tuple[object, int, str]:
         """The arguments with which to ask the budget for a buffer of this size."""

@@ -16,7 +16,7 @@ def describe_buffer(lifecycle: BufferLifecycle) -> Info:
     recent = buffer.contents.episodes.recent if buffer else ()
     raw, stored = (buffer.contents.raw_bytes, buffer.contents.stored_bytes) if buffer else (0, 0)
     part = meta.config.shard if meta else None
-    info = Info(
+    return Info(
         name=service.name,
         size=buffer.size if buffer else 0,
         capacity=meta.config.capacity if meta else 0,
@@ -44,6 +44,5 @@ def describe_buffer(lifecycle: BufferLifecycle) -> Info:
         problems=[problem for problem in problems if problem],
         end_flags=list(buffer.contents.roles.flags) if buffer else [],
         shard=None if part is None else Shard(part.group, part.number, part.urls, part.boots),
+        delivery=meta.config.delivery().traits if meta else None,
     )
-    info.delivery = info.traits() if meta else None
-    return info

@@ -3,7 +3,6 @@
 from replayhub.protocol import commands, messages
 from replayhub.protocol.data.arrays import pack
 
-from ...core.walk import walk_page
 from ..buffers.buffer_service import BufferService
 from ..context import Context
 from .arguments import read_ids
@@ -58,4 +57,4 @@ async def episode_starts(
 @on_buffer(commands.WALK)
 async def walk(service: BufferService, request: messages.Walk, context: Context) -> messages.Walked:
     """List a page of the live ids, with each episode's steps together and its ends marked."""
-    return await service.when_ready(context, lambda: walk_page(service.buffer, request))
+    return await service.when_ready(context, lambda: service.buffer.walk_page(request))

@@ -7,19 +7,19 @@ from replayhub.protocol.data.arrays import pack
 from replayhub.protocol.limits import check_count
 from replayhub.protocol.marks import ALONE, END, RESUME, START, Marks
 
-from .buffer import Buffer
-from .change import ENDED
-from .episodes.links import Links
-from .kernels import Ints, Mask
+from ..change import ENDED
+from ..contents import Contents
+from ..episodes.links import Links
+from ..kernels import Ints, Mask
 
 _MAX_ID = 2**63 - 1
 
 
-def walk_page(buffer: Buffer, request: messages.Walk) -> messages.Walked:
-    slots, links = buffer.contents.slots, buffer.contents.episodes.links
+def walk_page(contents: Contents, request: messages.Walk) -> messages.Walked:
+    slots, links = contents.slots, contents.episodes.links
     limit = check_count(request.limit, "limit")
     after = check_count(request.last, "last", 0, _MAX_ID)
-    newest = buffer.newest_id() if request.newest is None else request.newest
+    newest = slots.newest_id() if request.newest is None else request.newest
     ids = slots.ids[: slots.reach]
     wanted = (ids != 0) & (ids <= check_count(newest, "newest", 0, _MAX_ID))
 

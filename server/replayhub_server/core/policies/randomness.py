@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .kernels import Floats, Ints, kernel
+from ..kernels import Floats, Ints, kernel
 
 SAMPLING, EVICTION, EPOCHS, EVICTION_BY_SIZE = range(4)
 
