@@ -24,8 +24,8 @@ from replayhub_server.api import json_form
 from replayhub_server.api.gateway import decode_request
 from replayhub_server.core.buffer import Buffer
 from replayhub_server.core.config import parse_options, resolve
-from replayhub_server.core.contents import Demand, footprint
-from replayhub_server.core.episodes.streams import Streams
+from replayhub_server.core.contents import MemoryNeeds, footprint
+from replayhub_server.core.episodes.streams import CheckedStreams
 from replayhub_server.core.idempotency import IdempotencyLog
 from replayhub_server.persistence import journal, snapshots
 from replayhub_server.persistence.records import DamagedError, NewerFormatError, record_head
@@ -40,14 +40,14 @@ FILE_ERRORS = (DamagedError, NewerFormatError, MemoryLimitError)
 SEPARATOR = b"<record>"
 
 
-def reserve(demand, config=CONFIG):
-    if footprint("ring", config, demand) > 1 << 20:
+def reserve(needs, config=CONFIG):
+    if footprint("ring", config, needs) > 1 << 20:
         raise MemoryLimitError("too large")
 
 
-def new_buffer(demand, config=CONFIG):
-    reserve(demand, config)
-    return Buffer("ring", config, 0, demand.schema)
+def new_buffer(needs, config=CONFIG):
+    reserve(needs, config)
+    return Buffer("ring", config, 0, needs.schema)
 
 
 def exercise(buffer):
@@ -73,7 +73,7 @@ def exercise(buffer):
 
 
 def read_request(data):
-    buffer = new_buffer(Demand(None), FRAMES if b"pixels" in data else CONFIG)
+    buffer = new_buffer(MemoryNeeds(None), FRAMES if b"pixels" in data else CONFIG)
     with contextlib.suppress(InvalidRequestError, MemoryLimitError):
         body = memoryview(bytearray(data))
         request = decode_request(STORE, body, data[:1] != b"{")
@@ -83,10 +83,10 @@ def read_request(data):
         if request.priorities is not None:
             priorities = read_priorities(request.priorities, lead)
         if math.prod(lead) <= 10_000:
-            streams = request.streams and Streams.read(request.streams, math.prod(lead))
-            arrival = buffer.storer.receive(values, lead, priorities, streams=streams)
-            reserve(Demand(arrival.layout.schema))
-            buffer.apply(buffer.storer.plan(arrival, 1, arrival.count)[0])
+            streams = request.streams and CheckedStreams.read(request.streams, math.prod(lead))
+            new_items = buffer.storer.prepare(values, lead, priorities, streams=streams)
+            reserve(MemoryNeeds(new_items.layout.schema))
+            buffer.apply(buffer.storer.plan(new_items, 1, new_items.count)[0])
     exercise(buffer)
     return buffer.size
 
@@ -98,7 +98,7 @@ def framed(file_format, data):
 
 def load_snapshot(content):
     buffer, manifest = snapshots.load(io.BytesIO(content), CONFIG.capacity, new_buffer)
-    return buffer, IdempotencyLog(manifest.ledger)
+    return buffer, IdempotencyLog(manifest.idempotency_log)
 
 
 def read_snapshot(data):

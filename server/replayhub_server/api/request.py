@@ -17,7 +17,7 @@ from replayhub.protocol.messages import (
     SHARD_HEADER,
 )
 
-from ..core.idempotency import Key, Mark
+from ..core.idempotency import RequestKey, Revision
 from ..monitoring.words import printable
 from ..service.context import DEFAULT_TIMEOUT, Context
 from ..service.errors import ClientLeftError
@@ -73,9 +73,9 @@ class HttpRequest:
                 raise InvalidRequestError(
                     f"header {KEY_HEADER} is {show(key)}, but must be <channel>:<number>"
                 )
-            self.context.key = Key(match[1].decode(), int(match[2]))
+            self.context.key = RequestKey(match[1].decode(), int(match[2]))
         if match := _MARK.fullmatch(self.headers.get(_MARK_HEADER, b"")):
-            self.context.seen = Mark(int(match[1]), int(match[2]))
+            self.context.seen = Revision(int(match[1]), int(match[2]))
 
     def read_timeout(self, default: float = DEFAULT_TIMEOUT) -> None:
         given = _timeout(self._query)

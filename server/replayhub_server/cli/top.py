@@ -14,7 +14,7 @@ from replayhub._transport.channel import Request
 from replayhub.protocol.errors import show_bytes
 from replayhub.protocol.messages import JSON
 
-from ..monitoring.reports import Overview, Summary
+from ..monitoring.reports import BufferSummary, Overview
 from ..monitoring.words import duration
 from .options import Json, Token, Url, connect
 from .report import NO_BUFFERS
@@ -79,7 +79,7 @@ def _overviews(client: Client) -> dict[str, Overview | ServerUnavailableError]:
     return seen
 
 
-def _merged(seen: dict[str, Overview | ServerUnavailableError]) -> list[Summary]:
+def _merged(seen: dict[str, Overview | ServerUnavailableError]) -> list[BufferSummary]:
     by_name = defaultdict(list)
     for overview in seen.values():
         for summary in overview.buffers if isinstance(overview, Overview) else ():
@@ -87,7 +87,7 @@ def _merged(seen: dict[str, Overview | ServerUnavailableError]) -> list[Summary]
     return [parts[0] if len(parts) == 1 else _whole(parts) for _, parts in sorted(by_name.items())]
 
 
-def _whole(shards: list[Summary]) -> Summary:
+def _whole(shards: list[BufferSummary]) -> BufferSummary:
     """The sentence is that of the shard with the most to tell."""
     sums = {name: sum(getattr(shard, name) for shard in shards) for name in _SUMMED}
     returns = [shard.smoothed_return for shard in shards if shard.smoothed_return is not None]

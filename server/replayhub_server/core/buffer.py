@@ -19,14 +19,14 @@ from .contents import Contents
 from .kernels import Floats, Ints, kernel, repeats
 from .sampling.reader import Reader
 from .sampling.walk import walk_page
-from .storage.layout import Rows
+from .storage.layout import FieldArrays
 from .storing.storer import Storer
 
 
-class _Found(NamedTuple):
+class _Matches(NamedTuple):
     slots: Ints
     # Where each of those slots' ids stood in the request.
-    positions: Ints
+    indexes: Ints
     applied: int
     stale: int
 
@@ -34,8 +34,8 @@ class _Found(NamedTuple):
 @kernel("Tuple((i8[::1], i8[::1], i8, i8))(i8[::1], i8[::1])")
 def _last_live(ids: Ints, slots: Ints) -> tuple[Ints, Ints, int, int]:
     live = slots >= 0
-    positions = np.flatnonzero(live & repeats(slots)[0])
-    return slots[positions], positions, live.sum(), (ids != NO_ID).sum() - live.sum()
+    indexes = np.flatnonzero(live & repeats(slots)[0])
+    return slots[indexes], indexes, live.sum(), (ids != NO_ID).sum() - live.sum()
 
 
 @kernel("f8(i8[::1], f8[::1])")
@@ -84,20 +84,20 @@ class Buffer:
         return walk_page(self.contents, request)
 
     def check_config(self, config: Config) -> None:
-        config.mass_rule.check(self.contents.slots.ceiling.largest(default=0.0))
+        config.mass_rule.check(self.contents.slots.priority_max.largest(default=0.0))
 
     def configure(self, config: Config) -> None:
         self._limiter = config.limiter()
         self.contents.configure(config)
         self.apply(Change(self._limiter.adopt(self.counters)))
 
-    def holds_stores(self) -> str | None:
+    def why_stores_wait(self) -> str | None:
         if self.size < self.config.min_size:
             return None
-        return self._limiter.holds_stores(self.counters)
+        return self._limiter.why_stores_wait(self.counters)
 
-    def holds_samples(self) -> str | None:
-        return self._limiter.holds_samples(self.counters)
+    def why_samples_wait(self) -> str | None:
+        return self._limiter.why_samples_wait(self.counters)
 
     def plan_priorities(self, ids: Ints, priorities: Floats) -> tuple[Change, messages.Applied]:
         if not (largest := _largest(ids, priorities)) < np.inf:
@@ -110,7 +110,7 @@ class Buffer:
             priority_updates=counters.priority_updates + found.applied,
             stale_updates=counters.stale_updates + found.stale,
         )
-        change = Change(counters, found.slots, priorities=priorities.take(found.positions))
+        change = Change(counters, found.slots, priorities=priorities.take(found.indexes))
         return change, messages.Applied(found.applied, found.stale)
 
     def plan_update(
@@ -123,14 +123,14 @@ class Buffer:
                 f"{label(path)} ends episodes, so it cannot be updated; a writer's end_episode() "
                 "ends one after its last step was added"
             )
-        rows, blobs = self.contents.columns.layout.intake(given, ids.shape)
-        rows = {path: column[found.positions] for path, column in rows.items()}
+        rows, blobs = self.contents.columns.layout.to_rows(given, ids.shape)
+        rows = {path: column[found.indexes] for path, column in rows.items()}
         self._check_sizes(found.slots, rows, blobs)
         counters = replace(self.counters, stale_updates=self.counters.stale_updates + found.stale)
         change = Change(counters, found.slots, rows=rows, blobs=blobs)
         return change, messages.Applied(found.applied, found.stale)
 
-    def _check_sizes(self, slots: Ints, rows: Rows, blobs: Blobs) -> None:
+    def _check_sizes(self, slots: Ints, rows: FieldArrays, blobs: Blobs) -> None:
         """An item that grew past `max_bytes` would push out every other, and then itself."""
         columns, layout = self.contents.columns, self.contents.columns.layout
         if self.config.max_bytes and self.schema and len(slots):
@@ -153,6 +153,6 @@ class Buffer:
             counters = replace(counters, inserted_at_clear=counters.inserted)
         return Change(counters, cleared=True)
 
-    def _find_last(self, ids: Ints) -> _Found:
+    def _find_last(self, ids: Ints) -> _Matches:
         """The distinct live items among `ids`, each at its last position."""
-        return _Found(*_last_live(ids, self.contents.slots.find(ids)))
+        return _Matches(*_last_live(ids, self.contents.slots.find(ids)))

@@ -41,7 +41,7 @@ class Counters(Struct, frozen=True, omit_defaults=True):
 IN_STREAM, ENDED = 1, 2
 
 
-class Places(NamedTuple):
+class StepPositions(NamedTuple):
     """Where steps stand in their streams."""
 
     # 0 where no step came before.
@@ -63,7 +63,7 @@ class Blobs(NamedTuple):
 NO_BLOBS = Blobs(np.empty((0, 2), np.int64), np.empty(0, np.int64), np.empty(0, np.uint8))
 
 
-class Finished(NamedTuple):
+class EpisodeSummary(NamedTuple):
     """An episode that has ended."""
 
     total_reward: float | None
@@ -82,18 +82,18 @@ class Change:
     # System columns by name. New items get the defaults of those that are left out.
     system: dict[str, NDArrayAny] | None = None
     rows: dict[Path, NDArrayAny] | None = None
-    places: Places | None = None
+    positions: StepPositions | None = None
     blobs: Blobs = NO_BLOBS
     # Before the writes, the episodes of these stored steps end, as truncated.
     ended: Ints | None = None
-    finished: Sequence[Finished] = ()
+    finished: Sequence[EpisodeSummary] = ()
     # Emptied after the writes.
     removed: Ints | None = None
     # Set before the writes.
     schema: Schema | None = None
     cleared: bool = False
     # False where only statistics and random state move, which a crash may take back.
-    lasting: bool = True
+    persistent: bool = True
 
     @property
     def where(self) -> Ints | slice:

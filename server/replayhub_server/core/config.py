@@ -68,7 +68,7 @@ def _size(value: object) -> object:
     return value
 
 
-Size = Annotated[ByteSize, Field(ge=1, le=2**62), BeforeValidator(_size)]
+ByteCount = Annotated[ByteSize, Field(ge=1, le=2**62), BeforeValidator(_size)]
 
 
 def _one_of(names: Mapping[str, object]) -> Any:
@@ -105,7 +105,7 @@ class Config(BaseModel):
     seed: _Seed | None = None
     roles: RoleNames | None = None
     frames: dict[StrictStr, StrictInt | None] | None = None
-    max_bytes: Size | None = None
+    max_bytes: ByteCount | None = None
     min_size: _Count = 1
     max_times_sampled: _Count | None = None
     samples_per_insert: _Ratio | None = None

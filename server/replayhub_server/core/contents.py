@@ -17,10 +17,10 @@ from .policies.eviction import Eviction
 from .policies.samplers import Sampler
 from .snapshot_cursor import SnapshotCursor
 from .storage.columns import Columns
-from .storage.layout import Layout
+from .storage.layout import StorageLayout
 
 
-class Demand(NamedTuple):
+class MemoryNeeds(NamedTuple):
     """What decides a buffer's memory, beside its config."""
 
     schema: Schema | None
@@ -28,13 +28,13 @@ class Demand(NamedTuple):
 
 
 # Is told the buffer's new demand, if a change alters it.
-Record = Callable[[Demand | None], None]
+BeforeApply = Callable[[MemoryNeeds | None], None]
 
 
-def footprint(name: str, config: Config, demand: Demand) -> int:
+def footprint(name: str, config: Config, needs: MemoryNeeds) -> int:
     """The most memory that a buffer can take once it is full, unless its arena grows."""
     per_slot = slots.bytes_per_slot() + episodes.BYTES_PER_SLOT
-    items = Layout(name, demand.schema, config).footprint(demand.arena_bytes)
+    items = StorageLayout(name, needs.schema, config).footprint(needs.arena_bytes)
     return config.capacity * per_slot + items
 
 
@@ -43,8 +43,8 @@ class Contents:
         self, name: str, config: Config, schema: Schema | None, counters: Counters
     ) -> None:
         self.name, self.config, self.schema, self.counters = name, config, schema, counters
-        self.capture: SnapshotCursor | None = None
-        self.columns = Columns(Layout(name, schema, config), config.capacity)
+        self.snapshot_cursor: SnapshotCursor | None = None
+        self.columns = Columns(StorageLayout(name, schema, config), config.capacity)
         self.roles = self.columns.layout.roles
         self.delivery = config.delivery()
         self.slots, self.episodes, self.sampler, self.eviction = self._empty_index()
@@ -58,7 +58,7 @@ class Contents:
     def memory_bytes(self) -> int:
         layout, index = self.columns.layout, slots.bytes_per_slot() + self.episodes.bytes_per_slot
         per_slot = index + layout.plain_bytes + 4 * layout.references
-        return self.slots.reach * per_slot + self.columns.arena.memory_bytes
+        return self.slots.high_water * per_slot + self.columns.arena.memory_bytes
 
     @property
     def raw_bytes(self) -> int:
@@ -70,29 +70,29 @@ class Contents:
         """What they take with each frame compressed, and counted once."""
         return self.slots.size * self.columns.layout.plain_bytes + self.columns.arena.stored_bytes
 
-    def apply(self, change: Change, record: Record = lambda demand: None) -> None:
-        """`record` runs once the memory is taken. If either fails, nothing has changed."""
-        if self.capture is not None:
-            self.capture.preserve(change)
+    def apply(self, change: Change, before_apply: BeforeApply = lambda needs: None) -> None:
+        """`before_apply` runs once the memory is taken. If either fails, nothing has changed."""
+        if self.snapshot_cursor is not None:
+            self.snapshot_cursor.preserve(change)
         if change.rows is not None:
             self.columns.settle_loans()
         schema, columns = change.schema or self.schema, self.columns
         if change.schema is not None or change.cleared:
-            columns = Columns(Layout(self.name, schema, self.config), self.config.capacity)
+            columns = Columns(StorageLayout(self.name, schema, self.config), self.config.capacity)
         empty = self._empty_index() if change.cleared else None
-        turnover, demand = columns.plan(change), None
+        arena_plan, needs = columns.plan(change), None
         if columns is not self.columns or (
-            turnover and turnover.memory_bytes != columns.arena.memory_bytes
+            arena_plan and arena_plan.memory_bytes != columns.arena.memory_bytes
         ):
-            demand = Demand(schema, (turnover or columns.arena).memory_bytes)
-        record(demand)
+            needs = MemoryNeeds(schema, (arena_plan or columns.arena).memory_bytes)
+        before_apply(needs)
         self.schema, self.roles, self.columns = schema, columns.layout.roles, columns
         if empty is not None:
             self.slots, self.episodes, self.sampler, self.eviction = empty
         if change.ended is not None and self.roles.truncated is not None:
             columns.write(change.ended, {self.roles.truncated: np.ones((), np.uint8)})
-        if change.rows is not None or turnover is not None:
-            columns.apply(change, turnover)
+        if change.rows is not None or arena_plan is not None:
+            columns.apply(change, arena_plan)
         self.slots.apply(change)
         self.episodes.apply(change)
         self.counters = change.counters
@@ -100,9 +100,11 @@ class Contents:
     def configure(self, config: Config) -> None:
         before, self.config = self.config.mass_rule, config
         if config.mass_rule != before:
-            self.slots.remeasure(config.mass_rule)
-            self.episodes.remeasure(config.mass_rule)
+            self.slots.set_mass_rule(config.mass_rule)
+            self.episodes.set_mass_rule(config.mass_rule)
 
-    def start_capture(self) -> SnapshotCursor:
-        self.capture = SnapshotCursor(self.slots, self.episodes.links, self.columns, self.counters)
-        return self.capture
+    def start_snapshot(self) -> SnapshotCursor:
+        self.snapshot_cursor = SnapshotCursor(
+            self.slots, self.episodes.links, self.columns, self.counters
+        )
+        return self.snapshot_cursor

@@ -4,7 +4,7 @@ import time
 from collections import OrderedDict
 from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from replayhub.protocol.errors import ConflictError
@@ -19,18 +19,18 @@ _MAX_BOOTS = 64
 _SMALL = 512
 
 
-class Key(NamedTuple):
+class RequestKey(NamedTuple):
     """Names a request. A channel has one request in flight, and its numbers only increase."""
 
     channel: str
     sequence: int
 
 
-class Mark(NamedTuple):
+class Revision(NamedTuple):
     """Names a change: the run of the server that made it, and its place in the buffer's history."""
 
     boot: int
-    revision: Count
+    number: Count
 
 
 class CachedReply(Struct, frozen=True):
@@ -46,65 +46,65 @@ class CachedReply(Struct, frozen=True):
 
 
 class SavedIdempotencyLog(Struct):
-    marks: list[Mark]
-    receipts: list[CachedReply]
+    revisions: list[Revision] = field(name="marks")
+    replies: list[CachedReply] = field(name="receipts")
 
 
 class IdempotencyLog:
     def __init__(self, saved: SavedIdempotencyLog | None = None) -> None:
-        self.latest = Mark(0, 0)
+        self.latest = Revision(0, 0)
         self._last_of_boot: dict[int, int] = {}
-        self._receipts: OrderedDict[str, CachedReply] = OrderedDict()
+        self._replies: OrderedDict[str, CachedReply] = OrderedDict()
         # By channel, oldest first: the size of a large outcome, and when it came.
         self._large: dict[str, tuple[int, float]] = {}
         self._large_bytes = 0
-        for mark in saved.marks if saved else ():
-            self.advance(mark)
-        for receipt in saved.receipts if saved else ():
-            self.remember(receipt)
+        for revision in saved.revisions if saved else ():
+            self.advance(revision)
+        for reply in saved.replies if saved else ():
+            self.remember(reply)
 
     def save(self) -> SavedIdempotencyLog:
-        marks = [Mark(*entry) for entry in self._last_of_boot.items()]
-        return SavedIdempotencyLog(marks, list(self._receipts.values()))
+        revisions = [Revision(*entry) for entry in self._last_of_boot.items()]
+        return SavedIdempotencyLog(revisions, list(self._replies.values()))
 
-    def advance(self, mark: Mark) -> None:
-        self.latest = mark
-        self._last_of_boot[mark.boot] = mark.revision
+    def advance(self, revision: Revision) -> None:
+        self.latest = revision
+        self._last_of_boot[revision.boot] = revision.number
         if len(self._last_of_boot) > _MAX_BOOTS:
             del self._last_of_boot[next(iter(self._last_of_boot))]
 
-    def includes(self, mark: Mark) -> bool:
-        return self._last_of_boot.get(mark.boot, -1) >= mark.revision
+    def includes(self, revision: Revision) -> bool:
+        return self._last_of_boot.get(revision.boot, -1) >= revision.number
 
-    def has_seen(self, key: Key) -> bool:
-        receipt = self._receipts.get(key.channel)
-        return receipt is not None and receipt.sequence >= key.sequence
+    def has_seen(self, key: RequestKey) -> bool:
+        reply = self._replies.get(key.channel)
+        return reply is not None and reply.sequence >= key.sequence
 
-    def recall(self, key: Key | None, operation: str) -> bytes | None:
+    def recall(self, key: RequestKey | None, operation: str) -> bytes | None:
         """The outcome of this request if it has taken effect, or None if it is new."""
         if key is None or not self.has_seen(key):
             return None
-        receipt = self._receipts[key.channel]
-        if (receipt.sequence, receipt.operation) != (key.sequence, operation):
+        reply = self._replies[key.channel]
+        if (reply.sequence, reply.operation) != (key.sequence, operation):
             raise ConflictError(
                 f"request {key.sequence} ({operation}) of channel {key.channel!r} comes after "
-                f"its request {receipt.sequence} ({receipt.operation}): numbers must increase"
+                f"its request {reply.sequence} ({reply.operation}): numbers must increase"
             )
-        if receipt.outcome is None:
+        if reply.outcome is None:
             raise ConflictError(
                 f"this {operation} took effect, but its reply was lost and is no longer kept"
             )
-        return receipt.outcome
+        return reply.outcome
 
-    def remember(self, receipt: CachedReply) -> None:
-        self._release(receipt.channel)
-        self._receipts[receipt.channel] = receipt
-        self._receipts.move_to_end(receipt.channel)
-        if len(self._receipts) > MAX_CHANNELS:
-            self._release(self._receipts.popitem(last=False)[0])
-        if receipt.is_large:
-            size = len(receipt.outcome or b"")
-            self._large[receipt.channel] = (size, time.monotonic())
+    def remember(self, reply: CachedReply) -> None:
+        self._release(reply.channel)
+        self._replies[reply.channel] = reply
+        self._replies.move_to_end(reply.channel)
+        if len(self._replies) > MAX_CHANNELS:
+            self._release(self._replies.popitem(last=False)[0])
+        if reply.is_large:
+            size = len(reply.outcome or b"")
+            self._large[reply.channel] = (size, time.monotonic())
             self._large_bytes += size
             while self._large_bytes > MAX_OUTCOME_BYTES and len(self._large) > 1:
                 self._drop_outcome(next(iter(self._large)))
@@ -117,7 +117,7 @@ class IdempotencyLog:
 
     def _drop_outcome(self, channel: str) -> None:
         self._release(channel)
-        self._receipts[channel] = replace(self._receipts[channel], outcome=None)
+        self._replies[channel] = replace(self._replies[channel], outcome=None)
 
     def _release(self, channel: str) -> None:
         self._large_bytes -= self._large.pop(channel, (0, 0))[0]

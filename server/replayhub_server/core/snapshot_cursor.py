@@ -16,7 +16,7 @@ SLICE_BYTES = 2 << 20
 _ENTRY_BYTES = 29
 
 
-class _Part:
+class _ColumnGroup:
     """Some of the per-slot arrays, and which of their rows are still to be saved."""
 
     def __init__(
@@ -30,7 +30,7 @@ class _Part:
         self.read, self._more = read, more
         self.row_bytes = row_bytes + 8
         self.unsaved = np.zeros(slots.capacity, np.bool_)
-        np.not_equal(slots.ids[: slots.reach], 0, out=self.unsaved[: slots.reach])
+        np.not_equal(slots.ids[: slots.high_water], 0, out=self.unsaved[: slots.high_water])
         self.cursor = 0
         # How many rows the next slice is likely to have.
         self.stride = max(SLICE_BYTES // self.row_bytes, 1)
@@ -52,17 +52,19 @@ class SnapshotCursor:
         def read_entries(at: Ints) -> Change:
             system = {name: column[at] for name, column in slots.system.items()}
             entries = (slots.ids[at], slots.priorities[at], system)
-            return Change(counters, at, *entries, places=links.places(at))
+            return Change(counters, at, *entries, positions=links.positions(at))
 
         def read_rows(at: Ints) -> Change:
             rows, blobs = columns.extract(at)
             return Change(counters, at, rows=rows, blobs=blobs)
 
         layout = columns.layout
-        self._reach, self._removal_frees_rows = slots.reach, bool(layout.indirect)
-        self._entries = _Part(slots, read_entries, _ENTRY_BYTES + system_bytes())
+        self._high_water, self._removal_frees_rows = slots.high_water, bool(layout.indirect)
+        self._entries = _ColumnGroup(slots, read_entries, _ENTRY_BYTES + system_bytes())
         row_bytes = layout.plain_bytes + 28 * layout.references
-        self._rows = _Part(slots, read_rows, row_bytes, columns.weigh if layout.indirect else None)
+        self._rows = _ColumnGroup(
+            slots, read_rows, row_bytes, columns.estimate_bytes if layout.indirect else None
+        )
         self._queue: list[Change] = []
         self._queued_bytes = self._taken_bytes = 0
 
@@ -86,25 +88,25 @@ class SnapshotCursor:
     def take(self) -> list[Change] | None:
         """What was preserved since the last call, and the next slice; None when all is saved."""
         # Entries go first, because every sample and priority update touches them.
-        part = self._entries if self._entries.cursor < self._reach else self._rows
+        group = self._entries if self._entries.cursor < self._high_water else self._rows
         self._taken_bytes = self._queued_bytes
-        if part.cursor >= self._reach and not self._queue:
+        if group.cursor >= self._high_water and not self._queue:
             return None
-        ahead = np.arange(part.cursor, min(part.cursor + 2 * part.stride, self._reach))
-        ahead = ahead[: max(part.totals(ahead).searchsorted(SLICE_BYTES, "right"), 1)]
-        self._save(part, ahead)
-        part.cursor, part.stride = part.cursor + len(ahead), max(len(ahead), 1)
+        ahead = np.arange(group.cursor, min(group.cursor + 2 * group.stride, self._high_water))
+        ahead = ahead[: max(group.totals(ahead).searchsorted(SLICE_BYTES, "right"), 1)]
+        self._save(group, ahead)
+        group.cursor, group.stride = group.cursor + len(ahead), max(len(ahead), 1)
         taken, self._queue, self._queued_bytes = self._queue, [], 0
         return taken
 
-    def _save(self, part: _Part, slots: Ints) -> None:
-        slots = slots[part.unsaved[slots]]
+    def _save(self, group: _ColumnGroup, slots: Ints) -> None:
+        slots = slots[group.unsaved[slots]]
         if not len(slots):
             return
         if not (slots[1:] > slots[:-1]).all():
             slots = np.unique(slots)
-        part.unsaved[slots] = False
-        totals = part.totals(slots)
+        group.unsaved[slots] = False
+        totals = group.totals(slots)
         edges = np.flatnonzero(np.diff((totals - 1) // SLICE_BYTES)) + 1
-        self._queue += map(part.read, np.split(slots, edges))
+        self._queue += map(group.read, np.split(slots, edges))
         self._queued_bytes += int(totals[-1])

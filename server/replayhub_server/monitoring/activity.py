@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..core.change import Change, Counters
-from .ages import Timeline
-from .reports import History, Returns, Span
-from .trail import Trail
+from .ages import AgeTracker
+from .reports import BufferHistory, Returns, Span
+from .time_series import TimeSeries
 from .writers import RATE_SECONDS, Writers
 
 # About how many episodes the smoothed return looks back.
@@ -23,7 +23,7 @@ def clock() -> float:
     return time.monotonic() + _CLOCK_OFFSET
 
 
-class Pace(NamedTuple):
+class Rates(NamedTuple):
     stores: float
     samples: float
     replay_ratio: float | None
@@ -41,8 +41,8 @@ class Activity:
         # It may be NaN or infinite, which the smoothed return leaves out.
         self.last_return: float | None = None
         self._returns_seen = 0
-        self.writers, self.timeline = Writers(), Timeline()
-        self._points, self._returns = Trail(5), Trail(3)
+        self.writers, self.age_tracker = Writers(), AgeTracker()
+        self._points, self._returns = TimeSeries(5), TimeSeries(3)
         self._points.append(clock(), 0, 0, 0, 0)
 
     def note(self, before: Counters, change: Change) -> None:
@@ -55,7 +55,7 @@ class Activity:
             self.stored += new
             self.stored_at = clock()
             if change.ids is not None and len(change.ids):
-                self.timeline.stored(int(change.ids[0]), self.stored_at)
+                self.age_tracker.stored(int(change.ids[0]), self.stored_at)
         self.evicted += after.evicted - before.evicted
         self.episodes += after.episodes_ended - before.episodes_ended
         self.priority_updates += after.priority_updates - before.priority_updates
@@ -82,15 +82,15 @@ class Activity:
         self._points.append(now, size, memory_bytes, self.stored, self.sampled)
         self.writers.forget_silent(now)
 
-    def pace(self) -> Pace:
+    def rates(self) -> Rates:
         since, _, _, stored, sampled = self._points.back(RATE_SECONDS)
         seconds = max(clock() - since, 1)
         stores, samples = (self.stored - stored) / seconds, (self.sampled - sampled) / seconds
         _, _, _, stored, sampled = self._points.back(_RATIO_POINTS)
         ratio = (self.sampled - sampled) / (self.stored - stored) if self.stored > stored else None
-        return Pace(stores, samples, ratio)
+        return Rates(stores, samples, ratio)
 
-    def history(self, span: Span) -> History:
+    def history(self, span: Span) -> BufferHistory:
         times, size, memory, stored, sampled = self._points.columns(span)
         rates = np.diff([stored, sampled]) / np.diff(times)
         # Writers send in bursts, so a ratio over one second would be noise.
@@ -98,7 +98,7 @@ class Activity:
         with np.errstate(divide="ignore", invalid="ignore"):
             ratio = (sampled[1:] - sampled[back]) / (stored[1:] - stored[back])
         columns = (times[1:], size[1:], memory[1:], *rates, ratio)
-        return History(*(column.round(3).tolist() for column in columns))
+        return BufferHistory(*(column.round(3).tolist() for column in columns))
 
     def returns(self, span: Span) -> Returns:
         times, raw, smoothed = self._returns.columns(span)

@@ -9,14 +9,14 @@ from ..core.kernels import Floats, Ints
 from .reports import Ages
 
 _GRAIN_SECONDS = 0.01
-_MAX_MARKS = 2048
+_MAX_POINTS = 2048
 # Thinning keeps a mark for each 3% of age, so under 800 for a year.
 _THINNING = 1.03
 _BATCHES, _IDS_OF_A_BATCH = 64, 256
 _BINS = 24
 
 
-class Timeline:
+class AgeTracker:
     """Marks say that the ids from one on were stored no earlier than a time."""
 
     def __init__(self) -> None:
@@ -28,7 +28,7 @@ class Timeline:
             return
         self._ids.append(first_id)
         self._times.append(now)
-        if len(self._times) > _MAX_MARKS:
+        if len(self._times) > _MAX_POINTS:
             ids, times = np.array(self._ids), np.array(self._times)
             rank = np.log1p((now - times) / _GRAIN_SECONDS) // np.log(_THINNING)
             kept = np.diff(rank, prepend=np.inf) != 0

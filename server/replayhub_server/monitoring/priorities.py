@@ -4,8 +4,8 @@ import numpy as np
 
 from ..core.contents import Contents
 from ..core.kernels import Floats
-from .picking import at_random
-from .reports import Priorities
+from .reports import PriorityHistogram
+from .selection import at_random
 
 LOOKED_AT = 4096
 _BINS = 24
@@ -13,13 +13,13 @@ _BINS = 24
 _RANGE = 1e-12
 
 
-def report(contents: Contents) -> Priorities | None:
+def report(contents: Contents) -> PriorityHistogram | None:
     slots, traits = contents.slots, contents.delivery.traits
     if not slots.size:
         return None
     # The same slots each time, so that the histogram moves only when priorities do.
     chosen = at_random(slots, LOOKED_AT, np.random.default_rng(0))
-    priorities, highest = slots.priorities[chosen], slots.ceiling.largest(default=0.0)
+    priorities, highest = slots.priorities[chosen], slots.priority_max.largest(default=0.0)
     lowest = priorities[priorities > 0].min(initial=highest)
     edges = _edges(lowest, highest)
     if 0 < lowest < edges[0] * 0.999:
@@ -44,7 +44,7 @@ def report(contents: Contents) -> Priorities | None:
             effective = min(max(round(1 / repeat, 6), 1), tree.positive)
     items = shares(priorities, np.full(len(chosen), 1 / len(chosen)))
     zero = float(np.mean(priorities == 0))
-    return Priorities(len(chosen), edges.tolist(), items, draws, zero, highest, effective)
+    return PriorityHistogram(len(chosen), edges.tolist(), items, draws, zero, highest, effective)
 
 
 def _edges(lowest: float, highest: float) -> Floats:

@@ -15,7 +15,7 @@ Span = Literal["recent", "run"]
 Order = Literal["newest", "random", "priority"]
 
 
-class Summary(Struct):
+class BufferSummary(Struct):
     name: str
     kind: str
     size: int
@@ -41,10 +41,10 @@ class Overview(Struct):
     version: str
     memory_limit: int
     memory_reserved: int
-    buffers: list[Summary]
+    buffers: list[BufferSummary]
 
 
-class History(Struct):
+class BufferHistory(Struct):
     """One value per point in each list. A rate is the mean since the point before."""
 
     time: list[float]
@@ -64,7 +64,7 @@ class Returns(Struct):
     smoothed: list[float | None]
 
 
-class Priorities(Struct):
+class PriorityHistogram(Struct):
     """A histogram of `looked_at` items. `edges` are spaced by a constant factor."""
 
     looked_at: int
@@ -91,7 +91,7 @@ class Ages(Struct):
     median: float | None
 
 
-class Writer(Struct):
+class WriterReport(Struct):
     name: str
     # Environments. 0 for a process that calls add or extend.
     streams: int
@@ -114,14 +114,14 @@ class Saving(Struct):
 
 class Detail(Struct):
     now: float
-    summary: Summary
+    summary: BufferSummary
     info: Info
-    history: History
+    history: BufferHistory
     returns: Returns
-    priorities: Priorities | None
+    priorities: PriorityHistogram | None
     ages: Ages | None
     # The most recently heard first, and how many there are in all.
-    writers: list[Writer]
+    writers: list[WriterReport]
     writer_count: int
     saving: Saving
 
@@ -136,7 +136,7 @@ class Picture(Struct):
     data: bytes
 
 
-class Shown(Struct):
+class FieldPreview(Struct):
     """One field of one item: a picture, or else text. `note` says what was scaled or left out."""
 
     name: str
@@ -147,7 +147,7 @@ class Shown(Struct):
     note: str | None = None
 
 
-class Place(Struct):
+class EpisodePosition(Struct):
     """Where a step stands among those of its episode that can be reached without a gap."""
 
     index: int
@@ -166,8 +166,8 @@ class Item(Struct):
     # In seconds. Null if it was stored before this server started.
     age: float | None
     # Null for an item that stands alone.
-    place: Place | None
-    fields: list[Shown]
+    place: EpisodePosition | None
+    fields: list[FieldPreview]
 
 
 class Items(Struct):
@@ -190,5 +190,5 @@ class FieldStats(Struct):
     infinite: int = 0
 
 
-class Fields(Struct):
+class FieldReport(Struct):
     fields: list[FieldStats]

@@ -13,7 +13,7 @@ RATE_SECONDS = 5
 
 
 @dataclass(slots=True)
-class Writer:
+class WriterStats:
     name: str
     streams: int
     heard_at: float
@@ -49,18 +49,18 @@ class Writers:
     """The one heard longest ago comes first, and is the first to be forgotten."""
 
     def __init__(self) -> None:
-        self._known: OrderedDict[tuple[str, str], Writer] = OrderedDict()
+        self._known: OrderedDict[tuple[str, str], WriterStats] = OrderedDict()
         self._numbers = itertools.count(1)
 
     def __len__(self) -> int:
         return len(self._known)
 
-    def hear(self, sender: str, channel: str, streams: int, now: float) -> Writer:
+    def note_request(self, sender: str, channel: str, streams: int, now: float) -> WriterStats:
         """A writer keeps its channel. A process's plain stores count as one writer."""
         key = (sender, channel if streams else "")
         if (writer := self._known.get(key)) is None:
             name = f"{sender} #{next(self._numbers)}" if streams else sender
-            writer = self._known[key] = Writer(name, streams, now, (now, 0), (now, 0))
+            writer = self._known[key] = WriterStats(name, streams, now, (now, 0), (now, 0))
             if len(self._known) > MAX_WRITERS:
                 self._known.popitem(last=False)
         self._known.move_to_end(key)
@@ -77,8 +77,10 @@ class Writers:
     def active(self, now: float) -> int:
         return sum(writer.is_active(now) for writer in self._known.values())
 
-    def report(self, now: float, most: int) -> list[reports.Writer]:
+    def report(self, now: float, most: int) -> list[reports.WriterReport]:
         return [
-            reports.Writer(w.name, w.streams, w.items, w.rate(now), w.heard_at, w.in_flight > 0)
+            reports.WriterReport(
+                w.name, w.streams, w.items, w.rate(now), w.heard_at, w.in_flight > 0
+            )
             for w in itertools.islice(reversed(self._known.values()), most)
         ]

@@ -17,14 +17,14 @@ from replayhub.protocol.errors import InvalidRequestError, show
 from replayhub.protocol.limits import SERIAL_MASK
 
 from ..core.buffer import Buffer
-from ..core.change import Blobs, Change, Counters, Finished, Places
+from ..core.change import Blobs, Change, Counters, EpisodeSummary, StepPositions
 from ..core.kernels import repeats
-from ..core.storage.layout import Layout, Rows
+from ..core.storage.layout import FieldArrays, StorageLayout
 from ..core.system_columns import SYSTEM_COLUMNS, TIMES_SAMPLED
 from .records import DamagedError
 
 
-class _StoredPlaces(Struct, forbid_unknown_fields=True):
+class _StoredPositions(Struct, forbid_unknown_fields=True):
     previous_ids: Array
     numbers: Array
     flags: Array
@@ -46,15 +46,15 @@ class StoredChange(Struct, tag="change", omit_defaults=True, forbid_unknown_fiel
     removed: Array | None = None
     schema: FieldSpecs | None = None
     cleared: bool = False
-    places: _StoredPlaces | None = None
+    positions: _StoredPositions | None = msgspec.field(default=None, name="places")
     ended: Array | None = None
-    finished: tuple[Finished, ...] = ()
+    finished: tuple[EpisodeSummary, ...] = ()
     blobs: _StoredBlobs | None = None
     # By name, those that are newer than `times_sampled`, which keeps its place in the format.
     system_columns: dict[str, Array] | None = None
 
 
-def store(change: Change) -> StoredChange:
+def to_stored(change: Change) -> StoredChange:
     system = {name: pack(column) for name, column in change.system.items()} if change.system else {}
     return StoredChange(
         change.counters,
@@ -66,7 +66,7 @@ def store(change: Change) -> StoredChange:
         None if change.removed is None else pack(change.removed),
         None if change.schema is None else change.schema.specs(),
         change.cleared,
-        None if change.places is None else _StoredPlaces(*map(pack, change.places)),
+        None if change.positions is None else _StoredPositions(*map(pack, change.positions)),
         None if change.ended is None else pack(change.ended),
         tuple(change.finished),
         _StoredBlobs(*map(pack, change.blobs)) if len(change.blobs.sizes) else None,
@@ -82,11 +82,11 @@ def as_damage() -> Iterator[None]:
         raise DamagedError(f"a record makes no sense: {error}") from error
 
 
-def revive(stored: StoredChange, buffer: Buffer) -> Change:
+def from_stored(stored: StoredChange, buffer: Buffer) -> Change:
     """Check a Change against the buffer that it is for: the kernels check no bounds."""
     slots = _slots(stored.slots, buffer)
     change = Change(stored.counters, slots, cleared=stored.cleared, finished=stored.finished)
-    held = buffer.contents.slots
+    index = buffer.contents.slots
     if stored.schema is not None:
         _require(buffer.schema is None, "a second schema")
         change.schema = Schema.from_specs(stored.schema)
@@ -96,18 +96,18 @@ def revive(stored: StoredChange, buffer: Buffer) -> Change:
         _require(schema is not None and stored.priorities is not None, "incomplete items")
         _require(bool(((ids > 0) & (ids & SERIAL_MASK < 2**52)).all()), "an id out of range")
         _require(
-            bool(repeats(ids)[0].all()) and not (held.find(ids) >= 0).any(), "an id used twice"
+            bool(repeats(ids)[0].all()) and not (index.find(ids) >= 0).any(), "an id used twice"
         )
         _require(bool(repeats(slots)[0].all()), "two items in one slot")
-        change.places = _places(stored.places, ids) if stored.places else None
+        change.positions = _positions(stored.positions, ids) if stored.positions else None
     if stored.ended is not None:
         change.ended = _slots(stored.ended, buffer)
-        _require(bool(held.ids[change.ended].all()), "an end without an item")
+        _require(bool(index.ids[change.ended].all()), "an end without an item")
     if stored.priorities is not None:
         change.priorities = _column(stored.priorities, "float64", len(slots))
         check_priorities(change.priorities)
         _require(
-            change.ids is not None or bool(held.ids[slots].all()), "a priority without an item"
+            change.ids is not None or bool(index.ids[slots].all()), "a priority without an item"
         )
     change.system = _system(stored, len(slots))
     if stored.rows:
@@ -115,14 +115,14 @@ def revive(stored: StoredChange, buffer: Buffer) -> Change:
             raise DamagedError("a record has rows before any schema")
         layout = buffer.contents.columns.layout
         if change.schema is not None:
-            layout = Layout(buffer.name, schema, buffer.config)
+            layout = StorageLayout(buffer.name, schema, buffer.config)
         if stored.blobs is not None:
             change.blobs = _blobs(stored.blobs)
         change.rows = _rows(stored.rows, layout, change.blobs, len(slots))
         _require(bool(repeats(slots)[0].all()), "two rows for one slot")
     if stored.removed is not None:
         change.removed = _slots(stored.removed, buffer)
-        _require(bool(held.ids[change.removed].all()), "the removal of an item that is not there")
+        _require(bool(index.ids[change.removed].all()), "the removal of an item that is not there")
         touched = np.concatenate([change.removed, slots]) if stored.rows else change.removed
         _require(bool(repeats(touched)[0].all()), "a slot that it changes twice")
     _require(
@@ -153,8 +153,8 @@ def _blobs(stored: _StoredBlobs) -> Blobs:
     return Blobs(hashes, sizes, _column(stored.data, "uint8", int(sizes.sum())))
 
 
-def _rows(leaves: Tree, layout: Layout, blobs: Blobs, count: int) -> Rows:
-    rows: Rows = {}
+def _rows(leaves: Tree, layout: StorageLayout, blobs: Blobs, count: int) -> FieldArrays:
+    rows: FieldArrays = {}
     for leaf in leaves:
         field = layout.columns.get(leaf.path)
         if field is None or (leaf.dtype, leaf.shape) != (field.dtype, (count, *field.shape)):
@@ -170,15 +170,15 @@ def _rows(leaves: Tree, layout: Layout, blobs: Blobs, count: int) -> Rows:
     return rows
 
 
-def _places(stored: _StoredPlaces, ids: NDArrayAny) -> Places:
-    places = Places(
+def _positions(stored: _StoredPositions, ids: NDArrayAny) -> StepPositions:
+    positions = StepPositions(
         _column(stored.previous_ids, "int64", len(ids)),
         _column(stored.numbers, "int32", len(ids)),
         _column(stored.flags, "uint8", len(ids)),
     )
     # Links then form no loop.
-    _require(bool((places.previous_ids < ids).all()), "a step that follows a later one")
-    return places
+    _require(bool((positions.previous_ids < ids).all()), "a step that follows a later one")
+    return positions
 
 
 def _slots(packed: Array, buffer: Buffer) -> NDArrayAny:

@@ -14,7 +14,7 @@ import msgspec
 from replayhub.protocol.errors import StorageError
 from replayhub.protocol.limits import NAME_PATTERN, check_name
 
-from ..core.idempotency import Key
+from ..core.idempotency import RequestKey
 from . import disk
 from .folder import BufferFolder
 from .meta import BufferMeta
@@ -41,11 +41,11 @@ class DataDir:
                 ) from None
             self.serials = Serials(path / "serial")
         # Keeps a retry from deleting a new buffer of the same name.
-        self._deletions: dict[Key, str] = {}
+        self._deletions: dict[RequestKey, str] = {}
         self._deleting = threading.Lock()
         with contextlib.suppress(OSError, msgspec.DecodeError, UnicodeError):
             noted = (path / "deletions").read_bytes()
-            self._deletions = dict(msgspec.json.decode(noted, type=list[tuple[Key, str]]))
+            self._deletions = dict(msgspec.json.decode(noted, type=list[tuple[RequestKey, str]]))
 
     def folders(self) -> list[BufferFolder]:
         with disk.storage_errors("list the data folder"):
@@ -69,12 +69,12 @@ class DataDir:
                 raise
         return BufferFolder(path)
 
-    def withdrawn_by(self, key: Key | None) -> bool:
+    def removed_by(self, key: RequestKey | None) -> bool:
         """Whether this request has deleted its buffer, perhaps before a restart."""
         name = self._deletions.get(key) if key else None
         return name is not None and not os.path.exists(self._buffers / name)
 
-    def withdraw(self, folder: BufferFolder, key: Key | None) -> None:
+    def remove(self, folder: BufferFolder, key: RequestKey | None) -> None:
         """Take a buffer out of the data folder in one step. `purge` then frees its space."""
         if key is not None:
             # A full disk is a reason to delete, so this note must not stand in the way.

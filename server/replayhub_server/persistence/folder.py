@@ -13,7 +13,7 @@ from replayhub.protocol.messages import SnapshotEntry
 
 from ..core.idempotency import SavedIdempotencyLog
 from . import disk, journal, meta, snapshots
-from .records import DamagedError, Format, NewerFormatError
+from .records import DamagedError, FileFormat, NewerFormatError
 
 MANUAL, RESTORE = "manual", "restore"
 ASIDE = ".damaged"
@@ -90,13 +90,13 @@ class BufferFolder:
         else:
             path.replace(aside)
 
-    def promote(self, source: SnapshotFile, ledger: SavedIdempotencyLog) -> None:
+    def promote(self, source: SnapshotFile, idempotency_log: SavedIdempotencyLog) -> None:
         """Make `source` the newest snapshot, so that a restart does not undo a restore."""
         number = self.next_number()
         target = self.snapshot_path(number, RESTORE)
         try:
             # The segment means nothing until its snapshot exists, so the rename decides.
-            journal.write_restored(self.segment_path(number), ledger)
+            journal.write_restored(self.segment_path(number), idempotency_log)
             _duplicate(source.path, disk.partial(target))
             disk.partial(target).replace(target)
             disk.sync_folder(self.path)
@@ -105,7 +105,7 @@ class BufferFolder:
                 disk.discard(path)
             raise
 
-    def tidy(self, keep: int) -> SnapshotEntry:
+    def prune(self, keep: int) -> SnapshotEntry:
         """Drop the segments that the newest snapshot covers, and old automatic snapshots."""
         saved = self.snapshots()
         # A restored snapshot is a link to its source, so the two are one copy.
@@ -138,7 +138,7 @@ def _duplicate(source: Path, target: Path) -> None:
             os.fsync(file.fileno())
 
 
-def _discard_if_ours(path: Path, file_format: Format) -> None:
+def _discard_if_ours(path: Path, file_format: FileFormat) -> None:
     try:
         with path.open("rb") as file, contextlib.suppress(DamagedError):
             file_format.check_head(file)

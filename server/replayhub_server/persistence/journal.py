@@ -14,31 +14,31 @@ from replayhub.protocol.errors import StorageError
 
 from ..core.buffer import Buffer
 from ..core.change import Change
-from ..core.contents import Demand
-from ..core.idempotency import CachedReply, IdempotencyLog, Mark, SavedIdempotencyLog
+from ..core.contents import MemoryNeeds
+from ..core.idempotency import CachedReply, IdempotencyLog, Revision, SavedIdempotencyLog
 from . import changes, disk
-from .records import DamagedError, Format, record_head
+from .records import DamagedError, FileFormat, record_head
 
-FORMAT = Format(b"RHUBJRNL", version=1)
+FORMAT = FileFormat(b"RHUBJRNL", version=1)
 
 
 class GapError(DamagedError):
     """Changes are missing before this record."""
 
 
-class _Entry(Struct, tag="entry", forbid_unknown_fields=True):
-    mark: Mark
+class _JournalEntry(Struct, tag="entry", forbid_unknown_fields=True):
+    revision: Revision = msgspec.field(name="mark")
     change: changes.StoredChange
-    receipt: CachedReply | None
+    reply: CachedReply | None = msgspec.field(name="receipt")
 
 
 class _Restored(Struct, tag="restored", forbid_unknown_fields=True):
     """Follows a restored snapshot, whose own ledger is out of date."""
 
-    ledger: SavedIdempotencyLog
+    idempotency_log: SavedIdempotencyLog = msgspec.field(name="ledger")
 
 
-_RECORD = msgspec.msgpack.Decoder(_Entry | _Restored)
+_RECORD = msgspec.msgpack.Decoder(_JournalEntry | _Restored)
 
 
 @dataclass(eq=False)
@@ -78,13 +78,13 @@ class Journal:
         if self._current is not None:
             self._segments.append(self._current)
 
-    def append(self, mark: Mark, change: Change, receipt: CachedReply | None) -> None:
+    def append(self, revision: Revision, change: Change, reply: CachedReply | None) -> None:
         """Hand one record to the kernel, whole or not at all. That outlives `kill -9`."""
         segment = self._current
         if segment is None:
             return
         self.check()
-        payload = msgspec.msgpack.encode(_Entry(mark, changes.store(change), receipt))
+        payload = msgspec.msgpack.encode(_JournalEntry(revision, changes.to_stored(change), reply))
         head = record_head(payload) if segment.size else FORMAT.head() + record_head(payload)
         try:
             if segment.descriptor is None:
@@ -130,8 +130,8 @@ class Journal:
             self.failure = str(disk.storage_error(self._doing, error))
 
 
-def write_restored(path: Path, ledger: SavedIdempotencyLog) -> None:
-    payload = msgspec.msgpack.encode(_Restored(ledger))
+def write_restored(path: Path, idempotency_log: SavedIdempotencyLog) -> None:
+    payload = msgspec.msgpack.encode(_Restored(idempotency_log))
     disk.write_atomically(path, FORMAT.head() + record_head(payload) + payload)
 
 
@@ -140,8 +140,8 @@ class Replay:
     """Applies segments to a buffer, in order. Revisions must follow on without a gap."""
 
     buffer: Buffer
-    ledger: IdempotencyLog
-    reserve: Callable[[Demand], None]
+    idempotency_log: IdempotencyLog
+    reserve: Callable[[MemoryNeeds], None]
     applied: int = 0
 
     def segment(self, file: BinaryIO, *, follows_base: bool) -> Iterator[int]:
@@ -149,21 +149,21 @@ class Replay:
         for payload in FORMAT.read(file):
             with changes.as_damage():
                 record = _RECORD.decode(payload)
-                if isinstance(record, _Entry):
+                if isinstance(record, _JournalEntry):
                     self._apply(record)
                 elif follows_base:
-                    self.ledger = IdempotencyLog(record.ledger)
+                    self.idempotency_log = IdempotencyLog(record.idempotency_log)
             yield file.tell()
 
-    def _apply(self, entry: _Entry) -> None:
-        expected = self.ledger.latest.revision + 1
-        if entry.mark.revision != expected:
-            raise GapError(f"it goes on at change {entry.mark.revision}, not {expected}")
-        change = changes.revive(entry.change, self.buffer)
+    def _apply(self, entry: _JournalEntry) -> None:
+        expected = self.idempotency_log.latest.number + 1
+        if entry.revision.number != expected:
+            raise GapError(f"it goes on at change {entry.revision.number}, not {expected}")
+        change = changes.from_stored(entry.change, self.buffer)
         if change.schema is not None:
-            self.reserve(Demand(change.schema))
-        self.buffer.apply(change, lambda demand: self.reserve(demand) if demand else None)
-        self.ledger.advance(entry.mark)
-        if entry.receipt is not None:
-            self.ledger.remember(entry.receipt)
+            self.reserve(MemoryNeeds(change.schema))
+        self.buffer.apply(change, lambda needs: self.reserve(needs) if needs else None)
+        self.idempotency_log.advance(entry.revision)
+        if entry.reply is not None:
+            self.idempotency_log.remember(entry.reply)
         self.applied += 1

@@ -10,7 +10,7 @@ from replayhub.protocol.data.arrays import FieldSpecs
 from replayhub.protocol.data.schema import Schema
 
 from ..core.config import Config, parse_options, resolve
-from ..core.idempotency import Key
+from ..core.idempotency import RequestKey
 from .changes import as_damage
 from .records import NewerFormatError
 
@@ -26,24 +26,24 @@ class BufferMeta:
     # The configured seed, or the one that was drawn for want of it.
     seed: int
     created_at: float
-    created_by: Key | None
+    created_by: RequestKey | None
 
 
-class _Versioned(Struct):
+class _FormatVersion(Struct):
     format: int
 
 
-class _Stored(_Versioned):
+class _StoredMeta(_FormatVersion):
     config: dict[str, Any]
     created_config: dict[str, Any]
     schema: FieldSpecs | None
     seed: Annotated[int, Meta(ge=0)]
     created_at: float
-    created_by: Key | None
+    created_by: RequestKey | None
 
 
 def encode(meta: BufferMeta) -> bytes:
-    stored = _Stored(
+    stored = _StoredMeta(
         VERSION,
         meta.config.model_dump(),
         meta.created_config.model_dump(),
@@ -57,10 +57,10 @@ def encode(meta: BufferMeta) -> bytes:
 
 def decode(content: bytes) -> BufferMeta:
     with as_damage():
-        version = msgspec.json.decode(content, type=_Versioned).format
+        version = msgspec.json.decode(content, type=_FormatVersion).format
         if version > VERSION:
             raise NewerFormatError(version, VERSION)
-        stored = msgspec.json.decode(content, type=_Stored)
+        stored = msgspec.json.decode(content, type=_StoredMeta)
         return BufferMeta(
             resolve(parse_options(stored.config)[0]),
             resolve(parse_options(stored.created_config)[0]),

@@ -11,7 +11,7 @@ from replayhub.protocol.errors import StorageError
 from replayhub.protocol.messages import SnapshotEntry
 
 from ..core.buffer import Buffer
-from ..core.contents import Demand
+from ..core.contents import MemoryNeeds
 from ..core.idempotency import IdempotencyLog
 from . import disk, snapshots
 from .folder import ASIDE, BufferFolder
@@ -39,7 +39,7 @@ class Recovery:
 
     folder: BufferFolder
     meta: BufferMeta
-    reserve: Callable[[Demand], None]
+    reserve: Callable[[MemoryNeeds], None]
     problems: list[str] = field(default_factory=list)
     base: SnapshotEntry | None = None
     saved_at: float | None = None
@@ -57,11 +57,11 @@ class Recovery:
                     self._replay(replay, path, follows_base=segment == number)
         self.replayed = replay.applied
         replay.buffer.configure(self.meta.config)
-        return replay.buffer, replay.ledger
+        return replay.buffer, replay.idempotency_log
 
-    def make_buffer(self, demand: Demand) -> Buffer:
-        schema = demand.schema or self.meta.schema
-        self.reserve(Demand(schema, demand.arena_bytes))
+    def make_buffer(self, needs: MemoryNeeds) -> Buffer:
+        schema = needs.schema or self.meta.schema
+        self.reserve(MemoryNeeds(schema, needs.arena_bytes))
         return Buffer(self.folder.name, self.meta.config, self.meta.seed, schema)
 
     def _load_base(self) -> tuple[int, Replay]:
@@ -78,10 +78,12 @@ class Recovery:
                     self._keep_aside(snapshot.path, f"is damaged: {error}")
                     continue
             self.base, self.saved_at = snapshot.entry, manifest.saved_at
-            return snapshot.number, Replay(buffer, IdempotencyLog(manifest.ledger), self.reserve)
+            return snapshot.number, Replay(
+                buffer, IdempotencyLog(manifest.idempotency_log), self.reserve
+            )
         if damaged:
             raise StorageError(f"buffer {self.folder.name!r} has no readable snapshot")
-        return 0, Replay(self.make_buffer(Demand(None)), IdempotencyLog(), self.reserve)
+        return 0, Replay(self.make_buffer(MemoryNeeds(None)), IdempotencyLog(), self.reserve)
 
     def _replay(self, replay: Replay, path: Path, *, follows_base: bool) -> None:
         good, before, modified = 0, replay.applied, path.stat().st_mtime

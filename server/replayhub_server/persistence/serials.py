@@ -12,7 +12,7 @@ from . import disk
 
 _EPOCH_2025 = 1_735_689_600
 # A crash skips the rest of a lease. This is one second of the clock, less than a restart takes.
-_LEAST_LEASE = 1 << 20
+_LEAST_RESERVED = 1 << 20
 _LOW = 1 << 23
 # How far another server's serials can pull ours ahead of the clock.
 _MAX_SKEW = 60_000_000
@@ -32,16 +32,16 @@ class Serials:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._lock = threading.Lock()
-        self._leased, self._following = 0, False
+        self._reserved, self._following = 0, False
         with contextlib.suppress(FileNotFoundError, ValueError):
-            self._leased = int(path.read_bytes())
-        self._next = max(self._leased, _clock(), 1)
+            self._reserved = int(path.read_bytes())
+        self._next = max(self._reserved, _clock(), 1)
 
     @property
     def running_low(self) -> bool:
-        return self._leased - self._next < _LOW
+        return self._reserved - self._next < _LOW
 
-    def pass_beyond(self, item_id: int) -> None:
+    def skip_past(self, item_id: int) -> None:
         self._next = max(self._next, (item_id & SERIAL_MASK) + 1)
 
     def follow(self, after: int) -> None:
@@ -51,7 +51,7 @@ class Serials:
 
     def take(self, count: int) -> int:
         """The first of `count` consecutive serials."""
-        if self._next + count > self._leased:
+        if self._next + count > self._reserved:
             self.renew(count)
         self._next += count
         return self._next - count
@@ -59,15 +59,15 @@ class Serials:
     def renew(self, count: int = 0) -> None:
         """Extend the lease. A thread does this ahead of time, so that `take` seldom waits."""
         with self._lock:
-            lease = max(self._next + count + _LEAST_LEASE, _clock(), self._leased)
+            reserved = max(self._next + count + _LEAST_RESERVED, _clock(), self._reserved)
             if self._following:  # Enough to last until the timer's next turn.
-                lease = max(lease, _clock() + 2 * _LEAST_LEASE)
-            self._write(lease)
-            self._leased = lease
+                reserved = max(reserved, _clock() + 2 * _LEAST_RESERVED)
+            self._write(reserved)
+            self._reserved = reserved
 
     def release(self) -> None:
         with self._lock:
-            self._leased = 0
+            self._reserved = 0
             self._write(self._next)
 
     def _write(self, value: int) -> None:

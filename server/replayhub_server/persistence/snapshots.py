@@ -14,43 +14,43 @@ from replayhub.protocol.data.arrays import FieldSpecs
 from replayhub.protocol.data.schema import Schema
 
 from ..core.buffer import Buffer
-from ..core.change import Change, Count, Counters, Finished
-from ..core.contents import Demand
+from ..core.change import Change, Count, Counters, EpisodeSummary
+from ..core.contents import MemoryNeeds
 from ..core.idempotency import CachedReply, SavedIdempotencyLog
 from . import changes, disk
-from .records import DamagedError, Format, record_head
+from .records import DamagedError, FileFormat, record_head
 
-FORMAT = Format(b"RHUBSNAP", version=1)
+FORMAT = FileFormat(b"RHUBSNAP", version=1)
 # Syncing as we go keeps the kernel's backlog short, which would otherwise stall journal writes.
 _SYNC_BYTES = 32 << 20
 
 
-class Manifest(Struct, tag="manifest", forbid_unknown_fields=True):
+class SnapshotManifest(Struct, tag="manifest", forbid_unknown_fields=True):
     capacity: int
     size: int
     schema: FieldSpecs | None
     counters: Counters
-    ledger: SavedIdempotencyLog
+    idempotency_log: SavedIdempotencyLog = msgspec.field(name="ledger")
     saved_at: float
-    recent: tuple[Finished, ...] = ()
+    recent: tuple[EpisodeSummary, ...] = ()
     arena_bytes: Count = 0
 
-    def demand(self) -> Demand:
+    def needs(self) -> MemoryNeeds:
         schema = None if self.schema is None else Schema.from_specs(self.schema)
-        return Demand(schema, self.arena_bytes)
+        return MemoryNeeds(schema, self.arena_bytes)
 
 
 class _LargeReply(Struct, tag="receipt"):
     """Apart from the manifest, whose encoding would otherwise hold up every request."""
 
-    receipt: CachedReply
+    reply: CachedReply = msgspec.field(name="receipt")
 
 
 class _End(Struct, tag="end"):
     blocks: int
 
 
-_MANIFEST = msgspec.msgpack.Decoder(Manifest)
+_MANIFEST = msgspec.msgpack.Decoder(SnapshotManifest)
 _BLOCK = msgspec.msgpack.Decoder(changes.StoredChange | _LargeReply | _End)
 
 
@@ -64,19 +64,19 @@ class SnapshotWriter:
         self._synced = 0
         self.written = 0
 
-    def begin(self, manifest: Manifest) -> None:
+    def begin(self, manifest: SnapshotManifest) -> None:
         self._file.write(FORMAT.head())
-        marks, receipts = manifest.ledger.marks, manifest.ledger.receipts
-        small = [receipt for receipt in receipts if not receipt.is_large]
-        self._record(replace(manifest, ledger=SavedIdempotencyLog(marks, small)))
-        for receipt in receipts:
-            if receipt.is_large:
-                self._record(_LargeReply(receipt))
+        revisions, replies = manifest.idempotency_log.revisions, manifest.idempotency_log.replies
+        small = [reply for reply in replies if not reply.is_large]
+        self._record(replace(manifest, idempotency_log=SavedIdempotencyLog(revisions, small)))
+        for reply in replies:
+            if reply.is_large:
+                self._record(_LargeReply(reply))
                 self._blocks += 1
 
     def write(self, blocks: Iterable[Change]) -> None:
         for block in blocks:
-            self._record(changes.store(block))
+            self._record(changes.to_stored(block))
             self._blocks += 1
         if self.written - self._synced > _SYNC_BYTES:
             self._sync()
@@ -105,24 +105,24 @@ class SnapshotWriter:
         self._synced = self.written
 
 
-def verify(file: BinaryIO, capacity: int) -> Manifest:
+def verify(file: BinaryIO, capacity: int) -> SnapshotManifest:
     """Check every checksum, holding one record at a time."""
     with changes.as_damage():
         manifest, blocks = _open(file, capacity)
-        manifest.demand()
+        manifest.needs()
         for _ in blocks:
             pass
     return manifest
 
 
 def load(
-    file: BinaryIO, capacity: int, make_buffer: Callable[[Demand], Buffer]
-) -> tuple[Buffer, Manifest]:
+    file: BinaryIO, capacity: int, make_buffer: Callable[[MemoryNeeds], Buffer]
+) -> tuple[Buffer, SnapshotManifest]:
     with changes.as_damage():
         manifest, blocks = _open(file, capacity)
-        buffer = make_buffer(manifest.demand())
+        buffer = make_buffer(manifest.needs())
         for block in blocks:
-            buffer.apply(changes.revive(block, buffer))
+            buffer.apply(changes.from_stored(block, buffer))
     if buffer.size != manifest.size:
         raise DamagedError(f"it has {buffer.size} items, and its manifest says {manifest.size}")
     buffer.contents.episodes.finish_loading()
@@ -130,16 +130,16 @@ def load(
     return buffer, manifest
 
 
-def _open(file: BinaryIO, capacity: int) -> tuple[Manifest, Iterator[changes.StoredChange]]:
+def _open(file: BinaryIO, capacity: int) -> tuple[SnapshotManifest, Iterator[changes.StoredChange]]:
     records = FORMAT.read(file)
     manifest = _MANIFEST.decode(next(records, b""))
     if manifest.capacity != capacity:
         raise DamagedError(f"it is of a buffer of capacity {manifest.capacity}, not {capacity}")
-    return manifest, _blocks(records, manifest.ledger)
+    return manifest, _blocks(records, manifest.idempotency_log)
 
 
 def _blocks(
-    records: Iterator[bytes], ledger: SavedIdempotencyLog
+    records: Iterator[bytes], idempotency_log: SavedIdempotencyLog
 ) -> Iterator[changes.StoredChange]:
     for count, payload in enumerate(records):
         block = _BLOCK.decode(payload)
@@ -148,7 +148,7 @@ def _blocks(
                 raise DamagedError(f"it does not have the {block.blocks} blocks that it names")
             return
         if isinstance(block, _LargeReply):
-            ledger.receipts.append(block.receipt)
+            idempotency_log.replies.append(block.reply)
         elif block.schema is not None:
             raise DamagedError("a block has a schema of its own")
         else:

@@ -14,7 +14,7 @@ from replayhub.protocol.errors import InvalidRequestError, ReplayHubError, show
 from replayhub.protocol.limits import check_name
 
 from ..core.config import CHANGEABLE, Config, amend, parse_options, resolve
-from ..core.storage.layout import Layout
+from ..core.storage.layout import StorageLayout
 from ..persistence.meta import BufferMeta
 from .buffers.lifecycle import BufferLifecycle
 from .hub import Hub, check_same
@@ -54,7 +54,7 @@ def read(file: Path) -> list[Declaration]:
                         f"a name with a dot needs quotes: [buffers.{show(f'{name}.{key}')}]"
                     )
             given, schema = parse_options(wire_options(options))
-            Layout(name, schema, resolve(given))
+            StorageLayout(name, schema, resolve(given))
         declarations.append(Declaration(file, name, given, schema))
     return declarations
 

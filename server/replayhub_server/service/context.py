@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from replayhub.protocol.errors import ConflictError, ReplayHubError, ServerUnavailableError
 from replayhub.protocol.limits import MAX_REPLY_BYTES
 
-from ..core.idempotency import Key, Mark
+from ..core.idempotency import RequestKey, Revision
 from .errors import OverloadedError
 
 DEFAULT_TIMEOUT = 60.0
@@ -28,9 +28,9 @@ class Context:
     """One request, apart from its arguments. `Context()` suits a caller in the same process."""
 
     # A request that repeats its key takes effect once.
-    key: Key | None = None
+    key: RequestKey | None = None
     # The newest change that the caller has seen acknowledged.
-    seen: Mark | None = None
+    seen: Revision | None = None
     # "<group>:<number>", if the caller means a shard.
     shard: bytes | None = None
     # Seconds that it may wait for data or room.
@@ -47,7 +47,7 @@ class Context:
 
     # The service sets the rest. Whether the reply acknowledges a change, and the newest one:
     changed: bool = False
-    acknowledged: Mark | None = None
+    acknowledged: Revision | None = None
     # Whether a restart took back the change `seen`.
     lost: bool = False
     progress: Callable[[], str] = _working

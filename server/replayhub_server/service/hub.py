@@ -23,8 +23,8 @@ from replayhub.protocol.limits import check_name
 
 from ..core.buffer import Buffer
 from ..core.config import Config, parse_options, resolve
-from ..core.contents import Demand
-from ..core.idempotency import Key
+from ..core.contents import MemoryNeeds
+from ..core.idempotency import RequestKey
 from ..monitoring.activity import clock
 from ..persistence.data_dir import DataDir
 from ..persistence.meta import BufferMeta
@@ -107,7 +107,7 @@ class Hub:
         return lifecycle, False
 
     async def add(
-        self, name: str, config: Config, schema: Schema | None, key: Key | None = None
+        self, name: str, config: Config, schema: Schema | None, key: RequestKey | None = None
     ) -> BufferLifecycle:
         if len(self.lifecycles) >= MAX_BUFFERS:
             raise InvalidRequestError(
@@ -118,7 +118,7 @@ class Hub:
         seed = (seed + (config.shard.number if config.shard else 0)) % 2**64
         meta = BufferMeta(config, config, schema, seed, time.time(), key)
         service = BufferService(name, self._resources)
-        self._resources.budget.reserve(*service.reservation(config, Demand(schema)))
+        self._resources.budget.reserve(*service.reservation(config, MemoryNeeds(schema)))
         try:
             buffer = Buffer(name, config, seed, schema)
             folder = await asyncio.to_thread(self._data.create, name, meta)
@@ -134,19 +134,19 @@ class Hub:
         return lifecycle
 
     async def delete(self, name: str, context: Context) -> None:
-        if self._data.withdrawn_by(context.key):
+        if self._data.removed_by(context.key):
             return
         lifecycle = self.find(name)
         async with lifecycle.locked_for(context):
-            if self._data.withdrawn_by(context.key):
+            if self._data.removed_by(context.key):
                 return
             if self.lifecycles.get(name) is not lifecycle:
                 raise BufferNotFoundError(f"buffer {name!r} was deleted")
             await self.remove(lifecycle, context.key)
 
-    async def remove(self, lifecycle: BufferLifecycle, key: Key | None = None) -> None:
+    async def remove(self, lifecycle: BufferLifecycle, key: RequestKey | None = None) -> None:
         name = lifecycle.service.name
-        await asyncio.to_thread(self._data.withdraw, lifecycle.folder, key)
+        await asyncio.to_thread(self._data.remove, lifecycle.folder, key)
         del self.lifecycles[name]
         lifecycle.service.unload(BufferNotFoundError(f"buffer {name!r} was deleted"))
         await lifecycle.service.sync_journal()

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, FilePath, SecretStr, Validati
 from replayhub.protocol.errors import InvalidRequestError, show, suggest
 from replayhub.protocol.limits import check_token
 
-from ..core.config import Size, describe
+from ..core.config import ByteCount, describe
 
 
 class Settings(BaseModel):
@@ -25,7 +25,7 @@ class Settings(BaseModel):
     allow_no_token: bool = False
     tls_cert: FilePath | None = None
     tls_key: FilePath | None = None
-    max_memory: Size | None = None
+    max_memory: ByteCount | None = None
     snapshot_interval: Annotated[float, Field(ge=0)] = 600
     keep_snapshots: Annotated[int, Field(ge=1)] = 2
 

@@ -93,8 +93,8 @@ class Machine(RuleBasedStateMachine):
             ("x",): np.zeros(len(new), np.int16),
         }
         priorities = np.array([item["priority"] for item in new], np.float64)
-        arrival = self.buffer.storer.receive(to_values(columns), (len(new),), priorities)
-        self.buffer.apply(self.buffer.storer.plan(arrival, self.next_id, len(new))[0])
+        new_items = self.buffer.storer.prepare(to_values(columns), (len(new),), priorities)
+        self.buffer.apply(self.buffer.storer.plan(new_items, self.next_id, len(new))[0])
         for item in new:
             self.held[self.next_id] = item
             self.evict(self.next_id)
@@ -127,15 +127,15 @@ class Machine(RuleBasedStateMachine):
     def go_on_with_a_snapshot(self, slices):
         if self.saving is None:
             twin = Buffer("b", self.config, 0, SCHEMA)
-            self.saving = self.buffer.contents.start_capture(), twin, dict(self.held)
+            self.saving = self.buffer.contents.start_snapshot(), twin, dict(self.held)
         source, twin, instant = self.saving
         for _ in range(slices):
             if (blocks := source.take()) is None:
                 check_contents(twin, instant)
-                self.saving = self.buffer.contents.capture = None
+                self.saving = self.buffer.contents.snapshot_cursor = None
                 return
             for block in blocks:
-                twin.apply(changes.revive(changes.store(block), twin))
+                twin.apply(changes.from_stored(changes.to_stored(block), twin))
 
     @invariant()
     def holds_what_the_model_does(self):

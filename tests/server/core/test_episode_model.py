@@ -13,7 +13,7 @@ from replayhub.protocol.data.arrays import pack, unpack
 from replayhub.protocol.data.values import Value
 from replayhub_server.core.buffer import Buffer
 from replayhub_server.core.config import parse_options, resolve
-from replayhub_server.core.episodes.streams import Streams
+from replayhub_server.core.episodes.streams import CheckedStreams
 
 STREAMS, GAMMA, DRAWS = 3, 0.5, 600
 ENDINGS = st.sampled_from([None] * 7 + ["terminated", "truncated", "end_episode"])
@@ -51,7 +51,7 @@ class EpisodeMachine(RuleBasedStateMachine):
         self.streams = [[[]] for _ in range(STREAMS)]
         zeros = pack(np.zeros(STREAMS, np.int64))
         self.cursors = messages.Cursors(zeros, zeros, pack(np.zeros(STREAMS)))
-        self.steps, self.returns, self.capture = {}, [], None
+        self.steps, self.returns, self.snapshot_cursor = {}, [], None
 
     def end(self, stream, as_truncated):
         if episode := self.streams[stream][-1]:
@@ -84,9 +84,9 @@ class EpisodeMachine(RuleBasedStateMachine):
             pack(np.arange(STREAMS) == end_first),
         )
         values = {(name,): Value(column, "array") for name, column in columns.items()}
-        streams = Streams.read(message, len(ids))
-        arrival = self.buffer.storer.receive(values, ids.shape, priorities, streams=streams)
-        change, self.cursors = self.buffer.storer.plan(arrival, self.next_id, len(ids))
+        streams = CheckedStreams.read(message, len(ids))
+        new_items = self.buffer.storer.prepare(values, ids.shape, priorities, streams=streams)
+        change, self.cursors = self.buffer.storer.plan(new_items, self.next_id, len(ids))
         self.buffer.apply(change)
         self.next_id += len(ids)
 
@@ -102,10 +102,10 @@ class EpisodeMachine(RuleBasedStateMachine):
 
     @rule()
     def save_and_load_in_another_order(self):
-        capture, blocks = self.buffer.contents.start_capture(), []
+        snapshot_cursor, blocks = self.buffer.contents.start_snapshot(), []
         for item_id in self.buffer.ids()[::-1]:
-            capture.preserve(self.buffer.plan_delete(np.array([item_id]))[0])
-        while (taken := capture.take()) is not None:
+            snapshot_cursor.preserve(self.buffer.plan_delete(np.array([item_id]))[0])
+        while (taken := snapshot_cursor.take()) is not None:
             blocks += taken
         copy = Buffer("b", self.config, seed=0, schema=self.buffer.schema)
         for block in blocks:

@@ -14,7 +14,7 @@ from replayhub.protocol.messages import DeliveryTraits, DrawOrder
 from replayhub_server.api import json_form
 from replayhub_server.core.buffer import Buffer
 from replayhub_server.core.config import KINDS, parse_options, resolve
-from replayhub_server.core.contents import Demand, footprint
+from replayhub_server.core.contents import MemoryNeeds, footprint
 from replayhub_server.core.policies.eviction import DROP, EVICTIONS, Eviction
 from replayhub_server.core.policies.samplers import SAMPLERS, Ordered
 from replayhub_server.core.system_columns import SYSTEM_COLUMNS, SystemColumn
@@ -29,13 +29,13 @@ def make(**given):
 
 
 def encode(change):
-    return msgspec.msgpack.encode(changes.store(change))
+    return msgspec.msgpack.encode(changes.to_stored(change))
 
 
 def load(buffer, records):
     for record in records:
         stored = msgspec.msgpack.decode(record, type=changes.StoredChange)
-        buffer.apply(changes.revive(stored, buffer))
+        buffer.apply(changes.from_stored(stored, buffer))
     return buffer
 
 
@@ -51,7 +51,7 @@ def store(buffer, count):
     first = buffer.counters.inserted + 1
     values = {("x",): Value(np.arange(first, first + count), "array")}
     return commit(
-        buffer, buffer.storer.plan(buffer.storer.receive(values, (count,)), first, count)[0]
+        buffer, buffer.storer.plan(buffer.storer.prepare(values, (count,)), first, count)[0]
     )
 
 
@@ -65,9 +65,9 @@ def columns(rows):
 
 
 def snapshot(buffer):
-    cursor = buffer.contents.start_capture()
+    cursor = buffer.contents.start_snapshot()
     records = [encode(block) for blocks in iter(cursor.take, None) for block in blocks]
-    buffer.contents.capture = None
+    buffer.contents.snapshot_cursor = None
     return records
 
 
@@ -156,9 +156,9 @@ def test_a_shard_gives_the_keys_of_a_new_order_only_to_a_client_that_follows_its
     sample(buffer, 2)
     assert buffer.contents.delivery.traits.must_confirm
     with pytest.raises(InvalidRequestError, match="does not know sampler='new'; upgrade"):
-        buffer.reader.standing(buffer.reader.query(messages.Sample(3)), upcoming=True)
+        buffer.reader.shard_stats(buffer.reader.query(messages.Sample(3)), upcoming=True)
     query = buffer.reader.query(messages.Sample(3, follows_traits=True))
-    ids, keys = buffer.reader.standing(query, upcoming=True).upcoming
+    ids, keys = buffer.reader.shard_stats(query, upcoming=True).upcoming
     assert (unpack(ids, "ids").tolist(), unpack(keys, "keys").tolist()) == ([3, 1, 2], [0, 1, 1])
 
 
@@ -233,12 +233,12 @@ def test_a_file_from_before_a_column_loads_with_its_default_and_the_bound_grows(
     old = make(sampler="oldest")
     store(old, 2)
     sample(old, 1)
-    records, before = snapshot(old), footprint("b", old.config, Demand(None))
+    records, before = snapshot(old), footprint("b", old.config, MemoryNeeds(None))
     countdown()
     buffer = load(Buffer("b", old.config, 0, old.schema), records)
     got = columns(buffer.reader.get(buffer.ids()))
     assert (got["times_sampled"], got["countdown"]) == ([1, 0], [2.5, 2.5])
-    assert footprint("b", old.config, Demand(None)) == before + 40 * 8
+    assert footprint("b", old.config, MemoryNeeds(None)) == before + 40 * 8
 
 
 @pytest.mark.parametrize(
@@ -261,4 +261,4 @@ def test_a_stored_column_that_does_not_fit_its_declaration_is_damage(
         buffer.counters, pack(np.zeros(1, np.int64)), system_columns={name: pack(np.array(values))}
     )
     with pytest.raises(DamagedError, match=fault):
-        changes.revive(stored, buffer)
+        changes.from_stored(stored, buffer)

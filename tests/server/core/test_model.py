@@ -48,7 +48,7 @@ class BufferMachine(RuleBasedStateMachine):
         options |= {"max_times_sampled": most, "alpha": 1, "epsilon": 0}
         self.config = resolve(parse_options(options)[0])
         self.buffer, self.model, self.next_id = Buffer("b", self.config, seed=0), Model(), 1
-        self.capture = None
+        self.snapshot_cursor = None
 
     def some_ids(self, data):
         recent = st.integers(max(self.next_id - 60, 0), self.next_id + 1)
@@ -59,10 +59,10 @@ class BufferMachine(RuleBasedStateMachine):
         count = len(priorities)
         ids = range(self.next_id, self.next_id + count)
         values = {("x",): Value(np.array(ids) * 10, "array")}
-        arrival = self.buffer.storer.receive(
+        new_items = self.buffer.storer.prepare(
             values, (count,), np.array(priorities) if given else None
         )
-        self.buffer.apply(self.buffer.storer.plan(arrival, self.next_id, count)[0])
+        self.buffer.apply(self.buffer.storer.plan(new_items, self.next_id, count)[0])
         default = max((item["priority"] for item in self.model), default=1.0)
         for item_id, priority in zip(ids, priorities if given else [default] * count, strict=True):
             item = {"id": item_id, "x": item_id * 10, "priority": priority, "times": 0}
@@ -97,7 +97,7 @@ class BufferMachine(RuleBasedStateMachine):
         assert result.applied == len(self.model) - len(kept)
         self.model[:] = kept
 
-    @precondition(lambda self: self.capture is None)
+    @precondition(lambda self: self.snapshot_cursor is None)
     @rule()
     def clear(self):
         self.buffer.apply(self.buffer.plan_clear())
@@ -111,14 +111,14 @@ class BufferMachine(RuleBasedStateMachine):
         weighted = self.config.sampler == "prioritized"
         mass = {item["id"]: item["priority"] if weighted else 1.0 for item in self.model}
         drawable = [value for value in mass.values() if value > 0]
-        servable = len(drawable) >= (1 if query.picking.replace else n)
+        servable = len(drawable) >= (1 if query.options.replace else n)
         assert (self.buffer.reader.lacks_items(query) is None) == servable
         if not servable:
             return
         change, rows = self.buffer.reader.plan_sample(query)
         self.buffer.apply(change)
         got = columns(rows)
-        assert query.picking.replace or len(set(got["ids"])) == n
+        assert query.options.replace or len(set(got["ids"])) == n
         if order := ORDERS.get(self.config.sampler):
             assert got["ids"] == [item["id"] for item in sorted(self.model, key=order)[:n]]
             assert got["probabilities"] == [1] * n
@@ -133,23 +133,23 @@ class BufferMachine(RuleBasedStateMachine):
         assert got["times_sampled"] == [item["times"] for item in drawn]
         self.model[:] = [i for i in self.model if i["times"] != self.config.max_times_sampled]
 
-    @precondition(lambda self: self.capture is None)
+    @precondition(lambda self: self.snapshot_cursor is None)
     @rule()
-    def start_capture(self):
-        self.capture, self.blocks = self.buffer.contents.start_capture(), []
+    def start_snapshot(self):
+        self.snapshot_cursor, self.blocks = self.buffer.contents.start_snapshot(), []
         self.instant = [dict(item) for item in self.model]
 
-    @precondition(lambda self: self.capture is not None)
+    @precondition(lambda self: self.snapshot_cursor is not None)
     @rule()
-    def advance_capture(self):
-        if (blocks := self.capture.take()) is not None:
+    def advance_snapshot(self):
+        if (blocks := self.snapshot_cursor.take()) is not None:
             self.blocks += blocks
             return
         copy = Buffer("b", self.config, seed=0, schema=self.buffer.schema)
         for block in reversed(self.blocks):
             copy.apply(block)
         assert_holds(copy, self.instant)
-        self.capture = self.buffer.contents.capture = None
+        self.snapshot_cursor = self.buffer.contents.snapshot_cursor = None
 
     @invariant()
     def holds_the_models_items(self):

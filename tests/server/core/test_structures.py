@@ -3,7 +3,7 @@ import pytest
 
 from replayhub import ConflictError
 from replayhub_server.core import idempotency
-from replayhub_server.core.idempotency import CachedReply, IdempotencyLog, Key
+from replayhub_server.core.idempotency import CachedReply, IdempotencyLog, RequestKey
 from replayhub_server.core.index.id_table import IdTable
 from replayhub_server.core.index.max_priority import MaxPriority
 from replayhub_server.core.index.order_tree import OrderTree
@@ -123,42 +123,42 @@ def test_id_table_follows_runs_of_ids_as_they_come_break_and_go():
 def test_the_ceiling_is_the_largest_live_priority_as_they_rise_fall_and_leave(capacity):
     rng = np.random.default_rng(capacity)
     ids, priorities = np.zeros(capacity, np.int64), np.zeros(capacity)
-    ceiling = MaxPriority(ids, priorities)
+    priority_max = MaxPriority(ids, priorities)
     for turn in range(200):
         slots = np.append(rng.integers(capacity, size=20), (priorities * ids).argmax())
         if turn % 3:
             ids[slots], priorities[slots] = 1, rng.integers(0, 300 - turn, 21) * (turn > 5)
-            ceiling.refresh(slots)
+            priority_max.refresh(slots)
         else:
             ids[slots] = 0
         if turn % 4 != 1:
-            assert ceiling.largest(default=-7) == priorities[ids != 0].max(initial=-7)
+            assert priority_max.largest(default=-7) == priorities[ids != 0].max(initial=-7)
 
 
 def test_the_ledger_forgets_the_channels_that_were_silent_longest(monkeypatch):
     monkeypatch.setattr(idempotency, "MAX_CHANNELS", 3)
-    book = IdempotencyLog()
+    log = IdempotencyLog()
     for sequence, channel in enumerate("abcad"):
-        book.remember(CachedReply(channel, sequence, "store", b"done"))
-    assert [receipt.channel for receipt in book.save().receipts] == ["c", "a", "d"]
+        log.remember(CachedReply(channel, sequence, "store", b"done"))
+    assert [reply.channel for reply in log.save().replies] == ["c", "a", "d"]
 
 
 def test_a_retry_whose_reply_was_dropped_for_memory_fails_instead_of_acting_twice(monkeypatch):
     monkeypatch.setattr(idempotency, "MAX_OUTCOME_BYTES", 2500)
-    book = IdempotencyLog()
+    log = IdempotencyLog()
     for channel in "abc":
-        book.remember(CachedReply(channel, 1, "sample", bytes(1000)))
-    assert book.recall(Key("b", 1), "sample") == bytes(1000)
+        log.remember(CachedReply(channel, 1, "sample", bytes(1000)))
+    assert log.recall(RequestKey("b", 1), "sample") == bytes(1000)
     with pytest.raises(ConflictError, match="took effect, but its reply was lost"):
-        book.recall(Key("a", 1), "sample")
+        log.recall(RequestKey("a", 1), "sample")
 
 
 def test_large_outcomes_expire_and_small_ones_stay(monkeypatch):
-    book = IdempotencyLog()
-    book.remember(CachedReply("learner", 1, "sample", bytes(1000)))
-    book.remember(CachedReply("actor", 1, "store", b"done"))
-    book.expire()
-    assert book.recall(Key("learner", 1), "sample")
+    log = IdempotencyLog()
+    log.remember(CachedReply("learner", 1, "sample", bytes(1000)))
+    log.remember(CachedReply("actor", 1, "store", b"done"))
+    log.expire()
+    assert log.recall(RequestKey("learner", 1), "sample")
     monkeypatch.setattr(idempotency, "OUTCOME_SECONDS", -1)
-    book.expire()
-    assert [receipt.outcome for receipt in book.save().receipts] == [None, b"done"]
+    log.expire()
+    assert [reply.outcome for reply in log.save().replies] == [None, b"done"]

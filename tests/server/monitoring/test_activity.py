@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from harness import numbered, steps, until, waiting
-from replayhub_server.core.change import Change, Counters, Finished
-from replayhub_server.monitoring import activity, ages, trail, writers
+from replayhub_server.core.change import Change, Counters, EpisodeSummary
+from replayhub_server.monitoring import activity, ages, time_series, writers
 
 
 @pytest.fixture
@@ -47,16 +47,16 @@ def test_rates_are_items_a_second(clock):
         seen.tick(after.inserted, 0)
         counters = after
         if second == 10:
-            assert seen.pace() == (100, 400, 4)
+            assert seen.rates() == (100, 400, 4)
     history = seen.history("recent")
     assert history.store_rate == [100] * 10 + [0] * 10
     assert history.sample_rate == [400] * 20
     assert history.replay_ratio[:11] == [4] * 10 + [round(4000 / 900, 3)]
-    assert seen.pace() == (0, 400, None)
+    assert seen.rates() == (0, 400, None)
 
 
 def test_a_trail_keeps_the_latest_rows_and_the_whole_run_in_bounded_memory():
-    rows = trail.Trail(1)
+    rows = time_series.TimeSeries(1)
     for n in range(100_000):
         rows.append(n)
     assert rows.columns("recent")[0].tolist() == list(range(99_400, 100_000))
@@ -79,7 +79,7 @@ def test_returns_come_raw_and_smoothed(make, detail, clock):
     assert detail(buffer)["summary"]["state"] == "active"
 
     seen = activity.Activity()
-    ended = [Finished(total, 1) for total in [0] * 50 + [math.nan, None] + [1] * 50]
+    ended = [EpisodeSummary(total, 1) for total in [0] * 50 + [math.nan, None] + [1] * 50]
     seen.note(Counters(), Change(Counters(), finished=ended))
     assert seen.smoothed_return == pytest.approx(1 - 0.98**50)
 
@@ -136,25 +136,25 @@ def test_a_writers_rate_follows_it_and_writers_are_forgotten():
     known = writers.Writers()
     for tenth in range(600):
         now = tenth / 10
-        known.hear("a", "c", 1, now).stored(5 if now < 30 else 1, now)
+        known.note_request("a", "c", 1, now).stored(5 if now < 30 else 1, now)
     assert known.report(60, 9)[0].rate == pytest.approx(10, rel=0.02)
     assert (known.report(71, 9)[0].rate, known.active(71)) == (0, 0)
     for n in range(5000):
-        known.hear("a", str(n), 1, n)
+        known.note_request("a", str(n), 1, n)
     assert len(known) == writers.MAX_WRITERS
     known.forget_silent(4990 + writers.FORGET_SECONDS)
     assert len(known) == 9
 
 
 def test_ages_stay_within_a_few_percent_over_a_long_run():
-    timeline = ages.Timeline()
+    age_tracker = ages.AgeTracker()
     for n in range(100_000):
-        timeline.stored(1000 + n, n / 10)
+        age_tracker.stored(1000 + n, n / 10)
     ids = np.arange(1000, 101_000, 7)
     true = 10_000 - (ids - 1000) / 10
-    assert np.allclose(10_000 - timeline.stored_at(ids), true, rtol=0.1)
-    timeline.sampled(np.array([5, 1000, 100_900, 100_990, 100_990]), 10_000)
-    report = timeline.report()
+    assert np.allclose(10_000 - age_tracker.stored_at(ids), true, rtol=0.1)
+    age_tracker.sampled(np.array([5, 1000, 100_900, 100_990, 100_990]), 10_000)
+    report = age_tracker.report()
     assert (report.unknown, sum(report.counts), report.counts[-2]) == (1, 4, 1)
     assert report.median == pytest.approx(10, rel=0.1)
 

@@ -11,7 +11,7 @@ import pytest
 from harness import numbered, steps
 from replayhub import Field
 from replayhub.protocol.data.frames import Stacking
-from replayhub_server.monitoring import inside, pictures
+from replayhub_server.monitoring import inspector, pictures
 
 
 @pytest.fixture
@@ -99,7 +99,7 @@ def test_stepping_stays_in_the_episode(make, look, web):
 
 
 def test_a_long_episode_is_followed_only_so_far(make, look):
-    reach = inside.REACH
+    reach = inspector.MAX_WALK
     buffer = make(capacity=3 * reach)
     ids = buffer.add_episode(steps(0, 3 * reach, "terminated"))
     item = look(buffer, "step", id=ids[10], move=reach)

@@ -10,7 +10,7 @@ from replayhub import BufferNotFoundError, ServerUnavailableError, WaitTimeoutEr
 from replayhub.protocol import commands, messages
 from replayhub.protocol.data.arrays import unpack
 from replayhub.protocol.data.leaves import pack_tree
-from replayhub_server.core.idempotency import Key
+from replayhub_server.core.idempotency import RequestKey
 from replayhub_server.service.commands.dispatch import describe, run
 from replayhub_server.service.context import Context
 from replayhub_server.service.hub import Hub
@@ -85,9 +85,10 @@ def test_a_waiting_sample_is_served_by_a_store_unless_its_caller_has_gone(tmp_pa
 def test_a_repeated_key_takes_effect_once_and_a_lost_change_is_reported(tmp_path):
     async def scenario():
         async with running(tmp_path) as give:
-            context = Context(key=Key("actor", 1))
+            context = Context(key=RequestKey("actor", 1))
             stored = await give(commands.STORE, store(1, 2), context)
-            assert await give(commands.STORE, store(1, 2), Context(key=Key("actor", 1))) == stored
+            retry = Context(key=RequestKey("actor", 1))
+            assert await give(commands.STORE, store(1, 2), retry) == stored
             same_run = Context(seen=context.acknowledged)
             assert ((await give(commands.SIZE, None, same_run)).size, same_run.lost) == (2, False)
         async with running(tmp_path) as give:

@@ -10,7 +10,7 @@ from replayhub import __version__
 
 from ...monitoring import reports
 from ...monitoring.activity import clock
-from ...monitoring.inside import Look
+from ...monitoring.inspector import Inspector
 from ...service.buffers import status
 from ...service.hub import Hub
 from ..access import INSIDE_PREFIX
@@ -25,11 +25,11 @@ def _hub(request: Request) -> Hub:
     return hub
 
 
-async def _look(request: Request, name: str, see: Callable[[Look], Struct]) -> Response:
+async def _inspect(request: Request, name: str, see: Callable[[Inspector], Struct]) -> Response:
     service = _hub(request).find(name).service
     return await service.when_ready(
         request["http"].context,
-        lambda: json_reply(see(Look(service.buffer, service.activity.timeline))),
+        lambda: json_reply(see(Inspector(service.buffer, service.activity.age_tracker))),
     )
 
 
@@ -56,7 +56,7 @@ async def items(
     n: Annotated[int, Query(ge=1, le=32)] = 8,
 ) -> Response:
     """Fewer than n if they are large."""
-    return await _look(request, name, lambda look: look.items(order, n))
+    return await _inspect(request, name, lambda inspector: inspector.items(order, n))
 
 
 @router.get(INSIDE_PREFIX + "{name}/step", openapi_extra=json_route(reports.Item))
@@ -64,10 +64,10 @@ async def step(
     request: Request, name: str, id: Annotated[int, Query(ge=1, lt=2**63)], move: int = 0
 ) -> Response:
     """The step so many after or before this one in its episode, or the nearest that there is."""
-    return await _look(request, name, lambda look: look.step(id, move))
+    return await _inspect(request, name, lambda inspector: inspector.step(id, move))
 
 
-@router.get(INSIDE_PREFIX + "{name}/fields", openapi_extra=json_route(reports.Fields))
+@router.get(INSIDE_PREFIX + "{name}/fields", openapi_extra=json_route(reports.FieldReport))
 async def fields(request: Request, name: str) -> Response:
     """Each field's range, over a bounded random sample."""
-    return await _look(request, name, Look.fields)
+    return await _inspect(request, name, Inspector.fields)

@@ -22,7 +22,7 @@ from ...service.context import DEFAULT_TIMEOUT
 
 _MANAGEMENT_TYPES = (
     *(ErrorReply, FieldSpec, messages.InfoList, messages.Progress),
-    *(reports.Overview, reports.Detail, reports.Items, reports.Fields),
+    *(reports.Overview, reports.Detail, reports.Items, reports.FieldReport),
 )
 
 

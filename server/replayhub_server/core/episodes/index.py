@@ -7,17 +7,17 @@ import numpy as np
 from replayhub.protocol.limits import RECENT_EPISODES
 from replayhub.protocol.mass import MassRule
 
-from ..change import Change, Finished
-from ..index.population import in_pieces
+from ..change import Change, EpisodeSummary
+from ..index.population import in_chunks
 from ..index.slots import Slots
 from ..kernels import Ints
-from . import links, views
+from . import links, windows
 from .links import Links
-from .views import WHOLE_EPISODES, View, Window
+from .windows import WHOLE_EPISODES, Window, WindowStarts
 
 # Window shapes that are kept current. The one used longest ago makes way for another.
 MAX_WINDOWS = 4
-BYTES_PER_SLOT = links.BYTES_PER_SLOT + (MAX_WINDOWS + 1) * views.BYTES_PER_SLOT
+BYTES_PER_SLOT = links.BYTES_PER_SLOT + (MAX_WINDOWS + 1) * windows.BYTES_PER_SLOT
 
 
 def _outside(slots: Ints, others: Ints | slice) -> Ints:
@@ -31,38 +31,40 @@ class Episodes:
     def __init__(self, slots: Slots) -> None:
         self._slots = slots
         self.links = Links(slots.capacity)
-        self.whole = View(WHOLE_EPISODES, slots, self.links)
-        self._windows: dict[Window, View] = {}
-        self.recent: deque[Finished] = deque(maxlen=RECENT_EPISODES)
+        self.whole = WindowStarts(WHOLE_EPISODES, slots, self.links)
+        self._windows: dict[Window, WindowStarts] = {}
+        self.recent: deque[EpisodeSummary] = deque(maxlen=RECENT_EPISODES)
 
     @property
     def bytes_per_slot(self) -> int:
-        streams = links.BYTES_PER_SLOT + views.BYTES_PER_SLOT if self.links.in_streams else 0
-        return streams + len(self._windows) * views.BYTES_PER_SLOT
+        streams = links.BYTES_PER_SLOT + windows.BYTES_PER_SLOT if self.links.in_streams else 0
+        return streams + len(self._windows) * windows.BYTES_PER_SLOT
 
-    def view(self, window: Window) -> View:
+    def window_starts(self, window: Window) -> WindowStarts:
         if window == WHOLE_EPISODES:
             return self.whole
-        view = self._windows.pop(window, None)
-        if view is None:
+        starts = self._windows.pop(window, None)
+        if starts is None:
             if len(self._windows) == MAX_WINDOWS:
                 del self._windows[next(iter(self._windows))]
-            view = View(window, self._slots, self.links)
-        self._windows[window] = view
-        return view
+            starts = WindowStarts(window, self._slots, self.links)
+        self._windows[window] = starts
+        return starts
 
     def apply(self, change: Change) -> None:
         """After the slots have applied it."""
         self.recent.extend(change.finished)
-        in_streams = self.links.in_streams or change.places is not None
+        in_streams = self.links.in_streams or change.positions is not None
         if not (in_streams or self._windows):
             return
         dirty = self._relink(change)
-        for view in (self.whole, *self._windows.values()) if in_streams else self._windows.values():
+        for starts in (
+            (self.whole, *self._windows.values()) if in_streams else self._windows.values()
+        ):
             if dirty is not None:
-                view.mend(dirty, self._slots.reach)
+                starts.update(dirty, self._slots.high_water)
             if change.priorities is not None:
-                view.reweigh(change.slots, same_items=change.ids is None)
+                starts.refresh_priorities(change.slots, same_items=change.ids is None)
 
     def _relink(self, change: Change) -> Ints | None:
         dirty = []
@@ -71,8 +73,8 @@ class Episodes:
             dirty.append(change.ended)
         if change.ids is not None:
             dirty.append(self.links.detach(change.slots))
-            if change.places is not None:
-                self.links.place(change.where, change.places)
+            if change.positions is not None:
+                self.links.set_positions(change.where, change.positions)
                 continued = self.links.attach(change.slots, self._slots.find)
                 dirty.append(_outside(continued, change.where))
             dirty.append(change.slots)
@@ -83,10 +85,12 @@ class Episodes:
     def finish_loading(self) -> None:
         """A snapshot's blocks come in any order, so a step may have come before its previous."""
         if self.links.in_streams:
-            for piece in in_pieces(self._slots.reach):
-                unlinked = piece[self.links.before[piece] == 0]
-                self.whole.mend(self.links.attach(unlinked, self._slots.find), self._slots.reach)
+            for chunk in in_chunks(self._slots.high_water):
+                unlinked = chunk[self.links.before[chunk] == 0]
+                self.whole.update(
+                    self.links.attach(unlinked, self._slots.find), self._slots.high_water
+                )
 
-    def remeasure(self, rule: MassRule) -> None:
-        for view in (self.whole, *self._windows.values()):
-            view.remeasure(rule)
+    def set_mass_rule(self, rule: MassRule) -> None:
+        for starts in (self.whole, *self._windows.values()):
+            starts.set_mass_rule(rule)

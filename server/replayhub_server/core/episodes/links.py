@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from ..change import ENDED, IN_STREAM, Places
+from ..change import ENDED, IN_STREAM, StepPositions
 from ..kernels import Floats, Ints, at, index_of, kernel
 
 BYTES_PER_SLOT = 21
@@ -21,20 +21,20 @@ Flags = NDArray[np.uint8]
 
 @kernel("Tuple((i8[::1], i8))(i4[::1], i4[::1], u1[::1], i8[::1])")
 def _detach(before: Pointers, after: Pointers, flags: Flags, slots: Ints) -> tuple[Ints, int]:
-    bereft = np.empty(len(slots), np.int64)
+    predecessors = np.empty(len(slots), np.int64)
     count, in_stream = 0, 0
     for i in range(len(slots)):
         slot = at(slots[i])
         if before[slot]:
-            bereft[count] = before[slot] - 1
-            after[bereft[count]] = 0
+            predecessors[count] = before[slot] - 1
+            after[predecessors[count]] = 0
             count += 1
         if after[slot]:
             before[at(after[slot] - 1)] = 0
         if flags[slot]:
             in_stream += 1
             before[slot] = after[slot] = flags[slot] = 0
-    return bereft[:count], in_stream
+    return predecessors[:count], in_stream
 
 
 @kernel("i8[::1](i4[::1], i4[::1], u1[::1], i8[::1], i8[::1])")
@@ -116,24 +116,26 @@ class Links:
         self.after = np.zeros(capacity, np.int32)
         self.in_streams = 0
 
-    def places(self, slots: Ints) -> Places | None:
+    def positions(self, slots: Ints) -> StepPositions | None:
         flags = self.flags[slots]
         if not flags.any():
             return None
         linked = flags != 0
-        return Places(self._previous_ids[slots] * linked, self.numbers[slots] * linked, flags)
+        return StepPositions(
+            self._previous_ids[slots] * linked, self.numbers[slots] * linked, flags
+        )
 
     def detach(self, slots: Ints) -> Ints:
         """Forget the items in these slots. Returns the slots that lost their next step."""
-        bereft, count = _detach(self.before, self.after, self.flags, slots)
+        predecessors, count = _detach(self.before, self.after, self.flags, slots)
         self.in_streams -= count
-        return bereft
+        return predecessors
 
-    def place(self, slots: Ints | slice, places: Places) -> None:
-        self._previous_ids[slots] = places.previous_ids
-        self.numbers[slots] = places.numbers
-        self.flags[slots] = places.flags
-        self.in_streams += int(np.count_nonzero(places.flags))
+    def set_positions(self, slots: Ints | slice, positions: StepPositions) -> None:
+        self._previous_ids[slots] = positions.previous_ids
+        self.numbers[slots] = positions.numbers
+        self.flags[slots] = positions.flags
+        self.in_streams += int(np.count_nonzero(positions.flags))
 
     def attach(self, slots: Ints, find: Callable[[Ints], Ints]) -> Ints:
         """Link these slots to their previous steps, and return the slots of those."""

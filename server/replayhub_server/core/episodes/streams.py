@@ -15,7 +15,7 @@ from replayhub.protocol.data.tree import Path
 from replayhub.protocol.errors import InvalidRequestError
 from replayhub.protocol.limits import MAX_STREAMS, RECENT_EPISODES, check_count
 
-from ..change import ENDED, IN_STREAM, Finished, Places
+from ..change import ENDED, IN_STREAM, EpisodeSummary, StepPositions
 from ..index.slots import Slots
 from ..kernels import Floats, Ints, Mask, at, kernel, repeats
 from .links import Links
@@ -25,7 +25,7 @@ _MAX_NUMBER = 2**31 - 1
 
 
 @dataclass(slots=True)
-class Streams:
+class CheckedStreams:
     """A store's `messages.Streams`, checked."""
 
     previous: Ints
@@ -39,7 +39,7 @@ class Streams:
     whole: bool = False
 
     @classmethod
-    def read(cls, message: messages.Streams, rows: int) -> "Streams":
+    def read(cls, message: messages.Streams, rows: int) -> "CheckedStreams":
         cursors = message.cursors
         count = check_count(
             cursors.previous.data.nbytes // 8, "the number of streams", 1, MAX_STREAMS
@@ -58,7 +58,7 @@ class Streams:
         return streams
 
     @classmethod
-    def one_episode(cls, rows: int) -> "Streams":
+    def one_episode(cls, rows: int) -> "CheckedStreams":
         zero, last = np.zeros(1, np.int64), np.arange(rows) == rows - 1
         stream_of = np.zeros(rows, np.int64)
         never = np.zeros(1, np.bool_)
@@ -112,34 +112,39 @@ def _follow(
     return previous_ids, numbers, totals
 
 
-class Linked(NamedTuple):
-    places: Places
+class LinkedSteps(NamedTuple):
+    positions: StepPositions
     # Stored steps at which an episode ends after all.
     ended: Ints | None
     # How many episodes ended, and the last few of them that were seen from their start.
     episodes: int
-    finished: list[Finished]
+    finished: list[EpisodeSummary]
     cursors: messages.Cursors
 
 
 def link(
-    streams: Streams,
+    streams: CheckedStreams,
     rows: dict[Path, NDArrayAny],
     ids: tuple[int, int],
     roles: Roles,
     slots: Slots,
     links: Links,
-) -> Linked:
+) -> LinkedSteps:
     """`ids` is (first, count). Where the writer ended an episode, `rows` become truncated."""
     first_id, count = ids
     steps, returns = streams.steps.copy(), streams.returns.copy()
-    held = slots.find(streams.previous)
-    joins = (held >= 0) & (links.flags[held] != 0) & (links.after[held] == 0) & repeats(held)[0]
-    over = links.flags[held] & ENDED != 0
+    previous_slots = slots.find(streams.previous)
+    joins = (
+        (previous_slots >= 0)
+        & (links.flags[previous_slots] != 0)
+        & (links.after[previous_slots] == 0)
+        & repeats(previous_slots)[0]
+    )
+    over = links.flags[previous_slots] & ENDED != 0
 
     closing = streams.end_previous & (steps != 0)
     finished = _finished(returns[closing], steps[closing], roles)
-    ended_before = held[closing & joins & ~over]
+    ended_before = previous_slots[closing & joins & ~over]
     steps[closing], returns[closing] = 0, 0.0
     # After a restore, the stored step may know nothing of the end that the writer saw.
     previous = streams.previous * (joins & ((steps == 0) == (over | closing)))
@@ -156,8 +161,8 @@ def link(
         previous, steps, returns, streams.stream_of[:count], ended, rewards, first_id
     )
     flags = ended.view(np.uint8) * np.uint8(ENDED) | np.uint8(IN_STREAM)
-    return Linked(
-        Places(previous_ids, numbers, flags),
+    return LinkedSteps(
+        StepPositions(previous_ids, numbers, flags),
         ended_before if len(ended_before) else None,
         int(np.count_nonzero(closing & (joins | (streams.steps > 0))) + np.count_nonzero(ended)),
         finished + _finished(totals[ended], numbers[ended], roles),
@@ -165,8 +170,8 @@ def link(
     )
 
 
-def _finished(returns: Floats, lengths: NDArrayAny, roles: Roles) -> list[Finished]:
+def _finished(returns: Floats, lengths: NDArrayAny, roles: Roles) -> list[EpisodeSummary]:
     pairs = zip(
         returns[-RECENT_EPISODES:].tolist(), lengths[-RECENT_EPISODES:].tolist(), strict=True
     )
-    return [Finished(total if roles.reward else None, n) for total, n in pairs if n > 0]
+    return [EpisodeSummary(total if roles.reward else None, n) for total, n in pairs if n > 0]

@@ -29,7 +29,7 @@ def _rank(
 
 
 @kernel(f"void({_TREE}, i8[::1], b1)")
-def _mend(
+def _update(
     node_keys: Floats,
     node_ties: Ints,
     starts: Ints,
@@ -140,7 +140,7 @@ class OrderTree:
         self._sign = sign
 
     def refresh(self, slots: Ints, *, same_items: bool = False) -> None:
-        _mend(*self._tree, slots, same_items)
+        _update(*self._tree, slots, same_items)
 
     def first(self, count: int) -> Ints:
         return _first(*self._tree, count)

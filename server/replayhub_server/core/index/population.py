@@ -48,7 +48,7 @@ class Population:
         self.capacity = len(ids)
         self.size = 0
         # No slot from here on has been used.
-        self.reach = 0
+        self.high_water = 0
         self._trees: list[SumTree | OrderTree] = []
         self._priority_trees: list[SumTree | OrderTree] = []
 
@@ -56,7 +56,7 @@ class Population:
         for tree in self._trees:
             tree.refresh(slots)
 
-    def reweigh(self, slots: Ints, *, same_items: bool) -> None:
+    def refresh_priorities(self, slots: Ints, *, same_items: bool) -> None:
         """Like `refresh`, where the same slots are members as before."""
         for tree in self._priority_trees:
             if same_items and isinstance(tree, OrderTree):
@@ -64,7 +64,7 @@ class Population:
             else:
                 tree.refresh(slots)
 
-    def remeasure(self, rule: MassRule) -> None:
+    def set_mass_rule(self, rule: MassRule) -> None:
         """Give every item the mass that a new rule assigns to its priority."""
         self.rule = rule
         if "masses" in vars(self):
@@ -75,22 +75,24 @@ class Population:
     @cached_property
     def occupancy(self) -> SumTree:
         members = self.members
-        return self._adopt(SumTree(self.capacity, lambda slots: (members[slots] != 0) * 1.0))
+        return self._keep_current(SumTree(self.capacity, lambda slots: (members[slots] != 0) * 1.0))
 
     @cached_property
     def masses(self) -> SumTree:
-        return self._adopt(SumTree(self.capacity, self._mass_by_slot()), by_priority=True)
+        return self._keep_current(SumTree(self.capacity, self._mass_by_slot()), by_priority=True)
 
     @cached_property
     def lightest(self) -> OrderTree:
-        return self._adopt(OrderTree(self.ids, self.masses.masses, 1, floor=0), by_priority=True)
+        return self._keep_current(
+            OrderTree(self.ids, self.masses.masses, 1, floor=0), by_priority=True
+        )
 
     def _mass_by_slot(self) -> Callable[[Ints], Floats]:
         rule, priorities, members = self.rule, self.priorities, self.members
         cap = np.inf if rule.max_priority is None else rule.max_priority
         return lambda slots: _masses(priorities, members, slots, rule.alpha, rule.epsilon, cap)
 
-    def _adopt(self, tree: _Tree, *, by_priority: bool = False) -> _Tree:
+    def _keep_current(self, tree: _Tree, *, by_priority: bool = False) -> _Tree:
         self._fill(tree)
         self._trees.append(tree)
         if by_priority:
@@ -98,11 +100,11 @@ class Population:
         return tree
 
     def _fill(self, tree: SumTree | OrderTree) -> None:
-        for slots in in_pieces(self.reach):
+        for slots in in_chunks(self.high_water):
             tree.refresh(slots)
 
 
-def in_pieces(count: int) -> Iterator[Ints]:
+def in_chunks(count: int) -> Iterator[Ints]:
     """The first `count` slots, the last piece first. A rebuild then needs no copy of a column."""
     for stop in range(count, 0, -(1 << 16)):
         yield np.arange(max(stop - (1 << 16), 0), stop, dtype=np.int64)

@@ -45,7 +45,7 @@ class Slots(Population):
         self._defaults = [(self.system[name], column.default) for name, column in declared]
         self._order_trees: dict[DrawOrder, OrderTree] = {}
         self._system_trees: list[tuple[str, OrderTree]] = []
-        self.ceiling = MaxPriority(ids, self.priorities)
+        self.priority_max = MaxPriority(ids, self.priorities)
         self.fetcher = Fetcher((ids, self.priorities, *self.system.values()))
 
     def column(self, name: str) -> NDArrayAny:
@@ -56,17 +56,17 @@ class Slots(Population):
         return self._table.find(ids)
 
     def live_ids(self) -> Ints:
-        ids = self.ids[: self.reach]
+        ids = self.ids[: self.high_water]
         # A ring is two sorted runs, which the stable sort merges in one pass.
         return np.sort(ids[ids != 0], kind="stable")
 
     def newest_id(self) -> int:
-        return int(self.ids[: self.reach].max(initial=0))
+        return int(self.ids[: self.high_water].max(initial=0))
 
     def vacant(self, count: int) -> Ints:
         """The lowest `count` empty slots."""
-        holes = min(count, self.reach - self.size)
-        unused = np.arange(self.reach, self.reach + count - holes, dtype=np.int64)
+        holes = min(count, self.high_water - self.size)
+        unused = np.arange(self.high_water, self.high_water + count - holes, dtype=np.int64)
         if not holes:
             return unused
         return np.concatenate([self._holes.locate(np.arange(holes, dtype=np.float64)), unused])
@@ -76,7 +76,7 @@ class Slots(Population):
         if change.ids is not None and len(slots):
             self.size += len(slots) - self._table.vacate(slots)
             self._table.occupy(slots, change.ids)
-            self.reach = max(self.reach, int(slots.max()) + 1)
+            self.high_water = max(self.high_water, int(slots.max()) + 1)
             for column, default in self._defaults:
                 column[where] = default
         if change.system is not None:
@@ -88,9 +88,9 @@ class Slots(Population):
                     tree.refresh(slots, same_items=True)
         if change.priorities is not None:
             self.priorities[where] = change.priorities
-            self.ceiling.refresh(slots)
+            self.priority_max.refresh(slots)
             if change.ids is None:
-                self.reweigh(slots, same_items=True)
+                self.refresh_priorities(slots, same_items=True)
             else:
                 self.refresh(slots)
         if change.removed is not None:
@@ -100,7 +100,7 @@ class Slots(Population):
     @cached_property
     def _holes(self) -> SumTree:
         ids = self.ids
-        return self._adopt(SumTree(self.capacity, lambda slots: (ids[slots] == 0) * 1.0))
+        return self._keep_current(SumTree(self.capacity, lambda slots: (ids[slots] == 0) * 1.0))
 
     def order_tree(self, order: DrawOrder) -> OrderTree:
         """The live items in this order. The tree is built once, and kept current from then on."""
@@ -112,7 +112,7 @@ class Slots(Population):
         sign = 0 if name is None else -1 if order.descending else 1
         keys = self.column(name or "priorities")
         tree = OrderTree(self.ids, keys, sign, newest_first=order.newest_first)
-        self._order_trees[order] = self._adopt(tree, by_priority=name == "priorities")
+        self._order_trees[order] = self._keep_current(tree, by_priority=name == "priorities")
         if name in self.system:
             self._system_trees.append((name, tree))
         return tree

@@ -110,7 +110,7 @@ class SumTree:
         """Successive draws, each at a fraction of the mass that the earlier ones left."""
         return _descend_distinct(self._nodes, self._starts, fractions)[0]
 
-    def race(self, count: int, rng: np.random.Generator) -> tuple[Ints, Floats]:
+    def locate_with_keys(self, count: int, rng: np.random.Generator) -> tuple[Ints, Floats]:
         """Successive draws, and the logarithm of the time of each if masses are rates.
 
         The earliest of several trees' draws are successive draws from all of them together.

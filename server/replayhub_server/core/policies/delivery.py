@@ -9,7 +9,7 @@ from replayhub.protocol.messages import FIRST_SAMPLERS, DeliveryTraits
 
 from ..change import Change, Counters
 from ..episodes.index import Episodes
-from ..episodes.views import Window
+from ..episodes.windows import Window
 from ..index.slots import Slots
 from ..kernels import Ints, repeats
 from ..system_columns import TIMES_SAMPLED
@@ -59,7 +59,7 @@ class DeliveryPolicy:
 
     def sampler(self, slots: Slots, episodes: Episodes, window: Window | None = None) -> Sampler:
         """A sampler over the items that can be drawn: alone, or as the start of `window`."""
-        return self._sampler(slots if window is None else episodes.view(window))
+        return self._sampler(slots if window is None else episodes.window_starts(window))
 
     def eviction(self, slots: Slots) -> Eviction | None:
         """None if stores wait for room."""
@@ -88,4 +88,6 @@ class DeliveryPolicy:
             sampled=counters.sampled + steps,
             consumed=counters.consumed + (0 if consumed is None else len(consumed)),
         )
-        return Change(counters, drawn, system=system, removed=consumed, lasting=limit is not None)
+        return Change(
+            counters, drawn, system=system, removed=consumed, persistent=limit is not None
+        )

@@ -13,7 +13,7 @@ from replayhub.protocol.messages import DrawOrder
 from ..change import Counters
 from ..index.slots import Slots
 from ..kernels import Floats, Ints, kernel
-from .randomness import Stream
+from .randomness import RandomSequence
 from .rules import Feature, Rule, register
 
 Noise = Callable[[int], Floats]
@@ -33,7 +33,7 @@ class Overflow:
     priorities: Floats
     # Before the store.
     counters: Counters
-    _random: Stream
+    _random: RandomSequence
 
     def noise(self) -> Floats:
         """A number in [0, 1) for each of the `count` items. No other item gets the same ones."""

@@ -26,12 +26,12 @@ class Limiter:
         origin = self._balance(counters) + counters.limiter_origin
         return replace(counters, limiter=self._settings, limiter_origin=origin)
 
-    def holds_samples(self, counters: Counters) -> str | None:
+    def why_samples_wait(self, counters: Counters) -> str | None:
         if self._ratio and (balance := self._balance(counters)) < -self._tolerance:
             return self._explain(f"sampling is {-balance:,.10g} items ahead", "inserts", counters)
         return None
 
-    def holds_stores(self, counters: Counters) -> str | None:
+    def why_stores_wait(self, counters: Counters) -> str | None:
         if self._ratio and (balance := self._balance(counters)) > self._tolerance:
             return self._explain(f"sampling is {balance:,.10g} items behind", "samples", counters)
         return None

@@ -7,7 +7,7 @@ from ..kernels import Floats, Ints, kernel
 SAMPLING, EVICTION, EPOCHS, EVICTION_BY_SIZE = range(4)
 
 
-class Stream:
+class RandomSequence:
     """One of a seed's independent, endless sequences of numbers in [0, 1)."""
 
     def __init__(self, seed: int, purpose: int) -> None:

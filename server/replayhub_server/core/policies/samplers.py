@@ -20,7 +20,7 @@ from .rules import Feature, Rule, register
 
 
 @dataclass(slots=True)
-class Picking:
+class DrawOptions:
     """How to draw: a request's options, with the buffer's defaults filled in."""
 
     n: int
@@ -38,7 +38,7 @@ class Draw(NamedTuple):
     weights: NDArray[np.float32]
 
 
-def certain(slots: Ints) -> Draw:
+def unweighted(slots: Ints) -> Draw:
     return Draw(slots, np.ones(len(slots), np.float64), np.ones(len(slots), np.float32))
 
 
@@ -58,25 +58,25 @@ class Sampler(Rule, ABC):
         """How many items have a chance of being drawn."""
 
     @abstractmethod
-    def draw(self, picking: Picking, noise: Floats) -> Draw:
-        """Pick `picking.n` slots, using twice as many numbers in [0, 1)."""
+    def draw(self, options: DrawOptions, noise: Floats) -> Draw:
+        """Pick `options.n` slots, using twice as many numbers in [0, 1)."""
 
 
 SAMPLERS: dict[str, type[Sampler]] = {}
 
 
-def _pick(tree: SumTree, picking: Picking, noise: Floats, *, stratified: bool) -> Ints:
-    fractions = noise[: picking.n]
-    if picking.chosen is not None:
-        slots = picking.chosen.copy()
-    elif not picking.replace:
+def _pick(tree: SumTree, options: DrawOptions, noise: Floats, *, stratified: bool) -> Ints:
+    fractions = noise[: options.n]
+    if options.chosen is not None:
+        slots = options.chosen.copy()
+    elif not options.replace:
         slots = tree.locate_distinct(fractions)
     elif stratified:
         slots = tree.locate(_strata(fractions, tree.total))
     else:
         slots = tree.locate(fractions * tree.total)
     # Strata come in slot order and successive draws heaviest first; any slice must be fair.
-    shuffle(slots, noise[picking.n :])
+    shuffle(slots, noise[options.n :])
     return slots
 
 
@@ -86,7 +86,7 @@ def _strata(fractions: Floats, total: float) -> Floats:
 
 
 @kernel("Tuple((f8[::1], f4[::1]))(f8[::1], i8[::1], f8, f8, f8)")
-def _chances(
+def _probabilities_and_weights(
     masses: Floats, slots: Ints, total: float, unit_mass: float, beta: float
 ) -> tuple[Floats, NDArray[np.float32]]:
     """Probabilities, and weights by which an item of `unit_mass`, or if NaN the lightest, has 1."""
@@ -108,9 +108,9 @@ class Uniform(Sampler):
     def drawable(self) -> int:
         return self._tree.positive
 
-    def draw(self, picking: Picking, noise: Floats) -> Draw:
-        slots = _pick(self._tree, picking, noise, stratified=False)
-        return Draw(slots, np.full(picking.n, 1 / self._tree.total), np.ones(picking.n, np.float32))
+    def draw(self, options: DrawOptions, noise: Floats) -> Draw:
+        slots = _pick(self._tree, options, noise, stratified=False)
+        return Draw(slots, np.full(options.n, 1 / self._tree.total), np.ones(options.n, np.float32))
 
 
 @register(SAMPLERS, "prioritized")
@@ -124,16 +124,19 @@ class Prioritized(Sampler):
     def drawable(self) -> int:
         return self._tree.positive
 
-    def draw(self, picking: Picking, noise: Floats) -> Draw:
-        slots = _pick(self._tree, picking, noise, stratified=picking.stratified)
-        if picking.normalize == "batch":
+    def draw(self, options: DrawOptions, noise: Floats) -> Draw:
+        slots = _pick(self._tree, options, noise, stratified=options.stratified)
+        if options.normalize == "batch":
             unit_mass = np.nan
-        elif picking.normalize == "buffer":
+        elif options.normalize == "buffer":
             unit_mass = self.population.lightest.first_key(default=1.0)
         else:
             unit_mass = self._tree.total / self.population.size
         return Draw(
-            slots, *_chances(self._tree.masses, slots, self._tree.total, unit_mass, picking.beta)
+            slots,
+            *_probabilities_and_weights(
+                self._tree.masses, slots, self._tree.total, unit_mass, options.beta
+            ),
         )
 
 
@@ -159,8 +162,8 @@ class Ordered(Sampler):
     def drawable(self) -> int:
         return self.population.size
 
-    def draw(self, picking: Picking, noise: Floats) -> Draw:
-        return certain(self._tree.first(picking.n))
+    def draw(self, options: DrawOptions, noise: Floats) -> Draw:
+        return unweighted(self._tree.first(options.n))
 
 
 @register(SAMPLERS, "oldest")

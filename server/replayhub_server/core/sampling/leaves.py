@@ -15,7 +15,7 @@ from replayhub.protocol.limits import too_large
 
 from ..storage.arena import Arena
 from ..storage.columns import Columns
-from ..storage.layout import Rows
+from ..storage.layout import FieldArrays
 from ..storage.row_views import RowView
 
 
@@ -32,7 +32,9 @@ def export(
     ]
 
 
-def _from_arena(columns: Columns, rows: Rows, limit: int, *, coded: bool) -> dict[Path, Leaf]:
+def _from_arena(
+    columns: Columns, rows: FieldArrays, limit: int, *, coded: bool
+) -> dict[Path, Leaf]:
     """A handle of 0 is padding: an empty cell, or a frame of zeros."""
     layout, arena = columns.layout, columns.arena
     assert layout.schema is not None
@@ -58,7 +60,7 @@ def decoded(columns: Columns, path: Path, column: NDArrayAny) -> NDArrayAny:
     return stacking.restack(raw, index.reshape(column.shape))
 
 
-def _frames(columns: Columns, rows: Rows, *, coded: bool) -> dict[Path, Leaf]:
+def _frames(columns: Columns, rows: FieldArrays, *, coded: bool) -> dict[Path, Leaf]:
     stackings = {p: columns.layout.stackings[p] for p in rows if p in columns.layout.stackings}
     if not coded:
         return {path: pack_leaf(path, decoded(columns, path, rows[path])) for path in stackings}

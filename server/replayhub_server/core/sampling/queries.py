@@ -12,9 +12,9 @@ from replayhub.protocol.limits import MAX_STEPS, check_count, too_large
 from ..config import Config
 from ..contents import Contents
 from ..episodes.roles import Roles
-from ..episodes.views import WHOLE_EPISODES, Window
+from ..episodes.windows import WHOLE_EPISODES, Window
 from ..policies.delivery import DeliveryPolicy
-from ..policies.samplers import Picking
+from ..policies.samplers import DrawOptions
 from ..system_columns import system_bytes
 
 # A step's id, weight, probability, priority, discount and flags, and its system columns.
@@ -28,10 +28,10 @@ GOAL_FIELDS: tuple[Path, ...] = (
 
 @dataclass(slots=True)
 class Query:
-    picking: Picking
+    options: DrawOptions
     request: messages.Sample
     # The option that asks for more than one step at a time, if any.
-    spans: str | None = None
+    multi_step_option: str | None = None
     # Where draws may start. None is anywhere.
     window: Window | None = None
     paths: list[Path] = field(default_factory=list)
@@ -52,13 +52,13 @@ def check_reply(schema: Schema, paths: list[Path], steps: int, limit: int) -> No
 def make_query(request: messages.Sample, contents: Contents, reply_limit: int) -> Query:
     name, config, delivery = contents.name, contents.config, contents.delivery
     schema = contents.schema
-    query = Query(_picking(request, name, config, delivery), request, reply_limit=reply_limit)
+    query = Query(_draw_options(request, name, config, delivery), request, reply_limit=reply_limit)
     _shape(query, name, config, delivery)
     if schema is not None:
         query.paths = schema.select(request.fields)
         if request.first_only is not None:
             query.first_only = schema.select(request.first_only)
-        if query.spans or request.gamma is not None or request.sequence_length:
+        if query.multi_step_option or request.gamma is not None or request.sequence_length:
             _check_fields(query, name, schema, contents.roles)
         every_step = query.paths
         if query.first_only:
@@ -69,9 +69,9 @@ def make_query(request: messages.Sample, contents: Contents, reply_limit: int) -
     return query
 
 
-def _picking(
+def _draw_options(
     request: messages.Sample, name: str, config: Config, delivery: DeliveryPolicy
-) -> Picking:
+) -> DrawOptions:
     n = check_count(request.n, "the batch size")
     beta = config.beta if request.beta is None else request.beta
     if not 0 <= beta < math.inf:
@@ -86,7 +86,7 @@ def _picking(
             f"a batch of {n} distinct items can never be drawn from buffer {name!r}, "
             f"whose capacity is {config.whole_capacity}"
         )
-    return Picking(n, beta, replace, request.normalize, config.stratified)
+    return DrawOptions(n, beta, replace, request.normalize, config.stratified)
 
 
 def _shape(query: Query, name: str, config: Config, delivery: DeliveryPolicy) -> None:
@@ -97,13 +97,13 @@ def _shape(query: Query, name: str, config: Config, delivery: DeliveryPolicy) ->
         if request.gamma is None:
             raise InvalidRequestError(f"n_step={n_step} needs gamma, to discount the rewards")
         if n_step > 1:
-            query.spans = f"n_step={n_step}"
+            query.multi_step_option = f"n_step={n_step}"
     if request.gamma is not None and not 0 <= request.gamma <= 1:
         raise InvalidRequestError(f"gamma is {request.gamma}, but must be from 0 to 1")
     if length is not None:
-        query.window = _window(request, length, name, config, query.picking)
+        query.window = _window(request, length, name, config, query.options)
         if length > 1:
-            query.spans = f"sequence_length={length}"
+            query.multi_step_option = f"sequence_length={length}"
     elif request.pad or request.cross_episodes:
         option = "pad" if request.pad else "cross_episodes"
         raise InvalidRequestError(f"{option} needs sequence_length")
@@ -116,26 +116,30 @@ def _shape(query: Query, name: str, config: Config, delivery: DeliveryPolicy) ->
             raise InvalidRequestError(
                 f"ratio is {request.hindsight.ratio}, but must be from 0 to 1"
             )
-        _refuse_pair("hindsight", f"sequence_length={length}" if length else query.spans)
-        query.spans = "hindsight"
+        _refuse_pair(
+            "hindsight", f"sequence_length={length}" if length else query.multi_step_option
+        )
+        query.multi_step_option = "hindsight"
     if request.whole_episodes:
-        _refuse_pair("sample_episodes", f"sequence_length={length}" if length else query.spans)
+        _refuse_pair(
+            "sample_episodes", f"sequence_length={length}" if length else query.multi_step_option
+        )
         _refuse_pair("sample_episodes", None if request.gamma is None else "gamma")
-        query.spans, query.window = "sample_episodes", WHOLE_EPISODES
+        query.multi_step_option, query.window = "sample_episodes", WHOLE_EPISODES
     if length or request.whole_episodes:
         delivery.require("windows", "sequence_length" if length else "sample_episodes", name)
-    if query.spans and delivery.traits.consumes:
-        _refuse_pair(query.spans, f"{delivery.consuming_option} of buffer {name!r}")
+    if query.multi_step_option and delivery.traits.consumes:
+        _refuse_pair(query.multi_step_option, f"{delivery.consuming_option} of buffer {name!r}")
 
 
 def _window(
-    request: messages.Sample, length: int, name: str, config: Config, picking: Picking
+    request: messages.Sample, length: int, name: str, config: Config, options: DrawOptions
 ) -> Window | None:
     check_count(length, "sequence_length", 1, MAX_STEPS)
     stride = check_count(request.stride, "stride")
     needed = 1 if request.pad else length
     most = (config.capacity - needed + 1) * (len(config.shard.urls) if config.shard else 1)
-    if most < (1 if picking.replace else picking.n):
+    if most < (1 if options.replace else options.n):
         raise InvalidRequestError(
             f"{request.n} windows of sequence_length={length} can never be drawn from buffer "
             f"{name!r}, whose capacity is {config.capacity}"

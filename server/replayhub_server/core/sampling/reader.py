@@ -12,10 +12,10 @@ from replayhub.protocol.limits import MAX_REPLY_BYTES
 
 from ..change import Change
 from ..contents import Contents
-from ..episodes.views import WHOLE_EPISODES
+from ..episodes.windows import WHOLE_EPISODES
 from ..kernels import Ints, repeats
 from ..policies import randomness
-from ..policies.samplers import Draw, Sampler, certain
+from ..policies.samplers import Draw, Sampler, unweighted
 from .queries import Query, check_reply, make_query, step_bytes
 from .shaping import Shaper
 
@@ -28,52 +28,54 @@ class Reader:
 
     def __init__(self, contents: Contents, seed: int) -> None:
         self._contents = contents
-        self._sampling = randomness.Stream(seed, randomness.SAMPLING)
-        self._shuffling = randomness.Stream(seed, randomness.EPOCHS)
+        self._sampling = randomness.RandomSequence(seed, randomness.SAMPLING)
+        self._shuffling = randomness.RandomSequence(seed, randomness.EPOCHS)
 
     def query(self, request: messages.Sample, reply_limit: int = MAX_REPLY_BYTES) -> Query:
-        held = self._contents
-        query = make_query(request, held, reply_limit)
-        needs_links = query.spans or query.window
-        if needs_links and not held.config.shard and (refusal := self._unlinked(query)):
+        contents = self._contents
+        query = make_query(request, contents, reply_limit)
+        needs_links = query.multi_step_option or query.window
+        if needs_links and not contents.config.shard and (refusal := self._why_unlinked(query)):
             raise InvalidRequestError(refusal)
         if request.chosen is not None:
             ids = unpack_as(request.chosen, "int64", "chosen")
-            by_mass = held.config.shard and held.delivery.traits.by_mass
+            by_mass = contents.config.shard and contents.delivery.traits.by_mass
             if not by_mass or ids.shape != (request.n,) or not repeats(ids)[0].all():
                 raise InvalidRequestError("chosen is for a prioritized shard, and n distinct ids")
-            query.picking.chosen = held.slots.find(ids)
+            query.options.chosen = contents.slots.find(ids)
         return query
 
-    def _unlinked(self, query: Query) -> str | None:
-        held = self._contents
-        option = query.spans or (query.window and f"stride={query.window.stride}")
-        if not (option and held.slots.size) or held.episodes.links.in_streams:
+    def _why_unlinked(self, query: Query) -> str | None:
+        contents = self._contents
+        option = query.multi_step_option or (query.window and f"stride={query.window.stride}")
+        if not (option and contents.slots.size) or contents.episodes.links.in_streams:
             return None
         return (
-            f"{option} needs linked steps, but the items of buffer {held.name!r} stand alone: "
+            f"{option} needs linked steps, but the items of buffer {contents.name!r} stand alone: "
             "store them with writer() or add_episode(), not with add() or extend()"
         )
 
     def _sampler(self, query: Query) -> Sampler:
-        held = self._contents
+        contents = self._contents
         if query.window is None:
-            return held.sampler
-        return held.delivery.sampler(held.slots, held.episodes, query.window)
+            return contents.sampler
+        return contents.delivery.sampler(contents.slots, contents.episodes, query.window)
 
     def lacks_items(self, query: Query) -> str | None:
-        held, reason = self._contents, self._lacks_items(query)
-        if reason and held.config.max_bytes and held.counters.evicted:
-            most = held.config.max_bytes
-            reason += f"; it takes {held.stored_bytes:,} bytes, and evicts past max_bytes={most:,}"
+        contents, reason = self._contents, self._lacks_items(query)
+        if reason and contents.config.max_bytes and contents.counters.evicted:
+            most = contents.config.max_bytes
+            reason += (
+                f"; it takes {contents.stored_bytes:,} bytes, and evicts past max_bytes={most:,}"
+            )
         return reason
 
     def _lacks_items(self, query: Query) -> str | None:
-        held, wanted = self._contents, query.picking
-        size = held.slots.size
+        contents, wanted = self._contents, query.options
+        size = contents.slots.size
         # A shard's min_size is that of the whole buffer, which its client checks.
-        if size < held.config.min_size and not (held.config.shard and size):
-            return f"it holds {size} items and min_size is {held.config.min_size}"
+        if size < contents.config.min_size and not (contents.config.shard and size):
+            return f"it holds {size} items and min_size is {contents.config.min_size}"
         sampler, chosen = self._sampler(query), wanted.chosen
         if (
             chosen is not None
@@ -94,76 +96,81 @@ class Reader:
         some = "" if drawable == count else f", {drawable} of them with a priority above 0,"
         return f"it holds {things}{some} and the batch needs {wanted.n} distinct ones"
 
-    def standing(self, query: Query, *, upcoming: bool = False) -> messages.ShardStats:
-        held, picking, sampler = self._contents, query.picking, self._sampler(query)
-        among, shard, traits = sampler.population, held.config.shard, held.delivery.traits
+    def shard_stats(self, query: Query, *, upcoming: bool = False) -> messages.ShardStats:
+        contents, options, sampler = self._contents, query.options, self._sampler(query)
+        population, shard, traits = (
+            sampler.population,
+            contents.config.shard,
+            contents.delivery.traits,
+        )
         if upcoming and traits.must_confirm and not query.request.follows_traits:
             raise InvalidRequestError(
-                f"this client cannot merge the shards of buffer {held.name!r}, because it does "
-                f"not know {held.delivery.sampler_option}; upgrade the replayhub package"
+                f"this client cannot merge the shards of buffer {contents.name!r}, because it does "
+                f"not know {contents.delivery.sampler_option}; upgrade the replayhub package"
             )
         drawable, by_mass = sampler.drawable(), traits.by_mass
-        weighs = by_mass and picking.normalize == "buffer"
-        standing = messages.ShardStats(
-            size=held.slots.size,
-            population=int(among.size),
+        weighs = by_mass and options.normalize == "buffer"
+        stats = messages.ShardStats(
+            size=contents.slots.size,
+            population=int(population.size),
             drawable=int(drawable),
-            mass=float(among.masses.total if by_mass else drawable),
-            lightest=among.lightest.first_key(default=1.0) if weighs else 1.0,
-            min_size=held.config.min_size,
-            beta=picking.beta,
-            replace=picking.replace,
-            stratified=by_mass and picking.stratified,
-            lack=None if drawable or not held.slots.size else self._lacks_items(query),
-            unlinked=self._unlinked(query),
+            mass=float(population.masses.total if by_mass else drawable),
+            lightest=population.lightest.first_key(default=1.0) if weighs else 1.0,
+            min_size=contents.config.min_size,
+            beta=options.beta,
+            replace=options.replace,
+            stratified=by_mass and options.stratified,
+            lack=None if drawable or not contents.slots.size else self._lacks_items(query),
+            unlinked=self._why_unlinked(query),
         )
         if upcoming and traits.order is not None:
-            slots = sampler.draw(picking, np.empty(0)).slots
-            keys = held.slots.column(traits.order.column or "priorities")[slots]
-            standing.upcoming = pack(held.slots.ids[slots]), pack(keys)
-        elif upcoming and by_mass and not picking.replace:
+            slots = sampler.draw(options, np.empty(0)).slots
+            keys = contents.slots.column(traits.order.column or "priorities")[slots]
+            stats.upcoming = pack(contents.slots.ids[slots]), pack(keys)
+        elif upcoming and by_mass and not options.replace:
             rng = np.random.default_rng([query.request.race, shard.number if shard else 0])
-            slots, times = among.masses.race(min(picking.n, drawable), rng)
-            standing.upcoming = pack(held.slots.ids[slots]), pack(times)
-        return standing
+            slots, times = population.masses.locate_with_keys(min(options.n, drawable), rng)
+            stats.upcoming = pack(contents.slots.ids[slots]), pack(times)
+        return stats
 
     def plan_sample(self, query: Query, *, lend: bool = False) -> tuple[Change, messages.Rows]:
         """With `lend`, the rows may hold loans, unless they must be kept for a retry."""
-        held, request = self._contents, query.request
+        contents, request = self._contents, query.request
         shaper = self._shaper(request.coded_frames, query.reply_limit)
-        counters, n = held.counters, request.n
+        counters, n = contents.counters, request.n
         noise = self._sampling.read(counters.draws, 4 * n if request.hindsight else 2 * n)
-        draw = self._sampler(query).draw(query.picking, noise[: 2 * n])
+        draw = self._sampler(query).draw(query.options, noise[: 2 * n])
         if query.window == WHOLE_EPISODES:
             # Each episode is walked once, however often it was drawn.
             distinct, which = np.unique(draw.slots, return_inverse=True)
             lengths = shaper.links.remaining(distinct)[which]
             self._check_reply(query.paths, int(lengths.sum()), query.reply_limit)
             draw = shaper.episodes(draw, lengths)
-        held.slots.fetcher.ahead(draw.slots)
-        delivery = held.delivery
-        system = delivery.after_draw(held.slots, draw.slots, counters)
+        contents.slots.fetcher.ahead(draw.slots)
+        delivery = contents.delivery
+        system = delivery.after_draw(contents.slots, draw.slots, counters)
         rows, steps = shaper.shape(query, draw, system, lend=lend and not delivery.traits.consumes)
         if query.window == WHOLE_EPISODES:
-            rows.episodes = messages.EpisodeRows(pack(lengths), held.roles.reward)
+            rows.episodes = messages.EpisodeRows(pack(lengths), contents.roles.reward)
         if request.hindsight is not None:
             rows.goals = shaper.goals(request.hindsight, draw.slots, noise[2 * n :])
-        if query.spans or request.gamma is not None:
+        if query.multi_step_option or request.gamma is not None:
             rows.warnings = self._warnings(query)
         return delivery.plan_draw(draw.slots, system, counters, steps, len(noise)), rows
 
     def _warnings(self, query: Query) -> tuple[str, ...]:
-        held, request = self._contents, query.request
+        contents, request = self._contents, query.request
         warnings = []
-        if not held.roles.flags and not held.counters.episodes_ended:
+        name, roles = contents.name, contents.roles
+        if not roles.flags and not contents.counters.episodes_ended:
             warnings.append(
-                f"buffer {held.name!r} has no field terminated, truncated or done, and has seen no "
+                f"buffer {name!r} has no field terminated, truncated or done, and has seen no "
                 "end_episode(), so each writer's steps count as one endless episode; name other "
                 "flags with roles= when you create it"
             )
-        if (request.n_step or 1) > 1 and not held.roles.next:
+        if (request.n_step or 1) > 1 and not roles.next:
             warnings.append(
-                f"buffer {held.name!r} has no field next or next_*, so n_step moves no state on to "
+                f"buffer {name!r} has no field next or next_*, so n_step moves no state on to "
                 'the last step; name others with roles={"next": [...]} when you create it'
             )
         return tuple(warnings)
@@ -171,53 +178,59 @@ class Reader:
     def plan_epoch(self) -> tuple[Change, Ints]:
         counters, ids = self._contents.counters, self._contents.slots.live_ids()
         randomness.shuffle(ids, self._shuffling.read(counters.epochs, len(ids)))
-        return Change(replace(counters, epochs=counters.epochs + len(ids)), lasting=False), ids
+        return Change(replace(counters, epochs=counters.epochs + len(ids)), persistent=False), ids
 
     def get(
         self, ids: Ints, fields: messages.FieldNames | None = None, *, coded_frames: bool = False
     ) -> messages.Rows:
         slots = self._contents.slots.find(ids[ids != NO_ID])
         live = slots[slots >= 0]
-        rows = self._read(self._shaper(coded_frames), certain(live), self._paths(fields))
+        rows = self._read(self._shaper(coded_frames), unweighted(live), self._paths(fields))
         rows.stale = len(slots) - len(live)
         return rows
 
     def episode_starts(self) -> Ints:
         """The id of the first step of each whole episode, oldest first."""
         whole = self._contents.episodes.whole
-        return np.sort(whole.ids[np.flatnonzero(whole.members[: whole.reach])])
+        return np.sort(whole.ids[np.flatnonzero(whole.members[: whole.high_water])])
 
     def get_episodes(
         self, starts: Ints, fields: messages.FieldNames | None, *, coded_frames: bool = False
     ) -> messages.Rows:
         """The first few of these episodes. One that is no longer whole has a length of 0."""
-        held, shaper, paths = self._contents, self._shaper(coded_frames), self._paths(fields)
+        contents, shaper, paths = self._contents, self._shaper(coded_frames), self._paths(fields)
         if not repeats(starts)[0].all():
             raise InvalidRequestError("the ids of the episodes to get must be distinct")
-        slots = held.slots.find(starts)
-        whole = (slots >= 0) & held.episodes.whole.members[slots]
+        slots = contents.slots.find(starts)
+        whole = (slots >= 0) & contents.episodes.whole.members[slots]
         lengths = np.zeros(len(slots), np.int64)
         lengths[whole] = shaper.links.remaining(slots[whole])
-        sizes = lengths.cumsum() * (step_bytes(held.schema, paths) if held.schema else 0)
+        sizes = lengths.cumsum() * (step_bytes(contents.schema, paths) if contents.schema else 0)
         count = int(np.searchsorted(sizes, _EPISODES_REPLY_BYTES)) + 1
-        if held.schema and held.schema.variable:
+        if contents.schema and contents.schema.variable:
             count = self._within_reply(slots[:count], lengths[:count], paths)
-        rows = self._read(shaper, shaper.episodes(certain(slots[:count]), lengths[:count]), paths)
-        rows.episodes = messages.EpisodeRows(pack(lengths[:count]), held.roles.reward)
+        rows = self._read(
+            shaper, shaper.episodes(unweighted(slots[:count]), lengths[:count]), paths
+        )
+        rows.episodes = messages.EpisodeRows(pack(lengths[:count]), contents.roles.reward)
         return rows
 
     def _within_reply(self, starts: Ints, lengths: Ints, paths: list[Path]) -> int:
         """How many of these episodes to send, by their values of variable length."""
-        held = self._contents
-        sizes = held.columns.weigh(held.episodes.links.chains(starts, lengths), paths)
+        contents = self._contents
+        sizes = contents.columns.estimate_bytes(
+            contents.episodes.links.chains(starts, lengths), paths
+        )
         totals = np.concatenate([[0], sizes.cumsum()])[lengths.cumsum()]
         return min(int(np.searchsorted(totals, _EPISODES_REPLY_BYTES)) + 1, len(starts))
 
     def _read(self, shaper: Shaper, draw: Draw, paths: list[Path]) -> messages.Rows:
-        held = self._contents
+        contents = self._contents
         self._check_reply(paths, len(draw.slots), MAX_REPLY_BYTES)
-        system = {name: held.slots.system[name][draw.slots] for name in held.slots.in_replies}
-        return shaper.rows(draw, system, held.columns.read(draw.slots, paths))
+        system = {
+            name: contents.slots.system[name][draw.slots] for name in contents.slots.in_replies
+        }
+        return shaper.rows(draw, system, contents.columns.read(draw.slots, paths))
 
     def _paths(self, fields: messages.FieldNames | None) -> list[Path]:
         schema = self._contents.schema
@@ -228,9 +241,14 @@ class Reader:
             check_reply(schema, paths, steps, limit)
 
     def _shaper(self, coded_frames: bool, reply_limit: int = MAX_REPLY_BYTES) -> Shaper:
-        held = self._contents
+        contents = self._contents
         return Shaper(
-            held.slots, held.columns, held.episodes.links, held.roles, coded_frames, reply_limit
+            contents.slots,
+            contents.columns,
+            contents.episodes.links,
+            contents.roles,
+            coded_frames,
+            reply_limit,
         )
 
 

@@ -20,7 +20,7 @@ def walk_page(contents: Contents, request: messages.Walk) -> messages.Walked:
     limit = check_count(request.limit, "limit")
     after = check_count(request.last, "last", 0, _MAX_ID)
     newest = slots.newest_id() if request.newest is None else request.newest
-    ids = slots.ids[: slots.reach]
+    ids = slots.ids[: slots.high_water]
     wanted = (ids != 0) & (ids <= check_count(newest, "newest", 0, _MAX_ID))
 
     resumed = np.empty(0, np.int64)
@@ -28,7 +28,7 @@ def walk_page(contents: Contents, request: messages.Walk) -> messages.Walked:
         after = int(ids[links.earliest(last)[0]])
         following = links.walk(last, 2)[:, 1]
         resumed = following[following >= 0]
-    heads = np.flatnonzero(wanted & (ids > after) & _opens(links, slice(slots.reach)))
+    heads = np.flatnonzero(wanted & (ids > after) & _opens(links, slice(slots.high_water)))
     heads = heads[np.argsort(ids[heads], kind="stable")[:limit]]
     starts = np.concatenate([resumed[wanted[resumed]], heads])
     totals = np.minimum(links.remaining(starts).cumsum(), limit)

@@ -8,10 +8,10 @@ from replayhub.protocol.data.dtypes import NDArrayAny
 
 from ..change import Blobs
 from ..index.id_table import IdTable
-from ..index.population import in_pieces
+from ..index.population import in_chunks
 from ..kernels import Ints, Mask, repeats
-from .growing import Growing
-from .pool import Bytes, Pool
+from .growable import GrowableArray
+from .pool import BlockPool, Bytes
 
 # A blob fills large blocks, which cost few links, and ends in small ones, which waste little.
 _LARGE, _SMALL = 256, 32
@@ -20,7 +20,7 @@ _LARGE, _SMALL = 256, 32
 _ENTRY_BYTES = 56
 
 
-class Turnover(NamedTuple):
+class ArenaPlan(NamedTuple):
     """What a change does to the arena, worked out before anything is touched."""
 
     blobs: Blobs
@@ -39,27 +39,27 @@ class Arena:
     """A blob is known by a handle. The handle 0 is no blob, and has the size 0."""
 
     def __init__(self) -> None:
-        self._pools = (Pool(_LARGE), Pool(_SMALL))
-        self._counts, self._sizes = Growing(np.int64), Growing(np.int32)
-        self._heads = Growing(np.int32, 2)
+        self._pools = (BlockPool(_LARGE), BlockPool(_SMALL))
+        self._counts, self._sizes = GrowableArray(np.int64), GrowableArray(np.int32)
+        self._heads = GrowableArray(np.int32, 2)
         # The index knows the first half of each hash, and this has the second.
-        self._index, self._checks = IdTable(64), Growing(np.int64)
-        self._spare, self._spares = Growing(np.int32), 0
-        self._reach = 1
+        self._index, self._checks = IdTable(64), GrowableArray(np.int64)
+        self._spare, self._spares = GrowableArray(np.int32), 0
+        self._high_water = 1
         # The sizes of all blobs, and of those without a hash, which are not frames.
         self.stored_bytes = self.variable_bytes = 0
 
     @property
     def memory_bytes(self) -> int:
-        return self._memory(self._reach, *(pool.reach for pool in self._pools))
+        return self._memory(self._high_water, *(pool.high_water for pool in self._pools))
 
     @property
     def live_bytes(self) -> int:
         """The memory that it would take without the space that is free for reuse."""
-        return self._memory(self._reach - self._spares, *(pool.used for pool in self._pools))
+        return self._memory(self._high_water - self._spares, *(pool.used for pool in self._pools))
 
     def _memory(self, entries: int, *blocks: int) -> int:
-        return (entries - 1) * _ENTRY_BYTES + sum(map(Pool.bytes_of, self._pools, blocks))
+        return (entries - 1) * _ENTRY_BYTES + sum(map(BlockPool.bytes_of, self._pools, blocks))
 
     def sizes(self, handles: NDArrayAny) -> Ints:
         return np.asarray(self._sizes.array.take(handles), np.int64)
@@ -85,7 +85,7 @@ class Arena:
         hashes = np.stack([self._index.ids[handles], self._checks.array[handles]], axis=1)
         return Blobs(hashes, *self.read(handles))
 
-    def plan(self, blobs: Blobs, referred: NDArrayAny, released: NDArrayAny) -> Turnover:
+    def plan(self, blobs: Blobs, referred: NDArrayAny, released: NDArrayAny) -> ArenaPlan:
         """`referred` has numbers of `blobs`, counted from 1, and `released` has handles."""
         uses = np.bincount(referred, minlength=len(blobs.sizes) + 1)[1:]
         found = self.find(blobs.hashes) * (uses > 0)
@@ -93,29 +93,31 @@ class Arena:
         dropped, drops = np.unique(released[released > 0], return_counts=True)
         freed = dropped[self.counts(dropped) == drops].astype(np.int64)
         freed = freed[~np.isin(freed, found[found > 0])]
-        reach = self._reach + max(int(np.count_nonzero(fresh)) - self._spares - len(freed), 0)
-        self._make_room(reach)
+        high_water = self._high_water + max(
+            int(np.count_nonzero(fresh)) - self._spares - len(freed), 0
+        )
+        self._make_room(high_water)
         parts = _split(blobs.sizes[fresh]), _split(self.sizes(freed))
-        memory = self._memory(reach, *map(Pool.make_room, self._pools, *parts))
-        return Turnover(blobs, uses, found, fresh, dropped, drops, freed, memory)
+        memory = self._memory(high_water, *map(BlockPool.make_room, self._pools, *parts))
+        return ArenaPlan(blobs, uses, found, fresh, dropped, drops, freed, memory)
 
-    def _make_room(self, reach: int) -> None:
+    def _make_room(self, high_water: int) -> None:
         for column in (self._counts, self._sizes, self._heads, self._checks, self._spare):
-            column.reserve(reach)
-        if reach > len(self._index.ids):
-            keys, larger = self._index.ids, IdTable(1 << (reach - 1).bit_length())
-            for piece in in_pieces(self._reach):
-                hashed = piece[keys[piece] != 0]
+            column.reserve(high_water)
+        if high_water > len(self._index.ids):
+            keys, larger = self._index.ids, IdTable(1 << (high_water - 1).bit_length())
+            for chunk in in_chunks(self._high_water):
+                hashed = chunk[keys[chunk] != 0]
                 larger.occupy(hashed, keys[hashed])
             self._index = larger
 
-    def apply(self, turnover: Turnover) -> Ints:
+    def apply(self, arena_plan: ArenaPlan) -> Ints:
         """Returns the handle for each number: 0, then one for each of the blobs."""
-        handles = turnover.found.copy()
-        self._counts.array[turnover.dropped] -= turnover.drops
-        self._free(turnover.freed)
-        handles[turnover.fresh] = self._put(turnover.blobs, turnover.fresh)
-        np.add.at(self._counts.array, handles, turnover.uses * (handles > 0))
+        handles = arena_plan.found.copy()
+        self._counts.array[arena_plan.dropped] -= arena_plan.drops
+        self._free(arena_plan.freed)
+        handles[arena_plan.fresh] = self._put(arena_plan.blobs, arena_plan.fresh)
+        np.add.at(self._counts.array, handles, arena_plan.uses * (handles > 0))
         return np.concatenate([[0], handles])
 
     def _free(self, handles: Ints) -> None:
@@ -145,8 +147,10 @@ class Arena:
         reused = min(count, self._spares)
         self._spares -= reused
         spare = self._spare.array[self._spares : self._spares + reused][::-1]
-        self._reach += count - reused
-        return np.concatenate([spare, np.arange(self._reach - count + reused, self._reach)])
+        self._high_water += count - reused
+        return np.concatenate(
+            [spare, np.arange(self._high_water - count + reused, self._high_water)]
+        )
 
     def _tally(self, sizes: Ints, checks: Ints) -> None:
         self.stored_bytes += int(sizes.sum())

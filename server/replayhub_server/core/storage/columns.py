@@ -12,8 +12,8 @@ from replayhub.protocol.data.tree import Path
 from ..change import NO_BLOBS, Blobs, Change
 from ..index.fetching import Fetcher
 from ..kernels import Ints, index_of, wraps_at
-from .arena import Arena, Turnover
-from .layout import Layout, Rows
+from .arena import Arena, ArenaPlan
+from .layout import FieldArrays, StorageLayout
 from .row_views import RowView, least_loan
 
 # A frame that is shared more widely than a stack's frames are may still be alone in a slice.
@@ -23,7 +23,7 @@ _USUAL_SHARERS = 8
 class Columns:
     """An empty slot has only handles of 0."""
 
-    def __init__(self, layout: Layout, capacity: int) -> None:
+    def __init__(self, layout: StorageLayout, capacity: int) -> None:
         self.layout, self.arena = layout, Arena()
         self._arrays = {
             path: np.zeros((capacity, *field.shape), dtype_named(field.dtype))
@@ -36,7 +36,7 @@ class Columns:
         }
         self._loans: weakref.WeakSet[RowView] = weakref.WeakSet()
 
-    def read(self, slots: Ints, paths: Iterable[Path] | None = None) -> Rows:
+    def read(self, slots: Ints, paths: Iterable[Path] | None = None) -> FieldArrays:
         self.fetcher.ahead(slots)
         chosen = self._arrays if paths is None else paths
         return {path: self.take(path, slots) for path in chosen}
@@ -61,25 +61,25 @@ class Columns:
     def handles(self, slots: Ints, paths: Iterable[Path] | None = None) -> NDArrayAny:
         """A row of handles for each slot."""
         indirect = [path for path in self.layout.indirect if paths is None or path in paths]
-        return self.layout.numbers(self.read(slots, indirect), len(slots))
+        return self.layout.blob_numbers(self.read(slots, indirect), len(slots))
 
-    def weigh(self, slots: Ints, paths: Iterable[Path] | None = None) -> Ints:
+    def estimate_bytes(self, slots: Ints, paths: Iterable[Path] | None = None) -> Ints:
         """About how many bytes of the arena each of these items needs when they travel together."""
         handles = self.handles(slots, paths)
         sharers = self.arena.counts(handles).clip(1, _USUAL_SHARERS)
         return np.asarray((self.arena.sizes(handles) // sharers).sum(axis=1))
 
-    def extract(self, slots: Ints) -> tuple[Rows, Blobs]:
+    def extract(self, slots: Ints) -> tuple[FieldArrays, Blobs]:
         """Whole items, as a Change would write them."""
         rows = self.read(slots)
         if not self.layout.indirect:
             return rows, NO_BLOBS
-        handles = np.union1d(self.layout.numbers(rows, len(slots)), [0])
+        handles = np.union1d(self.layout.blob_numbers(rows, len(slots)), [0])
         for path in self.layout.indirect:
             rows[path] = np.asarray(handles.searchsorted(rows[path]), np.int32)
         return rows, self.arena.blobs(handles[1:])
 
-    def plan(self, change: Change) -> Turnover | None:
+    def plan(self, change: Change) -> ArenaPlan | None:
         """Make room for the change in the arena, if it touches that."""
         if not self.layout.indirect or (change.rows is None and change.removed is None):
             return None
@@ -87,13 +87,13 @@ class Columns:
         released = [self.handles(change.slots, rows).ravel()]
         if change.removed is not None:
             released.append(self.handles(change.removed).ravel())
-        referred = self.layout.numbers(rows, len(change.slots)).ravel()
+        referred = self.layout.blob_numbers(rows, len(change.slots)).ravel()
         return self.arena.plan(change.blobs, referred, np.concatenate(released))
 
-    def apply(self, change: Change, turnover: Turnover | None) -> None:
+    def apply(self, change: Change, arena_plan: ArenaPlan | None) -> None:
         rows = change.rows or {}
-        if turnover is not None:
-            handles, indirect = self.arena.apply(turnover), self.layout.indirect
+        if arena_plan is not None:
+            handles, indirect = self.arena.apply(arena_plan), self.layout.indirect
             rows = {path: handles[row] if path in indirect else row for path, row in rows.items()}
             if change.removed is not None:
                 self.write(change.removed, dict.fromkeys(indirect, np.zeros((), np.int32)))

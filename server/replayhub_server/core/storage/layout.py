@@ -19,10 +19,10 @@ from ..change import NO_BLOBS, Blobs
 from ..config import Config
 from ..episodes.roles import find_roles
 
-Rows = dict[Path, NDArrayAny]
+FieldArrays = dict[Path, NDArrayAny]
 
 
-class Layout:
+class StorageLayout:
     """Refuses a schema that the buffer's options cannot work with."""
 
     def __init__(self, name: str, schema: Schema | None, config: Config) -> None:
@@ -57,10 +57,10 @@ class Layout:
             arena_bytes = max(arena_bytes, promised)
         return int(plain) + capacity * 4 * self.references + arena_bytes
 
-    def intake(self, columns: Mapping[Path, Column], lead: Shape) -> tuple[Rows, Blobs]:
+    def to_rows(self, columns: Mapping[Path, Column], lead: Shape) -> tuple[FieldArrays, Blobs]:
         """Columns that fit the schema as rows along one axis, and the blobs that they refer to."""
         count, packer = math.prod(lead), _Packer() if self.indirect else None
-        rows: Rows = {}
+        rows: FieldArrays = {}
         for path, column in columns.items():
             if packer and isinstance(column, Ragged):
                 column = packer.cells(column)
@@ -74,7 +74,7 @@ class Layout:
             )
         return rows, packer.finish() if packer else NO_BLOBS
 
-    def numbers(self, rows: Mapping[Path, NDArrayAny], count: int) -> NDArrayAny:
+    def blob_numbers(self, rows: Mapping[Path, NDArrayAny], count: int) -> NDArrayAny:
         """All references of each of `count` rows, side by side."""
         parts = [
             rows[path].reshape(count, math.prod(self.columns[path].shape))
@@ -89,7 +89,7 @@ class Layout:
         """The bytes of each row's values of variable length."""
         cells = {path: row for path, row in rows.items() if path not in self.stackings}
         return np.asarray(
-            np.concatenate([[0], blobs.sizes])[self.numbers(cells, count)].sum(axis=1)
+            np.concatenate([[0], blobs.sizes])[self.blob_numbers(cells, count)].sum(axis=1)
         )
 
 

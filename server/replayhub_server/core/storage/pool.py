@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..kernels import Ints, kernel
-from .growing import Growing
+from .growable import GrowableArray
 
 Bytes = NDArray[np.uint8]
 _Links = NDArray[np.int32]
@@ -20,7 +20,7 @@ def _copy(target: Bytes, source: Bytes, count: int) -> None:
 
 @kernel("Tuple((i8[::1], i8, i8))(u1[:, ::1], i4[::1], i8, i8, u1[::1], i8[::1], i8[::1])")
 def _put(
-    blocks: Bytes, after: _Links, free: int, reach: int, data: Bytes, starts: Ints, sizes: Ints
+    blocks: Bytes, after: _Links, free: int, high_water: int, data: Bytes, starts: Ints, sizes: Ints
 ) -> tuple[Ints, int, int]:
     heads, width = np.zeros(len(sizes), np.int64), blocks.shape[1]
     for i in range(len(sizes)):
@@ -29,14 +29,14 @@ def _put(
             if free >= 0:
                 block, free = free, after[free]
             else:
-                block, reach = reach, reach + 1
+                block, high_water = high_water, high_water + 1
             _copy(blocks[block], data[starts[i] + done :], min(width, sizes[i] - done))
             if last < 0:
                 heads[i] = block
             else:
                 after[last] = block
             last = block
-    return heads, free, reach
+    return heads, free, high_water
 
 
 @kernel("void(u1[:, ::1], i4[::1], i8[::1], u1[::1], i8[::1], i8[::1])")
@@ -61,15 +61,15 @@ def _release(after: _Links, free: int, heads: Ints, counts: Ints) -> int:
     return free
 
 
-class Pool:
+class BlockPool:
     """A chain is known by its first block and its size in bytes. Free blocks are one more chain."""
 
     def __init__(self, block_bytes: int) -> None:
         self._width = block_bytes
-        self._blocks, self._after = Growing(np.uint8, block_bytes), Growing(np.int32)
+        self._blocks, self._after = GrowableArray(np.uint8, block_bytes), GrowableArray(np.int32)
         self._free = -1
         # Blocks in chains, and blocks that were ever used.
-        self.used = self.reach = 0
+        self.used = self.high_water = 0
 
     def bytes_of(self, blocks: int) -> int:
         return blocks * (self._width + 4)
@@ -86,11 +86,11 @@ class Pool:
             )
         self._blocks.reserve(used)
         self._after.reserve(used)
-        return max(self.reach, used)
+        return max(self.high_water, used)
 
     def put(self, data: Bytes, starts: Ints, sizes: Ints) -> Ints:
-        heads, self._free, self.reach = _put(
-            self._blocks.array, self._after.array, self._free, self.reach, data, starts, sizes
+        heads, self._free, self.high_water = _put(
+            self._blocks.array, self._after.array, self._free, self.high_water, data, starts, sizes
         )
         self.used += int(self._counts(sizes).sum())
         return heads

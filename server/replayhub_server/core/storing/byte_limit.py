@@ -16,7 +16,7 @@ from ..kernels import Floats, Ints, Mask, kernel
 from ..policies.eviction import Noise
 
 
-class Newcomers(NamedTuple):
+class NewItemSizes(NamedTuple):
     # What each takes in the columns.
     plain_bytes: int
     # For each, a row of numbers of `blobs`.
@@ -24,11 +24,11 @@ class Newcomers(NamedTuple):
     blobs: Blobs
 
 
-def added_bytes(new: Newcomers, held: Contents | None) -> Ints:
-    """The bytes that the items up to and including each would add to `held`, or to nothing."""
+def added_bytes(new: NewItemSizes, contents: Contents | None) -> Ints:
+    """The bytes that the items up to and including each would add to `contents`, or to nothing."""
     sizes = new.blobs.sizes
-    if held is not None:
-        sizes = sizes * (held.columns.arena.find(new.blobs.hashes) == 0)
+    if contents is not None:
+        sizes = sizes * (contents.columns.arena.find(new.blobs.hashes) == 0)
     numbers, first = np.unique(new.numbers, return_index=True)
     count, width = new.numbers.shape
     each = np.bincount(first // max(width, 1), np.concatenate([[0], sizes])[numbers], count)
@@ -78,15 +78,17 @@ def _simulate(
     return gone
 
 
-def displace(held: Contents, new: Newcomers, priorities: Floats, noise: Noise) -> tuple[Ints, Mask]:
+def displace(
+    contents: Contents, new: NewItemSizes, priorities: Floats, noise: Noise
+) -> tuple[Ints, Mask]:
     """The slots of the held items that go, and which new ones stay.
 
     Every call of `noise` must start at the same place.
     """
-    config, arena, size = held.config, held.columns.arena, held.slots.size
-    assert held.eviction is not None
+    config, arena, size = contents.config, contents.columns.arena, contents.slots.size
+    assert contents.eviction is not None
     assert config.max_bytes is not None
-    spare_bytes = config.max_bytes - held.stored_bytes
+    spare_bytes = config.max_bytes - contents.stored_bytes
     fits = len(priorities) * new.plain_bytes + new.blobs.sizes.sum() <= spare_bytes
     if fits and size + len(priorities) <= config.capacity:
         return np.empty(0, np.int64), np.ones(len(priorities), np.bool_)
@@ -95,8 +97,8 @@ def displace(held: Contents, new: Newcomers, priorities: Floats, noise: Noise) -
     names = np.concatenate([[0], np.where(found, found, -np.arange(1, len(found) + 1))])
     ranked = 2 * len(priorities) + 16
     while True:
-        ranking = held.eviction.rank(min(ranked, size), priorities, noise)
-        rows = [held.columns.handles(ranking.slots)] if size else []
+        ranking = contents.eviction.rank(min(ranked, size), priorities, noise)
+        rows = [contents.columns.handles(ranking.slots)] if size else []
         named = np.concatenate([*rows, names[new.numbers]])
         distinct, blobs_of = np.unique(named, return_inverse=True)
         handles = np.maximum(distinct, 0)

@@ -16,8 +16,8 @@ from replayhub.protocol.errors import ReplayHubError, StorageError, show_bytes
 from ...core.buffer import Buffer
 from ...core.change import Change
 from ...core.config import Config
-from ...core.contents import Demand, footprint
-from ...core.idempotency import CachedReply, IdempotencyLog, Key, Mark
+from ...core.contents import MemoryNeeds, footprint
+from ...core.idempotency import CachedReply, IdempotencyLog, RequestKey, Revision
 from ...monitoring.activity import Activity
 from ...persistence.journal import Journal
 from ...persistence.serials import Serials
@@ -53,7 +53,7 @@ class BufferService:
         self.fault: ReplayHubError = StorageError(f"buffer {name!r} is not loaded")
         # Set while the contents are being replaced. Every request waits for that.
         self.pause: Blocked | None = None
-        # Counts every change, also those that a `Mark`'s revision leaves out.
+        # Counts every change, also those that get no `Revision`.
         self.change_count = 0
         # For a shard: how many it has given out.
         self.seed_offsets = 0
@@ -76,12 +76,12 @@ class BufferService:
         # The limiter holds all samples alike, so under it they keep their order without this.
         return bool(self.loaded and self.loaded.contents.delivery.traits.consumes)
 
-    def reservation(self, config: Config, demand: Demand) -> tuple[object, int, str]:
+    def reservation(self, config: Config, needs: MemoryNeeds) -> tuple[object, int, str]:
         """The arguments with which to ask the budget for a buffer of this size."""
-        schema, what = demand.schema, f"buffer {self.name!r}, full with {config.capacity:,} items"
-        if demand.arena_bytes:
+        schema, what = needs.schema, f"buffer {self.name!r}, full with {config.capacity:,} items"
+        if needs.arena_bytes:
             what = (
-                f"buffer {self.name!r}, with {show_bytes(demand.arena_bytes)} of frames and values "
+                f"buffer {self.name!r}, with {show_bytes(needs.arena_bytes)} of frames and values "
                 "of variable length"
             )
             what += (
@@ -91,7 +91,7 @@ class BufferService:
             what += f" of {show_bytes(schema.item_bytes)} each"
         if config.max_bytes:
             what += f" and max_bytes of {show_bytes(config.max_bytes)}"
-        return self, footprint(self.name, config, demand), f"{what},"
+        return self, footprint(self.name, config, needs), f"{what},"
 
     def unload(self, fault: ReplayHubError) -> None:
         """Free the buffer. From now on requests get `fault`, the waiting ones too."""
@@ -107,16 +107,18 @@ class BufferService:
         buffer = self.buffer
         if change.schema is not None:
             # Before its columns are made, which the machine might refuse in worse words.
-            self.resources.budget.check(*self.reservation(buffer.config, Demand(change.schema)))
-        mark, before, recorded, reservation = self.next_mark(), buffer.counters, False, None
+            self.resources.budget.check(
+                *self.reservation(buffer.config, MemoryNeeds(change.schema))
+            )
+        revision, before, recorded, reservation = self.next_revision(), buffer.counters, False, None
 
-        def record(demand: Demand | None) -> None:
+        def record(needs: MemoryNeeds | None) -> None:
             nonlocal recorded, reservation
-            if demand is not None:
-                reservation = self.reservation(buffer.config, demand)
+            if needs is not None:
+                reservation = self.reservation(buffer.config, needs)
                 self.resources.budget.check(*reservation)
-            if change.lasting:
-                self.journal.append(mark, change, reply)
+            if change.persistent:
+                self.journal.append(revision, change, reply)
             recorded = True
 
         try:
@@ -129,8 +131,8 @@ class BufferService:
             raise
         self.change_count += 1
         self.activity.note(before, change)
-        if change.lasting:
-            self.idempotency_log.advance(mark)
+        if change.persistent:
+            self.idempotency_log.advance(revision)
         if reply is not None:
             self.idempotency_log.remember(reply)
         if reservation is not None:
@@ -140,17 +142,17 @@ class BufferService:
             with contextlib.suppress(StorageError):
                 self.commit(trim)
 
-    def next_mark(self) -> Mark:
-        return Mark(self.resources.boot, self.idempotency_log.latest.revision + 1)
+    def next_revision(self) -> Revision:
+        return Revision(self.resources.boot, self.idempotency_log.latest.number + 1)
 
     def commit_for(
         self, context: Context, operation: str, change: Change, outcome: _Outcome
     ) -> _Outcome:
         """Commit on behalf of a request, keeping its outcome for a retry if the change lasts."""
         self.commit(
-            change, cached_reply(context.key, operation, outcome) if change.lasting else None
+            change, cached_reply(context.key, operation, outcome) if change.persistent else None
         )
-        context.changed |= change.lasting
+        context.changed |= change.persistent
         return outcome
 
     def recall(self, context: Context, operation: str, kind: type[_Outcome]) -> _Outcome | None:
@@ -163,9 +165,9 @@ class BufferService:
 
     def blocks_writes(self) -> Blocked | None:
         """Rows that are overwritten during a snapshot wait in memory for the disk."""
-        capture = None if self.pause else self.buffer.contents.capture
-        if capture and capture.unwritten_bytes > MAX_UNWRITTEN_BYTES:
-            behind = show_bytes(capture.unwritten_bytes)
+        snapshot_cursor = None if self.pause else self.buffer.contents.snapshot_cursor
+        if snapshot_cursor and snapshot_cursor.unwritten_bytes > MAX_UNWRITTEN_BYTES:
+            behind = show_bytes(snapshot_cursor.unwritten_bytes)
             return Blocked(f"a snapshot is {behind} behind, waiting for the disk")
         return self.pause
 
@@ -193,8 +195,8 @@ class BufferService:
 
     def note_lost_changes(self, context: Context) -> None:
         """Tell a client if a restart took back the last change that it saw acknowledged."""
-        mark = context.seen
-        if mark and mark.boot != self.resources.boot and not self.idempotency_log.includes(mark):
+        seen = context.seen
+        if seen and seen.boot != self.resources.boot and not self.idempotency_log.includes(seen):
             context.lost = True
 
     async def acknowledge(self, context: Context) -> None:
@@ -213,5 +215,5 @@ class BufferService:
                 await asyncio.to_thread(self.journal.sync)
 
 
-def cached_reply(key: Key | None, operation: str, outcome: Struct) -> CachedReply | None:
+def cached_reply(key: RequestKey | None, operation: str, outcome: Struct) -> CachedReply | None:
     return None if key is None else CachedReply(*key, operation, msgspec.msgpack.encode(outcome))

@@ -21,8 +21,8 @@ from replayhub.protocol.messages import Empty, SnapshotEntry
 
 from ...core.buffer import Buffer
 from ...core.config import Config, amend
-from ...core.contents import Demand
-from ...core.idempotency import IdempotencyLog, Key
+from ...core.contents import MemoryNeeds
+from ...core.idempotency import IdempotencyLog, RequestKey
 from ...persistence import snapshots
 from ...persistence.disk import storage_errors
 from ...persistence.folder import META_FILE, BufferFolder, SnapshotFile
@@ -73,7 +73,7 @@ class BufferLifecycle:
         except (StorageError, MemoryLimitError, MemoryError) as error:
             self._give_up(explain(error))
             return
-        service.resources.serials.pass_beyond(buffer.newest_id())
+        service.resources.serials.skip_past(buffer.newest_id())
         self.snapshotter.newest, self.loaded_saved_at = recovery.base, recovery.saved_at
         self.start(self.meta, buffer)
         if recovery.replayed:
@@ -87,10 +87,8 @@ class BufferLifecycle:
         log.error("%s", error)
         self.service.unload(error)
 
-    def _reserve(self, demand: Demand) -> None:
-        self.service.resources.budget.reserve(
-            *self.service.reservation(self._meta().config, demand)
-        )
+    def _reserve(self, needs: MemoryNeeds) -> None:
+        self.service.resources.budget.reserve(*self.service.reservation(self._meta().config, needs))
 
     def _meta(self) -> BufferMeta:
         fault = self.service.fault
@@ -157,11 +155,11 @@ class BufferLifecycle:
             except FileNotFoundError:
                 raise BufferNotFoundError(f"buffer {self.service.name!r} was deleted") from None
 
-    async def restore(self, name: str | None, key: Key | None) -> SnapshotEntry:
+    async def restore(self, name: str | None, key: RequestKey | None) -> SnapshotEntry:
         service, meta = self.service, self._meta()
         source = _choose(await self.list_snapshots(), name, service.name)
 
-        def verify() -> snapshots.Manifest:
+        def verify() -> snapshots.SnapshotManifest:
             with reading(source.path, service.name), source.path.open("rb") as file:
                 return snapshots.verify(file, meta.config.capacity)
 
@@ -174,13 +172,13 @@ class BufferLifecycle:
         def empty() -> Buffer:
             return Buffer(service.name, meta.config, meta.seed, schema)
 
-        demand = (await asyncio.to_thread(verify)).demand()
-        schema = demand.schema or meta.schema
-        reservation = service.reservation(meta.config, Demand(schema, demand.arena_bytes))
+        needs = (await asyncio.to_thread(verify)).needs()
+        schema = needs.schema or meta.schema
+        reservation = service.reservation(meta.config, MemoryNeeds(schema, needs.arena_bytes))
         service.resources.budget.check(*reservation)
         service.pause = Blocked(f"snapshot {source.entry.name} is being restored")
         idempotency_log = IdempotencyLog(service.idempotency_log.save())
-        idempotency_log.advance(service.next_mark())
+        idempotency_log.advance(service.next_revision())
         if (kept := cached_reply(key, "restore", source.entry)) is not None:
             idempotency_log.remember(kept)
         try:
@@ -198,10 +196,10 @@ class BufferLifecycle:
         except Exception as error:  # Whatever it was, requests must not stay paused.
             self._give_up(explain(error))
             raise
-        service.resources.serials.pass_beyond(buffer.newest_id())
+        service.resources.serials.skip_past(buffer.newest_id())
         service.journal.failure = self.loaded_saved_at = None
         self.start(meta, buffer)
-        await self.snapshotter.tidy()
+        await self.snapshotter.prune()
         log.info("buffer %r: restored %s", service.name, source.entry.name)
         return source.entry
 
@@ -219,7 +217,7 @@ class BufferLifecycle:
     async def _start_over(self) -> None:
         """Bring a buffer that could not be loaded back into use, empty."""
         service, meta, fault = self.service, self._meta(), self.service.fault
-        service.loaded = Recovery(self.folder, meta, self._reserve).make_buffer(Demand(None))
+        service.loaded = Recovery(self.folder, meta, self._reserve).make_buffer(MemoryNeeds(None))
         service.pause = Blocked("it is being cleared")
         try:
             await self.snapshotter.snapshot("clear")

@@ -34,9 +34,9 @@ class Snapshotter:
     def mark_unsaved(self) -> None:
         self._saved = (-1, -1, 0)
 
-    async def tidy(self) -> None:
+    async def prune(self) -> None:
         with contextlib.suppress(OSError):
-            self.newest = await asyncio.to_thread(self.folder.tidy, self._keep)
+            self.newest = await asyncio.to_thread(self.folder.prune, self._keep)
 
     def mark_saved(self) -> None:
         self._saved = self._position()
@@ -44,7 +44,7 @@ class Snapshotter:
 
     def _position(self) -> tuple[int, int, int]:
         service = self.service
-        revision = service.idempotency_log.latest.revision
+        revision = service.idempotency_log.latest.number
         return service.change_count, revision, service.journal.appended
 
     def due(self, interval: float) -> bool:
@@ -58,7 +58,7 @@ class Snapshotter:
         )
         if journal.failure or too_long or self._base_removed():
             return self.problem is None or elapsed > _RETRY_SECONDS
-        return 0 < interval <= elapsed and service.idempotency_log.latest.revision != revision
+        return 0 < interval <= elapsed and service.idempotency_log.latest.number != revision
 
     def unsaved(self) -> bool:
         changed = self.service.change_count != self._saved[0]
@@ -68,7 +68,7 @@ class Snapshotter:
         """Whether a crash now would lose an acknowledged change."""
         journal = self.service.journal
         kept = journal.active and not journal.failure
-        return not kept and self.service.idempotency_log.latest.revision != self._saved[1]
+        return not kept and self.service.idempotency_log.latest.number != self._saved[1]
 
     def _base_removed(self) -> bool:
         """Whether someone has removed the snapshot that the next start would load."""
@@ -82,12 +82,12 @@ class Snapshotter:
         service, buffer = self.service, self.service.buffer
         started = time.monotonic()
         number = self.folder.next_number()
-        manifest = snapshots.Manifest(
+        manifest = snapshots.SnapshotManifest(
             capacity=buffer.config.capacity,
             size=buffer.size,
             schema=buffer.schema.specs() if buffer.schema else None,
             counters=buffer.counters,
-            ledger=service.idempotency_log.save(),
+            idempotency_log=service.idempotency_log.save(),
             saved_at=time.time(),
             recent=tuple(buffer.contents.episodes.recent),
             arena_bytes=buffer.contents.columns.arena.live_bytes,
@@ -97,15 +97,15 @@ class Snapshotter:
         position, failure = self._position(), service.journal.failure
         try:
             with storage_errors(f"write a snapshot of buffer {service.name!r}"):
-                await self._write(number, reason, manifest, buffer.contents.start_capture())
-                entry = await asyncio.to_thread(self.folder.tidy, self._keep)
+                await self._write(number, reason, manifest, buffer.contents.start_snapshot())
+                entry = await asyncio.to_thread(self.folder.prune, self._keep)
         except StorageError as error:
             self.problem = f"the last snapshot failed: {error}"
             log.error("%s", error)
             raise
         finally:
             self._attempted_at = time.monotonic()
-            buffer.contents.capture = self.progress = None
+            buffer.contents.snapshot_cursor = self.progress = None
             service.queues.wake()
         self._saved, self.newest, self.problem = position, entry, None
         if failure is not None:
@@ -115,13 +115,17 @@ class Snapshotter:
         return entry
 
     async def _write(
-        self, number: int, reason: str, manifest: snapshots.Manifest, capture: SnapshotCursor
+        self,
+        number: int,
+        reason: str,
+        manifest: snapshots.SnapshotManifest,
+        snapshot_cursor: SnapshotCursor,
     ) -> None:
         path = self.folder.snapshot_path(number, reason)
         writer = await asyncio.to_thread(snapshots.SnapshotWriter, path)
         try:
             await asyncio.to_thread(writer.begin, manifest)
-            while (blocks := capture.take()) is not None:
+            while (blocks := snapshot_cursor.take()) is not None:
                 self.progress = f"in a snapshot, of which {show_bytes(writer.written)} is written"
                 await asyncio.to_thread(writer.write, blocks)
                 self.service.queues.wake()

@@ -6,7 +6,7 @@ import re
 from ...core.config import Config
 from ...monitoring import priorities
 from ...monitoring.activity import clock
-from ...monitoring.reports import Detail, Saving, Span, State, Summary
+from ...monitoring.reports import BufferSummary, Detail, Saving, Span, State
 from ...monitoring.words import duration
 from ..waiting import WaitQueue
 from .buffer_service import BufferService
@@ -18,17 +18,17 @@ QUIET_SECONDS = 10
 _LISTED_WRITERS = 200
 
 
-def summarize(lifecycle: BufferLifecycle) -> Summary:
+def summarize(lifecycle: BufferLifecycle) -> BufferSummary:
     service, config = lifecycle.service, lifecycle.meta.config if lifecycle.meta else None
     buffer, activity = service.loaded, service.activity
     state, sentence = _state(lifecycle)
-    return Summary(
+    return BufferSummary(
         service.name,
         _kind(config) if config else "",
         buffer.size if buffer else 0,
         config.capacity if config else 0,
         buffer.contents.memory_bytes if buffer else 0,
-        *activity.pace(),
+        *activity.rates(),
         smoothed_return=activity.smoothed_return,
         writers=activity.writers.active(clock()),
         state=state,
@@ -52,7 +52,7 @@ def detail(lifecycle: BufferLifecycle, span: Span, snapshot_interval: float) -> 
         history=activity.history(span),
         returns=activity.returns(span),
         priorities=priorities.report(service.loaded.contents) if service.loaded else None,
-        ages=activity.timeline.report(),
+        ages=activity.age_tracker.report(),
         writers=activity.writers.report(now, _LISTED_WRITERS),
         writer_count=len(activity.writers),
         saving=Saving(

@@ -33,14 +33,14 @@ async def sample(
         query = buffer.reader.query(request, context.reply_limit)
         if reason := buffer.reader.lacks_items(query):
             return Blocked(reason, wanted=request.n)
-        return Blocked(reason) if (reason := buffer.holds_samples()) else None
+        return Blocked(reason) if (reason := buffer.why_samples_wait()) else None
 
     def draw() -> messages.Rows:
         planned = service.buffer.reader.plan_sample(query, lend=context.takes_row_views)
         rows = service.commit_for(context, "sample", *planned)
-        service.activity.timeline.sampled(np.frombuffer(rows.ids.data, np.int64), clock())
+        service.activity.age_tracker.sampled(np.frombuffer(rows.ids.data, np.int64), clock())
         if service.buffer.config.shard:
-            rows.standing = service.buffer.reader.standing(query)
+            rows.standing = service.buffer.reader.shard_stats(query)
         return rows
 
     def check_key() -> str:

@@ -17,7 +17,7 @@ async def shard_stats(
 
     def tell() -> messages.ShardStats:
         reader = service.buffer.reader
-        return reader.standing(reader.query(request), upcoming=True)
+        return reader.shard_stats(reader.query(request), upcoming=True)
 
     return await service.when_ready(context, tell)
 

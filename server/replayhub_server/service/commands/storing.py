@@ -13,8 +13,8 @@ from replayhub.protocol.errors import ConflictError, InvalidRequestError, Untype
 from replayhub.protocol.limits import SERIAL_BITS, too_large
 
 from ...core.change import Change
-from ...core.episodes.streams import Streams
-from ...core.storing.storer import Arrival
+from ...core.episodes.streams import CheckedStreams
+from ...core.storing.storer import NewItems
 from ...monitoring.activity import clock
 from ..buffers.buffer_service import BufferService
 from ..context import Context
@@ -47,7 +47,8 @@ async def store(
     if stored is None:
         pending = _PendingStore(service, request, context)
         channel, streams = context.key.channel if context.key else "", pending.stream_count
-        with service.activity.writers.hear(context.sender, channel, streams, clock()) as writer:
+        writer = service.activity.writers.note_request(context.sender, channel, streams, clock())
+        with writer:
             stored = await service.queues.serve(service.stores, context, pending.check, pending.act)
         writer.stored(stored.count, clock())
     ids = pack(np.arange(stored.count, dtype=np.int64) + stored.first_id)
@@ -64,12 +65,12 @@ class _StoreOutcome(Struct):
     cursors: messages.Cursors | None = None
 
 
-def _streams(request: messages.Store, count: int) -> Streams | None:
+def _streams(request: messages.Store, count: int) -> CheckedStreams | None:
     if not request.episode:
-        return Streams.read(request.streams, count) if request.streams else None
+        return CheckedStreams.read(request.streams, count) if request.streams else None
     if request.streams or request.partial:
         raise InvalidRequestError("episode cannot work with streams or partial")
-    return Streams.one_episode(count) if count else None
+    return CheckedStreams.one_episode(count) if count else None
 
 
 class _PendingStore:
@@ -96,7 +97,7 @@ class _PendingStore:
         self._streams = _streams(request, math.prod(shape))
         self.stream_count = len(self._streams.steps) if self._streams and request.streams else 0
         self._checked_under: object = None
-        self._arrival: Arrival
+        self._new_items: NewItems
 
     def check(self) -> Blocked | None:
         service = self._service
@@ -108,18 +109,18 @@ class _PendingStore:
             raise UntypedShardError(f"this shard of buffer {buffer.name!r} has no schema")
         # While it waited, a restore or configure may have changed the rules.
         if self._checked_under != (buffer.schema, buffer.config):
-            self._arrival = buffer.storer.receive(
+            self._new_items = buffer.storer.prepare(
                 self._values, self._lead, self._priorities, self._has_priority, self._streams
             )
             self._checked_under = (buffer.schema, buffer.config)
-        if not self._arrival.count:
+        if not self._new_items.count:
             return None
         if blocked := service.blocks_writes():
             return blocked
-        needed = 1 if self._partial else self._arrival.count
-        if needed > buffer.storer.room(self._arrival):
+        needed = 1 if self._partial else self._new_items.count
+        if needed > buffer.storer.room(self._new_items):
             return self._lack_of_room(needed)
-        if (reason := buffer.holds_stores()) and not self._sample_lacking_items():
+        if (reason := buffer.why_stores_wait()) and not self._sample_lacking_items():
             return Blocked(reason)
         return None
 
@@ -144,7 +145,7 @@ class _PendingStore:
 
     def _lack_of_bytes(self, wanted: int) -> Blocked:
         buffer = self._service.buffer
-        most, size = buffer.config.max_bytes or 0, self._arrival.bytes_alone()
+        most, size = buffer.config.max_bytes or 0, self._new_items.bytes_alone()
         if size > most and not self._partial:
             raise InvalidRequestError(
                 f"a store of {size:,} bytes can never fit buffer {buffer.name!r}, which has "
@@ -167,7 +168,7 @@ class _PendingStore:
 
     def act(self) -> _StoreOutcome:
         service, buffer = self._service, self._service.buffer
-        count = buffer.storer.room(self._arrival)
+        count = buffer.storer.room(self._new_items)
         if not count and self._streams is None:
             return _StoreOutcome(0, 0)
         if (shard := buffer.config.shard) is not None:
@@ -175,7 +176,7 @@ class _PendingStore:
         first_id = service.resources.serials.take(count) | (
             shard.number << SERIAL_BITS if shard else 0
         )
-        change, cursors = buffer.storer.plan(self._arrival, first_id, count)
+        change, cursors = buffer.storer.plan(self._new_items, first_id, count)
         return service.commit_for(
             self._context, "store", change, _StoreOutcome(first_id, count, cursors)
         )

@@ -6,7 +6,7 @@ from replayhub.protocol.errors import InvalidRequestError, ReplayHubError
 
 from ...core.buffer import Buffer
 from ...core.change import Change
-from ...core.idempotency import CachedReply, Key
+from ...core.idempotency import CachedReply, RequestKey
 from ..buffers.buffer_service import BufferService
 from ..context import Context
 from .arguments import read_ids, read_priorities
@@ -60,7 +60,7 @@ async def apply_numbered(
 
     def apply() -> None:
         for update in updates:
-            key = Key(update.channel, update.sequence)
+            key = RequestKey(update.channel, update.sequence)
             if service.idempotency_log.has_seen(key):
                 continue
             try:

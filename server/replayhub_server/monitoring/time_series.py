@@ -11,7 +11,7 @@ from .reports import Span
 POINTS = 600
 
 
-class Trail:
+class TimeSeries:
     """The latest rows, and evenly spaced rows of the whole run. They are packed, to stay small."""
 
     def __init__(self, columns: int) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..change import ENDED
-from ..index.population import Population, in_pieces
+from ..index.population import Population, in_chunks
 from ..index.slots import Slots
 from ..kernels import Ints, Mask, at, kernel
 from .links import Flags, Links, Pointers
@@ -34,7 +34,7 @@ WHOLE_EPISODES = Window(0)
     "Tuple((i8[::1], i8))"
     "(u2[::1], b1[::1], i8[::1], i4[::1], i4[::1], i4[::1], u1[::1], i8, i8, b1, i8[::1])"
 )
-def _mend(
+def _update(
     runs: NDArray[np.uint16],
     valid: Mask,
     ids: Ints,
@@ -81,7 +81,7 @@ def _mend(
     return np.array(flipped), gained
 
 
-class View(Population):
+class WindowStarts(Population):
     def __init__(self, window: Window, slots: Slots, links: Links) -> None:
         valid = np.zeros(slots.capacity, np.bool_)
         super().__init__(valid, slots.ids, slots.priorities, slots.rule)
@@ -93,12 +93,12 @@ class View(Population):
         )
         # Without streams there are no episodes, and the columns can stay untouched.
         if window.length or links.in_streams:
-            for piece in in_pieces(slots.reach):
-                self.mend(piece, slots.reach)
+            for chunk in in_chunks(slots.high_water):
+                self.update(chunk, slots.high_water)
 
-    def mend(self, dirty: Ints, reach: int) -> None:
+    def update(self, dirty: Ints, high_water: int) -> None:
         """`dirty` has every slot whose item, end or next step has changed."""
-        flipped, gained = _mend(*self._arguments, dirty)
+        flipped, gained = _update(*self._arguments, dirty)
         self.size += gained
-        self.reach = reach
+        self.high_water = high_water
         self.refresh(flipped)

@@ -16,7 +16,7 @@ def _zeros(size: int) -> mmap.mmap:
     return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
 
 
-class Growing:
+class GrowableArray:
     """Rows that start as zeros. Keep no reference to `array`: growing may move it."""
 
     def __init__(self, dtype: Any, *row_shape: int) -> None:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..core.index.population import in_pieces
+from ..core.index.population import in_chunks
 from ..core.index.slots import Slots
 from ..core.kernels import Floats, Ints, index_of
 
@@ -12,10 +12,12 @@ _DENSE = 1 / 64
 
 def at_random(slots: Slots, count: int, rng: np.random.Generator) -> Ints:
     """About `count` distinct live slots, at most, in random order. All, if there are no more."""
-    ids = slots.ids[: slots.reach]
-    if slots.size <= 4 * count or slots.size < _DENSE * slots.reach:
+    ids = slots.ids[: slots.high_water]
+    if slots.size <= 4 * count or slots.size < _DENSE * slots.high_water:
         return rng.permutation(np.flatnonzero(ids))[:count]
-    guesses = np.unique(rng.integers(0, slots.reach, (2 * count + 16) * slots.reach // slots.size))
+    guesses = np.unique(
+        rng.integers(0, slots.high_water, (2 * count + 16) * slots.high_water // slots.size)
+    )
     return rng.permutation(guesses[ids[guesses] != 0])[:count]
 
 
@@ -30,9 +32,9 @@ def highest(slots: Slots, count: int) -> Ints:
 def _largest(slots: Slots, keys: Ints | Floats, count: int) -> Ints:
     """Live slots by their keys, which are not negative. Among equals, any."""
     best = np.empty(0, np.int64)
-    for piece in in_pieces(slots.reach):
-        floor, part = keys[best[-1]] if len(best) == count else -1, index_of(piece)
-        best = np.concatenate([best, piece[(keys[part] > floor) & (slots.ids[part] != 0)]])
+    for chunk in in_chunks(slots.high_water):
+        floor, part = keys[best[-1]] if len(best) == count else -1, index_of(chunk)
+        best = np.concatenate([best, chunk[(keys[part] > floor) & (slots.ids[part] != 0)]])
         if len(best) > count:
             best = best[np.argpartition(-keys[best], count)[:count]]
         best = best[np.argsort(-keys[best], kind="stable")]

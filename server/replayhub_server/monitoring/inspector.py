@@ -18,17 +18,17 @@ from ..core.episodes.links import Flags, Pointers
 from ..core.kernels import Ints, kernel
 from ..core.sampling.leaves import decoded
 from ..core.system_columns import TIMES_SAMPLED
-from . import picking, pictures
+from . import pictures, selection
 from .activity import clock
-from .ages import Timeline
-from .reports import Fields, FieldStats, Item, Items, Order, Place, Shown
+from .ages import AgeTracker
+from .reports import EpisodePosition, FieldPreview, FieldReport, FieldStats, Item, Items, Order
 
 MAX_READ_BYTES = 16 << 20
 MAX_SHOWN_FIELDS = 1024
 STATS_ITEMS = 1024
 _CHARACTERS, _NUMBERS = 2000, 64
 # An episode is followed this far each way. One that never ends is as long as the buffer.
-REACH = 30_000
+MAX_WALK = 30_000
 
 
 @kernel("UniTuple(i8, 2)(i4[::1], i4[::1], u1[::1], i8, i8)")
@@ -42,11 +42,11 @@ def _walk(before: Pointers, after: Pointers, flags: Flags, slot: int, move: int)
     return slot, abs(move)
 
 
-class Look:
+class Inspector:
     """One request's look, with random numbers of its own."""
 
-    def __init__(self, buffer: Buffer, timeline: Timeline) -> None:
-        self._buffer, self._timeline = buffer, timeline
+    def __init__(self, buffer: Buffer, age_tracker: AgeTracker) -> None:
+        self._buffer, self._age_tracker = buffer, age_tracker
         self._slots, self._columns = buffer.contents.slots, buffer.contents.columns
         self._fields = buffer.schema.fields if buffer.schema else {}
         self._rng = np.random.default_rng()
@@ -54,11 +54,11 @@ class Look:
 
     def items(self, order: Order, count: int) -> Items:
         if order == "newest":
-            slots = picking.newest(self._slots, count)
+            slots = selection.newest(self._slots, count)
         elif order == "priority":
-            slots = picking.highest(self._slots, count)
+            slots = selection.highest(self._slots, count)
         else:
-            slots = picking.at_random(self._slots, count, self._rng)
+            slots = selection.at_random(self._slots, count, self._rng)
         slots = slots[: max(MAX_SHOWN_FIELDS // max(len(self._fields), 1), 1)]
         sizes = sum(self._sizes(path, slots) for path in self._fields)
         fitting = max(int(np.cumsum(sizes).searchsorted(MAX_READ_BYTES, "right")), 1)
@@ -70,26 +70,26 @@ class Look:
         if slot[0] < 0:
             gone = f"item {item_id} is not in buffer {self._buffer.name!r} any more"
             raise with_status(404, InvalidRequestError(gone))
-        reached, _ = self._walk(slot, min(max(move, -2 * REACH), 2 * REACH))
+        reached, _ = self._walk(slot, min(max(move, -2 * MAX_WALK), 2 * MAX_WALK))
         return self._item(np.array([reached]))
 
     def _walk(self, slot: Ints, move: int) -> tuple[int, int]:
         links = self._buffer.contents.episodes.links
         return _walk(links.before, links.after, links.flags, slot[0], move)
 
-    def _place(self, slot: Ints) -> Place | None:
+    def _place(self, slot: Ints) -> EpisodePosition | None:
         episodes = self._buffer.contents.episodes
         if not episodes.links.flags[slot[0]]:
             return None
-        (first, earlier), (_, later) = self._walk(slot, -REACH), self._walk(slot, REACH)
-        clipped = REACH in (earlier, later)
+        (first, earlier), (_, later) = self._walk(slot, -MAX_WALK), self._walk(slot, MAX_WALK)
+        clipped = MAX_WALK in (earlier, later)
         whole = not clipped and bool(episodes.whole.members[first])
         number = int(episodes.links.numbers[slot[0]]) or None
-        return Place(earlier, earlier + 1 + later, whole, clipped, number)
+        return EpisodePosition(earlier, earlier + 1 + later, whole, clipped, number)
 
     def _item(self, slot: Ints) -> Item:
         slots, ids = self._slots, self._slots.ids[slot]
-        age = clock() - float(self._timeline.stored_at(ids)[0])
+        age = clock() - float(self._age_tracker.stored_at(ids)[0])
         return Item(
             id=str(ids[0]),
             priority=float(slots.priorities[slot[0]]),
@@ -99,8 +99,8 @@ class Look:
             fields=[self._show(path, field, slot) for path, field in self._fields.items()],
         )
 
-    def _show(self, path: Path, field: Field, slot: Ints) -> Shown:
-        shown = Shown(dotted(path), field.dtype, list(field.shape))
+    def _show(self, path: Path, field: Field, slot: Ints) -> FieldPreview:
+        shown = FieldPreview(dotted(path), field.dtype, list(field.shape))
         if (size := int(self._sizes(path, slot)[0])) > self._budget:
             shown.note = f"{show_bytes(size)} is too large to show"
             return shown
@@ -116,8 +116,8 @@ class Look:
         shown.note = f"the first {_CHARACTERS:,} characters" if text[_CHARACTERS:] else None
         return shown
 
-    def fields(self) -> Fields:
-        slots = picking.at_random(self._slots, STATS_ITEMS, self._rng)
+    def fields(self) -> FieldReport:
+        slots = selection.at_random(self._slots, STATS_ITEMS, self._rng)
         sizes = {path: self._sizes(path, slots) * _effort(f) for path, f in self._fields.items()}
         stats = {}
         # The small fields first, so that what they leave of the budget goes to the large.
@@ -129,7 +129,7 @@ class Look:
             if count:
                 self._budget -= int(totals[count - 1])
                 _measure(self._read(path, slots[:count]), stats[path])
-        return Fields([stats[path] for path in self._fields])
+        return FieldReport([stats[path] for path in self._fields])
 
     def _sizes(self, path: Path, slots: Ints) -> Ints:
         sizes = np.full(len(slots), fixed_bytes(self._fields[path]))
