@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Literal, Unpack
+from typing import Any, Literal, Protocol, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ._backends.base import Backend
 from ._backends.prefetcher import MAX_PREFETCH
 from ._batch.batch import Batch, batch_of, split_episodes
 from ._results import BufferInfo, Snapshot, UpdateResult, info_of, snapshot_of, update_result
@@ -14,7 +15,7 @@ from ._sampling.batches import Batches
 from ._sampling.epoch import one_pass
 from ._sampling.options import FieldNames, SampleOptions, Sampling, field_names
 from ._writing.writer import Writer
-from .protocol import messages
+from .protocol import commands, messages
 from .protocol.data.arrays import pack, unpack_owned
 from .protocol.data.schema import count_items
 from .protocol.data.tree import flatten_item
@@ -22,11 +23,17 @@ from .protocol.data.values import to_ids, to_priorities, to_values
 from .protocol.errors import InvalidRequestError, show
 from .protocol.limits import check_count
 
-if TYPE_CHECKING:
-    from ._client import Client
-
 _NO_ARGUMENTS = messages.Request()
 _EPISODES_PER_CALL = 256
+
+
+class _BufferOwner(Protocol):
+    """What a buffer needs of its `Client`, whose module imports this one."""
+
+    _backend: Backend
+
+    @property
+    def url(self) -> str: ...
 
 
 class Buffer:
@@ -36,13 +43,13 @@ class Buffer:
     None is the client's, 0 does not wait and `math.inf` waits for ever.
     """
 
-    def __init__(self, client: "Client", name: str) -> None:
+    def __init__(self, client: _BufferOwner, name: str) -> None:
         self._client = client
-        self._remote = client._servers.remote(name, client._open_streams)
+        self._backend = client._backend.buffer(name)
 
     @property
     def name(self) -> str:
-        return self._remote.name
+        return self._backend.name
 
     def __repr__(self) -> str:
         return f"<Buffer {self.name!r} at {self._client.url}>"
@@ -51,7 +58,7 @@ class Buffer:
         return Buffer, (self._client, self.name)
 
     def __len__(self) -> int:
-        return self._remote.call("size", _NO_ARGUMENTS, messages.Size).size
+        return self._backend.call(commands.SIZE, _NO_ARGUMENTS).size
 
     def __bool__(self) -> bool:
         return True
@@ -60,7 +67,7 @@ class Buffer:
         self, item: Mapping[str, Any], priority: Any = None, *, timeout: float | None = None
     ) -> int:
         """Store one item and return its id. For an actor's loop, `writer` is far faster."""
-        request = messages.Store(self._remote.pack(to_values(flatten_item(item)), 0), single=True)
+        request = messages.Store(self._backend.pack(to_values(flatten_item(item)), 0), single=True)
         priorities = None if priority is None else to_priorities(priority, ())
         return int(self._store(request, priorities, timeout)[0])
 
@@ -82,15 +89,15 @@ class Buffer:
         values = to_values(flatten_item(items))
         lead = (count_items(values),)
         given = None if priorities is None else to_priorities(priorities, lead)
-        request = messages.Store(self._remote.pack(values, 1), episode=episode)
+        request = messages.Store(self._backend.pack(values, 1), episode=episode)
         return self._store(request, given, timeout)
 
     def _store(
         self, request: messages.Store, priorities: NDArray[np.float64] | None, timeout: float | None
     ) -> NDArray[np.int64]:
         request.priorities = None if priorities is None else pack(priorities)
-        wait = self._remote.transport.wait(timeout)
-        return unpack_owned(self._remote.call("store", request, messages.Stored, wait).ids)
+        wait = self._backend.context.resolve_timeout(timeout)
+        return unpack_owned(self._backend.call(commands.STORE, request, wait).ids)
 
     def writer(
         self,
@@ -105,7 +112,7 @@ class Buffer:
         Its consecutive steps are linked, as one stream or as `num_envs` streams along a leading
         axis. Its calls wait up to `timeout` for its backlog to drain.
         """
-        return Writer(self._remote, num_envs, batch_size, flush_interval, timeout)
+        return Writer(self._backend, num_envs, batch_size, flush_interval, timeout)
 
     def sample(
         self,
@@ -121,12 +128,12 @@ class Buffer:
         `gamma`; `sequence_length` with `pad`, `cross_episodes`, `stride` and `first_only`; or
         `hindsight`. docs/episodes.md explains those.
         """
-        sampling = Sampling.of(self._remote, n, beta, options)
+        sampling = Sampling.of(self._backend, n, beta, options)
         return sampling.batch(self._draw(sampling.request, timeout))
 
     def _draw(self, request: messages.Sample, timeout: float | None) -> messages.Rows:
-        wait = self._remote.transport.wait(timeout)
-        return self._remote.call("sample", request, messages.Rows, wait)
+        wait = self._backend.context.resolve_timeout(timeout)
+        return self._backend.call(commands.SAMPLE, request, wait)
 
     def batches(
         self,
@@ -140,10 +147,10 @@ class Buffer:
         """Endless samples, `prefetch` of them drawn ahead. `beta` may be a function of the step."""
         schedule, fixed = (beta, None) if callable(beta) else (None, beta)
         return Batches(
-            Sampling.of(self._remote, n, fixed, options),
+            Sampling.of(self._backend, n, fixed, options),
             schedule,
             None if prefetch is None else check_count(prefetch, "prefetch", 0, MAX_PREFETCH),
-            self._remote.transport.wait(timeout),
+            self._backend.context.resolve_timeout(timeout),
         )
 
     def sample_episodes(
@@ -158,7 +165,7 @@ class Buffer:
     ) -> list[Batch]:
         """Draw `n` whole episodes, each with the mass of its first step."""
         options = SampleOptions(replace=replace, normalize=normalize, fields=fields)
-        sampling = Sampling.of(self._remote, n, beta, options)
+        sampling = Sampling.of(self._backend, n, beta, options)
         sampling.request.whole_episodes = True
         rows = self._draw(sampling.request, timeout)
         assert rows.episodes is not None
@@ -167,12 +174,12 @@ class Buffer:
     def episodes(self, *, fields: FieldNames | None = None) -> Iterator[Batch]:
         """The episodes that are whole now and still are at their turn, oldest first."""
         names = field_names(fields)
-        reply = self._remote.call("episode-starts", _NO_ARGUMENTS, messages.IdsReply)
+        reply = self._backend.call(commands.EPISODE_STARTS, _NO_ARGUMENTS)
 
         def read(starts: NDArray[np.int64]) -> Iterator[Batch]:
             while len(starts):
                 request = messages.Get(pack(starts[:_EPISODES_PER_CALL]), names, coded_frames=True)
-                rows = self._remote.call("get-episodes", request, messages.Rows)
+                rows = self._backend.call(commands.GET_EPISODES, request)
                 assert rows.episodes is not None
                 starts = starts[rows.episodes.lengths.shape[0] :]
                 yield from split_episodes(batch_of(rows), rows.episodes)
@@ -192,7 +199,7 @@ class Buffer:
             raise InvalidRequestError(
                 f"last is {show(last)}, but must be 'short', 'merge' or 'drop'"
             )
-        order = unpack_owned(self._remote.call("epoch", _NO_ARGUMENTS, messages.IdsReply).ids)
+        order = unpack_owned(self._backend.call(commands.EPOCH, _NO_ARGUMENTS).ids)
         return one_pass(order, lambda ids: self.get(ids, fields=names), n, last)
 
     def update_priorities(self, ids: Any, priorities: Any) -> UpdateResult:
@@ -200,48 +207,49 @@ class Buffer:
         wanted = to_ids(ids)
         values = to_priorities(priorities, wanted.shape)
         request = messages.UpdatePriorities(pack(wanted.reshape(-1)), pack(values))
-        return update_result(self._remote.call("update-priorities", request, messages.Applied))
+        return update_result(self._backend.call(commands.UPDATE_PRIORITIES, request))
 
     def ids(self) -> NDArray[np.int64]:
         """The live ids, oldest first."""
-        return unpack_owned(self._remote.call("ids", _NO_ARGUMENTS, messages.IdsReply).ids)
+        return unpack_owned(self._backend.call(commands.IDS, _NO_ARGUMENTS).ids)
 
     def get(self, ids: Any, *, fields: FieldNames | None = None) -> Batch:
         """Read items in the order of `ids`. Those that are gone count in `batch.stale`."""
         request = messages.Get(pack(to_ids(ids)), field_names(fields), coded_frames=True)
-        return batch_of(self._remote.call("get", request, messages.Rows))
+        return batch_of(self._backend.call(commands.GET, request))
 
     def update(self, ids: Any, fields: Mapping[str, Any]) -> UpdateResult:
         """Rewrite some fields. Their leading axes are the shape of `ids`."""
         wanted, values = to_ids(ids), to_values(flatten_item(fields))
-        request = messages.Update(pack(wanted), self._remote.pack(values, wanted.ndim))
-        return update_result(self._remote.call("update", request, messages.Applied))
+        request = messages.Update(pack(wanted), self._backend.pack(values, wanted.ndim))
+        return update_result(self._backend.call(commands.UPDATE, request))
 
     def delete(self, ids: Any) -> UpdateResult:
         """Remove items."""
         request = messages.Delete(pack(to_ids(ids)))
-        return update_result(self._remote.call("delete", request, messages.Applied))
+        return update_result(self._backend.call(commands.DELETE, request))
 
     def clear(self) -> None:
         """Remove every item. The schema stays."""
-        self._remote.call("clear", _NO_ARGUMENTS, messages.Empty)
+        self._backend.call(commands.CLEAR, _NO_ARGUMENTS)
 
     def info(self) -> BufferInfo:
-        return info_of(self._remote.info())
+        return info_of(self._backend.info())
 
     def configure(self, **options: Any) -> None:
         """Change `min_size`, the limiter, the priority options or durability."""
-        self._remote.configure(options)
+        self._backend.configure(options)
 
     def snapshot(self) -> Snapshot:
         """Save the buffer as it is now. Returns once that is safely on disk."""
-        return snapshot_of(self._remote.snapshot())
+        return snapshot_of(self._backend.call(commands.SNAPSHOT, messages.TakeSnapshot()))
 
     def snapshots(self) -> list[Snapshot]:
         """The saved snapshots, oldest first."""
-        return [snapshot_of(entry) for entry in self._remote.snapshots()]
+        reply = self._backend.call(commands.SNAPSHOTS, _NO_ARGUMENTS)
+        return [snapshot_of(entry) for entry in reply.snapshots]
 
     def restore(self, name: str | Snapshot | None = None) -> Snapshot:
         """Replace the contents with a snapshot, by default the newest. The config stays."""
         request = messages.Restore(name.name if isinstance(name, Snapshot) else name)
-        return snapshot_of(self._remote.call("restore", request, messages.SnapshotEntry))
+        return snapshot_of(self._backend.call(commands.RESTORE, request))

@@ -4,22 +4,23 @@ import contextlib
 import logging
 import os
 import time
-import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any, Self, overload
 
 import msgspec
 
-from ._backends.single.server import Server, Servers
+from ._backends.base import Backend
+from ._backends.context import ClientContext
+from ._backends.single.backend import SingleBackend
 from ._batch.tensors import import_torch, to_tensor
 from ._buffer import Buffer
-from ._lifecycle import Flushable, patience_after
+from ._lifecycle import closing_timeout
 from ._results import BufferInfo, Published, info_of
 from ._state_dicts import attach_metadata, detach_metadata
 from ._transport.address import Address, Verify
-from ._transport.transport import Transport, plain_value
-from .protocol import messages
+from ._transport.requests import plain_value
+from .protocol import commands, messages
 from .protocol.data.arrays import Leaf
 from .protocol.data.leaves import pack_values, unpack_reply
 from .protocol.data.ragged import Ragged, nest
@@ -55,21 +56,16 @@ class Client:
         if url is None:
             url = os.environ.get("REPLAYHUB_URL") or DEFAULT_URL
         secret = token or os.environ.get("REPLAYHUB_TOKEN") or None
-        transports = [
-            Transport(Address(one, secret, verify), check_seconds(timeout)) for one in _urls(url)
-        ]
-        self._servers, self._transport = _servers(transports), transports[0]
+        addresses = [Address(one, secret, verify) for one in _urls(url)]
+        self._context = ClientContext([one.url for one in addresses], check_seconds(timeout))
+        self._backend = _backend_for(self._context, addresses)
         # A token from the environment stays out of pickles.
         self._arguments = {"url": self.url, "token": token, "timeout": timeout, "verify": verify}
-        self._open_streams: weakref.WeakSet[Flushable] = weakref.WeakSet()
-        self._stop_server: Callable[[], None] = lambda: None
-        # The streams, of any client, that would lose their server when this one closes.
-        self._dependents: Callable[[], list[Flushable]] = list
 
     @property
     def url(self) -> str:
         """For several servers, their urls joined by commas."""
-        return ",".join(transport.link.address.url for transport in self._servers.transports)
+        return ",".join(self._context.urls)
 
     def __repr__(self) -> str:
         return f"<Client of {self.url}>"
@@ -85,7 +81,7 @@ class Client:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
-            self._close(patience_after(error))
+            self._close(closing_timeout(error))
         except ReplayHubError as failure:
             if error is None:
                 raise
@@ -95,14 +91,15 @@ class Client:
         """Flush and close its writers and iterators. A server from `local()` stops too."""
         self._close(None)
 
-    def _close(self, patience: float | None) -> None:
-        # Each step runs whatever the others raise.
+    def _close(self, timeout: float | None) -> None:
+        owned = self._context.owned_servers
+        # The steps run last to first, each whatever the others raise.
         with contextlib.ExitStack() as steps:
-            steps.callback(self._stop_server)
-            for transport in self._servers.transports:
-                steps.callback(transport.close)
-            for stream in {*self._open_streams, *self._dependents()}:
-                steps.callback(stream.finish, patience)
+            if owned is not None:
+                steps.callback(owned.stop)
+            steps.callback(self._backend.close)
+            for flushable in {*self._context.flushables, *(owned.dependents() if owned else ())}:
+                steps.callback(flushable.finish, timeout)
 
     def create_buffer(
         self,
@@ -132,7 +129,7 @@ class Client:
     def _create(self, name: str, options: Mapping[str, Any], *, exist_ok: bool) -> messages.Info:
         if "shard" in options:
             raise InvalidRequestError("there is no option 'shard': give Client a list of urls")
-        info = self._servers.create(check_name(name), options, exist_ok=exist_ok)
+        info = self._backend.create(check_name(name), options, exist_ok=exist_ok)
         unused = [option for option in _SAMPLING_OPTIONS if option in options]
         if unused and info.config["sampler"] != "prioritized":
             log.warning(
@@ -143,7 +140,9 @@ class Client:
 
     def buffer(self, name: str, timeout: float | None = None) -> Buffer:
         """Open a buffer, waiting up to `timeout` for the server and the buffer to appear."""
-        return self._open(self._servers.find(check_name(name), self._transport.wait(timeout)))
+        return self._open(
+            self._backend.find(check_name(name), self._context.resolve_timeout(timeout))
+        )
 
     def _open(self, info: messages.Info) -> Buffer:
         # Training on last week's data by accident raises no error, so say it.
@@ -156,16 +155,16 @@ class Client:
         for problem in info.problems:
             log.warning("buffer %r: %s", info.name, problem)
         buffer = Buffer(self, info.name)
-        buffer._remote.frames = info.config.get("frames")
+        buffer._backend.frames = info.config.get("frames")
         return buffer
 
     def buffers(self) -> list[BufferInfo]:
         """Every buffer's info, by name."""
-        return [info_of(info) for info in self._servers.infos()]
+        return [info_of(info) for info in self._backend.infos()]
 
     def delete_buffer(self, name: str) -> None:
         """Remove a buffer with its snapshots and journal."""
-        self._servers.delete(check_name(name))
+        self._backend.delete(check_name(name))
 
     def publish(self, name: str, tree: Any) -> int:
         """Replace a named tree of arrays, such as a `state_dict`, and return its version."""
@@ -177,7 +176,7 @@ class Client:
                     "keep its members apart in a tuple or a dict"
                 )
         message = messages.Publish(pack_values(to_values(leaves)))
-        return self._servers.publish(check_name(name, "published"), message)
+        return self._backend.call(commands.PUBLISH, check_name(name, "published"), message).version
 
     @overload
     def fetch(self, name: str, *, newer_than: int = 0, timeout: None = None) -> Published: ...
@@ -193,9 +192,9 @@ class Client:
         With `timeout=0` and nothing newer, returns None. Any other timeout raises when it ends.
         """
         message = messages.Fetch(check_count(newer_than, "newer_than", 0, 2**63 - 1))
-        wait = self._transport.wait(timeout)
+        wait = self._context.resolve_timeout(timeout)
         try:
-            reply = self._servers.fetch(check_name(name, "published"), message, wait)
+            reply = self._backend.call(commands.FETCH, check_name(name, "published"), message, wait)
         except WaitTimeoutError:
             if wait == 0:
                 return None
@@ -210,12 +209,13 @@ def _urls(url: object) -> list[object]:
     return list(url) if isinstance(url, list | tuple) and url else [url]
 
 
-def _servers(transports: list[Transport]) -> Servers:
-    if len(transports) == 1:
-        return Server(transports[0])
-    from ._backends.sharded.group import Group
+def _backend_for(context: ClientContext, addresses: list[Address]) -> Backend:
+    if len(addresses) == 1:
+        return SingleBackend(context, addresses[0])
+    # On first use, so that a client of one server does not pay for the import.
+    from ._backends.sharded.backend import ShardedBackend
 
-    return Group(transports)
+    return ShardedBackend(context, addresses)
 
 
 def _as_published(leaf: Leaf) -> Any:

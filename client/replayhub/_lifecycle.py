@@ -21,20 +21,22 @@ class _ForkAware(Protocol):
 
 
 class Flushable(Protocol):
-    def finish(self, patience: float | None = None) -> None:
-        """Send what is held, and close."""
+    """The part of a writer or an iterator that holds what is not sent yet."""
+
+    def finish(self, timeout: float | None = None) -> None:
+        """Send what is held, and close. A `timeout` of None is the client's."""
 
 
-def patience_after(error: BaseException | None) -> float | None:
+def closing_timeout(error: BaseException | None) -> float | None:
     """How long to go on sending on the way out. None is the client's timeout."""
     hurry = isinstance(error, KeyboardInterrupt | ServerUnavailableError | WaitTimeoutError)
     return HURRY_SECONDS if hurry else None
 
 
-def finish_quietly(stream: Flushable, patience: float | None = None) -> None:
+def finish_quietly(flushable: Flushable, timeout: float | None = None) -> None:
     """For where nobody could catch an error, or where another is on its way out."""
     try:
-        stream.finish(patience)
+        flushable.finish(timeout)
     except ReplayHubError as error:
         log.error("%s", error)
 
@@ -57,7 +59,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class _Exit:
-    """Flushes open streams once every thread that could still use them has ended."""
+    """Flushes writers and iterators once every thread that could still use them has ended."""
 
     def __init__(self) -> None:
         self.after_fork()
@@ -66,17 +68,21 @@ class _Exit:
 
     def after_fork(self) -> None:
         # Each with its server's URL.
-        self._streams: weakref.WeakKeyDictionary[Flushable, str] = weakref.WeakKeyDictionary()
+        self._flushables: weakref.WeakKeyDictionary[Flushable, str] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
         self._hooked = self._flushed = False
         self._watcher: threading.Thread | None = None
         self._afterwards: list[Callable[[], None]] = []
 
-    def streams_to(self, url: str) -> list[Flushable]:
-        return [stream for stream in list(self._streams) if self._streams.get(stream) == url]
+    def flushables_of(self, url: str) -> list[Flushable]:
+        return [
+            flushable
+            for flushable in list(self._flushables)
+            if self._flushables.get(flushable) == url
+        ]
 
-    def add(self, stream: Flushable, url: str) -> None:
-        self._streams[stream] = url
+    def add(self, flushable: Flushable, url: str) -> None:
+        self._flushables[flushable] = url
         if self._flushed:
             log.warning("this process is exiting: what it writes now is sent only by close()")
         multiprocessing = sys.modules.get("multiprocessing")
@@ -110,8 +116,8 @@ class _Exit:
     def _flush(self) -> None:
         # Set when an exception ends the program, and by any error at an interactive prompt.
         uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-        for stream in list(self._streams):
-            finish_quietly(stream, patience_after(uncaught))
+        for flushable in list(self._flushables):
+            finish_quietly(flushable, closing_timeout(uncaught))
         self._flushed = True
 
     def after_flush(self, action: Callable[[], None]) -> None:
@@ -131,7 +137,7 @@ def _other_threads() -> list[threading.Thread]:
 
 _exit = _Exit()
 flush_at_exit = _exit.add
-streams_to = _exit.streams_to
+flushables_of = _exit.flushables_of
 after_flush = _exit.after_flush
 
 

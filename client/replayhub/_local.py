@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ._client import Client
-from ._lifecycle import Flushable, last_at_exit, streams_to
-from ._transport.transport import plain_value
+from ._lifecycle import Flushable, flushables_of, last_at_exit
+from ._transport.requests import plain_value
 from .protocol.errors import ServerUnavailableError, StorageError, decode_error
 from .protocol.limits import check_seconds
 
@@ -29,9 +29,7 @@ def local(*, timeout: float = 60, **settings: Any) -> Client:
     server = PrivateServer({name: plain_value(name, value) for name, value in settings.items()})
     # Its certificate is the caller's own, and loopback has nobody in between.
     client = Client(server.url, token=settings.get("token"), timeout=timeout, verify=False)
-    client._stop_server = server.stop
-    client._dependents = server.dependents
-    client._transport.link.hopeless = server.why_gone
+    client._context.owned_servers = server
     return client
 
 
@@ -87,7 +85,7 @@ class PrivateServer:
         return None
 
     def dependents(self) -> list[Flushable]:
-        return streams_to(self.url) if os.getpid() == self._owner else []
+        return flushables_of(self.url) if os.getpid() == self._owner else []
 
     def stop(self) -> None:
         # A forked child shares the server, but does not own it.

@@ -1,30 +1,28 @@
-"""Updates that wait for a ride on a sample request."""
+"""Updates that wait to be sent with a sample request. On the wire they are called updates."""
 
 import os
 import threading
 from collections import deque
-from typing import TYPE_CHECKING
 
-from ..protocol import messages
+from ..protocol import commands, messages
 from ..protocol.errors import ReplayHubError, StorageError
 from ..protocol.limits import MAX_RIDERS
+from .context import ClientContext
+from .endpoint import BufferEndpoint
 
-if TYPE_CHECKING:
-    from .single.remote import Remote
-
-Update = messages.UpdatePriorities | messages.Update
-# Past either, updates are sent on their own instead of waiting for a ride.
+AnyUpdate = messages.UpdatePriorities | messages.Update
+# Past either, the updates are sent in a request of their own.
 _MAX_WAITING = 64
 _MAX_WAITING_BYTES = 32 << 20
 
 
-class Riders:
+class PendingUpdates:
     """Requests on different connections may overtake each other. So each carries every update
     that is not yet acknowledged, and the server skips those that it has seen: once, in order.
     """
 
-    def __init__(self, remote: "Remote") -> None:
-        self._remote, self._channel = remote, os.urandom(12).hex()
+    def __init__(self, context: ClientContext, endpoint: BufferEndpoint) -> None:
+        self._context, self._endpoint, self._channel = context, endpoint, os.urandom(12).hex()
         self._waiting: deque[tuple[messages.Rider, int]] = deque()
         self._lock = threading.RLock()
         self._numbered = self._acknowledged = self._bytes = 0
@@ -34,25 +32,25 @@ class Riders:
         return len(self._waiting)
 
     @property
-    def crowded(self) -> bool:
+    def is_full(self) -> bool:
         return len(self._waiting) >= _MAX_WAITING or self._bytes > _MAX_WAITING_BYTES
 
-    def add(self, update: Update, size: int) -> None:
+    def add(self, update: AnyUpdate, size: int) -> None:
         with self._lock:
             self._numbered += 1
-            rider = messages.Rider(self._channel, self._numbered)
+            numbered = messages.Rider(self._channel, self._numbered)
             if isinstance(update, messages.Update):
-                rider.update = update
+                numbered.update = update
             else:
-                rider.update_priorities = update
-            self._waiting.append((rider, size))
+                numbered.update_priorities = update
+            self._waiting.append((numbered, size))
             self._bytes += size
 
-    def boarding(self) -> tuple[tuple[messages.Rider, ...], int]:
+    def unacknowledged(self) -> tuple[tuple[messages.Rider, ...], int]:
         """Those for the next request, and the number of the last."""
         with self._lock:
-            riders = tuple([rider for rider, _ in self._waiting][:MAX_RIDERS])
-        return riders, riders[-1].sequence if riders else 0
+            updates = tuple([update for update, _ in self._waiting][:MAX_RIDERS])
+        return updates, updates[-1].sequence if updates else 0
 
     def acknowledge(self, through: int) -> None:
         with self._lock:
@@ -63,8 +61,8 @@ class Riders:
     def drop_all(self) -> None:
         self.acknowledge(self._numbered)
 
-    def is_news(self, error: ReplayHubError) -> bool:
-        """Note a failed request. False if it is a refusal that another request brought already.
+    def note_error(self, error: ReplayHubError) -> bool:
+        """Returns whether to raise it, since another request may have brought this refusal.
 
         The updates before a refused one were applied. Those after it are sent again.
         """
@@ -74,24 +72,27 @@ class Riders:
         self.acknowledge(error._rider)
         return not heard_before
 
-    def note(self, rows: messages.Rows) -> None:
+    def note_reply(self, rows: messages.Rows) -> None:
         if rows.unsaved is not None:
             self._unsaved = f"updates were dropped: {rows.unsaved}"
-            self._remote.transport.warn_once(self._unsaved)
+            self._context.warn_once(self._unsaved)
 
-    def flush(self, patience: float | None = None) -> None:
+    def flush(self, retry_timeout: float | None = None) -> None:
         refusal = None
-        while (boarding := self.boarding())[0]:
-            request = self._remote.request("ride", messages.Ride(boarding[0]))
+        while True:
+            updates, last = self.unacknowledged()
+            if not updates:
+                break
+            request = self._endpoint.request(commands.APPLY_UPDATES, messages.Ride(updates))
             try:
-                self._remote.transport.call(request, messages.Empty, patience)
+                self._endpoint.transport.call(request, retry_timeout)
             except ReplayHubError as error:
                 if error._rider is None:
                     raise
                 self.acknowledge(error._rider)
                 refusal = refusal or error
             else:
-                self.acknowledge(boarding[1])
+                self.acknowledge(last)
         unsaved, self._unsaved = self._unsaved, None
         if refusal is not None or unsaved is not None:
             raise refusal or StorageError(unsaved)

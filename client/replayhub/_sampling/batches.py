@@ -4,10 +4,10 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-from .._backends.prefetcher import Pacing
+from .._backends.prefetcher import PrefetchOptions
 from .._batch.batch import Batch
-from .._lifecycle import finish_quietly, patience_after
-from .._transport.transport import decode, encode
+from .._lifecycle import closing_timeout, finish_quietly
+from .._transport.requests import decode, encode
 from ..protocol import messages
 from ..protocol.data.arrays import pack
 from ..protocol.data.schema import Schema
@@ -26,23 +26,23 @@ class Batches:
         prefetch: int | None,
         timeout: float,
     ) -> None:
-        self._sampling, self._remote = sampling, sampling.remote
+        self._sampling, self._backend = sampling, sampling.backend
         fixed = sampling.request.beta
-        pacing = Pacing(
+        options = PrefetchOptions(
             lambda step: fixed if schedule is None else check_beta(schedule(step)),
             prefetch,
             timeout,
         )
-        self._feed = self._remote.feed(sampling.request, pacing)
+        self._prefetcher = self._backend.prefetcher(sampling.request, options)
         self._schema: Schema | None = None
         # For a loop that is left without `with`.
-        weakref.finalize(self, finish_quietly, self._feed).atexit = False
+        weakref.finalize(self, finish_quietly, self._prefetcher).atexit = False
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Batch:
-        return self._sampling.batch(self._feed.next())
+        return self._sampling.batch(self._prefetcher.next())
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Check and copy the priorities now, and send them with the next request."""
@@ -51,30 +51,32 @@ class Batches:
         wanted = wanted.reshape(-1)
         values[wanted == NO_ID] = 0
         check_priorities(values)
-        self._feed.carry(messages.UpdatePriorities(pack(wanted), pack(values)), 2 * values.nbytes)
+        self._prefetcher.queue_update(
+            messages.UpdatePriorities(pack(wanted), pack(values)), 2 * values.nbytes
+        )
 
     def update(self, ids: Any, fields: Mapping[str, Any]) -> None:
         """Check and copy new values of some fields now, and send them with the next request."""
         wanted, values = to_ids(ids), to_values(flatten_item(fields))
         if self._schema is None:
-            if (specs := self._remote.usable_info().schema) is None:
+            if (specs := self._backend.usable_info().schema) is None:
                 return  # A buffer without a schema has no items.
             self._schema = Schema.from_specs(specs)
-        rows = self._schema.conform_some(values, wanted.shape, self._remote.name)
-        leaves = self._remote.pack(
+        rows = self._schema.conform_some(values, wanted.shape, self._backend.name)
+        leaves = self._backend.pack(
             {p: Value(column, "array") for p, column in rows.items()}, wanted.ndim
         )
         # Encoding copies the values, which the caller may go on to change.
         body = encode(messages.Update(pack(wanted), leaves))
-        self._feed.carry(decode(memoryview(body), messages.Update), len(body))
+        self._prefetcher.queue_update(decode(memoryview(body), messages.Update), len(body))
 
     def flush(self) -> None:
         """Wait until the server has every update given so far."""
-        self._feed.flush()
+        self._prefetcher.flush()
 
     def close(self) -> None:
         """Flush, and drop the batches that were fetched ahead."""
-        self._feed.finish()
+        self._prefetcher.finish()
 
     def __enter__(self) -> Self:
         return self
@@ -83,7 +85,7 @@ class Batches:
         if error is None:
             self.close()
         else:
-            finish_quietly(self._feed, patience_after(error))
+            finish_quietly(self._prefetcher, closing_timeout(error))
 
     def __reduce__(self) -> Any:
         raise TypeError("Batches cannot be pickled: pass its Buffer, and call batches() there")

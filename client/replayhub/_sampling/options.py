@@ -7,7 +7,7 @@ from typing import Any, TypedDict, get_args
 
 import numpy as np
 
-from .._backends.single.remote import Remote
+from .._backends.base import BufferBackend
 from .._batch.batch import Batch, batch_of
 from ..protocol import messages
 from ..protocol.data.tree import Path
@@ -34,12 +34,12 @@ class SampleOptions(TypedDict, total=False):
 
 @dataclass(slots=True)
 class Sampling:
-    remote: Remote
+    backend: BufferBackend
     request: messages.Sample
     hindsight: Hindsight | None
 
     @classmethod
-    def of(cls, remote: Remote, n: int, beta: object, options: SampleOptions) -> "Sampling":
+    def of(cls, backend: BufferBackend, n: int, beta: object, options: SampleOptions) -> "Sampling":
         request = messages.Sample(check_count(n, "the batch size"), check_beta(beta))
         request.coded_frames = True
         for name, value in options.items():
@@ -48,11 +48,11 @@ class Sampling:
                 raise InvalidRequestError(f"sampling has no option {show(name)}{hint}")
             if value is not None:
                 setattr(request, name, _CHECKS[name](value, name))
-        return cls(remote, request, options.get("hindsight"))
+        return cls(backend, request, options.get("hindsight"))
 
     def batch(self, rows: messages.Rows) -> Batch:
         for warning in rows.warnings:
-            self.remote.transport.warn_once(warning)
+            self.backend.context.warn_once(warning)
         hindsight, goals, gamma = self.hindsight, rows.goals, self.request.gamma
         if hindsight is None or goals is None:
             return batch_of(rows)

@@ -1,1 +1,1 @@
-"""How requests reach one server: connections, retries and the pool."""
+"""How requests reach one server. `requests`, `retry` and `revisions` do no I/O."""

@@ -18,7 +18,7 @@ from .address import Address
 _FIRST_READ = 1 << 16
 
 
-class Reply:
+class HttpReply:
     """llhttp calls the `on_*` methods."""
 
     def __init__(self) -> None:
@@ -55,7 +55,7 @@ def _send_all(connected: socket.socket, parts: list[bytes | memoryview]) -> None
         drop_sent(parts, sent)
 
 
-class Connection:
+class ClientConnection:
     """Every failure is an OSError, after which the connection must be closed."""
 
     def __init__(self, address: Address, silence: float) -> None:
@@ -96,9 +96,9 @@ class Connection:
         )
         _send_all(connected, [head, *body.parts] if isinstance(body, Pieces) else [head, body])
 
-    def receive(self, still_coming: Callable[[], bool]) -> Reply:
+    def receive(self, still_coming: Callable[[], bool]) -> HttpReply:
         """Read one reply. After each spell of silence, `still_coming` says whether to go on."""
-        reply = Reply()
+        reply = HttpReply()
         parser = httptools.HttpResponseParser(reply)
         scratch = np.empty(_FIRST_READ, np.uint8).data
         length = None

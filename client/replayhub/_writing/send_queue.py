@@ -8,7 +8,7 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from .._backends.single.remote import Remote
+from .._backends.base import BufferBackend
 from .._lifecycle import HURRY_SECONDS, on_fork
 from ..protocol.errors import (
     InvalidRequestError,
@@ -23,17 +23,19 @@ from .write_batch import BATCH_BYTES, Pacing, WriteBatch
 log = logging.getLogger("replayhub")
 
 # An idle writer tries this often for rows that wait for a lost shard.
-_RESUME_SECONDS = 0.1
+_RETRY_SECONDS = 0.1
 
 
 class SendQueue:
     """Parcels leave in order. After a failure nothing is sent until a caller has heard of it."""
 
-    def __init__(self, remote: Remote, codec: RowCodec, streams: int, pacing: Pacing) -> None:
-        self._remote, self._codec, self._pacing = remote, codec, pacing
+    def __init__(
+        self, backend: BufferBackend, codec: RowCodec, streams: int, pacing: Pacing
+    ) -> None:
+        self._backend, self._codec, self._limits = backend, codec, pacing
         self._batch_items, self._backlog = pacing.batch_items, pacing.backlog
-        self._courier = Sender(remote, codec, streams)
-        self._dispatcher = self._courier.dispatcher
+        self._sender = Sender(backend, codec, streams)
+        self._dispatcher = self._sender.dispatcher
         # Reentrant, because a collected writer's finalizer may run in a thread that holds it.
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
@@ -41,22 +43,26 @@ class SendQueue:
         self._due = math.inf
         self._sealed: deque[WriteBatch] = deque()
         # How many batches were sealed, and how many of them are sent or dropped.
-        self._made = self._done = 0
+        self._sealed_count = self._done_count = 0
         self._interrupted_at: int | None = None
         self._failure: ReplayHubError | None = None
         # Closing takes no more items. Stopped sends no more.
         self._closing = self._stopped = self._retiring = False
-        remote.track(self)
+        backend.context.flush_at_exit(self)
         on_fork(self)
-        name = f"replayhub writer of {remote.name}"
+        name = f"replayhub writer of {backend.name}"
         threading.Thread(target=self._run, name=name, daemon=True).start()
 
     def after_fork(self) -> None:
-        self._remote.open_streams.discard(self)
+        self._backend.context.flushables.discard(self)
 
     def put(self, cells: Cells, size: int) -> None:
         with self._lock:
-            if self._failure or self._closing or self._made - self._done >= self._backlog:
+            if (
+                self._failure
+                or self._closing
+                or self._sealed_count - self._done_count >= self._backlog
+            ):
                 self._wait_for_space()
             self._append(cells, 1, size)
 
@@ -91,8 +97,8 @@ class SendQueue:
 
     def _append(self, cells: Cells, count: int, size: int) -> None:
         parcel = self._open
-        if self._due == math.inf and self._pacing.interval < math.inf:
-            self._due = time.monotonic() + self._pacing.interval
+        if self._due == math.inf and self._limits.interval < math.inf:
+            self._due = time.monotonic() + self._limits.interval
             self._changed.notify_all()
         parcel.cells += cells
         parcel.count += count
@@ -105,38 +111,41 @@ class SendQueue:
         if self._open.cells or self._open.ends:
             parcel, self._open = self._open, WriteBatch()
             self._sealed.append(parcel)
-            self._made += 1
+            self._sealed_count += 1
             self._changed.notify_all()
 
     def _refuse_if_closing(self) -> None:
         if self._closing:
-            raise InvalidRequestError(f"the writer of buffer {self._remote.name!r} is closed")
+            raise InvalidRequestError(f"the writer of buffer {self._backend.name!r} is closed")
 
     def _wait_for_space(self) -> None:
         self._refuse_if_closing()
         self._wait(
-            lambda: self._closing or self._made - self._done < self._backlog, self._pacing.timeout
+            lambda: self._closing or self._sealed_count - self._done_count < self._backlog,
+            self._limits.timeout,
         )
         self._refuse_if_closing()
 
     def flush(self, timeout: float) -> None:
         with self._lock:
             self._seal()
-            goal = self._made
+            goal = self._sealed_count
             started = time.monotonic()
-            self._wait(lambda: self._done >= goal, timeout)
-            if self._aside():
+            self._wait(lambda: self._done_count >= goal, timeout)
+            if self._deferred():
                 self._wait_for_lost_shard(max(timeout - (time.monotonic() - started), 0))
 
-    def _aside(self) -> int:
-        return self._dispatcher.set_aside()[0]
+    def _deferred(self) -> int:
+        return self._dispatcher.deferred()[0]
 
     def _wait_for_lost_shard(self, timeout: float) -> None:
-        patience = self._remote.transport.wait(None)
+        retry_timeout = self._backend.context.timeout
         try:
-            self._wait(lambda: not self._aside(), min(timeout, patience))
+            self._wait(lambda: not self._deferred(), min(timeout, retry_timeout))
         except WaitTimeoutError as error:
-            raise error if timeout < patience else ServerUnavailableError(str(error)) from None
+            if timeout < retry_timeout:
+                raise
+            raise ServerUnavailableError(str(error)) from None
 
     def _wait(self, satisfied: Callable[[], bool], timeout: float) -> None:
         try:
@@ -145,7 +154,7 @@ class SendQueue:
                 None if timeout == math.inf else timeout,
             )
         except KeyboardInterrupt:
-            self._interrupted_at = self._done
+            self._interrupted_at = self._done_count
             raise
         if (failure := self._failure) is not None:
             self._failure = None
@@ -154,17 +163,17 @@ class SendQueue:
             raise type(failure)(f"{failure}{kept}")
         if satisfied():
             return
-        name, held = self._remote.name, self._held()
+        name, held = self._backend.name, self._held()
         if self._stopped:
             raise InvalidRequestError(f"the writer of buffer {name!r} gave up {held} items")
-        reason = self._dispatcher.explain() if self._sealed else self._dispatcher.set_aside()[1]
+        reason = self._dispatcher.explain() if self._sealed else self._dispatcher.deferred()[1]
         raise WaitTimeoutError(
             f"after {timeout:g} s the writer of buffer {name!r} holds {held} items: {reason}"
         )
 
     def _held(self) -> int:
         sealed = sum(parcel.count - parcel.stored for parcel in self._sealed)
-        return self._open.count + sealed + self._aside()
+        return self._open.count + sealed + self._deferred()
 
     def close(self, timeout: float, *, while_moving: bool = False) -> None:
         """Send everything, or say how many items were given up.
@@ -184,7 +193,7 @@ class SendQueue:
             except ReplayHubError as error:
                 raise type(error)(f"{error}; it closed, and gave those {self._held()} up") from None
             except BaseException:
-                log.warning("a writer of %r gave up %d items", self._remote.name, self._held())
+                log.warning("a writer of %r gave up %d items", self._backend.name, self._held())
                 raise
             finally:
                 self._stop()
@@ -206,12 +215,14 @@ class SendQueue:
                     raise
         return refusal
 
-    def finish(self, patience: float | None = None) -> None:
+    def finish(self, timeout: float | None = None) -> None:
         """Close on someone else's behalf, so without waiting for ever on a stalled buffer."""
         # A child process leaves no other trace of the Ctrl-C that ends it.
-        stuck_since_ctrl_c = patience is None and self._interrupted_at == self._done
-        timeout = HURRY_SECONDS if stuck_since_ctrl_c else self._remote.transport.wait(patience)
-        self.close(timeout, while_moving=patience is None)
+        stuck_since_ctrl_c = timeout is None and self._interrupted_at == self._done_count
+        limit = (
+            HURRY_SECONDS if stuck_since_ctrl_c else self._backend.context.resolve_timeout(timeout)
+        )
+        self.close(limit, while_moving=timeout is None)
 
     def retire(self) -> None:
         """The writer was dropped: send what is left, then stop."""
@@ -222,7 +233,7 @@ class SendQueue:
 
     def _stop(self) -> None:
         self._closing = self._stopped = True
-        if self._sealed or self._aside():
+        if self._sealed or self._deferred():
             self._dispatcher.abort()
         self._changed.notify_all()
 
@@ -231,25 +242,25 @@ class SendQueue:
             send()
         self._dispatcher.release()
 
-    def _deliver(self) -> None:
+    def _send(self) -> None:
         parcel = self._sealed[0]
-        failure = _attempt(lambda: self._courier.deliver(parcel, self._use_the_wait))
+        failure = _attempt(lambda: self._sender.deliver(parcel, self._prepare_next))
         with self._lock:
             if self._stopped:
                 return
             if failure is not None and _is_final(failure):
-                self._courier.drop()
+                self._sender.drop()
                 lost = parcel.count - parcel.stored
                 failure = type(failure)(f"{failure}; the writer dropped those {lost} items")
             if failure is None or _is_final(failure):
                 self._sealed.popleft()
-                self._done += parcel.batches
+                self._done_count += parcel.batches
             # An actor that waits for space would take the GIL while the next request is made.
             # Woken once that has left, it works while the server does.
             if failure is not None or not self._sealed:
                 self._report(failure)
 
-    def _use_the_wait(self) -> None:
+    def _prepare_next(self) -> None:
         """The dispatcher has a request. Do the copying for the next."""
         with self._lock:
             upcoming = self._join_backlog(1) if len(self._sealed) > 1 else None
@@ -258,8 +269,8 @@ class SendQueue:
         with self._lock:
             self._changed.notify_all()
 
-    def _resume(self) -> None:
-        self._report(_attempt(self._dispatcher.resume))
+    def _retry_deferred(self) -> None:
+        self._report(_attempt(self._dispatcher.retry_deferred))
 
     def _report(self, failure: ReplayHubError | None) -> None:
         with self._lock:
@@ -268,10 +279,10 @@ class SendQueue:
                 self._changed.notify_all()
 
     def _next(self) -> Callable[[], None] | None:
-        resume_at = time.monotonic() + _RESUME_SECONDS
+        retry_at = time.monotonic() + _RETRY_SECONDS
         with self._lock:
             while not self._stopped:
-                idle = not self._sealed and not self._aside()
+                idle = not self._sealed and not self._deferred()
                 if self._retiring and not self._closing and (self._failure or idle):
                     if self._failure:
                         log.error(
@@ -284,18 +295,18 @@ class SendQueue:
                     self._seal()
                 if self._sealed and not self._failure:
                     self._join_backlog(0)
-                    return self._deliver
+                    return self._send
                 left = self._due - now
-                if self._aside() and not self._failure:
-                    if now >= resume_at:
-                        return self._resume
-                    left = min(left, resume_at - now)
+                if self._deferred() and not self._failure:
+                    if now >= retry_at:
+                        return self._retry_deferred
+                    left = min(left, retry_at - now)
                 self._changed.wait(left if 0 < left < math.inf else None)
         return None
 
     def _join_backlog(self, position: int) -> WriteBatch:
         sealed, parcel = self._sealed, self._sealed[position]
-        while len(sealed) > position + 1 and self._pacing.may_join(parcel, sealed[position + 1]):
+        while len(sealed) > position + 1 and self._limits.may_join(parcel, sealed[position + 1]):
             parcel.take_in(sealed[position + 1])
             del sealed[position + 1]
         return parcel

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 
-from .._backends.single.remote import Remote
+from .._backends.base import BufferBackend
 from ..protocol import messages
 from ..protocol.data.arrays import pack, unpack
 from .codec import RowCodec
@@ -31,9 +31,9 @@ class _Load:
 class Sender:
     """Used by one thread. A request whose fate is unknown is sent again as it was."""
 
-    def __init__(self, remote: Remote, codec: RowCodec, streams: int) -> None:
+    def __init__(self, backend: BufferBackend, codec: RowCodec, streams: int) -> None:
         self._codec, self._streams = codec, streams
-        self.dispatcher = remote.dispatcher()
+        self.dispatcher = backend.dispatcher()
         zeros = pack(np.zeros(streams, np.int64))
         self._cursors = messages.Cursors(zeros, zeros, pack(np.zeros(streams)))
         self._load: _Load | None = None

@@ -1,6 +1,5 @@
 """The background writer."""
 
-import contextlib
 import enum
 import math
 import threading
@@ -10,25 +9,23 @@ from typing import Any, Self
 
 import numpy as np
 
-from .._backends.single.remote import Remote
-from .._lifecycle import finish_quietly, on_fork, patience_after
-from ..protocol import messages
+from .._backends.base import BufferBackend
+from .._backends.write_steps import NO_SAFE_PRIORITY, adopt_schema, check_masses
+from .._lifecycle import closing_timeout, finish_quietly, on_fork
 from ..protocol.data.dtypes import NDArrayAny
 from ..protocol.data.fields import Shape
 from ..protocol.data.ragged import Ragged
-from ..protocol.data.schema import Schema, count_items
+from ..protocol.data.schema import count_items
 from ..protocol.data.tree import Path, flatten_item, label
 from ..protocol.data.values import (
     Column,
     Value,
-    check_priorities,
     to_array,
     to_priorities,
     to_values,
 )
 from ..protocol.errors import InvalidRequestError, SchemaError
 from ..protocol.limits import MAX_STREAMS, check_count, check_seconds
-from ..protocol.mass import USUAL_PRIORITY, MassRule
 from .codec import NO_PRIORITY, RowCodec, pack_priority
 from .send_queue import SendQueue
 from .write_batch import Pacing
@@ -72,21 +69,21 @@ class Writer:
 
     def __init__(
         self,
-        remote: Remote,
+        backend: BufferBackend,
         num_envs: int | None,
         batch_size: int,
         flush_interval: float,
         timeout: float | None,
     ) -> None:
-        self._remote = remote
+        self._backend = backend
         self._envs = None if num_envs is None else check_count(num_envs, "num_envs", 1, MAX_STREAMS)
         self._batch_size = check_count(batch_size, "batch_size")
         self._interval = check_seconds(flush_interval, "flush_interval")
-        self._timeout = remote.transport.wait(timeout)
+        self._timeout = backend.context.resolve_timeout(timeout)
         self._pipeline = _Pipeline(self._envs or 1)
         self._closed = False
         # No priority from 0 to this one needs checking.
-        self._safe_priority = -1.0
+        self._safe_priority = NO_SAFE_PRIORITY
         weakref.finalize(self, self._pipeline.retire).atexit = False
 
     def add(self, item: Mapping[str, Any], priority: Any = None, *, mask: Any = None) -> None:
@@ -208,7 +205,7 @@ class Writer:
         # The error that is on its way out matters more than one of ours.
         self._closed = True
         if self._pipeline.ready is not None:
-            finish_quietly(self._pipeline.ready[1], patience_after(error))
+            finish_quietly(self._pipeline.ready[1], closing_timeout(error))
 
     def __reduce__(self) -> Any:
         raise TypeError("a Writer cannot be pickled: pass its Buffer, and call writer() there")
@@ -216,37 +213,30 @@ class Writer:
     def _wait(self, timeout: float | _Default | None) -> float:
         if isinstance(timeout, _Default):
             return self._timeout
-        return self._remote.transport.wait(timeout)
+        return self._backend.context.resolve_timeout(timeout)
 
     def _checked(self, priorities: NDArrayAny) -> NDArrayAny:
-        largest = check_priorities(priorities)
-        if largest > self._safe_priority:
-            # Asked afresh, since configure() may have changed the rule. It happens once for usual
-            # priorities, and each time only for those that a change of alpha could make too large.
-            rule = MassRule.of(self._remote.usable_info().config)
-            rule.check(largest)
-            with contextlib.suppress(InvalidRequestError):
-                rule.check(USUAL_PRIORITY)
-                self._safe_priority = USUAL_PRIORITY
+        self._safe_priority = check_masses(
+            priorities, self._safe_priority, self._backend.usable_info
+        )
         return priorities
 
     def _start(self, values: dict[Path, Value], lead: Shape) -> tuple[RowCodec, SendQueue]:
         """Learn the buffer's schema, or give it one from these first values."""
-        remote, pipeline = self._remote, self._pipeline
+        backend, pipeline = self._backend, self._pipeline
         with pipeline.lock:
             if self._closed:
-                raise InvalidRequestError(f"the writer of buffer {remote.name!r} is closed")
+                raise InvalidRequestError(f"the writer of buffer {backend.name!r} is closed")
             if pipeline.ready is None:
-                info = remote.usable_info()
-                if (specs := info.schema) is None:
-                    inferred = Schema.of_first_store(values, lead, remote.name, info.config)
-                    proposal = messages.ProposeSchema(inferred.specs())
-                    specs = remote.call("schema", proposal, messages.SchemaReply).schema
-                schema, vector = Schema.from_specs(specs), self._envs is not None
-                config = {**info.config, "max_bytes": remote.largest_item(info.config["max_bytes"])}
-                codec = RowCodec(schema, config, remote.name, vector=vector)
+                info = backend.usable_info()
+                schema = adopt_schema(info, values, lead, backend.propose_schema)
+                config = {
+                    **info.config,
+                    "max_bytes": backend.largest_item(info.config["max_bytes"]),
+                }
+                codec = RowCodec(schema, config, backend.name, vector=self._envs is not None)
                 pacing = Pacing.of(codec, config, self._batch_size, self._interval, self._timeout)
-                outbox = SendQueue(remote, codec, self._envs or 1, pacing)
+                outbox = SendQueue(backend, codec, self._envs or 1, pacing)
                 outbox.cut(pipeline.cuts)
                 pipeline.ready = codec, outbox
             return pipeline.ready

@@ -14,7 +14,7 @@ from ..protocol.data.dtypes import NDArrayAny, name_of
 from ..protocol.data.fields import Field, Shape, is_variable
 from ..protocol.data.ragged import LISTED, TEXT_TYPES, Ragged
 from ..protocol.errors import SchemaError, show
-from ._faults import reading
+from ._errors import reading
 
 CHUNK_BYTES = 4 << 20
 # Each row may open a stream of its own, and a store has at most MAX_STREAMS.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 
 from .._buffer import Buffer
-from ..protocol import messages
+from ..protocol import commands, messages
 from ..protocol.data.arrays import pack, unpack_owned
 from ..protocol.data.fields import Field
 from ..protocol.data.leaves import unpack_reply
@@ -18,7 +18,7 @@ from ..protocol.data.tree import Path
 from ..protocol.errors import ConflictError, InvalidRequestError, show
 from ..protocol.marks import RESUME, START
 from ._columns import Pace, cells_of
-from ._faults import prefixed, writing
+from ._errors import prefixed, writing
 from ._formats.registry import Format, by_suffix, named
 from ._progress import progress
 from ._steps import Chunk, Steps, Summary
@@ -57,8 +57,8 @@ class _Pages:
     """The items that were there at the start. Those that arrive later are left out."""
 
     def __init__(self, buffer: Buffer) -> None:
-        self._remote = buffer._remote
-        self._first = self._remote.call("walk", messages.Walk(), messages.Walked)
+        self._backend = buffer._backend
+        self._first = self._backend.call(commands.WALK, messages.Walk())
         self._info = buffer.info()
         self.size, self.episodes = self._first.size, 0
         if not self.size:
@@ -89,10 +89,10 @@ class _Pages:
                 advance(count)
             if not left:
                 return
-            page = self._remote.call("walk", request, messages.Walked)
+            page = self._backend.call(commands.WALK, request)
 
     def _get(self, ids: np.ndarray) -> dict[Path, np.ndarray]:
-        rows = self._remote.call("get", messages.Get(pack(ids), coded_frames=True), messages.Rows)
+        rows = self._backend.call(commands.GET, messages.Get(pack(ids), coded_frames=True))
         if rows.stale:
             raise _lost_items()
         columns = unpack_reply(rows.items)

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from .._buffer import Buffer
-from .._client import Client
 from .._results import BufferInfo
 from ..protocol.data.fields import is_variable
 from ..protocol.data.ragged import Ragged
@@ -21,12 +20,12 @@ from ..protocol.errors import ConflictError, InvalidRequestError, SchemaError, s
 from ..protocol.limits import check_item_size
 from ..protocol.marks import OPENS, RESUME, START
 from ._columns import differing_rows, ragged_from
-from ._delivery import Delivery
-from ._faults import prefixed, reading
+from ._errors import prefixed, reading
 from ._formats.registry import by_content, named
 from ._names import FLAGS, REWARD, TRUNCATED, Choice, Fields, following, is_number
 from ._progress import progress
 from ._steps import Chunk, Steps, Summary
+from ._storing import Delivery
 
 log = logging.getLogger("replayhub")
 
@@ -185,9 +184,8 @@ class Import:
         has_flags = any(flag in self._steps.fields for flag in FLAGS)
         return has_flags and is_number(self._schema.fields.get(TRUNCATED))
 
-    def capacity_for(self, client: Client) -> int:
+    def capacity_for(self, shards: int) -> int:
         """An episode stays on one shard, so each may be left with too little room for one."""
-        shards = len(client._servers.transports)
         return max(self._count + (shards > 1) * shards * (self._longest - 1), shards)
 
     def store(self, buffer: Buffer, *, append: bool = False, evict: bool = False) -> None:
@@ -195,14 +193,14 @@ class Import:
         info = buffer.info()
         _check_empty(info, append=append)
         evict = self._check_room(info, evict=evict)
-        needed = self.capacity_for(buffer._client)
+        needed = self.capacity_for(len(buffer._backend.context.urls))
         if not evict and needed > max(self._count, info.capacity - info.size) and self._longest > 1:
             raise ConflictError(
                 f"its episodes of up to {self._longest:,} steps need room for {needed:,} to be "
                 f"sure to fit the shards of buffer {info.name!r}, which has room for "
                 f"{info.capacity - info.size:,}: use a larger buffer, or evict=True (--evict)"
             )
-        buffer._remote.expect_episodes(self._longest)
+        buffer._backend.expect_episodes(self._longest)
         with progress("Storing", self._count) as advance:
 
             def counted() -> Iterator[Chunk]:

@@ -10,7 +10,7 @@ from xxhash import xxh3_64_intdigest
 
 from .. import Buffer
 from .._lifecycle import on_fork
-from ..protocol import messages
+from ..protocol import commands, messages
 from ..protocol.data.arrays import pack, unpack_owned
 from ..protocol.data.dtypes import NDArrayAny
 from ..protocol.data.tree import Path
@@ -75,8 +75,8 @@ class Trajectories:
         timeout: float | None,
     ) -> tuple[Ints, bool]:
         """Returns the ids, and whether any step failed to follow on from its trajectory's last."""
-        remote = self._buffer._remote
-        request = messages.Store(remote.pack(values, 1))
+        backend = self._buffer._backend
+        request = messages.Store(backend.pack(values, 1))
         request.priorities = None if priorities is None else pack(priorities)
         # Sorted, a trajectory's steps are neighbours. Each linked run of them is one stream.
         order = np.argsort(steps.key, kind="stable")
@@ -101,7 +101,7 @@ class Trajectories:
 
             cursors = messages.Cursors(*(pack(runs[name]) for name in _CURSOR))
             request.streams = messages.Streams(cursors, pack(stream_of))
-            reply = remote.call("store", request, messages.Stored, remote.transport.wait(timeout))
+            reply = backend.call(commands.STORE, request, backend.context.resolve_timeout(timeout))
 
             for name in _CURSOR:
                 runs[name] = unpack_owned(getattr(reply.cursors, name))

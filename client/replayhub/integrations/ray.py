@@ -14,8 +14,8 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from .. import Client
-from .._lifecycle import Flushable, after_flush, streams_to
-from .._transport.channel import FIRST_NOTICE_SECONDS, NOTICE_SECONDS
+from .._lifecycle import Flushable, after_flush, flushables_of
+from .._transport.retry import FIRST_NOTICE_SECONDS, NOTICE_SECONDS
 from ..protocol.errors import (
     InvalidRequestError,
     ReplayHubError,
@@ -79,9 +79,7 @@ def launch(
         raise
     # The token is given outright, so that it travels in pickles: Ray's workers lack our variables.
     client = Client(fleet.urls, token=token, timeout=timeout)
-    client._stop_server, client._dependents = fleet.stop, fleet.dependents
-    for transport in client._servers.transports:
-        transport.link.hopeless = fleet.why_gone
+    client._context.owned_servers = fleet
     return client
 
 
@@ -137,7 +135,7 @@ class _Fleet:
 
     def dependents(self) -> list[Flushable]:
         urls = self.urls if os.getpid() == self._owner else []
-        return [stream for url in urls for stream in streams_to(url)]
+        return [flushable for url in urls for flushable in flushables_of(url)]
 
     def _at_exit(self) -> None:
         if os.getpid() == self._owner:

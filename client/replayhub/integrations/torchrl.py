@@ -60,7 +60,7 @@ class RemoteReplayBuffer:
         options.setdefault("normalize", "buffer")
         # A wrong option should fail here, and not after the collector's warm-up.
         size = 1 if batch_size is None else batch_size
-        Sampling.of(buffer._remote, size, None if callable(beta) else beta, options)
+        Sampling.of(buffer._backend, size, None if callable(beta) else beta, options)
         self._buffer, self._batch_size, self._options = buffer, batch_size, options
         self._device, self._priority_key = torch.device(device), priority_key
         self._beta, self._timeout = beta, timeout
@@ -151,7 +151,7 @@ class RemoteReplayBuffer:
         finally:
             self._counted = None
         if broken and _TRAJECTORY in columns and (_STEPS,) not in columns:
-            self._buffer._remote.transport.warn_once(
+            self._buffer._backend.context.warn_once(
                 f"buffer {self._buffer.name!r} got steps of one trajectory that do not follow on: "
                 f"one of {show([dotted(path) for path in state])} differs from the last step's "
                 "under 'next'. They are stored, but n-step returns and windows stop at each gap"
@@ -167,7 +167,7 @@ class RemoteReplayBuffer:
             return False
         self._surplus = surplus
         if surplus:
-            self._buffer._remote.transport.warn_once(
+            self._buffer._backend.context.warn_once(
                 f"buffer {self._buffer.name!r} has no fields {sorted(map(dotted, surplus))}, so "
                 "they are not stored: the first steps, or schema=, decide which keys are kept"
             )

@@ -13,20 +13,23 @@ _Reply = TypeVar("_Reply", bound=Struct)
 
 
 class Routing(enum.Enum):
-    """How the SDK serves a command for a buffer that has several shards."""
+    """How the SDK serves a command when it has several servers. Each is one function there."""
 
-    # The SDK's own question to one shard, which means nothing for the whole buffer.
+    # The SDK's own question to one shard. The whole buffer refuses it.
     ONE_SHARD = enum.auto()
     # New rows go to the shards that have room.
     PLACE_ROWS = enum.auto()
-    # The batch is split by the shards' masses.
+    # The batch is split by the shards' masses, or by the sampler's order.
     SPLIT_DRAW = enum.auto()
-    # Each id goes to the shard that gave it.
-    CHANGE_BY_ID = enum.auto()
+    # Each id goes to the shard that gave it. Only REPRIORITIZE_BY_ID skips a lost shard.
+    REPRIORITIZE_BY_ID = enum.auto()
+    REWRITE_BY_ID = enum.auto()
+    REMOVE_BY_ID = enum.auto()
     READ_BY_ID = enum.auto()
     READ_EPISODES = enum.auto()
-    # Every shard is asked, and the replies are combined.
+    # The shards that answer are asked, and each field of their replies is added up.
     SUM = enum.auto()
+    # Every shard is asked, and their ids are merged.
     MERGE_BY_AGE = enum.auto()
     MERGE_SHUFFLED = enum.auto()
     MERGE_PAGES = enum.auto()
@@ -34,10 +37,13 @@ class Routing(enum.Enum):
     CHANGE_ALL = enum.auto()
     # Shard 0 decides, and the others follow it.
     FIRST_DECIDES = enum.auto()
-    # The shards' snapshots are matched by a shared tag.
-    SNAPSHOT_SETS = enum.auto()
-    # Every server holds a copy.
-    REPLICATE = enum.auto()
+    # A set is one snapshot of each shard, matched by a shared tag.
+    SAVE_SNAPSHOT_SET = enum.auto()
+    LIST_SNAPSHOT_SETS = enum.auto()
+    RESTORE_SNAPSHOT_SET = enum.auto()
+    # Every server holds a copy of a published value.
+    WRITE_COPIES = enum.auto()
+    READ_NEWEST_COPY = enum.auto()
 
 
 # By collection and verb.
@@ -66,10 +72,10 @@ class Command(Generic[_Request, _Reply]):
 STORE = Command("store", m.Store, m.Stored, Routing.PLACE_ROWS, waits=True)
 SAMPLE = Command("sample", m.Sample, m.Rows, Routing.SPLIT_DRAW, waits=True)
 UPDATE_PRIORITIES = Command(
-    "update-priorities", m.UpdatePriorities, m.Applied, Routing.CHANGE_BY_ID
+    "update-priorities", m.UpdatePriorities, m.Applied, Routing.REPRIORITIZE_BY_ID
 )
-UPDATE = Command("update", m.Update, m.Applied, Routing.CHANGE_BY_ID)
-DELETE = Command("delete", m.Delete, m.Applied, Routing.CHANGE_BY_ID)
+UPDATE = Command("update", m.Update, m.Applied, Routing.REWRITE_BY_ID)
+DELETE = Command("delete", m.Delete, m.Applied, Routing.REMOVE_BY_ID)
 APPLY_UPDATES = Command("ride", m.Ride, m.Empty, Routing.ONE_SHARD)
 
 GET = Command("get", m.Get, m.Rows, Routing.READ_BY_ID, read_only=True)
@@ -84,21 +90,23 @@ WALK = Command("walk", m.Walk, m.Walked, Routing.MERGE_PAGES, read_only=True)
 
 PROPOSE_SCHEMA = Command("schema", m.ProposeSchema, m.SchemaReply, Routing.FIRST_DECIDES)
 CLEAR = Command("clear", m.Request, m.Empty, Routing.CHANGE_ALL)
-SNAPSHOT = Command("snapshot", m.TakeSnapshot, m.SnapshotEntry, Routing.SNAPSHOT_SETS)
-SNAPSHOTS = Command("snapshots", m.Request, m.SnapshotList, Routing.SNAPSHOT_SETS, read_only=True)
-RESTORE = Command("restore", m.Restore, m.SnapshotEntry, Routing.SNAPSHOT_SETS)
+SNAPSHOT = Command("snapshot", m.TakeSnapshot, m.SnapshotEntry, Routing.SAVE_SNAPSHOT_SET)
+SNAPSHOTS = Command(
+    "snapshots", m.Request, m.SnapshotList, Routing.LIST_SNAPSHOT_SETS, read_only=True
+)
+RESTORE = Command("restore", m.Restore, m.SnapshotEntry, Routing.RESTORE_SNAPSHOT_SET)
 
 SHARD_STATS = Command("standing", m.Sample, m.ShardStats, Routing.ONE_SHARD)
 SHOW_WAIT = Command("await", m.Await, m.Empty, Routing.ONE_SHARD, waits=True)
 FILL = Command("fill", m.Request, m.Fill, Routing.ONE_SHARD, read_only=True)
 SEED_OFFSET = Command("ticket", m.Request, m.SeedOffset, Routing.ONE_SHARD)
 
-PUBLISH = Command("publish", m.Publish, m.Version, Routing.REPLICATE, collection="published")
+PUBLISH = Command("publish", m.Publish, m.Version, Routing.WRITE_COPIES, collection="published")
 FETCH = Command(
     "fetch",
     m.Fetch,
     m.Fetched,
-    Routing.REPLICATE,
+    Routing.READ_NEWEST_COPY,
     collection="published",
     read_only=True,
     waits=True,

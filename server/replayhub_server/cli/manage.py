@@ -6,8 +6,9 @@ from typing import Annotated, Any
 import typer
 
 from replayhub import InvalidRequestError
+from replayhub.protocol import commands
 from replayhub.protocol.errors import show, show_bytes, suggest
-from replayhub.protocol.messages import Info
+from replayhub.protocol.messages import Info, TakeSnapshot
 
 from ..service.toml_options import wire_options
 from .options import Json, Name, Token, Url, Yes, confirm, connect, existing, is_counted
@@ -74,7 +75,7 @@ def _value(text: str) -> object:
 def snapshot(name: Name, url: Url = None, token: Token = None, as_json: Json = False) -> None:
     """Save a buffer now."""
     with connect(url, token) as client:
-        saved = existing(client, name)[0]._remote.snapshot()
+        saved = existing(client, name)[0]._backend.call(commands.SNAPSHOT, TakeSnapshot())
     if as_json:
         return show_json(saved)
     return print(plain(f"Saved buffer {name!r} as {saved.name} ({show_bytes(saved.file_bytes)})."))
@@ -122,7 +123,7 @@ def delete(name: Name, url: Url = None, token: Token = None, yes: Yes = False) -
     """Remove a buffer, with its snapshots and journal."""
     with connect(url, token) as client:
         # From the list, which has a buffer even if it has lost a shard for good.
-        listed = [info for info in client._servers.infos() if info.name == name]
+        listed = [info for info in client._backend.infos() if info.name == name]
         info = listed[0] if listed else existing(client, name)[1]
         confirm(
             f"Delete {'this shard of ' if info.shard else ''}buffer {name!r} at {client.url}, "

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from replayhub import Buffer, Client, InvalidRequestError
-from replayhub._backends.single.server import missing_shards
+from replayhub._backends.base import refuse_lone_shard
 from replayhub.protocol.limits import check_name
 from replayhub.protocol.messages import Info
 
@@ -44,7 +44,7 @@ def connect(url: str | None, token: str | None, *, impatient: bool = False) -> C
     logging.disable(logging.WARNING)
     try:
         with Client(url, token=token, timeout=_FIRST_ANSWER_SECONDS) as probe:
-            probe._servers.infos()
+            probe._backend.infos()
     finally:
         logging.disable(logging.NOTSET)
     if impatient:
@@ -55,10 +55,8 @@ def connect(url: str | None, token: str | None, *, impatient: bool = False) -> C
 def existing(client: Client, name: str, *, or_shard: bool = False) -> tuple[Buffer, Info]:
     """Unlike `client.buffer`, it neither waits nor logs."""
     buffer = Buffer(client, check_name(name))
-    info = buffer._remote.info()
-    if info.shard is not None and not or_shard:
-        raise missing_shards(name, info.shard, {info.shard.number})
-    return buffer, info
+    info = buffer._backend.info()
+    return buffer, info if or_shard else refuse_lone_shard(info)
 
 
 def is_counted(info: Info) -> bool:

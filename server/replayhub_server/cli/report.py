@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 import msgspec
 
+from replayhub.protocol import commands
 from replayhub.protocol.data.tree import dotted
 from replayhub.protocol.errors import show_bytes
-from replayhub.protocol.messages import Info, SnapshotEntry
+from replayhub.protocol.messages import Info, Request, SnapshotEntry
 
 from ..monitoring.words import duration
 from .options import Json, Name, Token, Url, connect, existing, is_counted
@@ -24,7 +25,7 @@ def _age(snapshot: SnapshotEntry | None) -> str:
 def ls(url: Url = None, token: Token = None, as_json: Json = False) -> None:
     """List the buffers."""
     with connect(url, token) as client:
-        infos = client._servers.infos()
+        infos = client._backend.infos()
     if as_json:
         return show_json(infos)
     if not infos:
@@ -48,7 +49,7 @@ def info(name: Name, url: Url = None, token: Token = None, as_json: Json = False
     """Show a buffer's state, options, fields and snapshots."""
     with connect(url, token) as client:
         buffer, state = existing(client, name, or_shard=True)
-        snapshots = buffer._remote.snapshots()
+        snapshots = buffer._backend.call(commands.SNAPSHOTS, Request()).snapshots
     if as_json:
         return show_json({**msgspec.structs.asdict(state), "snapshots": snapshots})
     fields = [(dotted(field.path), field.dtype, field.shape) for field in state.schema or ()]

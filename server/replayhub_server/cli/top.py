@@ -10,9 +10,7 @@ import typer
 from msgspec.structs import replace
 
 from replayhub import Client, ServerUnavailableError
-from replayhub._transport.channel import Request
 from replayhub.protocol.errors import show_bytes
-from replayhub.protocol.messages import JSON
 
 from ..monitoring.reports import BufferSummary, Overview
 from ..monitoring.words import duration
@@ -66,13 +64,7 @@ def _watch(client: Client) -> None:
 
 def _overviews(client: Client) -> dict[str, Overview | ServerUnavailableError]:
     """By url. One or more are overviews."""
-    request = Request("/watch/overview", method="GET", content_type=JSON)
-    seen: dict[str, Overview | ServerUnavailableError] = {}
-    for transport in client._servers.transports:
-        try:
-            seen[transport.link.address.url] = transport.call(request, Overview, patience=0)
-        except ServerUnavailableError as error:
-            seen[transport.link.address.url] = error
+    seen = client._backend.get_from_each("/watch/overview", Overview)
     errors = [error for error in seen.values() if isinstance(error, ServerUnavailableError)]
     if len(errors) == len(seen):
         raise errors[0]

@@ -109,7 +109,8 @@ def _create(
 
     with opened(file, name, None, format, fields) as source:
         summary = source.check()
-        options = {"capacity": source.capacity_for(client), **source.buffer_options(), **options}
+        capacity = source.capacity_for(len(client._backend.context.urls))
+        options = {"capacity": capacity, **source.buffer_options(), **options}
         buffer = client.create_buffer(name, **options)
         try:
             source.store(buffer, evict=evict)

@@ -11,7 +11,7 @@ import pytest
 from harness import contents, numbered, steps, waiting
 from programs import run
 from replayhub import ConflictError, Field, SchemaError, StorageError, WaitTimeoutError
-from replayhub.datasets import _delivery, _exporting, load, save
+from replayhub.datasets import _exporting, _storing, load, save
 
 FORMATS = ["episodes", "flat", "minari", "npz"]
 
@@ -80,7 +80,7 @@ def test_damage_after_the_check_takes_back_only_the_files_steps(
         buffer.add({"x": -1})
         os.truncate(path, 100)
 
-    after_calls(monkeypatch, _delivery.Delivery, "_store", 2, meanwhile)
+    after_calls(monkeypatch, _storing.Delivery, "_store", 2, meanwhile)
     with pytest.raises(StorageError, match="no step of the file is in the buffer"):
         load(path, buffer)
     assert contents(buffer) == [-1]
@@ -92,7 +92,7 @@ def test_ctrl_c_during_a_store_takes_that_store_back_too(make, write, chunk_rows
     buffer = make()
     buffer.extend(numbered(-2, 0))
     interrupt = lambda: os.kill(os.getpid(), signal.SIGINT)  # noqa: E731
-    after_calls(monkeypatch, _delivery, "_runs", 2, interrupt)
+    after_calls(monkeypatch, _storing, "_runs", 2, interrupt)
     with pytest.raises(KeyboardInterrupt, match="no step of the file is in the buffer"):
         load(write(numbered(0, 20)), buffer, append=True)
     assert contents(buffer) == [-2, -1]
@@ -119,7 +119,7 @@ def test_steps_lost_to_a_restore_fail_the_import(make, write, chunk_rows, monkey
     chunk_rows(2)
     buffer = make()
     buffer.snapshot()
-    after_calls(monkeypatch, _delivery.Delivery, "_store", 2, buffer.restore)
+    after_calls(monkeypatch, _storing.Delivery, "_store", 2, buffer.restore)
     with pytest.raises(ConflictError, match="lost steps meanwhile"):
         load(write(numbered(0, 10)), buffer)
     assert len(buffer) == 0

@@ -10,7 +10,7 @@ import pytest
 import replayhub
 from harness import contents, numbered, steps
 from programs import run
-from replayhub.datasets import _delivery
+from replayhub.datasets import _storing
 from replayhub_server.cli import main
 
 
@@ -75,7 +75,7 @@ def test_a_failed_import_says_why_on_one_line_and_leaves_no_buffer(
     def interrupted(delivery):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(_delivery.Delivery, "_check_all_arrived", interrupted)
+    monkeypatch.setattr(_storing.Delivery, "_check_all_arrived", interrupted)
     assert cli("import", tmp_path / "a.npz", "new") == (
         130,
         "interrupted; no step of the file is in the buffer\n",

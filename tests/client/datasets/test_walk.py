@@ -3,12 +3,12 @@
 import pytest
 
 from harness import steps
-from replayhub.protocol import messages
+from replayhub.protocol import commands, messages
 from replayhub.protocol.data.arrays import unpack_owned
 
 
 def page(buffer, **request):
-    reply = buffer._remote.call("walk", messages.Walk(**request), messages.Walked)
+    reply = buffer._backend.call(commands.WALK, messages.Walk(**request))
     return unpack_owned(reply.ids).tolist(), unpack_owned(reply.marks).tolist(), reply
 
 

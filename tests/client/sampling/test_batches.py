@@ -115,8 +115,8 @@ def test_a_request_that_expired_while_the_learner_was_busy_is_no_error(make):
 def test_batches_wait_beyond_the_clients_timeout_and_log_why(
     make, shared_server, background, caplog, monkeypatch
 ):
-    monkeypatch.setattr("replayhub._transport.channel.FIRST_NOTICE_SECONDS", 0.05)
-    monkeypatch.setattr("replayhub._transport.channel.NOTICE_SECONDS", 0.2)
+    monkeypatch.setattr("replayhub._transport.retry.FIRST_NOTICE_SECONDS", 0.05)
+    monkeypatch.setattr("replayhub._transport.retry.NOTICE_SECONDS", 0.2)
     buffer = make(min_size=3)
     buffer.add({"x": 1})
     with shared_server.client(timeout=0.3) as hasty:

@@ -1,18 +1,24 @@
 """The calls that name items, or list them."""
 
 from collections.abc import Iterator
+from typing import TypeVar
 
 import numpy as np
 from msgspec.structs import replace
 
 from ...protocol import messages
+from ...protocol.commands import Command
 from ...protocol.data.arrays import Array, pack
 from ...protocol.data.values import NO_ID
 from ...protocol.limits import MAX_ITEMS, SERIAL_BITS, SERIAL_MASK
 from ...protocol.marks import OPENS
-from ..pending_updates import Update
-from .layout import Layout, Shard
+from ..pending_updates import AnyUpdate
 from .rows import Ints, join, pick, runs, view
+from .state.shard_map import RemoteShard, ShardMap
+
+_Change = TypeVar("_Change", bound=AnyUpdate | messages.Delete)
+_Read = Command[messages.Get, messages.Rows]
+_Listing = Command[messages.Request, messages.IdsReply]
 
 
 def ids_of(ids: messages.Ids) -> Ints:
@@ -20,24 +26,22 @@ def ids_of(ids: messages.Ids) -> Ints:
     return view(ids).reshape(-1)
 
 
-def owners(layout: Layout, ids: Ints) -> Iterator[tuple[Shard, Ints]]:
+def owners(shard_map: ShardMap, ids: Ints) -> Iterator[tuple[RemoteShard, Ints]]:
     """Each shard with its ids' positions. One of them is to count those that were never given."""
     numbers = ids >> SERIAL_BITS
-    foreign = (numbers < 0) | (numbers >= len(layout.shards))
+    foreign = (numbers < 0) | (numbers >= len(shard_map.shards))
     if foreign.any() or not len(ids):
-        anyone = layout.live()[0]
+        anyone = shard_map.live()[0]
         numbers[foreign] = anyone.number
         if not len(ids):
             yield anyone, numbers
     for number in np.flatnonzero(np.bincount(numbers)):
-        yield layout.shards[number], np.flatnonzero(numbers == number)
+        yield shard_map.shards[number], np.flatnonzero(numbers == number)
 
 
-def split(
-    layout: Layout, update: Update | messages.Delete
-) -> dict[Shard, Update | messages.Delete]:
+def split(shard_map: ShardMap, update: _Change) -> dict[RemoteShard, _Change]:
     ids, parts = ids_of(update.ids), {}
-    owned = list(owners(layout, ids))
+    owned = list(owners(shard_map, ids))
     for shard, rows in owned:
         parts[shard] = part = update if len(owned) == 1 else replace(update, ids=pack(ids[rows]))
         if isinstance(part, messages.Update) and part is not update:
@@ -47,10 +51,16 @@ def split(
     return parts
 
 
-def change(layout: Layout, verb: str, update: Update | messages.Delete) -> messages.Applied:
-    """A learner goes on without a lost shard, whose priorities count as stale."""
-    parts, every = split(layout, update), not isinstance(update, messages.UpdatePriorities)
-    replies = layout.ask(verb, parts, messages.Applied, every=every)
+def change(
+    shard_map: ShardMap,
+    command: Command[_Change, messages.Applied],
+    update: _Change,
+    *,
+    every: bool,
+) -> messages.Applied:
+    """With `every`, wait for lost shards. Otherwise their ids count as stale."""
+    parts = split(shard_map, update)
+    replies = shard_map.ask(command, parts, every=every)
     dropped = [ids_of(part.ids) for shard, part in parts.items() if shard not in replies]
     return messages.Applied(
         sum(reply.applied for reply in replies.values()),
@@ -59,11 +69,11 @@ def change(layout: Layout, verb: str, update: Update | messages.Delete) -> messa
     )
 
 
-def get(layout: Layout, request: messages.Get) -> messages.Rows:
+def read(shard_map: ShardMap, command: _Read, request: messages.Get) -> messages.Rows:
     ids = ids_of(request.ids)
-    positions = dict(owners(layout, ids))
+    positions = dict(owners(shard_map, ids))
     asked = {shard: replace(request, ids=pack(ids[rows])) for shard, rows in positions.items()}
-    replies = layout.ask("get", asked, messages.Rows, every=True)
+    replies = shard_map.ask(command, asked, every=True)
     parts = {shard: reply for shard, reply in replies.items() if reply.ids.shape[0]}
     if len(parts) > 1:
         found = [positions[s][np.isin(ids[positions[s]], view(r.ids))] for s, r in parts.items()]
@@ -73,32 +83,40 @@ def get(layout: Layout, request: messages.Get) -> messages.Rows:
     return replace(rows, stale=sum(reply.stale for reply in replies.values()))
 
 
-def get_episodes(layout: Layout, request: messages.Get) -> messages.Rows:
+def read_episodes(shard_map: ShardMap, command: _Read, request: messages.Get) -> messages.Rows:
     """The first few are those on the first one's shard."""
     starts = ids_of(request.ids)
     numbers = starts >> SERIAL_BITS
     count = np.append(numbers != numbers[0], True).argmax()
-    asked = {layout.shards[numbers[0]]: replace(request, ids=pack(starts[:count]))}
-    (rows,) = layout.ask("get-episodes", asked, messages.Rows, every=True).values()
+    asked = {shard_map.shards[numbers[0]]: replace(request, ids=pack(starts[:count]))}
+    (rows,) = shard_map.ask(command, asked, every=True).values()
     return rows
 
 
-def listed(layout: Layout, verb: str) -> messages.IdsReply:
-    """Oldest first, or for an epoch shuffled."""
-    replies = layout.ask_all(verb, messages.Request(), messages.IdsReply)
-    lists = [view(reply.ids) for reply in replies.values()]
-    ids = np.concatenate(lists)
-    if verb != "epoch":
-        return messages.IdsReply(pack(ids[np.argsort(ids & SERIAL_MASK, kind="stable")]))
+def merge_by_age(
+    shard_map: ShardMap, command: _Listing, request: messages.Request
+) -> messages.IdsReply:
+    ids = np.concatenate(
+        [view(reply.ids) for reply in shard_map.ask_all(command, request).values()]
+    )
+    return messages.IdsReply(pack(ids[np.argsort(ids & SERIAL_MASK, kind="stable")]))
+
+
+def merge_shuffled(
+    shard_map: ShardMap, command: _Listing, request: messages.Request
+) -> messages.IdsReply:
+    lists = [view(reply.ids) for reply in shard_map.ask_all(command, request).values()]
     # Seeded by the shards' own shuffles, so that the buffer's seed decides this one too.
     seed = [int(n) for own in lists for n in own[:64].argsort()]
-    return messages.IdsReply(pack(np.random.default_rng(seed).permutation(ids)))
+    return messages.IdsReply(pack(np.random.default_rng(seed).permutation(np.concatenate(lists))))
 
 
-def walk(layout: Layout) -> messages.Walked:
+def merge_pages(
+    shard_map: ShardMap, command: Command[messages.Walk, messages.Walked], request: messages.Walk
+) -> messages.Walked:
     """In one page, since no single id could say where each shard's next page starts."""
     ids, marks, size = [], [], 0
-    firsts = layout.ask_all("walk", messages.Walk(MAX_ITEMS), messages.Walked)
+    firsts = shard_map.ask_all(command, messages.Walk(MAX_ITEMS))
     for shard, page in firsts.items():
         size, left = size + page.size, page.size
         while page.ids.shape[0]:
@@ -107,7 +125,7 @@ def walk(layout: Layout) -> messages.Walked:
             if (left := left - len(ids[-1])) <= 0:
                 break
             request = messages.Walk(MAX_ITEMS, int(ids[-1][-1]), page.newest)
-            page = layout.ask("walk", {shard: request}, messages.Walked, every=True)[shard]
+            page = shard_map.ask(command, {shard: request}, every=True)[shard]
     if not ids:
         return page
     every_id, every_mark = np.concatenate(ids), np.concatenate(marks)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from ...protocol.limits import RECENT_EPISODES
 from ...protocol.messages import Info, SnapshotEntry
-from .members import Member
+from .servers import ShardServer
 
 # The name of each shard's newest snapshot, where those were not taken together.
 NEWEST = "newest"
@@ -17,7 +17,7 @@ _SUMMED = (
 )
 
 
-def whole_info(infos: Mapping[Member, Info], lost: Iterable[Member]) -> Info:
+def whole_info(infos: Mapping[ShardServer, Info], lost: Iterable[ShardServer]) -> Info:
     parts = list(infos.values())
     first = max(parts, key=lambda info: (info.schema is not None, bool(info.config)))
     sums = {name: sum(getattr(info, name) for info in parts) for name in _SUMMED}
@@ -27,7 +27,7 @@ def whole_info(infos: Mapping[Member, Info], lost: Iterable[Member]) -> Info:
         :RECENT_EPISODES
     ]
     saved = [info.last_snapshot for info in parts if info.last_snapshot]
-    problems = [f"a shard is lost, and left out: {member.lost}" for member in lost]
+    problems = [f"a shard is lost, and left out: {server.lost}" for server in lost]
     return replace(
         first,
         **sums,
@@ -38,8 +38,8 @@ def whole_info(infos: Mapping[Member, Info], lost: Iterable[Member]) -> Info:
         created_at=min(info.created_at for info in parts),
         loaded_saved_at=min((i.loaded_saved_at for i in parts if i.loaded_saved_at), default=None),
         last_snapshot=whole_snapshot(saved) if len(saved) == len(parts) else None,
-        waiting=[f"{m.url}: {reason}" for m, info in infos.items() for reason in info.waiting],
-        problems=problems + [f"{m.url}: {text}" for m, i in infos.items() for text in i.problems],
+        waiting=[f"{s.url}: {reason}" for s, info in infos.items() for reason in info.waiting],
+        problems=problems + [f"{s.url}: {text}" for s, i in infos.items() for text in i.problems],
         shard=None,
     )
 

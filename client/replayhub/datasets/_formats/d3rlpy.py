@@ -14,7 +14,7 @@ from ...protocol.data.dtypes import NDArrayAny
 from ...protocol.data.fields import Field
 from ...protocol.errors import SchemaError, show
 from .._columns import Column, Take, common_length
-from .._faults import prefixed
+from .._errors import prefixed
 from .._manifest import POSITION
 from . import hdf5
 

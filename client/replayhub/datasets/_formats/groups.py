@@ -12,7 +12,7 @@ from ...protocol.data.tree import Path, label
 from ...protocol.errors import InvalidRequestError, SchemaError, show
 from ...protocol.marks import ALONE, END, OPENS, RESUME, START
 from .._columns import LEAVE_OUT, Column, common_length, read_together
-from .._faults import prefixed, reading
+from .._errors import prefixed, reading
 from .._manifest import Manifest
 from .._names import Choice, arrive, ends, following
 from .._steps import Chunk, Steps

@@ -13,7 +13,7 @@ from ...protocol.data.fields import Field
 from ...protocol.data.tree import Path, dotted
 from ...protocol.limits import MAX_DEPTH
 from .._columns import UNKNOWN_ROWS, Column, Take, native, numeric_form, objects
-from .._faults import library
+from .._errors import library
 from .._manifest import KEY, Manifest
 from .._steps import Steps
 

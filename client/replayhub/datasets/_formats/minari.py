@@ -13,7 +13,7 @@ from ...protocol.data.dtypes import NDArrayAny
 from ...protocol.data.fields import Field
 from ...protocol.errors import InvalidRequestError, StorageError, show
 from .._columns import Column
-from .._faults import library, reading
+from .._errors import library, reading
 from .._manifest import POSITION, Manifest
 from .._names import Choice
 from .._steps import Steps

@@ -9,7 +9,7 @@ import numpy as np
 from ...protocol.data.dtypes import NDArrayAny
 from ...protocol.data.fields import Field
 from .._columns import Column, Take, numeric_form, objects
-from .._faults import library
+from .._errors import library
 from .._manifest import POSITION
 from .episodes import by_number
 from .groups import Episode

@@ -16,7 +16,7 @@ from ...protocol.data.dtypes import NDArrayAny
 from ...protocol.data.fields import Field, Shape
 from ...protocol.errors import InvalidRequestError, show
 from .._columns import Column, Take, native, numeric_form, objects
-from .._faults import reading
+from .._errors import reading
 from .._manifest import KEY, Manifest, name_in_file
 from .._names import Choice
 from .._steps import Steps

@@ -13,7 +13,6 @@ from ... import (
     ConflictError,
     InvalidRequestError,
 )
-from ...protocol import messages
 from ...protocol.data.schema import Schema
 from ._layout import Layout
 
@@ -95,6 +94,4 @@ def _unfit(config: Mapping[str, Any]) -> str | None:
 
 def _propose(buffer: Buffer, layout: Layout) -> dict[str, Any]:
     """Give the buffer our schema, unless another writer is first. Returns the one that it has."""
-    proposal = messages.ProposeSchema(Schema.from_tree(layout.schema).specs())
-    reply = buffer._remote.call("schema", proposal, messages.SchemaReply)
-    return Schema.from_specs(reply.schema).tree()
+    return buffer._backend.propose_schema(Schema.from_tree(layout.schema)).tree()

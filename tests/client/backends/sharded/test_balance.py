@@ -5,7 +5,7 @@ import pytest
 
 from harness import contents, numbered, steps
 from replayhub import Field, InvalidRequestError, SchemaError
-from replayhub._backends.sharded.placement import Placement
+from replayhub._backends.sharded.state.placement import Placement
 
 
 def shard_sizes(buffer):
@@ -126,8 +126,8 @@ def test_whole_episodes_go_where_they_fit(make):
 
 
 def test_seeded_actors_that_start_together_spread_over_the_shards(make):
-    layout = make(capacity=3000)._remote.shared.opened().layout
-    firsts = [Placement(layout).choose(1, whole=False, endless=False)[0] for _ in range(60)]
+    shard_map = make(capacity=3000)._backend._cache.current().shard_map
+    firsts = [Placement(shard_map).choose(1, whole=False, endless=False)[0] for _ in range(60)]
     assert np.bincount([shard.number for shard in firsts], minlength=3).min() >= 10
 
 

@@ -23,7 +23,7 @@ def connect(members, **options):
 
 
 def number_of(server):
-    return server.client()._servers.infos()[0].shard.number
+    return server.client()._backend.infos()[0].shard.number
 
 
 def warnings(caplog):
@@ -170,7 +170,7 @@ def test_published_values_outlive_any_one_server(servers):
         assert actor.fetch("policy", newer_than=versions[-2]).value == {"step": -step}
         assert actor.fetch("policy", newer_than=versions[-1], timeout=0) is None
         for client in (learner, actor):
-            until(lambda client=client: not any(m.lost for m in client._servers._members))
+            until(lambda client=client: not any(s.lost for s in client._backend._servers))
     assert versions == sorted(set(versions))
 
 
@@ -232,7 +232,7 @@ def test_a_writer_that_began_without_a_shard_cuts_nothing_when_it_is_back(server
         writer.extend(steps(0, 3))
         writer.flush()
         servers[0].start()
-        until(lambda: not any(member.lost for member in client._servers._members))
+        until(lambda: not any(s.lost for s in client._backend._servers))
         writer.extend(steps(3, 30, "terminated"))
         for start in range(30, 150, 30):
             writer.extend(steps(start, start + 30, "terminated"))

@@ -151,11 +151,11 @@ def test_the_commands_work_on_shards(client, make, shared_shards, capsys, tmp_pa
 
 def test_a_shards_error_leaves_no_cycle_that_keeps_connections_open(client):
     own = Client(client.url)
-    link = weakref.ref(own._transport.link)
+    transport = weakref.ref(own._backend._servers[0].transport)
     gc.disable()
     try:
         assert own.fetch("never", timeout=0) is None
         del own
-        assert link() is None
+        assert transport() is None
     finally:
         gc.enable()

@@ -132,6 +132,6 @@ def test_seeded_learners_that_start_together_draw_different_items(make, client):
     learners = [replayhub.Client(client.url).buffer(buffer.name) for _ in range(4)]
     for learner in learners:
         # As if each had got this far before any had drawn.
-        learner._remote.shared.opened().standings.rng()
+        learner._backend._cache.current().stats.rng()
     batches = [frozenset(learner.sample(4, replace=False)["x"]) for learner in learners]
     assert len(set(batches)) == 4

@@ -9,7 +9,7 @@ log = logging.getLogger("replayhub")
 _MARK, _LOST = MARK_HEADER.encode(), LOST_HEADER.encode()
 
 
-class Marks:
+class RevisionTracker:
     """The newest change acknowledged by each buffer. The server checks it against what it has."""
 
     def __init__(self) -> None:
@@ -17,14 +17,14 @@ class Marks:
         self._warned: dict[tuple[str | None, bytes], object] = {}
 
     def header(self, buffer: str | None) -> bytes:
-        mark = self._newest.get(buffer)
-        return b"" if mark is None else b"%s: %s:%d\r\n" % (_MARK, *mark)
+        newest = self._newest.get(buffer)
+        return b"" if newest is None else b"%s: %s:%d\r\n" % (_MARK, *newest)
 
     def note(self, buffer: str | None, headers: dict[bytes, bytes]) -> None:
         if _LOST in headers:
-            turn = object()
+            token = object()
             # setdefault is atomic, so that of several threads only one warns.
-            if self._warned.setdefault((buffer, headers[_LOST].partition(b":")[0]), turn) is turn:
+            if self._warned.setdefault((buffer, headers[_LOST].partition(b":")[0]), token) is token:
                 log.warning(
                     "the server restarted, and buffer %r may have lost changes that it had "
                     'acknowledged; durability="journal" keeps them through a crash',

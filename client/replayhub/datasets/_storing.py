@@ -12,7 +12,7 @@ import numpy as np
 
 from .._buffer import Buffer
 from .._results import BufferInfo
-from ..protocol import messages
+from ..protocol import commands, messages
 from ..protocol.data.arrays import Leaf, pack, unpack_owned
 from ..protocol.data.tree import Path
 from ..protocol.data.values import Value
@@ -77,7 +77,7 @@ class Delivery:
         alone = chunk.marks & ALONE
         with self._storing:
             for part in chunk.split(alone != np.roll(alone, 1)):
-                request = messages.Store(self._buffer._remote.pack(self._values_of(part), 1))
+                request = messages.Store(self._buffer._backend.pack(self._values_of(part), 1))
                 self._check_bytes(request.items)
                 if not part.marks[0] & ALONE:
                     request.streams = _streams(part.marks, self._cursor)
@@ -89,12 +89,12 @@ class Delivery:
                     self._cursor = tuple(unpack_owned(part)[-1] for part in parts)
 
     def _send(self, request: messages.Store) -> messages.Stored | None:
-        remote = self._buffer._remote
-        timeout = remote.transport.wait(None)
+        backend = self._buffer._backend
+        timeout = backend.context.timeout
         deadline = time.monotonic() + timeout
         while not self._given_up:
             try:
-                return remote.call("store", request, messages.Stored, min(_WAIT_SECONDS, timeout))
+                return backend.call(commands.STORE, request, min(_WAIT_SECONDS, timeout))
             except WaitTimeoutError as error:
                 if time.monotonic() >= deadline:
                     raise restate_timeout(error, timeout) from None

@@ -1,4 +1,4 @@
-"""One store, sent to the shards piece by piece.
+"""One store, sent to the shards in parts, one after another.
 
 A stream's cursor names its newest step, and so its shard: nothing else is kept per stream.
 """
@@ -12,11 +12,13 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from ..._transport.channel import FIRST_NOTICE_SECONDS, NOTICE_SECONDS, Channel
-from ...protocol import messages
-from ...protocol.data.arrays import Array, pack
-from ...protocol.data.values import NO_ID
-from ...protocol.errors import (
+from ...._transport.channel import Channel
+from ...._transport.requests import decode
+from ...._transport.retry import WaitNotices
+from ....protocol import commands, messages
+from ....protocol.data.arrays import Array, pack
+from ....protocol.data.values import NO_ID
+from ....protocol.errors import (
     ReplayHubError,
     ServerUnavailableError,
     UntypedShardError,
@@ -24,23 +26,25 @@ from ...protocol.errors import (
     reason_of,
     restate_timeout,
 )
-from ...protocol.limits import SERIAL_BITS, SERIAL_MASK
-from ...protocol.messages import CUT_STEPS
-from .layout import Shard
-from .opened import Opened
-from .placement import Placement
-from .rows import Ints, pick, view
+from ....protocol.limits import SERIAL_BITS, SERIAL_MASK
+from ....protocol.messages import CUT_STEPS
+from ..rows import Ints, pick, view
+from ..state.placement import Placement
+from ..state.shard_map import RemoteShard
+from ..state.sharded_state import ShardedState
 
 log = logging.getLogger("replayhub")
 Mask = NDArray[np.bool_]
 
-# How long a piece waits for room on one shard before the others are looked at again.
+# How long a part waits for room on one shard before the others are looked at again.
 _WAIT_SECONDS = 0.1
 
 
 @dataclass(slots=True)
-class Piece:
-    shard: Shard
+class PendingStore:
+    """The request that takes some of the rows to one shard."""
+
+    shard: RemoteShard
     rows: Ints
     # The streams whose cursors it moves.
     streams: Mask
@@ -48,8 +52,8 @@ class Piece:
     channel: Channel
 
 
-class _Streams:
-    """A store's streams, as its pieces move them on."""
+class _StoreStreams:
+    """A store's streams, as its parts move them on."""
 
     def __init__(self, given: messages.Streams, flagged: Mask) -> None:
         cursors = given.cursors
@@ -75,7 +79,7 @@ class _Streams:
         np.minimum.at(first_end, self.of[ends], ends)
         return rows[streams[self.of[rows]] & (rows <= first_end[self.of[rows]])]
 
-    def message(self, shard: Shard, rows: Ints, streams: Mask) -> messages.Streams:
+    def message(self, shard: RemoteShard, rows: Ints, streams: Mask) -> messages.Streams:
         """A stream that comes from another shard starts afresh, or is cut."""
         homes = self.homes()
         here = streams & ((homes == shard.number) | (homes < 0))
@@ -109,22 +113,22 @@ class _Streams:
         return messages.Cursors(pack(self.previous), pack(self.steps), pack(self.returns))
 
 
-class Storing:
+class ShardedStore:
     """After an error `run` may be called again, and goes on where it was."""
 
     def __init__(
-        self, opened: Opened, placement: Placement, message: messages.Store, count: int
+        self, state: ShardedState, placement: Placement, message: messages.Store, count: int
     ) -> None:
-        self._opened, self._placement, self._message = opened, placement, message
-        self._layout = opened.layout
-        self._blocking = self._layout.config["eviction"] == "block"
+        self._state, self._placement, self._message = state, placement, message
+        self._shard_map = state.shard_map
+        self._blocking = self._shard_map.config["eviction"] == "block"
         self.ids = np.full(count, NO_ID)
         self._todo = np.ones(count, np.bool_)
-        self.piece: Piece | None = None
+        self.pending: PendingStore | None = None
         self.reason = "the server has not answered yet"
         self._streams = None
         if message.streams is not None:
-            self._streams = _Streams(message.streams, opened.flagged(message.items, count))
+            self._streams = _StoreStreams(message.streams, state.flagged(message.items, count))
             placement.has_seen_an_end |= bool(
                 self._streams.ends.any() or self._streams.closing.any()
             )
@@ -134,17 +138,17 @@ class Storing:
         return int(np.count_nonzero(self._todo))
 
     def run(
-        self, timeout: float, *, patient: bool, check: Callable[[], None] = lambda: None
+        self, timeout: float, *, wait_for_lost: bool, check: Callable[[], None] = lambda: None
     ) -> messages.Stored | None:
-        """None if a shard was lost with a piece in flight. With `patient`, it is waited for."""
+        """None if a shard was lost before it answered, unless `wait_for_lost` is set."""
         started, streams = time.monotonic(), self._streams
-        notice_at, asked_afresh = started + FIRST_NOTICE_SECONDS, False
-        while self.piece or self._todo.any() or (streams is not None and streams.closing.any()):
+        notices, asked_afresh = WaitNotices(started), False
+        while self.pending or self._todo.any() or (streams is not None and streams.closing.any()):
             check()
             try:
                 left = max(started + timeout - time.monotonic(), 0)
-                piece = self.piece = self.piece or self._launch(min(left, _WAIT_SECONDS))
-                if not self._land(piece, patient):
+                pending = self.pending = self.pending or self._send(min(left, _WAIT_SECONDS))
+                if not self._receive(pending, wait_for_lost):
                     return None
             except WaitTimeoutError as error:
                 self._placement.forget()
@@ -153,14 +157,13 @@ class Storing:
                 if (now := time.monotonic()) - started >= timeout and asked_afresh:
                     raise restate_timeout(error, timeout) from None
                 asked_afresh = True
-                if now >= notice_at:
-                    notice_at = now + NOTICE_SECONDS
-                    log.warning("waiting: no room in %r yet: %s", self._layout.name, self.reason)
+                if notices.is_due(now):
+                    log.warning("waiting: no room in %r yet: %s", self._shard_map.name, self.reason)
         return messages.Stored(pack(self.ids), streams.cursors() if streams else None)
 
-    def _launch(self, wait: float) -> Piece:
+    def _send(self, wait: float) -> PendingStore:
         shard, rows, moved = self._plan()
-        message = replace(self._message, after=self._opened.serial)
+        message = replace(self._message, after=self._state.serial)
         if len(rows) < len(self._todo):
             if not message.partial:
                 self._check_all()
@@ -170,17 +173,19 @@ class Storing:
                     setattr(message, name, pack(view(column)[rows]))
         if self._streams is not None:
             message.streams = self._streams.message(shard, rows, moved)
-        channel = shard.member.start(shard.remote.request("store", message, wait), once=True)
-        return Piece(shard, rows, moved, message, channel)
+        channel = shard.server.start(
+            shard.endpoint.request(commands.STORE, message, wait), once=True
+        )
+        return PendingStore(shard, rows, moved, message, channel)
 
     def _check_all(self) -> None:
-        """A value that a later piece's shard would refuse must stop the first piece too."""
+        """A value that a later part's shard would refuse must stop the first part too."""
         if self._todo.all():
-            self._opened.check(self._message, len(self._todo))
+            self._state.check(self._message, len(self._todo))
 
-    def _plan(self) -> tuple[Shard, Ints, Mask]:
+    def _plan(self) -> tuple[RemoteShard, Ints, Mask]:
         rows, streams, message = np.flatnonzero(self._todo), self._streams, self._message
-        # A queue's rows could be consumed before a later piece is refused.
+        # A queue's rows could be consumed before a later part is refused.
         undivided = message.episode or (self._blocking and not message.partial)
         if streams is None:
             target, count = self._placement.choose(len(rows), whole=True, endless=False)
@@ -193,7 +198,7 @@ class Storing:
         # An episode ends where it began. Those on other shards go first.
         bound = ((under_way & ~loose) | streams.closing) & (homes >= 0) & (homes != target.number)
         for number in np.unique(homes[bound]):
-            if not (home := self._layout.shards[number]).member.lost:
+            if not (home := self._shard_map.shards[number]).server.lost:
                 moved = bound & (homes == number)
                 return home, streams.until_end(rows, moved & under_way), moved
         rows = rows if undivided else self._first(rows, count)
@@ -201,75 +206,78 @@ class Storing:
 
     def _first(self, rows: Ints, count: int) -> Ints:
         """A shard reckons its room by the items that it has. These may be far longer."""
-        rows, most = rows[:count], self._layout.config["max_bytes"]
+        rows, most = rows[:count], self._shard_map.config["max_bytes"]
         if not most or not (ragged := [leaf for leaf in self._message.items if leaf.lengths]):
             return rows
         total = sum(leaf.data.nbytes for leaf in self._message.items)
         total += sum(leaf.lengths.data.nbytes for leaf in ragged if leaf.lengths)
-        return rows[: max(most // len(self._layout.shards) * len(self._todo) // max(total, 1), 1)]
+        return rows[
+            : max(most // len(self._shard_map.shards) * len(self._todo) // max(total, 1), 1)
+        ]
 
     def _has_ends(self) -> np.bool_:
-        return np.bool_(bool(self._opened.end_flags) or self._placement.has_seen_an_end)
+        return np.bool_(bool(self._state.end_flags) or self._placement.has_seen_an_end)
 
-    def _loose(self, streams: _Streams) -> Mask:
+    def _loose(self, streams: _StoreStreams) -> Mask:
         """Those that may be cut: their episodes cannot be whole, or must not hold a queue up."""
         never_whole = (streams.steps < 0) | (streams.steps >= self._placement.longest_episode())
         return np.asarray(never_whole | self._blocking | ~self._has_ends())
 
-    def _land(self, piece: Piece, patient: bool) -> bool:
-        shard, channel = piece.shard, piece.channel
+    def _receive(self, pending: PendingStore, wait_for_lost: bool) -> bool:
+        shard, channel = pending.shard, pending.channel
         try:
             try:
-                reply = shard.member.finish(channel, messages.Stored)
+                body = shard.server.finish(channel)
             except ServerUnavailableError:
-                if not (patient and channel.may_have_arrived):
+                if not (wait_for_lost and channel.may_have_arrived):
                     raise
-                reply = shard.member.finish(channel, messages.Stored, None)
+                body = shard.server.finish(channel, retry_timeout=None)
+            reply = decode(body, commands.STORE.reply)
         except ServerUnavailableError as error:
             self.reason = str(error)
             if not channel.may_have_arrived:
                 self.release()
-            elif patient:
+            elif wait_for_lost:
                 raise
-            return self.piece is None
+            return self.pending is None
         except UntypedShardError:
             self.release()
-            self._opened.give_schema(shard, self._message, len(self._todo))
+            self._state.give_schema(shard, self._message, len(self._todo))
             return True
         except ReplayHubError as error:
             self.release()
-            raise self._layout.blame(shard, error) from None
+            raise self._shard_map.error_from(shard, error) from None
         ids = view(reply.ids)
-        self.ids[piece.rows[: len(ids)]], self._todo[piece.rows[: len(ids)]] = ids, False
+        self.ids[pending.rows[: len(ids)]], self._todo[pending.rows[: len(ids)]] = ids, False
         if self._streams is not None and reply.cursors is not None:
             # A full queue takes only the first few, and has not moved the others' streams.
-            left_out = self._streams.having(piece.rows) & ~self._streams.having(
-                piece.rows[: len(ids)]
+            left_out = self._streams.having(pending.rows) & ~self._streams.having(
+                pending.rows[: len(ids)]
             )
             self._streams.advance(
-                piece.streams & ~(left_out & ~self._streams.closing), reply.cursors
+                pending.streams & ~(left_out & ~self._streams.closing), reply.cursors
             )
         if len(ids):
-            self._opened.serial = max(self._opened.serial, int(ids[-1]) & SERIAL_MASK)
+            self._state.serial = max(self._state.serial, int(ids[-1]) & SERIAL_MASK)
         self._placement.note(shard, reply.fill, len(ids))
-        self._opened.standings.changed(shard)
+        self._state.stats.changed(shard)
         self.release()
         return True
 
     def release(self) -> None:
-        if (piece := self.piece) is not None:
-            self.piece = None
-            piece.shard.member.transport.release(piece.channel)
+        if (pending := self.pending) is not None:
+            self.pending = None
+            pending.shard.server.transport.release(pending.channel)
 
-    def set_aside(self) -> "Storing":
-        """Go on without the piece in flight. The result finishes it, once its shard is back."""
-        piece, self.piece = self.piece, None
-        assert piece is not None
-        self._todo[piece.rows] = False
+    def defer_pending(self) -> "ShardedStore":
+        """Go on without the pending request. The result finishes it, once its shard is back."""
+        pending, self.pending = self.pending, None
+        assert pending is not None
+        self._todo[pending.rows] = False
         if self._streams is not None:
-            self._streams.lose(piece.streams, piece.rows)
-        count = len(piece.rows)
-        rest = Storing(self._opened, self._placement, piece.message, count)
-        rest.piece, rest.reason = piece, self.reason
-        piece.rows = np.arange(count)
+            self._streams.lose(pending.streams, pending.rows)
+        count = len(pending.rows)
+        rest = ShardedStore(self._state, self._placement, pending.message, count)
+        rest.pending, rest.reason = pending, self.reason
+        pending.rows = np.arange(count)
         return rest

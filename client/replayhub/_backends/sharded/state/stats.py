@@ -13,12 +13,12 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from msgspec.structs import replace
 
-from ..._lifecycle import on_fork
-from ..._transport.channel import Channel
-from ...protocol import messages
-from ...protocol.errors import InvalidRequestError
-from .layout import Layout, Shard
-from .rows import join
+from ...._lifecycle import on_fork
+from ...._transport.channel import Channel
+from ....protocol import commands, messages
+from ....protocol.errors import InvalidRequestError
+from ..rows import join
+from .shard_map import RemoteShard, ShardMap
 
 log = logging.getLogger("replayhub")
 _Item = TypeVar("_Item")
@@ -27,14 +27,14 @@ FRESH_SECONDS = 1.0
 _MAX_KINDS = 64
 
 
-class Part(NamedTuple):
+class ShardRequest(NamedTuple):
     """A request to one shard. `share` was that shard's chance at each draw."""
 
-    shard: Shard
+    shard: RemoteShard
     channel: Channel
     share: float
-    # The number of the last update that it carries.
-    carries: int
+    # The number of the last update that it last_update.
+    last_update: int
 
 
 class Leftovers:
@@ -43,7 +43,7 @@ class Leftovers:
     def __init__(self, name: str) -> None:
         # Threads share these, so each is taken from only by `_each_of`.
         self.rows: deque[messages.Rows] = deque()
-        self.pinned: deque[Part] = deque()
+        self.unanswered: deque[ShardRequest] = deque()
         weakref.finalize(self, _warn_of_loss, name, self.rows, os.getpid())
 
     def take_rows(self, most: int) -> list[messages.Rows]:
@@ -56,18 +56,18 @@ class Leftovers:
                 break
         return taken
 
-    def take_pinned(self) -> deque[Part]:
-        return deque(_each_of(self.pinned))
+    def take_unanswered(self) -> deque[ShardRequest]:
+        return deque(_each_of(self.unanswered))
 
-    def pin(self, parts: Iterable[Part]) -> None:
+    def keep_unanswered(self, parts: Iterable[ShardRequest]) -> None:
         """Their numbers of updates mean nothing to the iterator that may take them next."""
-        self.pinned.extend([part._replace(carries=0) for part in parts])
+        self.unanswered.extend([part._replace(last_update=0) for part in parts])
 
 
-def _each_of(shared: deque[_Item]) -> Iterator[_Item]:
+def _each_of(queue: deque[_Item]) -> Iterator[_Item]:
     with contextlib.suppress(IndexError):
         while True:
-            yield shared.popleft()
+            yield queue.popleft()
 
 
 def _warn_of_loss(name: str, rows: deque[messages.Rows], owner: int) -> None:
@@ -76,26 +76,30 @@ def _warn_of_loss(name: str, rows: deque[messages.Rows], owner: int) -> None:
         log.warning("%d items that were taken from %r filled no batch, and are lost", count, name)
 
 
-class Standings:
-    """One client's knowledge of one buffer. Threads share it, and a race costs only a request."""
+class StatsCache:
+    """Threads share it without a lock, which costs at worst an extra request."""
 
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
+    def __init__(self, shard_map: ShardMap) -> None:
+        self._shard_map = shard_map
         self.after_fork()
         on_fork(self)
 
     def after_fork(self) -> None:
-        self._known: dict[Hashable, dict[Shard, tuple[messages.ShardStats, float]]] = {}
-        self._changed_at: dict[Shard, float] = {}
-        self._sizes: dict[Shard, int] = {}
+        self._known: dict[Hashable, dict[RemoteShard, tuple[messages.ShardStats, float]]] = {}
+        self._changed_at: dict[RemoteShard, float] = {}
+        self._sizes: dict[RemoteShard, int] = {}
         self._leftovers: dict[str, Leftovers] = {}
         self._rng: np.random.Generator | None = None
 
-    def changed(self, shard: Shard) -> None:
+    def changed(self, shard: RemoteShard) -> None:
         """This client has changed the shard, so its next sample must not use the old mass."""
         self._changed_at[shard] = time.monotonic()
 
-    def _of(self, r: messages.Sample) -> dict[Shard, tuple[messages.ShardStats, float]]:
+    def all_changed(self) -> None:
+        for shard in self._shard_map.shards:
+            self.changed(shard)
+
+    def _of(self, r: messages.Sample) -> dict[RemoteShard, tuple[messages.ShardStats, float]]:
         shape = (r.sequence_length, r.pad, r.cross_episodes, r.stride, r.whole_episodes)
         options = (r.n_step, r.hindsight is None, r.replace, r.normalize, r.beta is None)
         if len(self._known) > _MAX_KINDS:
@@ -103,27 +107,31 @@ class Standings:
         return self._known.setdefault((shape, options), {})
 
     def note(
-        self, request: messages.Sample, shard: Shard, standing: messages.ShardStats, asked_at: float
+        self,
+        request: messages.Sample,
+        shard: RemoteShard,
+        stats: messages.ShardStats,
+        asked_at: float,
     ) -> None:
         known = self._of(request)
         if asked_at >= known.get(shard, (None, -math.inf))[1]:
-            known[shard], self._sizes[shard] = (standing, asked_at), standing.size
+            known[shard], self._sizes[shard] = (stats, asked_at), stats.size
 
     def current(
         self, request: messages.Sample, *, afresh: bool
-    ) -> dict[Shard, messages.ShardStats]:
+    ) -> dict[RemoteShard, messages.ShardStats]:
         """Those of the shards that answer: one or more."""
-        layout, known = self._layout, self._of(request)
+        shard_map, known = self._shard_map, self._of(request)
         while True:
-            now, live = time.monotonic(), layout.live()
+            now, live = time.monotonic(), shard_map.live()
             since = {s: max(now - FRESH_SECONDS, self._changed_at.get(s, -math.inf)) for s in live}
             due = [s for s in live if afresh or s not in known or known[s][1] <= since[s]]
-            replies: dict[Shard, messages.ShardStats] = {}
+            replies: dict[RemoteShard, messages.ShardStats] = {}
             if due:
                 asked = dict.fromkeys(due, replace(request, riders=()))
-                replies = layout.ask("standing", asked, messages.ShardStats, every=False)
-            for shard, standing in replies.items():
-                self.note(request, shard, standing, now)
+                replies = shard_map.ask(commands.SHARD_STATS, asked, every=False)
+            for shard, stats in replies.items():
+                self.note(request, shard, stats, now)
             if current := {
                 shard: replies.get(shard) or known[shard][0]
                 for shard in live
@@ -131,34 +139,34 @@ class Standings:
             }:
                 return current
 
-    def lack(self, standings: dict[Shard, messages.ShardStats], n: int) -> str | None:
+    def lack(self, all_stats: dict[RemoteShard, messages.ShardStats], n: int) -> str | None:
         """Why `n` cannot be drawn. A lost shard still counts toward min_size."""
-        some, size = next(iter(standings.values())), sum(self._sizes.values())
-        unlinked = [standing.unlinked for standing in standings.values() if standing.size]
-        if unlinked and all(unlinked) and len(standings) == len(self._layout.shards):
+        some, size = next(iter(all_stats.values())), sum(self._sizes.values())
+        unlinked = [stats.unlinked for stats in all_stats.values() if stats.size]
+        if unlinked and all(unlinked) and len(all_stats) == len(self._shard_map.shards):
             raise InvalidRequestError(unlinked[0])
-        drawable = sum(standing.drawable for standing in standings.values())
+        drawable = sum(stats.drawable for stats in all_stats.values())
         if size >= some.min_size and drawable >= (1 if some.replace else n):
             return None
         if size < some.min_size:
             reason = f"it holds {size} items and min_size is {some.min_size}"
         elif drawable:
-            plain = all(own.drawable == own.size for own in standings.values())
+            plain = all(own.drawable == own.size for own in all_stats.values())
             things = "items" if plain else "that can be drawn"
             reason = f"it holds {drawable} {things} and the batch needs {n} distinct ones"
         else:
-            lacks = [f"on {s.member.url}, {own.lack}" for s, own in standings.items() if own.lack]
+            lacks = [f"on {s.server.url}, {own.lack}" for s, own in all_stats.items() if own.lack]
             reason = "; ".join(lacks) or "the shards that answer are empty"
-        lost = [str(member.lost) for member in self._layout.members if member.lost]
+        lost = [str(server.lost) for server in self._shard_map.servers if server.lost]
         return "; ".join([reason, *lost])
 
     def leftovers(self, request: messages.Sample) -> Leftovers:
         """Rows suit any request that gives them the same fields and shape."""
         key = repr(replace(request, n=1, beta=None, normalize="batch", replace=None))
         return self._leftovers.get(key) or self._leftovers.setdefault(
-            key, Leftovers(self._layout.name)
+            key, Leftovers(self._shard_map.name)
         )
 
     def rng(self) -> np.random.Generator:
-        self._rng = self._rng or self._layout.new_generator()
+        self._rng = self._rng or self._shard_map.new_generator()
         return self._rng

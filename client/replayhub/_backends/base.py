@@ -1,0 +1,172 @@
+"""The interface between the public objects and the servers.
+
+`single` implements it for one server, and `sharded` for several.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from .._transport.requests import ReplyT, RequestT, get_request
+from .._transport.transport import Transport
+from ..protocol import commands, messages
+from ..protocol.commands import Command
+from ..protocol.data.arrays import Leaf
+from ..protocol.data.leaves import pack_values
+from ..protocol.data.schema import Schema
+from ..protocol.data.tree import Path
+from ..protocol.data.values import Value
+from ..protocol.errors import ConflictError, ServerUnavailableError, show
+from .context import ClientContext
+from .prefetcher import Prefetcher, PrefetchOptions
+from .write_steps import code_frames
+
+
+class StoreDispatcher(Protocol):
+    """Sends one writer's stores, one at a time, each until it is answered.
+
+    One thread sends. Any thread may call `deferred`, `explain` and `abort`.
+    """
+
+    def start(self, message: messages.Store) -> None: ...
+
+    def finish(self) -> messages.Stored:
+        """After an error it may be called again, and no row is stored twice."""
+
+    def deferred(self) -> tuple[int, str]:
+        """How many rows that `finish` counted are still unacknowledged, and why."""
+
+    def retry_deferred(self) -> None: ...
+
+    def explain(self) -> str:
+        """Why the store is unanswered."""
+
+    def abort(self) -> None: ...
+
+    def release(self) -> None: ...
+
+
+class BufferBackend(ABC):
+    """The calls to one buffer."""
+
+    def __init__(self, context: ClientContext, name: str) -> None:
+        self.context, self.name = context, name
+        # The buffer's `frames` as last heard. It only saves work: the server codes plain frames.
+        self.frames: Mapping[str, int | None] | None = None
+
+    @abstractmethod
+    def call(
+        self, command: Command[RequestT, ReplyT], request: RequestT, wait: float | None = None
+    ) -> ReplyT:
+        """Run a command of the table. One that waits does so for up to `wait` seconds."""
+
+    @abstractmethod
+    def configure(self, options: Mapping[str, Any]) -> None: ...
+
+    @abstractmethod
+    def dispatcher(self) -> StoreDispatcher:
+        """What sends one writer's stores."""
+
+    @abstractmethod
+    def prefetcher(self, request: messages.Sample, options: PrefetchOptions) -> Prefetcher:
+        """What fetches one iterator's batches."""
+
+    @abstractmethod
+    def expect_episodes(self, longest: int) -> None:
+        """Prepare for stores of episodes of up to `longest` steps, which must evict nothing."""
+
+    @abstractmethod
+    def largest_item(self, max_bytes: int | None) -> int | None:
+        """The most bytes that one item may have, in a buffer with this `max_bytes`."""
+
+    @abstractmethod
+    def _fetch_info(self) -> messages.Info: ...
+
+    def info(self) -> messages.Info:
+        info = self._fetch_info()
+        self.frames = info.config.get("frames")
+        return info
+
+    def usable_info(self) -> messages.Info:
+        """Like `info`, but a buffer that could not be loaded raises its error."""
+        info = self.info()
+        if info.problems:
+            self.call(commands.SIZE, messages.Request())
+        return info
+
+    def propose_schema(self, schema: Schema) -> Schema:
+        """Give the buffer this schema, unless it has one. Returns the one that it has then."""
+        reply = self.call(commands.PROPOSE_SCHEMA, messages.ProposeSchema(schema.specs()))
+        return Schema.from_specs(reply.schema)
+
+    def pack(self, values: Mapping[Path, Value], batch_axes: int) -> list[Leaf]:
+        """Items or some of their fields, with the frames coded."""
+        if self.frames:
+            values = {**values, **code_frames(values, batch_axes, self.frames)}
+        return pack_values(values)
+
+
+class Backend(ABC):
+    """The calls that concern no open buffer."""
+
+    def __init__(self, context: ClientContext, transports: Sequence[Transport]) -> None:
+        self.context, self._transports = context, transports
+
+    @abstractmethod
+    def buffer(self, name: str) -> BufferBackend:
+        """Does no I/O."""
+
+    @abstractmethod
+    def create(self, name: str, options: Mapping[str, Any], *, exist_ok: bool) -> messages.Info: ...
+
+    @abstractmethod
+    def find(self, name: str, wait: float) -> messages.Info:
+        """Wait for the buffer to appear."""
+
+    @abstractmethod
+    def infos(self) -> list[messages.Info]: ...
+
+    @abstractmethod
+    def delete(self, name: str) -> None: ...
+
+    @abstractmethod
+    def call(
+        self,
+        command: Command[RequestT, ReplyT],
+        name: str,
+        request: RequestT,
+        wait: float | None = None,
+    ) -> ReplyT:
+        """Run a command of the table on the published value `name`."""
+
+    def get_from_each(
+        self, target: str, reply: type[ReplyT]
+    ) -> dict[str, ReplyT | ServerUnavailableError]:
+        """Each server's JSON at `target`, by url. It does not wait for a server that is gone."""
+        outcomes: dict[str, ReplyT | ServerUnavailableError] = {}
+        for transport in self._transports:
+            try:
+                outcomes[transport.url] = transport.call(get_request(target, reply), 0)
+            except ServerUnavailableError as error:
+                outcomes[transport.url] = error
+        return outcomes
+
+    def close(self) -> None:
+        """Close the idle connections. A later call opens new ones."""
+        for transport in self._transports:
+            transport.close()
+
+
+def refuse_lone_shard(info: messages.Info) -> messages.Info:
+    """Training on one shard as if it were the buffer would raise no error."""
+    if info.shard is not None:
+        raise missing_shards(info.name, info.shard, {info.shard.number})
+    return info
+
+
+def missing_shards(name: str, shard: messages.Shard, present: set[int]) -> ConflictError:
+    absent = [f"{n} at {show(url)}" for n, url in enumerate(shard.urls) if n not in present]
+    return ConflictError(
+        f"buffer {name!r} has {len(shard.urls)} shards, and the client's urls lack shard "
+        f"{' and shard '.join(absent)}: give Client the url of each"
+    )

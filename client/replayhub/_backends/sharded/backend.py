@@ -1,0 +1,186 @@
+"""The calls to several servers that concern no open buffer."""
+
+import contextlib
+import os
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, cast
+
+import msgspec
+from msgspec.structs import replace
+
+from ..._transport.address import Address
+from ..._transport.requests import ReplyT, RequestT, create_request, list_request
+from ...protocol import messages
+from ...protocol.commands import Command
+from ...protocol.errors import (
+    BufferNotFoundError,
+    ConflictError,
+    InvalidRequestError,
+    ReplayHubError,
+    ServerUnavailableError,
+    on_shard,
+)
+from ...protocol.limits import MAX_SHARDS, check_count
+from ..base import Backend, BufferBackend
+from ..context import ClientContext
+from .buffer import ShardedBufferBackend
+from .infos import whole_info
+from .published import PUBLISHED_ROUTES, PublishedCopies
+from .servers import ShardServer, call_each, wait_for_any
+from .state import shard_map
+from .state.sharded_state import StateCache
+
+
+class ShardedBackend(Backend):
+    def __init__(self, context: ClientContext, addresses: list[Address]) -> None:
+        check_count(len(addresses), "the number of urls", 2, MAX_SHARDS)
+        for url, count in Counter(address.url for address in addresses).items():
+            if count > 1:
+                raise InvalidRequestError(f"the url {url} is given {count} times")
+        self._servers = [ShardServer(context, address) for address in addresses]
+        super().__init__(context, [server.transport for server in self._servers])
+        self._published = PublishedCopies(self._servers)
+        self._buffers: dict[str, StateCache] = {}
+
+    def buffer(self, name: str) -> BufferBackend:
+        cache = self._buffers.setdefault(name, StateCache(self._servers, name))
+        return ShardedBufferBackend(self.context, cache)
+
+    def call(
+        self,
+        command: Command[RequestT, ReplyT],
+        name: str,
+        request: RequestT,
+        wait: float | None = None,
+    ) -> ReplyT:
+        route = PUBLISHED_ROUTES[command.routing]
+        return cast(ReplyT, route(self._published, command, name, request, wait or 0))
+
+    def _listings(self) -> dict[ShardServer, messages.InfoList]:
+        listings: dict[ShardServer, messages.InfoList] = {}
+        while not listings:
+            wait_for_any(self._servers)
+            live = [server for server in self._servers if not server.lost]
+            outcomes = call_each((server, list_request()) for server in live)
+            for server, outcome in zip(live, outcomes, strict=True):
+                if isinstance(outcome, messages.InfoList):
+                    listings[server] = outcome
+                elif not isinstance(outcome, ServerUnavailableError):
+                    raise on_shard(server.url, outcome)
+        return listings
+
+    def infos(self) -> list[messages.Info]:
+        listings = self._listings()
+        lost = [server for server in self._servers if server not in listings]
+        infos = []
+        for name in sorted(
+            {info.name for listing in listings.values() for info in listing.buffers}
+        ):
+            parts = _parts(listings, name)
+            infos.append(whole_info(parts, lost))
+            absent = {s: BufferNotFoundError() for s in listings if s not in parts}
+            silent = {server: ServerUnavailableError(server.lost) for server in lost}
+            try:
+                shard_map.arrange(name, {**parts, **absent, **silent})
+            except ReplayHubError as error:
+                infos[-1].problems.append(str(error))
+        return infos
+
+    def find(self, name: str, wait: float) -> messages.Info:
+        _, found = shard_map.find(self._servers, name, wait)
+        parts = {s: info for s, info in found.items() if isinstance(info, messages.Info)}
+        # Losing a server has its own warning.
+        return whole_info(parts, ())
+
+    def create(self, name: str, options: Mapping[str, Any], *, exist_ok: bool) -> messages.Info:
+        """Clients that create at once agree on the numbers, and shard 0 decides between them."""
+        listings = self._listings()
+        if not (parts := _parts(listings, name)):
+            for server in self._servers:
+                wait_for_any([server])
+            if len(listings) < len(self._servers):
+                return self.create(name, options, exist_ok=exist_ok)
+        servers = {listing.boot: server for server, listing in listings.items()}
+        for server, listing in listings.items():
+            if (twin := servers[listing.boot]) is not server:
+                raise InvalidRequestError(f"{server.url} and {twin.url} are the same server")
+        boots = sorted(servers)
+        plan = messages.Shard(os.urandom(8).hex(), 0, [servers[boot].url for boot in boots], boots)
+        unfinished = all(info.shard and info.shard.boots == boots for info in parts.values())
+        if parts and not (unfinished and exist_ok):
+            self.find(name, 0)
+            # It exists, so this only compares the options.
+            self._put(next(iter(parts)), name, options, plan, exist_ok)
+        else:
+            self._create_each(
+                [servers[boot] for boot in boots], parts, name, options, plan, exist_ok
+            )
+        return self.find(name, 0)
+
+    def _create_each(
+        self,
+        servers: list[ShardServer],
+        before: Mapping[ShardServer, object],
+        name: str,
+        options: Mapping[str, Any],
+        plan: messages.Shard,
+        exist_ok: bool,
+    ) -> None:
+        proposed = plan.group
+        with contextlib.ExitStack() as undo:
+            for number, server in enumerate(servers):
+                info = self._put(server, name, options, replace(plan, number=number), exist_ok)
+                if info.shard is None or (number and info.shard.group != plan.group):
+                    raise ConflictError(f"{server.url} has another buffer named {name!r}")
+                plan = info.shard
+                if plan.group == proposed and server not in before:
+                    undo.callback(_delete_quietly, server, name)
+            undo.pop_all()
+
+    @staticmethod
+    def _put(
+        server: ShardServer,
+        name: str,
+        options: Mapping[str, Any],
+        plan: messages.Shard,
+        exist_ok: bool,
+    ) -> messages.Info:
+        request = create_request(
+            name, {**options, "shard": msgspec.to_builtins(plan)}, exist_ok=exist_ok
+        )
+        try:
+            return server.transport.call(request)
+        except (InvalidRequestError, ConflictError):
+            raise
+        except ReplayHubError as error:
+            raise on_shard(server.url, error) from None
+
+    def delete(self, name: str) -> None:
+        """It may have lost shards for good, or never have got them all."""
+        for server in self._servers:
+            wait_for_any([server])
+        found = shard_map.look_up(self._servers, name)
+        parts = {s: info for s, info in found.items() if isinstance(info, messages.Info)}
+        for server, outcome in found.items():
+            if isinstance(outcome, ServerUnavailableError):
+                wait_for_any([server])
+                return self.delete(name)
+        # Another buffer of this name, on a server that was listed by mistake, must not go.
+        with contextlib.suppress(BufferNotFoundError) if parts else contextlib.nullcontext():
+            shard_map.arrange(name, found)
+        for server in parts:
+            server.transport.delete_buffer(name)
+        self._buffers.pop(name, None)
+        return None
+
+
+def _parts(
+    listings: Mapping[ShardServer, messages.InfoList], name: str
+) -> dict[ShardServer, messages.Info]:
+    return {s: i for s, listing in listings.items() for i in listing.buffers if i.name == name}
+
+
+def _delete_quietly(server: ShardServer, name: str) -> None:
+    with contextlib.suppress(ReplayHubError):
+        server.transport.delete_buffer(name)

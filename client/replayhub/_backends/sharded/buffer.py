@@ -1,0 +1,72 @@
+"""A buffer on several servers, where each call becomes calls to its shards."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, cast
+
+from ..._transport.requests import ReplyT, RequestT, configure_request
+from ...protocol import messages
+from ...protocol.commands import Command
+from ...protocol.errors import BufferNotFoundError, ReplayHubError
+from ..base import BufferBackend, StoreDispatcher
+from ..context import ClientContext
+from ..prefetcher import Prefetcher, PrefetchOptions
+from .routing import ROUTES
+from .sampling.prefetcher import ShardedPrefetcher
+from .servers import call_each
+from .state.sharded_state import ShardedState, StateCache
+from .storing.dispatcher import ShardedDispatcher
+
+_Result = TypeVar("_Result")
+
+
+class ShardedBufferBackend(BufferBackend):
+    def __init__(self, context: ClientContext, cache: StateCache) -> None:
+        super().__init__(context, cache.name)
+        self._cache = cache
+
+    def _with_state(self, act: Callable[[ShardedState], _Result]) -> _Result:
+        """The name may belong to a new buffer by now, with its shards in another order."""
+        try:
+            return act(self._cache.current())
+        except BufferNotFoundError:
+            return act(self._cache.current())
+
+    def call(
+        self, command: Command[RequestT, ReplyT], request: RequestT, wait: float | None = None
+    ) -> ReplyT:
+        route = ROUTES[command.routing]
+        reply = self._with_state(lambda state: route(state, command, request, wait or 0))
+        return cast(ReplyT, reply)
+
+    def _fetch_info(self) -> messages.Info:
+        return self._with_state(ShardedState.info)
+
+    def configure(self, options: Mapping[str, Any]) -> None:
+        request = configure_request(self.name, options)
+        self._with_state(lambda state: state.shard_map.require_all())
+        state = self._cache.current()
+        shard_map, before = state.shard_map, state.info().config
+        outcomes = call_each(((server, request) for server in shard_map.servers), None)
+        state.stats.all_changed()
+        for shard, outcome in zip(shard_map.shards, outcomes, strict=True):
+            if isinstance(outcome, ReplayHubError):
+                # One shard alone may hold a priority that a new alpha makes too large.
+                names = [name for name in options if name in before]
+                undo = configure_request(self.name, {name: before[name] for name in names})
+                call_each((server, undo) for server in shard_map.servers)
+                raise shard_map.error_from(shard, outcome)
+        state.info()
+
+    def dispatcher(self) -> StoreDispatcher:
+        return ShardedDispatcher(self._cache)
+
+    def prefetcher(self, request: messages.Sample, options: PrefetchOptions) -> Prefetcher:
+        return ShardedPrefetcher(self.context, self._cache, request, options)
+
+    def expect_episodes(self, longest: int) -> None:
+        placement = self._cache.current().placement
+        placement.margin = longest - 1
+        placement.forget()
+
+    def largest_item(self, max_bytes: int | None) -> int | None:
+        return max_bytes and max_bytes // len(self.context.urls)

@@ -1,0 +1,184 @@
+"""How a command for a whole buffer reaches its shards: one function for each `Routing`.
+
+Each takes the buffer's state, the command, its request and the seconds that it may wait.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import astuple, replace
+
+from ...protocol import commands, messages
+from ...protocol.commands import Command, Routing
+from ...protocol.data.arrays import pack
+from ...protocol.data.leaves import unpack_values
+from ...protocol.data.schema import Schema
+from ...protocol.data.values import NO_ID
+from ...protocol.errors import InvalidRequestError, ReplayHubError, show, suggest
+from . import by_id, infos
+from .rows import count_of, view
+from .sampling.sampler import ShardedSampler
+from .state.shard_map import ShardMap
+from .state.sharded_state import ShardedState
+from .storing.store import ShardedStore
+
+_Command = Command[Any, Any]
+_Route = Callable[[ShardedState, _Command, Any, float], Struct]
+
+
+def _refuse(state: ShardedState, command: _Command, request: Struct, wait: float) -> NoReturn:
+    raise InvalidRequestError(f"{command.verb!r} is a call to one shard, not to a whole buffer")
+
+
+def _place_rows(
+    state: ShardedState, command: _Command, request: messages.Store, wait: float
+) -> Any:
+    count, shard_map = count_of(request), state.shard_map
+    state.adopt_schema(request, count)
+    if not count:
+        return next(iter(shard_map.ask_live(command, request).values()))
+    store = ShardedStore(state, state.placement, request, count)
+    try:
+        return store.run(wait, wait_for_lost=True)
+    except BaseException:
+        store.release()
+        if len(ids := store.ids[store.ids != NO_ID]):
+            with contextlib.suppress(ReplayHubError):
+                parts = by_id.split(shard_map, messages.Delete(pack(ids)))
+                shard_map.ask(commands.DELETE, parts, every=False)
+        raise
+
+
+def _split_draw(
+    state: ShardedState, command: _Command, request: messages.Sample, wait: float
+) -> messages.Rows:
+    return ShardedSampler(state.shard_map, state.stats).draw(request, wait)
+
+
+def _reprioritize_by_id(
+    state: ShardedState, command: _Command, request: messages.UpdatePriorities, wait: float
+) -> messages.Applied:
+    """A learner goes on without a lost shard, whose priorities count as stale."""
+    real = by_id.ids_of(request.ids) != NO_ID
+    state.check_priorities(pack(np.where(real, view(request.priorities), 0)))  # type: ignore[arg-type]
+    try:
+        return by_id.change(state.shard_map, command, request, every=False)
+    finally:
+        state.stats.all_changed()
+
+
+def _rewrite_by_id(
+    state: ShardedState, command: _Command, request: messages.Update, wait: float
+) -> messages.Applied:
+    """Checked here first: one shard must not take its rows while another refuses its own."""
+    if state.schema is None:
+        state.info()
+    if state.schema is None:
+        return messages.Applied(0, int(np.count_nonzero(by_id.ids_of(request.ids) != NO_ID)))
+    shape = request.ids.shape  # type: ignore[union-attr]
+    state.schema.conform_some(unpack_values(request.fields), shape, state.shard_map.name)
+    return by_id.change(state.shard_map, command, request, every=True)
+
+
+@contextlib.contextmanager
+def _changing_sizes(state: ShardedState) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        state.placement.forget()
+        state.stats.all_changed()
+
+
+def _remove_by_id(
+    state: ShardedState, command: _Command, request: messages.Delete, wait: float
+) -> messages.Applied:
+    with _changing_sizes(state):
+        return by_id.change(state.shard_map, command, request, every=True)
+
+
+def _sum(state: ShardedState, command: _Command, request: Struct, wait: float) -> Any:
+    replies = state.shard_map.ask_live(command, request).values()
+    return command.reply(*map(sum, zip(*map(astuple, replies), strict=True)))
+
+
+def _change_all(state: ShardedState, command: _Command, request: Struct, wait: float) -> Any:
+    state.shard_map.require_all()
+    with _changing_sizes(state):
+        return next(iter(state.shard_map.ask_all(command, request).values()))
+
+
+def _first_decides(
+    state: ShardedState, command: _Command, request: messages.ProposeSchema, wait: float
+) -> messages.SchemaReply:
+    return messages.SchemaReply(state.propose_schema(Schema.from_specs(request.schema)).specs())
+
+
+def _save_snapshot_set(
+    state: ShardedState, command: _Command, request: messages.TakeSnapshot, wait: float
+) -> messages.SnapshotEntry:
+    state.shard_map.require_all()
+    entries = state.shard_map.ask_all(command, replace(request, tag=os.urandom(4).hex()))
+    return infos.whole_snapshot(list(entries.values()))
+
+
+def _snapshot_sets(state: ShardedState) -> dict[str, list[messages.SnapshotEntry]]:
+    replies = state.shard_map.ask_all(commands.SNAPSHOTS, messages.Request())
+    return infos.whole_snapshots([reply.snapshots for reply in replies.values()])
+
+
+def _list_snapshot_sets(
+    state: ShardedState, command: _Command, request: Struct, wait: float
+) -> messages.SnapshotList:
+    return messages.SnapshotList(list(map(infos.whole_snapshot, _snapshot_sets(state).values())))
+
+
+def _restore_snapshot_set(
+    state: ShardedState, command: _Command, request: messages.Restore, wait: float
+) -> messages.SnapshotEntry:
+    saved, shard_map = _snapshot_sets(state), state.shard_map
+    name = next(reversed(saved), "") if request.name is None else request.name
+    if name not in saved:
+        which = f"named {show(name)}{suggest(str(name), saved)}" if name else "to restore"
+        raise InvalidRequestError(
+            f"buffer {shard_map.name!r} has no snapshot {which} on every shard"
+        )
+    entries = zip(shard_map.shards, saved[name], strict=True)
+    parts = {shard: replace(request, name=entry.name) for shard, entry in entries}
+    try:
+        with _changing_sizes(state):
+            shard_map.ask(command, parts, every=True)
+    except ReplayHubError as error:
+        raise type(error)(f"{error}; the other shards may have been restored") from None
+    finally:
+        state.schema = None
+    return infos.whole_snapshot(saved[name])
+
+
+def _reading(read: Callable[[ShardMap, _Command, Any], Struct]) -> _Route:
+    """For a read that never waits, and needs only to know where the shards are."""
+    return lambda state, command, request, wait: read(state.shard_map, command, request)
+
+
+ROUTES: dict[Routing, _Route] = {
+    Routing.ONE_SHARD: _refuse,
+    Routing.PLACE_ROWS: _place_rows,
+    Routing.SPLIT_DRAW: _split_draw,
+    Routing.REPRIORITIZE_BY_ID: _reprioritize_by_id,
+    Routing.REWRITE_BY_ID: _rewrite_by_id,
+    Routing.REMOVE_BY_ID: _remove_by_id,
+    Routing.READ_BY_ID: _reading(by_id.read),
+    Routing.READ_EPISODES: _reading(by_id.read_episodes),
+    Routing.SUM: _sum,
+    Routing.MERGE_BY_AGE: _reading(by_id.merge_by_age),
+    Routing.MERGE_SHUFFLED: _reading(by_id.merge_shuffled),
+    Routing.MERGE_PAGES: _reading(by_id.merge_pages),
+    Routing.CHANGE_ALL: _change_all,
+    Routing.FIRST_DECIDES: _first_decides,
+    Routing.SAVE_SNAPSHOT_SET: _save_snapshot_set,
+    Routing.LIST_SNAPSHOT_SETS: _list_snapshot_sets,
+    Routing.RESTORE_SNAPSHOT_SET: _restore_snapshot_set,
+}

@@ -1,0 +1,1 @@
+"""Samples whose rows come from several shards."""

@@ -1,0 +1,124 @@
+"""Batches fetched ahead from several shards, whose requests carry each shard's updates."""
+
+import contextlib
+import time
+from collections import deque
+
+from msgspec.structs import replace
+
+from ....protocol import messages
+from ....protocol.errors import ReplayHubError, ServerUnavailableError
+from ...context import ClientContext
+from ...pending_updates import AnyUpdate, PendingUpdates
+from ...prefetcher import Prefetcher, PrefetchOptions
+from .. import by_id
+from ..state.shard_map import RemoteShard
+from ..state.sharded_state import ShardedState, StateCache
+from ..state.stats import FRESH_SECONDS
+from .sampler import PendingSample, ShardedSampler
+
+
+class ShardedPrefetcher(Prefetcher):
+    def __init__(
+        self,
+        context: ClientContext,
+        cache: StateCache,
+        request: messages.Sample,
+        options: PrefetchOptions,
+    ) -> None:
+        self._cache = cache
+        super().__init__(context, request, options)
+
+    def after_fork(self) -> None:
+        super().after_fork()
+        self._pending: deque[PendingSample] = deque()
+        self._current: tuple[ShardedState, ShardedSampler] | None = None
+        self._updates: dict[RemoteShard, PendingUpdates] = {}
+        # When each shard was last sent a request that could carry updates.
+        self._asked_at: dict[RemoteShard, float] = {}
+        self._betas: dict[int, float | None] = {}
+
+    def _open(self) -> tuple[ShardedState, ShardedSampler]:
+        state = self._cache.current()
+        with self._closing_lock:
+            if self._current is None or self._current[0] is not state:
+                self._drop_pending()
+                self._updates = {
+                    shard: PendingUpdates(self._context, shard.endpoint)
+                    for shard in state.shard_map.shards
+                }
+                self._current = state, ShardedSampler(state.shard_map, state.stats, self._updates)
+            return self._current
+
+    def _message(self, step: int) -> messages.Sample:
+        """A schedule is asked once for each step, however often that is drawn."""
+        if step not in self._betas:
+            self._betas[step] = self._options.beta(step)
+        return replace(self._request, beta=self._betas[step])
+
+    def _next(self) -> messages.Rows:
+        _, sampler = self._open()
+        now, ahead = time.monotonic(), sampler.can_prefetch(self._request)
+        for shard, updates in self._updates.items():
+            # An ordered sampler's next items depend on the updates so far.
+            idle = now - self._asked_at.setdefault(shard, now) > FRESH_SECONDS
+            if updates and (idle or not ahead):
+                self._flush(shard)
+        while ahead and len(self._pending) <= self._options.ahead:
+            pending = sampler.send(self._message(self._step + len(self._pending)))
+            if isinstance(pending, str):
+                break
+            self._pending.append(pending)
+            self._asked_at.update((part.shard, now) for part in pending.parts)
+        rows = sampler.receive(self._pending.popleft()) if self._pending else None
+        if rows is None:
+            # They may be what gives the items a mass again.
+            self.flush()
+            rows = sampler.draw(self._message(self._step), self._options.timeout, self._check_open)
+        del self._betas[self._step]
+        self._step += 1
+        return rows
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise StopIteration
+
+    def _add_update(self, update: AnyUpdate, size: int) -> bool:
+        state, _ = self._open()
+        if isinstance(update, messages.UpdatePriorities):
+            state.check_priorities(update.priorities)
+        parts = by_id.split(state.shard_map, update)
+        for shard, part in parts.items():
+            if not shard.server.lost:
+                self._updates[shard].add(part, size // len(parts))
+        return any(self._updates[shard].is_full for shard in parts)
+
+    def flush(self, retry_timeout: float | None = None) -> None:
+        """Meets any `retry_timeout`: a learner goes on without a lost shard, and never waits."""
+        with contextlib.ExitStack() as each:
+            for shard in list(self._updates):
+                each.callback(self._flush, shard)
+
+    def _flush(self, shard: RemoteShard) -> None:
+        assert self._current is not None
+        state, updates = self._current[0], self._updates[shard]
+        changes = bool(updates)
+        try:
+            if not shard.server.lost:
+                updates.flush(retry_timeout=0)
+        except ServerUnavailableError as error:
+            shard.server.lose(error)
+        except ReplayHubError as error:
+            raise state.shard_map.error_from(shard, error) from None
+        if shard.server.lost:
+            updates.drop_all()
+        if changes:
+            state.stats.changed(shard)
+            self._asked_at[shard] = time.monotonic()
+
+    def _drop_pending(self) -> None:
+        while self._pending and self._current:
+            self._current[1].drop(self._pending.popleft())
+
+    def _interrupt(self) -> None:
+        """No request waits at a server, and `_check_open` ends the waiting here."""

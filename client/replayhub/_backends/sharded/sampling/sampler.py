@@ -1,0 +1,229 @@
+"""One sample: split by the shards' masses, fetched in parallel, and shuffled together."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, MutableSequence
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from ...._transport.requests import decode
+from ...._transport.retry import WaitNotices
+from ....protocol import commands, messages
+from ....protocol.data.arrays import pack
+from ....protocol.errors import ReplayHubError, ServerUnavailableError, WaitTimeoutError, timed_out
+from ...pending_updates import PendingUpdates
+from ..rows import join, runs, view
+from ..servers import call_each
+from ..state.shard_map import RemoteShard, ShardMap
+from ..state.stats import Leftovers, ShardRequest, StatsCache
+from . import splitting
+
+log = logging.getLogger("replayhub")
+
+_LONGEST_PAUSE = 0.1
+_RANDOM_SAMPLERS = ("uniform", "prioritized")
+
+
+class PendingSample(NamedTuple):
+    """The requests of one sample, and the statistics by which it was split."""
+
+    request: messages.Sample
+    all_stats: dict[RemoteShard, messages.ShardStats]
+    parts: deque[ShardRequest]
+    sent_at: float
+
+
+def _count(parts: list[messages.Rows]) -> int:
+    return sum(rows.ids.shape[0] for rows in parts)
+
+
+class ShardedSampler:
+    """No shard knows whether the whole buffer can serve, so the waiting is done here."""
+
+    def __init__(
+        self,
+        shard_map: ShardMap,
+        stats: StatsCache,
+        updates: Mapping[RemoteShard, PendingUpdates] | None = None,
+    ) -> None:
+        self._shard_map, self._stats, self._updates = shard_map, stats, updates or {}
+        self._sampler = shard_map.config["sampler"]
+        self._consuming = bool(shard_map.config["max_times_sampled"])
+
+    def _uses_exponential_keys(self, request: messages.Sample) -> bool:
+        """Distinct draws by mass: each item gets the key Exp(1) / mass, and the n least are drawn.
+
+        Each shard reports its least keys under the seed `race`, and is then told its `chosen` ids.
+        """
+        repeats = self._shard_map.config["replace"] if request.replace is None else request.replace
+        return self._sampler == "prioritized" and not repeats
+
+    def can_prefetch(self, request: messages.Sample) -> bool:
+        """Otherwise a draw needs to know what each shard would give next."""
+        return self._sampler in _RANDOM_SAMPLERS and not (
+            self._consuming or self._uses_exponential_keys(request)
+        )
+
+    def draw(
+        self, request: messages.Sample, timeout: float, check: Callable[[], None] = lambda: None
+    ) -> messages.Rows:
+        """`check` may raise, to end the wait."""
+        started = time.monotonic()
+        notices, pause, afresh = WaitNotices(started), 0.002, False
+        attempt = self._consume if self._consuming else self._attempt
+        while not isinstance(outcome := attempt(request, afresh), messages.Rows):
+            check()
+            now = time.monotonic()
+            # Without a reason, a shard was not as it had said. That is no cause to wait.
+            if outcome and (afresh or not self.can_prefetch(request)):
+                if now - started >= timeout:
+                    raise timed_out(f"no sample from {self._shard_map.name!r}", timeout, outcome)
+                if notices.is_due(now):
+                    log.warning("waiting: no sample from %r yet: %s", self._shard_map.name, outcome)
+                self._pause(min(pause, started + timeout - now), outcome, now - started)
+                pause = min(2 * pause, _LONGEST_PAUSE)
+            afresh = True
+        return outcome
+
+    def _pause(self, seconds: float, reason: str, waited: float) -> None:
+        """On a shard, so that its dashboard and `info()` tell of the wait."""
+        shard = self._shard_map.live()[0]
+        request = shard.endpoint.request(
+            commands.SHOW_WAIT, messages.Await(reason[:2000], waited), seconds
+        )
+        call_each([(shard.server, request)])
+
+    def _attempt(self, request: messages.Sample, afresh: bool) -> messages.Rows | str | None:
+        pending = self.send(request, afresh=afresh or not self.can_prefetch(request))
+        return pending if isinstance(pending, str) else self.receive(pending)
+
+    def send(self, request: messages.Sample, *, afresh: bool = False) -> PendingSample | str:
+        """Send each shard its part of the sample, or return why there can be none yet."""
+        if by_keys := self._uses_exponential_keys(request):
+            request = replace(request, race=int(self._stats.rng().integers(2**63)))
+        all_stats = self._stats.current(request, afresh=afresh)
+        if reason := self._stats.lack(all_stats, request.n):
+            return reason
+        each = list(all_stats.values())
+        if by_keys or self._sampler not in _RANDOM_SAMPLERS:
+            chosen = splitting.first_ids(each, request.n, self._sampler)
+            asks = [{"n": len(ids), "chosen": pack(ids) if by_keys else None} for ids in chosen]
+        else:
+            counts = splitting.counts(each, request.n, self._stats.rng())
+            asks = [{"n": count} for count in counts.tolist()]
+        pending = PendingSample(request, all_stats, deque(), time.monotonic())
+        for shard, own, share in zip(all_stats, asks, splitting.shares(each), strict=True):
+            if own["n"]:
+                carried, last = self._updates[shard].unacknowledged() if self._updates else ((), 0)
+                message = shard.endpoint.request(
+                    commands.SAMPLE, replace(request, **own, riders=carried), 0
+                )
+                channel = shard.server.start(message, once=self._consuming)
+                pending.parts.append(ShardRequest(shard, channel, share, last))
+        return pending
+
+    def receive(self, pending: PendingSample) -> messages.Rows | None:
+        """None if a shard could not give its part. What the others gave would be a biased batch."""
+        try:
+            parts = [self._receive_part(pending, part) for part in pending.parts]
+        finally:
+            self.drop(pending)
+        whole = [rows for rows in parts if rows is not None]
+        return self._merge(pending, whole) if len(whole) == len(parts) else None
+
+    def drop(self, pending: PendingSample) -> None:
+        while pending.parts:
+            part = pending.parts.pop()
+            part.shard.server.transport.release(part.channel)
+
+    def _receive_part(self, pending: PendingSample, part: ShardRequest) -> messages.Rows | None:
+        shard, updates = part.shard, self._updates.get(part.shard)
+        try:
+            rows = decode(shard.server.finish(part.channel), commands.SAMPLE.reply)
+        except ServerUnavailableError:
+            return None
+        except WaitTimeoutError:
+            rows = None
+            self._stats.changed(shard)
+        except ReplayHubError as error:
+            if updates is None or updates.note_error(error):
+                raise self._shard_map.error_from(shard, error) from None
+            return None
+        if updates is not None:
+            updates.acknowledge(part.last_update)
+        if rows is None:
+            return None
+        if updates is not None:
+            updates.note_reply(rows)
+        if rows.standing is not None:
+            self._stats.note(pending.request, shard, rows.standing, pending.sent_at)
+        if self._sampler in _RANDOM_SAMPLERS:
+            rows.probabilities = pack(view(rows.probabilities) * part.share)
+        return rows
+
+    def _consume(self, request: messages.Sample, afresh: bool) -> messages.Rows | str | None:
+        """A shard cannot take rows back, so they are kept until they fill a batch."""
+        left, parts = self._stats.leftovers(request), []
+        pending = PendingSample(request, {}, left.take_unanswered(), 0)
+        try:
+            self._collect(pending, left, left.rows)
+            parts = left.take_rows(request.n)
+            if missing := request.n - _count(parts):
+                sent = self.send(replace(request, n=missing), afresh=True)
+                if isinstance(sent, str):
+                    return sent
+                self._collect(pending := sent, left, parts)
+            if _count(parts) < request.n:
+                return None
+            batch, parts = self._merge(pending, parts), []
+            return batch
+        finally:
+            left.rows.extendleft(parts[::-1])
+            left.keep_unanswered(pending.parts)
+
+    def _collect(
+        self, pending: PendingSample, left: Leftovers, into: MutableSequence[messages.Rows]
+    ) -> None:
+        """A request whose outcome is unknown is kept, to be sent again as it was."""
+        while pending.parts:
+            part = pending.parts[0]
+            server, waiting = part.shard.server, not pending.all_stats and part.shard.server.lost
+            try:
+                rows = None if waiting else self._receive_part(pending, part)
+            except ReplayHubError:
+                server.transport.release(pending.parts.popleft().channel)
+                raise
+            pending.parts.popleft()
+            if rows is None and part.channel.outcome_unknown:
+                left.keep_unanswered([part])
+            else:
+                server.transport.release(part.channel)
+                into.extend([rows] if rows else [])
+
+    def _merge(self, pending: PendingSample, parts: list[messages.Rows]) -> messages.Rows:
+        rows = parts[0] if len(parts) == 1 else self._join(parts)
+        if self._sampler == "prioritized":
+            request = pending.request
+            each = list((pending.all_stats or self._stats.current(request, afresh=False)).values())
+            beta = each[0].beta if request.beta is None else request.beta
+            rows.weights = pack(
+                splitting.weights(view(rows.probabilities), each, beta, request.normalize)
+            )
+        return rows
+
+    def _join(self, parts: list[messages.Rows]) -> messages.Rows:
+        if self._sampler not in _RANDOM_SAMPLERS:
+            ids = np.concatenate([view(rows.ids) for rows in parts])
+            priorities = np.concatenate([view(rows.priorities) for rows in parts])
+            return join(parts, splitting.in_order(self._sampler, ids, priorities))
+        rng = self._stats.rng()
+        if parts[0].episodes is None:
+            return join(parts, rng.permutation(_count(parts)))
+        lengths = np.concatenate([view(rows.episodes.lengths) for rows in parts if rows.episodes])
+        order = rng.permutation(len(lengths))
+        rows = join(parts, runs((lengths.cumsum() - lengths)[order], lengths[order]))
+        rows.episodes = replace(parts[0].episodes, lengths=pack(lengths[order]))
+        return rows

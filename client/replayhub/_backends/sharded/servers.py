@@ -1,0 +1,122 @@
+"""The servers that hold shards: which of them answer, and how to call several at once."""
+
+import logging
+import threading
+import time
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from ..._lifecycle import on_fork
+from ..._transport.address import Address
+from ..._transport.channel import Channel
+from ..._transport.requests import HttpRequest, ReplyT, get_request
+from ..._transport.retry import RetryPolicy
+from ..._transport.transport import Transport
+from ...protocol import messages
+from ...protocol.errors import ReplayHubError, ServerUnavailableError, gave_up, reason_of
+from ..context import ClientContext
+
+log = logging.getLogger("replayhub")
+
+# The others can take over, so a silent server is given up sooner than a lone one would be.
+_SILENCE_SECONDS = 2.5
+_PROBE_SECONDS = 0.2
+_PROBE = get_request("/healthz", messages.Empty)
+
+
+class ShardServer:
+    """One of a client's several servers. It is lost from when it fails until it answers again."""
+
+    def __init__(self, context: ClientContext, address: Address) -> None:
+        policy = RetryPolicy(address.url, context.timeout, context.why_gone, _SILENCE_SECONDS)
+        self.context, self.url, self.transport = context, address.url, Transport(address, policy)
+        self.after_fork()
+        on_fork(self)
+
+    def after_fork(self) -> None:
+        # While it is lost: why. A dict, whose setdefault is atomic, so that one thread warns.
+        self._loss: dict[str, tuple[str]] = {}
+
+    @property
+    def lost(self) -> str | None:
+        loss = self._loss.get("why")
+        return loss[0] if loss else None
+
+    def lose(self, error: ServerUnavailableError) -> None:
+        """Nothing is sent to it until a thread has seen it answer again."""
+        loss = (reason_of(error),)
+        if self._loss.setdefault("why", loss) is loss and not self.context.why_gone():
+            log.warning(
+                "lost a shard: %s; going on with the others until it is back, "
+                "and dropping learners' updates of its items",
+                *loss,
+            )
+            name = f"replayhub probe of {self.url}"
+            threading.Thread(
+                target=_probe, args=[weakref.ref(self)], name=name, daemon=True
+            ).start()
+
+    def answers(self) -> bool:
+        try:
+            self.transport.call(_PROBE, retry_timeout=0)
+        except ReplayHubError:
+            return False
+        if self._loss.pop("why", None):
+            log.info("the shard at %s is back", self.url)
+        return True
+
+    def start(self, request: HttpRequest[Any], *, once: bool = False) -> Channel:
+        """Set `once` for a request that must not run twice, here and on another server."""
+        channel = self.transport.acquire()
+        if once:
+            channel.close_if_ended()
+        channel.start(request)
+        return channel
+
+    def finish(self, channel: Channel, retry_timeout: float | None = 0) -> memoryview:
+        """The reply's body. If none comes, the server is lost."""
+        try:
+            return channel.finish(retry_timeout)
+        except ServerUnavailableError as error:
+            if not channel.aborted:
+                self.lose(error)
+            raise
+
+
+def _probe(reference: "weakref.ref[ShardServer]") -> None:
+    while (server := reference()) is not None and server.lost and not server.answers():
+        del server
+        time.sleep(_PROBE_SECONDS)
+
+
+def call_each(
+    calls: Iterable[tuple[ShardServer, HttpRequest[ReplyT]]], retry_timeout: float | None = 0
+) -> list[ReplyT | ReplayHubError]:
+    """Send every request, then collect each one's reply or error."""
+    started: list[tuple[ShardServer, HttpRequest[ReplyT], Channel]] = []
+    try:
+        started.extend((server, request, server.start(request)) for server, request in calls)
+        outcomes: list[ReplyT | ReplayHubError] = []
+        for server, request, channel in started:
+            try:
+                outcomes.append(request.decode_reply(server.finish(channel, retry_timeout)))
+            except ReplayHubError as error:
+                # Through either it would refer to this frame, and keep the replies alive.
+                error.__context__ = None
+                outcomes.append(error.with_traceback(None))
+        return outcomes
+    finally:
+        for server, _, channel in started:
+            server.transport.release(channel)
+
+
+def wait_for_any(servers: list[ShardServer], timeout: float | None = None) -> None:
+    """Wait until one of them is not lost, by default for the client's timeout."""
+    started, context = time.monotonic(), servers[0].context
+    while all(s.lost for s in servers) and not any(s.answers() for s in servers):
+        if reason := context.why_gone():
+            raise ServerUnavailableError(reason)
+        if (waited := time.monotonic() - started) >= context.resolve_timeout(timeout):
+            raise gave_up("; ".join(str(server.lost) for server in servers), waited)
+        time.sleep(_PROBE_SECONDS)

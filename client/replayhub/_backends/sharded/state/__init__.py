@@ -1,0 +1,1 @@
+"""What one client knows of one sharded buffer."""

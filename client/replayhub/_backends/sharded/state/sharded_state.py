@@ -1,0 +1,127 @@
+"""A sharded buffer's map, statistics and schema, and the checks that need them."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...._lifecycle import on_fork
+from ...._transport.requests import info_request
+from ....protocol import commands, messages
+from ....protocol.data.arrays import Array, Leaf
+from ....protocol.data.leaves import unpack_values
+from ....protocol.data.schema import Schema
+from ....protocol.data.tree import Path
+from ....protocol.errors import BufferNotFoundError, ReplayHubError, ServerUnavailableError
+from ...write_steps import adopt_schema, check_masses, safe_priority
+from ..infos import whole_info
+from ..rows import view
+from ..servers import ShardServer, call_each
+from .placement import Placement
+from .shard_map import RemoteShard, ShardMap, find
+from .stats import StatsCache
+
+
+class ShardedState:
+    def __init__(self, shard_map: ShardMap) -> None:
+        self.shard_map, self.stats = shard_map, StatsCache(shard_map)
+        self.schema: Schema | None = None
+        self.end_flags: list[Path] = []
+        # The newest that any shard gave this client. Its next items get later ones.
+        self.serial = 0
+        self.after_fork()
+        on_fork(self)
+
+    def after_fork(self) -> None:
+        self.placement = Placement(self.shard_map)
+
+    def infos(self) -> dict[ShardServer, messages.Info]:
+        shard_map = self.shard_map
+        infos: dict[ShardServer, messages.Info] = {}
+        while not infos:
+            live = shard_map.live()
+            calls = ((shard.server, info_request(shard_map.name)) for shard in live)
+            for shard, outcome in zip(live, call_each(calls), strict=True):
+                if isinstance(outcome, ServerUnavailableError):
+                    continue
+                if not isinstance(outcome, ReplayHubError) and not shard.is_described_by(outcome):
+                    outcome = BufferNotFoundError(f"buffer {shard_map.name!r} was deleted")
+                if isinstance(outcome, ReplayHubError):
+                    raise shard_map.error_from(shard, outcome)
+                infos[shard.server] = outcome
+        return infos
+
+    def info(self) -> messages.Info:
+        infos = self.infos()
+        info = whole_info(infos, [s for s in self.shard_map.servers if s not in infos])
+        self.shard_map.config = info.config or self.shard_map.config
+        if info.schema is not None:
+            self.end_flags, self.schema = info.end_flags, Schema.from_specs(info.schema)
+        return info
+
+    def propose_schema(self, schema: Schema) -> Schema:
+        """Shard 0 decides between writers who come at once, and the others follow it."""
+        if self.schema is None:
+            self.info()
+        if self.schema is None:
+            first = {self.shard_map.shards[0]: messages.ProposeSchema(schema.specs())}
+            (reply,) = self.shard_map.ask(commands.PROPOSE_SCHEMA, first, every=True).values()
+            self.shard_map.ask_live(commands.PROPOSE_SCHEMA, messages.ProposeSchema(reply.schema))
+            self.info()
+        if self.schema is None:
+            raise ServerUnavailableError(f"buffer {self.shard_map.name!r} lost its shard 0 at once")
+        return self.schema
+
+    def adopt_schema(self, store: messages.Store, count: int, *, afresh: bool = False) -> None:
+        """Before the first store. One that would be refused must not set the schema."""
+
+        def propose(schema: Schema) -> Schema:
+            self.check_priorities(store.priorities)
+            return self.propose_schema(schema)
+
+        if self.schema is None or afresh:
+            info = self.info()
+            if self.schema is None and count:
+                lead = () if store.single else (count,)
+                adopt_schema(info, unpack_values(store.items), lead, propose)
+
+    def give_schema(self, shard: RemoteShard, store: messages.Store, count: int) -> None:
+        """To a shard that was lost when it was set, or has lost it in a crash."""
+        # Afresh: all shards may have lost it, and another client may have set a new one.
+        self.adopt_schema(store, count, afresh=True)
+        if (schema := self.schema) is not None:
+            proposal = {shard: messages.ProposeSchema(schema.specs())}
+            self.shard_map.ask(commands.PROPOSE_SCHEMA, proposal, every=False)
+
+    def flagged(self, leaves: list[Leaf], count: int) -> NDArray[np.bool_]:
+        """Which rows have a true end flag. One of another shape is the server's to refuse."""
+        ended = np.zeros(count, np.bool_)
+        for leaf in leaves:
+            if leaf.path in self.end_flags and not leaf.lengths and view(leaf).size == count:
+                ended |= view(leaf).reshape(count) != 0
+        return ended
+
+    def check(self, store: messages.Store, count: int) -> None:
+        if self.schema is not None:
+            self.schema.conform(unpack_values(store.items), (count,), self.shard_map.name)
+        self.check_priorities(store.priorities)
+
+    def check_priorities(self, priorities: messages.Priorities | None) -> None:
+        if isinstance(priorities, Array):
+            safe = safe_priority(self.shard_map.config)
+            check_masses(view(priorities).reshape(-1), safe, self.info)
+
+
+class StateCache:
+    """A name, and the buffer that has it now. A client's handles of one name share it."""
+
+    def __init__(self, servers: list[ShardServer], name: str) -> None:
+        self.servers, self.name = servers, name
+        self._state: ShardedState | None = None
+
+    def current(self) -> ShardedState:
+        if (state := self._state) is None or state.shard_map.outdated:
+            shard_map = find(self.servers, self.name, 0)[0]
+            # If it is the same buffer, stores that are under way must go on, not start again.
+            if (state := self._state) is None or not state.shard_map.is_like(shard_map):
+                self._state = state = ShardedState(shard_map)
+            state.shard_map.outdated = False
+        return state

@@ -1,0 +1,1 @@
+"""Stores whose rows go to several shards."""

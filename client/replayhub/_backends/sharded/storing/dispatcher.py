@@ -1,0 +1,85 @@
+"""Sends one writer's stores to the shards."""
+
+import math
+
+from ....protocol import messages
+from ....protocol.errors import BufferNotFoundError, InvalidRequestError, ServerUnavailableError
+from ..rows import count_of
+from ..state.placement import Placement
+from ..state.sharded_state import ShardedState, StateCache
+from .store import ShardedStore
+
+
+class ShardedDispatcher:
+    """A request whose outcome is unknown waits for its shard, while later rows go to the others."""
+
+    def __init__(self, cache: StateCache) -> None:
+        self._cache = cache
+        self._state: tuple[ShardedState, Placement] | None = None
+        self._message: messages.Store | None = None
+        self._current: ShardedStore | None = None
+        self._deferred: list[ShardedStore] = []
+        self._aborted = False
+
+    def start(self, message: messages.Store) -> None:
+        self._message, self._current = message, None
+
+    def finish(self) -> messages.Stored:
+        try:
+            return self._finish()
+        except BufferNotFoundError:  # The name may belong to a new buffer by now.
+            return self._finish()
+
+    def _finish(self) -> messages.Stored:
+        assert self._message is not None
+        self.retry_deferred()
+        state = self._cache.current()
+        if self._state is None or self._state[0] is not state:
+            self._state, self._current = (state, Placement(state.shard_map)), None
+        if self._current is None:
+            count = count_of(self._message)
+            state.adopt_schema(self._message, count)
+            self._current = ShardedStore(*self._state, self._message, count)
+        while (stored := self._run(self._current)) is None:
+            self._deferred = [*self._deferred, self._current.defer_pending()]
+        return stored
+
+    def _run(self, store: ShardedStore) -> messages.Stored | None:
+        return store.run(math.inf, wait_for_lost=False, check=self._check_wanted)
+
+    def _check_wanted(self) -> None:
+        if self._aborted:
+            raise ServerUnavailableError("the request was given up")
+
+    def retry_deferred(self) -> None:
+        for store in self._deferred:
+            if store.pending and store.pending.shard.server.lost:
+                continue
+            others = [other for other in self._deferred if other is not store]
+            try:
+                if self._run(store) is not None:
+                    self._deferred = others
+            except (InvalidRequestError, BufferNotFoundError) as error:
+                self._deferred = others
+                # Not its own class, or the writer would drop the batch that it is sending now.
+                raise ServerUnavailableError(
+                    f"{error}; the writer dropped {store.held} items that had waited for it"
+                ) from None
+
+    def deferred(self) -> tuple[int, str]:
+        if not (stores := self._deferred):
+            return 0, ""
+        reason = f"they were on their way to a shard when it was lost: {stores[0].reason}"
+        # One that only ends an episode has no rows, and is waited for all the same.
+        return sum(max(store.held, 1) for store in stores), reason
+
+    def explain(self) -> str:
+        return self._current.reason if self._current else "no shard has answered yet"
+
+    def abort(self) -> None:
+        self._aborted = True
+
+    def release(self) -> None:
+        for store in (*self._deferred, self._current):
+            if store is not None:
+                store.release()

@@ -1,0 +1,44 @@
+"""A buffer on one server, where each call is one request."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..._transport.requests import ReplyT, RequestT, configure_request, info_request
+from ..._transport.transport import Transport
+from ...protocol import messages
+from ...protocol.commands import Command
+from ..base import BufferBackend, StoreDispatcher
+from ..context import ClientContext
+from ..endpoint import BufferEndpoint
+from ..prefetcher import Prefetcher, PrefetchOptions
+from .dispatcher import SingleDispatcher
+from .prefetcher import SinglePrefetcher
+
+
+class SingleBufferBackend(BufferBackend):
+    def __init__(self, context: ClientContext, transport: Transport, name: str) -> None:
+        super().__init__(context, name)
+        self._transport, self._endpoint = transport, BufferEndpoint(transport, name)
+
+    def call(
+        self, command: Command[RequestT, ReplyT], request: RequestT, wait: float | None = None
+    ) -> ReplyT:
+        return self._transport.call(self._endpoint.request(command, request, wait))
+
+    def _fetch_info(self) -> messages.Info:
+        return self._transport.call(info_request(self.name))
+
+    def configure(self, options: Mapping[str, Any]) -> None:
+        self._transport.call(configure_request(self.name, options))
+
+    def dispatcher(self) -> StoreDispatcher:
+        return SingleDispatcher(self._endpoint)
+
+    def prefetcher(self, request: messages.Sample, options: PrefetchOptions) -> Prefetcher:
+        return SinglePrefetcher(self, self._endpoint, request, options)
+
+    def expect_episodes(self, longest: int) -> None:
+        """One server can use every free slot for any episode."""
+
+    def largest_item(self, max_bytes: int | None) -> int | None:
+        return max_bytes

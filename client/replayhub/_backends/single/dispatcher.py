@@ -1,0 +1,28 @@
+"""Sends one writer's stores to one server."""
+
+import math
+
+from ..._transport.requests import decode
+from ...protocol import commands, messages
+from ..endpoint import BufferEndpoint
+
+
+class SingleDispatcher:
+    def __init__(self, endpoint: BufferEndpoint) -> None:
+        self._endpoint, self._channel = endpoint, endpoint.transport.acquire()
+        self.explain, self.abort = self._channel.explain, self._channel.abort
+
+    def start(self, message: messages.Store) -> None:
+        self._channel.start(self._endpoint.request(commands.STORE, message, math.inf, owned=True))
+
+    def finish(self) -> messages.Stored:
+        return decode(self._channel.finish(), commands.STORE.reply)
+
+    def deferred(self) -> tuple[int, str]:
+        return 0, ""
+
+    def retry_deferred(self) -> None:
+        """With one server, later rows have nowhere else to go, so none is ever deferred."""
+
+    def release(self) -> None:
+        self._endpoint.transport.release(self._channel)

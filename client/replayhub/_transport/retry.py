@@ -1,0 +1,176 @@
+"""The rules for retrying a request, apart from any I/O.
+
+Nothing here has a socket, a thread or a clock. A driver, such as the blocking `Channel`, reports
+what happened and when, and is told what to send and how long to pause.
+"""
+
+import logging
+import math
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ..protocol.errors import (
+    ServerUnavailableError,
+    WaitTimeoutError,
+    decode_error,
+    gave_up,
+    naming_server,
+    restate_timeout,
+)
+from ..protocol.messages import KEY_HEADER, SENDER_HEADER, Empty
+from .requests import HttpRequest
+from .revisions import RevisionTracker
+
+log = logging.getLogger("replayhub")
+
+# The failures after which a request is sent again. Any other error is the server's answer.
+RETRIED = (OSError, ServerUnavailableError)
+# When a wait is first explained in the log, and how often after that.
+FIRST_NOTICE_SECONDS = 10.0
+NOTICE_SECONDS = 60.0
+_OUTAGE_NOTICE_SECONDS = 2.0
+_MIN_BACK_OFF, _MAX_BACK_OFF = 0.02, 1.0
+# A proxy may send these although the server has run the request.
+_INCONCLUSIVE_STATUSES = (429, 502, 503, 504)
+_NO_REQUEST = HttpRequest("", Empty)
+
+
+class WaitNotices:
+    """When a long wait is explained in the log."""
+
+    def __init__(self, started: float) -> None:
+        self._next_at = started + FIRST_NOTICE_SECONDS
+
+    def is_due(self, now: float) -> bool:
+        """True once for each notice."""
+        if now < self._next_at:
+            return False
+        self._next_at = now + NOTICE_SECONDS
+        return True
+
+
+@dataclass
+class RetryPolicy:
+    """What the channels to one server share."""
+
+    url: str
+    # How long a lost connection is retried, unless a call has its own limit.
+    timeout: float
+    # Says why the server will never answer again, if that is known.
+    why_gone: Callable[[], str | None] = lambda: None
+    max_silence: float = 10.0
+    # Not the global generator: a retry must not change a seeded program's numbers.
+    jitter: Callable[[float, float], float] = random.SystemRandom().uniform
+    outage_logged_at: float = -math.inf
+
+    @property
+    def silence(self) -> float:
+        """How long a request may go unanswered before we ask the server about it."""
+        return min(max(self.timeout / 4, 0.5), self.max_silence)
+
+
+class RetryState:
+    """One channel's requests: their numbers, and how the current one has fared.
+
+    A driver calls `begin`, and sends what `head` gives. It calls `await_reply` when it starts to
+    read, and then `on_reply`. After a failure in `RETRIED` it pauses for what `on_failure` returns,
+    and sends again. The request keeps its number, so the server runs it once.
+    """
+
+    def __init__(
+        self, policy: RetryPolicy, revisions: RevisionTracker, channel_id: str, sender: str
+    ) -> None:
+        self._policy, self._revisions, self.channel_id = policy, revisions, channel_id
+        self._sender_header = f"{SENDER_HEADER}: {sender}\r\n"
+        self._sequence = 0
+        self.request: HttpRequest[Any] = _NO_REQUEST
+        self._wait_until = self._awaited_at = self._heard_at = self._back_off = 0.0
+        self._failing_since: float | None = None
+        self._notices: WaitNotices | None = None
+        # The last failure, until the server is heard from again.
+        self.failure: str | None = None
+        # The driver sets this before the request's first byte leaves.
+        self.may_have_arrived = False
+        self._answered = True
+
+    @property
+    def outcome_unknown(self) -> bool:
+        """Whether the request may have run. If so, it must not go to another server."""
+        return self.may_have_arrived and not self._answered
+
+    def begin(self, request: HttpRequest[Any], now: float, waited: float = 0) -> None:
+        """Number a new request. `waited` is the part of its wait that has passed already."""
+        self._sequence += 1
+        self.request = request
+        self.may_have_arrived = self._answered = False
+        if request.wait is not None:
+            self._wait_until = now + (request.wait - waited)
+
+    def head(self, now: float) -> tuple[str, bytes]:
+        """The target and header lines of an attempt, which asks for what is left of the wait."""
+        request = self.request
+        target = request.target
+        if request.wait is not None:
+            target = f"{target}?timeout={max(self._wait_until - now, 0):f}"
+        lines = (
+            f"content-type: {request.content_type}\r\n"
+            f"{KEY_HEADER}: {self.channel_id}:{self._sequence}\r\n"
+            f"{self._sender_header}{request.headers}"
+        )
+        return target, lines.encode() + self._revisions.header(request.buffer)
+
+    def await_reply(self, now: float) -> None:
+        """A caller starts to wait. The time for retries and for notices counts from here."""
+        self._awaited_at = self._heard_at = now
+        self._failing_since = self._notices = None
+
+    def on_reply(self, status: int, headers: dict[bytes, bytes], body: memoryview) -> None:
+        """Raises the reply's error, if it is one."""
+        self.failure = None
+        self._revisions.note(self.request.buffer, headers)
+        self._answered = status not in _INCONCLUSIVE_STATUSES
+        if status >= 300:
+            # Not held in a variable, which would make a cycle with this frame.
+            raise self._error_of(status, bytes(body))
+
+    def _error_of(self, status: int, body: bytes) -> Exception:
+        error = decode_error(status, body)
+        if isinstance(error, WaitTimeoutError):
+            return restate_timeout(error, self.request.wait or 0)
+        return error
+
+    def on_progress(self, reason: str, now: float) -> None:
+        """The server, asked after a silence, says that it is still at work on the request."""
+        self._heard_at, self._failing_since, self.failure = now, None, None
+        self._notices = self._notices or WaitNotices(self._awaited_at)
+        if self._notices.is_due(now):
+            log.warning("waiting: %s", reason)
+
+    def on_failure(
+        self, error: Exception, now: float, retry_timeout: float | None, *, aborted: bool = False
+    ) -> float:
+        """The seconds to pause before the next attempt. Raises if there is to be none."""
+        policy = self._policy
+        if self._failing_since is None:
+            # A server that says nothing has been failing since it was last heard.
+            self._failing_since = self._heard_at if isinstance(error, TimeoutError) else now
+            self._back_off = 0.0
+        self.failure = f"no answer from {policy.url}: {error}"
+        if reason := policy.why_gone():
+            raise ServerUnavailableError(reason) from None
+        limit = policy.timeout if retry_timeout is None else retry_timeout
+        failing_for, back_off = now - self._failing_since, self._back_off
+        # The first retry is free: the server may only have closed an idle connection.
+        if (back_off and failing_for >= limit) or aborted:
+            raise naming_server(policy.url, gave_up(self.failure, failing_for)) from None
+        if failing_for > _OUTAGE_NOTICE_SECONDS and now - policy.outage_logged_at > NOTICE_SECONDS:
+            policy.outage_logged_at = now
+            log.warning("%s; retrying for up to %g s", self.failure, limit)
+        self._back_off = min(max(2 * back_off, _MIN_BACK_OFF), _MAX_BACK_OFF)
+        return max(min(back_off * policy.jitter(0.5, 1), limit - failing_for), 0)
+
+    def end(self) -> None:
+        """Let go of the request, whose body may be large."""
+        self.request = _NO_REQUEST
