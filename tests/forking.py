@@ -91,8 +91,8 @@ def _answer_requests():
     """Returns a job in each child, and exits in the template."""
     # After Ctrl-C, the fixtures still need the template to end their servers.
     interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)
-    for module in ("replayhub_server.cli.main", "replayhub_server.api.server"):
-        importlib.import_module(module)
+    for module in ("cli.main", "api.server", "api.pages.app"):
+        importlib.import_module(f"replayhub_server.{module}")
     # Otherwise each child's first collection walks, and so copies, all that was imported.
     gc.collect()
     gc.freeze()

@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 import msgspec
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from replayhub.protocol.bodies import Pieces, encode_body
 from replayhub.protocol.commands import COMMANDS, Command
@@ -25,27 +25,27 @@ from replayhub.protocol.messages import JSON, MSGPACK
 from ..service.commands import dispatch
 from ..service.errors import ClientLeftError, explain
 from ..service.hub import Hub
-from . import json_form, sending
+from . import json_form, management, sending
 from .access import Access
 from .connection import TAKES_PIECES
+from .pages.lazy import Pages
 from .request import HttpRequest
-from .statuses import error_reply
+from .statuses import WrongMethodError, error_headers, error_reply
 from .traffic import Traffic
 
 _COMMAND_ROUTE = re.compile(r"/v1/(buffers|published)/(.*)/([^/]*)", re.DOTALL)
 _JSON, _MSGPACK = JSON.encode(), MSGPACK.encode()
 _DECODERS = {command: msgspec.msgpack.Decoder(command.request) for command in COMMANDS.values()}
-_ERROR_HEADERS = {401: [(b"www-authenticate", b"Bearer")], 405: [(b"allow", b"POST")]}
 
 
 class Gateway:
-    """Commands skip FastAPI's routing and validation, which would cost more than they do."""
+    """The API skips FastAPI, whose routing and validation would cost more than a command does."""
 
-    def __init__(self, hub: Hub, access: Access, traffic: Traffic, other_routes: ASGIApp) -> None:
+    def __init__(self, hub: Hub, access: Access) -> None:
         self._hub = hub
         self._access = access
-        self._traffic = traffic
-        self._other_routes = other_routes
+        self._traffic = Traffic()
+        self._pages = Pages(hub, self._traffic)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -55,10 +55,11 @@ class Gateway:
             reply = await self._handle(http, scope, receive, send)
             if reply is None:
                 return
-            status, (content_type, body) = 200, reply
+            status, (content_type, body), headers = http.status, reply, []
         except (Exception, asyncio.CancelledError) as error:
             refusal = explain(error)
             (status, body), content_type = error_reply(refusal), _JSON
+            headers = error_headers(status, refusal)
             # A learner that closes its iterator leaves requests behind, and the clients of
             # shards wait in short turns. Neither is a fault.
             expected = isinstance(error, ClientLeftError) or (
@@ -69,11 +70,10 @@ class Gateway:
         finally:
             self._traffic.note(http.route, time.perf_counter() - started, http.error_code)
         expect_churn(length := len(body))
-        headers = [
+        headers += [
             (b"content-type", content_type),
             (b"content-length", b"%d" % length),
             *http.reply_headers(),
-            *_ERROR_HEADERS.get(status, ()),
         ]
         if isinstance(body, Pieces) and TAKES_PIECES not in scope.get("extensions", ()):
             body = sending.join(body.parts)
@@ -96,7 +96,7 @@ class Gateway:
         http.read_headers()
         if route and command:
             if method != "POST":
-                raise with_status(405, InvalidRequestError(f"{show(path)} takes POST"))
+                raise WrongMethodError(path, ["POST"])
             return await self._run(command, route[2], http)
         if route and method == "POST":
             verbs = [verb for collection, verb in COMMANDS if collection == route[1]]
@@ -105,12 +105,19 @@ class Gateway:
         await http.read_body(MAX_JSON_BYTES, "management calls are small")
         self._hub.requests.enter(http.context)
         try:
+            if (found := management.match(path)) is not None:
+                routes, name = found
+                if method not in routes:
+                    raise WrongMethodError(path, routes)
+                reply = await routes[method].handler(self._hub, name, http)
+                return _JSON, msgspec.json.encode(reply) + b"\n"
+            app = await self._pages.app()
             # FastAPI answers a failure, which logs it, and then raises it again.
             with contextlib.suppress(Exception):
-                await self._other_routes({**scope, "http": http}, receive, send)
+                await app({**scope, "http": http}, receive, send)
+            return None
         finally:
             self._hub.requests.leave(http.context)
-        return None
 
     async def _run(
         self, command: Command[Any, Any], name: str, http: HttpRequest

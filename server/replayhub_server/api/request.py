@@ -29,10 +29,14 @@ _SENDER_HEADER, _SHARD_HEADER = SENDER_HEADER.encode(), SHARD_HEADER.encode()
 _LOST_HEADER = LOST_HEADER.encode()
 
 
+def _parameter(query: bytes, name: str) -> str | None:
+    return dict(parse_qsl(query.decode("latin-1"))).get(name)
+
+
 # Clients send the same few query strings over and over.
 @functools.lru_cache(maxsize=64)
 def _timeout(query: bytes) -> float | None:
-    given = dict(parse_qsl(query.decode("latin-1"))).get("timeout")
+    given = _parameter(query, "timeout")
     try:
         return None if given is None else check_seconds(float(given))
     except ValueError:
@@ -56,6 +60,8 @@ class HttpRequest:
         self._query: bytes = scope["query_string"]
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.body = memoryview(b"")
+        # The status of a reply that is no error.
+        self.status = 200
         # For the metrics.
         self.route = "other"
         self.error_code: str | None = None
@@ -76,6 +82,9 @@ class HttpRequest:
             self.context.key = RequestKey(match[1].decode(), int(match[2]))
         if match := _MARK.fullmatch(self.headers.get(_MARK_HEADER, b"")):
             self.context.seen = Revision(int(match[1]), int(match[2]))
+
+    def parameter(self, name: str) -> str | None:
+        return _parameter(self._query, name)
 
     def read_timeout(self, default: float = DEFAULT_TIMEOUT) -> None:
         given = _timeout(self._query)

@@ -20,8 +20,6 @@ from ..service.settings import Settings
 from .access import Access
 from .connection import Connection
 from .gateway import Gateway
-from .routes.management import build_app
-from .traffic import Traffic
 
 log = logging.getLogger("replayhub")
 
@@ -48,7 +46,7 @@ class _Server(uvicorn.Server):
             asyncio.create_task(timer)
             for timer in (self._hub.run_timers(), self._hub.record_history())
         ]
-        # Otherwise each full collection walks all of Numba and FastAPI, stalling every request.
+        # Otherwise each full collection walks all of Numba, stalling every request.
         gc.collect()
         gc.freeze()
         self._on_ready()
@@ -74,9 +72,8 @@ def serve(
     declarations = config_file.read(settings.config) if settings.config else []
     _allow_many_connections()
     hub = Hub(settings, automatic_snapshots=automatic_snapshots)
-    traffic = Traffic()
     config = uvicorn.Config(
-        Gateway(hub, Access(settings), traffic, build_app(hub, traffic)),
+        Gateway(hub, Access(settings)),
         interface="asgi3",
         http=Connection,  # type: ignore[arg-type]
         lifespan="off",

@@ -1,13 +1,34 @@
 """Errors as HTTP replies."""
 
-from replayhub.protocol.errors import ReplayHubError, encode_error
+from collections.abc import Iterable
+
+from replayhub.protocol.errors import InvalidRequestError, ReplayHubError, encode_error, show
 
 from ..service.errors import OverloadedError, SnapshotNotFoundError
 
+
+class WrongMethodError(InvalidRequestError):
+    """The path exists, but takes other methods."""
+
+    def __init__(self, path: str, allowed: Iterable[str]) -> None:
+        self.allowed = ", ".join(allowed)
+        super().__init__(f"{show(path)} takes {self.allowed}")
+
+
 # Clients see these as their base classes, whose own statuses would say less.
-_STATUSES: dict[type[ReplayHubError], int] = {OverloadedError: 429, SnapshotNotFoundError: 404}
+_STATUSES: dict[type[ReplayHubError], int] = {
+    OverloadedError: 429,
+    SnapshotNotFoundError: 404,
+    WrongMethodError: 405,
+}
 
 
 def error_reply(error: ReplayHubError) -> tuple[int, bytes]:
     status, body = encode_error(error)
     return _STATUSES.get(type(error), status), body
+
+
+def error_headers(status: int, error: ReplayHubError) -> list[tuple[bytes, bytes]]:
+    if isinstance(error, WrongMethodError):
+        return [(b"allow", error.allowed.encode())]
+    return [(b"www-authenticate", b"Bearer")] if status == 401 else []

@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import logging
-import sys
 import threading
 from collections.abc import Iterator
 
@@ -19,9 +18,6 @@ def _explain() -> None:
 
 @contextlib.contextmanager
 def importing_the_server() -> Iterator[None]:
-    # Numba imports these where they are installed, for features that no kernel has.
-    for unused in ("scipy.linalg", "cffi", "yaml"):
-        sys.modules.setdefault(unused, None)  # type: ignore[arg-type]
     # Each collection would walk all that was imported so far, and free next to nothing.
     gc.disable()
     notice = threading.Timer(_SLOW_SECONDS, _explain)

@@ -1,6 +1,7 @@
 import signal
 import subprocess
 
+import httpx
 import pytest
 
 import replayhub
@@ -46,3 +47,31 @@ def test_shutdown_saves_despite_an_unread_reply_and_a_second_signal(start_server
     server.start()
     assert contents(buffer) == [0, 1, 2]
     assert len(next(batches)) == 30
+
+
+def test_fastapi_is_imported_for_the_first_page_and_no_import_is_blocked(start_server, tmp_path):
+    report = tmp_path / "modules"
+    prelude = f"""
+        import pathlib, signal, sys
+
+        def tell(*_):
+            blocked = [name for name, module in sys.modules.items() if module is None]
+            pathlib.Path({str(report)!r}).write_text(f"{{'fastapi' in sys.modules}} {{blocked}}.")
+
+        signal.signal(signal.SIGUSR1, tell)
+    """
+    server = start_server(prelude=prelude, fresh=True)
+
+    def modules():
+        report.write_text("")
+        server.process.send_signal(signal.SIGUSR1)
+        return until(lambda: report.read_text().endswith(".") and report.read_text())
+
+    with server.client() as client:
+        buffer = client.create_buffer("b", capacity=10)
+        buffer.add({"x": 1})
+        assert (buffer.sample(1)["x"].tolist(), buffer.info().size) == ([1], 1)
+    assert httpx.get(f"{server.url}/healthz").status_code == 200
+    assert modules() == "False []."
+    assert 'replayhub_items{buffer="b"} 1.0' in httpx.get(f"{server.url}/metrics").text
+    assert modules() == "True []."

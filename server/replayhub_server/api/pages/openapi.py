@@ -1,6 +1,7 @@
-"""Adds to the OpenAPI page what FastAPI cannot see: the commands and the msgspec types."""
+"""Adds to the OpenAPI page what FastAPI cannot see: the API itself, and the msgspec types."""
 
-from typing import Any
+import re
+from typing import Any, get_type_hints
 
 import msgspec
 from fastapi import FastAPI
@@ -19,9 +20,10 @@ from ...core.config import CHANGEABLE, Config
 from ...monitoring import reports
 from ...service.commands.dispatch import describe
 from ...service.context import DEFAULT_TIMEOUT
+from .. import management
 
 _MANAGEMENT_TYPES = (
-    *(ErrorReply, FieldSpec, messages.InfoList, messages.Progress),
+    *(ErrorReply, FieldSpec, management.Health, messages.InfoList, messages.Progress),
     *(reports.Overview, reports.Detail, reports.Items, reports.FieldReport),
 )
 
@@ -37,6 +39,26 @@ def json_route(reply: type[Struct], request: str | None = None) -> dict[str, Any
     if request is not None:
         route["requestBody"] = {"required": True, **_content(request, messages.JSON)}
     return route
+
+
+def _management_route(path: str, method: str, route: management.Route) -> dict[str, Any]:
+    in_path = [
+        {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+        for name in re.findall(r"{(\w+)}", path)
+    ]
+    in_query = [
+        {"name": name, "in": "query", "schema": schema} for name, schema in route.parameters.items()
+    ]
+    described = json_route(get_type_hints(route.handler)["return"], route.body)
+    if method == "PUT":
+        described["responses"]["201"] = described["responses"]["200"]
+    return {
+        "tags": ["management"],
+        "operationId": route.handler.__name__,
+        "summary": route.handler.__doc__,
+        "parameters": in_path + in_query,
+        **described,
+    }
 
 
 def _command_route(command: Command[Any, Any]) -> dict[str, Any]:
@@ -91,6 +113,10 @@ def complete(app: FastAPI) -> None:
 
     def document() -> dict[str, Any]:
         page = generate()
+        page["paths"] = {
+            path: {m.lower(): _management_route(path, m, route) for m, route in routes.items()}
+            for path, routes in management.ROUTES.items()
+        } | page["paths"]
         for command in COMMANDS.values():
             page["paths"][f"/v1/{command.collection}/{{name}}/{command.verb}"] = {
                 "post": _command_route(command)
@@ -109,8 +135,6 @@ def _finish(route: dict[str, Any], *, guarded: bool) -> None:
     responses = route["responses"]
     responses.pop("422", None)
     responses["default"] = {"description": "An error", **_content("ErrorReply", messages.JSON)}
-    if "201" in responses:
-        responses["201"] = responses["200"]
     if guarded:
         route["security"] = [{"token": []}, {}]
     for parameter in route.get("parameters", ()):

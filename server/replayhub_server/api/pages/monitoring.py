@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import Annotated
 
+import msgspec
 from fastapi import APIRouter, Query, Request, Response
 from msgspec import Struct
 
 from replayhub import __version__
+from replayhub.protocol.messages import JSON
 
 from ...monitoring import reports
 from ...monitoring.activity import clock
@@ -15,9 +17,12 @@ from ...service.buffers import status
 from ...service.hub import Hub
 from ..access import INSIDE_PREFIX
 from .openapi import json_route
-from .replies import json_reply
 
 router = APIRouter(tags=["watching (may change between releases)"])
+
+
+def _json_reply(content: Struct) -> Response:
+    return Response(msgspec.json.encode(content) + b"\n", media_type=JSON)
 
 
 def _hub(request: Request) -> Hub:
@@ -29,7 +34,7 @@ async def _inspect(request: Request, name: str, see: Callable[[Inspector], Struc
     service = _hub(request).find(name).service
     return await service.when_ready(
         request["http"].context,
-        lambda: json_reply(see(Inspector(service.buffer, service.activity.age_tracker))),
+        lambda: _json_reply(see(Inspector(service.buffer, service.activity.age_tracker))),
     )
 
 
@@ -38,14 +43,14 @@ async def overview(request: Request) -> Response:
     hub = _hub(request)
     buffers = [status.summarize(hub.lifecycles[name]) for name in sorted(hub.lifecycles)]
     memory = hub.budget.limit, hub.budget.reserved
-    return json_reply(reports.Overview(clock(), hub.started_at, __version__, *memory, buffers))
+    return _json_reply(reports.Overview(clock(), hub.started_at, __version__, *memory, buffers))
 
 
 @router.get("/watch/buffers/{name}", openapi_extra=json_route(reports.Detail))
 async def buffer_detail(request: Request, name: str, span: reports.Span = "recent") -> Response:
     """`recent` is the last 600 seconds and 600 episodes; `run` is since the server started."""
     hub = _hub(request)
-    return json_reply(status.detail(hub.find(name), span, hub.snapshot_interval))
+    return _json_reply(status.detail(hub.find(name), span, hub.snapshot_interval))
 
 
 @router.get(INSIDE_PREFIX + "{name}/items", openapi_extra=json_route(reports.Items))

@@ -1,0 +1,114 @@
+"""The JSON routes that create, describe, configure and delete buffers, and the health check."""
+
+import re
+from collections.abc import Awaitable, Callable, Mapping
+from typing import NamedTuple
+
+from msgspec import Struct
+from pydantic import TypeAdapter, ValidationError
+
+from replayhub import __version__
+from replayhub.protocol import messages
+from replayhub.protocol.errors import InvalidRequestError, show
+
+from ..service.buffers.info import describe_buffer
+from ..service.buffers.lifecycle import BufferLifecycle
+from ..service.hub import Hub
+from . import json_form
+from .request import HttpRequest
+
+_BOOL = TypeAdapter(bool)
+
+
+class Health(Struct):
+    status: str
+    version: str
+
+
+def _info(lifecycle: BufferLifecycle, http: HttpRequest) -> messages.Info:
+    lifecycle.service.note_lost_changes(http.context)
+    return describe_buffer(lifecycle)
+
+
+async def health(hub: Hub, name: str, http: HttpRequest) -> Health:
+    """Answers once the buffers are loaded. Needs no token."""
+    return Health("ok", __version__)
+
+
+async def list_buffers(hub: Hub, name: str, http: HttpRequest) -> messages.InfoList:
+    """Describe every buffer."""
+    infos = [describe_buffer(hub.lifecycles[name]) for name in sorted(hub.lifecycles)]
+    return messages.InfoList(infos, hub.boot)
+
+
+async def create_buffer(hub: Hub, name: str, http: HttpRequest) -> messages.Info:
+    """Create a buffer (201). With exist_ok, one that has the same options is opened (200)."""
+    given = http.parameter("exist_ok")
+    try:
+        exist_ok = given is not None and _BOOL.validate_python(given)
+    except ValidationError:
+        raise InvalidRequestError(f"exist_ok is {show(given)}, but must be true or false") from None
+    options = json_form.parse_object(http.body)
+    lifecycle, created = await hub.create(name, options, http.context, exist_ok=exist_ok)
+    http.status = 201 if created else 200
+    return _info(lifecycle, http)
+
+
+async def buffer_info(hub: Hub, name: str, http: HttpRequest) -> messages.Info:
+    """Describe a buffer. With a timeout, wait for it to be created."""
+    http.read_timeout(default=0)
+    return _info(await hub.wait_for(name, http.context), http)
+
+
+async def configure_buffer(hub: Hub, name: str, http: HttpRequest) -> messages.Info:
+    """Change some of a buffer's options."""
+    options, lifecycle = json_form.parse_object(http.body), hub.find(name)
+    await lifecycle.run_once(
+        http.context, "configure", messages.Empty, lambda: lifecycle.configure(options)
+    )
+    return _info(lifecycle, http)
+
+
+async def delete_buffer(hub: Hub, name: str, http: HttpRequest) -> messages.Empty:
+    """Remove a buffer with all of its files."""
+    await hub.delete(name, http.context)
+    return messages.Empty()
+
+
+async def request_progress(hub: Hub, channel: str, http: HttpRequest) -> messages.Progress:
+    """Tell what the request that is in flight on a channel is waiting for."""
+    return messages.Progress(hub.requests.progress(channel))
+
+
+class Route(NamedTuple):
+    # Takes the part of the path that stands in braces.
+    handler: Callable[[Hub, str, HttpRequest], Awaitable[Struct]]
+    # For the OpenAPI page: the name of the body's schema, and the query parameters' schemas.
+    body: str | None = None
+    parameters: Mapping[str, Mapping[str, object]] = {}
+
+
+# By path and method.
+ROUTES: dict[str, dict[str, Route]] = {
+    "/healthz": {"GET": Route(health)},
+    "/v1/buffers": {"GET": Route(list_buffers)},
+    "/v1/buffers/{name}": {
+        "PUT": Route(create_buffer, "Options", {"exist_ok": {"type": "boolean", "default": False}}),
+        "GET": Route(
+            buffer_info, None, {"timeout": {"type": "number", "minimum": 0, "default": 0}}
+        ),
+        "PATCH": Route(configure_buffer, "ChangeableOptions"),
+        "DELETE": Route(delete_buffer),
+    },
+    "/v1/channels/{channel}": {"GET": Route(request_progress)},
+}
+# A name may hold a slash here, so that it is told the rule for names instead of "not found".
+_PATTERNS = {path: re.compile(re.sub(r"{\w+}", "(.*)", path), re.DOTALL) for path in ROUTES}
+
+
+def match(path: str) -> tuple[dict[str, Route], str] | None:
+    """The routes of this path by method, and the name in the path."""
+    for template, pattern in _PATTERNS.items():
+        if found := pattern.fullmatch(path):
+            return ROUTES[template], "".join(found.groups())
+    return None

@@ -1,1 +1,0 @@
-"""The routes that FastAPI serves: management, metrics, monitoring and the OpenAPI page."""
