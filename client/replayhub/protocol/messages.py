@@ -13,9 +13,9 @@ JSON = "application/json"
 
 # "<channel>:<sequence>". A request that repeats its channel's last number takes effect once.
 KEY_HEADER = "replayhub-key"
-# "<boot>:<revision>". Replies to changes carry it, and the SDK sends its newest back.
+# "<boot>:<revision>". Replies to changes carry it, and the SDK sends back the newest that it saw.
 MARK_HEADER = "replayhub-mark"
-# On a reply, when the change that the request's mark names did not survive a restart.
+# On a reply, when the revision that the request sent back did not survive a restart.
 LOST_HEADER = "replayhub-lost"
 # How the dashboard names the client.
 SENDER_HEADER = "replayhub-sender"
@@ -40,7 +40,7 @@ class Request(Struct, forbid_unknown_fields=True, omit_defaults=True):
 
 
 class Cursors(Struct, forbid_unknown_fields=True):
-    """Where each stream stands: its newest id (int64), and its episode's steps (int64) and
+    """The position of each stream: its newest id (int64), and its episode's steps (int64) and
     return (float64) so far. Start with zeros; after a gap, give 0 and -1 for the first two.
     """
 
@@ -93,7 +93,10 @@ class Update(Request):
 
 
 class Rider(Request):
-    """An update on the back of another request. It is skipped if its number was seen before."""
+    """An update that is sent along with another request.
+
+    The server skips it if it has already seen this `sequence`, or a later one, on `channel`.
+    """
 
     channel: Annotated[str, Meta(pattern=f"^{CHANNEL_PATTERN}$")]
     sequence: Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -139,13 +142,18 @@ class Sample(Request):
 
 
 class Await(Request):
-    """A learner waits for the whole buffer. This only shows that, until its timeout."""
+    """Makes a shard report, until the timeout, that a learner waits for the whole buffer.
+
+    `seconds` is how long the learner has waited already.
+    """
 
     reason: Annotated[str, Meta(max_length=2000)]
     seconds: Annotated[float, Meta(ge=0, le=1e9)]
 
 
 class Ride(Request):
+    """Updates that are sent alone, because no sample follows to carry them."""
+
     riders: Riders
 
 
@@ -156,7 +164,10 @@ class Get(Request):
 
 
 class Walk(Request):
-    """Continues after the id `last`, among the items whose id is at most `newest`."""
+    """Asks for the next page of ids, in the order of their episodes.
+
+    The page continues after the id `last`, among the items whose id is at most `newest`.
+    """
 
     limit: int = 1 << 16
     last: int = 0
@@ -182,7 +193,10 @@ class Restore(Request):
 
 
 class Publish(Request):
-    """For several servers, the first picks a version above `after`, and the others get it."""
+    """With several servers, the first picks a version above `after`.
+
+    The others are then given that one as `version`.
+    """
 
     value: Tree
     after: Serial | None = None
@@ -202,7 +216,10 @@ class IdsReply(Struct):
 
 
 class Walked(Struct):
-    """`size` counts the items up to `newest`. If it changes, the pages do not fit together."""
+    """A page of ids. `marks` has flags for each, which say where episodes start and end.
+
+    `size` counts the items up to `newest`. If it changes, the pages do not fit together.
+    """
 
     ids: Array
     marks: Array
@@ -211,14 +228,17 @@ class Walked(Struct):
 
 
 class Fill(Struct):
-    """How many items it holds, and about how many more it has room for."""
+    """How many items a shard holds, and about how many more it has room for."""
 
     size: int
     room: int
 
 
 class SeedOffset(Struct):
-    """Numbers that no one else gets, and that the same calls to a new buffer give again."""
+    """Numbers with which one client of a seeded buffer seeds a random generator of its own.
+
+    No other client gets the same ones, and the same calls to a new buffer give them again.
+    """
 
     numbers: list[int]
 
@@ -237,9 +257,9 @@ class ShardStats(Struct):
     beta: float
     replace: bool
     stratified: bool
-    # Why it has nothing to draw.
+    # Why the shard has nothing to draw, if it has items but none can be drawn.
     lack: str | None
-    # Why the shape could not be drawn if all shards were like this one.
+    # The error to raise if the sample needs linked steps, and no shard that has items has any.
     unlinked: str | None
     # Only in the reply to `standing`: the next n ids that the shard would give, and a key for
     # each. With an ordered sampler the keys are the values of `DrawOrder.column`, in its dtype,
@@ -296,9 +316,9 @@ class Rows(Struct, omit_defaults=True):
     goals: Goals | None = None
     episodes: EpisodeRows | None = None
     warnings: tuple[str, ...] = ()
-    # Why the riders were dropped, if the journal could not take them.
+    # Why the request's `riders` were dropped, if the journal could not take them.
     unsaved: str | None = None
-    # From a shard, as it is after the draw.
+    # From a shard: its statistics after the draw.
     standing: ShardStats | None = None
     # By name, the system columns that replies carry and that have no attribute above.
     system_columns: dict[str, Array] | None = None

@@ -27,7 +27,7 @@ class Counters(Struct, frozen=True, omit_defaults=True):
     priority_updates: Count = 0
     stale_updates: Count = 0
     episodes_ended: Count = 0
-    # Positions in the random streams. That of eviction is `evicted`.
+    # Positions in the random sequences. That of eviction is `evicted`.
     draws: Count = 0
     epochs: Count = 0
     # The limiter's (samples_per_insert, tolerance), and its balance when they were set.
@@ -42,7 +42,7 @@ IN_STREAM, ENDED = 1, 2
 
 
 class StepPositions(NamedTuple):
-    """Where steps stand in their streams."""
+    """Each step's position in its stream."""
 
     # 0 where no step came before.
     previous_ids: Ints
@@ -92,7 +92,8 @@ class Change:
     # Set before the writes.
     schema: Schema | None = None
     cleared: bool = False
-    # False where only statistics and random state move, which a crash may take back.
+    # Whether it is journaled and gets a revision. False where only statistics and random state
+    # change, which a crash may take back.
     persistent: bool = True
 
     @property

@@ -27,7 +27,7 @@ class MemoryNeeds(NamedTuple):
     arena_bytes: int = 0
 
 
-# Is told the buffer's new demand, if a change alters it.
+# Its argument is the buffer's new memory needs, or None if the change leaves them as they are.
 BeforeApply = Callable[[MemoryNeeds | None], None]
 
 
@@ -39,6 +39,8 @@ def footprint(name: str, config: Config, needs: MemoryNeeds) -> int:
 
 
 class Contents:
+    """A buffer's whole state. `Reader`, `Storer` and `Buffer` plan Changes to it."""
+
     def __init__(
         self, name: str, config: Config, schema: Schema | None, counters: Counters
     ) -> None:

@@ -27,13 +27,15 @@ class RequestKey(NamedTuple):
 
 
 class Revision(NamedTuple):
-    """Names a change: the run of the server that made it, and its place in the buffer's history."""
+    """Names a persistent change: the run of the server that made it, and its number."""
 
     boot: int
     number: Count
 
 
 class CachedReply(Struct, frozen=True):
+    """A channel's latest request that took effect, and what a retry of it is answered with."""
+
     channel: str
     sequence: int
     operation: str
@@ -51,6 +53,8 @@ class SavedIdempotencyLog(Struct):
 
 
 class IdempotencyLog:
+    """The latest reply of each channel, and the latest revision of each run of the server."""
+
     def __init__(self, saved: SavedIdempotencyLog | None = None) -> None:
         self.latest = Revision(0, 0)
         self._last_of_boot: dict[int, int] = {}

@@ -10,14 +10,14 @@ from .reports import Ages
 
 _GRAIN_SECONDS = 0.01
 _MAX_POINTS = 2048
-# Thinning keeps a mark for each 3% of age, so under 800 for a year.
+# Thinning keeps a point for each 3% of age, so under 800 for a year.
 _THINNING = 1.03
 _BATCHES, _IDS_OF_A_BATCH = 64, 256
 _BINS = 24
 
 
 class AgeTracker:
-    """Marks say that the ids from one on were stored no earlier than a time."""
+    """Keeps points (id, time): the items from that id on were stored no earlier than that."""
 
     def __init__(self) -> None:
         self._ids, self._times = array("q"), array("d")
@@ -38,7 +38,7 @@ class AgeTracker:
         self._draws.append((now, ids[:: len(ids) // _IDS_OF_A_BATCH or 1].copy()))
 
     def stored_at(self, ids: Ints) -> Floats:
-        """NaN for items from before the first mark."""
+        """NaN for items from before the first point."""
         times = np.concatenate([[np.nan], self._times])
         return np.asarray(times[np.array(self._ids).searchsorted(ids, "right")])
 

@@ -1,4 +1,4 @@
-"""A look at a buffer's items. Each look reads a bounded number of bytes."""
+"""Reads items and field statistics for the dashboard, a bounded number of bytes at a time."""
 
 import sys
 from collections.abc import Iterator
@@ -43,7 +43,7 @@ def _walk(before: Pointers, after: Pointers, flags: Flags, slot: int, move: int)
 
 
 class Inspector:
-    """One request's look, with random numbers of its own."""
+    """Serves one request, with random numbers of its own so that it changes no seeded draw."""
 
     def __init__(self, buffer: Buffer, age_tracker: AgeTracker) -> None:
         self._buffer, self._age_tracker = buffer, age_tracker

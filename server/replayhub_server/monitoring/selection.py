@@ -1,4 +1,4 @@
-"""Chooses items to look at. It builds no tree, which every later store would have to mend."""
+"""Chooses items to show. It builds no tree, which every later store would have to update."""
 
 import numpy as np
 

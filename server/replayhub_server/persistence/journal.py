@@ -1,4 +1,4 @@
-"""The journal: every lasting Change since a snapshot, in numbered segments."""
+"""The journal: every persistent Change since a snapshot, in numbered segments."""
 
 import os
 from collections import deque
@@ -33,7 +33,7 @@ class _JournalEntry(Struct, tag="entry", forbid_unknown_fields=True):
 
 
 class _Restored(Struct, tag="restored", forbid_unknown_fields=True):
-    """Follows a restored snapshot, whose own ledger is out of date."""
+    """Follows a restored snapshot, whose own idempotency log is out of date."""
 
     idempotency_log: SavedIdempotencyLog = msgspec.field(name="ledger")
 

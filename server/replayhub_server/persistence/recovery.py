@@ -35,7 +35,7 @@ def reading(path: Path, buffer: str) -> Iterator[None]:
 
 @dataclass
 class Recovery:
-    """`reserve` is told a buffer's demand before its memory is taken, and may refuse."""
+    """`reserve` is told a buffer's memory needs before the memory is taken, and may refuse."""
 
     folder: BufferFolder
     meta: BufferMeta

@@ -11,7 +11,7 @@ from replayhub.protocol.limits import SERIAL_MASK
 from . import disk
 
 _EPOCH_2025 = 1_735_689_600
-# A crash skips the rest of a lease. This is one second of the clock, less than a restart takes.
+# A crash skips the rest of those reserved. This is one second of the clock, less than a restart.
 _LEAST_RESERVED = 1 << 20
 _LOW = 1 << 23
 # How far another server's serials can pull ours ahead of the clock.
@@ -57,7 +57,7 @@ class Serials:
         return self._next - count
 
     def renew(self, count: int = 0) -> None:
-        """Extend the lease. A thread does this ahead of time, so that `take` seldom waits."""
+        """Reserve more serials. A thread does this ahead of time, so that `take` seldom waits."""
         with self._lock:
             reserved = max(self._next + count + _LEAST_RESERVED, _clock(), self._reserved)
             if self._following:  # Enough to last until the timer's next turn.

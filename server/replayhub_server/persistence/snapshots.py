@@ -1,4 +1,4 @@
-"""A snapshot file: a manifest, the Changes that rebuild the buffer, and an end mark."""
+"""A snapshot file: a manifest, the Changes that rebuild the buffer, and an end record."""
 
 import contextlib
 import os

@@ -33,21 +33,21 @@ blobs = st.builds(
 items = st.fixed_dictionaries({"stack": stacks, "blob": blobs, "priority": st.integers(0, 3)})
 
 
-def stored_bytes(held):
-    frames = {frame for item in held.values() for frame in item["stack"]}
-    return sum(SIZES[frame] for frame in frames) + sum(2 + len(i["blob"]) for i in held.values())
+def stored_bytes(stored):
+    frames = {frame for item in stored.values() for frame in item["stack"]}
+    return sum(SIZES[frame] for frame in frames) + sum(2 + len(i["blob"]) for i in stored.values())
 
 
-def check_contents(buffer, held):
+def check_contents(buffer, stored):
     ids = buffer.ids()
-    assert ids.tolist() == list(held)
-    assert buffer.contents.stored_bytes == stored_bytes(held)
-    assert buffer.contents.raw_bytes == sum(2 + 1200 + len(i["blob"]) for i in held.values())
+    assert ids.tolist() == list(stored)
+    assert buffer.contents.stored_bytes == stored_bytes(stored)
+    assert buffer.contents.raw_bytes == sum(2 + 1200 + len(i["blob"]) for i in stored.values())
     for coded in (True, False):
         read = unpack_reply(buffer.reader.get(ids, coded_frames=coded).items)
-        assert read["blob",].tolist() == [item["blob"] for item in held.values()]
+        assert read["blob",].tolist() == [item["blob"] for item in stored.values()]
         assert read["stack",].tobytes() == b"".join(
-            FRAMES[i["stack"]].tobytes() for i in held.values()
+            FRAMES[i["stack"]].tobytes() for i in stored.values()
         )
 
 
@@ -61,29 +61,31 @@ class Machine(RuleBasedStateMachine):
         options = {"capacity": capacity, "eviction": eviction, "max_bytes": max_bytes}
         self.config = resolve(parse_options({**options, "frames": {"stack": 0}})[0])
         self.buffer = Buffer("b", self.config, 0, SCHEMA)
-        self.held, self.next_id, self.saving = {}, 1, None
+        self.stored, self.next_id, self.saving = {}, 1, None
         self.slice_bytes, snapshot_cursor.SLICE_BYTES = snapshot_cursor.SLICE_BYTES, 1500
 
     def teardown(self):
         snapshot_cursor.SLICE_BYTES = getattr(self, "slice_bytes", snapshot_cursor.SLICE_BYTES)
 
     def overfull(self):
-        too_many = len(self.held) > self.config.capacity
-        return too_many or stored_bytes(self.held) > (self.config.max_bytes or 1e9)
+        too_many = len(self.stored) > self.config.capacity
+        return too_many or stored_bytes(self.stored) > (self.config.max_bytes or 1e9)
 
-    def evict(self, newcomer=None):
+    def evict(self, new_id=None):
         by_priority = self.config.eviction == "lowest_priority"
         while self.config.eviction != "random" and self.overfull():
-            others = [id_ for id_ in self.held if id_ != newcomer]
-            del self.held[min(others, key=lambda id_: by_priority and self.held[id_]["priority"])]
+            others = [id_ for id_ in self.stored if id_ != new_id]
+            del self.stored[
+                min(others, key=lambda id_: by_priority and self.stored[id_]["priority"])
+            ]
 
     def follow_random_eviction(self):
         if self.config.eviction == "random":
-            self.held = {id_: self.held[id_] for id_ in self.buffer.ids().tolist()}
+            self.stored = {id_: self.stored[id_] for id_ in self.buffer.ids().tolist()}
             assert not self.overfull()
 
     def some_ids(self, data):
-        return data.draw(st.lists(st.sampled_from(list(self.held)), min_size=1, max_size=5))
+        return data.draw(st.lists(st.sampled_from(list(self.stored)), min_size=1, max_size=5))
 
     @rule(new=st.lists(items, min_size=1, max_size=25))
     def store(self, new):
@@ -96,13 +98,13 @@ class Machine(RuleBasedStateMachine):
         new_items = self.buffer.storer.prepare(to_values(columns), (len(new),), priorities)
         self.buffer.apply(self.buffer.storer.plan(new_items, self.next_id, len(new))[0])
         for item in new:
-            self.held[self.next_id] = item
+            self.stored[self.next_id] = item
             self.evict(self.next_id)
             self.next_id += 1
         self.follow_random_eviction()
-        assert self.next_id - 1 in self.held
+        assert self.next_id - 1 in self.stored
 
-    @precondition(lambda self: self.held)
+    @precondition(lambda self: self.stored)
     @rule(data=st.data(), field=st.sampled_from(["stack", "blob"]))
     def update(self, data, field):
         ids = self.some_ids(data)
@@ -112,22 +114,22 @@ class Machine(RuleBasedStateMachine):
         if trim := self.buffer.storer.plan_trim():
             self.buffer.apply(trim)
         for id_, value in zip(ids, new, strict=True):
-            self.held[id_] = {**self.held[id_], field: value}
+            self.stored[id_] = {**self.stored[id_], field: value}
         self.evict()
         self.follow_random_eviction()
 
-    @precondition(lambda self: self.held)
+    @precondition(lambda self: self.stored)
     @rule(data=st.data())
     def delete(self, data):
         ids = self.some_ids(data)
         self.buffer.apply(self.buffer.plan_delete(np.array(ids))[0])
-        self.held = {id_: item for id_, item in self.held.items() if id_ not in ids}
+        self.stored = {id_: item for id_, item in self.stored.items() if id_ not in ids}
 
     @rule(slices=st.integers(1, 12))
     def go_on_with_a_snapshot(self, slices):
         if self.saving is None:
             twin = Buffer("b", self.config, 0, SCHEMA)
-            self.saving = self.buffer.contents.start_snapshot(), twin, dict(self.held)
+            self.saving = self.buffer.contents.start_snapshot(), twin, dict(self.stored)
         source, twin, instant = self.saving
         for _ in range(slices):
             if (blocks := source.take()) is None:
@@ -139,10 +141,10 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def holds_what_the_model_does(self):
-        check_contents(self.buffer, self.held)
+        check_contents(self.buffer, self.stored)
         counters = self.buffer.counters
-        assert counters.inserted - counters.evicted - counters.deleted == len(self.held)
-        if not self.held:
+        assert counters.inserted - counters.evicted - counters.deleted == len(self.stored)
+        if not self.stored:
             assert self.buffer.contents.columns.arena.live_bytes == 0
 
 

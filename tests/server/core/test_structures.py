@@ -120,7 +120,7 @@ def test_id_table_follows_runs_of_ids_as_they_come_break_and_go():
 
 
 @pytest.mark.parametrize("capacity", [1, 256, 257, 140_000])
-def test_the_ceiling_is_the_largest_live_priority_as_they_rise_fall_and_leave(capacity):
+def test_max_priority_is_the_largest_live_priority_as_they_rise_fall_and_leave(capacity):
     rng = np.random.default_rng(capacity)
     ids, priorities = np.zeros(capacity, np.int64), np.zeros(capacity)
     priority_max = MaxPriority(ids, priorities)
@@ -135,7 +135,7 @@ def test_the_ceiling_is_the_largest_live_priority_as_they_rise_fall_and_leave(ca
             assert priority_max.largest(default=-7) == priorities[ids != 0].max(initial=-7)
 
 
-def test_the_ledger_forgets_the_channels_that_were_silent_longest(monkeypatch):
+def test_the_idempotency_log_forgets_the_channels_that_were_silent_longest(monkeypatch):
     monkeypatch.setattr(idempotency, "MAX_CHANNELS", 3)
     log = IdempotencyLog()
     for sequence, channel in enumerate("abcad"):

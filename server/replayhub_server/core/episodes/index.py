@@ -1,4 +1,4 @@
-"""A buffer's links, the views over them, and its record of recent episodes."""
+"""A buffer's links, the starts of its windows, and its recent episodes."""
 
 from collections import deque
 
@@ -15,7 +15,7 @@ from . import links, windows
 from .links import Links
 from .windows import WHOLE_EPISODES, Window, WindowStarts
 
-# Window shapes that are kept current. The one used longest ago makes way for another.
+# Window shapes that are kept current. A new one replaces the least recently used.
 MAX_WINDOWS = 4
 BYTES_PER_SLOT = links.BYTES_PER_SLOT + (MAX_WINDOWS + 1) * windows.BYTES_PER_SLOT
 
@@ -58,9 +58,8 @@ class Episodes:
         if not (in_streams or self._windows):
             return
         dirty = self._relink(change)
-        for starts in (
-            (self.whole, *self._windows.values()) if in_streams else self._windows.values()
-        ):
+        current = (self.whole, *self._windows.values()) if in_streams else self._windows.values()
+        for starts in current:
             if dirty is not None:
                 starts.update(dirty, self._slots.high_water)
             if change.priorities is not None:
@@ -87,9 +86,8 @@ class Episodes:
         if self.links.in_streams:
             for chunk in in_chunks(self._slots.high_water):
                 unlinked = chunk[self.links.before[chunk] == 0]
-                self.whole.update(
-                    self.links.attach(unlinked, self._slots.find), self._slots.high_water
-                )
+                continued = self.links.attach(unlinked, self._slots.find)
+                self.whole.update(continued, self._slots.high_water)
 
     def set_mass_rule(self, rule: MassRule) -> None:
         for starts in (self.whole, *self._windows.values()):

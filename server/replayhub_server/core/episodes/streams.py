@@ -1,4 +1,4 @@
-"""Gives arriving steps their places in their streams.
+"""Works out the position of each new step in its stream.
 
 The server keeps nothing per stream. Each reply hands the writer a cursor, which it sends back.
 """

@@ -105,6 +105,6 @@ class Population:
 
 
 def in_chunks(count: int) -> Iterator[Ints]:
-    """The first `count` slots, the last piece first. A rebuild then needs no copy of a column."""
+    """The first `count` slots, the last chunk first. A rebuild then needs no copy of a column."""
     for stop in range(count, 0, -(1 << 16)):
         yield np.arange(max(stop - (1 << 16), 0), stop, dtype=np.int64)

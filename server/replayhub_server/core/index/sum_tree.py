@@ -9,7 +9,7 @@ from ..kernels import FAN_OUT, Floats, Ints, aligned, at, kernel, level_starts, 
 
 @kernel("i8(f8[::1], i8[::1], i8[::1], f8[::1])")
 def _assign(nodes: Floats, starts: Ints, slots: Ints, masses: Floats) -> int:
-    """Set leaves and mend their ancestors. Returns the change in the count of positive leaves."""
+    """Set leaves and update their ancestors. Returns how many more leaves are positive."""
     gained = 0
     # One slot for each run of them that has the same parent.
     dirty, count = np.empty(len(slots), np.int64), 0
@@ -111,9 +111,10 @@ class SumTree:
         return _descend_distinct(self._nodes, self._starts, fractions)[0]
 
     def locate_with_keys(self, count: int, rng: np.random.Generator) -> tuple[Ints, Floats]:
-        """Successive draws, and the logarithm of the time of each if masses are rates.
+        """Successive draws, and the logarithm of each one's exponential key.
 
-        The earliest of several trees' draws are successive draws from all of them together.
+        An item's key is exponential with its mass as the rate. The least keys among several
+        trees are therefore successive draws from all of those trees together.
         """
         slots, totals = _descend_distinct(self._nodes, self._starts, rng.random(count))
         return slots, np.logaddexp.accumulate(-rng.gumbel(size=count) - np.log(totals))

@@ -41,7 +41,8 @@ class Overflow:
 
     def seen(self) -> Ints:
         """For each of the `count` items, how many have come since the last `clear`, with it."""
-        before = self.counters.inserted - self.counters.inserted_at_clear + len(self.filled)
+        # Counters from a file may make no sense, and a rule may derive slots from these numbers.
+        before = max(self.counters.inserted - self.counters.inserted_at_clear, 0) + len(self.filled)
         return np.arange(before + 1, before + 1 + self.count, dtype=np.int64)
 
 

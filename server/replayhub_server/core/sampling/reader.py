@@ -24,7 +24,7 @@ _EPISODES_REPLY_BYTES = 16 << 20
 
 
 class Reader:
-    """Changes nothing. A sample's traces come back as a Change."""
+    """It changes nothing itself, and returns the effects of a draw as a Change."""
 
     def __init__(self, contents: Contents, seed: int) -> None:
         self._contents = contents
@@ -62,6 +62,7 @@ class Reader:
         return contents.delivery.sampler(contents.slots, contents.episodes, query.window)
 
     def lacks_items(self, query: Query) -> str | None:
+        """Why there are too few items to draw `query` now, or None if there are enough."""
         contents, reason = self._contents, self._lacks_items(query)
         if reason and contents.config.max_bytes and contents.counters.evicted:
             most = contents.config.max_bytes
@@ -97,12 +98,9 @@ class Reader:
         return f"it holds {things}{some} and the batch needs {wanted.n} distinct ones"
 
     def shard_stats(self, query: Query, *, upcoming: bool = False) -> messages.ShardStats:
+        """What this shard could give to `query`. With `upcoming`, also its next items."""
         contents, options, sampler = self._contents, query.options, self._sampler(query)
-        population, shard, traits = (
-            sampler.population,
-            contents.config.shard,
-            contents.delivery.traits,
-        )
+        population, traits = sampler.population, contents.delivery.traits
         if upcoming and traits.must_confirm and not query.request.follows_traits:
             raise InvalidRequestError(
                 f"this client cannot merge the shards of buffer {contents.name!r}, because it does "
@@ -128,9 +126,10 @@ class Reader:
             keys = contents.slots.column(traits.order.column or "priorities")[slots]
             stats.upcoming = pack(contents.slots.ids[slots]), pack(keys)
         elif upcoming and by_mass and not options.replace:
+            shard = contents.config.shard
             rng = np.random.default_rng([query.request.race, shard.number if shard else 0])
-            slots, times = population.masses.locate_with_keys(min(options.n, drawable), rng)
-            stats.upcoming = pack(contents.slots.ids[slots]), pack(times)
+            slots, keys = population.masses.locate_with_keys(min(options.n, drawable), rng)
+            stats.upcoming = pack(contents.slots.ids[slots]), pack(keys)
         return stats
 
     def plan_sample(self, query: Query, *, lend: bool = False) -> tuple[Change, messages.Rows]:

@@ -78,7 +78,10 @@ class BlockPool:
         return -(-sizes // self._width)
 
     def make_room(self, coming: Ints, going: Ints) -> int:
-        """Prepare to release chains of the sizes `going`, then put others. Returns the reach."""
+        """Prepare to release chains of the sizes `going`, then put others.
+
+        Returns what `high_water` will then be.
+        """
         used = self.used + int(self._counts(coming).sum() - self._counts(going).sum())
         if used > _MAX_BLOCKS:
             raise MemoryError(

@@ -48,9 +48,9 @@ def _simulate(
     spare_bytes: int,
     plain_bytes: int,
 ) -> Mask:
-    """Adds the new items, which follow the `ranked` held ones, one by one.
+    """Adds the new items, which follow the `ranked` stored ones, one by one.
 
-    Returns which of them all are gone, or nothing if more held items must be ranked to tell.
+    Returns which of them all are gone, or nothing if more stored items must be ranked to tell.
     """
     gone = np.zeros(len(keys), np.bool_)
     heap = [(keys[i], i) for i in range(ranked)]
@@ -81,9 +81,9 @@ def _simulate(
 def displace(
     contents: Contents, new: NewItemSizes, priorities: Floats, noise: Noise
 ) -> tuple[Ints, Mask]:
-    """The slots of the held items that go, and which new ones stay.
+    """The slots of the stored items that go, and which new ones stay.
 
-    Every call of `noise` must start at the same place.
+    Every call of `noise` must start at the same position.
     """
     config, arena, size = contents.config, contents.columns.arena, contents.slots.size
     assert contents.eviction is not None

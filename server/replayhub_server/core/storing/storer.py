@@ -1,4 +1,4 @@
-"""Checks arriving items, and plans where they go and which items make way."""
+"""Checks new items, and plans which slots they take and which items are evicted."""
 
 import math
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ from ..policies.eviction import DROP, Overflow
 from ..storage.layout import FieldArrays, StorageLayout
 from .byte_limit import NewItemSizes, added_bytes, displace
 
-# Each eviction by size has a stretch of its random stream to itself.
+# Each eviction by size has its own range of the random sequence.
 _NOISE_PER_EVICTION = 1 << 40
 _NO_SLOTS = np.empty(0, np.int64)
 
@@ -51,7 +51,7 @@ class NewItems:
 
 
 class Storer:
-    """Changes nothing. A store comes back as a Change."""
+    """Plans stores. It changes nothing itself, and returns each store as a Change."""
 
     def __init__(self, contents: Contents, seed: int) -> None:
         self._contents = contents
@@ -123,10 +123,9 @@ class Storer:
         each = contents.stored_bytes / size if size else contents.columns.layout.raw_bytes
         if most and each:
             fitting = int((most - contents.stored_bytes) / each)
-            # What eviction happens to leave free is no room.
-            room = min(
-                room, max(fitting - bool(contents.eviction and contents.columns.layout.indirect), 0)
-            )
+            # The few bytes that an eviction leaves over do not count as room.
+            fitting -= bool(contents.eviction and contents.columns.layout.indirect)
+            room = min(room, max(fitting, 0))
         return messages.Fill(size, int(room))
 
     def plan(
@@ -166,9 +165,8 @@ class Storer:
         return change, cursors
 
     def _room_by_count(self, priorities: Floats) -> tuple[Ints, Mask | None, int]:
-        """A slot for each new item that stays, which those are unless all, and how many go."""
-        contents = self._contents
-        count = len(priorities)
+        """The slots of the new items that stay, a mask of those (None for all), and evictions."""
+        contents, count = self._contents, len(priorities)
         empty = min(count, contents.config.capacity - contents.slots.size)
         filled = contents.slots.vacant(empty) if empty else _NO_SLOTS
         if empty == count:
@@ -206,9 +204,8 @@ class Storer:
     def plan_trim(self) -> Change | None:
         """Evict what no longer fits `max_bytes`, after an update has made items larger."""
         contents, layout = self._contents, self._contents.columns.layout
-        if not contents.eviction or contents.stored_bytes <= (
-            contents.config.max_bytes or math.inf
-        ):
+        limit = contents.config.max_bytes or math.inf
+        if not contents.eviction or contents.stored_bytes <= limit:
             return None
         no_items = NewItemSizes(
             layout.plain_bytes, np.empty((0, layout.references), np.int32), NO_BLOBS

@@ -1,4 +1,4 @@
-"""A look at items."""
+"""The routes that show items and field statistics."""
 
 import base64
 
@@ -21,13 +21,13 @@ def web(shared_server):
 
 
 @pytest.fixture
-def look(web):
-    def look(buffer, what, **query):
+def inspect(web):
+    def inspect(buffer, what, **query):
         response = web.get(f"/watch/inside/{buffer.name}/{what}", params=query)
         assert response.status_code == 200, response.text
         return response.json()
 
-    return look
+    return inspect
 
 
 def shown(item):
@@ -38,37 +38,37 @@ def xs(reply):
     return [int(shown(item)["x"]["text"]) for item in reply["items"]]
 
 
-def test_newest_highest_and_random_items(make, look):
+def test_newest_highest_and_random_items(make, inspect):
     buffer = make("prioritized", capacity=150_000)
-    assert look(buffer, "items") == {"items": []}
-    assert look(buffer, "fields") == {"fields": []}
+    assert inspect(buffer, "items") == {"items": []}
+    assert inspect(buffer, "fields") == {"fields": []}
     x = np.arange(220_000)
     ids = buffer.extend({"x": x}, 1 / (1 + np.abs(x - 100_000.2)))
-    assert xs(look(buffer, "items", n=3)) == [219_999, 219_998, 219_997]
-    assert look(buffer, "items")["items"][0]["id"] == str(ids[-1])
-    assert xs(look(buffer, "items", n=3, order="priority")) == [100_000, 100_001, 99_999]
-    drawn = xs(look(buffer, "items", n=32, order="random"))
+    assert xs(inspect(buffer, "items", n=3)) == [219_999, 219_998, 219_997]
+    assert inspect(buffer, "items")["items"][0]["id"] == str(ids[-1])
+    assert xs(inspect(buffer, "items", n=3, order="priority")) == [100_000, 100_001, 99_999]
+    drawn = xs(inspect(buffer, "items", n=32, order="random"))
     assert len(set(drawn)) == 32
     assert 70_000 <= min(drawn) < 145_000 < max(drawn)
     buffer.delete(ids[:-2])
-    assert xs(look(buffer, "items", order="priority")) == [219_998, 219_999]
-    assert sorted(xs(look(buffer, "items", order="random"))) == [219_998, 219_999]
+    assert xs(inspect(buffer, "items", order="priority")) == [219_998, 219_999]
+    assert sorted(xs(inspect(buffer, "items", order="random"))) == [219_998, 219_999]
 
 
 @pytest.mark.parametrize(
     "options",
     [{"kind": "prioritized", "samples_per_insert": 4, "tolerance": 200}, {"kind": "queue"}],
 )
-def test_looking_changes_nothing(make, look, web, options):
+def test_inspecting_changes_nothing(make, inspect, web, options):
     watched, twin = make(**options), make(**options)
     for buffer in (watched, twin):
         buffer.add_episode(steps(0, 20, "terminated"), np.arange(1, 21))
         buffer.sample(4)
     before = watched.info()
     for order in ("newest", "random", "priority"):
-        first = look(watched, "items", order=order)["items"][0]
-    look(watched, "step", id=first["id"], move=-3)
-    look(watched, "fields")
+        first = inspect(watched, "items", order=order)["items"][0]
+    inspect(watched, "step", id=first["id"], move=-3)
+    inspect(watched, "fields")
     for path in ("/metrics", "/watch/overview", f"/watch/buffers/{watched.name}"):
         assert web.get(path).status_code == 200
     assert watched.info() == before
@@ -77,7 +77,7 @@ def test_looking_changes_nothing(make, look, web, options):
     assert ours.times_sampled.tolist() == theirs.times_sampled.tolist()
 
 
-def test_stepping_stays_in_the_episode(make, look, web):
+def test_stepping_stays_in_the_episode(make, inspect, web):
     buffer = make()
     with buffer.writer() as writer:
         writer.extend(steps(0, 5, "terminated"))
@@ -85,7 +85,7 @@ def test_stepping_stays_in_the_episode(make, look, web):
     ids = [*buffer.ids(), buffer.extend(steps(9, 10))[0]]
 
     def step(start, move):
-        item = look(buffer, "step", id=ids[start], move=move)
+        item = inspect(buffer, "step", id=ids[start], move=move)
         return int(shown(item)["x"]["text"]), item["place"] and list(item["place"].values())[:3]
 
     assert step(2, 1) == (3, [3, 5, True])
@@ -98,33 +98,33 @@ def test_stepping_stays_in_the_episode(make, look, web):
     assert (gone.status_code, "any more" in gone.text) == (404, True)
 
 
-def test_a_long_episode_is_followed_only_so_far(make, look):
-    reach = inspector.MAX_WALK
-    buffer = make(capacity=3 * reach)
-    ids = buffer.add_episode(steps(0, 3 * reach, "terminated"))
-    item = look(buffer, "step", id=ids[10], move=reach)
-    assert shown(item)["x"]["text"] == str(reach + 10)
-    assert list(item["place"].values()) == [reach, 2 * reach + 1, False, True, reach + 11]
+def test_a_long_episode_is_followed_only_so_far(make, inspect):
+    limit = inspector.MAX_WALK
+    buffer = make(capacity=3 * limit)
+    ids = buffer.add_episode(steps(0, 3 * limit, "terminated"))
+    item = inspect(buffer, "step", id=ids[10], move=limit)
+    assert shown(item)["x"]["text"] == str(limit + 10)
+    assert list(item["place"].values()) == [limit, 2 * limit + 1, False, True, limit + 11]
 
 
-def test_a_look_at_thousands_of_fields_is_brief(make, look, shared_server):
+def test_inspecting_thousands_of_fields_is_brief(make, inspect, shared_server):
     buffer = make()
     buffer.add({f"f{n}": "text" if n % 4 == 0 else n for n in range(4096)})
     server = psutil.Process(shared_server.process.pid)
     before = server.cpu_times().user
-    assert look(buffer, "items")["items"][0]["fields"][-1]["text"] == "4095"
-    assert look(buffer, "fields")["fields"][-1]["mean"] == 4095
+    assert inspect(buffer, "items")["items"][0]["fields"][-1]["text"] == "4095"
+    assert inspect(buffer, "fields")["fields"][-1]["mean"] == 4095
     # Work that grows with the square of the fields takes over 6 s.
     assert server.cpu_times().user - before < 2
 
 
-def test_frames_and_text_are_shown(make, look):
+def test_frames_and_text_are_shown(make, inspect):
     stack = np.random.default_rng(0).integers(0, 256, (6, 7, 3), np.uint8)
     schema = {"obs": Field("uint8", (6, 7, 3)), "tokens": Field("int32", (None,))}
     schema |= {"say": Field("str"), "blob": Field("bytes"), "v": Field("bfloat16", (2,))}
     buffer = make(schema=schema, frames={"obs": -1})
     buffer.add({"obs": stack, "tokens": [1, 2], "say": "<i>é" * 600, "blob": b"\0", "v": [1, 0.5]})
-    fields = shown(look(buffer, "items")["items"][0])
+    fields = shown(inspect(buffer, "items")["items"][0])
     picture = fields["obs"]["picture"]
     assert base64.b64decode(picture.pop("data")) == stack.transpose(2, 0, 1).tobytes()
     assert picture == {"count": 3, "height": 6, "width": 7, "channels": 1}
@@ -136,11 +136,11 @@ def test_frames_and_text_are_shown(make, look):
     assert texts == ["[1, 2] (length 2)", "b'\\x00'", "[1. , 0.5]"]
 
 
-def test_a_clip_of_any_length_is_drawn(make, look):
+def test_a_clip_of_any_length_is_drawn(make, inspect):
     clip = np.random.default_rng(0).integers(0, 256, (2, 6, 7, 3), np.uint8)
     buffer = make(schema={"clip": Field("uint8", (None, 6, 7, 3))})
     buffer.extend({"clip": [clip[:0], clip]})
-    full, empty = (shown(item)["clip"] for item in look(buffer, "items")["items"])
+    full, empty = (shown(item)["clip"] for item in inspect(buffer, "items")["items"])
     assert base64.b64decode(full["picture"]["data"]) == clip.tobytes()
     assert empty["text"] == "[] (length 0)"
 
@@ -175,7 +175,7 @@ def test_other_dtypes_are_scaled_and_say_so():
     assert notes == ["black is -1 and white is 1", "1 values are NaN or infinite, and black"]
 
 
-def test_field_statistics(make, look):
+def test_field_statistics(make, inspect):
     buffer = make()
     values = np.array([[1, np.nan], [np.inf, 2], [np.nan, 6]])
     buffer.extend(
@@ -189,7 +189,7 @@ def test_field_statistics(make, look):
         }
     )
     keys = ("looked_at", "values", "minimum", "mean", "maximum", "nan", "infinite")
-    assert {f["name"]: [f[key] for key in keys] for f in look(buffer, "fields")["fields"]} == {
+    assert {f["name"]: [f[key] for key in keys] for f in inspect(buffer, "fields")["fields"]} == {
         "v": [3, 6, 1, 3, 6, 2, 1],
         "bad": [3, 3, None, None, None, 3, 0],
         "rows": [3, 3, 1, 4, 9, 0, 0],
@@ -199,17 +199,17 @@ def test_field_statistics(make, look):
     }
 
 
-def test_a_look_reads_a_bounded_number_of_bytes(make, look):
+def test_a_request_reads_a_bounded_number_of_bytes(make, inspect):
     buffer = make(capacity=5000)
     buffer.extend(numbered(0, 5000))
-    assert look(buffer, "fields")["fields"][0]["looked_at"] == 1024
+    assert inspect(buffer, "fields")["fields"][0]["looked_at"] == 1024
     buffer = make(capacity=4)
     buffer.extend({"big": np.zeros((4, 6 << 20), np.uint8), **numbered(0, 4)})
-    assert [f["looked_at"] for f in look(buffer, "fields")["fields"]] == [2, 4]
-    assert xs(look(buffer, "items")) == [3, 2]
+    assert [f["looked_at"] for f in inspect(buffer, "fields")["fields"]] == [2, 4]
+    assert xs(inspect(buffer, "items")) == [3, 2]
     buffer = make(capacity=1)
     buffer.add({"huge": bytes(17 << 20), "x": 1})
-    (item,) = look(buffer, "items")["items"]
+    (item,) = inspect(buffer, "items")["items"]
     assert [(f["text"], f["note"]) for f in item["fields"]] == [
         (None, "17 MiB is too large to show"),
         ("1", None),
