@@ -1,12 +1,13 @@
 """Delivers a writer's parcels, and keeps each of its streams linked from one to the next."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 import numpy as np
 
 from .._backends.base import BufferBackend
+from .._cursors import StreamCursors
 from ..protocol import messages
-from ..protocol.data.arrays import pack, unpack
+from ..protocol.data.arrays import pack
 from .codec import RowCodec
 from .write_batch import WriteBatch
 
@@ -34,8 +35,7 @@ class Sender:
     def __init__(self, backend: BufferBackend, codec: RowCodec, streams: int) -> None:
         self._codec, self._streams = codec, streams
         self.dispatcher = backend.dispatcher()
-        zeros = pack(np.zeros(streams, np.int64))
-        self._cursors = messages.Cursors(zeros, zeros, pack(np.zeros(streams)))
+        self._cursors = StreamCursors.new(streams)
         self._load: _Load | None = None
         self._unanswered = False
         self._piece = 0
@@ -45,7 +45,8 @@ class Sender:
         if self._load is None:
             self._load = _Load(parcel, self._codec, self._streams)
             self._piece = parcel.count
-            self._cut(parcel.cuts)
+            if parcel.cuts:
+                self._cursors = self._cursors.cut(list(parcel.cuts))
         while self._load is not None:
             if not self._unanswered:
                 stop = min(parcel.stored + self._piece, parcel.count)
@@ -55,7 +56,8 @@ class Sender:
                 on_sent()
             reply = self.dispatcher.finish()
             self._unanswered = False
-            self._cursors = reply.cursors or self._cursors
+            if reply.cursors is not None:
+                self._cursors = StreamCursors(reply.cursors)
             self._load.end_previous[:] = False
             parcel.stored += reply.ids.shape[0]
             # A full queue takes a few at a time; offering all each time would cost their square.
@@ -66,7 +68,7 @@ class Sender:
     def _message(self, load: _Load, start: int, stop: int) -> messages.Store:
         message = self._codec.store_request(load.columns, start, stop)
         message.streams = messages.Streams(
-            self._cursors,
+            self._cursors.message,
             pack(load.stream_of[start:stop]) if self._streams > 1 else None,
             pack(load.last[start:stop]) if load.last.any() else None,
             pack(load.end_previous) if load.end_previous.any() else None,
@@ -75,13 +77,5 @@ class Sender:
 
     def drop(self) -> None:
         """Give up the parcel."""
-        self._cut(range(self._streams))
+        self._cursors = self._cursors.cut(slice(None))
         self._load, self._unanswered = None, False
-
-    def _cut(self, streams: Collection[int]) -> None:
-        """What follows is not linked across the gap, and is not the start of an episode."""
-        if streams:
-            previous = unpack(self._cursors.previous, "previous").copy()
-            steps = unpack(self._cursors.steps, "steps").copy()
-            previous[list(streams)], steps[list(streams)] = 0, messages.CUT_STEPS
-            self._cursors = messages.Cursors(pack(previous), pack(steps), self._cursors.returns)

@@ -11,6 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 
 from .._buffer import Buffer
+from .._cursors import StreamCursors
 from .._results import BufferInfo
 from ..protocol import commands, messages
 from ..protocol.data.arrays import Leaf, pack, unpack_owned
@@ -43,8 +44,8 @@ class Delivery:
     ) -> None:
         self._buffer, self._before, self._values_of = buffer, before, values_of
         self._max_bytes = None if evict else before.config["max_bytes"]
-        # The id, the episode's steps and its return so far, of the newest row.
-        self._cursor = (0, -1, 0.0)
+        # That of the newest row. A file need not begin with the start of an episode.
+        self._cursor = StreamCursors.new(1).cut(0)
         self._stored: list[range] = []
         self._storing = threading.Lock()
         self._given_up = False
@@ -84,9 +85,8 @@ class Delivery:
                 if (reply := self._send(request)) is None:
                     return
                 self._stored += _runs(unpack_owned(reply.ids))
-                if (cursors := reply.cursors) is not None:
-                    parts = (cursors.previous, cursors.steps, cursors.returns)
-                    self._cursor = tuple(unpack_owned(part)[-1] for part in parts)
+                if reply.cursors is not None:
+                    self._cursor = StreamCursors(reply.cursors).take([-1])
 
     def _send(self, request: messages.Store) -> messages.Stored | None:
         backend = self._buffer._backend
@@ -143,15 +143,13 @@ def _runs(ids: np.ndarray) -> Iterator[range]:
         yield range(run[0], run[-1] + 1)
 
 
-def _streams(marks: Marks, cursor: tuple[int, int, float]) -> messages.Streams:
+def _streams(marks: Marks, cursor: StreamCursors) -> messages.Streams:
     """Whole episodes share a stream. A cut needs a new one, so that nothing is linked across it."""
-    after_end = np.append(cursor[1] == 0, marks[:-1] & END != 0)
+    after_end = np.append(~cursor.in_episode, marks[:-1] & END != 0)
     cuts = (marks & OPENS != 0) & ~(after_end & (marks & START != 0))
-    steps = np.append(cursor[1], np.where(marks[cuts] & RESUME, -1, 0))
-    previous, returns = np.zeros(len(steps), np.int64), np.zeros(len(steps))
-    previous[0], returns[0] = cursor[0], cursor[2]
+    new = StreamCursors.new(np.count_nonzero(cuts)).cut(marks[cuts] & RESUME != 0)
     return messages.Streams(
-        messages.Cursors(pack(previous), pack(steps.astype(np.int64)), pack(returns)),
+        cursor.followed_by(new).message,
         stream_of=pack(cuts.cumsum(dtype=np.int64)),
         last=pack(marks & END != 0),
         keep_flags=True,

@@ -9,21 +9,18 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from .. import Buffer
+from .._cursors import StreamCursors
 from .._lifecycle import on_fork
 from ..protocol import commands, messages
 from ..protocol.data.arrays import pack, unpack_owned
 from ..protocol.data.dtypes import NDArrayAny
 from ..protocol.data.tree import Path
 from ..protocol.data.values import Value
-from ..protocol.messages import CUT_STEPS
 
 Ints = NDArray[np.int64]
 
-# A trajectory's newest step: the state that it led to, and the server's cursor.
-_TAIL = np.dtype(
-    [("key", "i8"), ("after", "u8"), ("previous", "i8"), ("steps", "i8"), ("returns", "f8")]
-)
-_CURSOR = ("previous", "steps", "returns")
+# A trajectory's newest step: its key, and the state that it led to.
+_TAIL = np.dtype([("key", "i8"), ("after", "u8")])
 # Nobody says when a trajectory is abandoned, so the oldest are forgotten: past this many, or
 # past so many times the number in one store.
 _MIN_TAILS = 4096
@@ -56,7 +53,8 @@ class Trajectories:
 
     def __init__(self, buffer: Buffer) -> None:
         self._buffer = buffer
-        self._tails = np.zeros(0, _TAIL)
+        # Each tail has the cursor at its position.
+        self._tails, self._cursors = np.zeros(0, _TAIL), StreamCursors.new(0)
         self._limit = _MIN_TAILS
         self.after_fork()
         on_fork(self)
@@ -88,26 +86,27 @@ class Trajectories:
         run_of = starts.cumsum() - 1
         stream_of = np.empty_like(run_of)
         stream_of[order] = run_of
-        runs = np.zeros(run_of[-1] + 1, _TAIL)
 
         with self._lock:
+            tails, cursors = self._tails, self._cursors
             _, resumed, held = np.intersect1d(
-                key[opens], self._tails["key"], assume_unique=True, return_indices=True
+                key[opens], tails["key"], assume_unique=True, return_indices=True
             )
-            rows, tails = np.flatnonzero(opens)[resumed], self._tails[held]
-            broken[rows] = before[rows] != tails["after"]
-            runs[run_of[rows]] = tails
-            runs[run_of[broken]] = (0, 0, 0, CUT_STEPS, 0)
-
-            cursors = messages.Cursors(*(pack(runs[name]) for name in _CURSOR))
-            request.streams = messages.Streams(cursors, pack(stream_of))
+            rows = np.flatnonzero(opens)[resumed]
+            broken[rows] = before[rows] != tails["after"][held]
+            runs = StreamCursors.new(run_of[-1] + 1).put(run_of[rows], cursors.take(held))
+            request.streams = messages.Streams(runs.cut(run_of[broken]).message, pack(stream_of))
             reply = backend.call(commands.STORE, request, backend.context.resolve_timeout(timeout))
+            assert reply.cursors is not None
 
-            for name in _CURSOR:
-                runs[name] = unpack_owned(getattr(reply.cursors, name))
             unfinished = np.roll(opens, -1) & ~ended
-            newest = runs[run_of[unfinished]]
+            newest = np.zeros(np.count_nonzero(unfinished), _TAIL)
             newest["key"], newest["after"] = key[unfinished], after[unfinished]
+            moved = StreamCursors(reply.cursors).take(run_of[unfinished])
             self._limit = max(self._limit, _MIN_STORES * len(newest))
-            self._tails = np.concatenate([np.delete(self._tails, held), newest])[-self._limit :]
+            others, recent = np.delete(np.arange(len(tails)), held), slice(-self._limit, None)
+            self._tails, self._cursors = (
+                np.concatenate([tails[others], newest])[recent],
+                cursors.take(others).followed_by(moved).take(recent),
+            )
         return unpack_owned(reply.ids), bool(broken.any())

@@ -12,6 +12,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from ...._cursors import StreamCursors
 from ...._transport.channel import Channel
 from ...._transport.requests import decode
 from ...._transport.retry import WaitNotices
@@ -26,8 +27,7 @@ from ....protocol.errors import (
     reason_of,
     restate_timeout,
 )
-from ....protocol.limits import SERIAL_BITS, SERIAL_MASK
-from ....protocol.messages import CUT_STEPS
+from ....protocol.limits import SERIAL_MASK
 from ..rows import Ints, pick, view
 from ..state.placement import Placement
 from ..state.shard_map import RemoteShard
@@ -56,21 +56,15 @@ class _StoreStreams:
     """A store's streams, as its parts move them on."""
 
     def __init__(self, given: messages.Streams, flagged: Mask) -> None:
-        cursors = given.cursors
-        self.given = given
-        self.previous, self.steps = view(cursors.previous).copy(), view(cursors.steps).copy()
-        self.returns = view(cursors.returns).copy()
+        self.given, self.cursors = given, StreamCursors(given.cursors)
         self.of = view(given.stream_of) if given.stream_of else np.zeros(len(flagged), np.int64)
         self.ends = flagged | view(given.last) if given.last else flagged
-        self.closing = np.zeros(len(self.steps), np.bool_)
+        self.closing = np.zeros(len(self.cursors), np.bool_)
         if given.end_previous:
-            self.closing |= view(given.end_previous) & (self.steps != 0)
-
-    def homes(self) -> Ints:
-        return np.where(self.previous > 0, self.previous >> SERIAL_BITS, -1)
+            self.closing |= view(given.end_previous) & self.cursors.in_episode
 
     def having(self, rows: Ints) -> Mask:
-        return np.bincount(self.of[rows], minlength=len(self.steps)) > 0
+        return np.bincount(self.of[rows], minlength=len(self.cursors)) > 0
 
     def until_end(self, rows: Ints, streams: Mask) -> Ints:
         """Those of `rows` that go on with the current episodes of `streams`."""
@@ -81,24 +75,21 @@ class _StoreStreams:
 
     def message(self, shard: RemoteShard, rows: Ints, streams: Mask) -> messages.Streams:
         """A stream that comes from another shard starts afresh, or is cut."""
-        homes = self.homes()
+        homes = self.cursors.shard_numbers
         here = streams & ((homes == shard.number) | (homes < 0))
-        fresh = ~here & ((self.steps == 0) | self.closing)
-        steps = np.where(here, self.steps, np.where(fresh, 0, CUT_STEPS))
+        cursors = self.cursors
+        if not here.all():
+            cursors = cursors.restart(~here).cut(~here & cursors.in_episode & ~self.closing)
         return replace(
             self.given,
-            cursors=messages.Cursors(
-                pack(self.previous * here), pack(steps), pack(np.where(here, self.returns, 0))
-            ),
+            cursors=cursors.message,
             stream_of=self.given.stream_of and pack(self.of[rows]),
             last=self.given.last and pack(view(self.given.last)[rows]),
             end_previous=pack(self.closing & here),
         )
 
-    def advance(self, streams: Mask, cursors: messages.Cursors) -> None:
-        self.previous[streams] = view(cursors.previous)[streams]
-        self.steps[streams] = view(cursors.steps)[streams]
-        self.returns[streams] = view(cursors.returns)[streams]
+    def advance(self, streams: Mask, moved: StreamCursors) -> None:
+        self.cursors = moved if streams.all() else self.cursors.put(streams, moved.take(streams))
         self.closing[streams] = False
 
     def lose(self, streams: Mask, rows: Ints) -> None:
@@ -106,11 +97,8 @@ class _StoreStreams:
         last = np.full(len(streams), -1)
         np.maximum.at(last, self.of[rows], rows)
         ended = np.append(self.ends, True)[last]
-        self.steps[streams] = np.where(ended, 0, CUT_STEPS)[streams]
-        self.previous[streams], self.returns[streams], self.closing[streams] = 0, 0, False
-
-    def cursors(self) -> messages.Cursors:
-        return messages.Cursors(pack(self.previous), pack(self.steps), pack(self.returns))
+        self.cursors = self.cursors.restart(streams).cut(streams & ~ended)
+        self.closing[streams] = False
 
 
 class ShardedStore:
@@ -159,7 +147,7 @@ class ShardedStore:
                 asked_afresh = True
                 if notices.is_due(now):
                     log.warning("waiting: no room in %r yet: %s", self._shard_map.name, self.reason)
-        return messages.Stored(pack(self.ids), streams.cursors() if streams else None)
+        return messages.Stored(pack(self.ids), streams.cursors.message if streams else None)
 
     def _send(self, wait: float) -> PendingStore:
         shard, rows, moved = self._plan()
@@ -190,8 +178,8 @@ class ShardedStore:
         if streams is None:
             target, count = self._placement.choose(len(rows), whole=True, endless=False)
             return target, rows if undivided else self._first(rows, count), np.empty(0, np.bool_)
-        homes, active = streams.homes(), streams.having(rows)
-        under_way = (streams.steps != 0) & ~streams.closing & active
+        homes, active = streams.cursors.shard_numbers, streams.having(rows)
+        under_way = streams.cursors.in_episode & ~streams.closing & active
         loose = self._loose(streams)
         endless = bool((loose & active & (under_way | ~self._has_ends())).any())
         target, count = self._placement.choose(len(rows), whole=undivided, endless=endless)
@@ -220,7 +208,8 @@ class ShardedStore:
 
     def _loose(self, streams: _StoreStreams) -> Mask:
         """Those that may be cut: their episodes cannot be whole, or must not hold a queue up."""
-        never_whole = (streams.steps < 0) | (streams.steps >= self._placement.longest_episode())
+        cursors = streams.cursors
+        never_whole = cursors.is_cut | (cursors.steps >= self._placement.longest_episode())
         return np.asarray(never_whole | self._blocking | ~self._has_ends())
 
     def _receive(self, pending: PendingStore, wait_for_lost: bool) -> bool:
@@ -247,16 +236,13 @@ class ShardedStore:
         except ReplayHubError as error:
             self.release()
             raise self._shard_map.error_from(shard, error) from None
-        ids = view(reply.ids)
-        self.ids[pending.rows[: len(ids)]], self._todo[pending.rows[: len(ids)]] = ids, False
-        if self._streams is not None and reply.cursors is not None:
+        ids, streams = view(reply.ids), self._streams
+        stored = pending.rows[: len(ids)]
+        self.ids[stored], self._todo[stored] = ids, False
+        if streams is not None and reply.cursors is not None:
             # A full queue takes only the first few, and has not moved the others' streams.
-            left_out = self._streams.having(pending.rows) & ~self._streams.having(
-                pending.rows[: len(ids)]
-            )
-            self._streams.advance(
-                pending.streams & ~(left_out & ~self._streams.closing), reply.cursors
-            )
+            left_out = streams.having(pending.rows) & ~streams.having(stored) & ~streams.closing
+            streams.advance(pending.streams & ~left_out, StreamCursors(reply.cursors))
         if len(ids):
             self._state.serial = max(self._state.serial, int(ids[-1]) & SERIAL_MASK)
         self._placement.note(shard, reply.fill, len(ids))
