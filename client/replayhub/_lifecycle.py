@@ -13,7 +13,7 @@ from .protocol.errors import ReplayHubError, ServerUnavailableError, WaitTimeout
 
 log = logging.getLogger("replayhub")
 
-HURRY_SECONDS = 1.0
+QUICK_CLOSE_SECONDS = 1.0
 
 
 class _ForkAware(Protocol):
@@ -29,8 +29,8 @@ class Flushable(Protocol):
 
 def closing_timeout(error: BaseException | None) -> float | None:
     """How long to go on sending on the way out. None is the client's timeout."""
-    hurry = isinstance(error, KeyboardInterrupt | ServerUnavailableError | WaitTimeoutError)
-    return HURRY_SECONDS if hurry else None
+    quick = isinstance(error, KeyboardInterrupt | ServerUnavailableError | WaitTimeoutError)
+    return QUICK_CLOSE_SECONDS if quick else None
 
 
 def finish_quietly(flushable: Flushable, timeout: float | None = None) -> None:

@@ -17,7 +17,14 @@ from ..protocol.data.schema import Schema
 from ..protocol.data.tree import Path, flatten
 from ..protocol.data.values import Value
 from ..protocol.limits import MAX_BODY_BYTES, check_item_size, too_large
-from .column_builders import Cell, ColumnBuilder, Framed, Plain, Tables, Variable
+from .column_builders import (
+    Cell,
+    ColumnBuilder,
+    FramesBuilder,
+    PlainBuilder,
+    Tables,
+    VariableBuilder,
+)
 from .encoder import encoder_of
 
 # Per item or run of items: a cell for each field, then the bytes of the priorities, and for a
@@ -31,9 +38,9 @@ NO_PRIORITY = pack_priority(math.nan)
 
 
 class Run(NamedTuple):
-    """Consecutive items. `cut(start, stop)` copies some; `totals` has the bytes before each."""
+    """Consecutive items. `copy(start, stop)` copies some; `totals` has the bytes before each."""
 
-    cut: Callable[[int, int], Cells]
+    copy: Callable[[int, int], Cells]
     totals: range | NDArrayAny
 
 
@@ -44,21 +51,23 @@ class RowCodec:
         self._vector, self._buffer, self._max_bytes = vector, buffer, config["max_bytes"]
         self.schema = schema = Schema(flatten(schema.tree()))
         stackings, coder = schema.stackings(config["frames"]), Coder()
-        self._holders: dict[Path, ColumnBuilder] = {}
+        self._builders: dict[Path, ColumnBuilder] = {}
         for path, field in schema.fields.items():
             if path in stackings:
-                self._holders[path] = Framed(stackings[path], coder)
+                self._builders[path] = FramesBuilder(stackings[path], coder)
             else:
-                self._holders[path] = Variable(field) if is_variable(field) else Plain(field)
-        self.encode = encoder_of(schema, self._holders, buffer)
+                self._builders[path] = (
+                    VariableBuilder(field) if is_variable(field) else PlainBuilder(field)
+                )
+        self.encode = encoder_of(schema, self._builders, buffer)
         self._fixed_bytes = schema.fixed_bytes
-        # What every item takes in a request. Otherwise items must be weighed one by one.
+        # What every item takes in a request. Otherwise items must be measured one by one.
         self.item_bytes = None if stackings or schema.variable else schema.item_bytes
 
-    def weigh(self, cells: Cells) -> int:
+    def size_of(self, cells: Cells) -> int:
         """The bytes of one item. One that the server would refuse must not cost the others."""
-        holders = self._holders.items()
-        sizes = {path: h.weigh(cell) for (path, h), cell in zip(holders, cells, strict=False)}
+        builders = self._builders.items()
+        sizes = {path: b.size_of(cell) for (path, b), cell in zip(builders, cells, strict=False)}
         if self.schema.variable:
             self._check_size(sum(sizes[path] for path in self.schema.variable))
         return sum(sizes.values())
@@ -72,13 +81,15 @@ class RowCodec:
     def encode_many(self, values: Mapping[Path, Value], count: int, *more: bytes) -> Run:
         """`more` are the priorities and stream numbers of the `count` items, 8 bytes each."""
         columns = self.schema.conform(values, (count,), self._buffer)
-        cuts, sizes = [], {}
+        slicers, sizes = [], {}
         for path, column in columns.items() if count else ():
-            cut, sizes[path] = self._holders[path].spread(column, count)
-            cuts.append(cut)
+            slicer, sizes[path] = self._builders[path].split(column, count)
+            slicers.append(slicer)
 
         def copy(start: int, stop: int) -> Cells:
-            return [cut(start, stop) for cut in cuts] + [m[8 * start : 8 * stop] for m in more]
+            return [slicer(start, stop) for slicer in slicers] + [
+                m[8 * start : 8 * stop] for m in more
+            ]
 
         if self.item_bytes:
             return Run(copy, range(0, (count + 1) * self.item_bytes, self.item_bytes))
@@ -89,7 +100,9 @@ class RowCodec:
         return Run(copy, totals.cumsum())
 
     def columns(self, cells: Cells) -> Cells:
-        joins = [holder.join for holder in self._holders.values()] + [b"".join] * (1 + self._vector)
+        joins = [builder.join for builder in self._builders.values()] + [b"".join] * (
+            1 + self._vector
+        )
         return [join(cells[index :: len(joins)]) for index, join in enumerate(joins)]
 
     def streams(self, columns: Cells) -> NDArrayAny:
@@ -100,8 +113,8 @@ class RowCodec:
     def store_request(self, columns: Cells, start: int, stop: int) -> messages.Store:
         tables: Tables = {}
         items = {
-            path: holder.column(cell, start, stop, tables)
-            for (path, holder), cell in zip(self._holders.items(), columns, strict=False)
+            path: builder.column(cell, start, stop, tables)
+            for (path, builder), cell in zip(self._builders.items(), columns, strict=False)
         }
         request, cell = messages.Store(pack_tree(items), partial=True), columns[len(items)]
         if cell != NO_PRIORITY * (len(cell) // 8):

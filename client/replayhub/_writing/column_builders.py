@@ -16,7 +16,7 @@ from ..protocol.data.values import Column
 # One field's values for one item or a run of items.
 Cell = Any
 # Gives the cell of the items from `start` to `stop`.
-Cut = Callable[[int, int], Cell]
+Slicer = Callable[[int, int], Cell]
 Tables = dict[int, dict[bytes, int]]
 
 
@@ -24,10 +24,10 @@ class ColumnBuilder(Protocol):
     def cell(self, column: Any) -> Cell:
         """A copy of the values, which fit the field."""
 
-    def weigh(self, cell: Cell) -> int:
+    def size_of(self, cell: Cell) -> int:
         """The bytes of its values, at most."""
 
-    def spread(self, column: Any, count: int) -> tuple[Cut, NDArrayAny | int]:
+    def split(self, column: Any, count: int) -> tuple[Slicer, NDArrayAny | int]:
         """For `count` items: how to copy a run of them, and the bytes of each."""
 
     def join(self, cells: list[Cell]) -> Cell: ...
@@ -36,7 +36,7 @@ class ColumnBuilder(Protocol):
         """Some of a cell's items, to be sent."""
 
 
-class Plain:
+class PlainBuilder:
     """A cell is bytes."""
 
     def __init__(self, field: Field) -> None:
@@ -46,10 +46,10 @@ class Plain:
     def cell(self, column: NDArrayAny) -> bytes:
         return column.tobytes()
 
-    def weigh(self, cell: bytes) -> int:
+    def size_of(self, cell: bytes) -> int:
         return len(cell)
 
-    def spread(self, column: NDArrayAny, count: int) -> tuple[Cut, int]:
+    def split(self, column: NDArrayAny, count: int) -> tuple[Slicer, int]:
         return lambda start, stop: column[start:stop].tobytes(), column.nbytes // count
 
     def join(self, cells: list[bytes]) -> bytes:
@@ -63,7 +63,7 @@ class Plain:
         return values.reshape(stop - start, *self._shape)
 
 
-class Variable:
+class VariableBuilder:
     """A cell is the bytes of the values, and those of their lengths."""
 
     def __init__(self, field: Field) -> None:
@@ -75,10 +75,10 @@ class Variable:
             values = values.view(np.uint8) != 0
         return values.tobytes(), column.lengths.tobytes()
 
-    def weigh(self, cell: tuple[bytes, bytes]) -> int:
+    def size_of(self, cell: tuple[bytes, bytes]) -> int:
         return len(cell[0])
 
-    def spread(self, column: Ragged, count: int) -> tuple[Cut, NDArrayAny]:
+    def split(self, column: Ragged, count: int) -> tuple[Slicer, NDArrayAny]:
         sizes = column.cell_bytes().reshape(count, -1).sum(axis=1)
         return lambda start, stop: self.cell(column.rows(1, slice(start, stop))), sizes
 
@@ -90,7 +90,7 @@ class Variable:
         return ragged_of(self._field, cell[0], lengths).rows(1, slice(start, stop))
 
 
-class Framed:
+class FramesBuilder:
     """A cell is a list of coded frames, of which equal ones are the same object.
 
     They are coded in the caller's thread. In the sending thread, each compression would give up
@@ -103,10 +103,10 @@ class Framed:
     def cell(self, column: NDArrayAny) -> list[bytes]:
         return self._coder.code(column, self._stacking)
 
-    def weigh(self, cell: list[bytes]) -> int:
+    def size_of(self, cell: list[bytes]) -> int:
         return sum(map(len, cell))
 
-    def spread(self, column: NDArrayAny, count: int) -> tuple[Cut, NDArrayAny]:
+    def split(self, column: NDArrayAny, count: int) -> tuple[Slicer, NDArrayAny]:
         coded, depth = self.cell(column), self._depth
         sizes = np.fromiter(map(len, coded), np.int64, len(coded)).reshape(count, depth).sum(axis=1)
         return lambda start, stop: coded[start * depth : stop * depth], sizes

@@ -20,7 +20,7 @@ from ..protocol.data.fields import Field, is_variable
 from ..protocol.data.schema import Schema
 from ..protocol.data.tree import Path, flatten_item
 from ..protocol.data.values import to_value, to_values
-from .column_builders import Cell, ColumnBuilder, Plain
+from .column_builders import Cell, ColumnBuilder, PlainBuilder
 
 Encoder = Callable[[Any], list[Cell]]
 
@@ -41,17 +41,17 @@ def encode(item):
 """
 
 
-def encoder_of(schema: Schema, holders: Mapping[Path, ColumnBuilder], buffer: str) -> Encoder:
+def encoder_of(schema: Schema, builders: Mapping[Path, ColumnBuilder], buffer: str) -> Encoder:
     """Where type, dtype and shape match, that is all the checking there is."""
 
     def general(item: Any) -> list[Cell]:
         rows = schema.conform(to_values(flatten_item(item)), (), buffer)
-        return [holders[path].cell(column) for path, column in rows.items()]
+        return [builders[path].cell(column) for path, column in rows.items()]
 
     def convert(value: Any, path: Path) -> Cell:
         if isinstance(value, Mapping | tuple):
             raise LookupError
-        return holders[path].cell(schema.fit(path, to_value(value, path).column, (), buffer))
+        return builders[path].cell(schema.fit(path, to_value(value, path).column, (), buffer))
 
     names: dict[str, Any] = {"general": general, "convert": convert, "struct": struct}
     steps: list[str] = []
@@ -63,7 +63,7 @@ def encoder_of(schema: Schema, holders: Mapping[Path, ColumnBuilder], buffer: st
 
     def follow(node: Any, given: str, path: Path) -> None:
         if isinstance(node, Field):
-            quick = _quick_copies(node, holders[path], given, name)
+            quick = _quick_copies(node, builders[path], given, name)
             cells.append(" ".join([*quick, f"convert({given}, {name(path)})"]))
             return
         other_kind = f"type({given}) is not {name(type(node))}"
@@ -81,7 +81,7 @@ def encoder_of(schema: Schema, holders: Mapping[Path, ColumnBuilder], buffer: st
 
 
 def _quick_copies(
-    field: Field, holder: ColumnBuilder, value: str, name: Callable[[object], str]
+    field: Field, builder: ColumnBuilder, value: str, name: Callable[[object], str]
 ) -> list[str]:
     """Each is `<cell> if <condition> else`."""
     if is_variable(field):
@@ -92,7 +92,11 @@ def _quick_copies(
         types = {*kinds.get(dtype.kind, (int, bool, np.int64)), dtype.type}
         pack = struct.Struct("<" + _STRUCT_CODES[field.dtype]).pack
         copies.append(f"{name(pack)}({value}) if type({value}) in {name(types)} else")
-    copy = f"{value}.tobytes()" if isinstance(holder, Plain) else f"{name(holder.cell)}({value})"
+    copy = (
+        f"{value}.tobytes()"
+        if isinstance(builder, PlainBuilder)
+        else f"{name(builder.cell)}({value})"
+    )
     copies.append(
         f"{copy} if type({value}) is {name(np.ndarray)} and {value}.dtype is {name(dtype)} "
         f"and {value}.shape == {name(field.shape)} else"

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 
 from .._backends.base import BufferBackend
-from .._lifecycle import HURRY_SECONDS, on_fork
+from .._lifecycle import QUICK_CLOSE_SECONDS, on_fork
 from ..protocol.errors import (
     InvalidRequestError,
     ReplayHubError,
@@ -18,7 +18,7 @@ from ..protocol.errors import (
 )
 from .codec import Cells, RowCodec, Run
 from .sender import Sender
-from .write_batch import BATCH_BYTES, Pacing, WriteBatch
+from .write_batch import BATCH_BYTES, BatchLimits, WriteBatch
 
 log = logging.getLogger("replayhub")
 
@@ -27,13 +27,13 @@ _RETRY_SECONDS = 0.1
 
 
 class SendQueue:
-    """Parcels leave in order. After a failure nothing is sent until a caller has heard of it."""
+    """Batches leave in order. After a failure nothing is sent until a caller has heard of it."""
 
     def __init__(
-        self, backend: BufferBackend, codec: RowCodec, streams: int, pacing: Pacing
+        self, backend: BufferBackend, codec: RowCodec, streams: int, limits: BatchLimits
     ) -> None:
-        self._backend, self._codec, self._limits = backend, codec, pacing
-        self._batch_items, self._backlog = pacing.batch_items, pacing.backlog
+        self._backend, self._codec, self._limits = backend, codec, limits
+        self._batch_items, self._backlog = limits.batch_items, limits.backlog
         self._sender = Sender(backend, codec, streams)
         self._dispatcher = self._sender.dispatcher
         # Reentrant, because a collected writer's finalizer may run in a thread that holds it.
@@ -47,7 +47,7 @@ class SendQueue:
         self._interrupted_at: int | None = None
         self._failure: ReplayHubError | None = None
         # Closing takes no more items. Stopped sends no more.
-        self._closing = self._stopped = self._retiring = False
+        self._closing = self._stopped = self._writer_dropped = False
         backend.context.flush_at_exit(self)
         on_fork(self)
         name = f"replayhub writer of {backend.name}"
@@ -76,7 +76,7 @@ class SendQueue:
                 full = bisect_left(totals, totals[start] + space)
                 stop = min(start + room, full, len(totals) - 1)
                 pieces.append(
-                    (run.cut(start, stop), stop - start, int(totals[stop] - totals[start]))
+                    (run.copy(start, stop), stop - start, int(totals[stop] - totals[start]))
                 )
                 start, room, space = stop, self._batch_items, BATCH_BYTES
             for piece in pieces:
@@ -96,21 +96,21 @@ class SendQueue:
             self._open.cuts.update(streams)
 
     def _append(self, cells: Cells, count: int, size: int) -> None:
-        parcel = self._open
+        batch = self._open
         if self._due == math.inf and self._limits.interval < math.inf:
             self._due = time.monotonic() + self._limits.interval
             self._changed.notify_all()
-        parcel.cells += cells
-        parcel.count += count
-        parcel.size += size
-        if parcel.count >= self._batch_items or parcel.size >= BATCH_BYTES:
+        batch.cells += cells
+        batch.count += count
+        batch.size += size
+        if batch.count >= self._batch_items or batch.size >= BATCH_BYTES:
             self._seal()
 
     def _seal(self) -> None:
         self._due = math.inf
         if self._open.cells or self._open.ends:
-            parcel, self._open = self._open, WriteBatch()
-            self._sealed.append(parcel)
+            batch, self._open = self._open, WriteBatch()
+            self._sealed.append(batch)
             self._sealed_count += 1
             self._changed.notify_all()
 
@@ -172,7 +172,7 @@ class SendQueue:
         )
 
     def _held(self) -> int:
-        sealed = sum(parcel.count - parcel.stored for parcel in self._sealed)
+        sealed = sum(batch.count - batch.stored for batch in self._sealed)
         return self._open.count + sealed + self._deferred()
 
     def close(self, timeout: float, *, while_moving: bool = False) -> None:
@@ -201,7 +201,7 @@ class SendQueue:
                 raise refusal
 
     def _drain(self, timeout: float, while_moving: bool) -> InvalidRequestError | None:
-        """A refused parcel does not stop those behind it. Returns the first refusal."""
+        """A refused batch does not stop those behind it. Returns the first refusal."""
         refusal = None
         while not self._stopped:
             held = self._held()
@@ -220,14 +220,16 @@ class SendQueue:
         # A child process leaves no other trace of the Ctrl-C that ends it.
         stuck_since_ctrl_c = timeout is None and self._interrupted_at == self._done_count
         limit = (
-            HURRY_SECONDS if stuck_since_ctrl_c else self._backend.context.resolve_timeout(timeout)
+            QUICK_CLOSE_SECONDS
+            if stuck_since_ctrl_c
+            else self._backend.context.resolve_timeout(timeout)
         )
         self.close(limit, while_moving=timeout is None)
 
-    def retire(self) -> None:
+    def close_when_sent(self) -> None:
         """The writer was dropped: send what is left, then stop."""
         with self._lock:
-            self._retiring = True
+            self._writer_dropped = True
             self._seal()
             self._changed.notify_all()
 
@@ -243,18 +245,18 @@ class SendQueue:
         self._dispatcher.release()
 
     def _send(self) -> None:
-        parcel = self._sealed[0]
-        failure = _attempt(lambda: self._sender.deliver(parcel, self._prepare_next))
+        batch = self._sealed[0]
+        failure = _attempt(lambda: self._sender.send(batch, self._prepare_next))
         with self._lock:
             if self._stopped:
                 return
             if failure is not None and _is_final(failure):
                 self._sender.drop()
-                lost = parcel.count - parcel.stored
+                lost = batch.count - batch.stored
                 failure = type(failure)(f"{failure}; the writer dropped those {lost} items")
             if failure is None or _is_final(failure):
                 self._sealed.popleft()
-                self._done_count += parcel.batches
+                self._done_count += batch.batches
             # An actor that waits for space would take the GIL while the next request is made.
             # Woken once that has left, it works while the server does.
             if failure is not None or not self._sealed:
@@ -283,7 +285,7 @@ class SendQueue:
         with self._lock:
             while not self._stopped:
                 idle = not self._sealed and not self._deferred()
-                if self._retiring and not self._closing and (self._failure or idle):
+                if self._writer_dropped and not self._closing and (self._failure or idle):
                     if self._failure:
                         log.error(
                             "%s; a dropped writer gave up %d items", self._failure, self._held()
@@ -305,11 +307,11 @@ class SendQueue:
         return None
 
     def _join_backlog(self, position: int) -> WriteBatch:
-        sealed, parcel = self._sealed, self._sealed[position]
-        while len(sealed) > position + 1 and self._limits.may_join(parcel, sealed[position + 1]):
-            parcel.take_in(sealed[position + 1])
+        sealed, batch = self._sealed, self._sealed[position]
+        while len(sealed) > position + 1 and self._limits.may_join(batch, sealed[position + 1]):
+            batch.absorb(sealed[position + 1])
             del sealed[position + 1]
-        return parcel
+        return batch
 
 
 def _attempt(send: Callable[[], None]) -> ReplayHubError | None:

@@ -21,7 +21,7 @@ class WriteBatch:
     count: int = 0
     # In bytes.
     size: int = 0
-    # The streams that have lost steps before this parcel.
+    # The streams that have lost steps before this batch.
     cuts: set[int] = field(default_factory=set)
     # Calls of end_episode: how many rows came before each, and its stream.
     ends: set[tuple[int, int]] = field(default_factory=set)
@@ -29,10 +29,10 @@ class WriteBatch:
     stored: int = 0
     # How many batches it is made of.
     batches: int = 1
-    # The courier has its cells.
-    under_way: bool = False
+    # The sender has its cells.
+    sending: bool = False
 
-    def take_in(self, later: "WriteBatch") -> None:
+    def absorb(self, later: "WriteBatch") -> None:
         self.ends.update((self.count + position, stream) for position, stream in later.ends)
         self.cells += later.cells
         self.count += later.count
@@ -40,7 +40,7 @@ class WriteBatch:
         self.batches += later.batches
 
 
-class Pacing(NamedTuple):
+class BatchLimits(NamedTuple):
     batch_items: int
     request_items: int
     # In batches: how many may wait, and how many of those one request may take.
@@ -57,7 +57,7 @@ class Pacing(NamedTuple):
         batch_size: int,
         interval: float,
         timeout: float,
-    ) -> "Pacing":
+    ) -> "BatchLimits":
         most = max(_RAW_BATCH_BYTES // (codec.schema.item_bytes + 32), 1)
         # A limiter lets a request pass whole, and a small batch_size was chosen for a reason.
         joins = not config["samples_per_insert"] and batch_size >= _JOINED_FROM
@@ -78,7 +78,7 @@ class Pacing(NamedTuple):
     def may_join(self, first: WriteBatch, later: WriteBatch) -> bool:
         """A request costs as much as thousands of small items, so a backlog goes in few."""
         return (
-            not first.under_way
+            not first.sending
             and not later.cuts
             and first.batches < self.request_batches
             and first.size + later.size <= _JOINED_BYTES

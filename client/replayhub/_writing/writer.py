@@ -28,7 +28,7 @@ from ..protocol.errors import InvalidRequestError, SchemaError
 from ..protocol.limits import MAX_STREAMS, check_count, check_seconds
 from .codec import NO_PRIORITY, RowCodec, pack_priority
 from .send_queue import SendQueue
-from .write_batch import Pacing
+from .write_batch import BatchLimits
 
 
 def _pick(column: Any, lead: Shape, rows: Any) -> Column:
@@ -48,7 +48,7 @@ class _Pipeline:
     def __init__(self, streams: int) -> None:
         self._streams = streams
         self.ready: tuple[RowCodec, SendQueue] | None = None
-        # Streams that are cut before there is an outbox to tell.
+        # Streams that are cut before there is a queue to tell.
         self.cuts: set[int] = set()
         self.after_fork()
         on_fork(self)
@@ -59,9 +59,9 @@ class _Pipeline:
             self.ready, self.cuts = None, set(range(self._streams))
         self.lock = threading.Lock()
 
-    def retire(self) -> None:
+    def close_when_sent(self) -> None:
         if self.ready is not None:
-            self.ready[1].retire()
+            self.ready[1].close_when_sent()
 
 
 class Writer:
@@ -84,7 +84,7 @@ class Writer:
         self._closed = False
         # No priority from 0 to this one needs checking.
         self._safe_priority = NO_SAFE_PRIORITY
-        weakref.finalize(self, self._pipeline.retire).atexit = False
+        weakref.finalize(self, self._pipeline.close_when_sent).atexit = False
 
     def add(self, item: Mapping[str, Any], priority: Any = None, *, mask: Any = None) -> None:
         """Take one step; with `num_envs`, one of each stream whose `mask` is true.
@@ -100,10 +100,10 @@ class Writer:
             last = pack_priority(priority)
         else:
             last = self._checked(to_priorities(priority, ())).tobytes()
-        codec, outbox = self._pipeline.ready or self._start(to_values(flatten_item(item)), ())
+        codec, queue = self._pipeline.ready or self._start(to_values(flatten_item(item)), ())
         cells = codec.encode(item)
         cells.append(last)
-        outbox.put(cells, codec.item_bytes or codec.weigh(cells))
+        queue.put(cells, codec.item_bytes or codec.size_of(cells))
 
     def extend(self, items: Mapping[str, Any], priorities: Any = None, *, mask: Any = None) -> None:
         """Take consecutive steps, all or none. The leading axes are `(T,)` or `(T, num_envs)`."""
@@ -177,10 +177,10 @@ class Writer:
         last = NO_PRIORITY * count if priorities is None else self._checked(priorities).tobytes()
         if not count and self._pipeline.ready is None:
             return
-        codec, outbox = self._pipeline.ready or self._start(values, (count,))
+        codec, queue = self._pipeline.ready or self._start(values, (count,))
         run = codec.encode_many(values, count, last, *more)
         if count:
-            outbox.put_many(run)
+            queue.put_many(run)
 
     def flush(self, timeout: float | _Default | None = _Default.WRITERS) -> None:
         """Wait until the server has every item taken so far."""
@@ -235,8 +235,10 @@ class Writer:
                     "max_bytes": backend.largest_item(info.config["max_bytes"]),
                 }
                 codec = RowCodec(schema, config, backend.name, vector=self._envs is not None)
-                pacing = Pacing.of(codec, config, self._batch_size, self._interval, self._timeout)
-                outbox = SendQueue(backend, codec, self._envs or 1, pacing)
-                outbox.cut(pipeline.cuts)
-                pipeline.ready = codec, outbox
+                limits = BatchLimits.of(
+                    codec, config, self._batch_size, self._interval, self._timeout
+                )
+                queue = SendQueue(backend, codec, self._envs or 1, limits)
+                queue.cut(pipeline.cuts)
+                pipeline.ready = codec, queue
             return pipeline.ready

@@ -93,7 +93,7 @@ def common_length(columns: Mapping[Any, Column]) -> int:
     return first.rows or 0
 
 
-class Pace:
+class ChunkSizer:
     """How many rows make a chunk. Rows of variable length are found out by reading a few."""
 
     def __init__(self, fields: Mapping[Any, Field]) -> None:
@@ -127,16 +127,16 @@ def plain_dtype(dtype: str) -> str:
 
 
 def read_together(columns: Mapping[_Key, Column], rows: int) -> Iterator[dict[_Key, NDArrayAny]]:
-    pace, takes = Pace({key: column.check() for key, column in columns.items()}), {}
+    sizer, takes = ChunkSizer({key: column.check() for key, column in columns.items()}), {}
     start = 0
     while start < rows:
-        count, chunk = min(pace.rows, rows - start), {}
+        count, chunk = min(sizer.rows, rows - start), {}
         for key, column in columns.items():
             with reading(f"rows {start} to {start + count - 1} of column {show(column.name)}"):
                 if key not in takes:
                     takes[key] = column.open()
                 chunk[key] = takes[key](count)
-        pace.note(count, chunk)
+        sizer.note(count, chunk)
         start += count
         yield chunk
 

@@ -17,9 +17,9 @@ from ..protocol.data.schema import Schema
 from ..protocol.data.tree import Path
 from ..protocol.errors import ConflictError, InvalidRequestError, show
 from ..protocol.marks import RESUME, START
-from ._columns import Pace, cells_of
+from ._columns import ChunkSizer, cells_of
 from ._errors import prefixed, writing
-from ._formats.registry import Format, by_suffix, named
+from ._formats.registry import FileFormat, by_suffix, named
 from ._progress import progress
 from ._steps import Chunk, Steps, Summary
 
@@ -72,7 +72,7 @@ class _Pages:
     def _chunks(
         self, fields: Mapping[Path, Field], advance: Callable[[int], None]
     ) -> Iterator[Chunk]:
-        page, left, pace = self._first, self.size, Pace(fields)
+        page, left, sizer = self._first, self.size, ChunkSizer(fields)
         request = messages.Walk(newest=page.newest)
         request.limit = max(request.limit, self.size // _MOST_PAGES)
         while True:
@@ -81,10 +81,10 @@ class _Pages:
                 raise _lost_items()
             self.episodes += int(np.count_nonzero(marks & (START | RESUME)))
             left, request.last = left - len(ids), int(ids[-1])
-            while count := min(pace.rows, len(ids)):
+            while count := min(sizer.rows, len(ids)):
                 chunk = Chunk(self._get(ids[:count]), marks[:count])
                 ids, marks = ids[count:], marks[count:]
-                pace.note(count, chunk.columns)
+                sizer.note(count, chunk.columns)
                 yield chunk
                 advance(count)
             if not left:
@@ -106,7 +106,7 @@ def _lost_items() -> ConflictError:
     )
 
 
-def _check_target(target: pathlib.Path, kind: Format) -> None:
+def _check_target(target: pathlib.Path, kind: FileFormat) -> None:
     if not target.parent.is_dir():
         raise InvalidRequestError(f"there is no folder {show(str(target.parent))}")
     if not target.exists():

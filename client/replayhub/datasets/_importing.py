@@ -25,7 +25,7 @@ from ._formats.registry import by_content, named
 from ._names import FLAGS, REWARD, TRUNCATED, Choice, Fields, following, is_number
 from ._progress import progress
 from ._steps import Chunk, Steps, Summary
-from ._storing import Delivery
+from ._storing import ChunkStorer
 
 log = logging.getLogger("replayhub")
 
@@ -208,7 +208,7 @@ class Import:
                     yield chunk
                     advance(len(chunk.marks))
 
-            Delivery(buffer, info, self._values, evict=evict).run(counted())
+            ChunkStorer(buffer, info, self._values, evict=evict).run(counted())
 
     def _check_room(self, info: BufferInfo, *, evict: bool) -> bool:
         """Returns whether the import may evict."""

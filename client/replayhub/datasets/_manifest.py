@@ -32,27 +32,29 @@ class _Versioned(msgspec.Struct):
     version: int
 
 
-class Entry(msgspec.Struct):
+class ManifestEntry(msgspec.Struct):
     name: str
     path: tuple[str | int, ...]
     dtype: str
     shape: tuple[int | None, ...]
 
 
-class Manifest(_Versioned):
-    columns: list[Entry]
+class ExportManifest(_Versioned):
+    columns: list[ManifestEntry]
     options: dict[str, Any]
     # Arrays that the format demands, but that were no field of the buffer.
     supplied: list[str] = []
 
     @classmethod
-    def of(cls, steps: Steps, names: Mapping[Path, str]) -> "Manifest":
+    def of(cls, steps: Steps, names: Mapping[Path, str]) -> "ExportManifest":
         fields = steps.fields
-        entries = [Entry(name, p, fields[p].dtype, fields[p].shape) for p, name in names.items()]
+        entries = [
+            ManifestEntry(name, p, fields[p].dtype, fields[p].shape) for p, name in names.items()
+        ]
         return cls(_VERSION, entries, steps.options or {})
 
     @classmethod
-    def parse(cls, text: Any) -> "Manifest | None":
+    def parse(cls, text: Any) -> "ExportManifest | None":
         if text is None:
             return None
         if (version := msgspec.json.decode(text, type=_Versioned).version) > _VERSION:

@@ -12,7 +12,7 @@ from ..protocol.data.fields import Field, is_variable
 from ..protocol.data.tree import Path, dotted
 from ..protocol.errors import InvalidRequestError, SchemaError, show, suggest
 from ._columns import LEAVE_OUT, Column, Take, read_together
-from ._manifest import POSITION, Manifest
+from ._manifest import POSITION, ExportManifest
 
 Name = str | Path
 Fields = Iterable[Name] | Mapping[str, Name]
@@ -162,7 +162,7 @@ def _find(columns: Mapping[Path, Column], name: Name) -> list[Path]:
 
 
 def arrive(
-    table: Mapping[str, Column], manifest: Manifest | None, choice: Choice
+    table: Mapping[str, Column], manifest: ExportManifest | None, choice: Choice
 ) -> tuple[dict[Path, Column], list[str]]:
     """The columns by the paths that they will have, and the names of what is metadata."""
     rest, skipped = dict(table), []

@@ -31,7 +31,7 @@ from ._steps import Chunk
 _WAIT_SECONDS = 0.5
 
 
-class Delivery:
+class ChunkStorer:
     """Stores run in a thread, where Ctrl-C cannot come between a store and its record."""
 
     def __init__(
@@ -147,7 +147,7 @@ def _streams(marks: Marks, cursor: StreamCursors) -> messages.Streams:
     """Whole episodes share a stream. A cut needs a new one, so that nothing is linked across it."""
     after_end = np.append(~cursor.in_episode, marks[:-1] & END != 0)
     cuts = (marks & OPENS != 0) & ~(after_end & (marks & START != 0))
-    new = StreamCursors.new(np.count_nonzero(cuts)).cut(marks[cuts] & RESUME != 0)
+    new = StreamCursors.new(int(cuts.sum())).cut(marks[cuts] & RESUME != 0)
     return messages.Streams(
         cursor.followed_by(new).message,
         stream_of=pack(cuts.cumsum(dtype=np.int64)),

@@ -55,7 +55,7 @@ def _last_url(folder: Path) -> str:
         return ""
 
 
-class Shard:
+class ShardActor:
     """Ray restarts an actor by running its constructor again, with the same arguments.
 
     The server starts in a thread, since Ray gives up on an actor whose constructor raises.
@@ -79,18 +79,18 @@ class Shard:
             "max_memory": max_memory,
         }
         self._server: Future[PrivateServer] = Future()
-        self._stopping, self._impatient = threading.Event(), threading.Event()
+        self._stopping, self._timed_out = threading.Event(), threading.Event()
         self._lock = threading.Lock()
         threading.Thread(target=self._keep, daemon=True).start()
 
     def placed(self) -> None:
         """Returns once Ray has found room for the actor."""
 
-    def url(self, patience: float) -> str:
-        """Loading may take any time. `patience` is for another server to leave the folder."""
+    def url(self, timeout: float) -> str:
+        """Loading may take any time. `timeout` is for another server to leave the folder."""
         with contextlib.suppress(TimeoutError):
-            return self._server.result(min(patience, threading.TIMEOUT_MAX)).url
-        self._impatient.set()
+            return self._server.result(min(timeout, threading.TIMEOUT_MAX)).url
+        self._timed_out.set()
         return self._server.result().url
 
     def stop(self) -> None:
@@ -143,7 +143,7 @@ class Shard:
                     log.warning("%s cannot have its last url, %s, again", self._name, last_url)
                     port = 0
                     continue
-                elif "another ReplayHub server" not in str(error) or self._impatient.is_set():
+                elif "another ReplayHub server" not in str(error) or self._timed_out.is_set():
                     raise
                 if str(error) != reported:
                     reported = str(error)

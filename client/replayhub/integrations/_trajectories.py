@@ -27,7 +27,7 @@ _MIN_TAILS = 4096
 _MIN_STORES = 16
 
 
-class Steps(NamedTuple):
+class StepKeys(NamedTuple):
     """For each row: its trajectory, fingerprints of its two states, and whether it ends it."""
 
     key: Ints
@@ -69,7 +69,7 @@ class Trajectories:
         self,
         values: Mapping[Path, Value],
         priorities: NDArrayAny | None,
-        steps: Steps,
+        steps: StepKeys,
         timeout: float | None,
     ) -> tuple[Ints, bool]:
         """Returns the ids, and whether any step failed to follow on from its trajectory's last."""

@@ -27,7 +27,7 @@ from ..protocol.errors import (
 )
 from ..protocol.limits import MAX_SHARDS, check_count, check_seconds, check_token
 from ._ray_nodes import Node, check_folders, deal, to_bytes
-from ._ray_shard import Shard, folders_in
+from ._ray_shard import ShardActor, folders_in
 
 __all__ = ["launch"]
 
@@ -54,7 +54,7 @@ def launch(
     for Ray to find room.
     """
     count = check_count(shards, "shards", 1, MAX_SHARDS)
-    patience = check_seconds(timeout)
+    seconds = check_seconds(timeout)
     memory = None if max_memory is None else to_bytes(max_memory)
     folder = None if data_dir is None else _absolute(data_dir)
     token = check_token(token or os.environ.get("REPLAYHUB_TOKEN") or secrets.token_hex(24))
@@ -64,7 +64,7 @@ def launch(
     names = [f"shard-{number}-of-{count}" for number in range(count)]
     nodes = _nodes()
     if folder is not None:
-        _find_folders(nodes, folder, patience)
+        _find_folders(nodes, folder, seconds)
         check_folders(names, nodes, folder)
     homes, memory = deal(names, nodes, memory)
 
@@ -72,7 +72,7 @@ def launch(
     try:
         for name, node in zip(names, homes, strict=True):
             fleet.add(name, node, folder, token, memory)
-        fleet.await_start(patience, memory)
+        fleet.await_start(seconds, memory)
     except BaseException:
         with contextlib.suppress(ReplayHubError):
             fleet.stop()
@@ -98,7 +98,7 @@ class _Fleet:
         atexit.register(self._at_exit)
 
     def add(self, name: str, node: Node, data_dir: str | None, token: str, memory: int) -> None:
-        actor: Any = ray.remote(Shard)
+        actor: Any = ray.remote(ShardActor)
         self._actors[f"{name} on {node}"] = actor.options(
             # Holding a CPU would leave a small machine none for the user's tasks, which then hang.
             num_cpus=0,
@@ -110,24 +110,24 @@ class _Fleet:
             max_concurrency=2,
         ).remote(name, data_dir, token, memory)
 
-    def await_start(self, patience: float, memory: int) -> None:
-        self._placed = self._responsive(list(self._actors), patience)
+    def await_start(self, seconds: float, memory: int) -> None:
+        self._placed = self._responsive(list(self._actors), seconds)
         for label in self._actors:
             if label not in self._placed:
                 raise WaitTimeoutError(
-                    f"Ray did not start {label} within {patience:g} s. That takes a few seconds, "
+                    f"Ray did not start {label} within {seconds:g} s. That takes a few seconds, "
                     f"and needs {show_bytes(memory)} of the node's memory, which other actors or "
                     "tasks may hold (see `ray status`); raise timeout, or lower max_memory"
                 )
-        calls = {label: actor.url.remote(patience) for label, actor in self._actors.items()}
+        calls = {label: actor.url.remote(seconds) for label, actor in self._actors.items()}
         for label, call in calls.items():
             with _blaming(f"{label} did not start"):
                 self.urls.append(ray.get(call))
 
-    def _responsive(self, labels: list[str], patience: float) -> list[str]:
+    def _responsive(self, labels: list[str], seconds: float) -> list[str]:
         """An actor that has no room waits without failing. One that is dead answers at once."""
         calls = {self._actors[label].placed.remote(): label for label in labels}
-        answered = _finished(list(calls), patience)
+        answered = _finished(list(calls), seconds)
         return [label for call, label in calls.items() if call in answered]
 
     def why_gone(self) -> str | None:
@@ -201,16 +201,16 @@ def _nodes() -> list[Node]:
     ]
 
 
-def _find_folders(nodes: list[Node], data_dir: str, patience: float) -> None:
+def _find_folders(nodes: list[Node], data_dir: str, seconds: float) -> None:
     task = ray.remote(folders_in)
     calls = [
         task.options(num_cpus=0, scheduling_strategy=_pinned(n)).remote(data_dir) for n in nodes
     ]
-    answered = _finished(calls, patience)
+    answered = _finished(calls, seconds)
     for node, call in zip(nodes, calls, strict=True):
         if call not in answered:
             raise WaitTimeoutError(
-                f"{node} did not list {data_dir} within {patience:g} s: "
+                f"{node} did not list {data_dir} within {seconds:g} s: "
                 "look at it in `ray status`, or raise timeout"
             )
         with _blaming(f"{node} cannot use {data_dir}"):
@@ -221,10 +221,10 @@ def _pinned(node: Node) -> NodeAffinitySchedulingStrategy:
     return NodeAffinitySchedulingStrategy(node.id, soft=False)
 
 
-def _finished(calls: list[Any], patience: float) -> set[Any]:
+def _finished(calls: list[Any], seconds: float) -> set[Any]:
     if not calls:
         return set()
-    timeout = None if patience == math.inf else patience
+    timeout = None if seconds == math.inf else seconds
     return set(ray.wait(calls, num_returns=len(calls), timeout=timeout)[0])
 
 

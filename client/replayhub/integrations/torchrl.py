@@ -17,7 +17,7 @@ from ..protocol.data.values import NO_ID, to_array, to_priorities, to_values
 from ..protocol.errors import show
 from ..protocol.limits import MAX_STREAMS
 from ._tensordicts import FLAGS, columns_of, tensordict_of
-from ._trajectories import Steps, Trajectories, fingerprints
+from ._trajectories import StepKeys, Trajectories, fingerprints
 
 __all__ = ["RemoteReplayBuffer"]
 
@@ -136,7 +136,7 @@ class RemoteReplayBuffer:
                 ended |= column.reshape(count) != 0
         before = fingerprints((columns[path] for path in state), count)
         after = fingerprints((columns["next", *path] for path in state), count)
-        steps = Steps(keys, before, after, ended)
+        steps = StepKeys(keys, before, after, ended)
 
         def store() -> tuple[NDArrayAny, bool]:
             kept = {path: column for path, column in columns.items() if path not in self._surplus}

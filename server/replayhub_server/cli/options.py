@@ -39,7 +39,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
 
 
-def connect(url: str | None, token: str | None, *, impatient: bool = False) -> Client:
+def connect(url: str | None, token: str | None, *, fail_fast: bool = False) -> Client:
     # With several urls, the client that does the work tells of a lost one.
     logging.disable(logging.WARNING)
     try:
@@ -47,7 +47,7 @@ def connect(url: str | None, token: str | None, *, impatient: bool = False) -> C
             probe._backend.infos()
     finally:
         logging.disable(logging.NOTSET)
-    if impatient:
+    if fail_fast:
         return Client(url, token=token, timeout=_FIRST_ANSWER_SECONDS)
     return Client(url, token=token)
 

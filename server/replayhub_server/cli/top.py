@@ -38,7 +38,7 @@ def top(
 ) -> None:
     """Watch rates, and who waits for what, until Ctrl-C."""
     # Numbers that stand still while a server hangs would pass for current ones.
-    with connect(url, token, impatient=True) as client:
+    with connect(url, token, fail_fast=True) as client:
         if as_json:
             show_json(_merged(_overviews(client)))
         elif once or not sys.stdout.isatty():

@@ -80,7 +80,7 @@ def test_damage_after_the_check_takes_back_only_the_files_steps(
         buffer.add({"x": -1})
         os.truncate(path, 100)
 
-    after_calls(monkeypatch, _storing.Delivery, "_store", 2, meanwhile)
+    after_calls(monkeypatch, _storing.ChunkStorer, "_store", 2, meanwhile)
     with pytest.raises(StorageError, match="no step of the file is in the buffer"):
         load(path, buffer)
     assert contents(buffer) == [-1]
@@ -119,7 +119,7 @@ def test_steps_lost_to_a_restore_fail_the_import(make, write, chunk_rows, monkey
     chunk_rows(2)
     buffer = make()
     buffer.snapshot()
-    after_calls(monkeypatch, _storing.Delivery, "_store", 2, buffer.restore)
+    after_calls(monkeypatch, _storing.ChunkStorer, "_store", 2, buffer.restore)
     with pytest.raises(ConflictError, match="lost steps meanwhile"):
         load(write(numbered(0, 10)), buffer)
     assert len(buffer) == 0

@@ -75,7 +75,7 @@ def test_a_failed_import_says_why_on_one_line_and_leaves_no_buffer(
     def interrupted(delivery):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(_storing.Delivery, "_check_all_arrived", interrupted)
+    monkeypatch.setattr(_storing.ChunkStorer, "_check_all_arrived", interrupted)
     assert cli("import", tmp_path / "a.npz", "new") == (
         130,
         "interrupted; no step of the file is in the buffer\n",

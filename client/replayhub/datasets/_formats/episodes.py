@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from ...protocol.errors import InvalidRequestError, show
 from ...protocol.marks import END, RESUME
-from .._manifest import Manifest, arrays_of, name_in_file
+from .._manifest import ExportManifest, arrays_of, name_in_file
 from .._names import Choice, bare, is_known
 from .._steps import Steps
 from . import hdf5
-from .groups import Episode, Piece, pieces, read_groups
+from .groups import Episode, EpisodePart, pieces, read_groups
 
 _NUMBERED = re.compile(r"(episode|ep|trajectory|traj|demo|rollout)?\d+")
 # Groups of columns or of metadata, whatever they hold.
@@ -20,7 +20,7 @@ _NO_EPISODES = ("metadata", "info", "infos", "nextinfo", "nextinfos", "next")
 _NO_START, _NO_END = "replayhub_lacks_start", "replayhub_lacks_end"
 
 
-class Layout(NamedTuple):
+class EpisodeGroups(NamedTuple):
     """The members of the group that has the episodes, if any has."""
 
     parent: Any
@@ -30,7 +30,7 @@ class Layout(NamedTuple):
     column: str | None
 
 
-def layout_of(parent: Any, depth: int = 0) -> Layout:
+def episode_groups(parent: Any, depth: int = 0) -> EpisodeGroups:
     episodes, others, groups, known, arrays, certain = [], [], [], [], [], False
     for key in hdf5.keys_of(parent):
         node, numbered = hdf5.member(parent, key), _NUMBERED.fullmatch(bare(key))
@@ -53,16 +53,16 @@ def layout_of(parent: Any, depth: int = 0) -> Layout:
             arrays.append(key)
     if not (episodes or known or depth):
         # robomimic, for one, keeps its episodes in a group named "data".
-        inner = [layout_of(hdf5.member(parent, key), 1) for key in groups]
+        inner = [episode_groups(hdf5.member(parent, key), 1) for key in groups]
         if len(found := [(k, it) for k, it in zip(groups, inner, strict=True) if it.episodes]) > 1:
             raise InvalidRequestError(
                 f"both {show(found[0][0])} and {show(found[1][0])} hold episodes: "
                 "copy each into a file of its own"
             )
-        for key, layout in found:
-            return layout._replace(others=[*layout.others, *(k for k in others if k != key)])
+        for key, listing in found:
+            return listing._replace(others=[*listing.others, *(k for k in others if k != key)])
     column = next(iter(known or ([] if certain else arrays)), None)
-    return Layout(parent, sorted(episodes, key=by_number), others, column)
+    return EpisodeGroups(parent, sorted(episodes, key=by_number), others, column)
 
 
 def by_number(name: str) -> list[Any]:
@@ -75,17 +75,17 @@ def episode_of(parent: Any, name: str) -> Episode:
     return Episode(hdf5.table_of(group), _NO_START not in group.attrs, _NO_END not in group.attrs)
 
 
-def episodes_in(file: Any) -> Layout:
-    layout = layout_of(file)
-    if layout.episodes:
-        return layout
+def episodes_in(file: Any) -> EpisodeGroups:
+    listing = episode_groups(file)
+    if listing.episodes:
+        return listing
     # The caller has said that the groups are episodes, whatever their names.
-    groups = [k for k in layout.others if hdf5.is_group(hdf5.member(file, k))]
+    groups = [k for k in listing.others if hdf5.is_group(hdf5.member(file, k))]
     groups = [key for key in groups if not is_known(key) and bare(key) not in _NO_EPISODES]
     if not groups:
         raise InvalidRequestError("it has no group for each episode; is its format 'flat'?")
-    others = [key for key in layout.others if key not in groups]
-    return Layout(file, sorted(groups, key=by_number), others, None)
+    others = [key for key in listing.others if key not in groups]
+    return EpisodeGroups(file, sorted(groups, key=by_number), others, None)
 
 
 @contextlib.contextmanager
@@ -96,7 +96,7 @@ def read(path: pathlib.Path, choice: Choice) -> Iterator[Steps]:
         yield read_groups(names, lambda name: episode_of(parent, name), manifest, choice, others)
 
 
-def group_for(file: Any, name: str, piece: Piece) -> Any:
+def group_for(file: Any, name: str, piece: EpisodePart) -> Any:
     """Metadata goes in attributes, since readers take every root entry for an episode."""
     group = file.create_group(name) if piece.first else file[name]
     if piece.chunk.marks[0] & RESUME:
@@ -109,7 +109,7 @@ def group_for(file: Any, name: str, piece: Piece) -> Any:
 def write(path: pathlib.Path, steps: Steps) -> None:
     names = {field: name_in_file(field) for field in steps.fields}
     compressed = hdf5.framed(steps, names)
-    with hdf5.new_file(path, Manifest.of(steps, names)) as file:
+    with hdf5.new_file(path, ExportManifest.of(steps, names)) as file:
         for piece in pieces(steps, "episodes"):
             arrays = arrays_of(piece.chunk.columns, steps.fields, names)
             group = group_for(file, str(piece.number), piece)

@@ -4,7 +4,7 @@ import contextlib
 import pathlib
 from collections.abc import Iterator
 
-from .._manifest import Manifest, name_in_file
+from .._manifest import ExportManifest, name_in_file
 from .._names import Choice
 from .._steps import Steps
 from . import d3rlpy, hdf5
@@ -34,6 +34,6 @@ def write(path: pathlib.Path, steps: Steps) -> None:
     renames: dict[str | int, str] = {k: name for k, name in _D4RL_NAMES.items() if name not in used}
     names = {field: name_in_file(field, renames) for field in steps.fields}
     compressed = hdf5.framed(steps, names)
-    with hdf5.new_file(path, Manifest.of(steps, names)) as file:
+    with hdf5.new_file(path, ExportManifest.of(steps, names)) as file:
         for arrays in table_chunks(steps, names):
             hdf5.append(file, arrays, compressed, more=True)

@@ -13,7 +13,7 @@ from ...protocol.errors import InvalidRequestError, SchemaError, show
 from ...protocol.marks import ALONE, END, OPENS, RESUME, START
 from .._columns import LEAVE_OUT, Column, common_length, read_together
 from .._errors import prefixed, reading
-from .._manifest import Manifest
+from .._manifest import ExportManifest
 from .._names import Choice, arrive, ends, following
 from .._steps import Chunk, Steps
 
@@ -30,7 +30,7 @@ class Episode(NamedTuple):
 def read_groups(
     names: Sequence[str],
     open_episode: Callable[[str], Episode],
-    manifest: Manifest | None,
+    manifest: ExportManifest | None,
     choice: Choice,
     skipped: Sequence[str] = (),
 ) -> Steps:
@@ -56,7 +56,7 @@ def read_groups(
 
 
 def _steps_of(
-    episode: Episode, manifest: Manifest | None, choice: Choice
+    episode: Episode, manifest: ExportManifest | None, choice: Choice
 ) -> tuple[dict[Path, Column], list[str]]:
     """No columns for an episode without steps."""
     if not episode.table:
@@ -115,7 +115,7 @@ def _chunks(episode: Episode, columns: dict[Path, Column], flags: list[Path]) ->
         yield Chunk(read, marks)
 
 
-class Piece(NamedTuple):
+class EpisodePart(NamedTuple):
     """Some of an episode's steps."""
 
     chunk: Chunk
@@ -124,7 +124,7 @@ class Piece(NamedTuple):
     last: bool
 
 
-def pieces(steps: Steps, format: str) -> Iterator[Piece]:
+def pieces(steps: Steps, format: str) -> Iterator[EpisodePart]:
     """An episode that is cut in the middle counts as two."""
     held, number = None, -1
     for chunk in steps.chunks():
@@ -138,6 +138,6 @@ def pieces(steps: Steps, format: str) -> Iterator[Piece]:
             if held is not None:
                 yield held._replace(last=first)
             number += first
-            held = Piece(part, number, first, True)
+            held = EpisodePart(part, number, first, True)
     if held is not None:
         yield held

@@ -14,7 +14,7 @@ from ...protocol.data.tree import Path, dotted
 from ...protocol.limits import MAX_DEPTH
 from .._columns import UNKNOWN_ROWS, Column, Take, native, numeric_form, objects
 from .._errors import library
-from .._manifest import KEY, Manifest
+from .._manifest import KEY, ExportManifest
 from .._steps import Steps
 
 _STORED_CHUNK_BYTES = 64 << 10
@@ -40,8 +40,8 @@ def _with_small_cache(file: Any) -> Any:
     return file
 
 
-def manifest_of(file: Any) -> Manifest | None:
-    return Manifest.parse(file.attrs.get(KEY))
+def manifest_of(file: Any) -> ExportManifest | None:
+    return ExportManifest.parse(file.attrs.get(KEY))
 
 
 def member(group: Any, key: str, hops: int = 0) -> Any:
@@ -151,7 +151,7 @@ def _reader(data: Any, source: Any, rows: int) -> Take:
 
 
 @contextlib.contextmanager
-def new_file(path: pathlib.Path, manifest: Manifest) -> Iterator[Any]:
+def new_file(path: pathlib.Path, manifest: ExportManifest) -> Iterator[Any]:
     # From version 1.10 on, the file's own structure has checksums too.
     with h5py().File(path, "w", libver=("v110", "v110"), rdcc_nbytes=0) as file:
         # Of a fixed length, since those checksums leave out strings of variable length.

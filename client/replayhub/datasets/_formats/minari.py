@@ -14,7 +14,7 @@ from ...protocol.data.fields import Field
 from ...protocol.errors import InvalidRequestError, StorageError, show
 from .._columns import Column
 from .._errors import library, reading
-from .._manifest import POSITION, Manifest
+from .._manifest import POSITION, ExportManifest
 from .._names import Choice
 from .._steps import Steps
 from . import hdf5, minari_arrow
@@ -48,7 +48,7 @@ def read(path: pathlib.Path, choice: Choice) -> Iterator[Steps]:
                 spaces |= _leaves(column, json.loads(metadata[key])) if metadata.get(key) else {}
     form = metadata.get("data_format", "hdf5")
     open_episode: Callable[[str], Episode]
-    manifest: Manifest | None = None
+    manifest: ExportManifest | None = None
     with contextlib.ExitStack() as opened:
         if form == "hdf5":
             with reading(MAIN_FILE):

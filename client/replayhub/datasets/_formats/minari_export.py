@@ -15,12 +15,12 @@ from ...protocol.data.tree import Path, dotted, label, unflatten
 from ...protocol.errors import SchemaError
 from ...protocol.marks import END
 from .._columns import differing_rows, plain_dtype
-from .._manifest import Manifest, arrays_of, name_in_file
+from .._manifest import ExportManifest, arrays_of, name_in_file
 from .._names import DONE, REWARD, TERMINATED, TRUNCATED, ends, following, is_number
 from .._steps import Steps
 from . import hdf5
 from .episodes import group_for
-from .groups import Piece, pieces
+from .groups import EpisodePart, pieces
 
 MAIN_FILE, METADATA = "main_data.hdf5", "metadata.json"
 CONTENTS = ("data", f"data/{MAIN_FILE}", f"data/{METADATA}")
@@ -33,7 +33,7 @@ _GROUPS: dict[str | int, str] = {"obs": "observations", "action": "actions"}
 
 
 def write(path: pathlib.Path, steps: Steps) -> None:
-    writer, totals = _Writer(steps), {"total_episodes": 0, "total_steps": steps.rows}
+    writer, totals = _MinariWriter(steps), {"total_episodes": 0, "total_steps": steps.rows}
     (path / "data").mkdir(parents=True)
     with hdf5.new_file(path / "data" / MAIN_FILE, writer.manifest) as file:
         for piece in pieces(steps, "minari"):
@@ -91,7 +91,7 @@ def _check(fields: Mapping[Path, Field], per_step: Mapping[Path, str]) -> None:
         raise SchemaError(f"'obs' and 'next_obs' differ in their fields or dtypes: {_INSTEAD}")
 
 
-class _Writer:
+class _MinariWriter:
     def __init__(self, steps: Steps) -> None:
         self._fields = fields = steps.fields
         per_step = _per_step(steps)
@@ -116,10 +116,10 @@ class _Writer:
         self._compressed = hdf5.framed(steps, self._names)
         self._newest: dict[Path, NDArrayAny] = {}
         self._written = 0
-        self.manifest = Manifest.of(steps, self._names)
+        self.manifest = ExportManifest.of(steps, self._names)
         self.manifest.supplied = supplied
 
-    def add(self, group: Any, piece: Piece) -> None:
+    def add(self, group: Any, piece: EpisodePart) -> None:
         columns, count = dict(piece.chunk.columns), len(piece.chunk.marks)
         self._written = 0 if piece.first else self._written
         for path in self._states:
@@ -138,7 +138,7 @@ class _Writer:
         if piece.last:
             group.attrs.update(id=piece.number, total_steps=self._written)
 
-    def _state_rows(self, path: Path, piece: Piece) -> NDArrayAny:
+    def _state_rows(self, path: Path, piece: EpisodePart) -> NDArrayAny:
         now, after = piece.chunk.columns[path], piece.chunk.columns[following(path)]
         rows = np.concatenate([now[:1] if piece.first else self._newest[path], after])
         if (jumps := differing_rows(now, rows[:-1])).any():

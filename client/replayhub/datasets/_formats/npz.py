@@ -17,7 +17,7 @@ from ...protocol.data.fields import Field, Shape
 from ...protocol.errors import InvalidRequestError, show
 from .._columns import Column, Take, native, numeric_form, objects
 from .._errors import reading
-from .._manifest import KEY, Manifest, name_in_file
+from .._manifest import KEY, ExportManifest, name_in_file
 from .._names import Choice
 from .._steps import Steps
 from .table import read_table, table_chunks
@@ -49,7 +49,9 @@ def read(path: pathlib.Path, choice: Choice) -> Iterator[Steps]:
             with reading(f"column {show(name)}"):
                 if name == _MANIFEST:
                     with archive.open(entry) as stream:
-                        manifest = Manifest.parse(str(npy.read_array(stream, allow_pickle=False)))
+                        manifest = ExportManifest.parse(
+                            str(npy.read_array(stream, allow_pickle=False))
+                        )
                 elif name != entry.filename and not name.startswith("__MACOSX/"):
                     table[name] = _column(name, archive, entry, opened)
                 elif not entry.is_dir():
@@ -130,7 +132,7 @@ def write(path: pathlib.Path, steps: Steps) -> None:
             for number, (name, header) in enumerate(headers.items()):
                 _add(archive, name, header, pathlib.Path(folder, str(number)))
             with archive.open(f"{_MANIFEST}.npy", "w") as stream:
-                npy.write_array(stream, np.array(Manifest.of(steps, names).text()))
+                npy.write_array(stream, np.array(ExportManifest.of(steps, names).text()))
 
 
 def _add(archive: zipfile.ZipFile, name: str, header: _Header, gathered: pathlib.Path) -> None:

@@ -11,7 +11,7 @@ from .._steps import Steps
 from . import episodes, flat, hdf5, minari, minari_export, npz
 
 
-class Format(NamedTuple):
+class FileFormat(NamedTuple):
     read: Callable[[pathlib.Path, Choice], AbstractContextManager[Steps]]
     write: Callable[[pathlib.Path, Steps], None]
     # Those that ask for this format when an export names none.
@@ -21,15 +21,15 @@ class Format(NamedTuple):
 
 
 FORMATS = {
-    "episodes": Format(episodes.read, episodes.write),
-    "flat": Format(flat.read, flat.write, (".h5", ".hdf5")),
-    "minari": Format(minari.read, minari_export.write, contents=minari_export.CONTENTS),
-    "npz": Format(npz.read, npz.write, (".npz",)),
+    "episodes": FileFormat(episodes.read, episodes.write),
+    "flat": FileFormat(flat.read, flat.write, (".h5", ".hdf5")),
+    "minari": FileFormat(minari.read, minari_export.write, contents=minari_export.CONTENTS),
+    "npz": FileFormat(npz.read, npz.write, (".npz",)),
 }
 _CHOICES = ", ".join(map(repr, FORMATS))
 
 
-def named(format: str) -> Format:
+def named(format: str) -> FileFormat:
     if not isinstance(format, str) or format not in FORMATS:
         raise InvalidRequestError(f"format is {show(format)}, but must be one of {_CHOICES}")
     return FORMATS[format]
@@ -87,7 +87,7 @@ def _hdf5_layout(path: pathlib.Path) -> str:
         manifest = hdf5.manifest_of(file)
         if manifest and "metadata" in hdf5.keys_of(file):
             return "flat"
-        parent, names, _, column = episodes.layout_of(file)
+        parent, names, _, column = episodes.episode_groups(file)
         if names and column is not None:
             raise InvalidRequestError(
                 f"its layout is ambiguous: {show(names[0])} looks like an episode, and "

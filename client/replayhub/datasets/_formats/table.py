@@ -11,7 +11,7 @@ from ...protocol.data.tree import Path
 from ...protocol.errors import InvalidRequestError, SchemaError, show
 from ...protocol.marks import ALONE, END, RESUME, START
 from .._columns import Column, common_length, read_together
-from .._manifest import MARKS, Manifest, arrays_of
+from .._manifest import MARKS, ExportManifest, arrays_of
 from .._names import (
     DONE,
     FLAGS,
@@ -36,7 +36,7 @@ _BAD_MARKS = (
 )
 
 
-def read_table(table: dict[str, Column], manifest: Manifest | None, choice: Choice) -> Steps:
+def read_table(table: dict[str, Column], manifest: ExportManifest | None, choice: Choice) -> Steps:
     marks = table.pop(MARKS, None)
     columns, skipped = arrive(table, manifest, choice)
     if not columns:
@@ -88,7 +88,7 @@ def read_table(table: dict[str, Column], manifest: Manifest | None, choice: Choi
 def _endings(
     table: Mapping[str, Column],
     columns: Mapping[Path, Column],
-    manifest: Manifest | None,
+    manifest: ExportManifest | None,
     choice: Choice,
 ) -> dict[Path, Column]:
     """The columns that end episodes, by their meaning, whether or not they are stored."""

@@ -15,9 +15,9 @@ from ... import Buffer, Client, ConflictError, InvalidRequestError
 from ...protocol.data.dtypes import NDArrayAny
 from ...protocol.limits import check_count, check_name
 from . import _opening
-from ._layout import Layout, Obs
+from ._converter import Obs, StepConverter
+from ._fetcher import BatchFetcher, FetchMode, check_returns
 from ._recorder import Recorder
-from ._sampler import Pace, Sampler, check_returns
 
 __all__ = ["RemoteReplayBuffer"]
 
@@ -26,7 +26,7 @@ _MOST_HIDDEN = 0.1
 
 
 @dataclass
-class _History:
+class _BufferRecord:
     """What a model knows of its buffer. It travels in the pickle."""
 
     created_at: datetime
@@ -38,12 +38,12 @@ class _History:
 
 
 @dataclass
-class _Link:
+class _OpenBuffer:
     """A model's use of its buffer in this process."""
 
     buffer: Buffer
-    history: _History
-    sampler: Sampler
+    history: _BufferRecord
+    fetcher: BatchFetcher
     # A limiter may hold our steps until we sample, so we must not wait for them.
     limited: bool
     recorder: Recorder | None = None
@@ -56,7 +56,7 @@ class _Link:
 
     def catch_up(self) -> None:
         self.flush()
-        self.sampler.forget()
+        self.fetcher.forget()
         self.hidden = 0
 
     def count(self) -> int:
@@ -100,16 +100,16 @@ class RemoteReplayBuffer(ReplayBuffer):
         self._capacity = check_count(buffer_size, "buffer_size", 1, 2**30)
         self._n_steps, self._gamma, self._options = n_steps, gamma, options
         self._client = Client(url, timeout=timeout)
-        self._layout = Layout(observation_space, action_space)
+        self._converter = StepConverter(observation_space, action_space)
         # With a seed, what a sample sees must not depend on timing.
         self._repeatable = options.get("seed") is not None
-        self._history: _History | None = None
-        self._link: _Link | None = None
+        self._history: _BufferRecord | None = None
+        self._opened: _OpenBuffer | None = None
 
         self.buffer_size, self.n_envs = max(buffer_size // n_envs, 1), n_envs
         self.observation_space, self.action_space = observation_space, action_space
-        self.obs_shape = self._layout.obs_shape  # type: ignore[assignment]
-        self.action_dim = self._layout.action_dim
+        self.obs_shape = self._converter.obs_shape  # type: ignore[assignment]
+        self.action_dim = self._converter.action_dim
         self.device = get_device(device)
         self.optimize_memory_usage = False
         self.handle_timeout_termination = handle_timeout_termination
@@ -124,27 +124,29 @@ class RemoteReplayBuffer(ReplayBuffer):
         infos: list[dict[str, Any]],
     ) -> None:
         """Store one step of each environment, in the background."""
-        link, n_envs = self._open(), len(infos)
+        opened, n_envs = self._open(), len(infos)
         # A model may load a replay buffer that was saved with another number of environments.
-        if link.recorder is None or link.recorder.n_envs != n_envs:
-            link.flush()
+        if opened.recorder is None or opened.recorder.n_envs != n_envs:
+            opened.flush()
             # Where a truncation counts as an end, marking a reset as one would change a target.
             mark = self.handle_timeout_termination
-            link.recorder = Recorder(link.buffer, self._layout, n_envs, mark_resets=mark)
+            opened.recorder = Recorder(opened.buffer, self._converter, n_envs, mark_resets=mark)
             self.buffer_size, self.n_envs = max(self._capacity // n_envs, 1), n_envs
-        link.recorder.add(obs, next_obs, action, reward, done, infos)
-        link.history.added += n_envs
-        link.hidden += n_envs
+        opened.recorder.add(obs, next_obs, action, reward, done, infos)
+        opened.history.added += n_envs
+        opened.hidden += n_envs
 
     def sample(  # type: ignore[override]
         self, batch_size: int, env: VecNormalize | None = None
     ) -> ReplayBufferSamples | DictReplayBufferSamples:
         """Draw from everyone's steps, normalized by `env` if there is one."""
-        link = self._open()
-        allowed = 0 if self._repeatable else _MOST_HIDDEN * min(link.history.added, self._capacity)
-        if link.hidden > allowed and not link.limited:
-            link.catch_up()
-        arrays = link.sampler.draw(
+        opened = self._open()
+        allowed = (
+            0 if self._repeatable else _MOST_HIDDEN * min(opened.history.added, self._capacity)
+        )
+        if opened.hidden > allowed and not opened.limited:
+            opened.catch_up()
+        arrays = opened.fetcher.draw(
             batch_size, env, timeouts_end=not self.handle_timeout_termination
         )
         kind = DictReplayBufferSamples if isinstance(self.obs_shape, dict) else ReplayBufferSamples
@@ -153,10 +155,10 @@ class RemoteReplayBuffer(ReplayBuffer):
     @property
     def buffer(self) -> Buffer:
         """The server's buffer, once it has the steps added so far."""
-        link = self._open()
+        opened = self._open()
         # Whoever asks may change it, so what was drawn ahead goes too.
-        link.catch_up()
-        return link.buffer
+        opened.catch_up()
+        return opened.buffer
 
     def size(self) -> int:
         """Everyone's steps, divided by `n_envs` as SB3 counts them."""
@@ -168,23 +170,23 @@ class RemoteReplayBuffer(ReplayBuffer):
 
     def reset(self) -> None:
         """Empty the buffer, unless it may hold steps that are not this model's."""
-        link = self._open()
-        link.flush(even_if_limited=True)
-        info, history = link.buffer.info(), link.history
+        opened = self._open()
+        opened.flush(even_if_limited=True)
+        info, history = opened.buffer.info(), opened.history
         if info.size and info.inserted - history.added != history.empty_at:
             raise ConflictError(
                 f"reset() would remove all {info.size} steps of buffer {self._name!r}, but this "
                 "model is not the only one that wrote to it; if you mean that, call "
                 "replay_buffer.buffer.clear()"
             )
-        link.buffer.clear()
-        link.catch_up()
+        opened.buffer.clear()
+        opened.catch_up()
         history.empty_at, history.added = info.inserted, 0
 
     def __getstate__(self) -> dict[str, Any]:
         # A model that has not used its buffer yet may have no server.
-        if self._link is not None:
-            self._link.history.size = self._link.count()
+        if self._opened is not None:
+            self._opened.history.size = self._opened.count()
         arguments = {
             "buffer_size": self._capacity,
             "observation_space": self.observation_space,
@@ -203,26 +205,28 @@ class RemoteReplayBuffer(ReplayBuffer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         RemoteReplayBuffer.__init__(self, **state["arguments"])
-        self._history = state["history"] and _History(**state["history"])
+        self._history = state["history"] and _BufferRecord(**state["history"])
 
-    def _open(self) -> _Link:
+    def _open(self) -> _OpenBuffer:
         """Not in the constructor, which `load` calls even for a model that will only predict."""
-        if self._link is not None:
-            return self._link
+        if self._opened is not None:
+            return self._opened
         if (history := self._history) is None:
             buffer, info = _opening.create_or_join(
-                self._client, self._name, self._capacity, self._layout, self._options
+                self._client, self._name, self._capacity, self._converter, self._options
             )
-            history = _History(info.created_at, info.size, None if info.size else info.inserted)
+            history = _BufferRecord(
+                info.created_at, info.size, None if info.size else info.inserted
+            )
         else:
             buffer, info = _opening.find_again(
                 self._client, self._name, history.created_at, history.size
             )
-        pace = Pace.of(info.config, repeatable=self._repeatable)
-        sampler = Sampler(buffer, self._layout, self._n_steps, self._gamma, pace)
+        mode = FetchMode.of(info.config, repeatable=self._repeatable)
+        fetcher = BatchFetcher(buffer, self._converter, self._n_steps, self._gamma, mode)
         limited = info.config["samples_per_insert"] is not None
-        self._history, self._link = history, _Link(buffer, history, sampler, limited)
-        return self._link
+        self._history, self._opened = history, _OpenBuffer(buffer, history, fetcher, limited)
+        return self._opened
 
     def _tensors(self, arrays: Any) -> Any:
         if isinstance(arrays, dict):

@@ -14,7 +14,7 @@ from ... import (
     InvalidRequestError,
 )
 from ...protocol.data.schema import Schema
-from ._layout import Layout
+from ._converter import StepConverter
 
 log = logging.getLogger("replayhub")
 
@@ -34,10 +34,10 @@ def check_options(options: Mapping[str, Any]) -> None:
 
 
 def create_or_join(
-    client: Client, name: str, capacity: int, layout: Layout, options: Mapping[str, Any]
+    client: Client, name: str, capacity: int, converter: StepConverter, options: Mapping[str, Any]
 ) -> tuple[Buffer, BufferInfo]:
     try:
-        buffer = client.create_buffer(name, capacity=capacity, schema=layout.schema, **options)
+        buffer = client.create_buffer(name, capacity=capacity, schema=converter.schema, **options)
         created = True
     except ConflictError:
         # Without the schema, which has to serve us but need not equal ours.
@@ -49,7 +49,7 @@ def create_or_join(
             # Left behind, it would conflict with the corrected options.
             client.delete_buffer(name)
         raise InvalidRequestError(f"buffer {name!r} has {problem}")
-    layout.check(info.schema or _propose(buffer, layout), name)
+    converter.check(info.schema or _propose(buffer, converter), name)
     if info.size:
         age = timedelta(
             seconds=max(round((datetime.now(UTC) - info.created_at).total_seconds()), 0)
@@ -92,6 +92,6 @@ def _unfit(config: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _propose(buffer: Buffer, layout: Layout) -> dict[str, Any]:
+def _propose(buffer: Buffer, converter: StepConverter) -> dict[str, Any]:
     """Give the buffer our schema, unless another writer is first. Returns the one that it has."""
-    return buffer._backend.propose_schema(Schema.from_tree(layout.schema)).tree()
+    return buffer._backend.propose_schema(Schema.from_tree(converter.schema)).tree()

@@ -6,12 +6,14 @@ import numpy as np
 
 from ... import Buffer
 from ...protocol.data.dtypes import NDArrayAny
-from ._layout import Layout, Obs
+from ._converter import Obs, StepConverter
 
 
 class Recorder:
-    def __init__(self, buffer: Buffer, layout: Layout, n_envs: int, *, mark_resets: bool) -> None:
-        self.n_envs, self._layout, self._mark_resets = n_envs, layout, mark_resets
+    def __init__(
+        self, buffer: Buffer, converter: StepConverter, n_envs: int, *, mark_resets: bool
+    ) -> None:
+        self.n_envs, self._converter, self._mark_resets = n_envs, converter, mark_resets
         # A writer of one stream is much faster without the axis.
         self._lead = (n_envs,) if n_envs > 1 else ()
         self.writer = buffer.writer(num_envs=n_envs if self._lead else None, timeout=None)
@@ -28,14 +30,14 @@ class Recorder:
         done: NDArrayAny,
         infos: list[dict[str, Any]],
     ) -> None:
-        lead, layout = self._lead, self._layout
+        lead, converter = self._lead, self._converter
         ended = np.array(done, bool).reshape(self.n_envs)
         truncated = ended & [bool(info.get("TimeLimit.truncated")) for info in infos]
         item = {
-            "obs": layout.stored_obs(obs, lead),
-            "action": layout.stored_action(action, lead),
+            "obs": converter.stored_obs(obs, lead),
+            "action": converter.stored_action(action, lead),
             "reward": np.asarray(reward).reshape(lead),
-            "next_obs": layout.stored_obs(next_obs, lead),
+            "next_obs": converter.stored_obs(next_obs, lead),
             "terminated": (ended ^ truncated).reshape(lead),
             "truncated": truncated.reshape(lead),
         }

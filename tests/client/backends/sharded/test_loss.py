@@ -18,8 +18,8 @@ from replayhub import (
 )
 
 
-def connect(members, **options):
-    return Client([member.url for member in members], **options)
+def connect(servers, **options):
+    return Client([server.url for server in servers], **options)
 
 
 def number_of(server):
@@ -101,7 +101,7 @@ def faulty(servers, start_proxy):
     return proxies, kill_at
 
 
-def test_a_batch_whose_fate_is_unknown_waits_for_its_shard_and_is_stored_once(faulty):
+def test_a_batch_whose_outcome_is_unknown_waits_for_its_shard_and_is_stored_once(faulty):
     proxies, kill_at = faulty
     buffer = connect(proxies, timeout=20).create_buffer("b", capacity=3000, durability="journal")
     with buffer.writer(batch_size=10) as writer:

@@ -42,20 +42,20 @@ def test_clients_that_create_at_once_get_one_buffer(client, shared_shards, backg
         client.create_buffer("b", capacity=900)
 
 
-def test_a_wrong_or_missing_member_is_named(client, shared_shards, shared_server):
+def test_a_wrong_or_missing_server_is_named(client, shared_shards, shared_server):
     a, b, c = urls(shared_shards)
     stranger, alias = shared_server.url, a.replace("127.0.0.1", "localhost")
     client.create_buffer("b", capacity=9).add({"x": 1})
-    for members, error, message in [
+    for given, error, message in [
         ([a, b], ConflictError, f"lack shard . at '{c}'"),
         (c, ConflictError, f"lack shard . at '({a}|{b})' and shard"),
         ([a, b, stranger], BufferNotFoundError, f"{stranger} has no shard.*its shard at '{c}'"),
         ([a, b, c, stranger], BufferNotFoundError, f"{stranger} has no shard"),
     ]:
         with pytest.raises(error, match=message):
-            Client(members).buffer("b", timeout=0)
+            Client(given).buffer("b", timeout=0)
         with pytest.raises(error, match=message):
-            Client(members).create_buffer("b", capacity=9, exist_ok=True)
+            Client(given).create_buffer("b", capacity=9, exist_ok=True)
     with pytest.raises(ConflictError, match=f"{a} and {alias} are both shard"):
         Client([a, b, alias]).buffer("b")
     with pytest.raises(InvalidRequestError, match="are the same server"):

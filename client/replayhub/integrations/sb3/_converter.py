@@ -19,7 +19,7 @@ from ..gymnasium import schema_for
 Obs = Any
 
 
-class Layout:
+class StepConverter:
     def __init__(self, observation_space: gym.Space[Any], action_space: gym.Space[Any]) -> None:
         self.obs_shape = get_obs_shape(observation_space)
         self.action_dim = get_action_dim(action_space)

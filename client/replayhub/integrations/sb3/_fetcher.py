@@ -12,20 +12,20 @@ from ... import Batches, Buffer, InvalidRequestError
 from ...protocol.data.dtypes import NDArrayAny
 from ...protocol.errors import show
 from ...protocol.limits import MAX_STEPS, check_count
-from ._layout import Layout, Obs
+from ._converter import Obs, StepConverter
 
 # A small batch costs little beyond its request, so one request brings several.
 _BUNDLE_BATCHES = 8
 _BUNDLE_BYTES = 1 << 20
 
 
-class Pace(enum.Enum):
+class FetchMode(enum.Enum):
     ON_DEMAND = enum.auto()
     AHEAD = enum.auto()
     BUNDLED = enum.auto()
 
     @classmethod
-    def of(cls, config: Mapping[str, Any], *, repeatable: bool) -> "Pace":
+    def of(cls, config: Mapping[str, Any], *, repeatable: bool) -> "FetchMode":
         if repeatable or config["max_times_sampled"]:
             return cls.ON_DEMAND
         # Only with replacement is a bundle the same as its batches, and a limiter counts it whole.
@@ -53,11 +53,16 @@ class Arrays(NamedTuple):
     discounts: NDArrayAny | None
 
 
-class Sampler:
+class BatchFetcher:
     def __init__(
-        self, buffer: Buffer, layout: Layout, n_steps: int, gamma: float | None, pace: Pace
+        self,
+        buffer: Buffer,
+        converter: StepConverter,
+        n_steps: int,
+        gamma: float | None,
+        mode: FetchMode,
     ) -> None:
-        self._buffer, self._layout, self._pace = buffer, layout, pace
+        self._buffer, self._converter, self._mode = buffer, converter, mode
         self._n_steps, self._gamma = n_steps, gamma
         self._batches: Batches | None = None
         self._asked: tuple[int, bool] | None = None
@@ -87,10 +92,10 @@ class Sampler:
             discounts = powers[lengths] * ~batch["terminated"][last]
             next_obs, dones = _pick(next_obs, last), dones[last]
 
-        obs, next_obs = self._layout.sampled_obs(obs), self._layout.sampled_obs(next_obs)
+        obs, next_obs = self._converter.sampled_obs(obs), self._converter.sampled_obs(next_obs)
         if env is not None:
             obs, next_obs = env.normalize_obs(obs), env.normalize_obs(next_obs)
-        actions = self._layout.sampled_action(batch["action"])
+        actions = self._converter.sampled_action(batch["action"])
         discounts = None if discounts is None else _column(discounts)
         return Arrays(obs, actions, next_obs, _column(dones), _column(reward), discounts)
 
@@ -113,13 +118,13 @@ class Sampler:
         elif self._gamma is not None:
             shape = {"n_step": self._n_steps, "gamma": self._gamma}
         bundle = 1
-        if self._pace is Pace.BUNDLED:
-            batch_bytes = size * self._layout.item_bytes * (self._n_steps if windows else 1)
+        if self._mode is FetchMode.BUNDLED:
+            batch_bytes = size * self._converter.item_bytes * (self._n_steps if windows else 1)
             bundle = min(max(_BUNDLE_BYTES // batch_bytes, 1), _BUNDLE_BATCHES)
         return self._buffer.batches(
             size * bundle,
-            prefetch=0 if self._pace is Pace.ON_DEMAND else 1,
-            fields=list(self._layout.schema),
+            prefetch=0 if self._mode is FetchMode.ON_DEMAND else 1,
+            fields=list(self._converter.schema),
             # Not for ever: a model that alone fills the buffer would be waiting for itself.
             timeout=None,
             **shape,
