@@ -131,7 +131,7 @@ class Client:
             raise InvalidRequestError("there is no option 'shard': give Client a list of urls")
         info = self._backend.create(check_name(name), options, exist_ok=exist_ok)
         unused = [option for option in _SAMPLING_OPTIONS if option in options]
-        if unused and info.config["sampler"] != "prioritized":
+        if unused and not info.traits().by_mass:
             log.warning(
                 'buffer %r ignores %s: its sampler is %r; did you mean kind="prioritized"?',
                 *(name, " and ".join(unused), info.config["sampler"]),

@@ -1,9 +1,9 @@
 """What a writer sends in one go, and how much of that it may hold."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from ..protocol import messages
 from .codec import Cells, RowCodec
 
 BATCH_BYTES = 8 << 20
@@ -53,17 +53,17 @@ class BatchLimits(NamedTuple):
     def of(
         cls,
         codec: RowCodec,
-        config: Mapping[str, Any],
+        info: messages.Info,
         batch_size: int,
         interval: float,
         timeout: float,
     ) -> "BatchLimits":
         most = max(_RAW_BATCH_BYTES // (codec.schema.item_bytes + 32), 1)
         # A limiter lets a request pass whole, and a small batch_size was chosen for a reason.
-        joins = not config["samples_per_insert"] and batch_size >= _JOINED_FROM
+        joins = not info.config["samples_per_insert"] and batch_size >= _JOINED_FROM
         backlog = _LEAST_BACKLOG
         # What waits for a queue only grows stale.
-        if joins and codec.item_bytes and config["eviction"] != "block":
+        if joins and codec.item_bytes and not info.traits().blocks:
             fitting = _STAGES * (_JOINED_BYTES // (batch_size * codec.item_bytes))
             backlog = min(max(fitting, _LEAST_BACKLOG), _MOST_BACKLOG)
         return cls(

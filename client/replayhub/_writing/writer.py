@@ -236,7 +236,7 @@ class Writer:
                 }
                 codec = RowCodec(schema, config, backend.name, vector=self._envs is not None)
                 limits = BatchLimits.of(
-                    codec, config, self._batch_size, self._interval, self._timeout
+                    codec, info, self._batch_size, self._interval, self._timeout
                 )
                 queue = SendQueue(backend, codec, self._envs or 1, limits)
                 queue.cut(pipeline.cuts)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .._buffer import Buffer
-from .._results import BufferInfo
+from .._results import BufferInfo, info_of
 from ..protocol.data.fields import is_variable
 from ..protocol.data.ragged import Ragged
 from ..protocol.data.schema import Schema
@@ -190,9 +190,10 @@ class Import:
 
     def store(self, buffer: Buffer, *, append: bool = False, evict: bool = False) -> None:
         """After `check`, which may have taken minutes, so the buffer is looked at afresh."""
-        info = buffer.info()
+        state = buffer._backend.usable_info()
+        info = info_of(state)
         _check_empty(info, append=append)
-        evict = self._check_room(info, evict=evict)
+        evict = self._check_room(info, evict=evict, blocks=state.traits().blocks)
         needed = self.capacity_for(len(buffer._backend.context.urls))
         if not evict and needed > max(self._count, info.capacity - info.size) and self._longest > 1:
             raise ConflictError(
@@ -210,9 +211,9 @@ class Import:
 
             ChunkStorer(buffer, info, self._values, evict=evict).run(counted())
 
-    def _check_room(self, info: BufferInfo, *, evict: bool) -> bool:
+    def _check_room(self, info: BufferInfo, *, evict: bool, blocks: bool) -> bool:
         """Returns whether the import may evict."""
-        blocks, most = info.config["eviction"] == "block", info.config["max_bytes"]
+        most = info.config["max_bytes"]
         check_item_size(self._schema.fixed_bytes, most, info.name)
         if evict and not blocks:
             return True

@@ -61,7 +61,7 @@ class ReplayDataset(IterableDataset[Batch]):
         return map(Batch.torch, batches)
 
     def _refuse_to_lose_items(self) -> None:
-        if self._buffer.info().config["max_times_sampled"]:
+        if self._buffer._backend.usable_info().traits().consumes:
             raise InvalidRequestError(
                 f"sampling consumes the items of buffer {self._buffer.name!r}, and a DataLoader's "
                 "workers lose the batches that they fetched ahead when the loop ends: use "

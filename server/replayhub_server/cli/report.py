@@ -72,7 +72,7 @@ def _facts(i: Info) -> Iterator[tuple[str, str]]:
     yield from (("waiting", reason) for reason in i.waiting)
     if is_counted(i):
         yield from _counts(i)
-    unused = ("capacity", *(() if i.config.get("sampler") == "prioritized" else _SAMPLER_OPTIONS))
+    unused = ("capacity", *(() if i.config and i.traits().by_mass else _SAMPLER_OPTIONS))
     options = {key: v for key, v in i.config.items() if v is not None and key not in unused}
     yield "options", " ".join(f"{key}={value}" for key, value in options.items())
 

@@ -16,10 +16,6 @@ from ...protocol.data.tree import Path
 from ...protocol.errors import ConflictError
 
 Ints = NDArray[np.int64]
-_PER_ROW = (
-    *("ids", "weights", "probabilities", "priorities", "times_sampled"),
-    *("discounts", "mask", "step_ids", "is_first"),
-)
 
 
 def view(array: Array) -> NDArrayAny:
@@ -125,10 +121,10 @@ def join(parts: Sequence[messages.Rows], order: Ints) -> messages.Rows:
     """The rows of all parts, of which `order` has the positions. No part is empty."""
     first = parts[0]
     rows = replace(first, items=_join_trees([part.items for part in parts], order))
-    for name in _PER_ROW:
-        if getattr(first, name) is not None:
-            column = np.concatenate([view(getattr(part, name)) for part in parts])
-            setattr(rows, name, pack(column.take(order, axis=0)))
+    arrays = [part.arrays() for part in parts]
+    for name in arrays[0]:
+        column = np.concatenate([view(own[name]) for own in arrays])
+        rows.set_array(name, pack(column.take(order, axis=0)))
     if first.goals is not None:
         goals = [part.goals for part in parts if part.goals]
         starts = np.cumsum([0, *(part.ids.shape[0] for part in parts[:-1])])

@@ -42,7 +42,7 @@ class SinglePrefetcher(Prefetcher):
 
     def _next(self) -> messages.Rows:
         if self._consuming is None:
-            self._consuming = bool(self._backend.usable_info().config["max_times_sampled"])
+            self._consuming = self._backend.usable_info().traits().consumes
         # Consuming requests go one at a time, or a later one could take an earlier one's items.
         asked_at = time.monotonic()
         while len(self._pending) <= (0 if self._consuming else self._options.ahead):

@@ -222,7 +222,7 @@ class RemoteReplayBuffer(ReplayBuffer):
             buffer, info = _opening.find_again(
                 self._client, self._name, history.created_at, history.size
             )
-        mode = FetchMode.of(info.config, repeatable=self._repeatable)
+        mode = FetchMode.of(buffer._backend.usable_info(), repeatable=self._repeatable)
         fetcher = BatchFetcher(buffer, self._converter, self._n_steps, self._gamma, mode)
         limited = info.config["samples_per_insert"] is not None
         self._history, self._opened = history, _OpenBuffer(buffer, history, fetcher, limited)

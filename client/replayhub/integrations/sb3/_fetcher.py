@@ -2,13 +2,13 @@
 
 import enum
 import numbers
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from stable_baselines3.common.vec_env import VecNormalize
 
 from ... import Batches, Buffer, InvalidRequestError
+from ...protocol import messages
 from ...protocol.data.dtypes import NDArrayAny
 from ...protocol.errors import show
 from ...protocol.limits import MAX_STEPS, check_count
@@ -25,8 +25,9 @@ class FetchMode(enum.Enum):
     BUNDLED = enum.auto()
 
     @classmethod
-    def of(cls, config: Mapping[str, Any], *, repeatable: bool) -> "FetchMode":
-        if repeatable or config["max_times_sampled"]:
+    def of(cls, info: messages.Info, *, repeatable: bool) -> "FetchMode":
+        config = info.config
+        if repeatable or info.traits().consumes:
             return cls.ON_DEMAND
         # Only with replacement is a bundle the same as its batches, and a limiter counts it whole.
         return cls.BUNDLED if config["replace"] and not config["samples_per_insert"] else cls.AHEAD

@@ -24,7 +24,6 @@ from . import splitting
 log = logging.getLogger("replayhub")
 
 _LONGEST_PAUSE = 0.1
-_RANDOM_SAMPLERS = ("uniform", "prioritized")
 
 
 class PendingSample(NamedTuple):
@@ -50,8 +49,7 @@ class ShardedSampler:
         updates: Mapping[RemoteShard, PendingUpdates] | None = None,
     ) -> None:
         self._shard_map, self._stats, self._updates = shard_map, stats, updates or {}
-        self._sampler = shard_map.config["sampler"]
-        self._consuming = bool(shard_map.config["max_times_sampled"])
+        self._traits = shard_map.traits
 
     def _uses_exponential_keys(self, request: messages.Sample) -> bool:
         """Distinct draws by mass: each item gets the key Exp(1) / mass, and the n least are drawn.
@@ -59,12 +57,12 @@ class ShardedSampler:
         Each shard reports its least keys under the seed `race`, and is then told its `chosen` ids.
         """
         repeats = self._shard_map.config["replace"] if request.replace is None else request.replace
-        return self._sampler == "prioritized" and not repeats
+        return self._traits.by_mass and not repeats
 
     def can_prefetch(self, request: messages.Sample) -> bool:
         """Otherwise a draw needs to know what each shard would give next."""
-        return self._sampler in _RANDOM_SAMPLERS and not (
-            self._consuming or self._uses_exponential_keys(request)
+        return self._traits.random and not (
+            self._traits.consumes or self._uses_exponential_keys(request)
         )
 
     def draw(
@@ -73,7 +71,7 @@ class ShardedSampler:
         """`check` may raise, to end the wait."""
         started = time.monotonic()
         notices, pause, afresh = WaitNotices(started), 0.002, False
-        attempt = self._consume if self._consuming else self._attempt
+        attempt = self._consume if self._traits.consumes else self._attempt
         while not isinstance(outcome := attempt(request, afresh), messages.Rows):
             check()
             now = time.monotonic()
@@ -108,8 +106,8 @@ class ShardedSampler:
         if reason := self._stats.lack(all_stats, request.n):
             return reason
         each = list(all_stats.values())
-        if by_keys or self._sampler not in _RANDOM_SAMPLERS:
-            chosen = splitting.first_ids(each, request.n, self._sampler)
+        if by_keys or not self._traits.random:
+            chosen = splitting.first_ids(each, request.n, self._traits.order)
             asks = [{"n": len(ids), "chosen": pack(ids) if by_keys else None} for ids in chosen]
         else:
             counts = splitting.counts(each, request.n, self._stats.rng())
@@ -121,7 +119,7 @@ class ShardedSampler:
                 message = shard.endpoint.request(
                     commands.SAMPLE, replace(request, **own, riders=carried), 0
                 )
-                channel = shard.server.start(message, once=self._consuming)
+                channel = shard.server.start(message, once=self._traits.consumes)
                 pending.parts.append(ShardRequest(shard, channel, share, last))
         return pending
 
@@ -160,7 +158,7 @@ class ShardedSampler:
             updates.note_reply(rows)
         if rows.standing is not None:
             self._stats.note(pending.request, shard, rows.standing, pending.sent_at)
-        if self._sampler in _RANDOM_SAMPLERS:
+        if self._traits.random:
             rows.probabilities = pack(view(rows.probabilities) * part.share)
         return rows
 
@@ -205,7 +203,7 @@ class ShardedSampler:
 
     def _merge(self, pending: PendingSample, parts: list[messages.Rows]) -> messages.Rows:
         rows = parts[0] if len(parts) == 1 else self._join(parts)
-        if self._sampler == "prioritized":
+        if self._traits.by_mass:
             request = pending.request
             each = list((pending.all_stats or self._stats.current(request, afresh=False)).values())
             beta = each[0].beta if request.beta is None else request.beta
@@ -215,10 +213,11 @@ class ShardedSampler:
         return rows
 
     def _join(self, parts: list[messages.Rows]) -> messages.Rows:
-        if self._sampler not in _RANDOM_SAMPLERS:
+        if (draw_order := self._traits.order) is not None:
             ids = np.concatenate([view(rows.ids) for rows in parts])
-            priorities = np.concatenate([view(rows.priorities) for rows in parts])
-            return join(parts, splitting.in_order(self._sampler, ids, priorities))
+            column = draw_order.column or "ids"
+            keys = np.concatenate([view(rows.arrays()[column]) for rows in parts])
+            return join(parts, splitting.in_order(draw_order, ids, keys))
         rng = self._stats.rng()
         if parts[0].episodes is None:
             return join(parts, rng.permutation(_count(parts)))

@@ -5,20 +5,28 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from ....protocol.data.dtypes import NDArrayAny
 from ....protocol.limits import SERIAL_MASK
 from ....protocol.mass import LOG_MAX_WEIGHT
-from ....protocol.messages import Normalize, ShardStats
+from ....protocol.messages import DrawOrder, Normalize, ShardStats
 from ..rows import Ints, view
 
 Floats = NDArray[np.float64]
 
 
-def in_order(sampler: str, ids: Ints, priorities: Floats) -> Ints:
-    """Positions, in the order in which an ordered sampler gives these items."""
+def in_order(order: DrawOrder, ids: Ints, keys: NDArrayAny) -> Ints:
+    """Positions, in the order in which an ordered sampler gives these items.
+
+    `keys` are the values of the order's column, and are ignored if it has none.
+    """
     serials = ids & SERIAL_MASK
-    if sampler == "highest_priority":
-        return np.lexsort((serials, -priorities))
-    return np.argsort(-serials if sampler == "newest" else serials, kind="stable")
+    ages = -serials if order.newest_first else serials
+    if order.column is None:
+        return np.argsort(ages, kind="stable")
+    if order.descending:
+        # The least integer has no negative, but its complement is the greatest.
+        keys = -keys if keys.dtype.kind == "f" else ~keys
+    return np.lexsort((ages, keys))
 
 
 def shares(all_stats: Sequence[ShardStats]) -> Floats:
@@ -26,12 +34,15 @@ def shares(all_stats: Sequence[ShardStats]) -> Floats:
     return np.asarray(masses / masses.sum())
 
 
-def first_ids(all_stats: Sequence[ShardStats], n: int, sampler: str) -> list[Ints]:
-    """Of the items that each shard would give next: its ids among the first `n` of all."""
+def first_ids(all_stats: Sequence[ShardStats], n: int, order: DrawOrder | None) -> list[Ints]:
+    """Of the items that each shard would give next: its ids among the first `n` of all.
+
+    Without an `order` the keys are exponential, and the least go first.
+    """
     upcoming = [stats.upcoming for stats in all_stats if stats.upcoming]
     ids, keys = (np.concatenate([view(own[part]) for own in upcoming]) for part in (0, 1))
     owner = np.repeat(np.arange(len(upcoming)), [own[0].shape[0] for own in upcoming])
-    first = (keys.argsort() if sampler == "prioritized" else in_order(sampler, ids, keys))[:n]
+    first = (keys.argsort() if order is None else in_order(order, ids, keys))[:n]
     return [ids[first][owner[first] == number] for number in range(len(upcoming))]
 
 

@@ -4,7 +4,6 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -51,8 +50,9 @@ def _header(shard: messages.Shard, number: int) -> str:
 class ShardMap:
     """One buffer's shards, by number."""
 
-    def __init__(self, shards: list[RemoteShard], config: Mapping[str, Any]) -> None:
-        self.shards, self.config = shards, config
+    def __init__(self, shards: list[RemoteShard], info: messages.Info) -> None:
+        """`info` is any shard's."""
+        self.shards, self.config, self.traits = shards, info.config, info.traits()
         self.name, self.servers = shards[0].endpoint.name, [shard.server for shard in shards]
         # Set once a shard has said that the buffer is gone.
         self.outdated = False
@@ -189,7 +189,7 @@ def arrange(name: str, found: Found) -> ShardMap:
     for number, server in sorted(numbered.items()):
         endpoint = BufferEndpoint(server.transport, name, _header(shard, number))
         shards.append(RemoteShard(number, server, endpoint))
-    return ShardMap(shards, next(info.config for info in infos.values() if info.shard))
+    return ShardMap(shards, next(info for info in infos.values() if info.shard))
 
 
 def _place_silent(

@@ -128,7 +128,8 @@ class StatsCache:
             due = [s for s in live if afresh or s not in known or known[s][1] <= since[s]]
             replies: dict[RemoteShard, messages.ShardStats] = {}
             if due:
-                asked = dict.fromkeys(due, replace(request, riders=()))
+                confirms = shard_map.traits.must_confirm
+                asked = dict.fromkeys(due, replace(request, riders=(), follows_traits=confirms))
                 replies = shard_map.ask(commands.SHARD_STATS, asked, every=False)
             for shard, stats in replies.items():
                 self.note(request, shard, stats, now)

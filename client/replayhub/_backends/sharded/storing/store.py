@@ -109,7 +109,7 @@ class ShardedStore:
     ) -> None:
         self._state, self._placement, self._message = state, placement, message
         self._shard_map = state.shard_map
-        self._blocking = self._shard_map.config["eviction"] == "block"
+        self._blocking = self._shard_map.traits.blocks
         self.ids = np.full(count, NO_ID)
         self._todo = np.ones(count, np.bool_)
         self.pending: PendingStore | None = None
