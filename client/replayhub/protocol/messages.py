@@ -381,8 +381,8 @@ class DrawOrder(Struct, frozen=True):
     """The order in which an ordered sampler gives items.
 
     Items are sorted by `column`, the least value first unless `descending`. Items with equal
-    values, or all items if `column` is null, are sorted by id, which is their age: the least id
-    first unless `newest_first`.
+    values, or all items if `column` is null, are sorted by age: the least serial
+    (`id & SERIAL_MASK`) first unless `newest_first`.
 
     `column` is a key of `Rows.arrays()`. To choose a batch across shards, sort the ids and keys
     of `ShardStats.upcoming` in this way, and ask each shard for as many as it has among the first
