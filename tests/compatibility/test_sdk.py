@@ -1,0 +1,65 @@
+"""A release's SDK against today's servers, and today's SDK against the release's."""
+
+import json
+
+import httpx
+import pytest
+
+import replayhub
+from harness import contents
+
+CHANGEABLE = (
+    *("min_size", "samples_per_insert", "tolerance", "alpha", "beta", "epsilon", "max_priority"),
+    *("initial_priority", "stratified", "durability", "journal_sync"),
+)
+
+
+@pytest.mark.parametrize("client", ["one", "shards"], indirect=True)
+def test_the_releases_sdk_works_against_todays_servers(release, client, tmp_path):
+    unused = json.loads(release.run("use_sdk", client.url, cwd=tmp_path))
+    # The program has to run on the first release, so it cannot make the calls of later ones.
+    assert unused == [] or not release.is_first
+
+
+def test_the_releases_sdk_sends_its_token_and_its_retries_take_effect_once(
+    release, start_server, start_proxy, tmp_path
+):
+    server = start_server("--token", "writing-token", "--read-token", "reading-token")
+    proxy = start_proxy(server)
+    for request in (b"/store", b"/store", b"/update-priorities", b"/sample", b"/sample"):
+        proxy.drop(request)
+    release.run("use_guarded_queue", proxy.url, "writing-token", "reading-token", cwd=tmp_path)
+    with server.client(token="writing-token") as client:
+        assert (proxy.faults, contents(client.buffer("queue"))) == (5, [4, 5])
+
+
+@pytest.mark.parametrize("count", [1, 2], ids=["one", "shards"])
+def test_todays_sdk_works_against_the_releases_servers(today, release_urls, count, tmp_path):
+    url = ",".join(release_urls[:count])
+    unused = json.loads(today.run("use_sdk", url, "--older-server", cwd=tmp_path))
+    assert "Buffer.sample" not in unused
+
+
+def test_a_timeout_from_the_releases_server_shows_its_message(release_urls):
+    with replayhub.Client(release_urls[0]) as client:
+        buffer = client.create_buffer("slow", capacity=100, min_size=17)
+        buffer.extend({"x": [1, 2, 3]})
+        url = f"{release_urls[0]}/v1/buffers/slow/sample?timeout=0.05"
+        sent = httpx.post(url, json={"n": 1}, trust_env=False).json()["error"]["message"]
+        with pytest.raises(replayhub.WaitTimeoutError) as caught:
+            buffer.sample(1, timeout=0.05)
+        client.delete_buffer("slow")
+    assert "17" in sent
+    assert str(caught.value) == sent
+
+
+@pytest.mark.parametrize("kind", ["uniform", "fifo", "random_replace", "prioritized", "queue"])
+def test_the_options_of_a_buffer_keep_their_names_and_defaults(release_urls, client, kind):
+    with replayhub.Client(release_urls[0]) as old:
+        config = old.create_buffer(kind, kind=kind, capacity=10).info().config
+        old.delete_buffer(kind)
+    by_default = client.create_buffer("by-default", kind=kind, capacity=10)
+    spelled_out = client.create_buffer("spelled-out", **config)
+    by_default.configure(**{name: config[name] for name in CHANGEABLE})
+    for buffer in (by_default, spelled_out):
+        assert {name: buffer.info().config[name] for name in config} == config
