@@ -24,7 +24,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 def kernel(*signatures: str) -> Callable[[_Function], _Function]:
     """Compile at import, so that no request waits for the compiler."""
-    options = {"cache": True, "nogil": True}
+    # No kernel is passed around as a function pointer, so none needs that wrapper compiled.
+    options = {"cache": True, "nogil": True, "no_cfunc_wrapper": True}
 
     def compile_now(function: _Function) -> _Function:
         name_by_dependencies(function, options)

@@ -110,7 +110,8 @@ def _shape(query: Query, name: str, config: Config, delivery: DeliveryPolicy) ->
     elif request.stride != 1 or request.first_only is not None:
         option = "stride" if request.stride != 1 else "first_only"
         raise InvalidRequestError(f"{option} needs sequence_length")
-    check_count(request.n * (n_step or 1) * (length or 1), "the number of steps that a batch reads")
+    if (steps_per_row := (n_step or 1) * (length or 1)) > 1:
+        check_count(request.n * steps_per_row, "the number of steps that a batch reads")
     if request.hindsight is not None:
         if not 0 <= request.hindsight.ratio <= 1:
             raise InvalidRequestError(

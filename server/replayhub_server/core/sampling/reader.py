@@ -136,9 +136,9 @@ class Reader:
         """With `lend`, the rows may hold loans, unless they must be kept for a retry."""
         contents, request = self._contents, query.request
         shaper = self._shaper(request.coded_frames, query.reply_limit)
-        counters, n = contents.counters, request.n
-        noise = self._sampling.read(counters.draws, 4 * n if request.hindsight else 2 * n)
-        draw = self._sampler(query).draw(query.options, noise[: 2 * n])
+        counters, n, hindsight = contents.counters, request.n, request.hindsight
+        noise = self._sampling.read(counters.draws, 4 * n if hindsight else 2 * n)
+        draw = self._sampler(query).draw(query.options, noise[: 2 * n] if hindsight else noise)
         if query.window == WHOLE_EPISODES:
             # Each episode is walked once, however often it was drawn.
             distinct, which = np.unique(draw.slots, return_inverse=True)
@@ -151,8 +151,8 @@ class Reader:
         rows, steps = shaper.shape(query, draw, system, lend=lend and not delivery.traits.consumes)
         if query.window == WHOLE_EPISODES:
             rows.episodes = messages.EpisodeRows(pack(lengths), contents.roles.reward)
-        if request.hindsight is not None:
-            rows.goals = shaper.goals(request.hindsight, draw.slots, noise[2 * n :])
+        if hindsight is not None:
+            rows.goals = shaper.goals(hindsight, draw.slots, noise[2 * n :])
         if query.multi_step_option or request.gamma is not None:
             rows.warnings = self._warnings(query)
         return delivery.plan_draw(draw.slots, system, counters, steps, len(noise)), rows
