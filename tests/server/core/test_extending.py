@@ -6,10 +6,11 @@ import msgspec
 import numpy as np
 import pytest
 
-from replayhub import InvalidRequestError
+from replayhub import Client, InvalidRequestError
 from replayhub.protocol import messages, options
 from replayhub.protocol.data.arrays import pack, unpack
 from replayhub.protocol.data.values import Value
+from replayhub.protocol.limits import SERIAL_BITS
 from replayhub.protocol.messages import DeliveryTraits, DrawOrder
 from replayhub_server.api import json_form
 from replayhub_server.core.buffer import Buffer
@@ -160,6 +161,24 @@ def test_a_shard_gives_the_keys_of_a_new_order_only_to_a_client_that_follows_its
     query = buffer.reader.query(messages.Sample(3, follows_traits=True))
     ids, keys = buffer.reader.shard_stats(query, upcoming=True).upcoming
     assert (unpack(ids, "ids").tolist(), unpack(keys, "keys").tolist()) == ([3, 1, 2], [0, 1, 1])
+
+
+def test_the_sdk_merges_shards_in_an_order_that_it_has_never_heard_of(start_server):
+    prelude = """
+        from replayhub.protocol.messages import DrawOrder
+        from replayhub_server.core.policies.samplers import SAMPLERS, Ordered
+        SAMPLERS["new"] = type("New", (Ordered,), {"order": DrawOrder("times_sampled")})
+    """
+    with Client([start_server(prelude=prelude).url for _ in range(2)]) as client:
+        buffer = client.create_buffer("b", capacity=100, sampler="new")
+        for first in range(0, 20, 4):
+            buffer.extend({"x": np.arange(first, first + 4)})
+        draws = dict.fromkeys(buffer.ids().tolist(), 0)
+        assert len({item_id >> SERIAL_BITS for item_id in draws}) == 2
+        for _ in range(12):
+            expected = sorted(draws, key=draws.get)[:7]
+            assert buffer.sample(7).ids.tolist() == expected
+            draws |= {item_id: draws[item_id] + 1 for item_id in expected}
 
 
 def test_shards_refuse_an_order_by_a_column_that_replies_lack(ordered_by, countdown):
