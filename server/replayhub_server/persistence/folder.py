@@ -13,7 +13,7 @@ from replayhub.protocol.messages import SnapshotEntry
 
 from ..core.idempotency import SavedIdempotencyLog
 from . import disk, journal, meta, snapshots
-from .records import DamagedError, FileFormat, NewerFormatError
+from .records import DamagedError, NewerFormatError, RecordFormat
 
 MANUAL, RESTORE = "manual", "restore"
 ASIDE = ".damaged"
@@ -138,7 +138,7 @@ def _duplicate(source: Path, target: Path) -> None:
             os.fsync(file.fileno())
 
 
-def _discard_if_ours(path: Path, file_format: FileFormat) -> None:
+def _discard_if_ours(path: Path, file_format: RecordFormat) -> None:
     try:
         with path.open("rb") as file, contextlib.suppress(DamagedError):
             file_format.check_head(file)

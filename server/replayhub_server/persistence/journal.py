@@ -17,9 +17,9 @@ from ..core.change import Change
 from ..core.contents import MemoryNeeds
 from ..core.idempotency import CachedReply, IdempotencyLog, Revision, SavedIdempotencyLog
 from . import changes, disk
-from .records import DamagedError, FileFormat, record_head
+from .records import DamagedError, RecordFormat, record_head
 
-FORMAT = FileFormat(b"RHUBJRNL", version=1)
+FORMAT = RecordFormat(b"RHUBJRNL", version=1)
 
 
 class GapError(DamagedError):

@@ -42,7 +42,7 @@ def record_head(payload: bytes) -> bytes:
 
 
 @dataclass(frozen=True)
-class FileFormat:
+class RecordFormat:
     magic: bytes
     version: int
 

@@ -18,9 +18,9 @@ from ..core.change import Change, Count, Counters, EpisodeSummary
 from ..core.contents import MemoryNeeds
 from ..core.idempotency import CachedReply, SavedIdempotencyLog
 from . import changes, disk
-from .records import DamagedError, FileFormat, record_head
+from .records import DamagedError, RecordFormat, record_head
 
-FORMAT = FileFormat(b"RHUBSNAP", version=1)
+FORMAT = RecordFormat(b"RHUBSNAP", version=1)
 # Syncing as we go keeps the kernel's backlog short, which would otherwise stall journal writes.
 _SYNC_BYTES = 32 << 20
 

@@ -8,7 +8,7 @@ import pytest
 from harness import contents, flip_byte, numbered, until
 from replayhub import InvalidRequestError, StorageError
 from replayhub_server.persistence import snapshots
-from replayhub_server.persistence.records import HEAD_BYTES, FileFormat
+from replayhub_server.persistence.records import HEAD_BYTES, RecordFormat
 
 CONFIGS = [
     *({"kind": kind} for kind in ("uniform", "fifo", "random_replace", "prioritized", "queue")),
@@ -175,7 +175,7 @@ def test_a_snapshot_of_a_newer_format_is_refused_by_name_and_left_alone(start_se
     buffer.add({"x": 1})
     server.stop()
     path = server.files("b", "*.snapshot")[-1]
-    future = FileFormat(snapshots.FORMAT.magic, 99).head() + path.read_bytes()[HEAD_BYTES:]
+    future = RecordFormat(snapshots.FORMAT.magic, 99).head() + path.read_bytes()[HEAD_BYTES:]
     path.write_bytes(future)
     server.start()
     for call in (buffer.ids, buffer.snapshot, buffer.restore):
