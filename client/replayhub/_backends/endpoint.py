@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .._transport.requests import HttpRequest, ReplyT, RequestT, encode
+from .._transport.requests import PreparedRequest, ReplyT, RequestT, encode
 from .._transport.transport import Transport
 from ..protocol.bodies import encode_body
 from ..protocol.commands import Command
@@ -22,8 +22,8 @@ class BufferEndpoint:
         wait: float | None = None,
         *,
         owned: bool = False,
-    ) -> HttpRequest[ReplyT]:
+    ) -> PreparedRequest[ReplyT]:
         """An `owned` message has arrays that nobody changes, so they need no copy."""
         body = encode(message, encode_body) if owned else encode(message)
         target = f"/v1/buffers/{self.name}/{command.verb}"
-        return HttpRequest(target, command.reply, body, wait, self.name, self.headers)
+        return PreparedRequest(target, command.reply, body, wait, self.name, self.headers)

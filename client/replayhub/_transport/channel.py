@@ -14,7 +14,7 @@ from ..protocol.errors import ServerUnavailableError
 from ..protocol.messages import Progress
 from .address import Address
 from .connection import ClientConnection
-from .requests import HttpRequest
+from .requests import PreparedRequest
 from .retry import RETRIED, RetryPolicy, RetryState
 from .revisions import RevisionTracker
 
@@ -40,7 +40,7 @@ class Channel:
         self._sent = False
         self._aborted = threading.Event()
 
-    def start(self, request: HttpRequest[Any], waited: float = 0) -> None:
+    def start(self, request: PreparedRequest[Any], waited: float = 0) -> None:
         """Never fails for want of a connection: `finish` deals with that.
 
         `waited` is the part of the request's wait that has passed already.

@@ -23,7 +23,7 @@ _Body = TypeVar("_Body", bytes, bytes | Pieces)
 
 
 @dataclass(slots=True)
-class HttpRequest(Generic[ReplyT]):
+class PreparedRequest(Generic[ReplyT]):
     target: str
     reply: type[ReplyT]
     body: bytes | Pieces = b""
@@ -58,19 +58,21 @@ def decode(body: memoryview, kind: type[ReplyT], *, as_json: bool = False) -> Re
 
 def published_request(
     command: Command[RequestT, ReplyT], name: str, message: RequestT, wait: float | None = None
-) -> HttpRequest[ReplyT]:
-    return HttpRequest(f"/v1/published/{name}/{command.verb}", command.reply, encode(message), wait)
+) -> PreparedRequest[ReplyT]:
+    return PreparedRequest(
+        f"/v1/published/{name}/{command.verb}", command.reply, encode(message), wait
+    )
 
 
-def get_request(target: str, reply: type[ReplyT]) -> HttpRequest[ReplyT]:
-    return HttpRequest(target, reply, method="GET", content_type=JSON)
+def get_request(target: str, reply: type[ReplyT]) -> PreparedRequest[ReplyT]:
+    return PreparedRequest(target, reply, method="GET", content_type=JSON)
 
 
-def list_request() -> HttpRequest[messages.InfoList]:
+def list_request() -> PreparedRequest[messages.InfoList]:
     return get_request("/v1/buffers", messages.InfoList)
 
 
-def info_request(name: str, wait: float | None = None) -> HttpRequest[messages.Info]:
+def info_request(name: str, wait: float | None = None) -> PreparedRequest[messages.Info]:
     """With `wait`, the server waits for the buffer to appear."""
     request = _management("GET", name, messages.Info, {})
     request.wait = wait
@@ -79,25 +81,25 @@ def info_request(name: str, wait: float | None = None) -> HttpRequest[messages.I
 
 def create_request(
     name: str, options: Mapping[str, Any], *, exist_ok: bool
-) -> HttpRequest[messages.Info]:
+) -> PreparedRequest[messages.Info]:
     return _management("PUT", name, messages.Info, options, "?exist_ok=true" if exist_ok else "")
 
 
-def configure_request(name: str, options: Mapping[str, Any]) -> HttpRequest[messages.Info]:
+def configure_request(name: str, options: Mapping[str, Any]) -> PreparedRequest[messages.Info]:
     return _management("PATCH", name, messages.Info, options)
 
 
-def delete_request(name: str) -> HttpRequest[messages.Empty]:
+def delete_request(name: str) -> PreparedRequest[messages.Empty]:
     return _management("DELETE", name, messages.Empty, {})
 
 
 def _management(
     method: str, name: str, reply: type[ReplyT], options: Mapping[str, Any], query: str = ""
-) -> HttpRequest[ReplyT]:
+) -> PreparedRequest[ReplyT]:
     plain = {key: plain_value(key, value) for key, value in options.items()}
     body = json.dumps(plain).encode() if plain else b""
     target = f"/v1/buffers/{name}{query}"
-    return HttpRequest(target, reply, body, buffer=name, method=method, content_type=JSON)
+    return PreparedRequest(target, reply, body, buffer=name, method=method, content_type=JSON)
 
 
 def plain_value(option: str, value: object) -> object:

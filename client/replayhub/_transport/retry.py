@@ -20,7 +20,7 @@ from ..protocol.errors import (
     restate_timeout,
 )
 from ..protocol.messages import KEY_HEADER, SENDER_HEADER, Empty
-from .requests import HttpRequest
+from .requests import PreparedRequest
 from .revisions import RevisionTracker
 
 log = logging.getLogger("replayhub")
@@ -34,7 +34,7 @@ _OUTAGE_NOTICE_SECONDS = 2.0
 _MIN_BACK_OFF, _MAX_BACK_OFF = 0.02, 1.0
 # A proxy may send these although the server has run the request.
 _INCONCLUSIVE_STATUSES = (429, 502, 503, 504)
-_NO_REQUEST = HttpRequest("", Empty)
+_NO_REQUEST = PreparedRequest("", Empty)
 
 
 class WaitNotices:
@@ -85,7 +85,7 @@ class RetryState:
         self._policy, self._revisions, self.channel_id = policy, revisions, channel_id
         self._sender_header = f"{SENDER_HEADER}: {sender}\r\n"
         self._sequence = 0
-        self.request: HttpRequest[Any] = _NO_REQUEST
+        self.request: PreparedRequest[Any] = _NO_REQUEST
         self._wait_until = self._awaited_at = self._heard_at = self._back_off = 0.0
         self._failing_since: float | None = None
         self._notices: WaitNotices | None = None
@@ -100,7 +100,7 @@ class RetryState:
         """Whether the request may have run. If so, it must not go to another server."""
         return self.may_have_arrived and not self._answered
 
-    def begin(self, request: HttpRequest[Any], now: float, waited: float = 0) -> None:
+    def begin(self, request: PreparedRequest[Any], now: float, waited: float = 0) -> None:
         """Number a new request. `waited` is the part of its wait that has passed already."""
         self._sequence += 1
         self.request = request

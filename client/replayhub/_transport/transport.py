@@ -4,7 +4,7 @@ from collections import deque
 
 from .address import Address
 from .channel import Channel
-from .requests import HttpRequest, ReplyT, delete_request
+from .requests import PreparedRequest, ReplyT, delete_request
 from .retry import RetryPolicy
 from .revisions import RevisionTracker
 
@@ -27,7 +27,7 @@ class Transport:
         if channel.reset():
             self._idle.append(channel)
 
-    def call(self, request: HttpRequest[ReplyT], retry_timeout: float | None = None) -> ReplyT:
+    def call(self, request: PreparedRequest[ReplyT], retry_timeout: float | None = None) -> ReplyT:
         """A lost connection is retried for `retry_timeout`, by default the client's timeout."""
         channel = self.acquire()
         try:

@@ -19,7 +19,7 @@ from ..protocol.errors import ConflictError, InvalidRequestError, show
 from ..protocol.marks import RESUME, START
 from ._columns import ChunkSizer, cells_of
 from ._errors import prefixed, writing
-from ._formats.registry import FileFormat, by_suffix, named
+from ._formats.registry import DatasetFormat, by_suffix, named
 from ._progress import progress
 from ._steps import Chunk, Steps, Summary
 
@@ -42,7 +42,7 @@ def save(buffer: Buffer, path: str | os.PathLike[str], *, format: str | None = N
         format = by_suffix(given) if format is None else format
         kind, target = named(format), given.resolve()
         _check_target(target, kind)
-        pages = _Pages(buffer)
+        pages = _PageReader(buffer)
         beside = tempfile.TemporaryDirectory(".partial", f".{target.name[:40]}.", target.parent)
         with beside as folder, progress("Writing", pages.size) as advance:
             draft = pathlib.Path(folder, "new", target.name)
@@ -53,7 +53,7 @@ def save(buffer: Buffer, path: str | os.PathLike[str], *, format: str | None = N
         return Summary(format=format, steps=pages.size, episodes=pages.episodes)
 
 
-class _Pages:
+class _PageReader:
     """The items that were there at the start. Those that arrive later are left out."""
 
     def __init__(self, buffer: Buffer) -> None:
@@ -106,7 +106,7 @@ def _lost_items() -> ConflictError:
     )
 
 
-def _check_target(target: pathlib.Path, kind: FileFormat) -> None:
+def _check_target(target: pathlib.Path, kind: DatasetFormat) -> None:
     if not target.parent.is_dir():
         raise InvalidRequestError(f"there is no folder {show(str(target.parent))}")
     if not target.exists():

@@ -141,7 +141,7 @@ def test_a_failed_export_leaves_the_old_file_and_nothing_else(
         buffer.add_episode(transitions(9))
 
     chunk_rows(2)
-    after_calls(monkeypatch, _exporting._Pages, "_get", 3, meanwhile)
+    after_calls(monkeypatch, _exporting._PageReader, "_get", 3, meanwhile)
     with pytest.raises(fault):
         save(buffer, path, format=format)
     assert list(tmp_path.iterdir()) == [path]
@@ -159,13 +159,15 @@ def test_an_export_holds_the_items_that_were_there_at_its_start(make, tmp_path, 
             writer.flush()
 
         add(0, count)
-        after_calls(monkeypatch, _exporting._Pages, "_get", 1, lambda: add(count, count + 5))
+        after_calls(monkeypatch, _exporting._PageReader, "_get", 1, lambda: add(count, count + 5))
         save(buffer, tmp_path / "a.npz")
     load(tmp_path / "a.npz", copy)
     assert (len(buffer), contents(copy)) == (count + 5, list(range(count)))
 
     # The step after a deleted one would open a stretch, and so be listed again.
-    after_calls(monkeypatch, _exporting._Pages, "_get", 1, lambda: buffer.delete(buffer.ids()[5:6]))
+    after_calls(
+        monkeypatch, _exporting._PageReader, "_get", 1, lambda: buffer.delete(buffer.ids()[5:6])
+    )
     with pytest.raises(ConflictError, match="evicted, consumed or deleted meanwhile"):
         save(buffer, tmp_path / "a.npz")
 

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from replayhub import ConflictError, ReplayHubError, ServerUnavailableError, WaitTimeoutError
-from replayhub._transport.requests import HttpRequest
+from replayhub._transport.requests import PreparedRequest
 from replayhub._transport.retry import RETRIED, RetryPolicy, RetryState
 from replayhub._transport.revisions import RevisionTracker
 from replayhub.protocol.errors import encode_error, reason_of, timed_out
@@ -22,7 +22,7 @@ def policy(timeout=60, **options):
 def begun(shared=None, wait=None, waited=0):
     """A request that was begun at time 100."""
     state = RetryState(shared or policy(), RevisionTracker(), "c", "host/1")
-    state.begin(HttpRequest("/x", Empty, wait=wait, buffer="b"), 100, waited)
+    state.begin(PreparedRequest("/x", Empty, wait=wait, buffer="b"), 100, waited)
     state.await_reply(100)
     return state
 

@@ -10,7 +10,7 @@ from typing import Any
 from ..._lifecycle import on_fork
 from ..._transport.address import Address
 from ..._transport.channel import Channel
-from ..._transport.requests import HttpRequest, ReplyT, get_request
+from ..._transport.requests import PreparedRequest, ReplyT, get_request
 from ..._transport.retry import RetryPolicy
 from ..._transport.transport import Transport
 from ...protocol import messages
@@ -66,7 +66,7 @@ class ShardServer:
             log.info("the shard at %s is back", self.url)
         return True
 
-    def start(self, request: HttpRequest[Any], *, once: bool = False) -> Channel:
+    def start(self, request: PreparedRequest[Any], *, once: bool = False) -> Channel:
         """Set `once` for a request that must not run twice, here and on another server."""
         channel = self.transport.acquire()
         if once:
@@ -91,10 +91,10 @@ def _probe(reference: "weakref.ref[ShardServer]") -> None:
 
 
 def call_each(
-    calls: Iterable[tuple[ShardServer, HttpRequest[ReplyT]]], retry_timeout: float | None = 0
+    calls: Iterable[tuple[ShardServer, PreparedRequest[ReplyT]]], retry_timeout: float | None = 0
 ) -> list[ReplyT | ReplayHubError]:
     """Send every request, then collect each one's reply or error."""
-    started: list[tuple[ShardServer, HttpRequest[ReplyT], Channel]] = []
+    started: list[tuple[ShardServer, PreparedRequest[ReplyT], Channel]] = []
     try:
         started.extend((server, request, server.start(request)) for server, request in calls)
         outcomes: list[ReplyT | ReplayHubError] = []

@@ -11,7 +11,7 @@ from .._steps import Steps
 from . import episodes, flat, hdf5, minari, minari_export, npz
 
 
-class FileFormat(NamedTuple):
+class DatasetFormat(NamedTuple):
     read: Callable[[pathlib.Path, Choice], AbstractContextManager[Steps]]
     write: Callable[[pathlib.Path, Steps], None]
     # Those that ask for this format when an export names none.
@@ -21,15 +21,15 @@ class FileFormat(NamedTuple):
 
 
 FORMATS = {
-    "episodes": FileFormat(episodes.read, episodes.write),
-    "flat": FileFormat(flat.read, flat.write, (".h5", ".hdf5")),
-    "minari": FileFormat(minari.read, minari_export.write, contents=minari_export.CONTENTS),
-    "npz": FileFormat(npz.read, npz.write, (".npz",)),
+    "episodes": DatasetFormat(episodes.read, episodes.write),
+    "flat": DatasetFormat(flat.read, flat.write, (".h5", ".hdf5")),
+    "minari": DatasetFormat(minari.read, minari_export.write, contents=minari_export.CONTENTS),
+    "npz": DatasetFormat(npz.read, npz.write, (".npz",)),
 }
 _CHOICES = ", ".join(map(repr, FORMATS))
 
 
-def named(format: str) -> FileFormat:
+def named(format: str) -> DatasetFormat:
     if not isinstance(format, str) or format not in FORMATS:
         raise InvalidRequestError(f"format is {show(format)}, but must be one of {_CHOICES}")
     return FORMATS[format]

@@ -18,7 +18,7 @@ from ...pending_updates import PendingUpdates
 from ..rows import join, runs, view
 from ..servers import call_each
 from ..state.shard_map import RemoteShard, ShardMap
-from ..state.stats import Leftovers, ShardRequest, StatsCache
+from ..state.stats import Leftovers, SamplePart, StatsCache
 from . import splitting
 
 log = logging.getLogger("replayhub")
@@ -31,7 +31,7 @@ class PendingSample(NamedTuple):
 
     request: messages.Sample
     all_stats: dict[RemoteShard, messages.ShardStats]
-    parts: deque[ShardRequest]
+    parts: deque[SamplePart]
     sent_at: float
 
 
@@ -120,7 +120,7 @@ class ShardedSampler:
                     commands.SAMPLE, replace(request, **own, riders=carried), 0
                 )
                 channel = shard.server.start(message, once=self._traits.consumes)
-                pending.parts.append(ShardRequest(shard, channel, share, last))
+                pending.parts.append(SamplePart(shard, channel, share, last))
         return pending
 
     def receive(self, pending: PendingSample) -> messages.Rows | None:
@@ -137,7 +137,7 @@ class ShardedSampler:
             part = pending.parts.pop()
             part.shard.server.transport.release(part.channel)
 
-    def _receive_part(self, pending: PendingSample, part: ShardRequest) -> messages.Rows | None:
+    def _receive_part(self, pending: PendingSample, part: SamplePart) -> messages.Rows | None:
         shard, updates = part.shard, self._updates.get(part.shard)
         try:
             rows = decode(shard.server.finish(part.channel), commands.SAMPLE.reply)

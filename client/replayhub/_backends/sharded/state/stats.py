@@ -27,7 +27,7 @@ FRESH_SECONDS = 1.0
 _MAX_KINDS = 64
 
 
-class ShardRequest(NamedTuple):
+class SamplePart(NamedTuple):
     """A request to one shard. `share` was that shard's chance at each draw."""
 
     shard: RemoteShard
@@ -43,7 +43,7 @@ class Leftovers:
     def __init__(self, name: str) -> None:
         # Threads share these, so each is taken from only by `_each_of`.
         self.rows: deque[messages.Rows] = deque()
-        self.unanswered: deque[ShardRequest] = deque()
+        self.unanswered: deque[SamplePart] = deque()
         weakref.finalize(self, _warn_of_loss, name, self.rows, os.getpid())
 
     def take_rows(self, most: int) -> list[messages.Rows]:
@@ -56,10 +56,10 @@ class Leftovers:
                 break
         return taken
 
-    def take_unanswered(self) -> deque[ShardRequest]:
+    def take_unanswered(self) -> deque[SamplePart]:
         return deque(_each_of(self.unanswered))
 
-    def keep_unanswered(self, parts: Iterable[ShardRequest]) -> None:
+    def keep_unanswered(self, parts: Iterable[SamplePart]) -> None:
         """Their numbers of updates mean nothing to the iterator that may take them next."""
         self.unanswered.extend([part._replace(last_update=0) for part in parts])
 

@@ -41,7 +41,7 @@ _WAIT_SECONDS = 0.1
 
 
 @dataclass(slots=True)
-class PendingStore:
+class StorePart:
     """The request that takes some of the rows to one shard."""
 
     shard: RemoteShard
@@ -112,7 +112,7 @@ class ShardedStore:
         self._blocking = self._shard_map.traits.blocks
         self.ids = np.full(count, NO_ID)
         self._todo = np.ones(count, np.bool_)
-        self.pending: PendingStore | None = None
+        self.pending: StorePart | None = None
         self.reason = "the server has not answered yet"
         self._streams = None
         if message.streams is not None:
@@ -149,7 +149,7 @@ class ShardedStore:
                     log.warning("waiting: no room in %r yet: %s", self._shard_map.name, self.reason)
         return messages.Stored(pack(self.ids), streams.cursors.message if streams else None)
 
-    def _send(self, wait: float) -> PendingStore:
+    def _send(self, wait: float) -> StorePart:
         shard, rows, moved = self._plan()
         message = replace(self._message, after=self._state.serial)
         if len(rows) < len(self._todo):
@@ -164,7 +164,7 @@ class ShardedStore:
         channel = shard.server.start(
             shard.endpoint.request(commands.STORE, message, wait), once=True
         )
-        return PendingStore(shard, rows, moved, message, channel)
+        return StorePart(shard, rows, moved, message, channel)
 
     def _check_all(self) -> None:
         """A value that a later part's shard would refuse must stop the first part too."""
@@ -212,7 +212,7 @@ class ShardedStore:
         never_whole = cursors.is_cut | (cursors.steps >= self._placement.longest_episode())
         return np.asarray(never_whole | self._blocking | ~self._has_ends())
 
-    def _receive(self, pending: PendingStore, wait_for_lost: bool) -> bool:
+    def _receive(self, pending: StorePart, wait_for_lost: bool) -> bool:
         shard, channel = pending.shard, pending.channel
         try:
             try:
