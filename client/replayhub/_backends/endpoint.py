@@ -1,6 +1,6 @@
 """One buffer's address on one server: the whole buffer, or one of its shards."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from .._transport.requests import PreparedRequest, ReplyT, RequestT, encode
 from .._transport.transport import Transport
@@ -8,8 +8,7 @@ from ..protocol.bodies import encode_body
 from ..protocol.commands import Command
 
 
-@dataclass(eq=False, slots=True)
-class BufferEndpoint:
+class BufferEndpoint(Struct, eq=False):
     transport: Transport
     name: str
     # Header lines for each request.

@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -22,8 +21,9 @@ ReplyT = TypeVar("ReplyT", bound=Struct)
 _Body = TypeVar("_Body", bytes, bytes | Pieces)
 
 
-@dataclass(slots=True)
-class PreparedRequest(Generic[ReplyT]):
+class PreparedRequest(Struct, Generic[ReplyT]):
+    """An encoded request, which can be sent any number of times, and the type of its reply."""
+
     target: str
     reply: type[ReplyT]
     body: bytes | Pieces = b""

@@ -8,8 +8,9 @@ import logging
 import math
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from ..protocol.errors import (
     ServerUnavailableError,
@@ -51,8 +52,7 @@ class WaitNotices:
         return True
 
 
-@dataclass
-class RetryPolicy:
+class RetryPolicy(Struct):
     """What the channels to one server share."""
 
     url: str
