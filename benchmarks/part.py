@@ -3,11 +3,12 @@
 import importlib
 import sys
 
-import figures
+from machinery import BENCHMARKS, figures
 
 
 def main(name: str) -> int:
-    benchmark = importlib.import_module(name)
+    (side,) = (side for side in ("client", "server") if (BENCHMARKS / side / f"{name}.py").exists())
+    benchmark = importlib.import_module(f"{side}.{name}")
     print(f"\n{name}: {benchmark.__doc__}")
     # A missed target is in the table already, and is no failure to run.
     return 0 if benchmark.run() or figures.any_missed() else 1

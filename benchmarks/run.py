@@ -12,11 +12,9 @@ from pathlib import Path
 
 import msgspec
 
-import chart
-import figures
-import isolation
-import reverb_install
-from options import SLOW_PEERS, VARIABLE, Options
+from machinery import BENCHMARKS, ROOT, chart, figures, isolation
+from machinery.options import SLOW_PEERS, VARIABLE, Options
+from peers import reverb_install
 
 SPEED = ("learner", "writers", "pixels", "scale", "actors", "startup")
 NAMES = (
@@ -31,8 +29,7 @@ NAMES = (
     "datasets_memory",
 )
 WITH_REVERB = {"learner", "writers", "pixels"}
-HERE = Path(__file__).resolve().parent
-RESULTS = HERE.parent / "build" / "bench"
+RESULTS = ROOT / "build" / "bench"
 
 
 def parse() -> argparse.Namespace:
@@ -80,7 +77,7 @@ def run(name: str, prefix: list[str], options: Options) -> bool:
     """In a process of its own, whose crash or leftover memory cannot touch the others."""
     started = time.monotonic()
     status = subprocess.call(
-        [*prefix, sys.executable, "-u", str(HERE / "part.py"), name],
+        [*prefix, sys.executable, "-u", str(BENCHMARKS / "part.py"), name],
         env=os.environ | {VARIABLE: msgspec.json.encode(options).decode()},
     )
     print(f"  {name} took {time.monotonic() - started:.0f} s")

@@ -1,0 +1,1 @@
+"""What ReplayHub is compared with."""

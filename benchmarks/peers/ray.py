@@ -1,0 +1,82 @@
+"""cpprb in a Ray actor, with calls in flight as `batches()` has."""
+
+import contextlib
+import os
+import tempfile
+from collections import deque
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from machinery import BENCHMARKS, isolation
+from machinery.loops import Learner, OpenLearner, step_rate
+from peers import cpprb, starting
+
+
+class Replay:
+    def __init__(self, capacity: int) -> None:
+        self._buffer = cpprb.filled(capacity)
+        self._updates = 0
+
+    def step(self, n: int, indexes: Any = None, priorities: Any = None) -> dict[str, Any]:
+        """An update and a sample in one call, since Ray's cost is by the call."""
+        if indexes is not None:
+            # Ray hands over read-only arrays.
+            self._buffer.update_priorities(indexes.copy(), priorities.copy())
+            self._updates += len(indexes)
+        return self._buffer.sample(n, beta=0.4)
+
+    def updates(self) -> int:
+        return self._updates
+
+
+@contextlib.contextmanager
+def actor(capacity: int) -> Iterator[Any]:
+    isolation.require()
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    # By default its workers yield the CPU to every other process.
+    os.environ.update(RAY_worker_niceness="0")
+    # Ray's workers inherit it, and import this module by its name.
+    paths = [str(BENCHMARKS), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    import ray
+
+    with tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True) as folder:
+        # "local" never joins a cluster that is running already.
+        ray.init(
+            "local",
+            include_dashboard=False,
+            logging_level="error",
+            log_to_driver=False,
+            object_store_memory=256 << 20,
+            _temp_dir=folder,
+        )
+        try:
+            handle = ray.remote(enable_task_events=False)(Replay).remote(capacity)
+            ray.get(handle.updates.remote())
+            yield handle
+        finally:
+            ray.shutdown()
+
+
+@contextlib.contextmanager
+def _learning(handle: Any, in_flight: int, n: int) -> Iterator[Learner]:
+    import ray
+
+    flights = deque(handle.step.remote(n) for _ in range(in_flight))
+
+    def take() -> tuple[Any, Any]:
+        batch = ray.get(flights.popleft())
+        return batch, batch["indexes"]
+
+    yield Learner(
+        take,
+        lambda ids, priorities: flights.append(handle.step.remote(n, ids, priorities)),
+        lambda: ray.get(flights[-1]),
+        lambda: ray.get(handle.updates.remote()),
+    )
+
+
+def learner(handle: Any) -> OpenLearner:
+    depths = {f"{depth} in flight": partial(_learning, handle, depth) for depth in (2, 4, 8)}
+    return starting.best("Ray", step_rate, depths)

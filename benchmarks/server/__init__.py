@@ -1,0 +1,1 @@
+"""Benchmarks of what the server's size, load and features cost."""
