@@ -41,7 +41,11 @@ def parse() -> argparse.Namespace:
         help=f"any of {', '.join(NAMES)}; all by default. `speed` is the first {len(SPEED)}",
     )
     parser.add_argument(
-        "--without", action="append", default=[], choices=SLOW_PEERS, help="leave out a peer"
+        "--without",
+        action="append",
+        default=[],
+        choices=(*SLOW_PEERS, "release"),
+        help="leave out a peer",
     )
     parser.add_argument("--quick", action="store_true", help="leave out both Ray and Reverb")
     parser.add_argument("--rounds", type=int, help="instead of each benchmark's own number")
@@ -53,7 +57,7 @@ def parse() -> argparse.Namespace:
         parser.error("--rounds must be at least 1")
     arguments.names = list(dict.fromkeys(names or NAMES))
     if arguments.quick:
-        arguments.without = list(SLOW_PEERS)
+        arguments.without += SLOW_PEERS
     return arguments
 
 
@@ -63,7 +67,7 @@ def prepare(names: list[str], without: list[str]) -> tuple[list[str], list[str]]
         prefix = isolation.prefix()
     except OSError as error:
         print(f"Leaving out Ray and Reverb: there is no network namespace for them ({error})")
-        return [], list(SLOW_PEERS)
+        return [], [*without, *SLOW_PEERS]
     if "reverb" not in without and WITH_REVERB.intersection(names):
         try:
             reverb_install.ensure()

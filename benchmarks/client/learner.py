@@ -7,11 +7,14 @@ from machinery import ours
 from machinery.common import alternate, compare, private_server, report
 from machinery.loops import microseconds_in_calls, step_rate
 from machinery.work import ITEM_BYTES, chunks
-from peers import cpprb, ray, reverb, starting, tcp
+from peers import cpprb, ray, release, reverb, starting, tcp
 
 CAPACITY = 1_000_000
+# Past the capacity, so that eviction's memory is counted too.
+STORED = CAPACITY + 50_000
 BATCH = 256
 BATCHES, PLAIN = "ReplayHub, batches()", "ReplayHub, plain calls"
+OLD_BATCHES, OLD_PLAIN = "The release, batches()", "The release, plain calls"
 CPPRB, RAY, TCP = "cpprb in the learner's process", "cpprb in a Ray actor", "Bare TCP"
 
 
@@ -19,8 +22,7 @@ def run() -> bool:
     with contextlib.ExitStack() as stack:
         client, server = stack.enter_context(private_server())
         empty = server.memory_info().rss
-        # Past the capacity, so that eviction's memory is counted too.
-        buffer = ours.filled(client, "learner", CAPACITY, chunks(CAPACITY + 50_000))
+        buffer = ours.filled(client, "learner", CAPACITY, chunks(STORED))
         learners = {
             BATCHES: partial(ours.through_batches, buffer),
             PLAIN: partial(ours.through_plain_calls, buffer),
@@ -32,6 +34,15 @@ def run() -> bool:
             learners[RAY] = ray.learner(actor)
 
         contenders = {name: partial(step_rate, opener, BATCH) for name, opener in learners.items()}
+        if released := starting.start(stack, "release", release.filled(CAPACITY, STORED)):
+            # Each goes next to today's, since the machine's speed drifts within a round.
+            contenders = {
+                OLD_BATCHES: partial(released, "through_batches", BATCH),
+                BATCHES: contenders.pop(BATCHES),
+                PLAIN: contenders.pop(PLAIN),
+                OLD_PLAIN: partial(released, "through_plain_calls", BATCH),
+                **contenders,
+            }
         for name, layout in layouts.items() if ask_reverb else ():
             contenders[name] = reverb.learner(ask_reverb, layout, BATCH)
         address = stack.enter_context(tcp.server())
@@ -45,6 +56,8 @@ def run() -> bool:
             compare("batches() / Reverb, packed", batches, rates.get(reverb.PACKED), least=20),
             compare("batches() / bare TCP", batches, rates[TCP]),
             compare("plain calls / cpprb", rates[PLAIN], rates[CPPRB], least=0.45),
+            compare("batches() / the release", batches, rates.get(OLD_BATCHES), least=0.95),
+            compare("plain calls / the release", rates[PLAIN], rates.get(OLD_PLAIN), least=0.95),
         ]
 
         times = alternate(
