@@ -161,11 +161,11 @@ function priorities() {
     const warn = share < COLLAPSED;
     const spread = `${warn ? "Collapsed to " : ""}${percent(share)} of the items`;
     const zeros = zero ? ` · ${percent(zero)} are at 0` : "";
-    const uniform = info.config.sampler === "uniform";
+    const ignored = !info.delivery.by_mass && info.delivery.order === null;
     return {
       value: number(effective),
       unit: "effective sample size",
-      remark: uniform ? "The uniform sampler ignores them" : spread + zeros,
+      remark: ignored ? `The ${info.config.sampler} sampler ignores them` : spread + zeros,
       warn,
     };
   };
