@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import subprocess
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -36,6 +35,9 @@ def local(*, timeout: float = 60, **settings: Any) -> Client:
 class PrivateServer:
     def __init__(self, settings: dict[str, Any], through: Sequence[str] = ()) -> None:
         """`through` is a command that runs the server's, and exits with its status."""
+        # Here, so that actors do not pay for it when they import the SDK.
+        import subprocess
+
         self._owner = os.getpid()
         self._stopped = False
         self.process = subprocess.Popen(

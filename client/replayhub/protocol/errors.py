@@ -3,7 +3,6 @@
 A message is for people. Code reads an error's class and its fields, which also survive pickling.
 """
 
-import difflib
 import reprlib
 from collections.abc import Iterable
 from typing import TypeVar
@@ -202,6 +201,9 @@ def show(value: object) -> str:
 
 def suggest(name: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest known one, or a few of them."""
+    # Here, so that only a program with a mistake pays for the import.
+    import difflib
+
     names = list(known)
     if nearest := difflib.get_close_matches(name[:200], names, n=1):
         return f"; did you mean {show(nearest[0])}?"
