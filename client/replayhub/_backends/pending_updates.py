@@ -1,4 +1,4 @@
-"""Updates that wait to be sent with a sample request. On the wire they are called updates."""
+"""Updates that wait to be sent with a sample request. On the wire they are called riders."""
 
 import os
 import threading

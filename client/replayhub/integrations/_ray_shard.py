@@ -15,7 +15,13 @@ from urllib.parse import urlsplit
 import ray
 
 from .._local import PrivateServer
-from ..protocol.errors import ConflictError, ReplayHubError, StorageError
+from ..protocol.errors import (
+    CannotListenError,
+    ConflictError,
+    FolderInUseError,
+    ReplayHubError,
+    StorageError,
+)
 
 log = logging.getLogger("replayhub")
 
@@ -139,11 +145,11 @@ class ShardActor:
                 if self._restarted and last_url:
                     # Clients know this port only, and nobody is there to catch an error.
                     pass
-                elif port and "cannot listen" in str(error):
+                elif port and isinstance(error, CannotListenError):
                     log.warning("%s cannot have its last url, %s, again", self._name, last_url)
                     port = 0
                     continue
-                elif "another ReplayHub server" not in str(error) or self._timed_out.is_set():
+                elif not isinstance(error, FolderInUseError) or self._timed_out.is_set():
                     raise
                 if str(error) != reported:
                     reported = str(error)

@@ -36,6 +36,12 @@ class SchemaError(InvalidRequestError):
     code = "schema"
 
 
+class CannotListenError(InvalidRequestError):
+    """A server that is starting cannot have its host and port."""
+
+    code = "cannot_listen"
+
+
 class BufferNotFoundError(ReplayHubError):
     """No buffer has that name."""
 
@@ -86,6 +92,12 @@ class StorageError(ReplayHubError):
     _status = 507
 
 
+class FolderInUseError(StorageError):
+    """A server that is starting finds another one in its data folder."""
+
+    code = "folder_in_use"
+
+
 class ServerUnavailableError(ReplayHubError):
     """The server could not be reached within the client's timeout."""
 
@@ -95,6 +107,8 @@ class ServerUnavailableError(ReplayHubError):
 
 _CLASSES: list[type[ReplayHubError]] = [
     SchemaError,
+    CannotListenError,
+    FolderInUseError,
     UntypedShardError,
     *ReplayHubError.__subclasses__(),
 ]

@@ -12,7 +12,7 @@ from types import FrameType
 
 import uvicorn
 
-from replayhub.protocol.errors import InvalidRequestError
+from replayhub.protocol.errors import CannotListenError, InvalidRequestError
 
 from ..service import config_file
 from ..service.hub import Hub
@@ -113,7 +113,7 @@ def _bind(settings: Settings) -> socket.socket:
         listener.bind((settings.host, settings.port))
     except (OSError, TypeError) as error:
         listener.close()
-        raise InvalidRequestError(
+        raise CannotListenError(
             f"cannot listen on {settings.host!r}, port {settings.port}: {error}; "
             "choose another --host or --port"
         ) from None

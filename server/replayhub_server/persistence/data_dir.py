@@ -11,7 +11,7 @@ from pathlib import Path
 import filelock
 import msgspec
 
-from replayhub.protocol.errors import StorageError
+from replayhub.protocol.errors import FolderInUseError
 from replayhub.protocol.limits import NAME_PATTERN, check_name
 
 from ..core.idempotency import RequestKey
@@ -35,7 +35,7 @@ class DataDir:
             try:
                 self._lock.acquire(blocking=False)
             except filelock.Timeout:
-                raise StorageError(
+                raise FolderInUseError(
                     f"another ReplayHub server is using the data folder {path}: "
                     "stop it, or choose another folder with --data-dir"
                 ) from None
