@@ -3,7 +3,7 @@
 import itertools
 import numbers
 from collections.abc import Callable, ItemsView, Iterable, KeysView, ValuesView
-from typing import Any, Literal, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,16 +19,14 @@ from ..protocol.errors import InvalidRequestError, SchemaError, show
 from .padding import pad
 from .tensors import import_torch, to_device, to_tensor
 
-# What a batch has per row, beside its fields. Shapes that were not asked for leave None.
+# These stay in NumPy when the rest becomes tensors.
 _IDS = ("ids", "step_ids")
-_FLOAT64 = ("probabilities", "priorities")
-_PER_ROW = (*_IDS, *_FLOAT64, "weights", "times_sampled", "discounts", "mask", "is_first")
 
 
 class Batch:
     """Rows of items: `batch["obs"]`. Its arrays are writable and belong to the caller."""
 
-    __slots__ = ("data", "stale", "_episode", "_forms", *_PER_ROW)
+    __slots__ = ("data", "stale", "_episode", "_forms", "_system_columns", *messages.PER_ROW_ARRAYS)
 
     data: dict[str, Any]
     ids: NDArray[np.int64]
@@ -45,6 +43,19 @@ class Batch:
     _episode: Path | None
     # For each field that comes as a list: an empty column, which tells its dtype and shape.
     _forms: dict[Path, Ragged]
+    # The server's other arrays with one entry for each row, which read as attributes too.
+    _system_columns: dict[str, Any]
+
+    # Hidden from type checkers, which would otherwise accept any misspelt attribute.
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            if name == "_system_columns":
+                # The batch was pickled before this attribute existed.
+                return {}
+            if name in self._system_columns:
+                return self._system_columns[name]
+            raise AttributeError(f"'Batch' object has no attribute {name!r}", name=name, obj=self)
 
     def __getitem__(self, name: str | Path) -> Any:
         """A field or a group of fields, by key, dotted name or tuple."""
@@ -100,8 +111,11 @@ class Batch:
         batch = _map(self, _each_array(lambda array: to_tensor(array, torch)), _IDS)
         if target.type == "cpu" and batch.weights.is_cpu:
             return batch
-        # Apple's GPUs have no float64.
-        staying = _IDS + _FLOAT64 if target.type == "mps" else _IDS
+        staying: tuple[str, ...] = _IDS
+        if target.type == "mps":
+            # Apple's GPUs have no float64.
+            arrays = _row_arrays(batch).items()
+            staying += tuple(name for name, array in arrays if array.dtype is torch.float64)
         return _map(batch, _each_array(lambda tensor: to_device(tensor, target, torch)), staying)
 
     def pin_memory(self) -> "Batch":
@@ -155,6 +169,12 @@ def _leaves(batch: Batch) -> dict[Path, Any]:
     return {path: column for path, column in leaves.items() if column is not None}
 
 
+def _row_arrays(batch: Batch) -> dict[str, Any]:
+    """The batch's counterpart of `Rows.arrays()`."""
+    named = ((name, getattr(batch, name)) for name in messages.PER_ROW_ARRAYS)
+    return {name: array for name, array in named if array is not None} | batch._system_columns
+
+
 def _kind(batch: Batch, path: Path, column: Any) -> str:
     if (form := batch._forms.get(path)) is not None:
         return f"{form.dtype_name}{list(form.shape[1:])}"
@@ -181,9 +201,13 @@ def _map(batch: Batch, convert: Callable[[Any], Any], except_for: tuple[str, ...
     result = Batch()
     result.data, result.stale, result._episode = walk(batch.data), batch.stale, batch._episode
     result._forms = batch._forms
-    for name in _PER_ROW:
+    for name in messages.PER_ROW_ARRAYS:
         column = getattr(batch, name)
-        setattr(result, name, column if name in except_for else walk(column))
+        setattr(result, name, column if column is None or name in except_for else convert(column))
+    result._system_columns = {
+        name: column if name in except_for else convert(column)
+        for name, column in batch._system_columns.items()
+    }
     return result
 
 
@@ -193,9 +217,14 @@ def batch_of(
 ) -> Batch:
     """`adjust` may change the fields and the discounts in place."""
     batch = Batch()
-    for name in _PER_ROW:
+    # The two halves of `rows.arrays()`, without the dictionaries that it builds.
+    for name in messages.PER_ROW_ARRAYS:
         packed = getattr(rows, name)
         setattr(batch, name, None if packed is None else unpack_owned(packed))
+    batch._system_columns = {}
+    if rows.system_columns:
+        for name, packed in rows.system_columns.items():
+            batch._system_columns[name] = unpack_owned(packed)
     items: dict[Path, Any] = unpack_reply(rows.items)
     batch._forms = {}
     for path, column in items.items():
@@ -230,8 +259,14 @@ def concat(batches: Iterable[Batch]) -> Batch:
         columns = [part.get(path) for part in leaves]
         data[path] = _join(parts, columns, path, label(path))
     joined.data, joined._forms = unflatten(data), parts[0]._forms
-    for name in _PER_ROW:
+    for name in messages.PER_ROW_ARRAYS:
         setattr(joined, name, _join(parts, [getattr(part, name) for part in parts], (), name))
+    # A batch from an older server lacks some, which must not keep it from joining the others.
+    joined._system_columns = {
+        name: _join(parts, [part._system_columns[name] for part in parts], (), name)
+        for name in parts[0]._system_columns
+        if all(name in part._system_columns for part in parts)
+    }
     joined.stale, joined._episode = sum(part.stale for part in parts), None
     return joined
 
