@@ -3,7 +3,9 @@
 from typing import Literal
 
 Kind = Literal["uniform", "fifo", "random_replace", "prioritized", "queue"]
-SamplerName = Literal["uniform", "prioritized", "oldest", "newest", "highest_priority"]
+SamplerName = Literal[
+    "uniform", "prioritized", "oldest", "newest", "highest_priority", "least_sampled"
+]
 EvictionName = Literal["oldest", "random", "lowest_priority", "block"]
 Durability = Literal["snapshot", "journal", "none"]
 JournalSync = Literal["second", "always"]

@@ -14,7 +14,7 @@ from ..index.population import Population
 from ..index.slots import Slots
 from ..index.sum_tree import SumTree
 from ..kernels import Floats, Ints, kernel
-from ..system_columns import SYSTEM_COLUMNS
+from ..system_columns import SYSTEM_COLUMNS, TIMES_SAMPLED
 from .randomness import shuffle
 from .rules import Feature, Rule, register
 
@@ -179,3 +179,8 @@ class NewestFirst(Ordered):
 @register(SAMPLERS, "highest_priority")
 class HighestPriorityFirst(Ordered):
     order = DrawOrder("priorities", descending=True)
+
+
+@register(SAMPLERS, "least_sampled")
+class LeastSampledFirst(Ordered):
+    order = DrawOrder(TIMES_SAMPLED)
