@@ -218,6 +218,8 @@ def _check(config: Config) -> Config:
         delivery.require("shards", f"a buffer on {len(config.shard.urls)} shards")
     if config.max_bytes:
         delivery.require("max_bytes", "max_bytes")
+    if most:
+        delivery.require("max_times_sampled", delivery.consuming_option)
     if config.min_size > config.whole_capacity:
         problem = f"min_size={config.min_size} is above capacity={config.whole_capacity}"
     elif config.shard and ratio:

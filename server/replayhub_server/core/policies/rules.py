@@ -3,8 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Literal, TypeVar
 
-# "windows" are the draws that need consecutive steps: `sequence_length` and `sample_episodes`.
-Feature = Literal["shards", "max_bytes", "windows"]
+# "windows" are the draws that choose among runs of steps: `sequence_length` and `sample_episodes`.
+# "multi_step" draws read several steps each: `n_step` or windows above 1, episodes and hindsight.
+Feature = Literal["shards", "max_bytes", "max_times_sampled", "windows", "multi_step"]
 
 
 class Rule:

@@ -129,8 +129,10 @@ def _shape(query: Query, name: str, config: Config, delivery: DeliveryPolicy) ->
         query.multi_step_option, query.window = "sample_episodes", WHOLE_EPISODES
     if length or request.whole_episodes:
         delivery.require("windows", "sequence_length" if length else "sample_episodes", name)
-    if query.multi_step_option and delivery.traits.consumes:
-        _refuse_pair(query.multi_step_option, f"{delivery.consuming_option} of buffer {name!r}")
+    if query.multi_step_option:
+        delivery.require("multi_step", query.multi_step_option, name)
+        if delivery.traits.consumes:
+            _refuse_pair(query.multi_step_option, f"{delivery.consuming_option} of buffer {name!r}")
 
 
 def _window(
