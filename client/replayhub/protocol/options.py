@@ -6,6 +6,6 @@ Kind = Literal["uniform", "fifo", "random_replace", "prioritized", "queue"]
 SamplerName = Literal[
     "uniform", "prioritized", "oldest", "newest", "highest_priority", "least_sampled"
 ]
-EvictionName = Literal["oldest", "random", "lowest_priority", "block"]
+EvictionName = Literal["oldest", "random", "lowest_priority", "reservoir", "block"]
 Durability = Literal["snapshot", "journal", "none"]
 JournalSync = Literal["second", "always"]

@@ -2,7 +2,7 @@
 
 import heapq
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -157,6 +157,21 @@ class EvictLowestPriority(Eviction):
     def rank(self, count: int, priorities: Floats, noise: Noise) -> Ranking:
         lowest = self._tree.first(count)
         return Ranking(lowest, self.slots.priorities[lowest], priorities)
+
+
+@register(EVICTIONS, "reservoir")
+class Reservoir(Eviction):
+    """Algorithm R: the nth item replaces a random one with a chance of capacity / n."""
+
+    unsupported: ClassVar[Mapping[Feature, str]] = {
+        "shards": "shards get unequal shares of the items, so the sample would not be uniform",
+        "max_times_sampled": "new items would refill the buffer, so the sample would favour them",
+        "multi_step": "it keeps steps one by one at random, so few consecutive ones are left",
+    }
+
+    def victims(self, overflow: Overflow) -> Ints:
+        places = (overflow.noise() * overflow.seen()).astype(np.int64)
+        return np.where(places < self.slots.capacity, places, DROP)
 
 
 # "block" has no rule: stores wait for room instead.
