@@ -1,12 +1,17 @@
 """ReplayHub: a replay buffer that many processes share.
 
+Connect to a server with `Client`, or start a private one with `local`. `Client.create_buffer`
+returns a `Buffer`. Actors store steps through `Buffer.writer`, and learners read them through
+`Buffer.batches`.
+
 The names exported here are the public interface. Everything else may change.
 """
 
 import importlib
+from types import FunctionType
 from typing import TYPE_CHECKING
 
-from . import _pickled_names as _pickled_names
+from . import _pickled_names
 from ._batch.batch import Batch, concat
 from ._buffer import Buffer
 from ._client import Client
@@ -59,10 +64,14 @@ __all__ = [
     "local",
 ]
 
-# Tracebacks and pickles then name the public home, which outlasts any private one.
+# Pickles then outlast the private modules. They name an error by its own module, as tracebacks do,
+# so protocol/errors.py must stay where it is.
 for _name in __all__:
-    if callable(globals()[_name]):
-        globals()[_name].__module__ = __name__
+    _value = globals()[_name]
+    if isinstance(_value, FunctionType):
+        _value.__module__ = __name__
+    elif isinstance(_value, type) and not issubclass(_value, Exception):
+        _pickled_names.pickle_by_name(_value)
 
 if TYPE_CHECKING:
     from . import datasets as datasets

@@ -1,8 +1,43 @@
-"""Pickles name the modules of their classes, so a module that has moved keeps its old name too."""
+"""Keeps pickles loadable when private modules move. Pickles name this module, so it must stay.
 
+A pickle normally names the module that defines an object's class. Setting `__module__` would
+change that, but `inspect.getsource` could then no longer find the class.
+"""
+
+import copyreg
 import sys
+from typing import Any
 
 from .protocol.data import ragged
 
+_CLASSES: dict[str, type] = {}
+
+
+def pickle_by_name(cls: type) -> None:
+    """Make pickles of the class's objects name only the class, and not its module."""
+    _CLASSES[cls.__name__] = cls
+    copyreg.pickle(cls, _reduce)
+
+
+def _reduce(value: Any) -> tuple[Any, ...]:
+    cls = type(value)
+    make, arguments, *state = value.__reduce_ex__(2)
+    if make is cls:
+        return construct, (cls.__name__, *arguments), *state
+    return blank, (cls.__name__,), *state
+
+
+def construct(name: str, *arguments: Any) -> Any:
+    return _CLASSES[name](*arguments)
+
+
+def blank(name: str) -> Any:
+    """An object without attributes, which unpickling then fills in."""
+    return object.__new__(_CLASSES[name])
+
+
 # A Batch with fields of variable length holds a `Ragged`.
+pickle_by_name(ragged.Ragged)
+
+# The old names of modules that pickles have named.
 sys.modules["replayhub.protocol.ragged"] = ragged
