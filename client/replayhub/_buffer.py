@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ._backends.base import Backend
 from ._backends.prefetcher import MAX_PREFETCH
 from ._batch.batch import Batch, batch_of, split_episodes
+from ._options import ChangeableOptions
 from ._results import BufferInfo, Snapshot, UpdateResult, info_of, snapshot_of, update_result
 from ._sampling.batches import Batches
 from ._sampling.epoch import one_pass
@@ -37,10 +38,25 @@ class _BufferOwner(Protocol):
 
 
 class Buffer:
-    """Get one from `Client.create_buffer` or `Client.buffer`.
+    """A named buffer on a server. Get one from `Client.create_buffer` or `Client.buffer`.
 
-    It is thread-safe, survives fork, and pickles as an address. Where a call takes `timeout`,
-    None is the client's, 0 does not wait and `math.inf` waits for ever.
+    A buffer holds *items*. An item is a dict whose values are arrays, tensors, lists, numbers or
+    text, or further dicts and tuples of them. All items have the same fields, shapes and dtypes,
+    which are the buffer's *schema*. Each item has a priority, and an id that is never reused.
+    `len(buffer)` asks the server for the number of items. Unlike a list, an empty buffer is truthy.
+
+    A `Buffer` is thread-safe and keeps working after a fork. Its pickle holds its address, not its
+    items. A `timeout` is in seconds: `None` means the client's timeout, 0 means do not wait, and
+    `math.inf` means wait for ever.
+
+    Any call to a buffer can raise these errors, which are all kinds of `ReplayHubError`:
+
+    - `InvalidRequestError`: an argument is not allowed.
+    - `BufferNotFoundError`: the buffer has been deleted.
+    - `AuthError`: the token is missing, wrong or read-only, or the certificate is not trusted.
+    - `StorageError`: the server could not write or read the buffer's files.
+    - `ServerUnavailableError`: the server did not answer within the client's timeout. The call may
+      or may not have taken effect.
     """
 
     def __init__(self, client: _BufferOwner, name: str) -> None:
@@ -49,6 +65,7 @@ class Buffer:
 
     @property
     def name(self) -> str:
+        """The buffer's name on the server."""
         return self._backend.name
 
     def __repr__(self) -> str:
@@ -66,7 +83,32 @@ class Buffer:
     def add(
         self, item: Mapping[str, Any], priority: Any = None, *, timeout: float | None = None
     ) -> int:
-        """Store one item and return its id. For an actor's loop, `writer` is far faster."""
+        """Store one item, which is not linked to any other.
+
+        Each call is one request. In an actor's loop, use `writer`, which is far faster and links
+        steps into episodes.
+
+        Args:
+            item: A dict of the item's fields. If the buffer has no schema yet, this item decides
+                it.
+            priority: The item's priority. By default, the buffer's `initial_priority`.
+            timeout: How many seconds to wait if the buffer is full and has `eviction="block"`, or
+                if its limiter holds the call back. By default, the client's timeout.
+
+        Returns:
+            The item's id.
+
+        Raises:
+            SchemaError: The fields, shapes or dtypes do not fit the buffer's schema.
+            InvalidRequestError: A priority is negative or not finite, or what you store could never
+                fit in the buffer.
+            WaitTimeoutError: The buffer had no room in time, or its limiter held the call back.
+                Nothing was stored.
+            ConflictError: The call waits for room while a sample waits for more items, so neither
+                could ever go ahead.
+            MemoryLimitError: The buffer does not fit under the server's memory limit.
+            ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
+        """
         request = messages.Store(self._backend.pack(to_values(flatten_item(item)), 0), single=True)
         priorities = None if priority is None else to_priorities(priority, ())
         return int(self._store(request, priorities, timeout)[0])
@@ -74,13 +116,62 @@ class Buffer:
     def extend(
         self, items: Mapping[str, Any], priorities: Any = None, *, timeout: float | None = None
     ) -> NDArray[np.int64]:
-        """Store columns with a leading batch axis, all rows or none, and return their ids."""
+        """Store several items at once: either all of them, or none.
+
+        The items are not linked to each other. To store the steps of episodes, use `writer` or
+        `add_episode`.
+
+        Args:
+            items: A dict like one item, in which each field has a leading axis with one row per
+                item.
+            priorities: One priority for each item. By default, the buffer's `initial_priority`.
+            timeout: How many seconds to wait if the buffer is full and has `eviction="block"`, or
+                if its limiter holds the call back. By default, the client's timeout.
+
+        Returns:
+            The items' ids, in the order of the rows.
+
+        Raises:
+            SchemaError: The fields, shapes or dtypes do not fit the buffer's schema.
+            InvalidRequestError: A priority is negative or not finite, or what you store could never
+                fit in the buffer.
+            WaitTimeoutError: The buffer had no room in time, or its limiter held the call back.
+                Nothing was stored.
+            ConflictError: The call waits for room while a sample waits for more items, so neither
+                could ever go ahead.
+            MemoryLimitError: The buffer does not fit under the server's memory limit.
+            ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
+        """
         return self._store_columns(items, priorities, timeout, episode=False)
 
     def add_episode(
         self, items: Mapping[str, Any], priorities: Any = None, *, timeout: float | None = None
     ) -> NDArray[np.int64]:
-        """Like `extend`, for the steps of one whole episode."""
+        """Store one whole episode, with its steps linked and its end flags unchanged.
+
+        Args:
+            items: A dict like one item, in which each field has a leading axis with one row per
+                step. The episode must fit in the capacity, and only its last step may have a true
+                `terminated`, `truncated` or `done`.
+            priorities: One priority for each step. By default, the buffer's `initial_priority`.
+            timeout: How many seconds to wait if the buffer is full and has `eviction="block"`, or
+                if its limiter holds the call back. By default, the client's timeout.
+
+        Returns:
+            The steps' ids, in order.
+
+        Raises:
+            SchemaError: The fields, shapes or dtypes do not fit the buffer's schema, or a step
+                before the last has a true end flag.
+            InvalidRequestError: A priority is negative or not finite, or what you store could never
+                fit in the buffer.
+            WaitTimeoutError: The buffer had no room in time, or its limiter held the call back.
+                Nothing was stored.
+            ConflictError: The call waits for room while a sample waits for more items, so neither
+                could ever go ahead.
+            MemoryLimitError: The buffer does not fit under the server's memory limit.
+            ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
+        """
         return self._store_columns(items, priorities, timeout, episode=True)
 
     def _store_columns(
@@ -107,10 +198,31 @@ class Buffer:
         flush_interval: float = 0.1,
         timeout: float | None = math.inf,
     ) -> Writer:
-        """A writer that sends every `batch_size` items, 8 MiB or `flush_interval` seconds.
+        """Make a writer, which collects an actor's steps and sends them in the background.
 
-        Its consecutive steps are linked, as one stream or as `num_envs` streams along a leading
-        axis. Its calls wait up to `timeout` for its backlog to drain.
+        ```python
+        with buffer.writer() as writer:
+            writer.add({"obs": obs, "action": action, "reward": reward, "done": done})
+        ```
+
+        Args:
+            num_envs: For a vector environment, its number of environments. Each field then has an
+                axis of this size, and each environment's steps are linked separately. By default,
+                the writer takes the steps of one environment, without such an axis.
+            batch_size: The writer sends a batch once it has this many items, or 8 MiB.
+                Defaults to `1024`.
+            flush_interval: The writer also sends a batch once this many seconds have passed.
+                Defaults to `0.1`.
+            timeout: How many seconds the writer's `add` and `extend` wait when too many items are
+                still unsent, and how long its `flush` and `close` wait. `None` means the client's
+                timeout. Defaults to `math.inf`.
+
+        Returns:
+            A `Writer`. Close it, or use it in a `with` block, to be sure that its last items
+            arrive.
+
+        Raises:
+            InvalidRequestError: An argument is not allowed.
         """
         return Writer(self._backend, num_envs, batch_size, flush_interval, timeout)
 
@@ -122,11 +234,62 @@ class Buffer:
         timeout: float | None = None,
         **options: Unpack[SampleOptions],
     ) -> Batch:
-        """Draw `n` items, waiting until that is possible.
+        """Draw one batch, waiting until the buffer can supply it.
 
-        How to draw: `replace`, `normalize`, `fields`. What shape to give them: `n_step` and
-        `gamma`; `sequence_length` with `pad`, `cross_episodes`, `stride` and `first_only`; or
-        `hindsight`. docs/episodes.md explains those.
+        In a training loop, use `batches`, which fetches ahead while you compute.
+
+        An `n_step` or `sequence_length` above 1 and `hindsight` read several steps for each row.
+        They need steps that were stored by a writer or by `add_episode`, in a buffer that is not a
+        reservoir and has no `max_times_sampled`. Windows also need the uniform or the prioritized
+        sampler.
+
+        Args:
+            n: How many rows the batch has.
+            beta: The exponent of the prioritized sampler's importance weights. By default, the
+                buffer's `beta`.
+            timeout: How many seconds to wait for enough items, or for the limiter. By default, the
+                client's timeout.
+            replace: Whether a batch may hold the same item twice. By default, the buffer's
+                `replace` decides.
+            normalize: The number by which the importance weights are divided.
+                Defaults to `"batch"`.
+
+                - `"batch"`: the largest weight in the batch.
+                - `"buffer"`: the largest weight of any item that could be drawn.
+                - `"none"`: 1, which leaves each weight at `(size * probability) ** -beta`.
+            fields: The fields to return: one name, or a list of keys, dotted names such as
+                `"obs.camera"`, or tuples of keys. By default, all of them.
+            n_step: Returns n-step transitions, and needs `gamma`. The reward becomes the discounted
+                sum of this many steps' rewards, or of fewer if the episode has no more. The next
+                state and the end flags come from the last of those steps. By default, each row is
+                one step.
+            gamma: The discount factor, from 0 to 1. With it, `batch.discounts` is `gamma ** k` for
+                a row of k steps, or 0 if the last of them terminated the episode. By default, the
+                batch has no discounts.
+            sequence_length: Makes each row a *window* of this many consecutive steps of one
+                episode, so that each field has the shape `(n, sequence_length, ...)`. A window is
+                drawn with the priority of its first step. By default, rows are not windows.
+            pad: Lets a window start at any step. One that has too few steps is filled with zeros on
+                the right, where `batch.mask` is false. Defaults to `False`.
+            cross_episodes: Lets a window continue into the next episode of the same stream.
+                Defaults to `False`.
+            stride: Starts windows only at the steps 0, `stride`, `2 * stride` and so on of an
+                episode. Defaults to `1`.
+            first_only: The fields to return for only the first step of each window, with the shape
+                `(n, ...)`, such as a recurrent state. Name them as in `fields`. By default, none.
+            hindsight: A `Hindsight`, which gives some of the rows new goals and rewards. It cannot
+                be combined with windows, or with an `n_step` above 1. By default, goals stay as
+                stored.
+
+        Returns:
+            A `Batch` of `n` rows.
+
+        Raises:
+            WaitTimeoutError: The buffer could not supply the batch in time. The message says why.
+            InvalidRequestError: An option is unknown or cannot work with the others or with this
+                buffer, or the buffer could never supply `n` rows.
+            SchemaError: An option needs a field that the buffer does not have.
+            ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
         """
         sampling = Sampling.of(self._backend, n, beta, options)
         return sampling.batch(self._draw(sampling.request, timeout))
@@ -144,7 +307,69 @@ class Buffer:
         timeout: float | None = math.inf,
         **options: Unpack[SampleOptions],
     ) -> Batches:
-        """Endless samples, `prefetch` of them drawn ahead. `beta` may be a function of the step."""
+        """Iterate over batches without end, fetching them ahead while you compute.
+
+        ```python
+        with buffer.batches(256) as batches:
+            for batch in batches:
+                batches.update_priorities(batch.ids, train(batch))
+        ```
+
+        An `n_step` or `sequence_length` above 1 and `hindsight` read several steps for each row.
+        They need steps that were stored by a writer or by `add_episode`, in a buffer that is not a
+        reservoir and has no `max_times_sampled`. Windows also need the uniform or the prioritized
+        sampler.
+
+        Args:
+            n: How many rows each batch has.
+            prefetch: How many batches to request ahead, from 0 to 32. Such a batch is drawn before
+                your latest updates are applied. Pass 0 if the buffer's `seed` must repeat the draws
+                exactly. By default 2, or 0 if sampling removes items, as in a queue. There, any
+                higher value fetches one batch ahead, which is lost when the iterator closes.
+            beta: The exponent of the prioritized sampler's importance weights, or a function that
+                gives it for each batch's number, counted from 0. `linear` makes such a function. By
+                default, the buffer's `beta`.
+            timeout: How many seconds to wait for each batch. `None` means the client's timeout.
+                Defaults to `math.inf`.
+            replace: Whether a batch may hold the same item twice. By default, the buffer's
+                `replace` decides.
+            normalize: The number by which the importance weights are divided.
+                Defaults to `"batch"`.
+
+                - `"batch"`: the largest weight in the batch.
+                - `"buffer"`: the largest weight of any item that could be drawn.
+                - `"none"`: 1, which leaves each weight at `(size * probability) ** -beta`.
+            fields: The fields to return: one name, or a list of keys, dotted names such as
+                `"obs.camera"`, or tuples of keys. By default, all of them.
+            n_step: Returns n-step transitions, and needs `gamma`. The reward becomes the discounted
+                sum of this many steps' rewards, or of fewer if the episode has no more. The next
+                state and the end flags come from the last of those steps. By default, each row is
+                one step.
+            gamma: The discount factor, from 0 to 1. With it, `batch.discounts` is `gamma ** k` for
+                a row of k steps, or 0 if the last of them terminated the episode. By default, the
+                batch has no discounts.
+            sequence_length: Makes each row a *window* of this many consecutive steps of one
+                episode, so that each field has the shape `(n, sequence_length, ...)`. A window is
+                drawn with the priority of its first step. By default, rows are not windows.
+            pad: Lets a window start at any step. One that has too few steps is filled with zeros on
+                the right, where `batch.mask` is false. Defaults to `False`.
+            cross_episodes: Lets a window continue into the next episode of the same stream.
+                Defaults to `False`.
+            stride: Starts windows only at the steps 0, `stride`, `2 * stride` and so on of an
+                episode. Defaults to `1`.
+            first_only: The fields to return for only the first step of each window, with the shape
+                `(n, ...)`, such as a recurrent state. Name them as in `fields`. By default, none.
+            hindsight: A `Hindsight`, which gives some of the rows new goals and rewards. It cannot
+                be combined with windows, or with an `n_step` above 1. By default, goals stay as
+                stored.
+
+        Returns:
+            A `Batches` iterator, which also takes updates. Errors that need the server's answer are
+            raised as you iterate, and `Batches` lists them.
+
+        Raises:
+            InvalidRequestError: An option is unknown, or has a value that is not allowed.
+        """
         schedule, fixed = (beta, None) if callable(beta) else (None, beta)
         return Batches(
             Sampling.of(self._backend, n, fixed, options),
@@ -163,7 +388,39 @@ class Buffer:
         fields: FieldNames | None = None,
         timeout: float | None = None,
     ) -> list[Batch]:
-        """Draw `n` whole episodes, each with the mass of its first step."""
+        """Draw whole episodes, waiting until the buffer can supply them.
+
+        An episode is *whole* if it has ended and the buffer holds all of its steps. It is drawn
+        with the priority of its first step.
+
+        Args:
+            n: How many episodes to draw.
+            beta: The exponent of the prioritized sampler's importance weights. By default, the
+                buffer's `beta`.
+            replace: Whether the same episode may be drawn twice. By default, the buffer's `replace`
+                decides.
+            normalize: The number by which the importance weights are divided.
+                Defaults to `"batch"`.
+
+                - `"batch"`: the largest weight in the batch.
+                - `"buffer"`: the largest weight of any item that could be drawn.
+                - `"none"`: 1, which leaves each weight at `(size * probability) ** -beta`.
+            fields: The fields to return: one name, or a list of keys, dotted names such as
+                `"obs.camera"`, or tuples of keys. By default, all of them.
+            timeout: How many seconds to wait for enough episodes, or for the limiter. By default,
+                the client's timeout.
+
+        Returns:
+            A list of `n` batches, each with one row for each step of its episode. All rows of an
+            episode have that episode's probability and weight.
+
+        Raises:
+            WaitTimeoutError: The buffer could not supply the episodes in time.
+            InvalidRequestError: No item was stored by a writer or by `add_episode`, the buffer is a
+                reservoir or has `max_times_sampled`, or its sampler does not draw at random.
+            SchemaError: `fields` names a field that the buffer does not have.
+            ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
+        """
         options = SampleOptions(replace=replace, normalize=normalize, fields=fields)
         sampling = Sampling.of(self._backend, n, beta, options)
         sampling.request.whole_episodes = True
@@ -172,7 +429,24 @@ class Buffer:
         return split_episodes(sampling.batch(rows), rows.episodes)
 
     def episodes(self, *, fields: FieldNames | None = None) -> Iterator[Batch]:
-        """The episodes that are whole now and still are at their turn, oldest first."""
+        """Iterate over the whole episodes, oldest first. This does not count as sampling.
+
+        An episode is *whole* if it has ended and the buffer holds all of its steps. The iterator
+        covers those that are whole at this call, and skips any that lose a step before they are
+        read.
+
+        Args:
+            fields: The fields to return: one name, or a list of keys, dotted names such as
+                `"obs.camera"`, or tuples of keys. By default, all of them.
+
+        Returns:
+            An iterator with one `Batch` for each episode, which has one row for each step.
+
+        Raises:
+            SchemaError: `fields` names a field that the buffer does not have. This is raised as you
+                iterate.
+            ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
+        """
         names = field_names(fields)
         reply = self._backend.call(commands.EPISODE_STARTS, _NO_ARGUMENTS)
 
@@ -193,7 +467,29 @@ class Buffer:
         *,
         fields: FieldNames | None = None,
     ) -> Iterator[Batch]:
-        """One shuffled pass over the items that are here now and still are at their turn."""
+        """Make one shuffled pass over the items. This does not count as sampling.
+
+        The pass covers the items that the buffer holds at this call, and skips any that are removed
+        before they are read. Every weight and probability is 1.
+
+        Args:
+            n: How many rows each batch has.
+            last: What to do with the items that are left over at the end. Defaults to `"short"`.
+
+                - `"short"`: return them as a smaller batch.
+                - `"merge"`: add them to the last full batch, if there is one.
+                - `"drop"`: leave them out.
+            fields: The fields to return: one name, or a list of keys, dotted names such as
+                `"obs.camera"`, or tuples of keys. By default, all of them.
+
+        Returns:
+            An iterator of `Batch` objects.
+
+        Raises:
+            SchemaError: `fields` names a field that the buffer does not have. This is raised as you
+                iterate.
+            ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
+        """
         n, names = check_count(n, "the batch size"), field_names(fields)
         if last not in ("short", "merge", "drop"):
             raise InvalidRequestError(
@@ -203,53 +499,210 @@ class Buffer:
         return one_pass(order, lambda ids: self.get(ids, fields=names), n, last)
 
     def update_priorities(self, ids: Any, priorities: Any) -> UpdateResult:
-        """Set priorities. Of duplicate ids the last wins; ids that are gone count as stale."""
+        """Set the priorities of items. If an id is listed twice, its last value wins.
+
+        In a training loop, use `Batches.update_priorities`, which needs no request of its own.
+
+        Args:
+            ids: The items' ids, as a list or as an int64 array or tensor of any shape. The id -1
+                marks padding, and is ignored.
+            priorities: One new priority for each id, as a list, array or tensor with the shape of
+                `ids`. It may have an extra last axis of size 1.
+
+        Returns:
+            An `UpdateResult`, which counts the ids that were applied and those whose items were
+            gone.
+
+        Raises:
+            InvalidRequestError: A priority is negative or not finite, the shapes differ, or `ids`
+                has a narrower dtype than int64. No priority was changed.
+            ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
+        """
         wanted = to_ids(ids)
         values = to_priorities(priorities, wanted.shape)
         request = messages.UpdatePriorities(pack(wanted.reshape(-1)), pack(values))
         return update_result(self._backend.call(commands.UPDATE_PRIORITIES, request))
 
     def ids(self) -> NDArray[np.int64]:
-        """The live ids, oldest first."""
+        """List the ids of all items in the buffer.
+
+        Returns:
+            The ids as an int64 array, oldest item first.
+
+        Raises:
+            ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
+        """
         return unpack_owned(self._backend.call(commands.IDS, _NO_ARGUMENTS).ids)
 
     def get(self, ids: Any, *, fields: FieldNames | None = None) -> Batch:
-        """Read items in the order of `ids`. Those that are gone count in `batch.stale`."""
+        """Read items by their ids. This does not count as sampling.
+
+        Args:
+            ids: The items' ids, as a list or as an int64 array or tensor of any shape. The id -1
+                marks padding, and is ignored.
+            fields: The fields to return: one name, or a list of keys, dotted names such as
+                `"obs.camera"`, or tuples of keys. By default, all of them.
+
+        Returns:
+            A `Batch` of the items in the order of `ids`, in which every weight and probability is
+            1. It leaves out the items that are gone, and counts them in its `stale`.
+
+        Raises:
+            SchemaError: `fields` names a field that the buffer does not have.
+            ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
+        """
         request = messages.Get(pack(to_ids(ids)), field_names(fields), coded_frames=True)
         return batch_of(self._backend.call(commands.GET, request))
 
     def update(self, ids: Any, fields: Mapping[str, Any]) -> UpdateResult:
-        """Rewrite some fields. Their leading axes are the shape of `ids`."""
+        """Overwrite some fields of stored items. If an id is listed twice, its last value wins.
+
+        Args:
+            ids: The items' ids, as a list or as an int64 array or tensor of any shape. The id -1
+                marks padding, and is ignored.
+            fields: The new values of the fields to change, nested as in an item. Each has the shape
+                of `ids` as its leading axes. The other fields stay as they are.
+
+        Returns:
+            An `UpdateResult`, which counts the ids that were applied and those whose items were
+            gone.
+
+        Raises:
+            SchemaError: A field does not fit the buffer's schema, or is an end flag such as
+                `terminated`, which cannot be changed.
+            MemoryLimitError: The new values do not fit under the server's memory limit.
+            ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
+        """
         wanted, values = to_ids(ids), to_values(flatten_item(fields))
         request = messages.Update(pack(wanted), self._backend.pack(values, wanted.ndim))
         return update_result(self._backend.call(commands.UPDATE, request))
 
     def delete(self, ids: Any) -> UpdateResult:
-        """Remove items."""
+        """Remove items. An episode that loses a step no longer counts as whole.
+
+        Args:
+            ids: The items' ids, as a list or as an int64 array or tensor of any shape. The id -1
+                marks padding, and is ignored.
+
+        Returns:
+            An `UpdateResult`, which counts the items that were removed and the ids whose items were
+            already gone.
+
+        Raises:
+            ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
+        """
         request = messages.Delete(pack(to_ids(ids)))
         return update_result(self._backend.call(commands.DELETE, request))
 
     def clear(self) -> None:
-        """Remove every item. The schema stays."""
+        """Remove every item. The buffer keeps its schema, its options and its snapshots.
+
+        Raises:
+            ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
+        """
         self._backend.call(commands.CLEAR, _NO_ARGUMENTS)
 
     def info(self) -> BufferInfo:
+        """Ask the server for the buffer's state.
+
+        Returns:
+            A `BufferInfo` with the buffer's size, options, schema and counters at this instant.
+
+        Raises:
+            ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
+        """
         return info_of(self._backend.info())
 
-    def configure(self, **options: Any) -> None:
-        """Change `min_size`, the limiter, the priority options or durability."""
+    def configure(self, **options: Unpack[ChangeableOptions]) -> None:
+        """Change some of the buffer's options. Those that you leave out keep their values.
+
+        The new values also apply to the items that are already stored. Changing
+        `samples_per_insert` or `tolerance` makes the limiter count afresh, and
+        `samples_per_insert=None` releases the clients that it holds back.
+
+        Args:
+            min_size: Sampling waits until the buffer holds this many items.
+            samples_per_insert: Sets a limiter, which makes the learners or the actors wait,
+                whichever side is ahead, so that this many items are sampled for each item that is
+                stored. `None` means no limiter. It cannot be above `max_times_sampled`, and cannot
+                be used with `eviction="block"` or with shards.
+            tolerance: How many sampled items the learners may be ahead of that ratio, or behind it,
+                before one side waits. `None` means `samples_per_insert * max(0.1 * min_size, 1)`.
+            alpha: How strongly priorities count. The prioritized sampler draws an item in
+                proportion to its *mass*, which is
+                `(min(priority, max_priority) + epsilon) ** alpha`.
+            beta: The exponent of the prioritized sampler's importance weights, for samples that
+                give none of their own. 0 makes every weight 1, and 1 corrects fully for the
+                priorities.
+            epsilon: A number that is added to each priority, so that an item whose priority is 0
+                can still be drawn.
+            max_priority: Sampling treats any higher priority as this value. `None` means no limit.
+            initial_priority: The priority of an item that is stored without one. Give a number, or
+                `"max"` for the largest priority in the buffer at that time, which is 1 in an empty
+                buffer.
+            stratified: Whether the prioritized sampler, when it draws n items with replacement,
+                divides the total mass into n equal slices and draws one item from each.
+            durability: How the server saves the buffer.
+
+                - `"snapshot"`: it takes snapshots on a timer and when it stops. A crash loses the
+                  changes since the last one.
+                - `"journal"`: it also logs each change, so a crash loses none that it acknowledged.
+                - `"none"`: it takes a snapshot only when you ask for one.
+            journal_sync: When the journal is forced onto the disk, which decides what a power cut
+                loses.
+
+                - `"second"`: about once a second.
+                - `"always"`: before each change is acknowledged.
+
+        Raises:
+            InvalidRequestError: An option is unknown, is fixed when a buffer is created, has a
+                value that is not allowed, or cannot work with another.
+            ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
+        """
         self._backend.configure(options)
 
     def snapshot(self) -> Snapshot:
-        """Save the buffer as it is now. Returns once that is safely on disk."""
+        """Save the buffer as it is now, and wait until the file is safely on the server's disk.
+
+        Other clients can go on storing and sampling meanwhile. The server keeps the snapshot until
+        you remove its file or delete the buffer.
+
+        Returns:
+            The new `Snapshot`, which you can pass to `restore`.
+
+        Raises:
+            StorageError: The server could not write the file.
+            ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
+        """
         return snapshot_of(self._backend.call(commands.SNAPSHOT, messages.TakeSnapshot()))
 
     def snapshots(self) -> list[Snapshot]:
-        """The saved snapshots, oldest first."""
+        """List the buffer's snapshots, both the automatic ones and those that you asked for.
+
+        Returns:
+            A `Snapshot` for each, oldest first.
+
+        Raises:
+            ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
+        """
         reply = self._backend.call(commands.SNAPSHOTS, _NO_ARGUMENTS)
         return [snapshot_of(entry) for entry in reply.snapshots]
 
     def restore(self, name: str | Snapshot | None = None) -> Snapshot:
-        """Replace the contents with a snapshot, by default the newest. The config stays."""
+        """Replace the buffer's contents with a snapshot. The buffer keeps its current options.
+
+        Other calls to the buffer wait until this is done.
+
+        Args:
+            name: A `Snapshot`, or its name. By default, the newest snapshot.
+
+        Returns:
+            The `Snapshot` that was restored.
+
+        Raises:
+            InvalidRequestError: The buffer has no such snapshot.
+            StorageError: The snapshot's file is damaged or cannot be read.
+            ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
+        """
         request = messages.Restore(name.name if isinstance(name, Snapshot) else name)
         return snapshot_of(self._backend.call(commands.RESTORE, request))

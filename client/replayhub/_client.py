@@ -6,9 +6,7 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
-from typing import Any, Self, overload
-
-import msgspec
+from typing import Any, Self, Unpack, overload
 
 from ._backends.base import Backend
 from ._backends.context import ClientContext
@@ -16,19 +14,19 @@ from ._backends.single.backend import SingleBackend
 from ._batch.tensors import import_torch, to_tensor
 from ._buffer import Buffer
 from ._lifecycle import closing_timeout
+from ._options import BufferOptions, wire_options
 from ._results import BufferInfo, Published, info_of
 from ._state_dicts import attach_metadata, detach_metadata
 from ._transport.address import Address, Verify
-from ._transport.requests import plain_value
 from .protocol import commands, messages
 from .protocol.data.arrays import Leaf
 from .protocol.data.leaves import pack_values, unpack_reply
 from .protocol.data.ragged import Ragged, nest
-from .protocol.data.schema import Schema
-from .protocol.data.tree import dotted, flatten, label, unflatten
+from .protocol.data.tree import flatten, label, unflatten
 from .protocol.data.values import to_values
 from .protocol.errors import InvalidRequestError, ReplayHubError, SchemaError, WaitTimeoutError
 from .protocol.limits import check_count, check_name, check_seconds
+from .protocol.options import Kind
 
 log = logging.getLogger("replayhub")
 
@@ -38,11 +36,33 @@ _PLAIN = (int, float, str, bytes, list)
 
 
 class Client:
-    """A ReplayHub server, or with several urls the shards of one. Does no I/O until it is used.
+    """A connection to a ReplayHub server, or to several servers that share each buffer.
 
-    `url` and `token` default to REPLAYHUB_URL and REPLAYHUB_TOKEN. `timeout` is how long calls
-    wait for data or room, and how long a lost connection is retried. For HTTPS, `verify` may be
-    the path of a certificate authority, or False.
+    A client does no I/O until its first call. It is thread-safe, keeps working after a fork, and
+    can be pickled. A token that you pass goes into the pickle, but one from the environment does
+    not. At the end of a `with` block, the client calls `close`.
+
+    Any call to the server can raise these errors, which are all kinds of `ReplayHubError`:
+
+    - `InvalidRequestError`: an argument is not allowed.
+    - `AuthError`: the token is missing, wrong or read-only, or the certificate is not trusted.
+    - `StorageError`: the server could not write or read its data folder.
+    - `ServerUnavailableError`: the server did not answer within `timeout`. The call may or may not
+      have taken effect.
+
+    Args:
+        url: The server's address. For *shards*, which are servers that each hold a part of every
+            buffer, give a list of urls or one string with commas between them. By default, the
+            variable `REPLAYHUB_URL`, or `http://127.0.0.1:8000` if that is not set.
+        token: The server's token. By default, the variable `REPLAYHUB_TOKEN`.
+        timeout: How many seconds calls wait for items or room, unless they give a timeout of their
+            own, and for how long a lost connection is retried. A retried request takes effect only
+            once. 0 means do not wait, and `math.inf` means wait for ever. Defaults to `60`.
+        verify: For HTTPS, whether to check the server's certificate, or the path of a certificate
+            authority's PEM file to check it against. Defaults to `True`.
+
+    Raises:
+        InvalidRequestError: The url, the token or the timeout is malformed.
     """
 
     def __init__(
@@ -64,7 +84,7 @@ class Client:
 
     @property
     def url(self) -> str:
-        """For several servers, their urls joined by commas."""
+        """The server's address. For several servers, their addresses joined by commas."""
         return ",".join(self._context.urls)
 
     def __repr__(self) -> str:
@@ -88,7 +108,15 @@ class Client:
             log.error("%s", failure)
 
     def close(self) -> None:
-        """Flush and close its writers and iterators. A server from `local()` stops too."""
+        """Flush and close the client's writers and iterators, and close its connections.
+
+        If the client came from `local`, its private server stops too.
+
+        Raises:
+            ReplayHubError: A writer or an iterator could not send what it held. A writer gives up
+                once it has made no progress for the client's timeout.
+            StorageError: The private server could not save its buffers as it stopped.
+        """
         self._close(None)
 
     def _close(self, timeout: float | None) -> None:
@@ -105,26 +133,134 @@ class Client:
         self,
         name: str,
         *,
-        kind: str | None = None,
+        kind: Kind | None = None,
         capacity: int,
         exist_ok: bool = False,
-        **options: Any,
+        **options: Unpack[BufferOptions],
     ) -> Buffer:
-        """Create a buffer; `kind` defaults to "uniform". docs/buffers.md lists the options.
+        """Create a buffer on the server.
 
-        With `exist_ok`, an existing buffer is opened if it was created with the options given.
+        ```python
+        buffer = client.create_buffer("replay", kind="prioritized", capacity=100_000)
+        ```
+
+        `Buffer.configure` can later change `min_size` and the options that follow it below. The
+        others are fixed.
+
+        Args:
+            name: The buffer's name: 1 to 128 ASCII letters, digits, `.`, `_` or `-`, starting with
+                a letter or digit.
+            kind: A preset of other options, each of which you can override.
+                Defaults to `"uniform"`.
+
+                - `"uniform"`: an ordinary ring buffer, with `sampler="uniform"`,
+                  `eviction="oldest"` and `replace=True`.
+                - `"fifo"`: a ring buffer whose batches hold no item twice, with
+                  `sampler="uniform"`, `eviction="oldest"` and `replace=False`.
+                - `"random_replace"`: old items fade out gradually, with `sampler="uniform"`,
+                  `eviction="random"` and `replace=True`.
+                - `"prioritized"`: prioritized replay, with `sampler="prioritized"`,
+                  `eviction="oldest"` and `replace=True`.
+                - `"queue"`: each item is used once, in order, with `sampler="oldest"`,
+                  `eviction="block"`, `replace=False` and `max_times_sampled=1`.
+            capacity: How many items the buffer can hold, at most `2**30`.
+            exist_ok: Whether to open the buffer if it already exists. Each option that you pass
+                must then have the value that the buffer was created with. Options that you leave
+                out are not compared. Defaults to `False`.
+            sampler: How the items of a batch are picked. By default, `kind` decides.
+
+                - `"uniform"`: at random, each with the same chance.
+                - `"prioritized"`: at random, more often the higher an item's priority is.
+                - `"oldest"`: the oldest items first.
+                - `"newest"`: the newest items first.
+                - `"highest_priority"`: the highest priorities first, and the oldest among equals.
+                - `"least_sampled"`: the items that have been sampled least often first, and the
+                  oldest among equals.
+            eviction: What happens when an item arrives at a full buffer. By default, `kind`
+                decides.
+
+                - `"oldest"`: the oldest item is removed.
+                - `"random"`: a random item is removed.
+                - `"lowest_priority"`: the item with the lowest priority is removed, and the oldest
+                  among equals.
+                - `"reservoir"`: the new item replaces a random one or is dropped, so that the
+                  buffer holds a uniform sample of all the items stored since it was last cleared.
+                  It cannot be used with shards, `max_bytes` or `max_times_sampled`, or to sample
+                  several steps for one row.
+                - `"block"`: nothing is removed, and the insert waits for room.
+            replace: Whether a batch may hold the same item twice. By default, `kind` decides. With
+                `max_times_sampled`, or a sampler that does not draw at random, it is false and
+                cannot be set to true.
+            max_times_sampled: Removes an item once it has been drawn this many times. `None` means
+                no limit. Defaults to `None`, but to 1 in a queue.
+            max_bytes: A limit on the stored size of all items, in addition to `capacity`. Give a
+                number of bytes, or a size such as `"2GB"`. `None` means no limit.
+                Defaults to `None`.
+            seed: With a seed, the same calls, made one after another, give the same draws. `None`
+                means a random seed. Defaults to `None`.
+            schema: The items' fields, as a dict that is nested like an item and has a `Field` in
+                place of each value. By default, the first insert decides the schema.
+            roles: Which fields are the reward, the end flags and the next state, if they do not
+                have the usual names:
+                `{"reward": "r", "truncated": "info.timeout", "next": ["end_state"]}`. The keys are
+                `reward`, `terminated`, `truncated` and `next`. A role that you leave out goes to
+                the field of its own name. `done` also ends an episode, and fields named `next_*`
+                also belong to the next state. Defaults to `None`.
+            frames: The image fields whose frames are compressed and stored only once. It maps each
+                field's dotted name to the axis along which its frames are stacked, or to `None` for
+                a single image: `{"obs": 0, "next_obs": 0}`. Defaults to `None`.
+            min_size: Sampling waits until the buffer holds this many items. Defaults to `1`.
+            samples_per_insert: Sets a limiter, which makes the learners or the actors wait,
+                whichever side is ahead, so that this many items are sampled for each item that is
+                stored. `None` means no limiter. It cannot be above `max_times_sampled`, and cannot
+                be used with `eviction="block"` or with shards. Defaults to `None`.
+            tolerance: How many sampled items the learners may be ahead of that ratio, or behind it,
+                before one side waits. `None` means `samples_per_insert * max(0.1 * min_size, 1)`.
+                Defaults to `None`.
+            alpha: How strongly priorities count. The prioritized sampler draws an item in
+                proportion to its *mass*, which is
+                `(min(priority, max_priority) + epsilon) ** alpha`. Defaults to `0.6`.
+            beta: The exponent of the prioritized sampler's importance weights, for samples that
+                give none of their own. 0 makes every weight 1, and 1 corrects fully for the
+                priorities. Defaults to `0.4`.
+            epsilon: A number that is added to each priority, so that an item whose priority is 0
+                can still be drawn. Defaults to `1e-6`.
+            max_priority: Sampling treats any higher priority as this value. `None` means no limit.
+                Defaults to `None`.
+            initial_priority: The priority of an item that is stored without one. Give a number, or
+                `"max"` for the largest priority in the buffer at that time, which is 1 in an empty
+                buffer. Defaults to `"max"`.
+            stratified: Whether the prioritized sampler, when it draws n items with replacement,
+                divides the total mass into n equal slices and draws one item from each.
+                Defaults to `True`.
+            durability: How the server saves the buffer. Defaults to `"snapshot"`.
+
+                - `"snapshot"`: it takes snapshots on a timer and when it stops. A crash loses the
+                  changes since the last one.
+                - `"journal"`: it also logs each change, so a crash loses none that it acknowledged.
+                - `"none"`: it takes a snapshot only when you ask for one.
+            journal_sync: When the journal is forced onto the disk, which decides what a power cut
+                loses. Defaults to `"second"`.
+
+                - `"second"`: about once a second.
+                - `"always"`: before each change is acknowledged.
+
+        Returns:
+            The new buffer, or with `exist_ok` the existing one.
+
+        Raises:
+            InvalidRequestError: An option is unknown, has a value that is not allowed, or cannot
+                work with another.
+            SchemaError: The schema is malformed, or `roles` or `frames` do not fit it.
+            ConflictError: The buffer already exists, and either `exist_ok` is false or an option
+                differs.
+            MemoryLimitError: The buffer does not fit under the server's memory limit.
+            ReplayHubError: One of the errors of any call to the server, which `Client` lists.
         """
-        options["capacity"] = capacity
+        given = wire_options(options) | {"capacity": capacity}
         if kind is not None:
-            options["kind"] = kind
-        if options.get("schema") is not None:
-            options["schema"] = msgspec.to_builtins(Schema.from_tree(options["schema"]).specs())
-        if isinstance(frames := options.get("frames"), Mapping):
-            options["frames"] = {
-                dotted(name) if isinstance(name, tuple) else name: plain_value("frames", axis)
-                for name, axis in frames.items()
-            }
-        return self._open(self._create(name, options, exist_ok=exist_ok))
+            given["kind"] = kind
+        return self._open(self._create(name, given, exist_ok=exist_ok))
 
     def _create(self, name: str, options: Mapping[str, Any], *, exist_ok: bool) -> messages.Info:
         if "shard" in options:
@@ -139,7 +275,22 @@ class Client:
         return info
 
     def buffer(self, name: str, timeout: float | None = None) -> Buffer:
-        """Open a buffer, waiting up to `timeout` for the server and the buffer to appear."""
+        """Open an existing buffer, waiting for the server to start and the buffer to be created.
+
+        If the server loaded the buffer's items from disk, this logs their number and age, so that
+        you do not train on an old run's data by accident.
+
+        Args:
+            name: The buffer's name.
+            timeout: How many seconds to wait for the buffer. By default, the client's timeout.
+
+        Returns:
+            The buffer.
+
+        Raises:
+            BufferNotFoundError: No buffer had that name in time.
+            ReplayHubError: One of the errors of any call to the server, which `Client` lists.
+        """
         return self._open(
             self._backend.find(check_name(name), self._context.resolve_timeout(timeout))
         )
@@ -159,15 +310,48 @@ class Client:
         return buffer
 
     def buffers(self) -> list[BufferInfo]:
-        """Every buffer's info, by name."""
+        """List the server's buffers.
+
+        Returns:
+            A `BufferInfo` for each buffer, sorted by name.
+
+        Raises:
+            ReplayHubError: One of the errors of any call to the server, which `Client` lists.
+        """
         return [info_of(info) for info in self._backend.infos()]
 
     def delete_buffer(self, name: str) -> None:
-        """Remove a buffer with its snapshots and journal."""
+        """Remove a buffer, along with its snapshots and its journal. This cannot be undone.
+
+        Args:
+            name: The buffer's name.
+
+        Raises:
+            BufferNotFoundError: No buffer has that name.
+            ReplayHubError: One of the errors of any call to the server, which `Client` lists.
+        """
         self._backend.delete(check_name(name))
 
     def publish(self, name: str, tree: Any) -> int:
-        """Replace a named tree of arrays, such as a `state_dict`, and return its version."""
+        """Share a value, such as a policy's weights, with the clients that `fetch` it.
+
+        The server keeps only the newest value of each name, and only in memory.
+
+        Args:
+            name: The name to publish under. It follows the rules for buffer names, but has nothing
+                to do with a buffer of the same name.
+            tree: An array, tensor, number, string or bytes, or dicts and tuples of them, such as a
+                `state_dict`. Put several arrays in a dict or a tuple, not in a list.
+
+        Returns:
+            The value's version. Versions always increase, even across a restart of the server, but
+            they do not count up from 1.
+
+        Raises:
+            SchemaError: `tree` holds a list of arrays, or something else that cannot be sent.
+            MemoryLimitError: The value does not fit under the server's memory limit.
+            ReplayHubError: One of the errors of any call to the server, which `Client` lists.
+        """
         leaves = flatten(detach_metadata(tree))
         for path, leaf in leaves.items():
             if isinstance(leaf, list) and not all(isinstance(n, _PLAIN) for n in leaf):
@@ -187,9 +371,21 @@ class Client:
     def fetch(
         self, name: str, *, newer_than: int = 0, timeout: float | None = None
     ) -> Published | None:
-        """The newest published value, once its version is past `newer_than`.
+        """Get the newest value that was published under a name, waiting until there is one.
 
-        With `timeout=0` and nothing newer, returns None. Any other timeout raises when it ends.
+        Args:
+            name: The name that was given to `publish`.
+            newer_than: Waits for a version above this one. Pass the version that you already have.
+                Defaults to `0`, which accepts any version.
+            timeout: How many seconds to wait for such a version. By default, the client's timeout.
+
+        Returns:
+            A `Published` with the value and its version. If the timeout is 0 and there is nothing
+            newer, `None`.
+
+        Raises:
+            WaitTimeoutError: Nothing newer was published within a timeout above 0.
+            ReplayHubError: One of the errors of any call to the server, which `Client` lists.
         """
         message = messages.Fetch(check_count(newer_than, "newer_than", 0, 2**63 - 1))
         wait = self._context.resolve_timeout(timeout)

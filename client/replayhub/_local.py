@@ -5,10 +5,11 @@ import json
 import os
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Unpack
 
 from ._client import Client
 from ._lifecycle import Flushable, flushables_of, last_at_exit
+from ._options import ServerSettings
 from ._transport.requests import plain_value
 from .protocol.errors import ServerUnavailableError, StorageError, decode_error
 from .protocol.limits import check_seconds
@@ -17,12 +18,49 @@ from .protocol.limits import check_seconds
 NOT_SAVED = 3
 
 
-def local(*, timeout: float = 60, **settings: Any) -> Client:
-    """Start a private server on a free loopback port, and return its client.
+def local(*, timeout: float = 60, **settings: Unpack[ServerSettings]) -> Client:
+    """Start a private server in a child process, and return a client for it.
 
-    `settings` are the flags of `replayhub serve`, such as `data_dir` or `max_memory`; REPLAYHUB_*
-    variables are ignored. Without `data_dir`, it uses a temporary folder and saves only on
-    request. It stops on `close()`, at the end of a `with`, or when this process ends.
+    Other processes can connect to it at `client.url`. The server stops when you close the client,
+    when the client's `with` block ends, or when this process ends. Ctrl-C does not stop it. It
+    ignores the `REPLAYHUB_*` variables. The first start after an install is slow, because the
+    server compiles its kernels.
+
+    Args:
+        timeout: How many seconds the client's calls wait for items or room, and for how long a lost
+            connection is retried. Defaults to `60`.
+        data_dir: The folder in which buffers are saved, and from which they are loaded at the
+            start. By default, the server uses a temporary folder, which it removes when it stops,
+            and takes a snapshot only when you ask for one.
+        config: The path of a TOML file that declares buffers to create at the start. It has one
+            table `[buffers.<name>]` of `create_buffer`'s options for each. Defaults to `None`.
+        max_memory: The most memory that buffers and published values may reserve, as a number of
+            bytes or a size such as `"16GiB"`. `None` means 80% of the machine's or the container's
+            memory. Defaults to `None`.
+        snapshot_interval: With `data_dir`, the seconds between timed snapshots of a buffer that has
+            changed. 0 turns timed snapshots off. Defaults to `600`.
+        keep_snapshots: How many automatic snapshots to keep for each buffer. Defaults to `2`.
+        host: The address to listen on. Any but a loopback address needs `token` or
+            `allow_no_token`. Defaults to `"127.0.0.1"`.
+        port: The port to listen on. By default, the server picks a free one.
+        token: A secret that every client must send. The returned client has it. `None` lets anyone
+            in. Defaults to `None`.
+        read_token: A second token, which needs `token`. It lets a client list buffers and call
+            `get` and `fetch`, but not sample or change anything. Defaults to `None`.
+        allow_no_token: Lets a server without a token listen beyond loopback, where anyone who can
+            reach it can read and change every buffer. Defaults to `False`.
+        tls_cert: The path of a certificate, as a PEM file. With it, the server accepts only HTTPS.
+            Defaults to `None`.
+        tls_key: The path of the certificate's key, as a PEM file. Defaults to `None`.
+
+    Returns:
+        A client that owns the server.
+
+    Raises:
+        InvalidRequestError: A setting is unknown or not allowed, the `config` file has a mistake,
+            or the server cannot listen on the host and port.
+        StorageError: The data folder cannot be used, or another server is using it.
+        ServerUnavailableError: The server exited as it started. Its standard error says why.
     """
     check_seconds(timeout)
     server = PrivateServer({name: plain_value(name, value) for name, value in settings.items()})

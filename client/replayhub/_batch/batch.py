@@ -24,7 +24,37 @@ _IDS = ("ids", "step_ids")
 
 
 class Batch:
-    """Rows of items: `batch["obs"]`. Its arrays are writable and belong to the caller."""
+    """Rows of items, as `Buffer.sample`, `Buffer.batches` and `Buffer.get` return them.
+
+    `batch["obs"]` is a field or a group of fields, with one row for each item. Name a nested field
+    as `batch["obs.joints"]` or `batch["obs", "joints"]`. An unknown name raises `KeyError`, and
+    `name in batch` tests for one. Fields are NumPy arrays, except that text and rows of variable
+    length are lists. The arrays are writable, and no later call changes them.
+
+    `len(batch)` is the number of rows. Iterating over a batch raises `TypeError`. In a batch of
+    windows, `ids`, `priorities` and `times_sampled` are those of each window's first step.
+
+    Attributes:
+        data: All of the fields, nested as they were stored. If `fields` left out a member of a
+            tuple, that member is `None`.
+        ids: Each row's id, as int64. Pass them to `update_priorities`.
+        weights: Each row's importance weight, as float32, by which to multiply its loss. They are
+            all 1 unless the prioritized sampler drew the batch.
+        probabilities: The chance that a single draw picks each row, as float64. They are all 1 if
+            the rows were not drawn at random.
+        priorities: Each item's priority as it was given, before `alpha` is applied, as float64.
+        times_sampled: How often each item has been sampled, including in this batch, as int64.
+        stale: For a batch from `get`, how many of the requested items were gone.
+        discounts: With `gamma`, the factor for the value of the next state, so that the TD target
+            is `reward + discounts * value(next_obs)`. It is 0 where the episode terminated. Its
+            shape is `(n,)`, or `(n, sequence_length)` for windows. Without `gamma`, `None`.
+        mask: For windows, bools of shape `(n, sequence_length)` that are true for real steps and
+            false for padding. Otherwise `None`.
+        step_ids: For windows, each step's id, in the shape of `mask`. Padding has the id -1.
+            Otherwise `None`.
+        is_first: For windows, bools in the shape of `mask` that are true where a step is the first
+            of its episode. Otherwise `None`.
+    """
 
     __slots__ = ("data", "stale", "_episode", "_forms", "_system_columns", *messages.PER_ROW_ARRAYS)
 
@@ -92,19 +122,46 @@ class Batch:
         return f"<Batch of {len(self)} rows; {', '.join(fields)}>"
 
     def keys(self) -> KeysView[str]:
+        """List the fields, as a dict does.
+
+        Returns:
+            The names of the top-level fields.
+        """
         return self.data.keys()
 
     def values(self) -> ValuesView[Any]:
+        """List the fields' values, as a dict does.
+
+        Returns:
+            Each top-level field's column, or its dict or tuple of columns.
+        """
         return self.data.values()
 
     def items(self) -> ItemsView[str, Any]:
+        """List the fields with their values, as a dict does.
+
+        Returns:
+            A pair `(name, value)` for each top-level field.
+        """
         return self.data.items()
 
     def torch(self, device: Any = "cpu") -> "Batch":
-        """The same batch as tensors of the same dtypes. `ids` and `step_ids` stay in NumPy.
+        """Convert the batch to PyTorch tensors of the same dtypes.
 
-        Rows of variable length become lists of tensors, and text stays text. Copies to a CUDA
-        device go through pinned memory, and are queued on its current stream.
+        On the CPU, the tensors share memory with this batch's arrays. Copies to a CUDA device go
+        through pinned memory, and are queued on its current stream. On Apple's GPUs, which have no
+        float64, `probabilities` and `priorities` stay on the CPU.
+
+        Args:
+            device: The device for the tensors, as a string or a `torch.device`.
+                Defaults to `"cpu"`.
+
+        Returns:
+            A new `Batch`. Its `ids` and `step_ids` are still NumPy arrays, its text is still text,
+            and its rows of variable length are lists of tensors.
+
+        Raises:
+            ModuleNotFoundError: PyTorch is not installed.
         """
         torch = import_torch()
         target = torch.device(device)
@@ -119,13 +176,36 @@ class Batch:
         return _map(batch, _each_array(lambda tensor: to_device(tensor, target, torch)), staying)
 
     def pin_memory(self) -> "Batch":
-        """The same batch as CPU tensors in pinned memory, for `DataLoader(pin_memory=True)`."""
+        """Copy the batch into pinned memory. `DataLoader(pin_memory=True)` calls this.
+
+        Returns:
+            A new `Batch` like that of `torch()`, whose tensors are pinned.
+
+        Raises:
+            ModuleNotFoundError: PyTorch is not installed.
+            RuntimeError: PyTorch has no accelerator to pin memory for.
+        """
         return _map(self.torch(), _each_array(lambda tensor: tensor.pin_memory()), _IDS)
 
     def padded(
         self, name: str | Path, value: Any = 0, side: Literal["left", "right"] = "right"
     ) -> tuple[Any, Any]:
-        """A field's rows, filled up to the longest with `value`, and a mask of the real values."""
+        """Pad the rows of a variable-length field to the length of the longest in the batch.
+
+        Args:
+            name: The field, as a key, a dotted name or a tuple of keys.
+            value: The number to pad with. Defaults to `0`.
+            side: Where the padding goes, `"left"` or `"right"`. Defaults to `"right"`.
+
+        Returns:
+            The padded array, and a mask that is true for the real values. After `torch()`, both are
+            tensors.
+
+        Raises:
+            KeyError: The batch has no such field.
+            InvalidRequestError: The field does not hold numbers in rows of variable length, its
+                dtype cannot hold `value`, or `side` is not allowed.
+        """
         column = self[name]
         path = next((path for path, leaf in _leaves(self).items() if leaf is column), ())
         if (form := self._forms.get(path)) is None or form.text:
@@ -141,7 +221,22 @@ class Batch:
         return to_tensor(values, torch).to(device), to_tensor(mask, torch).to(device)
 
     def returns(self, gamma: float) -> Any:
-        """For a whole episode: each step's discounted sum of the rewards from it to the end."""
+        """Compute each step's discounted sum of the rewards from it to the episode's end.
+
+        The batch must be one episode from `Buffer.sample_episodes` or `Buffer.episodes`. No
+        bootstrap value is added for a truncated episode.
+
+        Args:
+            gamma: The discount factor, from 0 to 1.
+
+        Returns:
+            One sum for each step, as float32, or as float64 if the reward is. After `torch()`, a
+            tensor.
+
+        Raises:
+            InvalidRequestError: The batch is not one whole episode or has no reward, or `gamma` is
+                not allowed.
+        """
         if self._episode is None:
             raise InvalidRequestError(
                 "returns() needs one whole episode, from sample_episodes() or episodes()"
@@ -247,7 +342,22 @@ def split_episodes(batch: Batch, episodes: messages.EpisodeRows) -> list[Batch]:
 
 
 def concat(batches: Iterable[Batch]) -> Batch:
-    """Join batches row-wise. Each row keeps the weight that it had."""
+    """Join the rows of several batches into one batch.
+
+    Each row keeps the weight and the probability that it had, so the weights are not normalized
+    again.
+
+    Args:
+        batches: One or more batches with the same fields, either all of arrays or all of tensors.
+
+    Returns:
+        A new `Batch` that shares no memory with the others.
+
+    Raises:
+        InvalidRequestError: `batches` is empty, or holds something other than batches.
+        SchemaError: The batches differ in their fields, shapes or dtypes, or only some of them have
+            an attribute such as `discounts`.
+    """
     parts = list(batches)
     if not parts or not all(isinstance(part, Batch) for part in parts):
         raise InvalidRequestError(f"concat needs one or more batches, but got {show(parts)}")

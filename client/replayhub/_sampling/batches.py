@@ -17,7 +17,17 @@ from .options import Sampling, check_beta
 
 
 class Batches:
-    """An endless iterator of batches, which carries updates back. See `Buffer.batches`."""
+    """An endless iterator of `Batch` objects for a learner. Get one from `Buffer.batches`.
+
+    Updates that you give to the iterator are sent with its next request for a batch, and the server
+    applies them in order. If the server refuses one, a later call on the iterator raises the error,
+    and the other updates are still applied. Getting the next batch can also raise any error of
+    `Buffer.sample`, such as `WaitTimeoutError`.
+
+    The last updates are sent by `flush` or `close`, at the end of a `with` block, or when the
+    iterator is garbage-collected. A `break` out of the loop does not send them. The iterator cannot
+    be pickled: pass its `Buffer` to the other process, and call `batches` there.
+    """
 
     def __init__(
         self,
@@ -45,7 +55,22 @@ class Batches:
         return self._sampling.batch(self._prefetcher.next())
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
-        """Check and copy the priorities now, and send them with the next request."""
+        """Check and copy new priorities now, and send them with the next request.
+
+        Ids whose items are gone are skipped. If an id is listed twice, its last value wins.
+
+        Args:
+            ids: The items' ids, as a list or as an int64 array or tensor of any shape. The id -1
+                marks padding, and is ignored.
+            priorities: One new priority for each id, as a list, array or tensor with the shape of
+                `ids`. It may have an extra last axis of size 1.
+
+        Raises:
+            InvalidRequestError: A priority is negative or not finite, the shapes differ, `ids` has
+                a narrower dtype than int64, or the iterator is closed.
+            ReplayHubError: The server refused an earlier update, or a request met one of the errors
+                that `Buffer` lists.
+        """
         wanted = to_ids(ids)
         values = to_priorities(priorities, wanted.shape)
         wanted = wanted.reshape(-1)
@@ -56,7 +81,23 @@ class Batches:
         )
 
     def update(self, ids: Any, fields: Mapping[str, Any]) -> None:
-        """Check and copy new values of some fields now, and send them with the next request."""
+        """Check and copy new values of some fields now, and send them with the next request.
+
+        For example, `batches.update(batch.step_ids, {"h": states})` writes back the recurrent
+        states of windows. Ids whose items are gone are skipped.
+
+        Args:
+            ids: The items' ids, as a list or as an int64 array or tensor of any shape. The id -1
+                marks padding, and is ignored.
+            fields: The new values of the fields to change, nested as in an item. Each has the shape
+                of `ids` as its leading axes. The other fields stay as they are.
+
+        Raises:
+            SchemaError: A field does not fit the buffer's schema.
+            InvalidRequestError: The iterator is closed.
+            ReplayHubError: The server refused an earlier update, or a request met one of the errors
+                that `Buffer` lists.
+        """
         wanted, values = to_ids(ids), to_values(flatten_item(fields))
         if self._schema is None:
             if (specs := self._backend.usable_info().schema) is None:
@@ -71,11 +112,21 @@ class Batches:
         self._prefetcher.queue_update(decode(memoryview(body), messages.Update), len(body))
 
     def flush(self) -> None:
-        """Wait until the server has every update given so far."""
+        """Wait until the server has every update that you have given so far.
+
+        Raises:
+            ReplayHubError: The server refused an earlier update, or a request met one of the errors
+                that `Buffer` lists.
+        """
         self._prefetcher.flush()
 
     def close(self) -> None:
-        """Flush, and drop the batches that were fetched ahead."""
+        """Send the remaining updates, drop the batches that were fetched ahead, and stop.
+
+        Raises:
+            ReplayHubError: The server refused an earlier update, or a request met one of the errors
+                that `Buffer` lists.
+        """
         self._prefetcher.finish()
 
     def __enter__(self) -> Self:

@@ -19,10 +19,29 @@ GoalFunction = Callable[[Any, Any, Any], Any]
 
 @dataclass(frozen=True)
 class Hindsight:
-    """Replace `desired_goal` in a share of the rows with a goal that the episode achieved.
+    """Hindsight experience replay, for the `hindsight` option of `sample` and `batches`.
 
-    The functions get whole arrays `(achieved, desired, info)` for those rows, and return one value
-    per row. Without `compute_terminated`, the end flags stay as stored.
+    In a share of the rows, it replaces the `desired_goal` with a goal that the same episode
+    achieved, and computes the reward again. The stored items do not change. Their `obs` and
+    `next_obs` must be dicts with a `desired_goal`, and `next_obs` must also have an
+    `achieved_goal`.
+
+    Args:
+        compute_reward: A function `(achieved, desired, info)` that returns one reward for each row.
+            It runs in your process, and gets all of the relabelled rows at once, as arrays. `info`
+            is the items' `info` field, or `{}` if they have none.
+        compute_terminated: A function that is called in the same way, and returns whether each row
+            terminates. The end flags and `batch.discounts` then follow it. By default, they stay as
+            stored.
+        strategy: Which step of the episode supplies the new goal. Defaults to `"future"`.
+
+            - `"future"`: the row's own step, or a later one.
+            - `"final"`: the last step, or in an unfinished episode the newest so far.
+            - `"episode"`: any step.
+        ratio: The chance that a row is relabelled, from 0 to 1. Defaults to `0.8`.
+
+    Raises:
+        InvalidRequestError: A function is not callable, or `strategy` or `ratio` is not allowed.
     """
 
     compute_reward: GoalFunction

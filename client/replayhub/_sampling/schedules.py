@@ -7,7 +7,19 @@ from ..protocol.errors import InvalidRequestError, show
 
 
 def linear(start: float, end: float, steps: float) -> Callable[[int], float]:
-    """A function of the step that goes from `start` at 0 to `end` at `steps`, and stays there."""
+    """Make a schedule that changes at a steady rate, for the `beta` of `Buffer.batches`.
+
+    Args:
+        start: The value at step 0.
+        end: The value at step `steps`, and at every later step.
+        steps: How many steps the change takes.
+
+    Returns:
+        A function from the step's number to the value. It can be pickled.
+
+    Raises:
+        InvalidRequestError: `steps` is not above 0.
+    """
     if not steps > 0:
         raise InvalidRequestError(f"steps is {show(steps)}, but must be above 0")
     return _Linear(float(start), float(end), float(steps))

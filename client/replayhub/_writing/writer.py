@@ -65,7 +65,21 @@ class _Pipeline:
 
 
 class Writer:
-    """Checks and copies steps at once, and sends them in the background. See `Buffer.writer`."""
+    """Collects an actor's steps and sends them in the background. Get one from `Buffer.writer`.
+
+    A writer checks and copies each step when you add it, so you can reuse your arrays at once. The
+    steps of one environment form a *stream*, in which each step is linked to the one before. An
+    episode ends at a step whose `terminated`, `truncated` or `done` is true, or when you call
+    `end_episode`.
+
+    If a send fails, the next `add`, `extend` or `flush` raises its error, which can be any error of
+    `Buffer.extend`. The writer keeps its unsent items and tries again, unless no retry could
+    succeed. The message says how many items were kept or dropped.
+
+    A writer flushes when it is closed, at the end of its `with` block, when it is garbage-collected
+    and when the process exits, but not when a signal kills the process. It cannot be pickled: pass
+    its `Buffer` to the other process, and make a writer there.
+    """
 
     def __init__(
         self,
@@ -87,9 +101,27 @@ class Writer:
         weakref.finalize(self, self._pipeline.close_when_sent).atexit = False
 
     def add(self, item: Mapping[str, Any], priority: Any = None, *, mask: Any = None) -> None:
-        """Take one step; with `num_envs`, one of each stream whose `mask` is true.
+        """Take one step, or with `num_envs` one step of each environment.
 
-        If this raises, nothing was taken.
+        If this raises an error, the writer has not taken the step. Add it again or call
+        `end_episode`, because the next step would otherwise be linked to the one before it.
+
+        Args:
+            item: A dict of the step's fields. With `num_envs`, each field has a leading axis of
+                that size.
+            priority: The step's priority, or with `num_envs` one for each environment. By default,
+                the buffer's `initial_priority`.
+            mask: With `num_envs`, one bool for each environment. The writer skips the rows where it
+                is false. By default, it takes every row.
+
+        Raises:
+            SchemaError: The fields, shapes or dtypes do not fit the buffer's schema.
+            InvalidRequestError: A priority is negative or not finite, `mask` is wrong, or the
+                writer is closed.
+            WaitTimeoutError: Too many items were still waiting to be sent after the writer's
+                `timeout`.
+            ReplayHubError: The server could not be asked for the buffer's schema, or an earlier
+                send failed, as `Writer` explains.
         """
         if self._envs is not None or mask is not None:
             self._add_vector(to_values(flatten_item(item)), priority, mask, ())
@@ -106,7 +138,25 @@ class Writer:
         queue.put(cells, codec.item_bytes or codec.size_of(cells))
 
     def extend(self, items: Mapping[str, Any], priorities: Any = None, *, mask: Any = None) -> None:
-        """Take consecutive steps, all or none. The leading axes are `(T,)` or `(T, num_envs)`."""
+        """Take several consecutive steps: either all of them, or none if this raises an error.
+
+        Args:
+            items: A dict of the steps' fields. For T steps, each field has the leading axis `(T,)`,
+                or with `num_envs` the leading axes `(T, num_envs)`.
+            priorities: One priority for each step, in the shape of those axes. By default, the
+                buffer's `initial_priority`.
+            mask: With `num_envs`, bools of shape `(T, num_envs)`. The writer skips the rows where
+                it is false. By default, it takes every row.
+
+        Raises:
+            SchemaError: The fields, shapes or dtypes do not fit the buffer's schema.
+            InvalidRequestError: A priority is negative or not finite, `mask` is wrong, or the
+                writer is closed.
+            WaitTimeoutError: Too many items were still waiting to be sent after the writer's
+                `timeout`.
+            ReplayHubError: The server could not be asked for the buffer's schema, or an earlier
+                send failed, as `Writer` explains.
+        """
         values = to_values(flatten_item(items))
         lead = (count_items(values),)
         if self._envs is not None or mask is not None:
@@ -117,9 +167,16 @@ class Writer:
             )
 
     def end_episode(self, env: Any = None) -> None:
-        """End the episode at the last step added, as truncated, unless it has ended already.
+        """End the episode at the last step that you added, unless it has ended already.
 
-        `env` is one stream's number or a list of them. By default, all streams.
+        If that step has a `truncated` field, the field is set to true.
+
+        Args:
+            env: With `num_envs`, the number of the environment whose episode ends, or a list of
+                such numbers. By default, every environment.
+
+        Raises:
+            InvalidRequestError: `env` is not the number of one of the writer's environments.
         """
         count = self._envs or 1
         chosen = range(count) if env is None else np.atleast_1d(env).tolist()
@@ -183,13 +240,32 @@ class Writer:
             queue.put_many(run)
 
     def flush(self, timeout: float | _Default | None = _Default.WRITERS) -> None:
-        """Wait until the server has every item taken so far."""
+        """Wait until the server has every item that the writer has taken so far.
+
+        Args:
+            timeout: How many seconds to wait. By default, the writer's `timeout`. `None` means the
+                client's timeout.
+
+        Raises:
+            WaitTimeoutError: Some items were still unsent after the timeout. The writer keeps them.
+            ReplayHubError: A send failed, as `Writer` explains.
+        """
         wait = self._wait(timeout)
         if self._pipeline.ready is not None:
             self._pipeline.ready[1].flush(wait)
 
     def close(self, timeout: float | _Default | None = _Default.WRITERS) -> None:
-        """Flush and stop. If that fails, the error says how many items were given up."""
+        """Send the remaining items, and stop the writer. This does not end an episode.
+
+        Args:
+            timeout: How many seconds to wait. By default, the writer's `timeout`. `None` means the
+                client's timeout.
+
+        Raises:
+            WaitTimeoutError: Some items were still unsent after the timeout. The writer gives them
+                up, and the message says how many.
+            ReplayHubError: A send failed. The writer gives up its unsent items here too.
+        """
         wait = self._wait(timeout)
         self._closed = True
         if self._pipeline.ready is not None:

@@ -11,7 +11,11 @@ import msgspec
 
 
 class ReplayHubError(Exception):
-    """The root of every error that ReplayHub raises."""
+    """The base class of ReplayHub's errors. Import them all from `replayhub`.
+
+    Attributes:
+        code: A name for the kind of error, such as `"wait_timeout"`, as the HTTP API reports it.
+    """
 
     code = "internal"
     _status = 500
@@ -24,14 +28,14 @@ class ReplayHubError(Exception):
 
 
 class InvalidRequestError(ReplayHubError):
-    """The call can never succeed as written."""
+    """The call can never succeed as written. The message names the argument and the rule."""
 
     code = "invalid_request"
     _status = 400
 
 
 class SchemaError(InvalidRequestError):
-    """An item does not fit the buffer's fields, shapes or dtypes."""
+    """The fields, shapes or dtypes do not fit the buffer. The message names the field."""
 
     code = "schema"
 
@@ -43,14 +47,18 @@ class CannotListenError(InvalidRequestError):
 
 
 class BufferNotFoundError(ReplayHubError):
-    """No buffer has that name."""
+    """The server has no buffer of that name, because it was never created or has been deleted."""
 
     code = "buffer_not_found"
     _status = 404
 
 
 class ConflictError(ReplayHubError):
-    """The call contradicts what the server holds."""
+    """The call contradicts what the server holds.
+
+    For example, the buffer to create exists already, or an insert and a sample wait for each other
+    in a full queue.
+    """
 
     code = "conflict"
     _status = 409
@@ -63,7 +71,11 @@ class UntypedShardError(ConflictError):
 
 
 class WaitTimeoutError(ReplayHubError):
-    """The data or room that the call waited for did not come in time."""
+    """The items, room or published value that the call waited for did not come in time.
+
+    The message says what was missing. A call to a buffer that times out has not stored or consumed
+    any items, so you can repeat it.
+    """
 
     code = "wait_timeout"
     _status = 408
@@ -79,14 +91,14 @@ class AuthError(ReplayHubError):
 
 
 class MemoryLimitError(ReplayHubError):
-    """The buffer or value does not fit under the server's memory limit."""
+    """The buffer or value does not fit under the server's memory limit, `--max-memory`."""
 
     code = "memory_limit"
     _status = 413
 
 
 class StorageError(ReplayHubError):
-    """The server could not write or read its data folder."""
+    """The server could not write or read its data folder, for example because the disk is full."""
 
     code = "storage"
     _status = 507
@@ -99,7 +111,10 @@ class FolderInUseError(StorageError):
 
 
 class ServerUnavailableError(ReplayHubError):
-    """The server could not be reached within the client's timeout."""
+    """The server did not answer within the client's timeout.
+
+    The call may or may not have taken effect.
+    """
 
     code = "unavailable"
     _status = 503

@@ -23,10 +23,21 @@ FIELD_DTYPES = (*DTYPE_NAMES, *TEXT_TYPES)
 
 @dataclass(frozen=True, init=False, repr=False)
 class Field:
-    """The dtype and shape of one field of one item: `Field("float32", (17,))`.
+    """The dtype and shape of one field of one item, for the `schema` of a buffer.
 
-    One axis may be None, for any length: `Field("int32", (None,))` is a row of tokens.
-    `Field("str")` and `Field("bytes")` hold text and blobs.
+    `Field("float32", (17,))` is a vector, `Field("int32", (None,))` is a row of tokens of any
+    length, and `Field("str")` is a string.
+
+    Args:
+        dtype: A NumPy or PyTorch dtype, or its name: `"bool"`, `"int8"` to `"int64"`, `"uint8"` to
+            `"uint64"`, `"float16"` to `"float64"`, or `"bfloat16"`. For text and blobs, `"str"` or
+            `"bytes"`. The attribute holds the name.
+        shape: The shape in one item, without a batch axis. One axis may be `None`, for any length;
+            in text, only the last. A single number is the length of a vector. The attribute holds a
+            tuple. Defaults to `()`, a scalar.
+
+    Raises:
+        SchemaError: The dtype is not supported, or the shape is not allowed.
     """
 
     dtype: str

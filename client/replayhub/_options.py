@@ -1,0 +1,76 @@
+"""The types of the options of `create_buffer`, `configure` and `local`.
+
+They serve editors and type checkers. The server checks the values and has the defaults, so an
+option that is left out is not sent. The three functions' docstrings explain each option.
+"""
+
+import os
+from collections.abc import Mapping
+from typing import Any, Literal, TypedDict
+
+import msgspec
+
+from ._transport.requests import plain_value
+from .protocol.data.schema import Schema
+from .protocol.data.tree import dotted
+from .protocol.options import Durability, EvictionName, JournalSync, SamplerName
+
+FilePath = str | os.PathLike[str]
+# A number of bytes, or a size such as "2GB".
+ByteSize = float | str
+
+
+class ChangeableOptions(TypedDict, total=False):
+    min_size: int
+    samples_per_insert: float | None
+    tolerance: float | None
+    alpha: float
+    beta: float
+    epsilon: float
+    max_priority: float | None
+    initial_priority: float | Literal["max"]
+    stratified: bool
+    durability: Durability
+    journal_sync: JournalSync
+
+
+class BufferOptions(ChangeableOptions, total=False):
+    sampler: SamplerName
+    eviction: EvictionName
+    replace: bool
+    max_times_sampled: int | None
+    max_bytes: ByteSize | None
+    seed: int | None
+    schema: Mapping[str, Any] | None
+    # Not a TypedDict, which would refuse a plain dict that is held in a variable.
+    roles: Mapping[str, Any] | None
+    # Keys are dotted names or tuples, but a union here would refuse a dict[str, int].
+    frames: Mapping[Any, int | None] | None
+
+
+class ServerSettings(TypedDict, total=False):
+    data_dir: FilePath | None
+    config: FilePath | None
+    max_memory: ByteSize | None
+    snapshot_interval: float
+    keep_snapshots: int
+    host: str
+    port: int
+    token: str | None
+    read_token: str | None
+    allow_no_token: bool
+    tls_cert: FilePath | None
+    tls_key: FilePath | None
+
+
+def wire_options(options: BufferOptions) -> dict[str, Any]:
+    """A copy in which `schema` and `frames` have the form that the server reads."""
+    result: dict[str, Any] = dict(options)
+    if (schema := options.get("schema")) is not None:
+        result["schema"] = msgspec.to_builtins(Schema.from_tree(schema).specs())
+    if isinstance(frames := options.get("frames"), Mapping):
+        result["frames"] = {
+            dotted(name) if isinstance(name, tuple) else name: plain_value("frames", axis)
+            for name, axis in frames.items()
+        }
+    return result
