@@ -17,21 +17,46 @@ from ..protocol.data.schema import Schema
 from ..protocol.data.tree import Path
 from ..protocol.errors import ConflictError, InvalidRequestError, show
 from ..protocol.marks import RESUME, START
+from . import Summary
 from ._columns import ChunkSizer, cells_of
 from ._errors import prefixed, writing
 from ._formats.registry import DatasetFormat, by_suffix, named
 from ._progress import progress
-from ._steps import Chunk, Steps, Summary
+from ._steps import Chunk, Steps
 
 # The server looks at every item for each page, so a large buffer gets larger pages, not more.
 _MOST_PAGES = 64
 
 
 def save(buffer: Buffer, path: str | os.PathLike[str], *, format: str | None = None) -> Summary:
-    """Write the items that `buffer` holds now. `path` is replaced only once the file is whole.
+    """Write the items that a buffer holds now to a file.
 
-    `format` is "episodes", "flat", "minari" or "npz". By default, .npz is "npz", and .h5 and .hdf5
-    are "flat".
+    Items are written from oldest to newest, with each episode's steps kept together. Items that
+    are added during the export are left out. `load` reads the file back with the same fields,
+    dtypes, values and episodes. The file does not hold ids or priorities: to keep those, use
+    `replayhub.Buffer.snapshot`.
+
+    Args:
+        buffer: The buffer to export. Its items stay in it.
+        path: The file to write, or the folder for "minari". An existing one is replaced without
+            asking, but only once the new one is complete.
+        format: "flat", "npz", "episodes" or "minari". The default is "npz" for a name that ends
+            in `.npz`, and "flat" for `.h5` and `.hdf5`. With "episodes" and "minari", every item
+            must belong to an episode. "minari" also needs the fields `obs`, `action`, `reward`
+            and `next_obs`, and within an episode each `next_obs` must equal the next step's `obs`.
+
+    Returns:
+        A `Summary` with the format, and the numbers of steps and episodes that were written.
+
+    Raises:
+        ConflictError: The buffer is empty, or items were evicted, consumed or deleted during the
+            export. Or `path` is something that must not be replaced, such as a folder of other
+            files.
+        StorageError: The file could not be written, for example because the disk is full.
+        InvalidRequestError: The format is unknown or does not follow from the name, the format
+            cannot hold the buffer's items, or the folder that `path` lies in does not exist.
+        ServerUnavailableError: The server could not be reached within the client's timeout.
+        ModuleNotFoundError: The format needs a library that is not installed.
     """
     if not isinstance(buffer, Buffer):
         raise InvalidRequestError(

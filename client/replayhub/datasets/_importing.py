@@ -19,12 +19,13 @@ from ..protocol.data.values import Value
 from ..protocol.errors import ConflictError, InvalidRequestError, SchemaError, show
 from ..protocol.limits import check_item_size
 from ..protocol.marks import OPENS, RESUME, START
+from . import Summary
 from ._columns import differing_rows, ragged_from
 from ._errors import prefixed, reading
 from ._formats.registry import by_content, named
 from ._names import FLAGS, REWARD, TRUNCATED, Choice, Fields, following, is_number
 from ._progress import progress
-from ._steps import Chunk, Steps, Summary
+from ._steps import Chunk, Steps
 from ._storing import ChunkStorer
 
 log = logging.getLogger("replayhub")
@@ -42,11 +43,45 @@ def load(
     append: bool = False,
     evict: bool = False,
 ) -> Summary:
-    """Store a file's steps in `buffer`, all or none, with their episodes.
+    """Store a file's steps in a buffer, with their episodes. It stores all of them or none.
 
-    `format` is "episodes", "flat", "minari" or "npz"; by default the content tells. `fields` lists
-    the columns to take, or maps new names to the file's. A buffer that holds items needs `append`,
-    and one that is too small needs `evict`.
+    The file is read twice: once to check every value, and once to store it. If storing fails, the
+    steps stored so far are deleted again, unless the server can no longer be reached.
+
+    Columns with well-known names, such as `observations` and `terminals`, become the fields `obs`,
+    `action`, `reward`, `next_obs`, `terminated` and `truncated`. Other columns keep their names.
+    Scalars, and everything under `metadata/`, are skipped.
+
+    In a "flat" or "npz" file, the end flags divide the rows into episodes. If such a file has end
+    flags but no next observations, each row's `next_obs` is the following row's `obs`. The last
+    row of an episode then gets its own `obs` if it terminated, and is dropped otherwise.
+
+    Args:
+        path: The file to read. For a Minari data set, give its folder or a file inside it.
+        buffer: The buffer that receives the steps. If it has no schema yet, it gets the file's.
+        format: "flat", "npz", "episodes" or "minari". By default the format is detected from the
+            file's content, not from its name.
+        fields: The columns to import; by default, all of them. Give a list of names, as the file
+            spells them or as the import would. To rename columns too, give a dict from each new
+            name to the column's name.
+        append: Whether to allow a buffer that already holds items. The default is False.
+        evict: Whether the import may evict items when the steps do not fit the buffer's `capacity`
+            or `max_bytes`. The default is False. Evicted items are not restored if the import
+            fails. A buffer with `eviction="block"` must have room even with this option.
+
+    Returns:
+        A `Summary` with the format, and the numbers of steps and episodes that were stored.
+
+    Raises:
+        StorageError: The file is missing, unreadable or damaged.
+        ConflictError: The buffer already holds items and `append` is False, or it has too little
+            room.
+        SchemaError: The columns differ in length, or one does not fit the buffer's schema.
+        InvalidRequestError: An argument is wrong, or the file's content is. For example, the file
+            holds no steps, or its layout is ambiguous.
+        ServerUnavailableError: The server could not be reached within the client's timeout. If
+            storing had begun, the message says how many steps may remain in the buffer.
+        ModuleNotFoundError: The format needs a library that is not installed.
     """
     if not isinstance(buffer, Buffer):
         raise InvalidRequestError(

@@ -12,17 +12,6 @@ from ..protocol.data.tree import Path
 from ..protocol.marks import OPENS, Marks
 
 
-@dataclass(frozen=True, kw_only=True)
-class Summary:
-    """What `load` or `save` moved. docs/datasets.md explains each attribute."""
-
-    format: str
-    steps: int
-    episodes: int
-    dropped: int = 0
-    skipped: list[str] = field(default_factory=list)
-
-
 class Chunk(NamedTuple):
     """One or more consecutive rows."""
 

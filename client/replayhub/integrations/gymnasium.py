@@ -1,4 +1,14 @@
-"""Schemas from Gymnasium's spaces, and wrappers that store what happens in an environment."""
+"""Store a Gymnasium environment's transitions as you step it.
+
+Wrap a single environment in `Record`, and a vector environment in `RecordVector`. Install
+Gymnasium with `pip install '.[gymnasium]'`.
+
+```python
+with Record(gym.make("CartPole-v1"), buffer) as env:
+    env.reset(seed=0)
+    env.step(env.action_space.sample())
+```
+"""
 
 import copy
 import warnings
@@ -31,7 +41,23 @@ _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.Multi
 
 
 def schema_for(env: _Env | _Envs) -> dict[str, Any]:
-    """The fields of one transition, for `create_buffer(schema=...)`. `env` may be a vector."""
+    """Return the schema of one transition, for `create_buffer(schema=...)`.
+
+    A `Box`, `Discrete`, `MultiDiscrete` or `MultiBinary` space becomes an array with the space's
+    dtype and shape. `Text` becomes a `str` field, and `Dict` and `Tuple` become nested fields.
+
+    Args:
+        env: A single or a vector environment. For a vector, the schema is that of one of its
+            environments.
+
+    Returns:
+        A dict of `replayhub.Field`s: `obs`, `action` and `next_obs` follow the spaces, `reward` is
+        float32, and `terminated` and `truncated` are bool. To store a field with another dtype,
+        edit the dict before you create the buffer.
+
+    Raises:
+        SchemaError: The environment has a kind of space that is not listed above.
+    """
     if isinstance(env, VectorEnv):
         obs, action = env.single_observation_space, env.single_action_space
     else:
@@ -120,11 +146,44 @@ def _leave(writer: Writer, env: _Env | _Envs, error: tuple[Any, ...]) -> Literal
 
 
 class Record(_Wrapper):
-    """Stores each transition of `env` in `buffer`. `options` are those of `Buffer.writer`."""
+    """A wrapper that stores each transition of a single environment in a buffer.
+
+    It stores the values that pass through it, so apply it after every wrapper that changes
+    observations, actions, rewards or episode ends, including `TimeLimit`. Each transition has the
+    fields of `schema_for`; `info` is not stored. Values are copied at once and sent in the
+    background. Call `close`, or use a `with` block, to send the last of them.
+
+    Attributes:
+        writer: The `replayhub.Writer` that sends the steps. `writer.flush()` waits until the
+            server has all of them.
+    """
 
     def __init__(self, env: _Env, buffer: Buffer, **options: Any) -> None:
+        """Wrap an environment.
+
+        Args:
+            env: The environment to record.
+            buffer: The buffer that receives the transitions. If it has no schema yet, it gets
+                that of `schema_for` at the first step.
+            **options: The options of `replayhub.Buffer.writer`, except `num_envs`:
+
+                - `batch_size`: Steps are sent once this many are waiting. The default is 1024.
+                - `flush_interval`: They are also sent after this many seconds. The default is 0.1.
+                - `timeout`: How many seconds a call may wait when the writer has too many unsent
+                  steps. The default is for ever, and None is the client's timeout.
+
+        Raises:
+            SchemaError: The environment has a space that `schema_for` does not support.
+            InvalidRequestError: `env` is a vector environment, an option has a wrong value, or
+                `num_envs` is given.
+        """
         if isinstance(env, VectorEnv):
             raise InvalidRequestError("Record takes a single environment: use RecordVector")
+        if "num_envs" in options:
+            raise InvalidRequestError(
+                "Record takes no num_envs, since it records one environment: leave it out, "
+                "or wrap a vector environment in RecordVector"
+            )
         super().__init__(env)
         self._schema = schema_for(env)
         self._autoresets = _has_autoreset(env)
@@ -135,6 +194,18 @@ class Record(_Wrapper):
         self.writer: Writer = buffer.writer(num_envs=None, **options)
 
     def reset(self, *, seed: int | None = None, options: _Info | None = None) -> tuple[Any, _Info]:
+        """Reset the environment. If an episode is under way, its last step becomes `truncated`.
+
+        Args:
+            seed: Passed to the environment. The default is None.
+            options: Passed to the environment. The default is None.
+
+        Returns:
+            The environment's observation and info, unchanged.
+
+        Raises:
+            SchemaError: The observation does not fit its space.
+        """
         self._obs, self._resetting = None, False
         self.writer.end_episode()
         obs, info = self.env.reset(seed=seed, options=options)
@@ -142,6 +213,24 @@ class Record(_Wrapper):
         return obs, info
 
     def step(self, action: Any) -> _Step:
+        """Take a step in the environment, and store the transition.
+
+        If the environment is wrapped in `gymnasium.wrappers.Autoreset`, the step that only resets
+        it is not stored.
+
+        Args:
+            action: The action, which is passed to the environment unchanged.
+
+        Returns:
+            The environment's observation, reward, terminated, truncated and info, unchanged.
+
+        Raises:
+            ResetNeeded: No episode is under way. Call `reset` before the first step, after an
+                episode ends, and after the environment or the writer has raised an error.
+            SchemaError: A value does not fit its space or the buffer's schema. An action that
+                does not fit its space is refused before the environment takes the step.
+            ReplayHubError: The writer could not send earlier steps, or its `timeout` passed.
+        """
         if self._obs is None:
             raise _reset_needed("the environment")
         # Copied first, because an environment may change its action in place.
@@ -157,10 +246,18 @@ class Record(_Wrapper):
         return result
 
     def close(self) -> None:
-        """Send what is left, and close the environment even if that fails."""
+        """Send the remaining steps, and close the environment even if sending fails.
+
+        An episode that is under way stays incomplete. Its n-step returns bootstrap as they do
+        after a truncation, but it does not count as a whole episode.
+
+        Raises:
+            ReplayHubError: The remaining steps could not be sent.
+        """
         self.__exit__(None, None, None)
 
     def __exit__(self, *error: Any) -> Literal[False]:
+        """Send the remaining steps and close the environment, as `close` does."""
         return _leave(self.writer, self.env, error)
 
 
@@ -173,11 +270,49 @@ def _has_autoreset(env: _Env) -> bool:
 
 
 class RecordVector(VectorWrapper[Any, Any, Any, Any, Any]):
-    """Stores each environment's transitions as a stream. `options` are those of `Buffer.writer`."""
+    """A wrapper that stores each transition of a vector environment in a buffer.
+
+    It works like `Record`, and keeps the episodes of the environments apart. It stores the same
+    transitions in all three of Gymnasium's autoreset modes, and never one that leads from an
+    episode's final observation to the next episode's first. Make every `step` and `reset` call
+    through the wrapper.
+
+    It reads the mode from `envs.metadata["autoreset_mode"]`. If that key is missing, it warns and
+    assumes `NEXT_STEP`. For an `AsyncVectorEnv` in `SAME_STEP` mode, it may build and step one more
+    copy of an environment in this process, to test whether it reuses its observation array.
+
+    Attributes:
+        writer: The `replayhub.Writer` that sends the steps. `writer.flush()` waits until the
+            server has all of them.
+    """
 
     def __init__(self, envs: _Envs, buffer: Buffer, **options: Any) -> None:
+        """Wrap a vector environment.
+
+        Args:
+            envs: The vector environment to record.
+            buffer: The buffer that receives the transitions. If it has no schema yet, it gets
+                that of `schema_for` at the first step.
+            **options: The options of `replayhub.Buffer.writer`, except `num_envs`:
+
+                - `batch_size`: Steps are sent once this many are waiting. The default is 1024.
+                - `flush_interval`: They are also sent after this many seconds. The default is 0.1.
+                - `timeout`: How many seconds a call may wait when the writer has too many unsent
+                  steps. The default is for ever, and None is the client's timeout.
+
+        Raises:
+            SchemaError: The environments have a space that `schema_for` does not support.
+            InvalidRequestError: `envs` is a single environment, an option has a wrong value, or
+                `num_envs` is given. Or `envs` is an `AsyncVectorEnv` that would corrupt `Text`
+                observations: create it with `shared_memory=False`.
+        """
         if not isinstance(envs, VectorEnv):
             raise InvalidRequestError("RecordVector takes a vector environment: use Record")
+        if "num_envs" in options:
+            raise InvalidRequestError(
+                "RecordVector takes no num_envs, since it reads the number from the vector "
+                f"environment, which has {envs.num_envs}: leave it out"
+            )
         super().__init__(envs)
         self._schema = schema_for(envs)
         _refuse_shared_text(envs.unwrapped)
@@ -203,6 +338,19 @@ class RecordVector(VectorWrapper[Any, Any, Any, Any, Any]):
             base.envs[:] = map(_CopyFinal, base.envs)
 
     def reset(self, *, seed: Any = None, options: _Info | None = None) -> tuple[Any, _Info]:
+        """Reset the environments. The last step of each interrupted episode becomes `truncated`.
+
+        Args:
+            seed: Passed to the environments. The default is None.
+            options: Passed to the environments. The default is None. With `{"reset_mask": mask}`,
+                only the episodes of the environments that are reset end, and the others continue.
+
+        Returns:
+            The environments' observations and info, unchanged.
+
+        Raises:
+            SchemaError: An observation does not fit its space.
+        """
         # Read first, because Gymnasium removes the key.
         mask = np.array((options or {}).get("reset_mask", np.ones(self._lead)), bool)
         stopped, self._stopped = self._stopped, np.ones(self._lead, bool)
@@ -218,6 +366,27 @@ class RecordVector(VectorWrapper[Any, Any, Any, Any, Any]):
         return obs, info
 
     def step(self, actions: Any) -> _Step:
+        """Take a step in every environment, and store the transitions.
+
+        A step that only resets an environment, in `NEXT_STEP` mode, is not stored. In `SAME_STEP`
+        mode, an episode's last `next_obs` comes from `info["final_obs"]`.
+
+        Args:
+            actions: One action for each environment, passed on unchanged.
+
+        Returns:
+            The environments' observations, rewards, terminations, truncations and info, unchanged.
+
+        Raises:
+            ResetNeeded: An environment has no episode under way. Call `reset` before the first
+                step, after an episode ends in `DISABLED` mode, and after the environments or the
+                writer have raised an error.
+            SchemaError: A value does not fit its space or the buffer's schema. Actions that do
+                not fit their space are refused before the environments take the step.
+            InvalidRequestError: `info` is not a dict or contradicts the autoreset mode, or an
+                `AsyncVectorEnv` in `SAME_STEP` mode has overwritten a final observation.
+            ReplayHubError: The writer could not send earlier steps, or its `timeout` passed.
+        """
         if self._stopped.any():
             raise _reset_needed(f"environment {np.flatnonzero(self._stopped)[0]}")
         # Copied first, because an environment may change its action in place.
@@ -293,16 +462,27 @@ class RecordVector(VectorWrapper[Any, Any, Any, Any, Any]):
         self._checked[n] = True
 
     def close(self, **kwargs: Any) -> None:
-        """Send what is left, and close the environments even if that fails."""
+        """Send the remaining steps, and close the environments even if sending fails.
+
+        Episodes that are under way stay incomplete, as they do with `Record.close`.
+
+        Args:
+            **kwargs: Passed to the vector environment's `close`.
+
+        Raises:
+            ReplayHubError: The remaining steps could not be sent.
+        """
         try:
             self.writer.close()
         finally:
             self.env.close(**kwargs)
 
     def __enter__(self) -> Self:
+        """Return the wrapper itself. The end of the `with` block closes it."""
         return self
 
     def __exit__(self, *error: Any) -> Literal[False]:
+        """Send the remaining steps and close the environments, as `close` does."""
         return _leave(self.writer, self.env, error)
 
 

@@ -1,4 +1,10 @@
-"""Shards that a Ray cluster runs."""
+"""Spread buffers over a Ray cluster. Install Ray on every node with `pip install '.[ray]'`.
+
+```python
+with launch(shards=4, max_memory="1GiB", data_dir="~/replay") as client:
+    buffer = client.create_buffer("replay", capacity=100_000, exist_ok=True)
+```
+"""
 
 import atexit
 import contextlib
@@ -45,13 +51,42 @@ def launch(
     token: str | None = None,
     timeout: float = 60,
 ) -> Client:
-    """Start `shards` servers on the Ray cluster's nodes, and return their client.
+    """Start servers on a Ray cluster's nodes, as the shards of one client.
 
-    One that dies is restarted on the same node, port and folder. All stop on `close()`, at the
-    end of a `with`, or when this process ends. They save into `data_dir`, on their own nodes;
-    without it they use temporary folders. `max_memory` is that of each shard. `token` defaults to
-    REPLAYHUB_TOKEN, or else a random one. `timeout` is the client's, and also how long to wait
-    for Ray to find room.
+    The shards are spread evenly over the live nodes that have CPUs. A shard that dies is restarted
+    with the same node, port and folder. A busy shard uses one core, but reserves none in Ray. If
+    Ray is not initialized, this calls `ray.init()`.
+
+    The shards stop when you close the client, when its `with` block ends, or when this process
+    exits. If a shard then fails to save into `data_dir`, closing raises `replayhub.StorageError`.
+
+    Args:
+        shards: The number of servers, from 1 to 1024.
+        max_memory: The memory limit of each shard, in bytes or as a size such as "16GiB". Each
+            shard reserves this much of its node's memory in Ray. The default is the largest limit
+            with which no node gives more than half of its Ray memory to shards.
+        data_dir: Where the shards save their buffers, each in a subfolder on its own node. To
+            continue with saved buffers, launch with the same `data_dir` and `shards`. The default
+            is temporary folders, which closing the client deletes.
+        token: The token that the shards require. The default is the environment variable
+            `REPLAYHUB_TOKEN`, or else a random token.
+        timeout: The client's timeout in seconds, 60 by default. It also limits how long to wait
+            for Ray to find room for a shard, and for another server to release a shard's folder.
+            It does not limit the time that shards take to load their buffers.
+
+    Returns:
+        A `replayhub.Client` for the shards. You can pass it or its buffers to any Ray task or
+        actor, and the token goes with it. Closing such a copy does not stop the shards. Close each
+        writer before its actor ends, because Ray gives it no time to flush.
+
+    Raises:
+        InvalidRequestError: An argument has a wrong value.
+        MemoryLimitError: A shard with `max_memory` fits on no node.
+        ConflictError: The buffers in `data_dir` were saved with another number of shards or by an
+            unsharded server, a shard's folder is missing, or two nodes have different copies of it.
+        WaitTimeoutError: Ray did not start a shard within `timeout`.
+        StorageError: A shard's server could not use its folder, or exited as it started.
+        ServerUnavailableError: A node died, or does not have ReplayHub installed.
     """
     count = check_count(shards, "shards", 1, MAX_SHARDS)
     seconds = check_seconds(timeout)

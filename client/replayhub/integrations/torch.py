@@ -1,4 +1,4 @@
-"""A buffer as a PyTorch data set."""
+"""Read a buffer through a PyTorch `DataLoader`. Install PyTorch with `pip install '.[torch]'`."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -23,9 +23,19 @@ _SHARE_BYTES = 256 << 10
 
 
 class ReplayDataset(IterableDataset[Batch]):
-    """Endless batches of CPU tensors, for `DataLoader(dataset, batch_size=None)`.
+    """An endless series of batches from a buffer, as a PyTorch data set.
 
-    The options are those of `Buffer.batches`. The server makes the draws, so workers need no seeds.
+    Give the loader `batch_size=None`, because the data set already yields whole batches:
+
+    ```python
+    for batch in DataLoader(ReplayDataset(buffer, 32), batch_size=None):
+        td_error = learn(batch)
+        buffer.update_priorities(batch.ids, td_error.abs())
+    ```
+
+    `num_workers`, `persistent_workers` and `pin_memory` work as usual. The server draws the
+    samples, so each worker gets different batches and needs no seed. Workers that are spawned
+    need the functions in `beta` and `hindsight` to be picklable.
     """
 
     def __init__(
@@ -38,6 +48,34 @@ class ReplayDataset(IterableDataset[Batch]):
         timeout: float | None = math.inf,
         **options: Unpack[SampleOptions],
     ) -> None:
+        """Check the options. Nothing is sampled until you iterate.
+
+        Args:
+            buffer: The buffer to sample from.
+            batch_size: The number of rows in each batch.
+            prefetch: How many batches to fetch ahead. The default is 2. It is 0 in a loader's
+                workers, and for a buffer where sampling consumes items, such as a queue. Workers
+                refuse such a buffer, because the loader discards the batches that they fetched
+                ahead when the loop ends. To accept that loss, pass 1.
+            beta: The exponent of the importance weights. The default is the buffer's `beta`. It
+                may be a function, such as `replayhub.linear`, of the number of batches requested
+                so far by all workers in all epochs.
+            timeout: How many seconds to wait for each batch. The default is for ever, and None
+                is the client's timeout.
+            **options: The other options of `replayhub.Buffer.sample`:
+
+                - `replace`: Whether a batch may hold an item twice. The default is the buffer's.
+                - `normalize`: What the importance weights are divided by: the largest weight in
+                  the "batch" (the default), the largest in the "buffer", or "none".
+                - `fields`: The names of the fields to return. The default is all of them.
+                - `n_step`, `gamma`: Return n-step returns and their discounts.
+                - `sequence_length`: Return windows of this many consecutive steps. `pad`,
+                  `cross_episodes`, `stride` and `first_only` adjust the windows.
+                - `hindsight`: A `replayhub.Hindsight`, which relabels goals.
+
+        Raises:
+            InvalidRequestError: An option is unknown, or has a value of the wrong kind.
+        """
         # A wrong option should fail here, and not later in a worker. This sends nothing.
         buffer.batches(batch_size, prefetch=prefetch, beta=beta, timeout=timeout, **options).close()
         self._buffer, self._batch_size, self._options = buffer, batch_size, options
@@ -45,6 +83,17 @@ class ReplayDataset(IterableDataset[Batch]):
         self._beta = _SharedSchedule(beta) if callable(beta) else beta
 
     def __iter__(self) -> Iterator[Batch]:
+        """Start sampling.
+
+        Returns:
+            An endless iterator of `replayhub.Batch` objects that hold CPU tensors. Their `ids`
+            remain NumPy arrays.
+
+        Raises:
+            WaitTimeoutError: A batch did not come within `timeout`. The iterator stays usable.
+            InvalidRequestError: The buffer cannot serve the options, or this is a loader's worker
+                and sampling consumes the buffer's items.
+        """
         prefetch = self._prefetch
         if get_worker_info() is not None and not prefetch:
             self._refuse_to_lose_items()

@@ -1,4 +1,14 @@
-"""A buffer with the calls of TorchRL's `TensorDictReplayBuffer`."""
+"""Use a buffer from TorchRL. Install TorchRL with `pip install '.[torchrl]'`.
+
+```python
+replay = RemoteReplayBuffer(buffer, 64, n_step=3, gamma=0.99)
+for data in collector:
+    replay.extend(data)
+    sample = replay.sample()
+    loss(sample)["loss"].backward()
+    replay.update_tensordict_priority(sample)
+```
+"""
 
 import math
 import time
@@ -34,10 +44,18 @@ _COUNT_SECONDS = 0.1
 
 
 class RemoteReplayBuffer:
-    """Stores and samples TensorDicts. Each call has taken effect when it returns.
+    """Takes the place of TorchRL's `TensorDictReplayBuffer`, prioritized or not.
 
-    `options` are those of `Buffer.sample`. `beta` may be a function of the number of samples so
-    far, and `normalize` defaults to "buffer", as in TorchRL.
+    The steps are kept in a buffer on a server, and each call has taken effect when it returns.
+    The object can be pickled, so a multi-process collector can take it as `replay_buffer=`. It
+    does not support TorchRL's transforms, storages or samplers.
+
+    An episode ends where `done`, `terminated` or `truncated` is true under `next`. A step continues
+    an earlier step's episode if it starts in the state where that step ended, and has the same
+    `("collector", "traj_ids")` or, without that key, comes from the same environment.
+
+    The first steps that you store decide which keys the buffer has. Additional keys of later steps
+    are left out, with a warning.
     """
 
     # A multi-process collector fills a buffer that lacks this with made-up steps, to allocate it.
@@ -54,6 +72,36 @@ class RemoteReplayBuffer:
         timeout: float | None = None,
         **options: Unpack[SampleOptions],
     ) -> None:
+        """Wrap a buffer, and set how it is sampled.
+
+        Args:
+            buffer: The buffer that holds the steps. For prioritized replay, create it with
+                `kind="prioritized"`.
+            batch_size: The number of rows in a sample. With the default, None, every call of
+                `sample` must give it.
+            device: The device that samples are put on. The default is "cpu".
+            priority_key: The key that holds the steps' priorities. The default is "td_error".
+            beta: The exponent of the importance weights. The default is the buffer's `beta`. It
+                may be a function of the number of samples so far, such as `replayhub.linear`.
+            timeout: How many seconds to wait for steps to sample, or for room to store. The
+                default, None, is the client's timeout.
+            **options: The other options of `replayhub.Buffer.sample`, except `first_only` and
+                `cross_episodes`:
+
+                - `replace`: Whether a batch may hold an item twice. The default is the buffer's.
+                - `normalize`: What the importance weights are divided by: the largest weight in
+                  the "batch", the largest in the "buffer" (the default, as in
+                  TorchRL), or "none".
+                - `fields`: The names of the fields to return. The default is all of them.
+                - `n_step`, `gamma`: Return n-step returns. Give the loss the same `gamma`.
+                - `sequence_length`: Return windows of this many consecutive steps. `pad` and
+                  `stride` adjust the windows.
+                - `hindsight`: A `replayhub.Hindsight`, which relabels goals.
+
+        Raises:
+            InvalidRequestError: An option is unknown or not supported, or has a value of the
+                wrong kind.
+        """
         for option, reason in _REFUSED_OPTIONS.items():
             if options.get(option):
                 raise InvalidRequestError(f"RemoteReplayBuffer cannot take {option}: {reason}")
@@ -74,11 +122,17 @@ class RemoteReplayBuffer:
         return f"<RemoteReplayBuffer of {self._buffer!r}>"
 
     def __len__(self) -> int:
+        """Return the number of steps in the buffer, from all processes that share it."""
         return len(self._buffer)
 
     @property
     def write_count(self) -> int:
-        """How many steps anyone ever stored. Those of others may count 0.1 s late."""
+        """The number of steps that all processes have ever stored in the buffer.
+
+        Steps from other processes may be counted up to 0.1 s late. A collector compares this
+        number with `init_random_frames`, so it skips its random steps if the buffer is from an
+        earlier run.
+        """
         # A collector with `init_random_frames` asks at every step of its whole run.
         counted, now = self._counted, time.monotonic()
         if counted is None or not 0 <= now - counted[0] < _COUNT_SECONDS:
@@ -86,12 +140,37 @@ class RemoteReplayBuffer:
         return counted[1]
 
     def add(self, data: Any) -> Any:
-        """Store one step and return its id; with batch axes, one step of each environment."""
+        """Store one step, or one step of each environment. Otherwise it works like `extend`.
+
+        Args:
+            data: A TensorDict. If it has batch axes, they count environments, not time.
+
+        Returns:
+            The step's id as an int. If `data` has batch axes, a one-dimensional tensor of ids.
+
+        Raises:
+            SchemaError: `data` is not a TensorDict, or does not fit the buffer's schema.
+            WaitTimeoutError: The buffer had no room within `timeout`.
+        """
         index = self._store(data, time_axes=0)
         return index if data.ndim else int(index)
 
     def extend(self, data: Any) -> torch.Tensor:
-        """Store steps whose last batch axis is time, and return their ids in one axis."""
+        """Store steps. A call with up to 65,536 steps stores all of them or none.
+
+        Args:
+            data: A TensorDict whose last batch axis is time. If it has the `priority_key`, that
+                sets the priorities. Steps whose `("collector", "mask")` is false are not stored.
+
+        Returns:
+            The steps' ids as a one-dimensional int64 tensor, with -1 for a step that was not
+            stored. They are also written to `data["index"]`, unless `data` is locked.
+
+        Raises:
+            SchemaError: `data` is not a TensorDict, has no batch axis, or does not fit the
+                buffer's schema.
+            WaitTimeoutError: The buffer had no room within `timeout`.
+        """
         return self._store(data, time_axes=1)
 
     def _store(self, data: Any, time_axes: int) -> torch.Tensor:
@@ -174,7 +253,23 @@ class RemoteReplayBuffer:
         return True
 
     def sample(self, batch_size: int | None = None, return_info: bool = False) -> Any:
-        """A TensorDict with `index` and `priority_weight`. Waits until it can be served."""
+        """Draw a sample, and wait until the buffer can supply one.
+
+        Args:
+            batch_size: The number of rows. The default is the constructor's `batch_size`.
+            return_info: Whether to return a dict with `index` and `priority_weight` as well. The
+                default is False.
+
+        Returns:
+            A TensorDict on `device`, or with `return_info` that TensorDict and the dict. It
+            includes each step's id as `index`, and its importance weight as `priority_weight`.
+            With `n_step` above 1, it includes `steps_to_next_obs`. With `sequence_length`, it has
+            a time axis and includes `("collector", "mask")`.
+
+        Raises:
+            WaitTimeoutError: The buffer could not supply a sample within `timeout`.
+            InvalidRequestError: There is no `batch_size`, or the buffer cannot serve the options.
+        """
         if (size := self._batch_size if batch_size is None else batch_size) is None:
             raise InvalidRequestError("give a batch_size, to RemoteReplayBuffer or to sample()")
         beta = self._beta(self._samples) if callable(self._beta) else self._beta
@@ -222,14 +317,32 @@ class RemoteReplayBuffer:
         return steps[..., None]
 
     def update_priority(self, index: Any, priority: Any) -> None:
-        """Set the priorities of ids. One number stands for all of them."""
+        """Set the priorities of steps. Steps that are no longer in the buffer are ignored.
+
+        Args:
+            index: The steps' ids, such as a sample's `index`. Their dtype must stay int64.
+            priority: One priority for each id, or one number for all of them.
+
+        Raises:
+            InvalidRequestError: A priority is negative or not finite, the shapes do not match, or
+                the ids have another dtype.
+        """
         ids, values = to_array(index, "index"), to_array(priority, "priority")
         if values.size == 1:
             values = np.broadcast_to(values.reshape(()), ids.shape)
         self._buffer.update_priorities(ids, values)
 
     def update_tensordict_priority(self, data: Any) -> None:
-        """Give the steps of a sample the priorities that a loss wrote into it."""
+        """Give the steps of a sample the priorities that a loss wrote into it.
+
+        Args:
+            data: The sample, with its `index` and the `priority_key`. If a step has several
+                values under that key, the largest is used.
+
+        Raises:
+            InvalidRequestError: One of the two keys is missing, or a priority is negative or not
+                finite.
+        """
         index, priorities = data.get("index", None), self._priorities(data)
         if index is None or priorities is None:
             missing = "index" if index is None else self._priority_key

@@ -241,6 +241,13 @@ def test_step_of_an_autoreset_wrapper_is_no_transition(make):
     assert len(buffer) == 4
 
 
+def test_num_envs_is_refused_by_name(make):
+    with pytest.raises(InvalidRequestError, match=r"Record takes no num_envs.*RecordVector"):
+        Record(Counter(1), make(), num_envs=1)
+    with pytest.raises(InvalidRequestError, match=r"RecordVector takes no num_envs.*which has 2"):
+        RecordVector(counters("sync", NEXT_STEP, (1, 3)), make(), num_envs=2)
+
+
 def test_step_outside_an_episode_is_refused(make):
     single = Record(Counter(1), make())
     vector = RecordVector(counters("async", AutoresetMode.DISABLED, (1, 3)), make())

@@ -1,4 +1,16 @@
-"""A replay buffer for Stable-Baselines3 that keeps its steps on a server."""
+"""Keep the replay buffer of a Stable-Baselines3 (SB3) model on a server.
+
+Install SB3 with `pip install '.[sb3]'`.
+
+```python
+model = DQN(
+    "MlpPolicy",
+    "CartPole-v1",
+    replay_buffer_class=RemoteReplayBuffer,
+    replay_buffer_kwargs={"url": client.url, "name": "cartpole"},
+)
+```
+"""
 
 from dataclasses import asdict, dataclass
 from datetime import datetime
@@ -65,10 +77,19 @@ class _OpenBuffer:
 
 
 class RemoteReplayBuffer(ReplayBuffer):
-    """For `replay_buffer_class=`, with `replay_buffer_kwargs={"url": ..., "name": ...}`.
+    """A `replay_buffer_class` for DQN, SAC and TD3 that keeps its steps on a server.
 
-    It creates or joins the buffer on first use. `options` are those of `Client.create_buffer`.
-    `n_steps` and `gamma` must be given here, since SB3 does not pass on the model's.
+    Models with the same `url` and `name` share their steps, so a new run that reuses an old run's
+    name also trains on the old run's steps. `save_replay_buffer` saves only the buffer's address.
+    The class has no `pos`, and none of SB3's arrays such as `observations`.
+
+    The buffer is created or opened when the model first uses it. That first call raises:
+
+    - `replayhub.ConflictError` if the buffer exists with another capacity or other options, or was
+      replaced after `save_replay_buffer`.
+    - `replayhub.BufferNotFoundError` if the buffer was deleted after `save_replay_buffer`.
+    - `replayhub.SchemaError` if the buffer's fields do not fit the model's spaces.
+    - `replayhub.InvalidRequestError` if a buffer option is wrong, or the sampler is not uniform.
     """
 
     def __init__(
@@ -88,6 +109,43 @@ class RemoteReplayBuffer(ReplayBuffer):
         gamma: float | None = None,
         **options: Any,
     ) -> None:
+        """Check the arguments, without contacting the server.
+
+        SB3 passes the arguments from `buffer_size` to `optimize_memory_usage` itself. Put the
+        others in the model's `replay_buffer_kwargs`.
+
+        Args:
+            buffer_size: The buffer's capacity, in steps.
+            observation_space: The observation space of one environment. It may be a `Dict`.
+            action_space: The action space of one environment.
+            device: The device that samples are put on. The default, "auto", is a GPU if there is
+                one.
+            n_envs: The number of environments, 1 by default.
+            optimize_memory_usage: Must be False, the default. To store each image once, use the
+                option `"frames": {"obs": 0, "next_obs": 0}` instead.
+            handle_timeout_termination: If True, the default, a step that hit a time limit is not
+                `done` in a sample.
+            name: The buffer's name.
+            url: The server's address. The default is the environment variable `REPLAYHUB_URL`,
+                or else `http://127.0.0.1:8000`. The token always comes from `REPLAYHUB_TOKEN`.
+            timeout: How many seconds to wait for steps to sample, for room to store, or for an
+                unreachable server. The default is 60.
+            n_steps: The number of steps in an n-step return, 1 by default. SB3 does not pass on
+                the model's own `n_steps`.
+            gamma: The discount of n-step returns, which `n_steps` above 1 requires. The default is
+                None. Give the model's `gamma`: SB3 does not pass it on, and nothing checks that
+                the two match.
+            **options: The options of `replayhub.Client.create_buffer`, such as `durability`,
+                `min_size` or `frames`, but not `capacity`, `schema` or `roles`. With a `seed`,
+                each sample waits until the server has every step, which makes a run repeatable
+                but slower.
+
+        Raises:
+            InvalidRequestError: An argument has a wrong value, `n_steps` is above 1 without
+                `gamma`, or an option is not supported. That includes `token`, which `model.save`
+                would write as plain text.
+            NotImplementedError: SB3 does not support one of the spaces.
+        """
         # SB3's constructor is not called, because it allocates the whole buffer.
         if optimize_memory_usage:
             raise InvalidRequestError(
@@ -123,7 +181,21 @@ class RemoteReplayBuffer(ReplayBuffer):
         done: NDArrayAny,
         infos: list[dict[str, Any]],
     ) -> None:
-        """Store one step of each environment, in the background."""
+        """Store one step of each environment. The steps are sent in the background, within 0.1 s.
+
+        Args:
+            obs: Each environment's observation before the step.
+            next_obs: Each environment's observation after it.
+            action: The actions. A `Box` action comes scaled to [-1, 1], and is stored in the
+                environment's units.
+            reward: The rewards.
+            done: Whether each step ended its episode.
+            infos: Each environment's info. Only "TimeLimit.truncated" is read from it.
+
+        Raises:
+            SchemaError: A value does not fit the buffer's fields.
+            ReplayHubError: Earlier steps could not be sent, or there was no room within `timeout`.
+        """
         opened, n_envs = self._open(), len(infos)
         # A model may load a replay buffer that was saved with another number of environments.
         if opened.recorder is None or opened.recorder.n_envs != n_envs:
@@ -139,7 +211,23 @@ class RemoteReplayBuffer(ReplayBuffer):
     def sample(  # type: ignore[override]
         self, batch_size: int, env: VecNormalize | None = None
     ) -> ReplayBufferSamples | DictReplayBufferSamples:
-        """Draw from everyone's steps, normalized by `env` if there is one."""
+        """Draw a batch from the steps of every process that writes to the buffer.
+
+        Batches are fetched ahead, so a batch may miss up to the newest 10% of this model's steps.
+        If the buffer has a limiter, it may miss more.
+
+        Args:
+            batch_size: The number of steps to draw.
+            env: The `VecNormalize` that normalizes the observations and rewards. With the
+                default, None, they come as they were stored.
+
+        Returns:
+            SB3's `ReplayBufferSamples`, or `DictReplayBufferSamples` for `Dict` observations.
+            `discounts` is None unless `gamma` was given, and is 0 after a termination.
+
+        Raises:
+            WaitTimeoutError: The buffer could not supply a batch within `timeout`.
+        """
         opened = self._open()
         allowed = (
             0 if self._repeatable else _MOST_HIDDEN * min(opened.history.added, self._capacity)
@@ -154,22 +242,36 @@ class RemoteReplayBuffer(ReplayBuffer):
 
     @property
     def buffer(self) -> Buffer:
-        """The server's buffer, once it has the steps added so far."""
+        """The `replayhub.Buffer` that holds the steps, for calls such as `info` and `snapshot`.
+
+        Reading this property waits until the server has all of this model's steps, unless the
+        buffer has a limiter.
+        """
         opened = self._open()
         # Whoever asks may change it, so what was drawn ahead goes too.
         opened.catch_up()
         return opened.buffer
 
     def size(self) -> int:
-        """Everyone's steps, divided by `n_envs` as SB3 counts them."""
+        """Count the steps of every process that writes to the buffer.
+
+        Returns:
+            The number of steps, divided by `n_envs` and rounded down, as SB3 counts them.
+        """
         return self._open().count() // self.n_envs
 
     @property
     def full(self) -> bool:  # type: ignore[override]
+        """Whether the buffer is at its capacity, counting the steps of every process."""
         return self._open().count() >= self._capacity
 
     def reset(self) -> None:
-        """Empty the buffer, unless it may hold steps that are not this model's."""
+        """Remove every step from the buffer.
+
+        Raises:
+            ConflictError: The buffer may hold steps that this model did not store. To remove
+                those too, call `buffer.clear()`.
+        """
         opened = self._open()
         opened.flush(even_if_limited=True)
         info, history = opened.buffer.info(), opened.history
