@@ -11,36 +11,22 @@
 reading Minari's Arrow or Parquet form also needs `pip install pyarrow`.
 """
 
-from dataclasses import dataclass, field
+import copyreg
+
+from ._exporting import save
+from ._importing import load
+from ._steps import Summary
 
 __all__ = ["Summary", "load", "save"]
 
-
-# Pickles name this module as the class's home, and `inspect.getsource` looks for it there.
-@dataclass(frozen=True, kw_only=True)
-class Summary:
-    """What `load` imported, or what `save` exported.
-
-    Attributes:
-        format: The format that was read or written: "flat", "npz", "episodes" or "minari".
-        steps: The number of steps that were imported or exported.
-        episodes: The number of episodes, including incomplete ones. It is 0 if the items belong
-            to no episode.
-        dropped: The number of the file's rows that `load` left out because they have no next
-            observation. It is 0 for `save`.
-        skipped: The names of the file's entries that `load` skipped as metadata. It is empty
-            for `save`.
-    """
-
-    format: str
-    steps: int
-    episodes: int
-    dropped: int = 0
-    skipped: list[str] = field(default_factory=list)
-
-
-# These modules import `Summary`, so they come after it.
-from ._exporting import save  # noqa: E402
-from ._importing import load  # noqa: E402
-
 load.__module__ = save.__module__ = __name__
+
+
+def _blank_summary() -> Summary:
+    """Pickles name this function, so it must stay. Unpickling then fills in the attributes."""
+    return object.__new__(Summary)
+
+
+# Pickles then outlast the private modules. Setting the class's `__module__` would hide it from
+# `inspect.getsource`, and `pickle_by_name` would need this package imported before unpickling.
+copyreg.pickle(Summary, lambda summary: (_blank_summary, (), vars(summary)))

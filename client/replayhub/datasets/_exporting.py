@@ -17,12 +17,11 @@ from ..protocol.data.schema import Schema
 from ..protocol.data.tree import Path
 from ..protocol.errors import ConflictError, InvalidRequestError, show
 from ..protocol.marks import RESUME, START
-from . import Summary
 from ._columns import ChunkSizer, cells_of
 from ._errors import prefixed, writing
 from ._formats.registry import DatasetFormat, by_suffix, named
 from ._progress import progress
-from ._steps import Chunk, Steps
+from ._steps import Chunk, Steps, Summary
 
 # The server looks at every item for each page, so a large buffer gets larger pages, not more.
 _MOST_PAGES = 64

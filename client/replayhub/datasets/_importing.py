@@ -19,13 +19,12 @@ from ..protocol.data.values import Value
 from ..protocol.errors import ConflictError, InvalidRequestError, SchemaError, show
 from ..protocol.limits import check_item_size
 from ..protocol.marks import OPENS, RESUME, START
-from . import Summary
 from ._columns import differing_rows, ragged_from
 from ._errors import prefixed, reading
 from ._formats.registry import by_content, named
 from ._names import FLAGS, REWARD, TRUNCATED, Choice, Fields, following, is_number
 from ._progress import progress
-from ._steps import Chunk, Steps
+from ._steps import Chunk, Steps, Summary
 from ._storing import ChunkStorer
 
 log = logging.getLogger("replayhub")

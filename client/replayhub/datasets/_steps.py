@@ -12,6 +12,28 @@ from ..protocol.data.tree import Path
 from ..protocol.marks import OPENS, Marks
 
 
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    """What `load` imported, or what `save` exported.
+
+    Attributes:
+        format: The format that was read or written: "flat", "npz", "episodes" or "minari".
+        steps: The number of steps that were imported or exported.
+        episodes: The number of episodes, including incomplete ones. It is 0 if the items belong
+            to no episode.
+        dropped: The number of the file's rows that `load` left out because they have no next
+            observation. It is 0 for `save`.
+        skipped: The names of the file's entries that `load` skipped as metadata. It is empty
+            for `save`.
+    """
+
+    format: str
+    steps: int
+    episodes: int
+    dropped: int = 0
+    skipped: list[str] = field(default_factory=list)
+
+
 class Chunk(NamedTuple):
     """One or more consecutive rows."""
 

@@ -85,8 +85,9 @@ def launch(
         ConflictError: The buffers in `data_dir` were saved with another number of shards or by an
             unsharded server, a shard's folder is missing, or two nodes have different copies of it.
         WaitTimeoutError: Ray did not start a shard within `timeout`.
-        StorageError: A shard's server could not use its folder, or exited as it started.
-        ServerUnavailableError: A node died, or does not have ReplayHub installed.
+        StorageError: A shard's server could not use its folder.
+        ServerUnavailableError: A shard's server did not start, or its node died or does not have
+            ReplayHub installed.
     """
     count = check_count(shards, "shards", 1, MAX_SHARDS)
     seconds = check_seconds(timeout)
