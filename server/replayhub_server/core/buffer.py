@@ -104,7 +104,6 @@ class Buffer:
             check_priorities(np.where(ids == NO_ID, 0.0, priorities))
         self.contents.slots.rule.check(largest)
         found, counters = self._find_last(ids), self.counters
-        self.contents.slots.fetcher.ahead(found.slots)
         counters = replace(
             counters,
             priority_updates=counters.priority_updates + found.applied,

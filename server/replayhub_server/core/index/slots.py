@@ -11,7 +11,6 @@ from replayhub.protocol.messages import DrawOrder
 from ..change import Change
 from ..kernels import Ints
 from ..system_columns import SYSTEM_COLUMNS, system_bytes
-from .fetching import Fetcher
 from .id_table import IdTable
 from .max_priority import MaxPriority
 from .order_tree import OrderTree
@@ -46,7 +45,6 @@ class Slots(Population):
         self._order_trees: dict[DrawOrder, OrderTree] = {}
         self._system_trees: list[tuple[str, OrderTree]] = []
         self.priority_max = MaxPriority(ids, self.priorities)
-        self.fetcher = Fetcher((ids, self.priorities, *self.system.values()))
 
     def column(self, name: str) -> NDArrayAny:
         """The priorities or a system column, by the name that it has in a reply."""

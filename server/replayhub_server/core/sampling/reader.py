@@ -145,7 +145,6 @@ class Reader:
             lengths = shaper.links.remaining(distinct)[which]
             self._check_reply(query.paths, int(lengths.sum()), query.reply_limit)
             draw = shaper.episodes(draw, lengths)
-        contents.slots.fetcher.ahead(draw.slots)
         delivery = contents.delivery
         system = delivery.after_draw(contents.slots, draw.slots, counters)
         rows, steps = shaper.shape(query, draw, system, lend=lend and not delivery.traits.consumes)

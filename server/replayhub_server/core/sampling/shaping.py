@@ -109,7 +109,6 @@ class Shaper:
     ) -> tuple[dict[Path, _Taken | NDArrayAny], NDArray[np.float32] | None]:
         roles, request = self.roles, query.request
         if request.gamma is None and not query.first_only:
-            self.columns.fetcher.ahead(steps)
             return {path: take(path, steps) for path in query.paths}, None
         last, factors, summed = steps, np.full(steps.shape, request.gamma or 0), None
         if (request.n_step or 1) > 1:

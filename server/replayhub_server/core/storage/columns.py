@@ -10,7 +10,6 @@ from replayhub.protocol.data.dtypes import NDArrayAny, dtype_named
 from replayhub.protocol.data.tree import Path
 
 from ..change import NO_BLOBS, Blobs, Change
-from ..index.fetching import Fetcher
 from ..kernels import Ints, index_of, wraps_at
 from .arena import Arena, ArenaPlan
 from .layout import FieldArrays, StorageLayout
@@ -29,7 +28,6 @@ class Columns:
             path: np.zeros((capacity, *field.shape), dtype_named(field.dtype))
             for path, field in layout.columns.items()
         }
-        self.fetcher = Fetcher(self._arrays.values())
         self._least_loans = {
             path: math.inf if path in layout.indirect else least_loan(column)
             for path, column in self._arrays.items()
@@ -37,7 +35,6 @@ class Columns:
         self._loans: weakref.WeakSet[RowView] = weakref.WeakSet()
 
     def read(self, slots: Ints, paths: Iterable[Path] | None = None) -> FieldArrays:
-        self.fetcher.ahead(slots)
         chosen = self._arrays if paths is None else paths
         return {path: self.take(path, slots) for path in chosen}
 
