@@ -1,4 +1,4 @@
-"""Sends a reply's parts. A transport would keep views of lent rows, which may change meanwhile."""
+"""Sends a reply's parts. A transport would keep row views, whose rows may change meanwhile."""
 
 import asyncio
 import contextlib

@@ -77,7 +77,7 @@ class Contents:
         if self.snapshot_cursor is not None:
             self.snapshot_cursor.preserve(change)
         if change.rows is not None:
-            self.columns.settle_loans()
+            self.columns.detach_views()
         schema, columns = change.schema or self.schema, self.columns
         if change.schema is not None or change.cleared:
             columns = Columns(StorageLayout(self.name, schema, self.config), self.config.capacity)

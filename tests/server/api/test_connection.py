@@ -214,7 +214,7 @@ def numbers_of(reply):
 def test_a_store_does_not_reach_wide_rows_that_wait_to_be_read(client, connect, lines):
     buffer, wire = client.create_buffer("b", capacity=4), connect()
     buffer.extend(wide_items(0, 4))
-    # More than the sockets hold, and few enough to be lent.
+    # More than the sockets hold, and few enough to go as row views.
     wire.send(request("sample", msgpack.packb({"n": 2000}), *lines))
     until(lambda: buffer.info().sampled)
     buffer.extend(wide_items(4, 4))

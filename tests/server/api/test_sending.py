@@ -1,4 +1,4 @@
-"""Lent rows bypass the transport, whose own bytes must still come in their turn."""
+"""Row views bypass the transport, whose own bytes must still come in their turn."""
 
 import asyncio
 import socket

@@ -132,8 +132,8 @@ class Reader:
             stats.upcoming = pack(contents.slots.ids[slots]), pack(keys)
         return stats
 
-    def plan_sample(self, query: Query, *, lend: bool = False) -> tuple[Change, messages.Rows]:
-        """With `lend`, the rows may hold loans, unless they must be kept for a retry."""
+    def plan_sample(self, query: Query, *, row_views: bool = False) -> tuple[Change, messages.Rows]:
+        """With `row_views`, the reply may hold `RowView`s, unless it must be kept for a retry."""
         contents, request = self._contents, query.request
         shaper = self._shaper(request.coded_frames, query.reply_limit)
         counters, n, hindsight = contents.counters, request.n, request.hindsight
@@ -147,7 +147,8 @@ class Reader:
             draw = shaper.episodes(draw, lengths)
         delivery = contents.delivery
         system = delivery.after_draw(contents.slots, draw.slots, counters)
-        rows, steps = shaper.shape(query, draw, system, lend=lend and not delivery.traits.consumes)
+        row_views &= not delivery.traits.consumes
+        rows, steps = shaper.shape(query, draw, system, row_views=row_views)
         if query.window == WHOLE_EPISODES:
             rows.episodes = messages.EpisodeRows(pack(lengths), contents.roles.reward)
         if hindsight is not None:

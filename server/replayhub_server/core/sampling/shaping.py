@@ -20,7 +20,7 @@ from ..index.slots import Slots
 from ..kernels import Floats, Ints, kernel
 from ..policies.samplers import Draw
 from ..storage.columns import Columns
-from ..storage.row_views import MOST_LENT_BYTES, RowView
+from ..storage.row_views import MAX_VIEWED_BYTES, RowView
 from ..system_columns import TIMES_SAMPLED
 from .leaves import decoded, export
 from .queries import GOAL_FIELDS, Query
@@ -76,7 +76,7 @@ class Shaper:
         return rows
 
     def shape(
-        self, query: Query, draw: Draw, system: Mapping[str, NDArrayAny], *, lend: bool
+        self, query: Query, draw: Draw, system: Mapping[str, NDArrayAny], *, row_views: bool
     ) -> tuple[messages.Rows, int]:
         """The reply, and how many steps it counts as."""
         request = query.request
@@ -87,8 +87,8 @@ class Shaper:
             mask = steps >= 0
         items: Mapping[Path, NDArrayAny | RowView]
         if mask is None or mask.all():
-            small = steps.size * self.columns.layout.plain_bytes <= MOST_LENT_BYTES
-            take = self.columns.lend if lend and small else self.columns.take
+            small = steps.size * self.columns.layout.plain_bytes <= MAX_VIEWED_BYTES
+            take = self.columns.view if row_views and small else self.columns.take
             items, discounts = self._read(query, steps, take)
         else:
             items, discounts = self._read(query, steps, self.columns.take)

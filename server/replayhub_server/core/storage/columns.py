@@ -13,7 +13,7 @@ from ..change import NO_BLOBS, Blobs, Change
 from ..kernels import Ints, index_of, wraps_at
 from .arena import Arena, ArenaPlan
 from .layout import FieldArrays, StorageLayout
-from .row_views import RowView, least_loan
+from .row_views import RowView, min_viewed_rows
 
 # A frame that is shared more widely than a stack's frames are may still be alone in a slice.
 _USUAL_SHARERS = 8
@@ -28,11 +28,11 @@ class Columns:
             path: np.zeros((capacity, *field.shape), dtype_named(field.dtype))
             for path, field in layout.columns.items()
         }
-        self._least_loans = {
-            path: math.inf if path in layout.indirect else least_loan(column)
+        self._min_viewed_rows = {
+            path: math.inf if path in layout.indirect else min_viewed_rows(column)
             for path, column in self._arrays.items()
         }
-        self._loans: weakref.WeakSet[RowView] = weakref.WeakSet()
+        self._views: weakref.WeakSet[RowView] = weakref.WeakSet()
 
     def read(self, slots: Ints, paths: Iterable[Path] | None = None) -> FieldArrays:
         chosen = self._arrays if paths is None else paths
@@ -41,19 +41,19 @@ class Columns:
     def take(self, path: Path, slots: Ints) -> NDArrayAny:
         return self._arrays[path].take(slots, axis=0)
 
-    def lend(self, path: Path, slots: Ints) -> NDArrayAny | RowView:
+    def view(self, path: Path, slots: Ints) -> NDArrayAny | RowView:
         """Like `take`, for rows that nobody will look at before they are sent."""
         column = self._arrays[path]
-        if slots.size < self._least_loans[path]:
+        if slots.size < self._min_viewed_rows[path]:
             return column.take(slots, axis=0)
-        self._loans.add(loan := RowView(column, slots))
-        return loan
+        self._views.add(view := RowView(column, slots))
+        return view
 
-    def settle_loans(self) -> None:
-        if self._loans:
-            for loan in self._loans:
-                loan.settle()
-            self._loans.clear()
+    def detach_views(self) -> None:
+        if self._views:
+            for view in self._views:
+                view.detach()
+            self._views.clear()
 
     def handles(self, slots: Ints, paths: Iterable[Path] | None = None) -> NDArrayAny:
         """A row of handles for each slot."""

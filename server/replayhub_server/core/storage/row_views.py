@@ -15,11 +15,11 @@ from ..kernels import Ints
 # A narrower row is copied sooner than a view of it is made.
 _WIDE_BYTES = 4096
 # A socket takes a few MiB. Copying more than this is quicker, and fails cleanly, before the reply.
-MOST_LENT_BYTES = 16 << 20
+MAX_VIEWED_BYTES = 16 << 20
 
 
-def least_loan(column: NDArrayAny) -> float:
-    """The number of its rows from which lending them pays."""
+def min_viewed_rows(column: NDArrayAny) -> float:
+    """The number of its rows from which a view costs less than a copy."""
     width = column.strides[0]
     return LARGE_BYTES / width if column.size and width >= _WIDE_BYTES else math.inf
 
@@ -40,7 +40,7 @@ class RowView:
         """Only `encode_body` can encode it. That leaves large data as a part of its own."""
         return Leaf(name_of(self._column.dtype), self._shape, cast(memoryview, self), path)
 
-    def settle(self) -> None:
+    def detach(self) -> None:
         """Copy the rows, because the column is about to change."""
         self._column = self._column.take(self._slots, axis=0)
         self._slots = np.arange(len(self._slots))

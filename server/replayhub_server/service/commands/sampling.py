@@ -36,7 +36,7 @@ async def sample(
         return Blocked(reason) if (reason := buffer.why_samples_wait()) else None
 
     def draw() -> messages.Rows:
-        planned = service.buffer.reader.plan_sample(query, lend=context.takes_row_views)
+        planned = service.buffer.reader.plan_sample(query, row_views=context.takes_row_views)
         rows = service.commit_for(context, "sample", *planned)
         service.activity.age_tracker.sampled(np.frombuffer(rows.ids.data, np.int64), clock())
         if service.buffer.config.shard:
