@@ -23,6 +23,7 @@ NAMES = (
     "shapes",
     "journal",
     "snapshot",
+    "shortcuts",
     "frames",
     "shards",
     "sb3",
