@@ -15,7 +15,7 @@ def section(docstring, title):
 
 def entries(docstring, title):
     """The text of each `name: text` of a section, on one line."""
-    parts = re.split(r"^    (\w+): ", section(docstring, title), flags=re.MULTILINE)[1:]
+    parts = re.split(r"^    ([\w*]+): ", section(docstring, title), flags=re.MULTILINE)[1:]
     return {name: " ".join(t.split()) for name, t in zip(parts[::2], parts[1::2], strict=True)}
 
 

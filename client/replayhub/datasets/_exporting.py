@@ -39,10 +39,10 @@ def save(buffer: Buffer, path: str | os.PathLike[str], *, format: str | None = N
         buffer: The buffer to export. Its items stay in it.
         path: The file to write, or the folder for "minari". An existing one is replaced without
             asking, but only once the new one is complete.
-        format: "flat", "npz", "episodes" or "minari". The default is "npz" for a name that ends
-            in `.npz`, and "flat" for `.h5` and `.hdf5`. With "episodes" and "minari", every item
-            must belong to an episode. "minari" also needs the fields `obs`, `action`, `reward`
-            and `next_obs`, and within an episode each `next_obs` must equal the next step's `obs`.
+        format: "flat", "npz", "episodes" or "minari". Defaults to "npz" for a name that ends in
+            `.npz`, and "flat" for `.h5` and `.hdf5`. With "episodes" and "minari", every item must
+            belong to an episode. "minari" also needs the fields `obs`, `action`, `reward` and
+            `next_obs`, and within an episode each `next_obs` must equal the next step's `obs`.
 
     Returns:
         A `Summary` with the format, and the numbers of steps and episodes that were written.

@@ -60,13 +60,13 @@ def load(
         buffer: The buffer that receives the steps. If it has no schema yet, it gets the file's.
         format: "flat", "npz", "episodes" or "minari". By default the format is detected from the
             file's content, not from its name.
-        fields: The columns to import; by default, all of them. Give a list of names, as the file
+        fields: The columns to import. Defaults to all of them. Give a list of names, as the file
             spells them or as the import would. To rename columns too, give a dict from each new
             name to the column's name.
-        append: Whether to allow a buffer that already holds items. The default is False.
+        append: Whether to allow a buffer that already holds items. Defaults to `False`.
         evict: Whether the import may evict items when the steps do not fit the buffer's `capacity`
-            or `max_bytes`. The default is False. Evicted items are not restored if the import
-            fails. A buffer with `eviction="block"` must have room even with this option.
+            or `max_bytes`. Defaults to `False`. Evicted items are not restored if the import fails.
+            A buffer with `eviction="block"` must have room even with this option.
 
     Returns:
         A `Summary` with the format, and the numbers of steps and episodes that were stored.

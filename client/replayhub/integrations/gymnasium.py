@@ -167,10 +167,10 @@ class Record(_Wrapper):
                 that of `schema_for` at the first step.
             **options: The options of `replayhub.Buffer.writer`, except `num_envs`:
 
-                - `batch_size`: Steps are sent once this many are waiting. The default is 1024.
-                - `flush_interval`: They are also sent after this many seconds. The default is 0.1.
+                - `batch_size`: Steps are sent once this many are waiting. Defaults to `1024`.
+                - `flush_interval`: They are also sent after this many seconds. Defaults to `0.1`.
                 - `timeout`: How many seconds a call may wait when the writer has too many unsent
-                  steps. The default is for ever, and None is the client's timeout.
+                  steps. Defaults to `math.inf`, and `None` means the client's timeout.
 
         Raises:
             SchemaError: The environment has a space that `schema_for` does not support.
@@ -197,8 +197,8 @@ class Record(_Wrapper):
         """Reset the environment. If an episode is under way, its last step becomes `truncated`.
 
         Args:
-            seed: Passed to the environment. The default is None.
-            options: Passed to the environment. The default is None.
+            seed: Passed to the environment. Defaults to `None`.
+            options: Passed to the environment. Defaults to `None`.
 
         Returns:
             The environment's observation and info, unchanged.
@@ -295,10 +295,10 @@ class RecordVector(VectorWrapper[Any, Any, Any, Any, Any]):
                 that of `schema_for` at the first step.
             **options: The options of `replayhub.Buffer.writer`, except `num_envs`:
 
-                - `batch_size`: Steps are sent once this many are waiting. The default is 1024.
-                - `flush_interval`: They are also sent after this many seconds. The default is 0.1.
+                - `batch_size`: Steps are sent once this many are waiting. Defaults to `1024`.
+                - `flush_interval`: They are also sent after this many seconds. Defaults to `0.1`.
                 - `timeout`: How many seconds a call may wait when the writer has too many unsent
-                  steps. The default is for ever, and None is the client's timeout.
+                  steps. Defaults to `math.inf`, and `None` means the client's timeout.
 
         Raises:
             SchemaError: The environments have a space that `schema_for` does not support.
@@ -341,8 +341,8 @@ class RecordVector(VectorWrapper[Any, Any, Any, Any, Any]):
         """Reset the environments. The last step of each interrupted episode becomes `truncated`.
 
         Args:
-            seed: Passed to the environments. The default is None.
-            options: Passed to the environments. The default is None. With `{"reset_mask": mask}`,
+            seed: Passed to the environments. Defaults to `None`.
+            options: Passed to the environments. Defaults to `None`. With `{"reset_mask": mask}`,
                 only the episodes of the environments that are reset end, and the others continue.
 
         Returns:

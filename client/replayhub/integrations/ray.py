@@ -63,16 +63,16 @@ def launch(
     Args:
         shards: The number of servers, from 1 to 1024.
         max_memory: The memory limit of each shard, in bytes or as a size such as "16GiB". Each
-            shard reserves this much of its node's memory in Ray. The default is the largest limit
-            with which no node gives more than half of its Ray memory to shards.
+            shard reserves this much of its node's memory in Ray. Defaults to the largest limit with
+            which no node gives more than half of its Ray memory to shards.
         data_dir: Where the shards save their buffers, each in a subfolder on its own node. To
-            continue with saved buffers, launch with the same `data_dir` and `shards`. The default
-            is temporary folders, which closing the client deletes.
-        token: The token that the shards require. The default is the environment variable
+            continue with saved buffers, launch with the same `data_dir` and `shards`. Defaults to
+            temporary folders, which closing the client deletes.
+        token: The token that the shards require. Defaults to the environment variable
             `REPLAYHUB_TOKEN`, or else a random token.
-        timeout: The client's timeout in seconds, 60 by default. It also limits how long to wait
-            for Ray to find room for a shard, and for another server to release a shard's folder.
-            It does not limit the time that shards take to load their buffers.
+        timeout: The client's timeout in seconds. Defaults to `60`. It also limits how long to wait
+            for Ray to find room for a shard, and for another server to release a shard's folder. It
+            does not limit the time that shards take to load their buffers.
 
     Returns:
         A `replayhub.Client` for the shards. You can pass it or its buffers to any Ray task or

@@ -53,21 +53,21 @@ class ReplayDataset(IterableDataset[Batch]):
         Args:
             buffer: The buffer to sample from.
             batch_size: The number of rows in each batch.
-            prefetch: How many batches to fetch ahead. The default is 2. It is 0 in a loader's
-                workers, and for a buffer where sampling consumes items, such as a queue. Workers
-                refuse such a buffer, because the loader discards the batches that they fetched
-                ahead when the loop ends. To accept that loss, pass 1.
-            beta: The exponent of the importance weights. The default is the buffer's `beta`. It
-                may be a function, such as `replayhub.linear`, of the number of batches requested
-                so far by all workers in all epochs.
-            timeout: How many seconds to wait for each batch. The default is for ever, and None
-                is the client's timeout.
+            prefetch: How many batches to fetch ahead. Defaults to 2. It is 0 in a loader's workers,
+                and for a buffer where sampling consumes items, such as a queue. Workers refuse such
+                a buffer, because the loader discards the batches that they fetched ahead when the
+                loop ends. To accept that loss, pass 1.
+            beta: The exponent of the importance weights. Defaults to the buffer's `beta`. It may be
+                a function, such as `replayhub.linear`, of the number of batches requested so far by
+                all workers in all epochs.
+            timeout: How many seconds to wait for each batch. Defaults to `math.inf`, and `None`
+                means the client's timeout.
             **options: The other options of `replayhub.Buffer.sample`:
 
-                - `replace`: Whether a batch may hold an item twice. The default is the buffer's.
+                - `replace`: Whether a batch may hold an item twice. Defaults to the buffer's.
                 - `normalize`: What the importance weights are divided by: the largest weight in
                   the "batch" (the default), the largest in the "buffer", or "none".
-                - `fields`: The names of the fields to return. The default is all of them.
+                - `fields`: The names of the fields to return. Defaults to all of them.
                 - `n_step`, `gamma`: Return n-step returns and their discounts.
                 - `sequence_length`: Return windows of this many consecutive steps. `pad`,
                   `cross_episodes`, `stride` and `first_only` adjust the windows.

@@ -77,22 +77,22 @@ class RemoteReplayBuffer:
         Args:
             buffer: The buffer that holds the steps. For prioritized replay, create it with
                 `kind="prioritized"`.
-            batch_size: The number of rows in a sample. With the default, None, every call of
-                `sample` must give it.
-            device: The device that samples are put on. The default is "cpu".
-            priority_key: The key that holds the steps' priorities. The default is "td_error".
-            beta: The exponent of the importance weights. The default is the buffer's `beta`. It
-                may be a function of the number of samples so far, such as `replayhub.linear`.
-            timeout: How many seconds to wait for steps to sample, or for room to store. The
-                default, None, is the client's timeout.
+            batch_size: The number of rows in a sample. By default, every call of `sample` must give
+                it.
+            device: The device that samples are put on. Defaults to `"cpu"`.
+            priority_key: The key that holds the steps' priorities. Defaults to `"td_error"`.
+            beta: The exponent of the importance weights. Defaults to the buffer's `beta`. It may be
+                a function of the number of samples so far, such as `replayhub.linear`.
+            timeout: How many seconds to wait for steps to sample, or for room to store. Defaults to
+                the client's timeout.
             **options: The other options of `replayhub.Buffer.sample`, except `first_only` and
                 `cross_episodes`:
 
-                - `replace`: Whether a batch may hold an item twice. The default is the buffer's.
+                - `replace`: Whether a batch may hold an item twice. Defaults to the buffer's.
                 - `normalize`: What the importance weights are divided by: the largest weight in
                   the "batch", the largest in the "buffer" (the default, as in
                   TorchRL), or "none".
-                - `fields`: The names of the fields to return. The default is all of them.
+                - `fields`: The names of the fields to return. Defaults to all of them.
                 - `n_step`, `gamma`: Return n-step returns. Give the loss the same `gamma`.
                 - `sequence_length`: Return windows of this many consecutive steps. `pad` and
                   `stride` adjust the windows.
@@ -256,9 +256,9 @@ class RemoteReplayBuffer:
         """Draw a sample, and wait until the buffer can supply one.
 
         Args:
-            batch_size: The number of rows. The default is the constructor's `batch_size`.
-            return_info: Whether to return a dict with `index` and `priority_weight` as well. The
-                default is False.
+            batch_size: The number of rows. Defaults to the constructor's `batch_size`.
+            return_info: Whether to return a dict with `index` and `priority_weight` as well.
+                Defaults to `False`.
 
         Returns:
             A TensorDict on `device`, or with `return_info` that TensorDict and the dict. It
@@ -360,7 +360,11 @@ class RemoteReplayBuffer:
         return to_priorities(errors.reshape(count, -1).amax(dim=1), (count,))
 
     def empty(self) -> None:
-        """Remove every step, for every process that shares the buffer."""
+        """Remove every step, for every process that shares the buffer.
+
+        Raises:
+            ServerUnavailableError: The server could not be reached within the client's timeout.
+        """
         self._buffer.clear()
 
 

@@ -2,37 +2,51 @@
 
 import ast
 import builtins
+import importlib
 import inspect
+import pkgutil
 import pydoc
 import re
 import textwrap
 import typing
 
+import gymnasium.error
 import pytest
 
-import replayhub
+import replayhub.integrations
 from docstrings import NOT_STATED, arguments, choices, entries, section, stated_default
 
 # Users get the other classes' objects from calls, so their constructors are not public.
 CONSTRUCTED = (replayhub.Client, replayhub.Field, replayhub.Hindsight)
+INTEGRATIONS = [
+    f"integrations.{module.name}"
+    for module in pkgutil.iter_modules(replayhub.integrations.__path__)
+    if not module.name.startswith("_")
+]
+MODULES = {"": replayhub} | {
+    f"{name}.": importlib.import_module(f"replayhub.{name}") for name in ("datasets", *INTEGRATIONS)
+}
+NO_ERRORS = ("Batch.keys", "Batch.values", "Batch.items")
 
 
 def public_surface():
-    for name in replayhub.__all__:
-        if callable(value := getattr(replayhub, name)):
-            yield name, value
-        for key, member in vars(value).items() if inspect.isclass(value) else ():
-            member = member.fget if isinstance(member, property) else member
-            if inspect.isfunction(member) and not key.startswith("_"):
-                yield f"{name}.{key}", member
+    """Each name, its definition, and whether it is a property."""
+    for prefix, module in MODULES.items():
+        for name in module.__all__:
+            if callable(value := getattr(module, name)):
+                yield prefix + name, value, False
+            for key, member in vars(value).items() if inspect.isclass(value) else ():
+                # Without its own docstring, an adapter's constructor would show its base class's.
+                adapter = key == "__init__" and prefix.startswith("integrations.")
+                function = member.fget if isinstance(member, property) else member
+                if inspect.isfunction(function) and (adapter or not key.startswith("_")):
+                    yield f"{prefix}{name}.{key}", function, function is not member
 
 
-SURFACE = dict(public_surface())
+SURFACE = {name: value for name, value, _ in public_surface()}
 CLASSES = [name for name, value in SURFACE.items() if inspect.isclass(value)]
 FUNCTIONS = [
-    name
-    for name, value in SURFACE.items()
-    if name not in CLASSES and name not in ("Buffer.name", "Client.url")
+    name for name, _, is_property in public_surface() if name not in CLASSES and not is_property
 ]
 CALLS = [*FUNCTIONS, *(cls.__name__ for cls in CONSTRUCTED)]
 
@@ -40,7 +54,10 @@ CALLS = [*FUNCTIONS, *(cls.__name__ for cls in CONSTRUCTED)]
 def parameters(call):
     """Each argument's and each option's annotation and default."""
     for name, parameter in inspect.signature(call).parameters.items():
-        if parameter.kind is parameter.VAR_KEYWORD:
+        if parameter.kind is parameter.VAR_KEYWORD and call.__module__.count(".integrations."):
+            # An adapter passes its options on, and explains them in one entry.
+            yield f"**{name}", parameter.annotation, parameter.default
+        elif parameter.kind is parameter.VAR_KEYWORD:
             (options,) = typing.get_args(parameter.annotation)
             yield from ((key, hint, None) for key, hint in options.__annotations__.items())
         elif name != "self":
@@ -55,6 +72,18 @@ def literals(annotation):
 
 def test_the_walk_finds_every_kind_of_name():
     assert {"local", "Batch", "SchemaError", "Buffer.sample", "Client.url"} <= SURFACE.keys()
+    assert {
+        "datasets.Summary",
+        "integrations.ray.launch",
+        "integrations.gymnasium.Record.__init__",
+        "integrations.sb3.RemoteReplayBuffer.full",
+    } <= SURFACE.keys()
+
+
+@pytest.mark.parametrize("module", MODULES.values(), ids=lambda module: module.__name__)
+def test_each_module_has_a_docstring_that_stands_alone(module):
+    assert module.__doc__
+    assert not re.search(r"docs/|\.md\b", module.__doc__)
 
 
 @pytest.mark.parametrize("name", SURFACE)
@@ -71,6 +100,9 @@ def test_each_argument_is_explained_with_its_default_and_its_choices(name):
     assert explained.keys() == {key for key, _, _ in taken}
     for key, annotation, default in taken:
         text = explained[key]
+        if typing.get_origin(annotation) is typing.Unpack:
+            (options,) = typing.get_args(annotation)
+            assert all(f"`{option}`" in text for option in options.__annotations__)
         assert all(f'`"{choice}"`' in text for choice in literals(annotation)), key
         assert not choices(text) or choices(text).keys() == literals(annotation), key
         # `configure` has no defaults: an option that is left out keeps its value.
@@ -89,9 +121,10 @@ def test_a_result_is_explained(name):
 @pytest.mark.parametrize("name", CALLS)
 def test_errors_are_listed_by_names_that_can_be_caught(name):
     listed = entries(inspect.getdoc(SURFACE[name]), "Raises")
-    assert listed or name in ("Batch.keys", "Batch.values", "Batch.items")
+    assert listed or name in NO_ERRORS
     for error in listed:
-        assert issubclass(getattr(replayhub, error, None) or getattr(builtins, error), Exception)
+        homes = vars(gymnasium.error) | vars(builtins) | vars(replayhub)
+        assert issubclass(homes[error], Exception)
 
 
 @pytest.mark.parametrize("name", CLASSES)

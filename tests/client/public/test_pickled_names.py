@@ -85,6 +85,11 @@ def test_classes_and_functions_are_pickled_by_names_that_are_kept():
         assert getattr(importlib.import_module(module), name) is PUBLIC[name]
 
 
+def test_a_summary_is_pickled_by_a_name_that_imports_its_package():
+    summary = replayhub.datasets.Summary(format="npz", steps=3, episodes=1, skipped=["seed"])
+    assert load(pickle.dumps(summary)) == (summary, {("replayhub.datasets", "_blank_summary")})
+
+
 def test_a_traceback_shows_a_name_that_catches_the_error(client):
     with pytest.raises(replayhub.BufferNotFoundError) as caught:
         client.buffer("missing", timeout=0)

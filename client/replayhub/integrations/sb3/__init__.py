@@ -118,22 +118,22 @@ class RemoteReplayBuffer(ReplayBuffer):
             buffer_size: The buffer's capacity, in steps.
             observation_space: The observation space of one environment. It may be a `Dict`.
             action_space: The action space of one environment.
-            device: The device that samples are put on. The default, "auto", is a GPU if there is
-                one.
-            n_envs: The number of environments, 1 by default.
-            optimize_memory_usage: Must be False, the default. To store each image once, use the
-                option `"frames": {"obs": 0, "next_obs": 0}` instead.
-            handle_timeout_termination: If True, the default, a step that hit a time limit is not
-                `done` in a sample.
+            device: The device that samples are put on. Defaults to `"auto"`, which is a GPU if
+                there is one.
+            n_envs: The number of environments. Defaults to `1`.
+            optimize_memory_usage: Defaults to `False`, and `True` is refused. To store each image
+                once, use the option `"frames": {"obs": 0, "next_obs": 0}` instead.
+            handle_timeout_termination: If true, a step that hit a time limit is not `done` in a
+                sample. Defaults to `True`.
             name: The buffer's name.
-            url: The server's address. The default is the environment variable `REPLAYHUB_URL`,
-                or else `http://127.0.0.1:8000`. The token always comes from `REPLAYHUB_TOKEN`.
+            url: The server's address. Defaults to the environment variable `REPLAYHUB_URL`, or else
+                `http://127.0.0.1:8000`. The token always comes from `REPLAYHUB_TOKEN`.
             timeout: How many seconds to wait for steps to sample, for room to store, or for an
-                unreachable server. The default is 60.
-            n_steps: The number of steps in an n-step return, 1 by default. SB3 does not pass on
+                unreachable server. Defaults to `60`.
+            n_steps: The number of steps in an n-step return. Defaults to `1`. SB3 does not pass on
                 the model's own `n_steps`.
-            gamma: The discount of n-step returns, which `n_steps` above 1 requires. The default is
-                None. Give the model's `gamma`: SB3 does not pass it on, and nothing checks that
+            gamma: The discount of n-step returns, which `n_steps` above 1 requires. Defaults to
+                `None`. Give the model's `gamma`: SB3 does not pass it on, and nothing checks that
                 the two match.
             **options: The options of `replayhub.Client.create_buffer`, such as `durability`,
                 `min_size` or `frames`, but not `capacity`, `schema` or `roles`. With a `seed`,
@@ -218,8 +218,8 @@ class RemoteReplayBuffer(ReplayBuffer):
 
         Args:
             batch_size: The number of steps to draw.
-            env: The `VecNormalize` that normalizes the observations and rewards. With the
-                default, None, they come as they were stored.
+            env: The `VecNormalize` that normalizes the observations and rewards. By default they
+                come as they were stored.
 
         Returns:
             SB3's `ReplayBufferSamples`, or `DictReplayBufferSamples` for `Dict` observations.
@@ -257,6 +257,9 @@ class RemoteReplayBuffer(ReplayBuffer):
 
         Returns:
             The number of steps, divided by `n_envs` and rounded down, as SB3 counts them.
+
+        Raises:
+            ServerUnavailableError: The server could not be reached within `timeout`.
         """
         return self._open().count() // self.n_envs
 
