@@ -1,8 +1,9 @@
-# make run      train an agent on CartPole through a private server
-# make test     lint, type checks and tests
-# make serve    run the server
-# make bench    run the benchmarks; ARGS=--help lists them
-# make format   format the code and apply the linter's fixes
+# make run        train an agent on CartPole through a private server
+# make test       lint, type checks, the API reference and tests
+# make serve      run the server
+# make bench      run the benchmarks; ARGS=--help lists them
+# make reference  build the API reference in build/reference
+# make format     format the code and apply the linter's fixes
 #
 # ARGS goes to the program that the target runs: make serve ARGS="--port 9000"
 # PYTHON makes the virtual environment: make run PYTHON=python3.12
@@ -14,7 +15,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: run test serve bench format
+.PHONY: run test serve bench reference format
 # Two pips must not write to the environment at once.
 .NOTPARALLEL:
 
@@ -28,6 +29,7 @@ test: $(VENV)/.installed-dev
 	$(BIN)/python -c 'import replayhub_server.api.server' & \
 		$(BIN)/mypy; status=$$?; wait; exit $$status
 	$(BIN)/lint-imports
+	$(BIN)/python scripts/reference.py
 	$(BIN)/pytest -n 2 $(ARGS)
 
 serve: $(VENV)/.installed-serve
@@ -35,6 +37,9 @@ serve: $(VENV)/.installed-serve
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+reference: $(VENV)/.installed-docs
+	$(BIN)/python scripts/reference.py
 
 format: $(VENV)/.installed-format
 	$(BIN)/ruff check --fix-only .
@@ -44,9 +49,10 @@ $(VENV)/.installed-run: WANTED := --editable '.[torch,gymnasium]'
 $(VENV)/.installed-dev: WANTED := --editable '.[dev]'
 $(VENV)/.installed-serve: WANTED := --editable .
 $(VENV)/.installed-bench: WANTED := --editable '.[bench]'
+$(VENV)/.installed-docs: WANTED := --editable '.[docs]'
 $(VENV)/.installed-format: WANTED := ruff
 
-$(VENV)/.installed-run $(VENV)/.installed-dev: NOTICE = $(TORCH_NOTICE)
+$(VENV)/.installed-run $(VENV)/.installed-dev $(VENV)/.installed-docs: NOTICE = $(TORCH_NOTICE)
 TORCH_NOTICE = [ "$$(uname)" != Linux ] || [ -n "$$PIP_EXTRA_INDEX_URL" ] || \
 	[ -e $(BIN)/torchrun ] || printf '%s\n' \
 	"On Linux, PyTorch comes with several GB of CUDA libraries. To do without them, run:" \
