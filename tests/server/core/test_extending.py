@@ -170,7 +170,8 @@ def test_the_sdk_merges_shards_in_an_order_that_it_has_never_heard_of(start_serv
         SAMPLERS["new"] = type("New", (Ordered,), {"order": DrawOrder("times_sampled")})
     """
     with Client([start_server(prelude=prelude).url for _ in range(2)]) as client:
-        buffer = client.create_buffer("b", capacity=100, sampler="new")
+        # It is filled, so that both shards must hold items wherever the first stores go.
+        buffer = client.create_buffer("b", capacity=20, sampler="new", seed=0)
         for first in range(0, 20, 4):
             buffer.extend({"x": np.arange(first, first + 4)})
         draws = dict.fromkeys(buffer.ids().tolist(), 0)
