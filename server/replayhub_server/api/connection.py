@@ -50,7 +50,8 @@ class _Head:
         self.url = url
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self.headers.append((name.lower(), value))
+        # llhttp drops only the white space before a value.
+        self.headers.append((name.lower(), value.rstrip()))
 
 
 def _plain_head(data: memoryview) -> _Head | None:

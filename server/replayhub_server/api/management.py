@@ -56,6 +56,8 @@ async def create_buffer(hub: Hub, name: str, http: HttpRequest) -> messages.Info
 
 async def buffer_info(hub: Hub, name: str, http: HttpRequest) -> messages.Info:
     """Describe a buffer. With a timeout, wait for it to be created."""
+    if http.parameter("timeout") == "":
+        raise InvalidRequestError("timeout is empty, but must be a number of seconds")
     http.read_timeout(default=0)
     return _info(await hub.wait_for(name, http.context), http)
 
@@ -103,7 +105,9 @@ ROUTES: dict[str, dict[str, Route]] = {
     "/v1/channels/{channel}": {"GET": Route(request_progress)},
 }
 # A name may hold a slash here, so that it is told the rule for names instead of "not found".
-_PATTERNS = {path: re.compile(re.sub(r"{\w+}", "(.*)", path), re.DOTALL) for path in ROUTES}
+_PATTERNS = {
+    path: re.compile(path.format(name="(.*)", channel="([^/]+)"), re.DOTALL) for path in ROUTES
+}
 
 
 def match(path: str) -> tuple[dict[str, Route], str] | None:

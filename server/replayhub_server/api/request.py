@@ -29,14 +29,10 @@ _SENDER_HEADER, _SHARD_HEADER = SENDER_HEADER.encode(), SHARD_HEADER.encode()
 _LOST_HEADER = LOST_HEADER.encode()
 
 
-def _parameter(query: bytes, name: str) -> str | None:
-    return dict(parse_qsl(query.decode("latin-1"))).get(name)
-
-
 # Clients send the same few query strings over and over.
 @functools.lru_cache(maxsize=64)
 def _timeout(query: bytes) -> float | None:
-    given = _parameter(query, "timeout")
+    given = dict(parse_qsl(query.decode("latin-1"))).get("timeout")
     try:
         return None if given is None else check_seconds(float(given))
     except ValueError:
@@ -84,7 +80,7 @@ class HttpRequest:
             self.context.seen = Revision(int(match[1]), int(match[2]))
 
     def parameter(self, name: str) -> str | None:
-        return _parameter(self._query, name)
+        return dict(parse_qsl(self._query.decode("latin-1"), keep_blank_values=True)).get(name)
 
     def read_timeout(self, default: float = DEFAULT_TIMEOUT) -> None:
         given = _timeout(self._query)

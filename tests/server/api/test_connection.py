@@ -236,3 +236,31 @@ def test_a_client_may_leave_in_the_middle_of_wide_rows(client, connect):
         wire.send(request("sample", msgpack.packb({"n": 2000})))
         wire.close()
     assert buffer.sample(64)["wide"].shape == (64, 1024)
+
+
+@pytest.mark.parametrize("space", [" ", " \t"])
+def test_white_space_after_a_header_is_no_part_of_it(client, connect, space):
+    buffer = client.create_buffer("b", capacity=9)
+    wire = connect()
+    assert wire.status(store(1, f"replayhub-key: a:1{space}")) == 200
+    assert wire.status(store(1, "replayhub-key: a:1")) == 200
+    assert contents(buffer) == [1]
+
+
+@pytest.mark.parametrize(
+    ("line", "status"),
+    [
+        ("PUT /v1/buffers/b?exist_ok=", 400),
+        ("PUT /v1/buffers/b?exist_ok=maybe", 400),
+        ("PUT /v1/buffers/b?exist_ok=1", 200),
+        ("GET /v1/buffers/b?timeout=", 400),
+        ("GET /v1/channels/", 404),
+        ("GET /v1/channels/a/b", 404),
+        ("DELETE /v1/buffers", 405),
+    ],
+)
+def test_management_routes_check_their_paths_and_parameters(client, connect, line, status):
+    client.create_buffer("b", capacity=9)
+    body = '{"capacity": 9}'
+    sent = f"{line} HTTP/1.1\r\nhost: here\r\ncontent-length: {len(body)}\r\n\r\n{body}"
+    assert connect().status(sent.encode()) == status
