@@ -443,6 +443,7 @@ class Buffer:
             An iterator with one `Batch` for each episode, which has one row for each step.
 
         Raises:
+            InvalidRequestError: The buffer is a reservoir.
             SchemaError: `fields` names a field that the buffer does not have. This is raised as you
                 iterate.
             ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.

@@ -168,13 +168,14 @@ def test_a_writers_episodes_are_counted_in_full_and_never_joined_across_a_gap(
     runs = [[first, first + 1, first + 2] for first in range(0, 600, 3)]
     whole = [run for run in runs if set(run) <= set(kept)]
     assert 0 < len(whole) < 100
-    assert [episode["x"].tolist() for episode in buffer.episodes()] == whole
+    assert info.episodes == len(whole)
     batch = buffer.sample(300, replace=False, gamma=0.5)
     assert (batch["truncated"] == (batch["x"] % 3 == 2)).all()
 
     copy = make(capacity=300)
     datasets.save(buffer, tmp_path / "kept.npz")
     datasets.load(tmp_path / "kept.npz", copy)
+    assert [episode["x"].tolist() for episode in copy.episodes()] == whole
     batch = copy.sample(300, replace=False, n_step=2, gamma=1.0)
     reach = {x: x + 1 + (x % 3 < 2 and x + 1 in kept) for x in kept}
     assert dict(zip(batch["x"].tolist(), batch["next_x"].tolist(), strict=True)) == reach
@@ -217,6 +218,7 @@ def test_draws_of_several_steps_are_refused(reservoir):
         "sequence_length=2": lambda: buffer.sample(1, sequence_length=2, pad=True),
         "hindsight": lambda: buffer.sample(1, hindsight=Hindsight(np.add)),
         "sample_episodes": lambda: buffer.sample_episodes(1),
+        r"episodes\(\)": buffer.episodes,
     }
     for named, draw in draws.items():
         with pytest.raises(InvalidRequestError, match=f"{named} cannot work with eviction='reserv"):

@@ -190,7 +190,8 @@ class Reader:
 
     def episode_starts(self) -> Ints:
         """The id of the first step of each whole episode, oldest first."""
-        whole = self._contents.episodes.whole
+        contents, whole = self._contents, self._contents.episodes.whole
+        contents.delivery.require("multi_step", "episodes()", contents.name)
         return np.sort(whole.ids[np.flatnonzero(whole.members[: whole.high_water])])
 
     def get_episodes(
