@@ -50,7 +50,7 @@ SHORTCUTS = {
         "from replayhub_server.api import server; server.Connection = 'httptools'",
         [atari_batches, large_stores, small_batches],
     ),
-    "prefetching in kernels": Shortcut(
+    "cache prefetching": Shortcut(
         "from replayhub_server.core import kernels\n"
         "kernels.prefetch = kernels.numba.njit('void(i8, i8)')(lambda address, size: None)",
         [small_batches],

@@ -64,8 +64,8 @@ __all__ = [
     "local",
 ]
 
-# Pickles then outlast the private modules. They name an error by its own module, as tracebacks do,
-# so protocol/errors.py must stay where it is.
+# Pickles of objects and functions then name no private module. Those of errors, and of classes
+# themselves, do: when one of those modules moves, `_pickled_names` must keep its old name.
 for _name in __all__:
     _value = globals()[_name]
     if isinstance(_value, FunctionType):

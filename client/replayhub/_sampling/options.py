@@ -106,12 +106,12 @@ def _normalize(value: object, option: str) -> object:
     return value
 
 
-def _hindsight(value: object, option: str) -> messages.Hindsight:
+def _hindsight(value: object, option: str) -> messages.HindsightOptions:
     if not isinstance(value, Hindsight):
         raise InvalidRequestError(
             f"{option} is {show(value)}, but must be a replayhub.Hindsight(compute_reward)"
         )
-    return messages.Hindsight(
+    return messages.HindsightOptions(
         value.strategy, float(value.ratio), value.compute_terminated is not None
     )
 

@@ -2,11 +2,11 @@
 
 import logging
 
-from ..protocol.messages import LOST_HEADER, MARK_HEADER
+from ..protocol.messages import LOST_HEADER, REVISION_HEADER
 
 log = logging.getLogger("replayhub")
 
-_MARK, _LOST = MARK_HEADER.encode(), LOST_HEADER.encode()
+_REVISION, _LOST = REVISION_HEADER.encode(), LOST_HEADER.encode()
 
 
 class RevisionTracker:
@@ -18,7 +18,7 @@ class RevisionTracker:
 
     def header(self, buffer: str | None) -> bytes:
         newest = self._newest.get(buffer)
-        return b"" if newest is None else b"%s: %s:%d\r\n" % (_MARK, *newest)
+        return b"" if newest is None else b"%s: %s:%d\r\n" % (_REVISION, *newest)
 
     def note(self, buffer: str | None, headers: dict[bytes, bytes]) -> None:
         if _LOST in headers:
@@ -30,8 +30,8 @@ class RevisionTracker:
                     'acknowledged; durability="journal" keeps them through a crash',
                     buffer,
                 )
-        if _MARK in headers:
-            boot, _, revision = headers[_MARK].partition(b":")
+        if _REVISION in headers:
+            boot, _, revision = headers[_REVISION].partition(b":")
             known = self._newest.get(buffer)
             if known is None or known[0] != boot or known[1] < int(revision):
                 self._newest[buffer] = (boot, int(revision))

@@ -251,16 +251,16 @@ class Import:
         check_item_size(self._schema.fixed_bytes, most, info.name)
         if evict and not blocks:
             return True
-        cure = "use a larger buffer" + ("" if blocks else ", or evict=True (--evict)")
+        advice = "use a larger buffer" + ("" if blocks else ", or evict=True (--evict)")
         if self._count > (room := info.capacity - info.size):
             raise ConflictError(
                 f"it holds {self._count:,} steps, but buffer {info.name!r} has room for {room:,}: "
-                + cure
+                + advice
             )
         if most and not info.config["frames"] and self._bytes > (room := most - info.stored_bytes):
             raise ConflictError(
                 f"its steps take {self._bytes:,} bytes, but max_bytes leaves buffer {info.name!r} "
-                f"room for {room:,}: {cure}"
+                f"room for {room:,}: {advice}"
             )
         return False
 

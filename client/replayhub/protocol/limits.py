@@ -58,8 +58,8 @@ def check_seconds(value: object, what: str = "timeout") -> float:
     return float(value) if float(value) < 1e9 else math.inf
 
 
-def too_large(what: str, size: int, limit: int, cure: str) -> ReplayHubError:
-    message = f"{what} is {show_bytes(size)}, but the limit is {show_bytes(limit)}: {cure}"
+def too_large(what: str, size: int, limit: int, advice: str) -> ReplayHubError:
+    message = f"{what} is {show_bytes(size)}, but the limit is {show_bytes(limit)}: {advice}"
     return with_status(413, InvalidRequestError(message))
 
 

@@ -14,7 +14,7 @@ JSON = "application/json"
 # "<channel>:<sequence>". A request that repeats its channel's last number takes effect once.
 KEY_HEADER = "replayhub-key"
 # "<boot>:<revision>". Replies to changes carry it, and the SDK sends back the newest that it saw.
-MARK_HEADER = "replayhub-mark"
+REVISION_HEADER = "replayhub-mark"
 # On a reply, when the revision that the request sent back did not survive a restart.
 LOST_HEADER = "replayhub-lost"
 # How the dashboard names the client.
@@ -107,7 +107,7 @@ class Rider(Request):
 Riders = Annotated[tuple[Rider, ...], Meta(max_length=MAX_RIDERS)]
 
 
-class Hindsight(Request):
+class HindsightOptions(Request):
     """Asks for new goals. With `terminated`, the client will work that flag out again."""
 
     strategy: Strategy = "future"
@@ -129,7 +129,7 @@ class Sample(Request):
     cross_episodes: bool = False
     stride: int = 1
     first_only: FieldNames | None = None
-    hindsight: Hindsight | None = None
+    hindsight: HindsightOptions | None = None
     whole_episodes: bool = False
     coded_frames: bool = False
     # For distinct draws by mass from shards. In a `standing` request, each shard ranks its

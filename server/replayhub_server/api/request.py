@@ -12,7 +12,7 @@ from replayhub.protocol.messages import (
     CHANNEL_PATTERN,
     KEY_HEADER,
     LOST_HEADER,
-    MARK_HEADER,
+    REVISION_HEADER,
     SENDER_HEADER,
     SHARD_HEADER,
 )
@@ -23,8 +23,8 @@ from ..service.context import DEFAULT_TIMEOUT, Context
 from ..service.errors import ClientLeftError
 
 _KEY = re.compile(f"({CHANNEL_PATTERN}):([0-9]{{1,18}})".encode())
-_MARK = re.compile(rb"([0-9]{1,19}):([0-9]{1,18})")
-_KEY_HEADER, _MARK_HEADER = KEY_HEADER.encode(), MARK_HEADER.encode()
+_REVISION = re.compile(rb"([0-9]{1,19}):([0-9]{1,18})")
+_KEY_HEADER, _REVISION_HEADER = KEY_HEADER.encode(), REVISION_HEADER.encode()
 _SENDER_HEADER, _SHARD_HEADER = SENDER_HEADER.encode(), SHARD_HEADER.encode()
 _LOST_HEADER = LOST_HEADER.encode()
 
@@ -76,7 +76,7 @@ class HttpRequest:
                     f"header {KEY_HEADER} is {show(key)}, but must be <channel>:<number>"
                 )
             self.context.key = RequestKey(match[1].decode(), int(match[2]))
-        if match := _MARK.fullmatch(self.headers.get(_MARK_HEADER, b"")):
+        if match := _REVISION.fullmatch(self.headers.get(_REVISION_HEADER, b"")):
             self.context.seen = Revision(int(match[1]), int(match[2]))
 
     def parameter(self, name: str) -> str | None:
@@ -109,5 +109,5 @@ class HttpRequest:
         if context.lost and context.seen:
             headers.append((_LOST_HEADER, b"%d:%d" % context.seen))
         if context.acknowledged:
-            headers.append((_MARK_HEADER, b"%d:%d" % context.acknowledged))
+            headers.append((_REVISION_HEADER, b"%d:%d" % context.acknowledged))
         return headers

@@ -82,6 +82,7 @@ def find_again(
 
 
 def _unfit(config: Mapping[str, Any]) -> str | None:
+    # By name: no trait of another sampler could promise that every item has the same chance.
     if config["sampler"] != "uniform":
         return (
             f"sampler={config['sampler']!r}, but SB3 assumes uniform draws: it neither applies "

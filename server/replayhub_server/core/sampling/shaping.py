@@ -139,7 +139,9 @@ class Shaper:
         shape = steps.shape
         return summed.reshape(shape + stored.shape[2:]), last.reshape(shape), factors.reshape(shape)
 
-    def goals(self, wanted: messages.Hindsight, starts: Ints, noise: Floats) -> messages.Goals:
+    def goals(
+        self, wanted: messages.HindsightOptions, starts: Ints, noise: Floats
+    ) -> messages.Goals:
         """New goals for some of the rows, using two numbers in [0, 1) for each."""
         chosen = np.flatnonzero(noise[: len(starts)] < wanted.ratio)
         slots, fractions = starts[chosen], noise[len(starts) :][chosen]

@@ -81,9 +81,9 @@ class BufferLifecycle:
         log.info("buffer %r: loaded %d items", service.name, buffer.size)
 
     def _give_up(self, error: ReplayHubError) -> None:
-        cure = "restored, cleared or deleted" if self.meta else "deleted"
+        remedy = "restored, cleared or deleted" if self.meta else "deleted"
         if isinstance(error, StorageError):
-            error = StorageError(f"{error}; it cannot be used until it is {cure}")
+            error = StorageError(f"{error}; it cannot be used until it is {remedy}")
         log.error("%s", error)
         self.service.unload(error)
 
