@@ -14,6 +14,7 @@ from . import messages
 LARGE_BYTES = 256 << 10
 # Systems refuse more than about a thousand in one call.
 MOST_PARTS = 256
+_WITH_ITEMS = (messages.Rows, messages.Store)
 _BIN32 = struct.Struct(">BI")
 
 
@@ -37,7 +38,7 @@ def drop_sent(parts: list[bytes | memoryview], sent: int) -> None:
 
 def encode_body(message: Struct) -> bytes | Pieces:
     encode = msgspec.msgpack.encode
-    if not isinstance(message, messages.Rows | messages.Store):
+    if not isinstance(message, _WITH_ITEMS):
         return encode(message)
     large = [leaf.data for leaf in message.items if leaf.data.nbytes >= LARGE_BYTES]
     if not large:

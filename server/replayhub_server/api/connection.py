@@ -44,14 +44,14 @@ class _Head:
     method = url = b""
 
     def __init__(self) -> None:
-        self.headers: list[tuple[bytes, bytes]] = []
+        self.headers: dict[bytes, bytes] = {}
 
     def on_url(self, url: bytes) -> None:
         self.url = url
 
     def on_header(self, name: bytes, value: bytes) -> None:
         # llhttp drops only the white space before a value.
-        self.headers.append((name.lower(), value.rstrip()))
+        self.headers[name.lower()] = value.rstrip()
 
 
 def _plain_head(data: memoryview) -> _Head | None:
@@ -166,13 +166,12 @@ class Connection(asyncio.BufferedProtocol):
         end = _scratch_bytes.find(b"\r\n\r\n", 0, len(data))
         if end <= 0 or (head := _plain_head(data[: end + 4])) is None:
             return False
-        headers, (path, _, query) = head.headers, head.url.partition(b"?")
-        named, start = dict(headers), data[end + 4 :]
-        length = named.get(b"content-length", b"0")
+        headers, start = head.headers, data[end + 4 :]
+        path, _, query = head.url.partition(b"?")
+        length = headers.get(b"content-length", b"0")
         if not (
-            len(named) == len(headers)
-            and _UNUSUAL.isdisjoint(named)
-            and named.get(b"connection", b"keep-alive") == b"keep-alive"
+            _UNUSUAL.isdisjoint(headers)
+            and headers.get(b"connection", b"keep-alive") == b"keep-alive"
             and length.isdigit()
             and len(length) <= 10
             and len(start) <= int(length) <= MAX_BODY_BYTES
@@ -186,7 +185,7 @@ class Connection(asyncio.BufferedProtocol):
             "method": head.method.decode(),
             "path": path.decode(),
             "query_string": query,
-            "headers": headers,
+            "headers": headers.items(),
         }
         task = asyncio.create_task(self._serve(scope, exchange))
         self._state.tasks.add(task)

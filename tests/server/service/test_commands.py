@@ -6,7 +6,12 @@ import contextlib
 import numpy as np
 import pytest
 
-from replayhub import BufferNotFoundError, ServerUnavailableError, WaitTimeoutError
+from replayhub import (
+    BufferNotFoundError,
+    InvalidRequestError,
+    ServerUnavailableError,
+    WaitTimeoutError,
+)
 from replayhub.protocol import commands, messages
 from replayhub.protocol.data.arrays import unpack
 from replayhub.protocol.data.leaves import pack_tree
@@ -106,5 +111,31 @@ def test_a_published_value_is_fetched(tmp_path):
             version = (await give(commands.PUBLISH, tree, name="weights")).version
             fetched = await fetching
             assert (fetched.version, values(fetched.value)) == (version, [4, 5])
+
+    asyncio.run(scenario())
+
+
+def test_a_repeated_sample_follows_the_schema_the_config_and_the_reply_limit(tmp_path):
+    async def scenario():
+        hub = Hub(Settings(data_dir=tmp_path), automatic_snapshots=False)
+        options = {"capacity": 2, "kind": "prioritized", "alpha": 1, "beta": 1, "epsilon": 0}
+        lifecycle, _ = await hub.create("b", options, Context(), exist_ok=False)
+
+        async def weights(**context):
+            request = messages.Sample(2, replace=False)
+            rows = await run(hub, commands.SAMPLE, "b", request, Context(timeout=0, **context))
+            assert sorted(values(rows.items)) == [7, 8]
+            return sorted(unpack(rows.weights, "weights").tolist())
+
+        with pytest.raises(WaitTimeoutError):
+            await weights()
+        items = messages.Store(store(7, 8).items, [1.0, 4.0])
+        await run(hub, commands.STORE, "b", items, Context())
+        assert await weights() == [0.25, 1]
+        await lifecycle.configure({"beta": 0.5})
+        assert await weights() == [0.5, 1]
+        with pytest.raises(InvalidRequestError, match="the limit is 10 bytes"):
+            await weights(reply_limit=10)
+        await hub.close()
 
     asyncio.run(scenario())

@@ -69,11 +69,12 @@ class FieldSpec(Struct, forbid_unknown_fields=True):
 
 Tree = Annotated[list[Leaf], Meta(max_length=MAX_FIELDS)]
 FieldSpecs = Annotated[list[FieldSpec], Meta(max_length=MAX_FIELDS)]
+_BYTE = np.dtype(np.uint8)
 
 
 def bytes_of(array: NDArrayAny) -> memoryview:
     # Through uint8, because bfloat16 has no buffer format.
-    return array.ravel().view(np.uint8).data
+    return array.ravel().view(_BYTE).data
 
 
 def pack(array: NDArrayAny) -> Array:

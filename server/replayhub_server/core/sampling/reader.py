@@ -30,10 +30,11 @@ class Reader:
         self._contents = contents
         self._sampling = randomness.RandomSequence(seed, randomness.SAMPLING)
         self._shuffling = randomness.RandomSequence(seed, randomness.EPOCHS)
+        self._last: tuple[object, Query] | None = None
 
     def query(self, request: messages.Sample, reply_limit: int = MAX_REPLY_BYTES) -> Query:
         contents = self._contents
-        query = make_query(request, contents, reply_limit)
+        query = self._checked(replace(request, riders=()), reply_limit)
         needs_links = query.multi_step_option or query.window
         if needs_links and not contents.config.shard and (refusal := self._why_unlinked(query)):
             raise InvalidRequestError(refusal)
@@ -44,6 +45,16 @@ class Reader:
                 raise InvalidRequestError("chosen is for a prioritized shard, and n distinct ids")
             query.options.chosen = contents.slots.find(ids)
         return query
+
+    def _checked(self, request: messages.Sample, reply_limit: int) -> Query:
+        """A learner repeats one request, so the last query is kept while it still holds."""
+        contents = self._contents
+        if request.chosen is not None:
+            return make_query(request, contents, reply_limit)
+        key = request, reply_limit, contents.config, contents.schema
+        if self._last is None or self._last[0] != key:
+            self._last = key, make_query(request, contents, reply_limit)
+        return self._last[1]
 
     def _why_unlinked(self, query: Query) -> str | None:
         contents = self._contents
