@@ -33,6 +33,8 @@ FieldNames = Annotated[list[str | WirePath], Meta(max_length=MAX_FIELDS)]
 Serial = Annotated[int, Meta(ge=0, le=SERIAL_MASK)]
 Strategy = Literal["future", "final", "episode"]
 Normalize = Literal["batch", "buffer", "none"]
+# How a reply sends frames: decoded, or as a table of LZ4 blocks.
+FrameCoding = bool
 
 
 class Request(Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -131,7 +133,7 @@ class Sample(Request):
     first_only: FieldNames | None = None
     hindsight: HindsightOptions | None = None
     whole_episodes: bool = False
-    coded_frames: bool = False
+    coded_frames: FrameCoding = False
     # For distinct draws by mass from shards. In a `standing` request, each shard ranks its
     # candidates with the seed `race`. In the sample, `chosen` lists the ids picked across shards.
     race: Annotated[int, Meta(ge=0)] = 0
@@ -160,7 +162,7 @@ class Ride(Request):
 class Get(Request):
     ids: Ids
     fields: FieldNames | None = None
-    coded_frames: bool = False
+    coded_frames: FrameCoding = False
 
 
 class Walk(Request):

@@ -191,7 +191,11 @@ class Reader:
         return Change(replace(counters, epochs=counters.epochs + len(ids)), persistent=False), ids
 
     def get(
-        self, ids: Ints, fields: messages.FieldNames | None = None, *, coded_frames: bool = False
+        self,
+        ids: Ints,
+        fields: messages.FieldNames | None = None,
+        *,
+        coded_frames: messages.FrameCoding = False,
     ) -> messages.Rows:
         slots = self._contents.slots.find(ids[ids != NO_ID])
         live = slots[slots >= 0]
@@ -206,7 +210,11 @@ class Reader:
         return np.sort(whole.ids[np.flatnonzero(whole.members[: whole.high_water])])
 
     def get_episodes(
-        self, starts: Ints, fields: messages.FieldNames | None, *, coded_frames: bool = False
+        self,
+        starts: Ints,
+        fields: messages.FieldNames | None,
+        *,
+        coded_frames: messages.FrameCoding = False,
     ) -> messages.Rows:
         """The first few of these episodes. One that is no longer whole has a length of 0."""
         contents, shaper, paths = self._contents, self._shaper(coded_frames), self._paths(fields)
@@ -251,7 +259,9 @@ class Reader:
         if (schema := self._contents.schema) is not None:
             check_reply(schema, paths, steps, limit)
 
-    def _shaper(self, coded_frames: bool, reply_limit: int = MAX_REPLY_BYTES) -> Shaper:
+    def _shaper(
+        self, coded_frames: messages.FrameCoding, reply_limit: int = MAX_REPLY_BYTES
+    ) -> Shaper:
         contents = self._contents
         return Shaper(
             contents.slots,

@@ -52,7 +52,7 @@ class Shaper:
     columns: Columns
     links: Links
     roles: Roles
-    coded_frames: bool
+    coded_frames: messages.FrameCoding
     reply_limit: int = MAX_REPLY_BYTES
 
     def rows(
