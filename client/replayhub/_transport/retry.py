@@ -86,7 +86,7 @@ class RetryState:
         self._sender_header = f"{SENDER_HEADER}: {sender}\r\n"
         self._sequence = 0
         self.request: PreparedRequest[Any] = _NO_REQUEST
-        self._wait_until = self._awaited_at = self._heard_at = self._back_off = 0.0
+        self._begun_at = self._waited = self._awaited_at = self._heard_at = self._back_off = 0.0
         self._failing_since: float | None = None
         self._notices: WaitNotices | None = None
         # The last failure, until the server is heard from again.
@@ -105,19 +105,22 @@ class RetryState:
         self._sequence += 1
         self.request = request
         self.may_have_arrived = self._answered = False
-        if request.wait is not None:
-            self._wait_until = now + (request.wait - waited)
+        self._begun_at, self._waited = now, waited
 
     def head(self, now: float) -> tuple[str, bytes]:
-        """The target and header lines of an attempt, which asks for what is left of the wait."""
+        """The target and header lines of an attempt, which asks for what is left of the wait.
+
+        What comes before the key is the same for each call of a kind, so a server can remember it.
+        """
         request = self.request
         target = request.target
         if request.wait is not None:
-            target = f"{target}?timeout={max(self._wait_until - now, 0):f}"
+            left = request.wait - self._waited - (now - self._begun_at)
+            target = f"{target}?timeout={max(left, 0):f}"
         lines = (
             f"content-type: {request.content_type}\r\n"
-            f"{KEY_HEADER}: {self.channel_id}:{self._sequence}\r\n"
             f"{self._sender_header}{request.headers}"
+            f"{KEY_HEADER}: {self.channel_id}:{self._sequence}\r\n"
         )
         return target, lines.encode() + self._revisions.header(request.buffer)
 

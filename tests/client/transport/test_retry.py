@@ -49,6 +49,16 @@ def test_a_retry_keeps_its_number_and_the_next_request_gets_a_new_one():
     assert headers(state)["replayhub-key"] == "c:2"
 
 
+def test_what_changes_from_call_to_call_comes_last():
+    state = begun()
+    state.request.headers = "replayhub-shard: g:0\r\n"
+    state.on_reply(200, {b"replayhub-mark": b"boot:7"}, memoryview(b""))
+    assert list(headers(state)) == [
+        *("content-type", "replayhub-sender", "replayhub-shard"),
+        *("replayhub-key", "replayhub-mark"),
+    ]
+
+
 def test_requests_carry_the_newest_acknowledged_revision():
     state = begun()
     for revision in (b"boot:7", b"boot:5"):
