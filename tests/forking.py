@@ -65,7 +65,7 @@ def _has_ended(pid):
 @functools.cache
 def _template():
     # Imported here, since it would bring pytest into the template and so into every server.
-    from programs import environment
+    from programs import source_environment
 
     # -P keeps the tests' modules off the server's path.
     template = subprocess.Popen(
@@ -73,7 +73,7 @@ def _template():
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
-        env=environment(),
+        env=source_environment(),
     )
     atexit.register(lambda: (template.kill(), template.communicate()))
     assert template.stdout.readline() == "ready\n", "the server cannot be imported: see stderr"

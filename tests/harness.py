@@ -11,7 +11,7 @@ import psutil
 
 import replayhub
 from forking import Forked
-from programs import environment
+from programs import source_environment
 
 
 def until(condition, timeout=30):
@@ -90,12 +90,12 @@ class Server:
         code = f"{self.prelude}\nimport replayhub_server.__main__"
         if not self._fresh:
             # A prelude must be able to patch a name before other modules copy it by importing it.
-            options = {"env": environment(), "reimport": bool(self.prelude)}
+            options = {"env": source_environment(), "reimport": bool(self.prelude)}
             return Forked(code, serve[3:], stdout=self._output, stderr=self._log, **options)
         if self.prelude:
             serve[1:3] = ["-c", code]
         with self._output.open("ab") as output, self._log.open("ab") as log:
-            return subprocess.Popen(serve, stdout=output, stderr=log, env=environment())
+            return subprocess.Popen(serve, stdout=output, stderr=log, env=source_environment())
 
     def stop(self, how=signal.SIGTERM):
         self.process.send_signal(how)

@@ -31,6 +31,12 @@ def environment(**extra):
     return {key: value for key, value in os.environ.items() if not key.startswith(unwanted)} | extra
 
 
+def source_environment(**extra):
+    """For a child that must run this checkout's code, even where another one is installed."""
+    paths = os.pathsep.join(str(ROOT / part) for part in ("client", "server"))
+    return environment(PYTHONPATH=paths, **extra)
+
+
 def run(*command, cwd, env=None):
     """Run a command that must succeed, and return its output."""
     env = environment() if env is None else env

@@ -14,7 +14,7 @@ import pytest
 
 import replayhub
 from harness import contents, numbered, until, waiting
-from programs import environment
+from programs import source_environment
 
 pytestmark = pytest.mark.also_on_shards
 
@@ -26,7 +26,7 @@ def program(tmp_path, client):
     def start(source, *arguments):
         script = tmp_path / "program.py"
         script.write_text("import math, os, sys, replayhub\n" + textwrap.dedent(source))
-        env = environment(REPLAYHUB_URL=client.url, TMPDIR=str(tmp_path))
+        env = source_environment(REPLAYHUB_URL=client.url, TMPDIR=str(tmp_path))
         started.append(
             subprocess.Popen(
                 [sys.executable, "-u", script, *arguments],

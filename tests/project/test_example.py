@@ -10,7 +10,7 @@ import sys
 import psutil
 import pytest
 
-from programs import ROOT, environment
+from programs import ROOT, source_environment
 
 EXAMPLES = ROOT / "examples"
 
@@ -26,7 +26,7 @@ def start():
     def start(*arguments, example="apex_dqn.py", **variables):
         process = subprocess.Popen(
             [sys.executable, EXAMPLES / example, *arguments],
-            env=environment(**variables),
+            env=source_environment(**variables),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,

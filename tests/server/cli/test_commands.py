@@ -12,7 +12,7 @@ import sys
 import pytest
 
 from harness import command, contents, flip_byte, numbered, steps, until
-from programs import environment
+from programs import source_environment
 from replayhub import Field, InvalidRequestError
 from replayhub_server.cli import main, options
 
@@ -147,7 +147,7 @@ def test_field_names_stay_text_in_a_terminal(cli, make):
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
 def test_output_that_cannot_be_written_is_one_line():
-    env = environment(PYTHONUNBUFFERED="")
+    env = source_environment(PYTHONUNBUFFERED="")
     with open("/dev/full", "w") as full:
         ran = subprocess.run(command("--version"), stdout=full, stderr=subprocess.PIPE, env=env)
     assert (ran.returncode, ran.stderr) == (1, b"error: [Errno 28] No space left on device\n")
@@ -178,7 +178,7 @@ def test_top_is_live_in_a_terminal_and_outlasts_the_server(server):
             screen.extend(os.read(ours, 1 << 16))
         return text.encode() in screen
 
-    env = environment(TERM="xterm", COLUMNS="120")
+    env = source_environment(TERM="xterm", COLUMNS="120")
     code = "from replayhub_server.cli import main, top; top._PERIOD_SECONDS = 0.05; main.main()"
     arguments = [sys.executable, "-c", code, "top", "--url", server.url]
     with subprocess.Popen(arguments, stdout=theirs, env=env) as top:

@@ -6,11 +6,11 @@ import pytest
 
 import replayhub
 from harness import command, contents, numbered, until
-from programs import environment
+from programs import source_environment
 
 
 def run(*arguments, **variables):
-    env = environment(**variables)
+    env = source_environment(**variables)
     return subprocess.run(command(*arguments), capture_output=True, text=True, env=env, timeout=100)
 
 

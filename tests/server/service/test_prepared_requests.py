@@ -375,9 +375,18 @@ class Driver:
 
 
 FREQUENCIES = {
-    **{"sample": 30, "learn": 15, "write": 18, "extend": 10},
-    **{"update_priorities": 4, "update": 3, "delete": 2},
-    **{"configure": 8, "clear": 1, "snapshot": 2, "restore": 3, "create_again": 3},
+    "sample": 30,
+    "learn": 15,
+    "write": 18,
+    "extend": 10,
+    "update_priorities": 4,
+    "update": 3,
+    "delete": 2,
+    "configure": 8,
+    "clear": 1,
+    "snapshot": 2,
+    "restore": 3,
+    "create_again": 3,
 }
 
 
