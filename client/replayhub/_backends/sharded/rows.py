@@ -9,11 +9,11 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from ...protocol import messages
-from ...protocol.data.arrays import Array, Frames, FrameTable, Leaf, bytes_of, pack
+from ...protocol.data.arrays import Array, Leaf, bytes_of, pack
 from ...protocol.data.dtypes import NDArrayAny, dtype_named
-from ...protocol.data.frames import Stacking
 from ...protocol.data.tree import Path
 from ...protocol.errors import ConflictError
+from . import frame_tables
 
 Ints = NDArray[np.int64]
 
@@ -53,10 +53,6 @@ def _cells(leaf: Leaf, values: NDArrayAny, lengths: NDArrayAny, rows: Ints) -> L
     return _with(leaf, values[chosen], lengths=pack(lengths[rows]))
 
 
-def _frame_bytes(coding: Frames) -> int:
-    return Stacking(coding.dtype, coding.shape, coding.axis).frame_bytes
-
-
 def pick(leaves: Iterable[Leaf], rows: Ints, axes: int = 1) -> list[Leaf]:
     """Some rows of a request, counted along its first `axes` axes."""
     picked = []
@@ -65,26 +61,8 @@ def pick(leaves: Iterable[Leaf], rows: Ints, axes: int = 1) -> list[Leaf]:
             picked.append(_with(leaf, _flat(view(leaf), axes).take(rows, axis=0)))
         else:
             picked.append(_cells(leaf, view(leaf), _flat(view(leaf.lengths), axes), rows))
-    for leaf in picked:
-        if leaf.frames and leaf.frames.table:
-            size = _frame_bytes(leaf.frames)
-            _trim_table([x for x in picked if x.frames and _frame_bytes(x.frames) == size])
+    frame_tables.trim(picked)
     return picked
-
-
-def _trim_table(sharers: list[Leaf]) -> None:
-    """Keep only the frames that these leaves still use."""
-    first = sharers[0]
-    assert first.frames is not None
-    assert first.frames.table is not None
-    data, sizes = first.frames.table.data, view(first.frames.table.sizes)
-    used = np.unique(np.concatenate([view(leaf).ravel() for leaf in sharers]))
-    stops = sizes.cumsum()[used]
-    spans = zip((stops - sizes[used]).tolist(), stops.tolist(), strict=True)
-    kept = memoryview(b"".join([data[start:stop] for start, stop in spans]))
-    first.frames = replace(first.frames, table=FrameTable(pack(sizes[used]), kept))
-    for leaf in sharers:
-        leaf.data = bytes_of(used.searchsorted(view(leaf)).astype(np.int32))
 
 
 def _fields(tree: list[Leaf]) -> dict[Path, object]:
@@ -98,7 +76,7 @@ def _join_trees(trees: Sequence[list[Leaf]], order: Ints) -> list[Leaf]:
             "the shards of this buffer have different schemas, so their items cannot form one "
             "batch: delete the buffer, and create it with schema="
         )
-    joined, offsets = [], {}
+    joined, tables = [], frame_tables.Joiner()
     for leaf in trees[0]:
         parts = [leaves[leaf.path] for leaves in by_path]
         values = [view(part) for part in parts]
@@ -106,13 +84,9 @@ def _join_trees(trees: Sequence[list[Leaf]], order: Ints) -> list[Leaf]:
             lengths = np.concatenate([view(part.lengths) for part in parts if part.lengths])
             joined.append(_cells(leaf, np.concatenate(values), lengths, order))
             continue
-        if (coding := leaf.frames) is not None:
-            if tables := [part.frames.table for part in parts if part.frames and part.frames.table]:
-                sizes = [view(table.sizes) for table in tables]
-                offsets[_frame_bytes(coding)] = np.cumsum([0, *map(len, sizes[:-1])]).tolist()
-                data = memoryview(b"".join([table.data for table in tables]))
-                coding = replace(coding, table=FrameTable(pack(np.concatenate(sizes)), data))
-            values = [v + n for v, n in zip(values, offsets[_frame_bytes(coding)], strict=True)]
+        coding = None
+        if leaf.frames is not None:
+            coding, values = tables.join(parts)
         joined.append(_with(leaf, np.concatenate(values).take(order, axis=0), frames=coding))
     return joined
 
