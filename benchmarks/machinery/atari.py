@@ -9,6 +9,8 @@ import numpy as np
 from machinery import ROOT
 
 CACHE = ROOT / "build" / "atari"
+# Of each timed batch, spread evenly over it.
+CHECKED_STEPS = 4
 
 
 def _play(game: str, steps: int) -> dict[str, Any]:
@@ -67,15 +69,17 @@ class Play:
                 yield dict(zip(columns, row, strict=True))
 
     def check(self, batch: Any, n: int, thorough: bool = False) -> None:
-        """Compares one row, unless `thorough`: all of them take longer than fetching them."""
-        rows = slice(None) if thorough else -1
-        stacks = self._frames[self._stacks[batch["action"][rows]]]
-        if not (
-            len(batch["obs"]) == n
-            and np.array_equal(batch["obs"][rows], stacks[..., :4, :, :])
-            and np.array_equal(batch["next_obs"][rows], stacks[..., 1:, :, :])
-        ):
-            raise AssertionError("a batch has the wrong size, or the wrong frames")
+        """Compares a few steps, unless `thorough`: all of them take about as long as a fetch."""
+        obs, next_obs, numbers = batch["obs"], batch["next_obs"], batch["action"]
+        if not obs.shape == next_obs.shape == (n, 4, *self._frames.shape[1:]):
+            raise AssertionError("a batch has the wrong size")
+        for row in range(n - 1, -1, -1 if thorough else -max(n // CHECKED_STEPS, 1)):
+            frames = self._frames.take(self._stacks[numbers[row]], axis=0)
+            if (obs[row].tobytes(), next_obs[row].tobytes()) != (
+                frames[:4].tobytes(),
+                frames[1:].tobytes(),
+            ):
+                raise AssertionError("a batch has the wrong frames")
 
 
 play = functools.lru_cache(maxsize=1)(Play)
