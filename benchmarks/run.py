@@ -16,19 +16,19 @@ from machinery import BENCHMARKS, ROOT, chart, figures, isolation
 from machinery.options import SLOW_PEERS, VARIABLE, Options
 from peers import reverb_install
 
-SPEED = ("learner", "writers", "pixels", "scale", "actors", "startup")
-NAMES = (
-    *SPEED,
-    "watching",
+SPEED = (
+    "learner",
     "shapes",
-    "journal",
-    "snapshot",
-    "shortcuts",
-    "frames",
+    "uniform",
+    "writers",
+    "stores",
     "shards",
-    "sb3",
-    "datasets_memory",
+    "scale",
+    "pixels",
+    "frames",
+    "startup",
 )
+NAMES = (*SPEED, "actors", "watching", "journal", "snapshot", "shortcuts", "sb3", "datasets_memory")
 WITH_REVERB = {"learner", "writers", "pixels"}
 RESULTS = ROOT / "build" / "bench"
 

@@ -1,6 +1,7 @@
 """A learner's step (sample 256, update 256 priorities) on one million items."""
 
 import contextlib
+from collections.abc import Iterator
 from functools import partial
 
 from machinery import ours
@@ -18,56 +19,77 @@ OLD_BATCHES, OLD_PLAIN = "The release, batches()", "The release, plain calls"
 CPPRB, RAY, TCP = "cpprb in the learner's process", "cpprb in a Ray actor", "Bare TCP"
 
 
-def run() -> bool:
-    with contextlib.ExitStack() as stack:
-        client, server = stack.enter_context(private_server())
+@contextlib.contextmanager
+def set_up() -> Iterator[release.Measures]:
+    with private_server() as (client, server):
         empty = server.memory_info().rss
         buffer = ours.filled(client, "learner", CAPACITY, chunks(STORED))
-        learners = {
-            BATCHES: partial(ours.through_batches, buffer),
-            PLAIN: partial(ours.through_plain_calls, buffer),
-            CPPRB: partial(cpprb.learning, cpprb.filled(CAPACITY)),
+        batches = partial(ours.through_batches, buffer)
+        plain = partial(ours.through_plain_calls, buffer)
+        yield {
+            "batches": partial(step_rate, batches, BATCH),
+            "plain": partial(step_rate, plain, BATCH),
+            "time in batches": partial(microseconds_in_calls, batches),
+            "time in plain": partial(microseconds_in_calls, plain),
+            "overhead": lambda: (server.memory_info().rss - empty) / CAPACITY - ITEM_BYTES,
         }
+
+
+def run() -> bool:
+    with contextlib.ExitStack() as stack:
+        today, old = stack.enter_context(set_up()), release.start(stack, set_up)
+        peers = {CPPRB: partial(cpprb.learning, cpprb.filled(CAPACITY))}
         layouts = reverb.LAYOUTS
         ask_reverb = starting.start(stack, "Reverb", reverb.filled(CAPACITY, *layouts.values()))
         if actor := starting.start(stack, "Ray", ray.actor(CAPACITY)):
-            learners[RAY] = ray.learner(actor)
-
-        contenders = {name: partial(step_rate, opener, BATCH) for name, opener in learners.items()}
-        if released := starting.start(stack, "release", release.filled(CAPACITY, STORED)):
-            # Each goes next to today's, since the machine's speed drifts within a round.
-            contenders = {
-                OLD_BATCHES: partial(released, "through_batches", BATCH),
-                BATCHES: contenders.pop(BATCHES),
-                PLAIN: contenders.pop(PLAIN),
-                OLD_PLAIN: partial(released, "through_plain_calls", BATCH),
-                **contenders,
-            }
-        for name, layout in layouts.items() if ask_reverb else ():
-            contenders[name] = reverb.learner(ask_reverb, layout, BATCH)
+            peers[RAY] = ray.learner(actor)
         address = stack.enter_context(tcp.server())
-        contenders[TCP] = partial(tcp.step_rate, address, BATCH, ITEM_BYTES)
-        rates = alternate(contenders, rounds=21, title="Learner steps a second, batches of 256")
+
+        # Those that are compared are neighbours, since the machine's speed drifts within a round.
+        contenders = {
+            OLD_BATCHES: old.get("batches"),
+            BATCHES: today["batches"],
+            CPPRB: partial(step_rate, peers[CPPRB], BATCH),
+            PLAIN: today["plain"],
+            OLD_PLAIN: old.get("plain"),
+            RAY: actor and partial(step_rate, peers[RAY], BATCH),
+            **{
+                name: ask_reverb and reverb.learner(ask_reverb, layout, BATCH)
+                for name, layout in layouts.items()
+            },
+            TCP: partial(tcp.step_rate, address, BATCH, ITEM_BYTES),
+        }
+        rates = alternate(contenders, rounds=15, title="Learner steps a second, batches of 256")
         batches = rates[BATCHES]
         met = [
-            compare("batches() / cpprb", batches, rates[CPPRB], least=1.25),
+            compare("batches() / cpprb", batches, rates[CPPRB], least=3),
+            compare("batches() / the release", batches, rates.get(OLD_BATCHES), least=2.2),
             compare("batches() / cpprb in Ray", batches, rates.get(RAY)),
             compare("batches() / Reverb", batches, rates.get("Reverb"), least=20),
             compare("batches() / Reverb, packed", batches, rates.get(reverb.PACKED), least=20),
             compare("batches() / bare TCP", batches, rates[TCP]),
-            compare("plain calls / cpprb", rates[PLAIN], rates[CPPRB], least=0.45),
-            compare("batches() / the release", batches, rates.get(OLD_BATCHES), least=0.95),
-            compare("plain calls / the release", rates[PLAIN], rates.get(OLD_PLAIN), least=0.95),
+            compare("plain calls / cpprb", rates[PLAIN], rates[CPPRB], least=1.2),
+            compare("plain calls / the release", rates[PLAIN], rates.get(OLD_PLAIN)),
         ]
 
         times = alternate(
-            {name: partial(microseconds_in_calls, opener) for name, opener in learners.items()},
-            rounds=11,
+            {
+                OLD_BATCHES: old.get("time in batches"),
+                BATCHES: today["time in batches"],
+                CPPRB: partial(microseconds_in_calls, peers[CPPRB]),
+                PLAIN: today["time in plain"],
+                RAY: actor and partial(microseconds_in_calls, peers[RAY]),
+            },
+            rounds=9,
             title="Microseconds a step in calls, computing for 2 ms (less is better)",
         )
-        overhead = (server.memory_info().rss - empty) / CAPACITY - ITEM_BYTES
+        inside = times[BATCHES]
         met += [
-            compare("time in batches() / in cpprb, at 2 ms", times[BATCHES], times[CPPRB], most=1),
-            report("server bytes per item beyond the payload", overhead, most=128),
+            compare("time in batches() / in cpprb, at 2 ms", inside, times[CPPRB], most=0.2),
+            compare("time in batches() / in the release's", inside, times.get(OLD_BATCHES)),
+            compare("time in plain calls / in cpprb", times[PLAIN], times[CPPRB]),
+            # No worse than 46, to the nearest byte.
+            report("server bytes per item beyond the payload", today["overhead"](), most=46.5),
+            report("  the release's", old["overhead"]() if old else []),
         ]
     return all(met)

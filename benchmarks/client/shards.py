@@ -1,144 +1,95 @@
-"""CPU time on the shards and on the client, as a prioritized buffer is spread over more servers."""
+"""CPU time on the shards and on the client, as one million prioritized items are spread wider."""
 
 import contextlib
-import functools
-import statistics
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
-import psutil
 
 import replayhub
-from machinery.common import check, items
+from machinery import ours
+from machinery.common import compare, report, take_turns
+from machinery.loops import learn
+from machinery.servers import cpu_seconds, private_servers
+from machinery.work import Columns, check, chunks, items
+from peers import release
 
 SHARDS = (1, 2, 4, 8)
-CAPACITY = 400_000
-ROUNDS = 7
+CAPACITY = 1_000_000
 BATCH = 256
-STEPS = 120
-PRIORITIES = np.random.default_rng(0).random((STEPS, BATCH)) + 0.01
-# Items in a parcel, and parcels in a round. A writer sends at 1,024 items or after 0.1 s.
-PARCELS = {1024: 50, 100: 100, 10: 100}
-
-ACTORS = 1000
-# An actor's steps a second, and so its parcel.
-PACES = {100: 10, 1000: 100}
-LEARNER_PACE = 200
+SECONDS = 0.25
+# Items in a store, and stores in a round. A writer sends at 1,024 items or after 0.1 s.
+STORES = {1024: 50, 100: 100, 10: 100}
+# CPU microseconds on the client, and on all of the shards together.
+Cost = list[float]
 
 
-class Cost(NamedTuple):
-    """CPU seconds for one item, or one step."""
+def used(pids: list[int]) -> np.ndarray:
+    return 1e6 * np.array([time.process_time(), cpu_seconds(pids)])
 
-    client: float
-    all_shards: float
+
+def item_cost(
+    buffer: replayhub.Buffer, writer: replayhub.Writer, stores: list[Columns], pids: list[int]
+) -> Cost:
+    count, inserted = sum(len(store["reward"]) for store in stores), buffer.info().inserted
+    before = used(pids)
+    for store in stores:
+        writer.extend(store)
+        writer.flush()
+    cost = (used(pids) - before) / count
+    if buffer.info().inserted - inserted != count:
+        raise AssertionError("not every item arrived")
+    return cost.tolist()
+
+
+def step_cost(buffer: replayhub.Buffer, pids: list[int]) -> Cost:
+    opener = partial(ours.through_batches, buffer)
+    waits, cost = learn(opener, BATCH, check, SECONDS, meter=partial(used, pids))
+    return (cost / len(waits)).tolist()
 
 
 @contextlib.contextmanager
-def private_servers(count: int) -> Iterator[dict[str, int]]:
-    """Their process ids, by url."""
-    before = set(psutil.Process().children())
-    with contextlib.ExitStack() as stack:
-        with ThreadPoolExecutor(2) as pool:
-            clients = list(pool.map(lambda _: stack.enter_context(replayhub.local()), range(count)))
-        pids = {
-            f"http://127.0.0.1:{connection.laddr.port}": child.pid
-            for child in set(psutil.Process().children()) - before
-            for connection in child.net_connections()
-        }
-        yield {client.url: pids[client.url] for client in clients}
-
-
-def cpu_seconds(pids: list[int]) -> float:
-    # Linux's id for a process's CPU clock. psutil counts in ticks of 10 ms, too coarse for a round.
-    return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)
-
-
-def cost(work: Callable[[], int], pids: list[int]) -> Cost:
-    shards, client = cpu_seconds(pids), time.process_time()
-    count = work()
-    return Cost((time.process_time() - client) / count, (cpu_seconds(pids) - shards) / count)
-
-
-def store(writer: replayhub.Writer, parcels: list[dict[str, np.ndarray]]) -> int:
-    for parcel in parcels:
-        writer.extend(parcel)
-        writer.flush()
-    return len(parcels) * len(parcels[0]["reward"])
-
-
-def learn(buffer: replayhub.Buffer) -> int:
-    with buffer.batches(BATCH, beta=0.4) as batches:
-        for priorities, batch in zip(PRIORITIES, batches, strict=False):
-            check(batch, BATCH)
-            batches.update_priorities(batch.ids, priorities)
-    return STEPS
-
-
-def measure(servers: dict[str, int]) -> dict[tuple[int, int | str], Cost]:
-    """Medians, by the number of shards and by the parcel's size or "step"."""
-    parcels = {
-        size: [items(n * size, (n + 1) * size) for n in range(count)]
-        for size, count in PARCELS.items()
-    }
-    buffers, works = [], {}
-    with contextlib.ExitStack() as stack:
-        for count in SHARDS:
+def set_up(shards: list[int]) -> Iterator[release.Measures]:
+    measures = {}
+    with private_servers(max(shards)) as servers, contextlib.ExitStack() as stack:
+        for count in shards:
             urls = list(servers)[:count]
             client = stack.enter_context(replayhub.Client(urls))
-            buffer = client.create_buffer(f"over{count}", kind="prioritized", capacity=CAPACITY)
             # Full, so that every store also evicts.
-            for start in range(0, CAPACITY, 10_000):
-                buffer.extend(items(start, start + 10_000))
-            buffers.append(buffer)
+            buffer = ours.filled(client, f"over{count}", CAPACITY, chunks(CAPACITY))
             pids, writer = [servers[url] for url in urls], buffer.writer()
-            for size in PARCELS:
-                works[count, size] = functools.partial(store, writer, parcels[size]), pids
-            works[count, "step"] = functools.partial(learn, buffer), pids
-        rounds = [{key: cost(*work) for key, work in works.items()} for _ in range(ROUNDS + 1)]
-        stored = CAPACITY + len(rounds) * sum(size * count for size, count in PARCELS.items())
-        for info in (buffer.info() for buffer in buffers):
-            if info.inserted != stored or info.priority_updates != len(rounds) * STEPS * BATCH:
-                raise AssertionError("not every item or priority arrived")
-    return {
-        key: Cost(*map(statistics.median, zip(*(costs[key] for costs in rounds[1:]), strict=True)))
-        for key in works
-    }
+            for size, number in STORES.items():
+                stores = [items(n * size, (n + 1) * size) for n in range(number)]
+                measures[f"{size} on {count}"] = partial(item_cost, buffer, writer, stores, pids)
+            measures[f"step on {count}"] = partial(step_cost, buffer, pids)
+        yield measures
 
 
-def row(name: str, values: list[float], form: str = ",.2f") -> None:
+def row(name: str, values: np.ndarray, form: str = ",.2f") -> None:
     print(f"  {name:<56}" + "".join(f"{value:>9{form}}" for value in values))
 
 
 def run() -> bool:
-    with private_servers(max(SHARDS)) as servers:
-        costs = measure(servers)
-    row(f"measured: microseconds, median of {ROUNDS} rounds; shards:", list(SHARDS), "d")
-    for size in PARCELS:
-        stores, name = [costs[count, size] for count in SHARDS], f"an item in a parcel of {size:,}"
-        row(f"{name}, on the client", [1e6 * cost.client for cost in stores])
-        row(f"{name}, on the shard that gets it", [1e6 * cost.all_shards for cost in stores])
-    steps = [costs[count, "step"] for count in SHARDS]
-    on_each = [cost.all_shards / count for cost, count in zip(steps, SHARDS, strict=True)]
-    row(f"a learner step of {BATCH}, on the client", [1e6 * cost.client for cost in steps], ",.0f")
-    row(f"a learner step of {BATCH}, on each shard", [1e6 * cost for cost in on_each], ",.0f")
-    row("an item of that step, on the client", [1e6 * cost.client / BATCH for cost in steps])
-    row("an item of that step, on its shard", [1e6 * cost.all_shards / BATCH for cost in steps])
+    most = max(SHARDS)
+    step = f"step on {most}"
+    with contextlib.ExitStack() as stack:
+        today, old = stack.enter_context(set_up(SHARDS)), release.start(stack, set_up, [most])
+        rounds = take_turns(today | {"release": old.get(step)}, rounds=9)
 
-    print(
-        f"\n  projection, not measured: {ACTORS:,} actors, and a learner at {LEARNER_PACE} steps a "
-        "second.\n  It assumes a core for each shard, an even spread, and that many connections "
-        "cost no more\n  than one. It leaves out the network, saving, and fetching weights."
-    )
-    for pace, size in PACES.items():
-        loads = [
-            ACTORS * pace * costs[count, size].all_shards / count + LEARNER_PACE * step
-            for count, step in zip(SHARDS, on_each, strict=True)
-        ]
-        row(f"actors at {pace:,} steps a second: each shard's core is busy", loads, ".0%")
-        sending = [pace * costs[count, size].client for count in SHARDS]
-        row(f"actors at {pace:,} steps a second: each actor's core, sending", sending, ".1%")
-    row("the learner's core, sampling", [LEARNER_PACE * cost.client for cost in steps], ".0%")
-    return True
+    def medians(what: object) -> np.ndarray:
+        return np.array([np.median(rounds[f"{what} on {count}"], axis=0) for count in SHARDS]).T
+
+    row("microseconds, medians; shards:", np.array(SHARDS), "d")
+    for size in STORES:
+        client, shards = medians(size)
+        row(f"an item in a store of {size:,}, on the client", client)
+        row(f"an item in a store of {size:,}, on the shard that gets it", shards)
+    client, shards = medians("step")
+    row(f"a learner step of {BATCH}, on the client", client, ",.0f")
+    row(f"a learner step of {BATCH}, on each shard", shards / SHARDS, ",.0f")
+
+    now, then = ([client for client, _ in rounds.get(name, [])] for name in (step, "release"))
+    report(f"learner's CPU a step over {most} shards, us", now)
+    report("  the release's", then)
+    return compare(f"learner's CPU over {most} shards / the release's", now, then, most=1 / 3)

@@ -1,29 +1,20 @@
 """What the benchmarks share: the items, a server to measure, the rounds, and the report."""
 
-import contextlib
 import statistics
 import sys
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
-import psutil
-
-import replayhub
 from machinery import figures
 from machinery.options import OPTIONS
+from machinery.servers import private_server as private_server
 from machinery.work import ITEM_BYTES as ITEM_BYTES
 from machinery.work import check as check
 from machinery.work import items as items
 
 # Many short rounds, because a shared machine's speed drifts from one second to the next.
 ROUNDS = 25
-
-
-@contextlib.contextmanager
-def private_server() -> Iterator[tuple[replayhub.Client, psutil.Process]]:
-    before = set(psutil.Process().children())
-    with replayhub.local() as client:
-        (process,) = set(psutil.Process().children()) - before
-        yield client, process
+T = TypeVar("T")
 
 
 def say(text: str) -> None:
@@ -42,22 +33,32 @@ def counted(rounds: int) -> Iterator[int]:
         print(file=sys.stderr)
 
 
-def alternate(
-    contenders: dict[str, Callable[[], float]], *, rounds: int = ROUNDS, title: str | None = None
-) -> dict[str, list[float]]:
-    """Run the contenders in turn, after a round of warm-up. Returns each round's rates.
+def take_turns(contenders: dict[str, Callable[[], T] | None], rounds: int) -> dict[str, list[T]]:
+    """Run the contenders in turn, after a round of warm-up. Returns each round's results.
 
-    With a title, they become a panel of the chart.
+    A peer that was left out is None, and has no results.
     """
-    if title:
-        say(f"{title}: median (least to most)")
-    rates: dict[str, list[float]] = {name: [] for name in contenders}
+    contenders = {name: measure for name, measure in contenders.items() if measure}
+    results: dict[str, list[T]] = {name: [] for name in contenders}
     for number in counted(rounds):
         # Back and forth, so that nobody always inherits the same neighbour's caches.
         for name in reversed(contenders) if number % 2 else contenders:
-            rate = contenders[name]()
+            result = contenders[name]()
             if number:
-                rates[name].append(rate)
+                results[name].append(result)
+    return results
+
+
+def alternate(
+    contenders: dict[str, Callable[[], float] | None],
+    *,
+    rounds: int = ROUNDS,
+    title: str | None = None,
+) -> dict[str, list[float]]:
+    """Take turns, and print the rates. With a title, they become a panel of the chart."""
+    if title:
+        say(f"{title}: median (least to most)")
+    rates = take_turns(contenders, rounds)
     for name, measured in rates.items():
         spread = f"({min(measured):,.0f} to {max(measured):,.0f})"
         say(f"{name:<48}{statistics.median(measured):>9,.0f}  {spread}")

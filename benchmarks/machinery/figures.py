@@ -39,7 +39,7 @@ class Figure(msgspec.Struct, tag=True):
             text += f"  ({min(self.values):.2f} to {max(self.values):.2f})"
         for words, bound in (("at least", self.least), ("at most", self.most)):
             if bound is not None:
-                text = f"{text:<78} {'MISSED' if self.missed else 'met'}: {words} {bound:g}"
+                text = f"{text:<78} {'MISSED' if self.missed else 'met'}: {words} {bound:.4g}"
         return text
 
 

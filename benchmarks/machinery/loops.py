@@ -16,6 +16,8 @@ SECONDS = 0.4
 LEAD_IN = 10
 AUDITED = 4
 COMPUTE = 0.002
+_MOST_STEPS = 1 << 18
+_DISTINCT_STEPS = 1000
 # Takes a batch, its size, and optionally `thorough`.
 Check = Callable[..., None]
 
@@ -23,12 +25,12 @@ Check = Callable[..., None]
 class Learner(NamedTuple):
     # Returns a batch and its ids.
     take: Callable[[], tuple[Any, Any]]
-    # Takes ids and their new priorities.
-    give: Callable[[Any, Any], object]
+    # Takes ids and their new priorities. A learner that samples uniformly has none.
+    give: Callable[[Any, Any], object] | None
+    # Takes every id and priority that was given, in order, and raises unless they were applied.
+    confirm: Callable[[Any, Any], None] | None
     # Waits until every priority is applied.
     flush: Callable[[], object] = lambda: None
-    # Where a contender counts them, the priorities that it has applied.
-    updates: Callable[[], int] | None = None
 
 
 class Writer(NamedTuple):
@@ -45,57 +47,82 @@ OpenWriter = Callable[[], AbstractContextManager[Writer]]
 
 
 @functools.cache
-def _priorities(n: int) -> list[Any]:
-    return list(np.random.default_rng(0).random((1000, n)) + 0.01)
+def _priorities(n: int) -> Any:
+    return np.random.default_rng(0).random((_DISTINCT_STEPS, n)) + 0.01
 
 
-def _steps(learner: Learner, n: int, check: Check, compute: float) -> Iterator[float]:
-    """Takes a step for each value: the seconds that it spent in the contender's calls."""
-    clock = time.perf_counter
-    for priorities in itertools.cycle(_priorities(n)):
+@functools.cache
+def _id_log(n: int) -> Any:
+    """Reused, and filled with copies, so that no batch outlives its step and no page is new."""
+    return np.zeros((_MOST_STEPS, n), np.int64)
+
+
+def spin(seconds: float) -> None:
+    """Computes, because a learner that slept would lend its core to the server."""
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        pass
+
+
+def _steps(
+    learner: Learner, n: int, check: Check, compute: Callable[[], object] | None
+) -> Iterator[float]:
+    """Takes a step for each value: the seconds that it spent in the contender's calls.
+
+    The first few batches must be right in full, and all different.
+    """
+    clock, log, seen = time.perf_counter, _id_log(n), set()
+    take, give = learner.take, learner.give
+    for step, priorities in enumerate(itertools.cycle(_priorities(n))):
         asked = clock()
-        batch, ids = learner.take()
+        batch, ids = take()
         received = clock()
-        check(batch, n)
-        # Spins, because a learner that slept would lend its core to the server.
-        while (computed := clock()) < received + compute:
-            pass
-        learner.give(ids, priorities)
+        if step < AUDITED:
+            check(batch, n, thorough=True)
+            seen.add(batch["action"].tobytes())
+            if len(seen) <= step:
+                raise AssertionError("the same batch came twice")
+        else:
+            check(batch, n)
+        if give:
+            log[step] = ids
+        if compute:
+            compute()
+        computed = clock()
+        if give:
+            give(ids, priorities)
         yield received - asked + clock() - computed
 
 
-def _audit(learner: Learner, n: int, check: Check, steps: int) -> None:
-    """Untimed steps, whose batches must be right in full, and all different."""
-    seen = set()
-
-    def audit(batch: Any, n: int) -> None:
-        check(batch, n, thorough=True)
-        seen.add(batch["action"].tobytes())
-
-    list(itertools.islice(_steps(learner, n, audit, 0), steps))
-    if len(seen) != steps:
-        raise AssertionError("the same batch came twice")
-
-
 def learn(
-    opener: OpenLearner, n: int, check: Check, seconds: float, compute: float = 0
-) -> tuple[list[float], float]:
-    """Returns each step's seconds in calls, and the seconds that all of it took."""
+    opener: OpenLearner,
+    n: int,
+    check: Check,
+    seconds: float,
+    compute: Callable[[], object] | None = None,
+    meter: Callable[[], Any] = time.perf_counter,
+) -> tuple[list[float], Any]:
+    """Returns each step's seconds in calls, and how far `meter` went during those steps."""
     with opener(n) as learner:
-        before = learner.updates() if learner.updates else 0
-        _audit(learner, n, check, AUDITED)
         steps, waits = _steps(learner, n, check, compute), []
-        for _ in range(LEAD_IN):
+        for _ in range(AUDITED + LEAD_IN):
             next(steps)
-        started = time.perf_counter()
+        before, started = meter(), time.perf_counter()
         while (stopped := time.perf_counter()) < started + seconds:
             waits.append(next(steps))
         learner.flush()
-        ended = time.perf_counter()
-        waits[-1] += ended - stopped
-        if learner.updates and learner.updates() - before != (AUDITED + LEAD_IN + len(waits)) * n:
-            raise AssertionError("not every priority update arrived")
-    return waits, ended - started
+        waits[-1] += time.perf_counter() - stopped
+        used = meter() - before
+        if learner.give:
+            ids = _id_log(n)[: AUDITED + LEAD_IN + len(waits)].ravel()
+            learner.confirm(ids, np.resize(_priorities(n), len(ids)))
+    return waits, used
+
+
+def latest(ids: Any, priorities: Any) -> tuple[Any, Any]:
+    """The distinct ids in ascending order, and the last priority that each was given."""
+    distinct, places = np.unique(ids[::-1], return_index=True)
+    return distinct, priorities[::-1][places]
 
 
 def step_rate(
@@ -107,7 +134,7 @@ def step_rate(
 
 def microseconds_in_calls(opener: OpenLearner) -> float:
     """The mean for a step, of a learner that computes between sampling and updating."""
-    waits, _ = learn(opener, 256, work.check, SECONDS, COMPUTE)
+    waits, _ = learn(opener, 256, work.check, SECONDS, functools.partial(spin, COMPUTE))
     return 1e6 * sum(waits) / len(waits)
 
 

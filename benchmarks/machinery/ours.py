@@ -1,12 +1,17 @@
 """ReplayHub as a contender, with the defaults that users get."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
 import replayhub
-from machinery.loops import Learner, Writer
+from machinery.loops import Learner, Writer, latest
 from machinery.work import Columns
+
+# Few, since a large reply would add to the memory that some benchmarks measure.
+_READ_BACK = 1024
 
 
 def filled(
@@ -20,23 +25,38 @@ def filled(
     return buffer
 
 
-def _updates(buffer: replayhub.Buffer, evicting: bool = False) -> int:
-    """Only beside writers may an update come too late. Those are cheaper."""
-    info = buffer.info()
-    return info.priority_updates + evicting * info.stale_updates
+def _confirming(buffer: replayhub.Buffer, evicting: bool = False) -> Callable[[Any, Any], None]:
+    """Counts the updates from now on, and reads the last of them back."""
+
+    def count() -> int:
+        # Only beside writers may an update come too late. Those are cheaper.
+        info = buffer.info()
+        return info.priority_updates + evicting * info.stale_updates
+
+    def confirm(ids: Any, priorities: Any) -> None:
+        if (applied := count() - before) != len(ids):
+            raise AssertionError(f"{applied:,} of {len(ids):,} priority updates arrived")
+        ids, priorities = latest(ids[-_READ_BACK:], priorities[-_READ_BACK:])
+        held = buffer.get(ids, fields=["reward"])
+        if not np.array_equal(held.priorities, priorities[np.searchsorted(ids, held.ids)]):
+            raise AssertionError("an item does not have the last priority that it was given")
+
+    before = count()
+    return confirm
 
 
 @contextlib.contextmanager
-def through_batches(buffer: replayhub.Buffer, n: int, evicting: bool = False) -> Iterator[Learner]:
-    with buffer.batches(n) as batches:
+def through_batches(
+    buffer: replayhub.Buffer, n: int, evicting: bool = False, **options: Any
+) -> Iterator[Learner]:
+    confirm = _confirming(buffer, evicting)
+    with buffer.batches(n, **options) as batches:
 
         def take() -> tuple[Any, Any]:
             batch = next(batches)
             return batch, batch.ids
 
-        yield Learner(
-            take, batches.update_priorities, batches.flush, lambda: _updates(buffer, evicting)
-        )
+        yield Learner(take, batches.update_priorities, confirm, batches.flush)
 
 
 @contextlib.contextmanager
@@ -45,7 +65,7 @@ def through_plain_calls(buffer: replayhub.Buffer, n: int) -> Iterator[Learner]:
         batch = buffer.sample(n)
         return batch, batch.ids
 
-    yield Learner(take, buffer.update_priorities, updates=lambda: _updates(buffer))
+    yield Learner(take, buffer.update_priorities, _confirming(buffer))
 
 
 @contextlib.contextmanager

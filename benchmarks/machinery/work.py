@@ -27,7 +27,8 @@ def items(start: int, stop: int) -> Columns:
 
 def check(batch: Any, n: int, thorough: bool = False) -> None:
     reward = batch["reward"].reshape(-1)
-    sound = len(reward) == n and np.array_equal(batch["obs"][:, 0], reward)
+    # Not array_equal, which would take a twentieth of the fastest contender's step.
+    sound = len(reward) == n and batch["obs"][:, 0].tobytes() == reward.tobytes()
     if sound and thorough:
         ends = batch["obs"][:, 16], batch["next_obs"][:, 16], batch["action"][:, 5]
         sound = len(batch["terminated"]) == n and all(np.array_equal(end, reward) for end in ends)

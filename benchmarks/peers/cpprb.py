@@ -2,12 +2,17 @@
 
 import contextlib
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
+import numpy as np
 from cpprb import PrioritizedReplayBuffer
 
 from machinery.loops import Learner, Writer
 from machinery.work import chunks, items
+
+ALPHA, EPSILON = 0.6, 1e-6
+_READ_BACK = 50_000
 
 
 def filled(capacity: int) -> PrioritizedReplayBuffer:
@@ -17,10 +22,22 @@ def filled(capacity: int) -> PrioritizedReplayBuffer:
     }
     # The plain class won: check_for_update and MPPrioritizedReplayBuffer are both slower, and
     # float32 priorities gain nothing.
-    buffer = PrioritizedReplayBuffer(capacity, fields, alpha=0.6, eps=1e-6)
+    buffer = PrioritizedReplayBuffer(capacity, fields, alpha=ALPHA, eps=EPSILON)
     for columns in chunks(capacity):
         buffer.add(**columns)
     return buffer
+
+
+def confirm_priorities(buffer: PrioritizedReplayBuffer, indexes: Any, priorities: Any) -> None:
+    """cpprb has no counter, and shows priorities only through the weights of a sample."""
+    last = np.zeros(buffer.get_buffer_size())
+    last[indexes] = priorities
+    batch = buffer.sample(_READ_BACK, beta=1.0)
+    given = last[batch["indexes"]]
+    # With that beta, weight times mass is the same for every item.
+    products = (batch["weights"] * (given + EPSILON) ** ALPHA)[given > 0]
+    if not np.allclose(products, products[0], rtol=1e-4, atol=0):
+        raise AssertionError("an item does not have the last priority that it was given")
 
 
 @contextlib.contextmanager
@@ -29,7 +46,7 @@ def learning(buffer: PrioritizedReplayBuffer, n: int) -> Iterator[Learner]:
         batch = buffer.sample(n, beta=0.4)
         return batch, batch["indexes"]
 
-    yield Learner(take, buffer.update_priorities)
+    yield Learner(take, buffer.update_priorities, partial(confirm_priorities, buffer))
 
 
 @contextlib.contextmanager

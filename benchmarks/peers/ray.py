@@ -26,8 +26,13 @@ class Replay:
             self._updates += len(indexes)
         return self._buffer.sample(n, beta=0.4)
 
-    def updates(self) -> int:
-        return self._updates
+    def start_count(self) -> None:
+        self._updates = 0
+
+    def confirm(self, indexes: Any, priorities: Any) -> None:
+        if self._updates != len(indexes):
+            raise AssertionError(f"{self._updates:,} of {len(indexes):,} priority updates arrived")
+        cpprb.confirm_priorities(self._buffer, indexes, priorities)
 
 
 @contextlib.contextmanager
@@ -53,7 +58,7 @@ def actor(capacity: int) -> Iterator[Any]:
         )
         try:
             handle = ray.remote(enable_task_events=False)(Replay).remote(capacity)
-            ray.get(handle.updates.remote())
+            ray.get(handle.start_count.remote())
             yield handle
         finally:
             ray.shutdown()
@@ -63,6 +68,7 @@ def actor(capacity: int) -> Iterator[Any]:
 def _learning(handle: Any, in_flight: int, n: int) -> Iterator[Learner]:
     import ray
 
+    ray.get(handle.start_count.remote())
     flights = deque(handle.step.remote(n) for _ in range(in_flight))
 
     def take() -> tuple[Any, Any]:
@@ -72,8 +78,8 @@ def _learning(handle: Any, in_flight: int, n: int) -> Iterator[Learner]:
     yield Learner(
         take,
         lambda ids, priorities: flights.append(handle.step.remote(n, ids, priorities)),
+        lambda ids, priorities: ray.get(handle.confirm.remote(ids, priorities)),
         lambda: ray.get(flights[-1]),
-        lambda: ray.get(handle.updates.remote()),
     )
 
 

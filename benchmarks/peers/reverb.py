@@ -64,7 +64,8 @@ def _ask(process: subprocess.Popen[str], *request: Any) -> Any:
 
 def _checkpoint(capacity: int, layouts: tuple[str, ...]) -> Path:
     """Named after the code that fills the tables, so that a changed one is never reused."""
-    sources = ("machinery/work", "machinery/atari", "peers/reverb_client", "peers/reverb_server")
+    items = "machinery/atari" if "atari" in layouts else "machinery/work"
+    sources = (items, "peers/reverb_client", "peers/reverb_server")
     code = zlib.crc32(b"".join((BENCHMARKS / f"{name}.py").read_bytes() for name in sources))
     return HOME / "tables" / f"{'-'.join(layouts)}-{capacity}" / f"{code:08x}"
 

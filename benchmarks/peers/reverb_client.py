@@ -1,5 +1,6 @@
 """Reverb's learner and actor, in Reverb's environment. Each line of input asks for one turn."""
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -122,6 +123,8 @@ class Turns:
         self._address = f"127.0.0.1:{port}"
         self._client = reverb.Client(self._address)
         self._tf_client = reverb.TFClient(self._address)
+        # By table and key, the priorities that learners have given. All others are 1.
+        self._given: dict[str, dict[int, float]] = collections.defaultdict(dict)
 
     def fill(self, table: str, count: int) -> None:
         started = time.monotonic()
@@ -181,7 +184,17 @@ class Turns:
                 self._client.mutate_priorities(table, dict(pairs))
 
         # An update returns once it is applied, so there is nothing to flush.
-        yield loops.Learner(take, give)
+        yield loops.Learner(take, give, functools.partial(self._confirm_priorities, table))
+
+    def _confirm_priorities(self, table: str, keys: Any, priorities: Any) -> None:
+        """Reverb has no counter, but one draw tells the total mass, which every update moves."""
+        given, info = self._given[table], self._client.server_info()[table]
+        given.update(zip(keys.tolist(), priorities.tolist(), strict=True))
+        alpha = info.sampler_options.prioritized.priority_exponent
+        expected = info.current_size + (np.fromiter(given.values(), float) ** alpha - 1).sum()
+        drawn = next(self._client.sample(table))[0].info
+        if abs((total := drawn.priority**alpha / drawn.probability) - expected) > 0.001:
+            raise AssertionError(f"the priorities add up to {total:,.3f}, not to {expected:,.3f}")
 
 
 def _reply(value: object) -> None:

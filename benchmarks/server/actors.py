@@ -14,7 +14,7 @@ import psutil
 import replayhub
 from machinery import ours
 from machinery.common import counted, private_server, report, say
-from machinery.loops import COMPUTE, learn
+from machinery.loops import COMPUTE, learn, spin
 from machinery.work import check, chunks, items, rows
 
 CAPACITY = 1_000_000
@@ -74,7 +74,7 @@ def one_round(
     time.sleep(STAGGER)
     server.cpu_percent()
     opener = partial(ours.through_batches, buffer, evicting=True)
-    waits, took = learn(opener, 256, check, SECONDS - 2 * STAGGER, COMPUTE)
+    waits, took = learn(opener, 256, check, SECONDS - 2 * STAGGER, partial(spin, COMPUTE))
     share = server.cpu_percent()
     paces = [pipe.recv() for pipe in pipes]
 
@@ -97,7 +97,7 @@ def run() -> bool:
         buffer = ours.filled(client, "actors", CAPACITY, chunks(CAPACITY))
         say(f"starting {ACTORS} actors")
         with actors(buffer) as pipes:
-            for number in counted(7):
+            for number in counted(5):
                 figures, errors = one_round(buffer, server, pipes)
                 wrong += errors
                 for name, value in figures.items() if number else ():

@@ -19,4 +19,5 @@ def run() -> bool:
         small, large = alternate(
             contenders, rounds=21, title="Learner steps a second, by the buffer's size"
         ).values()
-    return compare("time a step at 10 million / at 1 million", small, large, most=1.5)
+    # No worse than 1.1, to one decimal.
+    return compare("time a step at 10 million / at 1 million", small, large, most=1.15)

@@ -1,80 +1,102 @@
 """Learner steps with n-step returns and windows, on 100,000 and on one million linked items."""
 
-import functools
-import time
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import replayhub
-from machinery.common import ITEM_BYTES, alternate, items, private_server, ratio, report
+from machinery import ours, work
+from machinery.common import ITEM_BYTES, alternate, compare, items, private_server, report
+from machinery.loops import Check, step_rate
 
-STEPS = 300
+SECONDS = 0.25
 GAMMA = 0.99
-SHAPES: dict[str, tuple[int, dict[str, Any]]] = {
-    "256 single steps": (256, {}),
-    "256 with n_step=3": (256, {"n_step": 3, "gamma": GAMMA}),
-    "1,024 single steps": (1024, {}),
-    "16 windows of 64": (16, {"sequence_length": 64}),
+STREAMS = 4
+N_STEP, WINDOW = 3, 64
+
+
+def check_n_step(batch: replayhub.Batch, n: int, thorough: bool = False) -> None:
+    """A step's reward is its number, and its stream's next step has that number plus four."""
+    first = batch["obs"][:, 0]
+    sound = len(batch.discounts) == n and batch["action"][:, -1].tobytes() == first.tobytes()
+    if sound and thorough:
+        steps = (batch["next_obs"][:, -1].astype(int) - first.astype(int)) // STREAMS + 1
+        ahead = np.arange(N_STEP)
+        rewards = (first[:, None] + STREAMS * ahead) * GAMMA**ahead * (ahead < steps[:, None])
+        sound = (
+            # Only the end of an episode or of a stream cuts a return short.
+            np.mean(steps == N_STEP) > 0.9
+            and np.allclose(batch["reward"], rewards.sum(axis=1))
+            and np.allclose(batch.discounts, GAMMA**steps * ~batch["terminated"])
+        )
+    if not sound:
+        raise AssertionError("a batch has the wrong size, or wrong n-step returns")
+
+
+def check_windows(batch: replayhub.Batch, n: int, thorough: bool = False) -> None:
+    numbers = batch["obs"][..., 0]
+    sound = numbers.shape == (n, WINDOW) and (np.diff(numbers) == STREAMS).all()
+    if not sound or (thorough and not np.array_equal(batch["reward"], numbers)):
+        raise AssertionError("a batch has the wrong size, or steps that do not follow each other")
+
+
+class Shape(NamedTuple):
+    n: int
+    check: Check
+    options: dict[str, Any]
+
+
+# The options of examples/apex_dqn.py, whose beta changes at every step.
+APE_X = {"beta": replayhub.linear(0.4, 1.0, steps=100_000), "timeout": None}
+SHAPES = {
+    "256 single steps": Shape(256, work.check, {}),
+    "256 with n_step=3": Shape(256, check_n_step, {"n_step": N_STEP, "gamma": GAMMA, **APE_X}),
+    "1,024 single steps": Shape(1024, work.check, {}),
+    "16 windows of 64": Shape(16, check_windows, {"sequence_length": WINDOW}),
 }
 
 
 def fill(client: replayhub.Client, capacity: int) -> replayhub.Buffer:
-    """Four streams take turns, so that an episode's steps are not neighbours in memory."""
+    """The streams take turns, so that an episode's steps are not neighbours in memory."""
     buffer = client.create_buffer(f"b{capacity}", kind="prioritized", capacity=capacity)
-    with buffer.writer(num_envs=4) as writer:
+    with buffer.writer(num_envs=STREAMS) as writer:
         for start in range(0, capacity + 50_000, 10_000):
             columns = items(start, start + 10_000)
-            writer.extend({k: v.reshape(-1, 4, *v.shape[1:]) for k, v in columns.items()})
+            writer.extend({k: v.reshape(-1, STREAMS, *v.shape[1:]) for k, v in columns.items()})
     return buffer
 
 
-def check(batch: replayhub.Batch, n: int) -> None:
-    numbers = batch["obs"][..., 0]
-    if batch.mask is not None:
-        right = (np.diff(numbers) == 4).all()
-    elif batch.discounts is not None:
-        # The first of one to three rewards is the step's number.
-        right = (batch["reward"] >= numbers).all() and batch.discounts.max() <= GAMMA
-    else:
-        right = np.array_equal(batch["reward"], numbers)
-    if len(batch) != n or not right:
-        raise AssertionError("a batch does not have the shape that was asked for")
+def rate(buffer: replayhub.Buffer, shape: Shape) -> float:
+    opener = partial(ours.through_batches, buffer, **shape.options)
+    return step_rate(opener, shape.n, shape.check, SECONDS)
 
 
-def rate(buffer: replayhub.Buffer, n: int, options: dict[str, Any]) -> float:
-    priorities = np.random.default_rng(0).random((STEPS, n)) + 0.01
-    started = time.perf_counter()
-    with buffer.batches(n, **options) as batches:
-        for row, batch in zip(priorities, batches, strict=False):
-            check(batch, n)
-            batches.update_priorities(batch.ids, row)
-    return STEPS / (time.perf_counter() - started)
+def rates(buffers: dict[str, replayhub.Buffer], names: list[str]) -> list[list[float]]:
+    print("  steps a second: median (least to most)")
+    contenders = {
+        f"{name}, {size}": partial(rate, buffer, SHAPES[name])
+        for size, buffer in buffers.items()
+        for name in names
+    }
+    return list(alternate(contenders, rounds=13).values())
 
 
 def run() -> bool:
     with private_server() as (client, server):
         empty = server.memory_info().rss
-        large = fill(client, 1_000_000)
-        rate(large, *SHAPES["16 windows of 64"])
-        overhead = (server.memory_info().rss - empty) / 1_000_000 - ITEM_BYTES
-        buffers = {"1M": large, "100k": fill(client, 100_000)}
-        print("  steps a second: median (least to most)")
-        rates = alternate(
-            {
-                f"{shape}, {size}": functools.partial(rate, buffer, *arguments)
-                for shape, arguments in SHAPES.items()
-                for size, buffer in buffers.items()
-            }
-        )
-    single, n_step, many, windows = (rates[f"{shape}, 1M"] for shape in SHAPES)
-    _, n_step_small, _, windows_small = (rates[f"{shape}, 100k"] for shape in SHAPES)
+        buffers = {"1M": fill(client, 1_000_000), "100k": fill(client, 100_000)}
+        # Windows come last: once a buffer has served them, every update also moves their tree.
+        single, n_step, _, n_step_small = rates(buffers, list(SHAPES)[:2])
+        many, windows, _, windows_small = rates(buffers, list(SHAPES)[2:])
+        stored = sum(map(len, buffers.values()))
+        overhead = (server.memory_info().rss - empty) / stored - ITEM_BYTES
     return all(
         [
-            report("rate of n_step=3 / single steps", ratio(n_step, single), least=0.7),
-            report("cost of 16 windows / 1,024 single steps", ratio(many, windows), most=1.5),
-            report("cost of n_step=3 at 1M / at 100k", ratio(n_step_small, n_step), most=2),
-            report("cost of windows at 1M / at 100k", ratio(windows_small, windows), most=2),
+            compare("rate of n_step=3 / single steps", n_step, single, least=0.7),
+            compare("cost of 16 windows / 1,024 single steps", many, windows, most=1.5),
+            compare("cost of n_step=3 at 1M / at 100k", n_step_small, n_step, most=2),
+            compare("cost of windows at 1M / at 100k", windows_small, windows, most=2),
             report("server bytes per item beyond the payload", overhead, most=128),
         ]
     )
