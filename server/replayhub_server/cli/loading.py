@@ -3,30 +3,44 @@
 import contextlib
 import gc
 import logging
-import threading
 from collections.abc import Iterator
+from typing import Any
 
-_SLOW_SECONDS = 5
-
-
-def _explain() -> None:
-    # Unlike importing, compiling makes much garbage.
-    gc.enable()
-    message = "still starting; the first start after an install compiles kernels, once"
-    logging.getLogger("replayhub").warning(message)
+_NOTICE = (
+    "still starting: compiling the server's kernels, which can take half a minute; "
+    "they are kept for later starts"
+)
 
 
 @contextlib.contextmanager
 def importing_the_server() -> Iterator[None]:
     # Each collection would walk all that was imported so far, and free next to nothing.
     gc.disable()
-    notice = threading.Timer(_SLOW_SECONDS, _explain)
-    notice.daemon = True
-    notice.start()
     try:
-        yield
+        with _explaining_compilation():
+            yield
     finally:
-        notice.cancel()
         if not gc.isenabled():
             gc.freeze()
         gc.enable()
+
+
+def _explaining_compilation() -> contextlib.AbstractContextManager[object]:
+    # Here, so that the other commands do not wait for Numba.
+    from numba.core import event
+
+    class Notice(event.Listener):  # type: ignore[misc]
+        given = False
+
+        def on_start(self, _: Any) -> None:
+            if not self.given:
+                self.given = True
+                # Unlike importing, compiling makes much garbage.
+                gc.enable()
+                logging.getLogger("replayhub").warning(_NOTICE)
+
+        def on_end(self, _: Any) -> None:
+            pass
+
+    # Numba sends this event only for a function that it does not find in its cache.
+    return event.install_listener("numba:compile", Notice())  # type: ignore[no-any-return]

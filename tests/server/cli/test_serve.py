@@ -1,7 +1,11 @@
+import contextlib
 import signal
+import socket
 import subprocess
+import sys
 
 import httpx
+import psutil
 import pytest
 
 import replayhub
@@ -32,6 +36,42 @@ def test_a_mistake_is_one_line_and_a_failing_exit(shared_server, tmp_path):
         result = run("serve", *flags, **variables)
         (line,) = [line for line in result.stderr.splitlines() if "still starting" not in line]
         assert (result.returncode, message in line) == (1, True), line
+
+
+@pytest.mark.parametrize("way", ["serve", "local"])
+def test_a_first_start_says_why_it_waits_before_it_has_compiled_much(way, tmp_path):
+    cache = tmp_path / "cache"
+    program = {
+        "serve": command("serve", "--port", 0, "--data-dir", tmp_path / "data"),
+        "local": [sys.executable, "-c", "import replayhub; replayhub.local()"],
+    }[way]
+    env = source_environment(NUMBA_CACHE_DIR=str(cache), TMPDIR=str(tmp_path))
+    with subprocess.Popen(program, stderr=subprocess.PIPE, text=True, env=env) as process:
+        try:
+            assert "still starting: compiling the server's kernels" in process.stderr.readline()
+            assert len(list(cache.rglob("*.nbc"))) < 5
+        finally:
+            for child in psutil.Process(process.pid).children():
+                child.kill()
+            process.kill()
+
+
+def test_a_later_start_compiles_nothing(shared_server, start_server):
+    assert "still starting" not in start_server(fresh=True).log
+
+
+def test_a_low_soft_limit_on_open_files_does_not_limit_the_connections(start_server):
+    prelude = """
+        import resource
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, hard))
+    """
+    address = "127.0.0.1", start_server(prelude=prelude).port
+    with contextlib.ExitStack() as stack:
+        for _ in range(128):
+            connection = stack.enter_context(socket.create_connection(address, timeout=10))
+            connection.sendall(b"GET /healthz HTTP/1.1\r\nhost: 127.0.0.1\r\n\r\n")
+            assert b" 200 " in connection.recv(100)
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
