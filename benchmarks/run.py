@@ -22,6 +22,7 @@ SPEED = (
     "uniform",
     "writers",
     "stores",
+    "thousand",
     "shards",
     "scale",
     "pixels",

@@ -1,0 +1,92 @@
+"""The benchmarks' checks pass for sound work, and fail for each fault that they are there for."""
+
+import contextlib
+import importlib
+from functools import partial
+
+import numpy as np
+import pytest
+
+from programs import ROOT
+
+SIZE = 10
+
+
+@pytest.fixture
+def benchmarks(monkeypatch):
+    """Imports one of their modules."""
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    return importlib.import_module
+
+
+@pytest.fixture(params=["through_batches", "through_plain_calls", "cpprb"])
+def opener(request, benchmarks, client):
+    if request.param == "cpprb":
+        pytest.importorskip("cpprb")
+        cpprb = benchmarks("peers.cpprb")
+        return partial(cpprb.learning, cpprb.filled(5000))
+    ours, work = benchmarks("machinery.ours"), benchmarks("machinery.work")
+    return partial(getattr(ours, request.param), ours.filled(client, "b", 5000, work.chunks(5000)))
+
+
+def test_a_learner_is_timed_only_if_its_updates_are_applied(benchmarks, opener):
+    step_rate = partial(benchmarks("machinery.loops").step_rate, seconds=0.01)
+
+    @contextlib.contextmanager
+    def spoiling(spoil, n):
+        with opener(n) as learner:
+            yield learner._replace(give=lambda *update: learner.give(*spoil(*update)))
+
+    assert step_rate(opener) > 0
+    for spoil in (lambda ids, new: (ids[1:], new[1:]), lambda ids, new: (ids, new[::-1].copy())):
+        with pytest.raises(AssertionError, match="priority"):
+            step_rate(partial(spoiling, spoil))
+
+
+def test_replayed_stores_arrive_as_a_writers_would(benchmarks, make, client):
+    load, buffer = benchmarks("machinery.load"), make("prioritized", 10_000)
+    buffer.extend(benchmarks("machinery.work").items(0, 1))
+    template = benchmarks("machinery.recording").record(buffer.name, client.url, SIZE)
+    offered, before = load.Load(20, 8, SIZE, 0.001, 1000), buffer.info().inserted
+    with load.running(client.url, template, offered) as outcome:
+        delays = outcome().delays
+    assert delays.shape == (20, 8)
+    assert (delays > 0).all()
+    load.confirm(buffer, offered, before)
+
+
+@pytest.mark.parametrize(
+    ("fault", "order", "message"),
+    [
+        (None, [0, 1, 2], None),
+        (None, [0, 2], "40 items arrived, of 60"),
+        (None, [0, 0, 2], "lost, or came twice"),
+        (None, [1, 0, 2], "out of its stream's order"),
+        ("changed", [0, 1, 2], "not as it was sent"),
+        ("unlinked", [0, 1, 2], "not linked"),
+    ],
+)
+def test_the_check_of_a_load_finds_each_fault(benchmarks, make, fault, order, message):
+    load, buffer = benchmarks("machinery.load"), make()
+    offered = load.Load(2, 3, SIZE, 0.1, 1000)
+    columns = offered.columns()
+    columns["obs"][7, 3] += fault == "changed"
+    with buffer.writer() as first, buffer.writer() as second:
+        writers = [first, second]
+        for store in order:
+            for number, writer in enumerate(writers):
+                start = SIZE * (3 * number + store)
+                writer.extend({name: rows[start : start + SIZE] for name, rows in columns.items()})
+                writer.flush()
+            if fault == "unlinked":
+                writers.reverse()
+    with pytest.raises(AssertionError, match=message) if message else contextlib.nullcontext():
+        load.confirm(buffer, offered, 0)
+
+
+def test_a_backlog_grows_if_the_server_falls_behind_but_not_if_it_stalls_once(benchmarks):
+    load = benchmarks("machinery.load")
+    offered = load.Load(100, 80, SIZE, 0.1, 0)
+    due = offered.due()
+    assert load.backlog_growth(offered, 0.02 * due) == pytest.approx(0.02)
+    assert load.backlog_growth(offered, np.where(due > 7.5, 0.3, 0.001)) == 0
