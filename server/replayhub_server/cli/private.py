@@ -28,9 +28,17 @@ def _watch_parent(pid: int) -> None:
     # The end of standard input would not do: the parent's forked children hold the pipe too.
     with contextlib.suppress(psutil.Error):
         parent = psutil.Process(pid)
-        while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
+        while _lives(parent):
             time.sleep(0.2)
     signal.raise_signal(signal.SIGTERM)
+
+
+def _lives(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except OSError:
+        # Asking opens a file, and connections may have used up the limit for now.
+        return True
 
 
 def _watch_input() -> None:
