@@ -1,7 +1,6 @@
-"""Write the missing fixtures of a storage format: python scripts/make_fixture.py VERSION."""
+"""Write the missing fixtures of today's storage formats: python scripts/make_fixture.py."""
 
 import shutil
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,8 @@ from typing import Any
 import numpy as np
 
 import replayhub
+from replayhub.datasets import _manifest
+from replayhub_server.persistence import journal, meta, snapshots
 
 
 def item(x: int) -> dict[str, Any]:
@@ -58,6 +59,13 @@ def fill(client: replayhub.Client) -> None:
     arena.snapshot()
     arena.update(ids[2:], {"text": ["z" * 150]})
 
+    film = client.create_buffer("film", capacity=99, frames={"obs": None}, durability="journal")
+    frames = np.tile(np.arange(255, dtype=np.uint8), (50, 1))
+    frames[np.arange(50), np.arange(50)] = 255
+    film.extend({"obs": frames[:40]})
+    film.snapshot()
+    film.extend({"obs": frames[40:]})
+
 
 def copy_running(folder: str | Path, target: Path) -> None:
     """As a crash would leave it: shutdown trims the journal."""
@@ -100,7 +108,11 @@ def exports(target: Path) -> None:
 
 
 if __name__ == "__main__":
-    for name, make in (("format", one_server), ("shards", shards), ("exports", exports)):
-        path = Path(__file__).parents[1] / "tests" / "fixtures" / f"{name}-{int(sys.argv[1])}"
-        if not path.exists():
+    stored = max(snapshots.FORMAT.version, journal.FORMAT.version, meta.VERSION)
+    for name, make in (
+        (f"format-{stored}", one_server),
+        (f"shards-{stored}", shards),
+        (f"exports-{_manifest._VERSION}", exports),
+    ):
+        if not (path := Path(__file__).parents[1] / "tests" / "fixtures" / name).exists():
             make(path)

@@ -31,6 +31,6 @@ def run() -> bool:
         rates = alternate(contenders, rounds=15, title="Learner steps a second, 32 Atari steps")
         met = [
             compare("without frames / bare TCP", rates[PLAIN], rates[TCP], least=0.5),
-            compare("with frames / Reverb", rates[FRAMES], rates.get("Reverb"), least=2),
+            compare("with frames / Reverb", rates[FRAMES], rates.get("Reverb"), least=3),
         ]
     return all(met)

@@ -110,7 +110,7 @@ def rates(steps: Play) -> list[bool]:
 
 def run() -> bool:
     met = []
-    for game, most in (("Pong", None), ("MsPacman", 2000)):
+    for game, most in (("Pong", None), ("MsPacman", 700)):
         steps = play(game, STEPS)
         met.append(
             report(f"{game}: bytes a step", bytes_per_step(steps, STEPS, "oldest"), most=most)

@@ -450,10 +450,11 @@ class Buffer:
         """
         names = field_names(fields)
         reply = self._backend.call(commands.EPISODE_STARTS, _NO_ARGUMENTS)
+        coding = self._backend.frame_coding()
 
         def read(starts: NDArray[np.int64]) -> Iterator[Batch]:
             while len(starts):
-                request = messages.Get(pack(starts[:_EPISODES_PER_CALL]), names, coded_frames=True)
+                request = messages.Get(pack(starts[:_EPISODES_PER_CALL]), names, coding)
                 rows = self._backend.call(commands.GET_EPISODES, request)
                 assert rows.episodes is not None
                 starts = starts[rows.episodes.lengths.shape[0] :]
@@ -552,7 +553,7 @@ class Buffer:
             SchemaError: `fields` names a field that the buffer does not have.
             ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
         """
-        request = messages.Get(pack(to_ids(ids)), field_names(fields), coded_frames=True)
+        request = messages.Get(pack(to_ids(ids)), field_names(fields), self._backend.frame_coding())
         return batch_of(self._backend.call(commands.GET, request))
 
     def update(self, ids: Any, fields: Mapping[str, Any]) -> UpdateResult:

@@ -306,7 +306,7 @@ class Client:
         for problem in info.problems:
             log.warning("buffer %r: %s", info.name, problem)
         buffer = Buffer(self, info.name)
-        buffer._backend.frames = info.config.get("frames")
+        buffer._backend.note(info)
         return buffer
 
     def buffers(self) -> list[BufferInfo]:

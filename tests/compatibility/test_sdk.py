@@ -21,6 +21,22 @@ def test_the_releases_sdk_works_against_todays_servers(release, client, tmp_path
     assert unused == [] or not release.is_first
 
 
+@pytest.mark.parametrize("client", ["one", "shards"], indirect=True)
+def test_the_releases_sdk_reads_frames_that_are_kept_as_patches(release, client, tmp_path):
+    assert float(release.run("use_patched_frames", client.url, cwd=tmp_path)) > 40
+
+
+def test_todays_sdk_asks_for_no_patches_if_one_shard_is_of_the_release(
+    today, release_urls, shared_server, tmp_path
+):
+    urls = f"{shared_server.url},{release_urls[0]}"
+    try:
+        today.run("use_patched_frames", urls, cwd=tmp_path)
+    finally:
+        with replayhub.Client(urls) as client:
+            client.delete_buffer("film")
+
+
 def test_the_releases_sdk_sends_its_token_and_its_retries_take_effect_once(
     release, start_server, start_proxy, tmp_path
 ):

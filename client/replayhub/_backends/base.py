@@ -53,6 +53,7 @@ class BufferBackend(ABC):
         self.context, self.name = context, name
         # The buffer's `frames` as last heard. It only saves work: the server codes plain frames.
         self.frames: Mapping[str, int | None] | None = None
+        self._sends_patches: bool | None = None
 
     @abstractmethod
     def call(
@@ -83,9 +84,17 @@ class BufferBackend(ABC):
     def _fetch_info(self) -> messages.Info: ...
 
     def info(self) -> messages.Info:
-        info = self._fetch_info()
-        self.frames = info.config.get("frames")
+        self.note(info := self._fetch_info())
         return info
+
+    def note(self, info: messages.Info) -> None:
+        self.frames, self._sends_patches = info.config.get("frames"), info.sends_patches
+
+    def frame_coding(self) -> messages.FrameCoding:
+        """The best that the servers have. A handle that was unpickled has yet to ask them."""
+        if self._sends_patches is None:
+            self.info()
+        return "patches" if self._sends_patches else True
 
     def usable_info(self) -> messages.Info:
         """Like `info`, but a buffer that could not be loaded raises its error."""

@@ -41,13 +41,13 @@ class Sampling:
     @classmethod
     def of(cls, backend: BufferBackend, n: int, beta: object, options: SampleOptions) -> "Sampling":
         request = messages.Sample(check_count(n, "the batch size"), check_beta(beta))
-        request.coded_frames = True
         for name, value in options.items():
             if name not in _CHECKS:
                 hint = suggest(name, [*_CHECKS, "beta", "timeout"])
                 raise InvalidRequestError(f"sampling has no option {show(name)}{hint}")
             if value is not None:
                 setattr(request, name, _CHECKS[name](value, name))
+        request.coded_frames = backend.frame_coding()
         return cls(backend, request, options.get("hindsight"))
 
     def batch(self, rows: messages.Rows) -> Batch:

@@ -116,7 +116,8 @@ class _PageReader:
             page = self._backend.call(commands.WALK, request)
 
     def _get(self, ids: np.ndarray) -> dict[Path, np.ndarray]:
-        rows = self._backend.call(commands.GET, messages.Get(pack(ids), coded_frames=True))
+        request = messages.Get(pack(ids), coded_frames=self._backend.frame_coding())
+        rows = self._backend.call(commands.GET, request)
         if rows.stale:
             raise _lost_items()
         columns = unpack_reply(rows.items)

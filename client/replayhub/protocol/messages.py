@@ -33,8 +33,8 @@ FieldNames = Annotated[list[str | WirePath], Meta(max_length=MAX_FIELDS)]
 Serial = Annotated[int, Meta(ge=0, le=SERIAL_MASK)]
 Strategy = Literal["future", "final", "episode"]
 Normalize = Literal["batch", "buffer", "none"]
-# How a reply sends frames: decoded, or as a table of LZ4 blocks.
-FrameCoding = bool
+# How a reply sends frames: decoded, as a table of LZ4 blocks, or as one that may have patches too.
+FrameCoding = bool | Literal["patches"]
 
 
 class Request(Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -462,6 +462,8 @@ class Info(Struct):
     shard: Shard | None
     # Null from older servers, and where `config` is empty because it could not be read.
     delivery: DeliveryTraits | None = None
+    # Whether `coded_frames` may be "patches". Older servers refuse that.
+    sends_patches: bool = False
 
     def traits(self) -> DeliveryTraits:
         """`delivery`, or what an older server's `config` implies. `config` must not be empty."""

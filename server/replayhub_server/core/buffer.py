@@ -122,7 +122,8 @@ class Buffer:
                 f"{label(path)} ends episodes, so it cannot be updated; a writer's end_episode() "
                 "ends one after its last step was added"
             )
-        rows, blobs = self.contents.columns.layout.to_rows(given, ids.shape)
+        columns = self.contents.columns
+        rows, blobs = columns.layout.to_rows(given, ids.shape, columns.arena)
         rows = {path: column[found.indexes] for path, column in rows.items()}
         self._check_sizes(found.slots, rows, blobs)
         counters = replace(self.counters, stale_updates=self.counters.stale_updates + found.stale)

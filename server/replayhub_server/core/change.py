@@ -58,9 +58,12 @@ class Blobs(NamedTuple):
     hashes: Ints
     sizes: Ints
     data: NDArrayAny
+    # For a patch, the number of its base, and otherwise 0. A base is never a patch.
+    bases: Ints
 
 
-NO_BLOBS = Blobs(np.empty((0, 2), np.int64), np.empty(0, np.int64), np.empty(0, np.uint8))
+_NO_INTS = np.empty(0, np.int64)
+NO_BLOBS = Blobs(_NO_INTS.reshape(0, 2), _NO_INTS, np.empty(0, np.uint8), _NO_INTS)
 
 
 class EpisodeSummary(NamedTuple):

@@ -34,6 +34,8 @@ class _StoredBlobs(Struct, forbid_unknown_fields=True):
     hashes: Array
     sizes: Array
     data: Array
+    # Format 1 has no patches.
+    bases: Array | None = None
 
 
 class StoredChange(Struct, tag="change", omit_defaults=True, forbid_unknown_fields=True):
@@ -150,7 +152,11 @@ def _blobs(stored: _StoredBlobs) -> Blobs:
     sizes = _column(stored.sizes, "int64", stored.sizes.data.nbytes // 8)
     _require(bool(((sizes >= 0) & (sizes < 2**31)).all()), "a size out of range")
     hashes = _column(stored.hashes, "int64", len(sizes), 2)
-    return Blobs(hashes, sizes, _column(stored.data, "uint8", int(sizes.sum())))
+    bases = _column(stored.bases, "int64", len(sizes)) if stored.bases else np.zeros_like(sizes)
+    _require(bool(((bases >= 0) & (bases <= len(sizes))).all()), "a patch without its base")
+    used = bases[bases > 0] - 1
+    _require(bool(sizes[used].all()) and not bases[used].any(), "a base that is not a whole frame")
+    return Blobs(hashes, sizes, _column(stored.data, "uint8", int(sizes.sum())), bases)
 
 
 def _rows(leaves: Tree, layout: StorageLayout, blobs: Blobs, count: int) -> FieldArrays:
@@ -166,7 +172,7 @@ def _rows(leaves: Tree, layout: StorageLayout, blobs: Blobs, count: int) -> Fiel
         if layout.schema and leaf.path not in layout.stackings:
             used, unit = row[row > 0] - 1, unit_bytes(layout.schema.fields[leaf.path])
             whole = not (blobs.sizes[used] % unit).any() and not blobs.hashes[used].any()
-            _require(whole, "a misshapen value")
+            _require(whole and not blobs.bases[used].any(), "a misshapen value")
     return rows
 
 

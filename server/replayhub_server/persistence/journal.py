@@ -19,7 +19,7 @@ from ..core.idempotency import CachedReply, IdempotencyLog, Revision, SavedIdemp
 from . import changes, disk
 from .records import DamagedError, RecordFormat, record_head
 
-FORMAT = RecordFormat(b"RHUBJRNL", version=1)
+FORMAT = RecordFormat(b"RHUBJRNL", version=2)
 
 
 class GapError(DamagedError):

@@ -20,7 +20,7 @@ from ..core.idempotency import CachedReply, SavedIdempotencyLog
 from . import changes, disk
 from .records import DamagedError, RecordFormat, record_head
 
-FORMAT = RecordFormat(b"RHUBSNAP", version=1)
+FORMAT = RecordFormat(b"RHUBSNAP", version=2)
 # Syncing as we go keeps the kernel's backlog short, which would otherwise stall journal writes.
 _SYNC_BYTES = 32 << 20
 

@@ -136,6 +136,16 @@ def test_frames_and_text_are_shown(make, inspect):
     assert texts == ["[1, 2] (length 2)", "b'\\x00'", "[1. , 0.5]"]
 
 
+def test_a_frame_that_is_kept_as_a_patch_is_shown(make, inspect):
+    frames = np.tile(np.random.default_rng(0).integers(0, 256, (30, 31), np.uint8), (60, 1, 1))
+    frames[:, 0, 0] = np.arange(60)
+    buffer = make(capacity=60, frames={"obs": None})
+    buffer.extend({"obs": frames})
+    assert buffer.info().compression_ratio > 10
+    picture = shown(inspect(buffer, "items")["items"][0])["obs"]["picture"]
+    assert base64.b64decode(picture["data"]) == frames[-1].tobytes()
+
+
 def test_a_clip_of_any_length_is_drawn(make, inspect):
     clip = np.random.default_rng(0).integers(0, 256, (2, 6, 7, 3), np.uint8)
     buffer = make(schema={"clip": Field("uint8", (None, 6, 7, 3))})

@@ -85,7 +85,7 @@ def test_a_data_folder_of_each_format_opens_whole(fixture, tmp_path):
     """scripts/make_fixture.py wrote the folder. Never write an existing one again."""
     shutil.copytree(fixture, tmp_path / "data")
     with replayhub.local(data_dir=tmp_path / "data") as client:
-        assert [info.problems for info in client.buffers()] == [[], [], []]
+        assert not any(info.problems for info in client.buffers())
         ring, queue = client.buffer("ring"), client.buffer("queue")
         info, rows = ring.info(), ring.get(ring.ids())
         assert (info.inserted, info.deleted, info.config["alpha"]) == (6, 1, 0.5)
@@ -116,6 +116,14 @@ def test_a_data_folder_of_each_format_opens_whole(fixture, tmp_path):
         assert [row.tolist() for row in rows["tokens"]] == [[1, 2], [3] * 50]
         arena.restore()
         assert arena.get(arena.ids())["text"] == ["", "café", "c"]
+
+        if fixture.name != "format-1":
+            film = client.buffer("film")
+            frames = np.where(np.eye(50, 255), 255, np.arange(255))
+            assert np.array_equal(film.get(film.ids())["obs"], frames)
+            assert film.info().compression_ratio > 10
+            film.restore()
+            assert np.array_equal(film.get(film.ids())["obs"], frames[:40])
 
 
 @pytest.mark.parametrize("fixture", sorted(FIXTURES.glob("shards-*")), ids=lambda path: path.name)

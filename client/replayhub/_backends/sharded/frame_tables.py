@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec.structs import replace
 
-from ...protocol.data.arrays import Frames, FrameTable, Leaf, bytes_of, pack, unpack_owned
+from ...protocol.data.arrays import Frames, FrameTable, Leaf, Patches, bytes_of, pack, unpack_owned
 from ...protocol.data.dtypes import NDArrayAny
 from ...protocol.data.frames import Stacking
 
@@ -31,12 +31,33 @@ def trim(leaves: Sequence[Leaf]) -> None:
             leaf.data = bytes_of(used.searchsorted(unpack_owned(leaf)).astype(np.int32))
 
 
+def _join_tables(tables: Sequence[FrameTable]) -> tuple[FrameTable, list[NDArrayAny]]:
+    """One table, and for each of these, where its frames are in that one."""
+    sizes = np.concatenate([unpack_owned(table.sizes) for table in tables])
+    joined = FrameTable(pack(sizes), memoryview(b"".join([table.data for table in tables])))
+    moves, bases, patches = [], [], []
+    next_whole, next_patched = 0, len(sizes)
+    for table in tables:
+        wholes = table.sizes.shape[0]
+        patched = table.patches.bases.shape[0] if table.patches else 0
+        move = np.arange(next_whole, next_whole + wholes + patched, dtype=np.int32)
+        if table.patches:
+            move[wholes:] = np.arange(next_patched, next_patched + patched)
+            bases.append(unpack_owned(table.patches.bases) + next_whole)
+            patches.append(table.patches.data)
+        moves.append(move)
+        next_whole, next_patched = next_whole + wholes, next_patched + patched
+    if patches:
+        joined.patches = Patches(pack(np.concatenate(bases)), memoryview(b"".join(patches)))
+    return joined, moves
+
+
 class Joiner:
     """Joins the tables of several replies, one field after another."""
 
     def __init__(self) -> None:
-        # By the size of a frame: where each reply's frames start in the joined table.
-        self._starts: dict[int, list[int]] = {}
+        # By the size of a frame: where each reply's frames are in the joined table.
+        self._moves: dict[int, list[NDArrayAny]] = {}
 
     def join(self, parts: Sequence[Leaf]) -> tuple[Frames, list[NDArrayAny]]:
         """Of one field's leaf in each reply: its coding, and each one's positions in the table."""
@@ -44,9 +65,7 @@ class Joiner:
         assert coding is not None
         size = _frame_bytes(coding)
         if tables := [part.frames.table for part in parts if part.frames and part.frames.table]:
-            sizes = [unpack_owned(table.sizes) for table in tables]
-            self._starts[size] = np.cumsum([0, *map(len, sizes[:-1])]).tolist()
-            data = memoryview(b"".join([table.data for table in tables]))
-            coding = replace(coding, table=FrameTable(pack(np.concatenate(sizes)), data))
-        starts = zip(parts, self._starts[size], strict=True)
-        return coding, [unpack_owned(part) + start for part, start in starts]
+            table, self._moves[size] = _join_tables(tables)
+            coding = replace(coding, table=table)
+        moves = zip(parts, self._moves[size], strict=True)
+        return coding, [move.take(unpack_owned(part)) for part, move in moves]

@@ -41,6 +41,8 @@ def whole_info(infos: Mapping[ShardServer, Info], lost: Iterable[ShardServer]) -
         waiting=[f"{s.url}: {reason}" for s, info in infos.items() for reason in info.waiting],
         problems=problems + [f"{s.url}: {text}" for s, i in infos.items() for text in i.problems],
         shard=None,
+        # A shard that is lost may come back as an older server.
+        sends_patches=all(info.sends_patches for info in parts) and not problems,
     )
 
 

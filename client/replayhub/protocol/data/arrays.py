@@ -27,11 +27,22 @@ class Array(Struct, forbid_unknown_fields=True, omit_defaults=True):
     data: memoryview
 
 
-class FrameTable(Struct, forbid_unknown_fields=True):
-    """Distinct frames, one after another, and the bytes that each takes (int64)."""
+class Patches(Struct, forbid_unknown_fields=True):
+    """Frames as patches, one after another, and the position of each one's base (int32)."""
+
+    bases: Array
+    data: memoryview
+
+
+class FrameTable(Struct, forbid_unknown_fields=True, omit_defaults=True):
+    """Distinct frames, one after another, and the bytes that each takes (int64).
+
+    Only a reply can have `patches`, whose frames have the positions after these.
+    """
 
     sizes: Array
     data: memoryview
+    patches: Patches | None = None
 
 
 class Frames(Struct, forbid_unknown_fields=True, omit_defaults=True):

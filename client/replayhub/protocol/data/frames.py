@@ -144,6 +144,14 @@ def compress(raw: memoryview) -> bytes:
     return b"".join(parts)
 
 
+def leave_uncompressed(frames: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Each row as a block of its own. It may have up to 4 MiB."""
+    blocks = np.empty((len(frames), _BLOCK_HEAD.size + frames.shape[1]), np.uint8)
+    head = np.frombuffer(_BLOCK_HEAD.pack(frames.shape[1] | _NOT_COMPRESSED), np.uint8)
+    blocks[:, : len(head)], blocks[:, len(head) :] = head, frames
+    return blocks
+
+
 def expand(blocks: bytes | memoryview, count: int, frame_bytes: int) -> NDArray[np.uint8]:
     """The blocks of `count` frames that were checked before, as one row of bytes for each."""
     # The decoder allocates by the largest block that the stream says it has: 64 KiB to 4 MiB.

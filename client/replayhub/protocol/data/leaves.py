@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ..errors import InvalidRequestError, SchemaError, show
 from ..limits import MAX_BODY_BYTES, MAX_ITEMS, too_large
-from . import frames
+from . import frames, patches
 from .arrays import (
     Array,
     Frames,
@@ -144,6 +144,10 @@ class _Tables:
         return Stacks(stacking, index, table)
 
     def _read(self, table: FrameTable, frame_bytes: int, name: str) -> dict[bytes, int]:
+        if table.patches is not None:
+            raise InvalidRequestError(
+                f"the table of {name} has patches, which only a reply may have"
+            )
         sizes = _lengths(table.sizes, table.data.nbytes, f"the sizes of the frames of {name}")
         self._raw_bytes += sizes.size * frame_bytes
         if self._raw_bytes > MAX_BODY_BYTES:
@@ -159,6 +163,17 @@ class _Tables:
         return checked
 
 
+def decode_table(table: FrameTable, frame_bytes: int) -> NDArray[np.uint8]:
+    """A reply's table, as one row of bytes for each position."""
+    whole = frames.expand(table.data, table.sizes.shape[0], frame_bytes)
+    if table.patches is None:
+        return whole
+    rows = np.concatenate([np.arange(len(whole)), unpack_owned(table.patches.bases)])
+    words = patches.to_words(whole).take(rows, axis=0)
+    patches.apply(table.patches.data, words[len(whole) :])
+    return patches.to_bytes(words, frame_bytes)
+
+
 def unpack_reply(leaves: Iterable[Leaf]) -> dict[Path, NDArrayAny | Ragged]:
     """Columns that the caller owns, with frames decoded. A reply's frames have no hashes."""
     columns: dict[Path, NDArrayAny | Ragged] = {}
@@ -168,7 +183,7 @@ def unpack_reply(leaves: Iterable[Leaf]) -> dict[Path, NDArrayAny | Ragged]:
             stacking = Stacking(coding.dtype, coding.shape, coding.axis)
             size = stacking.frame_bytes
             if coding.table is not None:
-                decoded[size] = frames.expand(coding.table.data, coding.table.sizes.shape[0], size)
+                decoded[size] = decode_table(coding.table, size)
             columns[leaf.path] = stacking.restack(decoded[size], unpack_owned(leaf))
         elif leaf.lengths is not None:
             text = leaf.dtype if leaf.dtype in TEXT_NAMES else ""

@@ -1,26 +1,25 @@
 """From rows as the columns hold them to the leaves of a reply."""
 
-import functools
 from collections.abc import Mapping
 
 import numpy as np
 
-from replayhub.protocol.data import frames
-from replayhub.protocol.data.arrays import Frames, FrameTable, Leaf, pack
+from replayhub.protocol.data.arrays import Frames, FrameTable, Leaf
 from replayhub.protocol.data.dtypes import NDArrayAny
 from replayhub.protocol.data.fields import ragged_of, unit_bytes
 from replayhub.protocol.data.leaves import pack_leaf
 from replayhub.protocol.data.tree import Path
 from replayhub.protocol.limits import too_large
+from replayhub.protocol.messages import FrameCoding
 
-from ..storage.arena import Arena
 from ..storage.columns import Columns
+from ..storage.frame_reading import read_raw, read_table, without_patches
 from ..storage.layout import FieldArrays
 from ..storage.row_views import RowView
 
 
 def export(
-    columns: Columns, rows: Mapping[Path, NDArrayAny | RowView], limit: int, *, coded: bool
+    columns: Columns, rows: Mapping[Path, NDArrayAny | RowView], limit: int, *, coded: FrameCoding
 ) -> list[Leaf]:
     leaves = {}
     if indirect := columns.layout.indirect:
@@ -33,7 +32,7 @@ def export(
 
 
 def _from_arena(
-    columns: Columns, rows: FieldArrays, limit: int, *, coded: bool
+    columns: Columns, rows: FieldArrays, limit: int, *, coded: FrameCoding
 ) -> dict[Path, Leaf]:
     """A handle of 0 is padding: an empty cell, or a frame of zeros."""
     layout, arena = columns.layout, columns.arena
@@ -54,35 +53,24 @@ def decoded(columns: Columns, path: Path, column: NDArrayAny) -> NDArrayAny:
     """The values of a field of a fixed shape, whether it is in frames or not."""
     if (stacking := columns.layout.stackings.get(path)) is None:
         return column
-    handles, index = np.unique(column, return_inverse=True)
-    table = _table(columns.arena, handles, stacking.frame_bytes)
-    raw = frames.expand(table.data, len(handles), stacking.frame_bytes)
-    return stacking.restack(raw, index.reshape(column.shape))
+    raw, positions = read_raw(columns.arena, column.ravel(), stacking.frame_bytes)
+    return stacking.restack(raw, positions.reshape(column.shape))
 
 
-def _frames(columns: Columns, rows: FieldArrays, *, coded: bool) -> dict[Path, Leaf]:
+def _frames(columns: Columns, rows: FieldArrays, *, coded: FrameCoding) -> dict[Path, Leaf]:
     stackings = {p: columns.layout.stackings[p] for p in rows if p in columns.layout.stackings}
     if not coded:
         return {path: pack_leaf(path, decoded(columns, path, rows[path])) for path in stackings}
     leaves = {}
+    table: FrameTable | None
     for size in {stacking.frame_bytes for stacking in stackings.values()}:
         paths = [path for path, stacking in stackings.items() if stacking.frame_bytes == size]
-        handles = np.unique(np.concatenate([rows[path].ravel() for path in paths]))
-        table: FrameTable | None = _table(columns.arena, handles, size)
+        handles = np.concatenate([rows[path].ravel() for path in paths])
+        table, positions = read_table(columns.arena, handles, size)
+        if coded != "patches":
+            table = without_patches(table, size)
         for path in paths:
-            leaves[path] = pack_leaf(path, handles.searchsorted(rows[path]).astype(np.int32))
+            own, positions = positions[: rows[path].size], positions[rows[path].size :]
+            leaves[path] = pack_leaf(path, own.reshape(rows[path].shape))
             leaves[path].frames, table = Frames(*stackings[path], table), None
     return leaves
-
-
-def _table(arena: Arena, handles: NDArrayAny, frame_bytes: int) -> FrameTable:
-    sizes, data = arena.read(handles)
-    if len(handles) and not handles[0]:
-        blank = _blank(frame_bytes)
-        sizes[0], data = len(blank), np.concatenate([blank, data])
-    return FrameTable(pack(sizes), data.data)
-
-
-@functools.lru_cache(maxsize=16)
-def _blank(frame_bytes: int) -> NDArrayAny:
-    return np.frombuffer(frames.compress(memoryview(bytes(frame_bytes))), np.uint8)

@@ -15,9 +15,9 @@ from .pool import BlockPool, Bytes
 
 # A blob fills large blocks, which cost few links, and ends in small ones, which waste little.
 _LARGE, _SMALL = 256, 32
-# An upper bound: its hash (16), count (8), size (4), two chains (8) and place in the free list
-# (4), and two cells of the index (16).
-_ENTRY_BYTES = 56
+# An upper bound: its hash (16), count (8), size (4), two chains (8), base (4) and place in the
+# free list (4), and two cells of the index (16).
+_ENTRY_BYTES = 60
 
 
 class ArenaPlan(NamedTuple):
@@ -36,12 +36,17 @@ class ArenaPlan(NamedTuple):
 
 
 class Arena:
-    """A blob is known by a handle. The handle 0 is no blob, and has the size 0."""
+    """A blob is known by a handle. The handle 0 is no blob, and has the size 0.
+
+    Items refer to blobs, and each patch refers once to its base.
+    """
 
     def __init__(self) -> None:
         self._pools = (BlockPool(_LARGE), BlockPool(_SMALL))
         self._counts, self._sizes = GrowableArray(np.int64), GrowableArray(np.int32)
-        self._heads = GrowableArray(np.int32, 2)
+        self._heads, self._bases = GrowableArray(np.int32, 2), GrowableArray(np.int32)
+        # The handles of all bases, in the order in which they last got a patch.
+        self._by_last_use: dict[int, None] = {}
         # The index knows the first half of each hash, and this has the second.
         self._index, self._checks = IdTable(64), GrowableArray(np.int64)
         self._spare, self._spares = GrowableArray(np.int32), 0
@@ -67,6 +72,17 @@ class Arena:
     def counts(self, handles: NDArrayAny) -> Ints:
         return np.asarray(self._counts.array.take(handles))
 
+    def bases(self, handles: NDArrayAny) -> NDArrayAny:
+        """The handle of each patch's base, and 0 for other blobs."""
+        return self._bases.array.take(handles)
+
+    def recent_bases(self) -> Ints:
+        """Every base, from the one that got a patch last."""
+        return np.fromiter(reversed(self._by_last_use), np.int64)
+
+    def hashes(self, handles: NDArrayAny) -> Ints:
+        return np.stack([self._index.ids[handles], self._checks.array[handles]], axis=1)
+
     def find(self, hashes: Ints) -> Ints:
         """The handle of the frame with each hash, or 0."""
         handles = np.maximum(self._index.find(hashes[:, 0].copy()), 0)
@@ -82,17 +98,25 @@ class Arena:
         return sizes, data
 
     def blobs(self, handles: NDArrayAny) -> Blobs:
-        hashes = np.stack([self._index.ids[handles], self._checks.array[handles]], axis=1)
-        return Blobs(hashes, *self.read(handles))
+        """These blobs, and then the bases that they need."""
+        bases = self.bases(handles)
+        needed = np.unique(bases[bases > 0])
+        numbers = np.zeros(len(handles) + len(needed), np.int64)
+        numbers[: len(handles)] = (needed.searchsorted(bases) + len(handles) + 1) * (bases > 0)
+        handles = np.concatenate([handles, needed])
+        return Blobs(self.hashes(handles), *self.read(handles), numbers)
 
     def plan(self, blobs: Blobs, referred: NDArrayAny, released: NDArrayAny) -> ArenaPlan:
         """`referred` has numbers of `blobs`, counted from 1, and `released` has handles."""
         uses = np.bincount(referred, minlength=len(blobs.sizes) + 1)[1:]
-        found = self.find(blobs.hashes) * (uses > 0)
+        found = self.find(blobs.hashes)
+        # A frame that is here already stays in the form that it has, and so needs no other base.
+        uses += np.bincount(blobs.bases[(uses > 0) & (found == 0)], minlength=len(uses) + 1)[1:]
+        found *= uses > 0
         fresh = (uses > 0) & (found == 0) & (blobs.sizes > 0)
-        dropped, drops = np.unique(released[released > 0], return_counts=True)
-        freed = dropped[self.counts(dropped) == drops].astype(np.int64)
-        freed = freed[~np.isin(freed, found[found > 0])]
+        dropped, drops, freed = self._release(released, found)
+        if (bases := self.bases(freed)).any():
+            dropped, drops, freed = self._release(np.concatenate([released, bases]), found)
         high_water = self._high_water + max(
             int(np.count_nonzero(fresh)) - self._spares - len(freed), 0
         )
@@ -101,8 +125,15 @@ class Arena:
         memory = self._memory(high_water, *map(BlockPool.make_room, self._pools, *parts))
         return ArenaPlan(blobs, uses, found, fresh, dropped, drops, freed, memory)
 
+    def _release(self, released: NDArrayAny, kept: Ints) -> tuple[Ints, Ints, Ints]:
+        """The last three of an `ArenaPlan`'s arrays. The handles in `kept` gain references."""
+        dropped, drops = np.unique(released[released > 0], return_counts=True)
+        freed = dropped[self.counts(dropped) == drops].astype(np.int64)
+        return dropped, drops, freed[~np.isin(freed, kept[kept > 0])]
+
     def _make_room(self, high_water: int) -> None:
-        for column in (self._counts, self._sizes, self._heads, self._checks, self._spare):
+        columns = self._counts, self._sizes, self._heads, self._bases, self._checks, self._spare
+        for column in columns:
             column.reserve(high_water)
         if high_water > len(self._index.ids):
             keys, larger = self._index.ids, IdTable(1 << (high_water - 1).bit_length())
@@ -113,12 +144,15 @@ class Arena:
 
     def apply(self, arena_plan: ArenaPlan) -> Ints:
         """Returns the handle for each number: 0, then one for each of the blobs."""
-        handles = arena_plan.found.copy()
+        handles, fresh = np.concatenate([[0], arena_plan.found]), arena_plan.fresh
         self._counts.array[arena_plan.dropped] -= arena_plan.drops
         self._free(arena_plan.freed)
-        handles[arena_plan.fresh] = self._put(arena_plan.blobs, arena_plan.fresh)
-        np.add.at(self._counts.array, handles, arena_plan.uses * (handles > 0))
-        return np.concatenate([[0], handles])
+        handles[1:][fresh] = added = self._put(arena_plan.blobs, fresh)
+        self._bases.array[added] = bases = handles[arena_plan.blobs.bases[fresh]]
+        for base in set(bases.tolist()) - {0}:
+            self._by_last_use[base] = self._by_last_use.pop(base, None)
+        np.add.at(self._counts.array, handles[1:], arena_plan.uses * (handles[1:] > 0))
+        return handles
 
     def _free(self, handles: Ints) -> None:
         sizes, heads = self.sizes(handles), self._heads.array[handles].T.astype(np.int64, order="C")
@@ -126,6 +160,8 @@ class Arena:
             pool.release(chains, part)
         self._tally(-sizes, self._checks.array[handles])
         self._index.vacate(handles)
+        for base in self._by_last_use.keys() & handles.tolist():
+            del self._by_last_use[base]
         self._spare.array[self._spares : self._spares + len(handles)] = handles[::-1]
         self._spares += len(handles)
 

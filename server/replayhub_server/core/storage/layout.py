@@ -18,6 +18,8 @@ from replayhub.protocol.limits import check_item_size
 from ..change import NO_BLOBS, Blobs
 from ..config import Config
 from ..episodes.roles import find_roles
+from .arena import Arena
+from .patcher import Patcher, sample_bytes
 
 FieldArrays = dict[Path, NDArrayAny]
 
@@ -47,6 +49,13 @@ class StorageLayout:
         self.frame_bytes = sum(s.frame_bytes * s.depth for s in self.stackings.values())
         self.plain_bytes = self.raw_bytes - self.frame_bytes
         check_item_size(self.raw_bytes, config.max_bytes, name)
+        # An item could pass a tight limit if each of its frames had a base of its own.
+        most, variable = config.max_bytes, bool(schema and schema.variable)
+        tight = most is not None and (variable or 3 * self.raw_bytes > most)
+        self._patchers = {
+            size: Patcher(size, never_larger=most is not None, within_raw_size=tight)
+            for size in (stacking.frame_bytes for stacking in self.stackings.values())
+        }
 
     def footprint(self, arena_bytes: int) -> int:
         """The most memory that the items can take, as far as that can be known."""
@@ -55,17 +64,23 @@ class StorageLayout:
         if most and self.schema:
             promised = most if self.schema.variable else min(most, capacity * self.frame_bytes)
             arena_bytes = max(arena_bytes, promised)
-        return int(plain) + capacity * 4 * self.references + arena_bytes
+        samples = sum(map(sample_bytes, self._patchers))
+        return int(plain) + capacity * 4 * self.references + arena_bytes + samples
 
-    def to_rows(self, columns: Mapping[Path, Column], lead: Shape) -> tuple[FieldArrays, Blobs]:
-        """Columns that fit the schema as rows along one axis, and the blobs that they refer to."""
+    def to_rows(
+        self, columns: Mapping[Path, Column], lead: Shape, arena: Arena
+    ) -> tuple[FieldArrays, Blobs]:
+        """Columns that fit the schema as rows along one axis, and the blobs that they refer to.
+
+        The arena is only read, for its bases. The blobs stay valid whatever happens to it later.
+        """
         count, packer = math.prod(lead), _Packer() if self.indirect else None
+        if packer:
+            columns = {**columns, **self._pack_frames(columns, lead, packer, arena)}
         rows: FieldArrays = {}
         for path, column in columns.items():
             if packer and isinstance(column, Ragged):
                 column = packer.cells(column)
-            elif packer and path in self.stackings:
-                column = packer.frames(column, self.stackings[path], lead)
             elif isinstance(column, Stacks):
                 column = column.decode()
             assert isinstance(column, np.ndarray)
@@ -73,6 +88,20 @@ class StorageLayout:
                 column if len(lead) == 1 else column.reshape(count, *self.columns[path].shape)
             )
         return rows, packer.finish() if packer else NO_BLOBS
+
+    def _pack_frames(
+        self, columns: Mapping[Path, Column], lead: Shape, packer: "_Packer", arena: Arena
+    ) -> FieldArrays:
+        coder = Coder()
+        numbers: FieldArrays = {}
+        for size, patcher in self._patchers.items():
+            stacks = {
+                path: _as_stacks(columns[path], stacking, lead, coder)
+                for path, stacking in self.stackings.items()
+                if stacking.frame_bytes == size and path in columns
+            }
+            numbers |= packer.frames(stacks, patcher, arena)
+        return numbers
 
     def blob_numbers(self, rows: Mapping[Path, NDArrayAny], count: int) -> NDArrayAny:
         """All references of each of `count` rows, side by side."""
@@ -93,45 +122,48 @@ class StorageLayout:
         )
 
 
+def _as_stacks(column: Column, stacking: Stacking, lead: Shape, coder: Coder) -> Stacks:
+    if isinstance(column, Stacks):
+        if column.stacking == stacking:
+            return column
+        column = column.decode()
+    assert isinstance(column, np.ndarray)
+    return Stacks.of(stacking, lead, coder.code(column, stacking), {})
+
+
 class _Packer:
     """Numbers the blobs of one request."""
 
     def __init__(self) -> None:
-        self._coder = Coder()
-        self._numbers: dict[bytes, int] = {}
         self._parts = [NO_BLOBS]
         self._count = 0
 
     def _add(self, blobs: Blobs) -> None:
-        self._parts.append(blobs)
+        self._parts.append(blobs._replace(bases=blobs.bases + self._count * (blobs.bases > 0)))
         self._count += len(blobs.sizes)
 
     def cells(self, column: Ragged) -> NDArrayAny:
         sizes = column.cell_bytes().reshape(-1)
         numbers = np.arange(1, len(sizes) + 1, dtype=np.int32) + self._count
         data = column.values.ravel().view(np.uint8)
-        self._add(Blobs(np.zeros((len(sizes), 2), np.int64), sizes, data))
+        self._add(Blobs(np.zeros((len(sizes), 2), np.int64), sizes, data, np.zeros_like(sizes)))
         return numbers.reshape(column.lengths.shape)
 
-    def frames(
-        self, column: NDArrayAny | Ragged | Stacks, stacking: Stacking, lead: Shape
-    ) -> NDArrayAny:
-        if isinstance(column, Stacks) and column.stacking != stacking:
-            column = column.decode()
-        if isinstance(column, np.ndarray):
-            column = Stacks.of(stacking, lead, self._coder.code(column, stacking), {})
-        assert isinstance(column, Stacks)
-        numbers, fresh = [], []
-        for frame in column.table:
-            if (name := frame[:HASH_BYTES]) not in self._numbers:
-                fresh.append(frame)
-                self._numbers[name] = self._count + len(fresh)
-            numbers.append(self._numbers[name])
-        hashes = np.frombuffer(b"".join([frame[:HASH_BYTES] for frame in fresh]), np.int64)
-        data = np.frombuffer(b"".join([frame[HASH_BYTES:] for frame in fresh]), np.uint8)
-        sizes = np.fromiter(map(len, fresh), np.int64, len(fresh)) - HASH_BYTES
-        self._add(Blobs(hashes.reshape(-1, 2), sizes, data))
-        return np.array(numbers, np.int32)[column.index]
+    def frames(self, columns: Mapping[Path, Stacks], patcher: Patcher, arena: Arena) -> FieldArrays:
+        """Of the columns whose frames have one size."""
+        numbers: dict[bytes, int] = {}
+        distinct, rows = [], {}
+        for path, column in columns.items():
+            of_table = []
+            for frame in column.table:
+                if (name := frame[:HASH_BYTES]) not in numbers:
+                    distinct.append(frame)
+                    numbers[name] = self._count + len(distinct)
+                of_table.append(numbers[name])
+            rows[path] = np.array(of_table, np.int32)[column.index]
+        if distinct:
+            self._add(patcher.recode(distinct, arena))
+        return rows
 
     def finish(self) -> Blobs:
         return Blobs(*map(np.concatenate, zip(*self._parts, strict=True)))

@@ -14,6 +14,7 @@ from ..change import Blobs
 from ..contents import Contents
 from ..kernels import Floats, Ints, Mask, kernel
 from ..policies.eviction import Noise
+from ..storage.arena import Arena
 
 
 class NewItemSizes(NamedTuple):
@@ -26,20 +27,23 @@ class NewItemSizes(NamedTuple):
 
 def added_bytes(new: NewItemSizes, contents: Contents | None) -> Ints:
     """The bytes that the items up to and including each would add to `contents`, or to nothing."""
-    sizes = new.blobs.sizes
+    sizes, bases = new.blobs.sizes, new.blobs.bases
     if contents is not None:
-        sizes = sizes * (contents.columns.arena.find(new.blobs.hashes) == 0)
-    numbers, first = np.unique(new.numbers, return_index=True)
-    count, width = new.numbers.shape
+        missing = contents.columns.arena.find(new.blobs.hashes) == 0
+        sizes, bases = sizes * missing, bases * missing
+    needed = np.concatenate([new.numbers, np.concatenate([[0], bases])[new.numbers]], axis=1)
+    numbers, first = np.unique(needed, return_index=True)
+    count, width = needed.shape
     each = np.bincount(first // max(width, 1), np.concatenate([[0], sizes])[numbers], count)
     return (each.astype(np.int64) + new.plain_bytes).cumsum()
 
 
-@kernel("b1[::1](i8[:, ::1], i8[::1], i8[::1], f8[::1], b1, i8, i8, i8, i8, i8)")
+@kernel("b1[::1](i8[:, ::1], i8[::1], i8[::1], i8[::1], f8[::1], b1, i8, i8, i8, i8, i8)")
 def _simulate(
     blobs_of: Ints,
     counts: Ints,
     sizes: Ints,
+    bases: Ints,
     keys: Floats,
     relative: bool,
     ranked: int,
@@ -50,6 +54,7 @@ def _simulate(
 ) -> Mask:
     """Adds the new items, which follow the `ranked` stored ones, one by one.
 
+    A blob that is no patch has a base of the size 0.
     Returns which of them all are gone, or nothing if more stored items must be ranked to tell.
     """
     gone = np.zeros(len(keys), np.bool_)
@@ -60,8 +65,11 @@ def _simulate(
         if item < len(keys):
             size, spare_bytes = size + 1, spare_bytes - plain_bytes
             for blob in blobs_of[item]:
-                spare_bytes -= sizes[blob] * (counts[blob] == 0)
                 counts[blob] += 1
+                if counts[blob] == 1:
+                    base = bases[blob]
+                    counts[base] += 1
+                    spare_bytes -= sizes[blob] + sizes[base] * (counts[base] == 1)
         while size > capacity or spare_bytes < 0:
             if not left and not complete:
                 return gone[:0]
@@ -72,10 +80,28 @@ def _simulate(
             size, spare_bytes = size - 1, spare_bytes + plain_bytes
             for blob in blobs_of[victim]:
                 counts[blob] -= 1
-                spare_bytes += sizes[blob] * (counts[blob] == 0)
+                if counts[blob] == 0:
+                    base = bases[blob]
+                    counts[base] -= 1
+                    spare_bytes += sizes[blob] + sizes[base] * (counts[base] == 0)
         if item < len(keys):
             heapq.heappush(heap, (keys[item] + (now if relative else 0.0), item))
     return gone
+
+
+def _number_blobs(
+    named: Ints, names: Ints, new: Blobs, arena: Arena
+) -> tuple[Ints, Ints, Ints, Ints]:
+    """The first four arguments of `_simulate`, from a row of names for each item.
+
+    A name is a handle, or the negated number of a blob that only `new` has.
+    """
+    distinct = np.unique(np.concatenate([named.ravel(), names, arena.bases(named.clip(0)).ravel()]))
+    handles, numbers = distinct.clip(0), -distinct[distinct < 0]
+    sizes, bases = arena.sizes(handles), arena.bases(handles).astype(np.int64)
+    sizes[distinct < 0], bases[distinct < 0] = new.sizes[numbers - 1], names[new.bases[numbers - 1]]
+    blobs_of, bases = distinct.searchsorted(named), distinct.searchsorted(bases)
+    return blobs_of, arena.counts(handles), sizes, bases
 
 
 def displace(
@@ -99,13 +125,8 @@ def displace(
     while True:
         ranking = contents.eviction.rank(min(ranked, size), priorities, noise)
         rows = [contents.columns.handles(ranking.slots)] if size else []
-        named = np.concatenate([*rows, names[new.numbers]])
-        distinct, blobs_of = np.unique(named, return_inverse=True)
-        handles = np.maximum(distinct, 0)
-        sizes = arena.sizes(handles)
-        sizes[distinct < 0] = new.blobs.sizes[-distinct[distinct < 0] - 1]
         gone = _simulate(
-            *(blobs_of.reshape(named.shape), arena.counts(handles), sizes),
+            *_number_blobs(np.concatenate([*rows, names[new.numbers]]), names, new.blobs, arena),
             *(np.concatenate([ranking.keys, ranking.arriving]), ranking.relative),
             *(len(ranking.slots), size, config.capacity, spare_bytes, new.plain_bytes),
         )

@@ -76,7 +76,8 @@ class Storer:
             if contents.schema or not count
             else StorageLayout(contents.name, schema, config)
         )
-        rows, blobs = layout.to_rows(columns, lead) if layout.schema else ({}, NO_BLOBS)
+        arena = contents.columns.arena
+        rows, blobs = layout.to_rows(columns, lead, arena) if layout.schema else ({}, NO_BLOBS)
         if config.max_bytes and count:
             sizes = layout.raw_bytes + layout.variable_bytes(rows, blobs, count)
             check_item_size(int(sizes.max()), config.max_bytes, contents.name)

@@ -45,4 +45,5 @@ def describe_buffer(lifecycle: BufferLifecycle) -> Info:
         end_flags=list(buffer.contents.roles.flags) if buffer else [],
         shard=None if part is None else Shard(part.group, part.number, part.urls, part.boots),
         delivery=meta.config.delivery().traits if meta else None,
+        sends_patches=True,
     )
