@@ -33,12 +33,16 @@ class Address:
             ) from None
         if b"@" in host:
             raise InvalidRequestError("the url must hold no user or password: pass token=")
-        self.prefix = quote(parts.path.rstrip("/"), safe="/%")
-        self.url = f"{parts.scheme}://{parts.netloc}{self.prefix}"
-        self.headers = b"host: %s\r\n" % host
+        self._prefix = quote(parts.path.rstrip("/"), safe="/%")
+        self.url = f"{parts.scheme}://{parts.netloc}{self._prefix}"
+        self._headers = b"host: %s\r\n" % host
         if token is not None:
-            self.headers += b"authorization: Bearer %s\r\n" % check_token(token).encode()
+            self._headers += b"authorization: Bearer %s\r\n" % check_token(token).encode()
         self._verify = verify
+
+    def start_head(self, method: str, target: str) -> bytes:
+        """A request's first line, and the headers that every request to this server has."""
+        return f"{method} {self._prefix}{target} HTTP/1.1\r\n".encode() + self._headers
 
     def connect(self, timeout: float) -> socket.socket:
         """Proxy variables are ignored, so that no token or batch goes where it was not sent."""

@@ -36,9 +36,12 @@ class Channel:
         self._connection.abandon()
         host = re.sub(r"[^\w.-]", "_", socket.gethostname(), flags=re.ASCII)
         sender = f"{host[:64]}/{os.getpid()}"
-        self._state = RetryState(self._policy, self._revisions, os.urandom(12).hex(), sender)
-        self._sent = False
-        self._aborted = threading.Event()
+        self._state = RetryState(
+            self._policy, self._revisions, self._address.start_head, os.urandom(12).hex(), sender
+        )
+        self._sent = self.aborted = False
+        # Ends the pause before a retry.
+        self._wake = threading.Event()
 
     def start(self, request: PreparedRequest[Any], waited: float = 0) -> None:
         """Never fails for want of a connection: `finish` deals with that.
@@ -64,30 +67,30 @@ class Channel:
             except RETRIED as error:
                 now = time.monotonic()
                 pause = state.on_failure(error, now, retry_timeout, aborted=self.aborted)
-            if self._aborted.wait(pause):
+            if self._wake.wait(pause):
                 raise ServerUnavailableError("the request was given up")
 
     def _attempt(self) -> memoryview:
         if not self._sent:
             self._send(time.monotonic())
         try:
-            reply = self._connection.receive(self._still_coming)
+            status, headers, body = self._connection.receive(self._still_coming)
         except BaseException:
             # Also on Ctrl-C: closing is what ends the wait on the server.
             self.close()
             raise
         self._sent = False
-        self._state.on_reply(reply.status, reply.headers, reply.body)
-        return reply.body
+        self._state.on_reply(status, headers, body)
+        return body
 
     def _send(self, now: float) -> None:
         state = self._state
-        target, headers = state.head(now)
+        head = state.head(now)
         self._sent = True
         try:
             self._connection.open()
             state.may_have_arrived = True
-            self._connection.send(state.request.method, target, headers, state.request.body)
+            self._connection.send(head, state.request.body)
         except BaseException:
             self.close()
             raise
@@ -102,8 +105,10 @@ class Channel:
         """What the server says of our request, on a connection of its own."""
         probe = ClientConnection(self._address, silence)
         try:
-            probe.send("GET", f"/v1/channels/{self._state.channel_id}", b"", b"")
-            return msgspec.json.decode(probe.receive(lambda: False).body, type=Progress).reason
+            head = self._address.start_head("GET", f"/v1/channels/{self._state.channel_id}")
+            probe.send(head + b"\r\n", b"")
+            _, _, body = probe.receive(lambda: False)
+            return msgspec.json.decode(body, type=Progress).reason
         except (OSError, msgspec.DecodeError):
             return None
         finally:
@@ -115,12 +120,9 @@ class Channel:
 
     def abort(self) -> None:
         """Make `finish` fail in the thread that is in it. The channel is of no more use."""
-        self._aborted.set()
+        self.aborted = True
+        self._wake.set()
         self._connection.interrupt()
-
-    @property
-    def aborted(self) -> bool:
-        return self._aborted.is_set()
 
     @property
     def may_have_arrived(self) -> bool:
@@ -140,7 +142,7 @@ class Channel:
 
     def reset(self) -> bool:
         """Give up the request if it is unanswered. Returns whether the channel can be reused."""
-        if self._sent or self._aborted.is_set():
+        if self._sent or self.aborted:
             self.close()
         self._state.end()
-        return not self._aborted.is_set()
+        return not self.aborted

@@ -5,54 +5,55 @@ server spends on a batch, and cannot tell a slow server from a lost one.
 """
 
 import contextlib
+import os
+import re
 import socket
 from collections.abc import Callable
+from typing import TypeVar
 
 import httptools
 import numpy as np
 
 from ..protocol.bodies import MOST_PARTS, Pieces, drop_sent
 from ..protocol.heap import expect_churn
+from ..protocol.messages import REVISION_HEADER
 from .address import Address
 
+# The status, the headers by their names in lower case, and a body that no later reply reuses.
+HttpReply = tuple[int, dict[bytes, bytes], memoryview]
+_Argument = TypeVar("_Argument")
+_Result = TypeVar("_Result")
+
 _FIRST_READ = 1 << 16
+_REVISION = REVISION_HEADER.encode()
+# How the server answers a command that succeeded. Any other head goes to llhttp.
+_USUAL_HEAD = re.compile(
+    rb"HTTP/1\.1 200 OK\r\ncontent-type: application/msgpack\r\ncontent-length: (\d{1,10})\r\n"
+    rb"(?:%s: ([!-~]+)\r\n)?\r\n" % _REVISION
+)
 
 
-class HttpReply:
+class _ParsedReply:
     """llhttp calls the `on_*` methods."""
 
     def __init__(self) -> None:
-        self.status = 0
         self.headers: dict[bytes, bytes] = {}
-        self.body = memoryview(b"")
         self.pieces: list[bytes] = []
-        self.head_complete = False
+        self.length: int | None = None
         self.complete = False
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self.headers[name.lower()] = value
 
     def on_headers_complete(self) -> None:
-        self.head_complete = True
+        if b"content-length" in self.headers:
+            self.length = int(self.headers[b"content-length"])
 
     def on_body(self, piece: bytes) -> None:
         self.pieces.append(piece)
 
     def on_message_complete(self) -> None:
         self.complete = True
-
-
-def _send_all(connected: socket.socket, parts: list[bytes | memoryview]) -> None:
-    """Not sendall, whose timeout covers the whole of a large body.
-
-    In few calls, since after each a sending thread must win the GIL back from a busy actor.
-    """
-    gathers = type(connected) is socket.socket and hasattr(connected, "sendmsg")
-    if not gathers and sum(map(len, parts)) < _FIRST_READ:
-        parts = [b"".join(parts)]
-    while parts:
-        sent = connected.sendmsg(parts[:MOST_PARTS]) if gathers else connected.send(parts[0])
-        drop_sent(parts, sent)
 
 
 class ClientConnection:
@@ -62,6 +63,9 @@ class ClientConnection:
         self._address = address
         self._silence = silence
         self._socket: socket.socket | None = None
+        # Whether the descriptor can be used directly, as it cannot under TLS or on Windows. A
+        # socket with a timeout polls before each call, which doubles a step's system calls.
+        self._direct = False
 
     def __del__(self) -> None:
         self.abandon()
@@ -69,6 +73,8 @@ class ClientConnection:
     def open(self) -> socket.socket:
         if (connected := self._socket) is None:
             self._socket = connected = self._address.connect(self._silence)
+            self._direct = type(connected) is socket.socket and hasattr(os, "writev")
+            expect_churn(_FIRST_READ)
         return connected
 
     def close_if_ended(self) -> None:
@@ -85,54 +91,72 @@ class ClientConnection:
             pass
         self.close()
 
-    def send(self, method: str, target: str, headers: bytes, body: bytes | Pieces) -> None:
-        connected = self.open()
-        line = f"{method} {self._address.prefix}{target} HTTP/1.1\r\n".encode()
-        head = b"%s%s%scontent-length: %d\r\n\r\n" % (
-            line,
-            self._address.headers,
-            headers,
-            len(body),
-        )
-        _send_all(connected, [head, *body.parts] if isinstance(body, Pieces) else [head, body])
+    def send(self, head: bytes, body: bytes | Pieces) -> None:
+        connected = self._socket or self.open()
+        parts: list[bytes | memoryview]
+        if isinstance(body, Pieces):
+            parts = [head, *body.parts]
+        else:
+            parts = [head, body]
+            if self._direct:
+                try:
+                    sent = os.writev(connected.fileno(), parts)
+                except BlockingIOError:
+                    sent = 0
+                if sent == len(head) + len(body):
+                    return
+                drop_sent(parts, sent)
+        self._send_all(connected, parts)
+
+    def _send_all(self, connected: socket.socket, parts: list[bytes | memoryview]) -> None:
+        """Not sendall, whose timeout covers the whole of a large body.
+
+        In few calls, since after each a sending thread must win the GIL back from a busy actor.
+        """
+        gathers = self._direct
+        if not gathers and sum(map(len, parts)) < _FIRST_READ:
+            parts = [b"".join(parts)]
+        while parts:
+            sent = connected.sendmsg(parts[:MOST_PARTS]) if gathers else connected.send(parts[0])
+            drop_sent(parts, sent)
 
     def receive(self, still_coming: Callable[[], bool]) -> HttpReply:
         """Read one reply. After each spell of silence, `still_coming` says whether to go on."""
-        reply = HttpReply()
+        if (connected := self._socket) is None:
+            raise ConnectionError("the connection was closed")
+        try:
+            first = os.read(connected.fileno(), _FIRST_READ) if self._direct else b""
+        except BlockingIOError:
+            first = b""
+        first = first or _read(connected.recv, _FIRST_READ, still_coming)
+        if head := _USUAL_HEAD.match(first):
+            digits, revision = head.groups()
+            body, length = memoryview(first)[head.end() :], int(digits)
+            if len(body) < length:
+                body = _read_rest(connected, body, length, still_coming)
+            if len(body) == length:
+                return 200, {_REVISION: revision} if revision else {}, body
+        return self._parse(connected, first, still_coming)
+
+    def _parse(
+        self, connected: socket.socket, data: bytes, still_coming: Callable[[], bool]
+    ) -> HttpReply:
+        reply = _ParsedReply()
         parser = httptools.HttpResponseParser(reply)
-        scratch = np.empty(_FIRST_READ, np.uint8).data
-        length = None
-        while not reply.complete and length is None:
+        while True:
             try:
-                parser.feed_data(scratch[: self._read(scratch, still_coming)])
+                parser.feed_data(data)
             except (httptools.HttpParserError, httptools.HttpParserUpgrade):
                 raise ConnectionError("the reply is not HTTP") from None
-            if reply.head_complete and b"content-length" in reply.headers:
-                expect_churn(length := int(reply.headers[b"content-length"]))
-        start = b"".join(reply.pieces)
-        reply.status, reply.body = parser.get_status_code(), memoryview(start)
-        if length is not None and not reply.complete:
-            # The rest goes straight into the memory that large arrays will be views of.
-            reply.body = np.empty(length, np.uint8).data
-            reply.body[: len(start)] = start
-            rest = reply.body[len(start) :]
-            while rest:
-                rest = rest[self._read(rest, still_coming) :]
+            if reply.complete or reply.length is not None:
+                break
+            data = _read(connected.recv, _FIRST_READ, still_coming)
+        body = memoryview(b"".join(reply.pieces))
+        if reply.length is not None and not reply.complete:
+            body = _read_rest(connected, body, reply.length, still_coming)
         if reply.headers.get(b"connection", b"").lower() == b"close":
             self.close()
-        return reply
-
-    def _read(self, into: memoryview, still_coming: Callable[[], bool]) -> int:
-        while self._socket is not None:
-            try:
-                if count := self._socket.recv_into(into):
-                    return count
-                break
-            except TimeoutError as error:
-                # With an errno it is the kernel giving up on the connection, not our timer.
-                if error.errno or not still_coming():
-                    raise TimeoutError("no reply came") from None
-        raise ConnectionError("the connection was closed")
+        return parser.get_status_code(), reply.headers, body
 
     def interrupt(self) -> None:
         """End the connection, also for a thread that is blocked on it."""
@@ -149,3 +173,30 @@ class ClientConnection:
         connected, self._socket = self._socket, None
         if connected is not None:
             connected.close()
+
+
+def _read_rest(
+    connected: socket.socket, start: memoryview, length: int, still_coming: Callable[[], bool]
+) -> memoryview:
+    """The whole body. It goes straight into the memory that large arrays will be views of."""
+    expect_churn(length)
+    body = np.empty(length, np.uint8).data
+    body[: len(start)] = start
+    rest = body[len(start) :]
+    while rest:
+        rest = rest[_read(connected.recv_into, rest, still_coming) :]
+    return body
+
+
+def _read(
+    receive: Callable[[_Argument], _Result], argument: _Argument, still_coming: Callable[[], bool]
+) -> _Result:
+    while True:
+        try:
+            if result := receive(argument):
+                return result
+            raise ConnectionError("the connection was closed")
+        except TimeoutError as error:
+            # With an errno it is the kernel giving up on the connection, not our timer.
+            if error.errno or not still_coming():
+                raise TimeoutError("no reply came") from None

@@ -4,6 +4,7 @@ Nothing here has a socket, a thread or a clock. A driver, such as the blocking `
 what happened and when, and is told what to send and how long to pause.
 """
 
+import functools
 import logging
 import math
 import random
@@ -36,6 +37,8 @@ _MIN_BACK_OFF, _MAX_BACK_OFF = 0.02, 1.0
 # A proxy may send these although the server has run the request.
 _INCONCLUSIVE_STATUSES = (429, 502, 503, 504)
 _NO_REQUEST = PreparedRequest("", Empty)
+# How many kinds of call a channel keeps the fixed headers of.
+_KINDS = 16
 
 
 class WaitNotices:
@@ -71,6 +74,25 @@ class RetryPolicy(Struct):
         return min(max(self.timeout / 4, 0.5), self.max_silence)
 
 
+def _fixed_head(
+    start_head: Callable[[str, str], bytes],
+    channel_id: str,
+    sender: str,
+    method: str,
+    target: str,
+    wait: float | None,
+    content_type: str,
+    headers: str,
+) -> bytes:
+    """A request's head, up to its number."""
+    lines = (
+        f"content-type: {content_type}\r\n{SENDER_HEADER}: {sender}\r\n{headers}"
+        f"{KEY_HEADER}: {channel_id}:"
+    )
+    query = "" if wait is None else f"?timeout={max(wait, 0):f}"
+    return start_head(method, target + query) + lines.encode()
+
+
 class RetryState:
     """One channel's requests: their numbers, and how the current one has fared.
 
@@ -80,10 +102,17 @@ class RetryState:
     """
 
     def __init__(
-        self, policy: RetryPolicy, revisions: RevisionTracker, channel_id: str, sender: str
+        self,
+        policy: RetryPolicy,
+        revisions: RevisionTracker,
+        start_head: Callable[[str, str], bytes],
+        channel_id: str,
+        sender: str,
     ) -> None:
         self._policy, self._revisions, self.channel_id = policy, revisions, channel_id
-        self._sender_header = f"{SENDER_HEADER}: {sender}\r\n"
+        self._fixed_head = functools.lru_cache(_KINDS)(
+            functools.partial(_fixed_head, start_head, channel_id, sender)
+        )
         self._sequence = 0
         self.request: PreparedRequest[Any] = _NO_REQUEST
         self._begun_at = self._waited = self._awaited_at = self._heard_at = self._back_off = 0.0
@@ -107,22 +136,22 @@ class RetryState:
         self.may_have_arrived = self._answered = False
         self._begun_at, self._waited = now, waited
 
-    def head(self, now: float) -> tuple[str, bytes]:
-        """The target and header lines of an attempt, which asks for what is left of the wait.
+    def head(self, now: float) -> bytes:
+        """The head of an attempt, which asks for what is left of the wait.
 
         What comes before the key is the same for each call of a kind, so a server can remember it.
         """
         request = self.request
-        target = request.target
-        if request.wait is not None:
-            left = request.wait - self._waited - (now - self._begun_at)
-            target = f"{target}?timeout={max(left, 0):f}"
-        lines = (
-            f"content-type: {request.content_type}\r\n"
-            f"{self._sender_header}{request.headers}"
-            f"{KEY_HEADER}: {self.channel_id}:{self._sequence}\r\n"
+        if (wait := request.wait) is not None:
+            wait -= self._waited + (now - self._begun_at)
+        return b"%s%d\r\n%scontent-length: %d\r\n\r\n" % (
+            self._fixed_head(
+                request.method, request.target, wait, request.content_type, request.headers
+            ),
+            self._sequence,
+            self._revisions.header(request.buffer),
+            len(request.body),
         )
-        return target, lines.encode() + self._revisions.header(request.buffer)
 
     def await_reply(self, now: float) -> None:
         """A caller starts to wait. The time for retries and for notices counts from here."""
@@ -132,7 +161,8 @@ class RetryState:
     def on_reply(self, status: int, headers: dict[bytes, bytes], body: memoryview) -> None:
         """Raises the reply's error, if it is one."""
         self.failure = None
-        self._revisions.note(self.request.buffer, headers)
+        if headers:
+            self._revisions.note(self.request.buffer, headers)
         self._answered = status not in _INCONCLUSIVE_STATUSES
         if status >= 300:
             # Not held in a variable, which would make a cycle with this frame.

@@ -1,6 +1,7 @@
 """A pool of channels to one server."""
 
 from collections import deque
+from typing import Any
 
 from .address import Address
 from .channel import Channel
@@ -29,10 +30,16 @@ class Transport:
 
     def call(self, request: PreparedRequest[ReplyT], retry_timeout: float | None = None) -> ReplyT:
         """A lost connection is retried for `retry_timeout`, by default the client's timeout."""
+        return request.decode_reply(self.exchange(request, retry_timeout))
+
+    def exchange(
+        self, request: PreparedRequest[Any], retry_timeout: float | None = None
+    ) -> memoryview:
+        """Like `call`, but returns the reply's body."""
         channel = self.acquire()
         try:
             channel.start(request)
-            return request.decode_reply(channel.finish(retry_timeout))
+            return channel.finish(retry_timeout)
         finally:
             self.release(channel)
 

@@ -5,6 +5,7 @@ import math
 import pytest
 
 from replayhub import ConflictError, ReplayHubError, ServerUnavailableError, WaitTimeoutError
+from replayhub._transport.address import Address
 from replayhub._transport.requests import PreparedRequest
 from replayhub._transport.retry import RETRIED, RetryPolicy, RetryState
 from replayhub._transport.revisions import RevisionTracker
@@ -21,14 +22,15 @@ def policy(timeout=60, **options):
 
 def begun(shared=None, wait=None, waited=0):
     """A request that was begun at time 100."""
-    state = RetryState(shared or policy(), RevisionTracker(), "c", "host/1")
+    start_head = Address(URL, None, True).start_head
+    state = RetryState(shared or policy(), RevisionTracker(), start_head, "c", "host/1")
     state.begin(PreparedRequest("/x", Empty, wait=wait, buffer="b"), 100, waited)
     state.await_reply(100)
     return state
 
 
 def headers(state):
-    return dict(line.split(": ") for line in state.head(100)[1].decode().splitlines())
+    return dict(line.split(": ") for line in state.head(100).decode().splitlines()[1:-1])
 
 
 def answer(state, error):
@@ -39,6 +41,8 @@ def answer(state, error):
 def test_a_retry_keeps_its_number_and_the_next_request_gets_a_new_one():
     state = begun()
     assert headers(state) == {
+        "host": "server",
+        "content-length": "0",
         "content-type": "application/msgpack",
         "replayhub-key": "c:1",
         "replayhub-sender": "host/1",
@@ -54,8 +58,20 @@ def test_what_changes_from_call_to_call_comes_last():
     state.request.headers = "replayhub-shard: g:0\r\n"
     state.on_reply(200, {b"replayhub-mark": b"boot:7"}, memoryview(b""))
     assert list(headers(state)) == [
-        *("content-type", "replayhub-sender", "replayhub-shard"),
-        *("replayhub-key", "replayhub-mark"),
+        *("host", "content-type", "replayhub-sender", "replayhub-shard"),
+        *("replayhub-key", "replayhub-mark", "content-length"),
+    ]
+
+
+def test_calls_of_one_kind_begin_with_the_same_bytes_and_other_kinds_with_their_own():
+    state, starts = begun(), []
+    kinds = [PreparedRequest(f"/{n % 20}", Empty, wait=0.1 * (n // 20)) for n in range(40)]
+    for number, request in enumerate(kinds * 2):
+        state.begin(request, now := 1e6 / 3 + number / 7)
+        starts.append(state.head(now).partition(b"replayhub-key")[0])
+    assert starts[:40] == starts[40:]
+    assert [start.split()[1] for start in starts[:40]] == [
+        b"/%d?timeout=0.%d00000" % (n % 20, n // 20) for n in range(40)
     ]
 
 
@@ -77,7 +93,7 @@ def test_requests_carry_the_newest_acknowledged_revision():
     ],
 )
 def test_an_attempt_asks_for_what_is_left_of_the_wait(wait, waited, now, target):
-    assert begun(wait=wait, waited=waited).head(now)[0] == target
+    assert begun(wait=wait, waited=waited).head(now).split()[1].decode() == target
 
 
 def test_pauses_start_at_nothing_and_double_up_to_a_second():
