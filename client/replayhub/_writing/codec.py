@@ -25,7 +25,7 @@ from .column_builders import (
     Tables,
     VariableBuilder,
 )
-from .encoder import encoder_of
+from .encoder import Matcher, encoder_of, matcher_of
 
 # Per item or run of items: a cell for each field, then the bytes of the priorities, and for a
 # vector writer those of the stream numbers.
@@ -63,6 +63,7 @@ class RowCodec:
         self._fixed_bytes = schema.fixed_bytes
         # What every item takes in a request. Otherwise items must be measured one by one.
         self.item_bytes = None if stackings or schema.variable else schema.item_bytes
+        self.match: Matcher = matcher_of(schema) if self.item_bytes else lambda items: None
 
     def size_of(self, cells: Cells) -> int:
         """The bytes of one item. One that the server would refuse must not cost the others."""
@@ -77,6 +78,16 @@ class RowCodec:
         check_item_size(size, self._max_bytes, self._buffer)
         if size > _MAX_ITEM_BYTES:
             raise too_large("an item", size, _MAX_ITEM_BYTES, "store it with add()")
+
+    def encode_matched(self, columns: list[NDArrayAny], priorities: bytes) -> Run:
+        """Like `encode_many`, for what `match` gave, which needs no check and no measuring."""
+        size = self.schema.item_bytes
+
+        def copy(start: int, stop: int) -> Cells:
+            cells = [column[start:stop].tobytes() for column in columns]
+            return [*cells, priorities[8 * start : 8 * stop]]
+
+        return Run(copy, range(0, (len(columns[0]) + 1) * size, size))
 
     def encode_many(self, values: Mapping[Path, Value], count: int, *more: bytes) -> Run:
         """`more` are the priorities and stream numbers of the `count` items, 8 bytes each."""

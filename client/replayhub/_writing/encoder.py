@@ -1,7 +1,8 @@
-"""Writes the function that checks and copies one item of a schema.
+"""Writes the functions that check a writer's items against a schema.
 
-An actor calls it on every step, and a loop over the fields would take twice as long. Keys reach
-the code as variables, never as text. For one field of `Field("float32", (3,))`, the steps are:
+An actor calls one on every step, and a loop over the fields would take twice as long. Keys reach
+the code as variables, never as text. For one item with one field of `Field("float32", (3,))`, the
+steps are:
 
     if type(item) is not dict or len(item) != 1: raise LookupError
     v = item[key]
@@ -15,14 +16,16 @@ from typing import Any
 
 import numpy as np
 
-from ..protocol.data.dtypes import dtype_named
+from ..protocol.data.dtypes import NDArrayAny, dtype_named
 from ..protocol.data.fields import Field, is_variable
 from ..protocol.data.schema import Schema
 from ..protocol.data.tree import Path, flatten_item
 from ..protocol.data.values import to_value, to_values
+from ..protocol.limits import MAX_ITEMS
 from .column_builders import Cell, ColumnBuilder, PlainBuilder
 
 Encoder = Callable[[Any], list[Cell]]
+Matcher = Callable[[Any], list[NDArrayAny] | None]
 
 _STRUCT_CODES = {"bool": "?", "float16": "e", "float32": "f", "float64": "d"} | {
     f"{sign}int{bits}": code.upper() if sign else code
@@ -30,8 +33,8 @@ _STRUCT_CODES = {"bool": "?", "float16": "e", "float32": "f", "float64": "d"} | 
     for bits, code in ((8, "b"), (16, "h"), (32, "i"), (64, "q"))
 }
 # struct refuses what does not fit, and the general path then words the error.
-_FRAME = """
-def encode(item):
+_ENCODE = """
+def function(item):
     try:
         {steps}
         return [{cells}]
@@ -39,6 +42,66 @@ def encode(item):
         pass
     return general(item)
 """
+_MATCH = """
+def function(item):
+    try:
+        {steps}
+    except LookupError:
+        return None
+    if not ({exact}):
+        return None
+    lead = {first}.shape[:1]
+    return [{columns}] if lead and 0 < lead[0] <= MAX_ITEMS and {shaped} else None
+"""
+
+
+class _Source:
+    """The start of a function: steps that put each field of an item into a variable."""
+
+    def __init__(self, schema: Schema, **names: object) -> None:
+        self._names: dict[str, Any] = names
+        self._steps: list[str] = []
+        self.fields: list[tuple[str, Path, Field]] = []
+        self._follow(schema.tree(), "item", ())
+
+    def name(self, value: object) -> str:
+        self._names[variable := f"c{len(self._names)}"] = value
+        return variable
+
+    def _follow(self, node: Any, given: str, path: Path) -> None:
+        if isinstance(node, Field):
+            self.fields.append((given, path, node))
+            return
+        other_kind = f"type({given}) is not {self.name(type(node))}"
+        self._steps.append(f"if {other_kind} or len({given}) != {len(node)}: raise LookupError")
+        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+            value = f"v{len(self._steps)}"
+            self._steps.append(f"{value} = {given}[{self.name(key)}]")
+            self._follow(child, value, (*path, key))
+
+    def compile(self, template: str, **parts: str) -> Callable[[Any], Any]:
+        source = template.format(steps="\n        ".join(self._steps), **parts)
+        exec(compile(source, "<replayhub encoder>", "exec"), self._names)
+        function: Callable[[Any], Any] = self._names.pop("function")
+        return function
+
+
+def matcher_of(schema: Schema) -> Matcher:
+    """Gives the columns of several items if they need no conversion, and otherwise None.
+
+    No field may be of variable length.
+    """
+    source = _Source(schema, MAX_ITEMS=MAX_ITEMS)
+    name, fields = source.name, source.fields
+    return source.compile(
+        _MATCH,
+        exact=" and ".join(_is_array(value, field, name) for value, _, field in fields),
+        first=fields[0][0],
+        columns=", ".join(value for value, _, _ in fields),
+        shaped=" and ".join(
+            f"{value}.shape == lead + {name(field.shape)}" for value, _, field in fields
+        ),
+    )
 
 
 def encoder_of(schema: Schema, builders: Mapping[Path, ColumnBuilder], buffer: str) -> Encoder:
@@ -53,31 +116,16 @@ def encoder_of(schema: Schema, builders: Mapping[Path, ColumnBuilder], buffer: s
             raise LookupError
         return builders[path].cell(schema.fit(path, to_value(value, path).column, (), buffer))
 
-    names: dict[str, Any] = {"general": general, "convert": convert, "struct": struct}
-    steps: list[str] = []
-    cells: list[str] = []
+    source, cells = _Source(schema, general=general, convert=convert, struct=struct), []
+    for value, path, field in source.fields:
+        quick = _quick_copies(field, builders[path], value, source.name)
+        cells.append(" ".join([*quick, f"convert({value}, {source.name(path)})"]))
+    return source.compile(_ENCODE, cells=", ".join(cells))
 
-    def name(value: object) -> str:
-        names[variable := f"c{len(names)}"] = value
-        return variable
 
-    def follow(node: Any, given: str, path: Path) -> None:
-        if isinstance(node, Field):
-            quick = _quick_copies(node, builders[path], given, name)
-            cells.append(" ".join([*quick, f"convert({given}, {name(path)})"]))
-            return
-        other_kind = f"type({given}) is not {name(type(node))}"
-        steps.append(f"if {other_kind} or len({given}) != {len(node)}: raise LookupError")
-        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
-            value = f"v{len(steps)}"
-            steps.append(f"{value} = {given}[{name(key)}]")
-            follow(child, value, (*path, key))
-
-    follow(schema.tree(), "item", ())
-    source = _FRAME.format(steps="\n        ".join(steps), cells=", ".join(cells))
-    exec(compile(source, "<replayhub encoder>", "exec"), names)
-    encode: Encoder = names.pop("encode")
-    return encode
+def _is_array(value: str, field: Field, name: Callable[[object], str]) -> str:
+    dtype = dtype_named(field.dtype)
+    return f"type({value}) is {name(np.ndarray)} and {value}.dtype is {name(dtype)}"
 
 
 def _quick_copies(
@@ -98,7 +146,6 @@ def _quick_copies(
         else f"{name(builder.cell)}({value})"
     )
     copies.append(
-        f"{copy} if type({value}) is {name(np.ndarray)} and {value}.dtype is {name(dtype)} "
-        f"and {value}.shape == {name(field.shape)} else"
+        f"{copy} if {_is_array(value, field, name)} and {value}.shape == {name(field.shape)} else"
     )
     return copies

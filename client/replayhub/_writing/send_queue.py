@@ -16,6 +16,7 @@ from ..protocol.errors import (
     ServerUnavailableError,
     WaitTimeoutError,
 )
+from ..protocol.heap import expect_churn
 from .codec import Cells, RowCodec, Run
 from .sender import Sender
 from .write_batch import BATCH_BYTES, BatchLimits, WriteBatch
@@ -246,6 +247,7 @@ class SendQueue:
 
     def _send(self) -> None:
         batch = self._sealed[0]
+        expect_churn(batch.size)
         failure = _attempt(lambda: self._sender.send(batch, self._prepare_next))
         with self._lock:
             if self._stopped:

@@ -157,6 +157,12 @@ class Writer:
             ReplayHubError: The server could not be asked for the buffer's schema, or an earlier
                 send failed, as `Writer` explains.
         """
+        ready = self._pipeline.ready
+        if ready and self._envs is None and mask is None and (columns := ready[0].match(items)):
+            (codec, queue), count = ready, len(columns[0])
+            given = None if priorities is None else to_priorities(priorities, (count,))
+            queue.put_many(codec.encode_matched(columns, self._priority_cell(given, count)))
+            return
         values = to_values(flatten_item(items))
         lead = (count_items(values),)
         if self._envs is not None or mask is not None:
@@ -231,7 +237,7 @@ class Writer:
         priorities: NDArrayAny | None,
         *more: bytes,
     ) -> None:
-        last = NO_PRIORITY * count if priorities is None else self._checked(priorities).tobytes()
+        last = self._priority_cell(priorities, count)
         if not count and self._pipeline.ready is None:
             return
         codec, queue = self._pipeline.ready or self._start(values, (count,))
@@ -290,6 +296,9 @@ class Writer:
         if isinstance(timeout, _Default):
             return self._timeout
         return self._backend.context.resolve_timeout(timeout)
+
+    def _priority_cell(self, priorities: NDArrayAny | None, count: int) -> bytes:
+        return NO_PRIORITY * count if priorities is None else self._checked(priorities).tobytes()
 
     def _checked(self, priorities: NDArrayAny) -> NDArrayAny:
         self._safe_priority = check_masses(

@@ -306,3 +306,46 @@ def test_a_mapping_in_place_of_an_array_is_refused_and_not_read_as_its_keys(make
     with buffer.writer() as writer, pytest.raises(SchemaError, match="key 0 in field 'x'"):
         writer.add({"x": collections.UserDict({0: 5.5, 1: 6.5})})
     assert len(buffer) == 0
+
+
+def block(start, stop, **other):
+    x = np.arange(start, stop)
+    return {"x": x, "obs": {"pair": (x % 2 == 0, np.outer(x, [1.0, 2.0]))}} | other
+
+
+def test_later_blocks_are_copied_and_converted_as_the_first_is(make):
+    buffer = make("prioritized", 300)
+    strided = {"x": np.arange(20, 30).repeat(2)[::2]}
+    strided["obs"] = {"pair": (strided["x"] % 2 == 0, np.outer([1.0, 2.0], strided["x"]).T)}
+    blocks = [block(0, 10), block(10, 20), strided, block(30, 30)]
+    blocks += [block(30, 40, x=np.arange(30, 40, dtype=np.int8)), block(40, 50, x=range(40, 50))]
+    with buffer.writer(batch_size=7) as writer:
+        for items in blocks:
+            writer.extend(items, np.add(items["x"], 1.0))
+            items["obs"]["pair"][1][:] = -1
+    stored, expected = buffer.get(buffer.ids()), block(0, 50)
+    assert stored["x"].tolist() == (stored.priorities - 1).tolist() == list(range(50))
+    assert all(map(np.array_equal, stored["obs"]["pair"], expected["obs"]["pair"]))
+
+
+@pytest.mark.parametrize(
+    ("items", "priorities", "message"),
+    [
+        (block(0, 3, x=np.arange(2)), None, "has 3 rows, but field 'x' has 2"),
+        (block(0, 3, x=np.zeros((3, 1, 2), np.int64)), None, "field 'x' has shape"),
+        (block(0, 3, x=np.array(1)), None, "is a scalar"),
+        (block(0, 3, x=np.full(3, 0.5)), None, r"value 0\.5"),
+        (block(0, 3, x=np.ma.arange(3)), None, "mask would be lost"),
+        (block(0, 3, y=np.arange(3)), None, "'y'"),
+        ({"x": np.arange(3), "y": np.arange(3)}, None, "'y'"),
+        (block(0, 3), np.ones(2), "one value per item"),
+        (block(0, 3), np.array([1, math.nan, 1]), "priority 1 is nan"),
+    ],
+)
+def test_a_later_block_is_checked_as_the_first_is(make, items, priorities, message):
+    buffer = make()
+    with buffer.writer() as writer:
+        writer.extend(block(0, 3))
+        with pytest.raises(InvalidRequestError, match=message):
+            writer.extend(items, priorities)
+    assert contents(buffer) == [0, 1, 2]
