@@ -15,6 +15,7 @@ from ._results import BufferInfo, Snapshot, UpdateResult, info_of, snapshot_of, 
 from ._sampling.batches import Batches
 from ._sampling.epoch import one_pass
 from ._sampling.options import FieldNames, SampleOptions, Sampling, field_names
+from ._sampling.priorities import pair_priorities, priority_update
 from ._writing.writer import Writer
 from .protocol import commands, messages
 from .protocol.data.arrays import pack, unpack_owned
@@ -292,11 +293,8 @@ class Buffer:
             ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
         """
         sampling = Sampling.of(self._backend, n, beta, options)
-        return sampling.batch(self._draw(sampling.request, timeout))
-
-    def _draw(self, request: messages.Sample, timeout: float | None) -> messages.Rows:
         wait = self._backend.context.resolve_timeout(timeout)
-        return self._backend.call(commands.SAMPLE, request, wait)
+        return sampling.batch(self._backend.sample(sampling.request, wait))
 
     def batches(
         self,
@@ -424,7 +422,8 @@ class Buffer:
         options = SampleOptions(replace=replace, normalize=normalize, fields=fields)
         sampling = Sampling.of(self._backend, n, beta, options)
         sampling.request.whole_episodes = True
-        rows = self._draw(sampling.request, timeout)
+        wait = self._backend.context.resolve_timeout(timeout)
+        rows = self._backend.call(commands.SAMPLE, sampling.request, wait)
         assert rows.episodes is not None
         return split_episodes(sampling.batch(rows), rows.episodes)
 
@@ -520,9 +519,7 @@ class Buffer:
                 has a narrower dtype than int64. No priority was changed.
             ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
         """
-        wanted = to_ids(ids)
-        values = to_priorities(priorities, wanted.shape)
-        request = messages.UpdatePriorities(pack(wanted.reshape(-1)), pack(values))
+        request = priority_update(*pair_priorities(ids, priorities))
         return update_result(self._backend.call(commands.UPDATE_PRIORITIES, request))
 
     def ids(self) -> NDArray[np.int64]:

@@ -18,7 +18,7 @@ from ..protocol.data.tree import Path
 from ..protocol.data.values import Value
 from ..protocol.errors import ConflictError, ServerUnavailableError, show
 from .context import ClientContext
-from .prefetcher import Prefetcher, PrefetchOptions
+from .prefetcher import Drawn, Prefetcher, PrefetchOptions
 from .write_steps import code_frames
 
 
@@ -60,6 +60,10 @@ class BufferBackend(ABC):
         self, command: Command[RequestT, ReplyT], request: RequestT, wait: float | None = None
     ) -> ReplyT:
         """Run a command of the table. One that waits does so for up to `wait` seconds."""
+
+    @abstractmethod
+    def sample(self, request: messages.Sample, wait: float) -> Drawn:
+        """Like `call`, but what needs no further work may come as a batch."""
 
     @abstractmethod
     def configure(self, options: Mapping[str, Any]) -> None: ...

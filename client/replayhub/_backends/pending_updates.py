@@ -2,8 +2,11 @@
 
 import os
 import threading
-from collections import deque
+from typing import Any
 
+from msgspec import Raw
+
+from .._transport.requests import encode
 from ..protocol import commands, messages
 from ..protocol.errors import ReplayHubError, StorageError
 from ..protocol.limits import MAX_RIDERS
@@ -23,43 +26,44 @@ class PendingUpdates:
 
     def __init__(self, context: ClientContext, endpoint: BufferEndpoint) -> None:
         self._context, self._endpoint, self._channel = context, endpoint, os.urandom(12).hex()
-        self._waiting: deque[tuple[messages.Rider, int]] = deque()
+        # The number of the last acknowledged update, and those after it. Replaced rather than
+        # changed, so that a request can read it without the lock.
+        self._state: tuple[int, tuple[Raw, ...]] = (0, ())
         self._lock = threading.RLock()
-        self._numbered = self._acknowledged = self._bytes = 0
         self._unsaved: str | None = None
 
     def __len__(self) -> int:
-        return len(self._waiting)
+        return len(self._state[1])
 
-    @property
-    def is_full(self) -> bool:
-        return len(self._waiting) >= _MAX_WAITING or self._bytes > _MAX_WAITING_BYTES
-
-    def add(self, update: AnyUpdate, size: int) -> None:
+    def add(self, update: AnyUpdate) -> bool:
+        """Copy an update. Returns whether so many wait that they should be sent on their own."""
         with self._lock:
-            self._numbered += 1
-            numbered = messages.Rider(self._channel, self._numbered)
+            acknowledged, waiting = self._state
+            number = acknowledged + len(waiting) + 1
             if isinstance(update, messages.Update):
-                numbered.update = update
+                rider = messages.Rider(self._channel, number, None, update)
             else:
-                numbered.update_priorities = update
-            self._waiting.append((numbered, size))
-            self._bytes += size
+                rider = messages.Rider(self._channel, number, update)
+            # Encoded once, though several requests carry it.
+            waiting += (Raw(encode(rider)),)
+            self._state = acknowledged, waiting
+        return len(waiting) >= _MAX_WAITING or sum(map(len, waiting)) > _MAX_WAITING_BYTES
 
-    def unacknowledged(self) -> tuple[tuple[messages.Rider, ...], int]:
-        """Those for the next request, and the number of the last."""
-        with self._lock:
-            updates = tuple([update for update, _ in self._waiting][:MAX_RIDERS])
-        return updates, updates[-1].sequence if updates else 0
+    def unacknowledged(self) -> tuple[Any, int]:
+        """The `riders` of the next request, and the number of the last."""
+        acknowledged, waiting = self._state
+        riders = waiting[:MAX_RIDERS]
+        return riders, acknowledged + len(riders)
 
     def acknowledge(self, through: int) -> None:
         with self._lock:
-            self._acknowledged = max(self._acknowledged, through)
-            while self._waiting and self._waiting[0][0].sequence <= through:
-                self._bytes -= self._waiting.popleft()[1]
+            acknowledged, waiting = self._state
+            if through > acknowledged:
+                self._state = through, waiting[through - acknowledged :]
 
     def drop_all(self) -> None:
-        self.acknowledge(self._numbered)
+        with self._lock:
+            self.acknowledge(self._state[0] + len(self))
 
     def note_error(self, error: ReplayHubError) -> bool:
         """Returns whether to raise it, since another request may have brought this refusal.
@@ -68,7 +72,7 @@ class PendingUpdates:
         """
         if error._rider is None:
             return True
-        heard_before = error._rider <= self._acknowledged
+        heard_before = error._rider <= self._state[0]
         self.acknowledge(error._rider)
         return not heard_before
 

@@ -5,19 +5,23 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple
 
+from .._batch.batch import Batch
 from .._lifecycle import on_fork
 from ..protocol import messages
 from ..protocol.errors import InvalidRequestError, ServerUnavailableError
 from .context import ClientContext
 from .pending_updates import AnyUpdate
 
+# A sample's outcome. Rows that need no decoding, relabelling or warning come as a finished batch.
+Drawn = Batch | messages.Rows
+
 DEFAULT_PREFETCH = 2
 MAX_PREFETCH = 32
 
 
 class PrefetchOptions(NamedTuple):
-    # For each step.
-    beta: Callable[[int], float | None]
+    # The beta for each step, unless the request's holds for all.
+    schedule: Callable[[int], float | None] | None
     prefetch: int | None
     timeout: float
 
@@ -33,7 +37,7 @@ class Prefetcher(ABC):
         self, context: ClientContext, request: messages.Sample, options: PrefetchOptions
     ) -> None:
         self._context, self._request, self._options = context, request, options
-        self._step = 0
+        self._step, self._ahead = 0, options.ahead
         self._closed = False
         context.flushables.add(self)
         self.after_fork()
@@ -45,7 +49,7 @@ class Prefetcher(ABC):
         self._next_lock = threading.Lock()
         self._flushes_at_exit = False
 
-    def next(self) -> messages.Rows:
+    def next(self) -> Drawn:
         with self._next_lock:
             try:
                 if not self._closed:
@@ -58,14 +62,15 @@ class Prefetcher(ABC):
                     self._drop_pending()
         raise StopIteration
 
-    def queue_update(self, update: AnyUpdate, size: int) -> None:
+    def queue_update(self, update: AnyUpdate) -> None:
+        """The update is copied, so its arrays may be the caller's own."""
         with self._closing_lock:
             if self._closed:
                 raise InvalidRequestError("these batches are closed: update the buffer itself")
             if not self._flushes_at_exit:
                 self._flushes_at_exit = True
                 self._context.flush_at_exit(self)
-            full = self._add_update(update, size)
+            full = self._add_update(update)
         if full:
             self.flush()
 
@@ -86,10 +91,10 @@ class Prefetcher(ABC):
         """Send the updates now, retrying a lost connection for at most `retry_timeout`."""
 
     @abstractmethod
-    def _next(self) -> messages.Rows: ...
+    def _next(self) -> Drawn: ...
 
     @abstractmethod
-    def _add_update(self, update: AnyUpdate, size: int) -> bool:
+    def _add_update(self, update: AnyUpdate) -> bool:
         """Returns whether so many updates wait that they should be sent on their own."""
 
     @abstractmethod

@@ -2,7 +2,7 @@
 
 import itertools
 import numbers
-from collections.abc import Callable, ItemsView, Iterable, KeysView, ValuesView
+from collections.abc import Callable, ItemsView, Iterable, KeysView, Sequence, ValuesView
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import numpy as np
@@ -306,28 +306,47 @@ def _map(batch: Batch, convert: Callable[[Any], Any], except_for: tuple[str, ...
     return result
 
 
+def assemble(
+    data: Any, row_arrays: Sequence[Any], system_columns: dict[str, Any], stale: int = 0
+) -> Batch:
+    """`row_arrays` has an array or None for each of `PER_ROW_ARRAYS`."""
+    batch = Batch()
+    # Spelt out, since a loop over the names would take a twentieth of a learner's step.
+    (
+        batch.ids,
+        batch.weights,
+        batch.probabilities,
+        batch.priorities,
+        batch.times_sampled,
+        batch.discounts,
+        batch.mask,
+        batch.step_ids,
+        batch.is_first,
+    ) = row_arrays
+    batch.data, batch.stale, batch._episode = data, stale, None
+    batch._forms, batch._system_columns = {}, system_columns
+    return batch
+
+
 def batch_of(
     rows: messages.Rows,
     adjust: Callable[[dict[Path, Any], NDArrayAny | None], None] | None = None,
 ) -> Batch:
     """`adjust` may change the fields and the discounts in place."""
-    batch = Batch()
-    # The two halves of `rows.arrays()`, without the dictionaries that it builds.
-    for name in messages.PER_ROW_ARRAYS:
-        packed = getattr(rows, name)
-        setattr(batch, name, None if packed is None else unpack_owned(packed))
-    batch._system_columns = {}
-    if rows.system_columns:
-        for name, packed in rows.system_columns.items():
-            batch._system_columns[name] = unpack_owned(packed)
+    named = [getattr(rows, name) for name in messages.PER_ROW_ARRAYS]
+    batch = assemble(
+        None,
+        [None if packed is None else unpack_owned(packed) for packed in named],
+        {name: unpack_owned(packed) for name, packed in (rows.system_columns or {}).items()},
+        rows.stale,
+    )
     items: dict[Path, Any] = unpack_reply(rows.items)
-    batch._forms = {}
     for path, column in items.items():
         if isinstance(column, Ragged):
             items[path], batch._forms[path] = column.tolist(), column.rows(1, slice(0)).copy()
     if adjust is not None:
         adjust(items, batch.discounts)
-    batch.data, batch.stale, batch._episode = unflatten(items), rows.stale, None
+    batch.data = unflatten(items)
     return batch
 
 

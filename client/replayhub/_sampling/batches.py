@@ -7,13 +7,13 @@ from typing import Any, Self
 from .._backends.prefetcher import PrefetchOptions
 from .._batch.batch import Batch
 from .._lifecycle import closing_timeout, finish_quietly
-from .._transport.requests import decode, encode
 from ..protocol import messages
 from ..protocol.data.arrays import pack
 from ..protocol.data.schema import Schema
 from ..protocol.data.tree import flatten_item
-from ..protocol.data.values import NO_ID, Value, check_priorities, to_ids, to_priorities, to_values
+from ..protocol.data.values import Value, check_priorities, to_ids, to_values
 from .options import Sampling, check_beta
+from .priorities import pair_priorities, priority_update
 
 
 class Batches:
@@ -37,12 +37,8 @@ class Batches:
         timeout: float,
     ) -> None:
         self._sampling, self._backend = sampling, sampling.backend
-        fixed = sampling.request.beta
-        options = PrefetchOptions(
-            lambda step: fixed if schedule is None else check_beta(schedule(step)),
-            prefetch,
-            timeout,
-        )
+        checked = None if schedule is None else lambda step: check_beta(schedule(step))
+        options = PrefetchOptions(checked, prefetch, timeout)
         self._prefetcher = self._backend.prefetcher(sampling.request, options)
         self._schema: Schema | None = None
         # For a loop that is left without `with`.
@@ -71,14 +67,9 @@ class Batches:
             ReplayHubError: The server refused an earlier update, or a request met one of the errors
                 that `Buffer` lists.
         """
-        wanted = to_ids(ids)
-        values = to_priorities(priorities, wanted.shape)
-        wanted = wanted.reshape(-1)
-        values[wanted == NO_ID] = 0
+        wanted, values = pair_priorities(ids, priorities)
         check_priorities(values)
-        self._prefetcher.queue_update(
-            messages.UpdatePriorities(pack(wanted), pack(values)), 2 * values.nbytes
-        )
+        self._prefetcher.queue_update(priority_update(wanted, values))
 
     def update(self, ids: Any, fields: Mapping[str, Any]) -> None:
         """Check and copy new values of some fields now, and send them with the next request.
@@ -107,9 +98,7 @@ class Batches:
         leaves = self._backend.pack(
             {p: Value(column, "array") for p, column in rows.items()}, wanted.ndim
         )
-        # Encoding copies the values, which the caller may go on to change.
-        body = encode(messages.Update(pack(wanted), leaves))
-        self._prefetcher.queue_update(decode(memoryview(body), messages.Update), len(body))
+        self._prefetcher.queue_update(messages.Update(pack(wanted), leaves))
 
     def flush(self) -> None:
         """Wait until the server has every update that you have given so far.

@@ -8,6 +8,7 @@ from typing import Any, TypedDict, get_args
 import numpy as np
 
 from .._backends.base import BufferBackend
+from .._backends.prefetcher import Drawn
 from .._batch.batch import Batch, batch_of
 from ..protocol import messages
 from ..protocol.data.tree import Path
@@ -50,7 +51,9 @@ class Sampling:
         request.coded_frames = backend.frame_coding()
         return cls(backend, request, options.get("hindsight"))
 
-    def batch(self, rows: messages.Rows) -> Batch:
+    def batch(self, rows: Drawn) -> Batch:
+        if isinstance(rows, Batch):
+            return rows
         for warning in rows.warnings:
             self.backend.context.warn_once(warning)
         hindsight, goals, gamma = self.hindsight, rows.goals, self.request.gamma

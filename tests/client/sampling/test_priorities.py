@@ -182,3 +182,16 @@ def test_ids_are_not_reused_after_clear_restore_or_recreation(client):
     given += list(client.create_buffer("ids", capacity=3).extend(numbered(0, 3)))
     assert len(set(given)) == 15
     assert min(given) >= 0
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "float16", ">f8", "int64"])
+@pytest.mark.parametrize("through_batches", [False, True])
+def test_priorities_are_copied_from_arrays_of_any_dtype_and_stride(make, dtype, through_batches):
+    buffer = make("prioritized")
+    ids = buffer.extend(numbered(0, 6))
+    wanted, priorities = np.append(ids, -1), np.append(np.arange(1, 7), -1).astype(dtype)
+    with buffer.batches(1) as batches:
+        (batches if through_batches else buffer).update_priorities(wanted[::-2], priorities[::-2])
+        assert (wanted[-1], priorities[-1]) == (-1, -1)
+        wanted[:], priorities[:] = ids[1], 9
+    assert buffer.get(ids).priorities.tolist() == [1, 1, 3, 1, 5, 1]

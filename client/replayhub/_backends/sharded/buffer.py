@@ -9,9 +9,10 @@ from ...protocol.commands import Command
 from ...protocol.errors import BufferNotFoundError, ReplayHubError
 from ..base import BufferBackend, StoreDispatcher
 from ..context import ClientContext
-from ..prefetcher import Prefetcher, PrefetchOptions
+from ..prefetcher import Drawn, Prefetcher, PrefetchOptions
 from .routing import ROUTES
 from .sampling.prefetcher import ShardedPrefetcher
+from .sampling.sampler import ShardedSampler
 from .servers import call_each
 from .state.sharded_state import ShardedState, StateCache
 from .storing.dispatcher import ShardedDispatcher
@@ -37,6 +38,12 @@ class ShardedBufferBackend(BufferBackend):
         route = ROUTES[command.routing]
         reply = self._with_state(lambda state: route(state, command, request, wait or 0))
         return cast(ReplyT, reply)
+
+    def sample(self, request: messages.Sample, wait: float) -> Drawn:
+        def draw(state: ShardedState) -> Drawn:
+            return ShardedSampler(state.shard_map, state.stats, state.layouts).draw(request, wait)
+
+        return self._with_state(draw)
 
     def _fetch_info(self) -> messages.Info:
         return self._with_state(ShardedState.info)

@@ -1,6 +1,6 @@
 """The calls that name items, or list them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import TypeVar
 
 import numpy as np
@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from ...protocol import messages
 from ...protocol.commands import Command
 from ...protocol.data.arrays import Array, pack
+from ...protocol.data.dtypes import NDArrayAny
 from ...protocol.data.values import NO_ID
 from ...protocol.limits import MAX_ITEMS, SERIAL_BITS, SERIAL_MASK
 from ...protocol.marks import OPENS
@@ -26,29 +27,55 @@ def ids_of(ids: messages.Ids) -> Ints:
     return view(ids).reshape(-1)
 
 
-def owners(shard_map: ShardMap, ids: Ints) -> Iterator[tuple[RemoteShard, Ints]]:
-    """Each shard with its ids' positions. One of them is to count those that were never given."""
-    numbers = ids >> SERIAL_BITS
-    foreign = (numbers < 0) | (numbers >= len(shard_map.shards))
-    if foreign.any() or not len(ids):
-        anyone = shard_map.live()[0]
-        numbers[foreign] = anyone.number
-        if not len(ids):
-            yield anyone, numbers
-    for number in np.flatnonzero(np.bincount(numbers)):
-        yield shard_map.shards[number], np.flatnonzero(numbers == number)
+def _group(shard_map: ShardMap, ids: Ints) -> tuple[Ints, dict[RemoteShard, slice]]:
+    """The ids' positions, sorted by shard, and the part of them that each shard has.
+
+    One shard is to count the ids that were never given.
+    """
+    numbers, shards = ids >> SERIAL_BITS, shard_map.shards
+    if not len(ids):
+        return numbers, {shard_map.live()[0]: slice(0, 0)}
+    if numbers.item(numbers.argmin()) < 0 or numbers.item(numbers.argmax()) >= len(shards):
+        numbers[(numbers < 0) | (numbers >= len(shards))] = shard_map.live()[0].number
+    parts, start = {}, 0
+    for shard, count in zip(shards, np.bincount(numbers).tolist(), strict=False):
+        if count:
+            parts[shard] = slice(start, start := start + count)
+    # NumPy sorts narrow integers by counting them.
+    return numbers.astype(np.int16).argsort(kind="stable"), parts
+
+
+def owners(shard_map: ShardMap, ids: Ints) -> dict[RemoteShard, Ints]:
+    """Each shard with its ids' positions."""
+    order, parts = _group(shard_map, ids)
+    return {shard: order[part] for shard, part in parts.items()}
 
 
 def split(shard_map: ShardMap, update: _Change) -> dict[RemoteShard, _Change]:
-    ids, parts = ids_of(update.ids), {}
-    owned = list(owners(shard_map, ids))
-    for shard, rows in owned:
-        parts[shard] = part = update if len(owned) == 1 else replace(update, ids=pack(ids[rows]))
-        if isinstance(part, messages.Update) and part is not update:
-            part.fields = pick(part.fields, rows, len(update.ids.shape))  # type: ignore[union-attr]
-        elif isinstance(part, messages.UpdatePriorities) and part is not update:
-            part.priorities = pack(view(part.priorities)[rows])  # type: ignore[arg-type]
-    return parts
+    ids = ids_of(update.ids)
+    order, parts = _group(shard_map, ids)
+    if len(parts) == 1:
+        return dict.fromkeys(parts, update)
+    own_ids = _cut("int64", ids.take(order), parts.values())
+    if isinstance(update, messages.UpdatePriorities):
+        priorities = view(update.priorities).take(order)  # type: ignore[arg-type]
+        updates = map(type(update), own_ids, _cut("float64", priorities, parts.values()))
+        return dict(zip(parts, updates, strict=True))
+    own: dict[RemoteShard, _Change] = {}
+    for (shard, rows), some in zip(parts.items(), own_ids, strict=True):
+        own[shard] = part = replace(update, ids=some)
+        if isinstance(part, messages.Update):
+            part.fields = pick(part.fields, order[rows], len(update.ids.shape))  # type: ignore[union-attr]
+    return own
+
+
+def _cut(dtype: str, values: NDArrayAny, parts: Iterable[slice]) -> list[Array]:
+    """`pack(values[part])` for each part, which would take four times as long."""
+    data, size = memoryview(values.tobytes()), values.itemsize
+    return [
+        Array(dtype, (part.stop - part.start,), data[size * part.start : size * part.stop])
+        for part in parts
+    ]
 
 
 def change(
@@ -71,7 +98,7 @@ def change(
 
 def read(shard_map: ShardMap, command: _Read, request: messages.Get) -> messages.Rows:
     ids = ids_of(request.ids)
-    positions = dict(owners(shard_map, ids))
+    positions = owners(shard_map, ids)
     asked = {shard: replace(request, ids=pack(ids[rows])) for shard, rows in positions.items()}
     replies = shard_map.ask(command, asked, every=True)
     parts = {shard: reply for shard, reply in replies.items() if reply.ids.shape[0]}

@@ -55,8 +55,9 @@ def _place_rows(
 
 def _split_draw(
     state: ShardedState, command: _Command, request: messages.Sample, wait: float
-) -> messages.Rows:
-    return ShardedSampler(state.shard_map, state.stats).draw(request, wait)
+) -> Any:
+    """Without layouts, the outcome is the command's reply and never a batch."""
+    return ShardedSampler(state.shard_map, state.stats, layouts=None).draw(request, wait)
 
 
 def _reprioritize_by_id(

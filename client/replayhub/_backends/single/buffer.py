@@ -5,12 +5,13 @@ from typing import Any
 
 from ..._transport.requests import ReplyT, RequestT, configure_request, info_request
 from ..._transport.transport import Transport
-from ...protocol import messages
+from ...protocol import commands, messages
 from ...protocol.commands import Command
 from ..base import BufferBackend, StoreDispatcher
 from ..context import ClientContext
 from ..endpoint import BufferEndpoint
-from ..prefetcher import Prefetcher, PrefetchOptions
+from ..layouts import ReplyLayouts
+from ..prefetcher import Drawn, Prefetcher, PrefetchOptions
 from .dispatcher import SingleDispatcher
 from .prefetcher import SinglePrefetcher
 
@@ -19,11 +20,17 @@ class SingleBufferBackend(BufferBackend):
     def __init__(self, context: ClientContext, transport: Transport, name: str) -> None:
         super().__init__(context, name)
         self._transport, self._endpoint = transport, BufferEndpoint(transport, name)
+        self._layouts = ReplyLayouts()
 
     def call(
         self, command: Command[RequestT, ReplyT], request: RequestT, wait: float | None = None
     ) -> ReplyT:
         return self._transport.call(self._endpoint.request(command, request, wait))
+
+    def sample(self, request: messages.Sample, wait: float) -> Drawn:
+        body = self._transport.exchange(self._endpoint.request(commands.SAMPLE, request, wait))
+        batch = self._layouts.read(body)
+        return self._layouts.decode(body) if batch is None else batch
 
     def _fetch_info(self) -> messages.Info:
         return self._transport.call(info_request(self.name))
@@ -35,7 +42,7 @@ class SingleBufferBackend(BufferBackend):
         return SingleDispatcher(self._endpoint)
 
     def prefetcher(self, request: messages.Sample, options: PrefetchOptions) -> Prefetcher:
-        return SinglePrefetcher(self, self._endpoint, request, options)
+        return SinglePrefetcher(self, self._endpoint, self._layouts, request, options)
 
     def expect_episodes(self, longest: int) -> None:
         """One server can use every free slot for any episode."""

@@ -2,21 +2,21 @@
 
 import time
 from collections import deque
-from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from ..._transport.channel import Channel
-from ..._transport.requests import decode
 from ...protocol import commands, messages
 from ...protocol.errors import ReplayHubError, ServerUnavailableError, WaitTimeoutError
 from ..base import BufferBackend
 from ..endpoint import BufferEndpoint
+from ..layouts import ReplyLayouts
 from ..pending_updates import AnyUpdate, PendingUpdates
-from ..prefetcher import Prefetcher, PrefetchOptions
+from ..prefetcher import Drawn, Prefetcher, PrefetchOptions
 
 
-class _PendingRequest(NamedTuple):
+class _PendingRequest(Struct):
     channel: Channel
     # The number of the last update that it carries.
     last_update: int
@@ -28,10 +28,11 @@ class SinglePrefetcher(Prefetcher):
         self,
         backend: BufferBackend,
         endpoint: BufferEndpoint,
+        layouts: ReplyLayouts,
         request: messages.Sample,
         options: PrefetchOptions,
     ) -> None:
-        self._backend, self._endpoint = backend, endpoint
+        self._backend, self._endpoint, self._layouts = backend, endpoint, layouts
         self._consuming: bool | None = None
         super().__init__(backend.context, request, options)
 
@@ -40,32 +41,37 @@ class SinglePrefetcher(Prefetcher):
         self._pending: deque[_PendingRequest] = deque()
         self._updates = PendingUpdates(self._context, self._endpoint)
 
-    def _next(self) -> messages.Rows:
+    def _next(self) -> Drawn:
         if self._consuming is None:
             self._consuming = self._backend.usable_info().traits().consumes
         # Consuming requests go one at a time, or a later one could take an earlier one's items.
         asked_at = time.monotonic()
-        while len(self._pending) <= (0 if self._consuming else self._options.ahead):
+        while len(self._pending) <= (0 if self._consuming else self._ahead):
             self._pending.append(self._send(self._step + len(self._pending)))
-        while (rows := self._receive(asked_at)) is None:
+        while (body := self._receive(asked_at)) is None:
             self._pending.appendleft(self._send(self._step, time.monotonic() - asked_at))
         self._step += 1
         # Only when asked for: a consumed batch that is never used is lost for good.
         if self._consuming and self._options.prefetch:
             self._pending.append(self._send(self._step))
+        if (batch := self._layouts.read(body)) is not None:
+            return batch
+        rows = self._layouts.decode(body)
         self._updates.note_reply(rows)
         return rows
 
     def _send(self, step: int, waited: float = 0) -> _PendingRequest:
         updates, last = self._updates.unacknowledged()
-        message = replace(self._request, beta=self._options.beta(step), riders=updates)
+        message = replace(self._request, riders=updates)
+        if self._options.schedule is not None:
+            message.beta = self._options.schedule(step)
         request = self._endpoint.request(commands.SAMPLE, message, self._options.timeout)
         channel = self._endpoint.transport.acquire()
         channel.start(request, waited)
         return _PendingRequest(channel, last, time.monotonic())
 
-    def _receive(self, asked_at: float) -> messages.Rows | None:
-        """The oldest request's batch, or None if it failed for a reason that no longer holds."""
+    def _receive(self, asked_at: float) -> memoryview | None:
+        """The oldest request's reply, or None if it failed for a reason that no longer holds."""
         oldest = self._pending[0]
         if self._closed:
             raise StopIteration
@@ -85,7 +91,7 @@ class SinglePrefetcher(Prefetcher):
                 raise
             return None
         self._complete(oldest)
-        return decode(body, commands.SAMPLE.reply)
+        return body
 
     def _complete(self, oldest: _PendingRequest) -> None:
         self._pending.popleft()
@@ -100,9 +106,8 @@ class SinglePrefetcher(Prefetcher):
         for request in list(self._pending):
             request.channel.abort()
 
-    def _add_update(self, update: AnyUpdate, size: int) -> bool:
-        self._updates.add(update, size)
-        return self._updates.is_full
+    def _add_update(self, update: AnyUpdate) -> bool:
+        return self._updates.add(update)
 
     def flush(self, retry_timeout: float | None = None) -> None:
         self._updates.flush(retry_timeout)

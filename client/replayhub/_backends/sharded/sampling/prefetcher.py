@@ -6,11 +6,12 @@ from collections import deque
 
 from msgspec.structs import replace
 
+from ...._transport.requests import encode
 from ....protocol import messages
 from ....protocol.errors import ReplayHubError, ServerUnavailableError
 from ...context import ClientContext
 from ...pending_updates import AnyUpdate, PendingUpdates
-from ...prefetcher import Prefetcher, PrefetchOptions
+from ...prefetcher import Drawn, Prefetcher, PrefetchOptions
 from .. import by_id
 from ..state.shard_map import RemoteShard
 from ..state.sharded_state import ShardedState, StateCache
@@ -47,35 +48,39 @@ class ShardedPrefetcher(Prefetcher):
                     shard: PendingUpdates(self._context, shard.endpoint)
                     for shard in state.shard_map.shards
                 }
-                self._current = state, ShardedSampler(state.shard_map, state.stats, self._updates)
+                sampler = ShardedSampler(state.shard_map, state.stats, state.layouts, self._updates)
+                self._current = state, sampler
             return self._current
 
     def _message(self, step: int) -> messages.Sample:
         """A schedule is asked once for each step, however often that is drawn."""
+        if (schedule := self._options.schedule) is None:
+            return self._request
         if step not in self._betas:
-            self._betas[step] = self._options.beta(step)
+            self._betas[step] = schedule(step)
         return replace(self._request, beta=self._betas[step])
 
-    def _next(self) -> messages.Rows:
+    def _next(self) -> Drawn:
         _, sampler = self._open()
         now, ahead = time.monotonic(), sampler.can_prefetch(self._request)
         for shard, updates in self._updates.items():
             # An ordered sampler's next items depend on the updates so far.
             idle = now - self._asked_at.setdefault(shard, now) > FRESH_SECONDS
-            if updates and (idle or not ahead):
+            if (idle or not ahead) and updates:
                 self._flush(shard)
-        while ahead and len(self._pending) <= self._options.ahead:
+        while ahead and len(self._pending) <= self._ahead:
             pending = sampler.send(self._message(self._step + len(self._pending)))
             if isinstance(pending, str):
                 break
             self._pending.append(pending)
-            self._asked_at.update((part.shard, now) for part in pending.parts)
+            for part in pending.parts:
+                self._asked_at[part.shard] = now
         rows = sampler.receive(self._pending.popleft()) if self._pending else None
         if rows is None:
             # They may be what gives the items a mass again.
             self.flush()
             rows = sampler.draw(self._message(self._step), self._options.timeout, self._check_open)
-        del self._betas[self._step]
+        self._betas.pop(self._step, None)
         self._step += 1
         return rows
 
@@ -83,15 +88,19 @@ class ShardedPrefetcher(Prefetcher):
         if self._closed:
             raise StopIteration
 
-    def _add_update(self, update: AnyUpdate, size: int) -> bool:
+    def _add_update(self, update: AnyUpdate) -> bool:
         state, _ = self._open()
         if isinstance(update, messages.UpdatePriorities):
             state.check_priorities(update.priorities)
+        else:
+            # One that is too large to send must reach no shard.
+            encode(update)
         parts = by_id.split(state.shard_map, update)
+        full = False
         for shard, part in parts.items():
             if not shard.server.lost:
-                self._updates[shard].add(part, size // len(parts))
-        return any(self._updates[shard].is_full for shard in parts)
+                full |= self._updates[shard].add(part)
+        return full
 
     def flush(self, retry_timeout: float | None = None) -> None:
         """Meets any `retry_timeout`: a learner goes on without a lost shard, and never waits."""

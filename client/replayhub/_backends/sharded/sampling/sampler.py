@@ -8,13 +8,17 @@ from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
+from ...._batch.batch import Batch
 from ...._transport.requests import decode
 from ...._transport.retry import WaitNotices
 from ....protocol import commands, messages
 from ....protocol.data.arrays import pack
 from ....protocol.errors import ReplayHubError, ServerUnavailableError, WaitTimeoutError, timed_out
+from ...layouts import ReplyLayouts, ShardReply, join_replies
 from ...pending_updates import PendingUpdates
+from ...prefetcher import Drawn
 from ..rows import join, runs, view
 from ..servers import call_each
 from ..state.shard_map import RemoteShard, ShardMap
@@ -24,6 +28,7 @@ from . import splitting
 log = logging.getLogger("replayhub")
 
 _LONGEST_PAUSE = 0.1
+_Reply = messages.Rows | ShardReply
 
 
 class PendingSample(NamedTuple):
@@ -46,10 +51,13 @@ class ShardedSampler:
         self,
         shard_map: ShardMap,
         stats: StatsCache,
+        layouts: ReplyLayouts | None,
         updates: Mapping[RemoteShard, PendingUpdates] | None = None,
     ) -> None:
         self._shard_map, self._stats, self._updates = shard_map, stats, updates or {}
-        self._traits = shard_map.traits
+        self._traits = traits = shard_map.traits
+        # Other draws keep rows for later or sort them, and so need them as messages.
+        self._layouts = layouts if traits.random and not traits.consumes else None
 
     def _uses_exponential_keys(self, request: messages.Sample) -> bool:
         """Distinct draws by mass: each item gets the key Exp(1) / mass, and the n least are drawn.
@@ -67,12 +75,12 @@ class ShardedSampler:
 
     def draw(
         self, request: messages.Sample, timeout: float, check: Callable[[], None] = lambda: None
-    ) -> messages.Rows:
+    ) -> Drawn:
         """`check` may raise, to end the wait."""
         started = time.monotonic()
         notices, pause, afresh = WaitNotices(started), 0.002, False
         attempt = self._consume if self._traits.consumes else self._attempt
-        while not isinstance(outcome := attempt(request, afresh), messages.Rows):
+        while not isinstance(outcome := attempt(request, afresh), Drawn):
             check()
             now = time.monotonic()
             # Without a reason, a shard was not as it had said. That is no cause to wait.
@@ -94,7 +102,7 @@ class ShardedSampler:
         )
         call_each([(shard.server, request)])
 
-    def _attempt(self, request: messages.Sample, afresh: bool) -> messages.Rows | str | None:
+    def _attempt(self, request: messages.Sample, afresh: bool) -> Drawn | str | None:
         pending = self.send(request, afresh=afresh or not self.can_prefetch(request))
         return pending if isinstance(pending, str) else self.receive(pending)
 
@@ -108,43 +116,50 @@ class ShardedSampler:
         each = list(all_stats.values())
         if by_keys or not self._traits.random:
             chosen = splitting.first_ids(each, request.n, self._traits.order)
-            asks = [{"n": len(ids), "chosen": pack(ids) if by_keys else None} for ids in chosen]
+            counts = [len(ids) for ids in chosen]
         else:
             counts = splitting.counts(each, request.n, self._stats.rng())
-            asks = [{"n": count} for count in counts.tolist()]
         pending = PendingSample(request, all_stats, deque(), time.monotonic())
-        for shard, own, share in zip(all_stats, asks, splitting.shares(each), strict=True):
-            if own["n"]:
+        shares, once = splitting.shares(each), self._traits.consumes
+        for place, shard in enumerate(all_stats):
+            if counts[place]:
                 carried, last = self._updates[shard].unacknowledged() if self._updates else ((), 0)
-                message = shard.endpoint.request(
-                    commands.SAMPLE, replace(request, **own, riders=carried), 0
-                )
-                channel = shard.server.start(message, once=self._traits.consumes)
-                pending.parts.append(SamplePart(shard, channel, share, last))
+                own = replace(request, n=counts[place], riders=carried)
+                if by_keys:
+                    own.chosen = pack(chosen[place])
+                message = shard.endpoint.request(commands.SAMPLE, own, 0)
+                channel = shard.server.start(message, once=once)
+                pending.parts.append(SamplePart(shard, channel, shares[place], last))
         return pending
 
-    def receive(self, pending: PendingSample) -> messages.Rows | None:
+    def receive(self, pending: PendingSample) -> Drawn | None:
         """None if a shard could not give its part. What the others gave would be a biased batch."""
+        shares = [part.share for part in pending.parts]
         try:
-            parts = [self._receive_part(pending, part) for part in pending.parts]
+            outcomes = [self._receive_part(pending, part) for part in pending.parts]
         finally:
             self.drop(pending)
-        whole = [rows for rows in parts if rows is not None]
-        return self._merge(pending, whole) if len(whole) == len(parts) else None
+        replies = [reply for reply in outcomes if reply is not None]
+        if len(replies) < len(outcomes):
+            return None
+        cut = [reply for reply in replies if isinstance(reply, ShardReply)]
+        if len(cut) == len(replies) and len({own.layout.columns.signature for own in cut}) == 1:
+            return self._merge_cut(pending, cut, shares)
+        return self._merge(pending, list(map(self._rows, replies, shares)))
 
     def drop(self, pending: PendingSample) -> None:
         while pending.parts:
             part = pending.parts.pop()
             part.shard.server.transport.release(part.channel)
 
-    def _receive_part(self, pending: PendingSample, part: SamplePart) -> messages.Rows | None:
+    def _receive_part(self, pending: PendingSample, part: SamplePart) -> _Reply | None:
         shard, updates = part.shard, self._updates.get(part.shard)
         try:
-            rows = decode(shard.server.finish(part.channel), commands.SAMPLE.reply)
+            reply = self._read(shard.server.finish(part.channel))
         except ServerUnavailableError:
             return None
         except WaitTimeoutError:
-            rows = None
+            reply = None
             self._stats.changed(shard)
         except ReplayHubError as error:
             if updates is None or updates.note_error(error):
@@ -152,14 +167,22 @@ class ShardedSampler:
             return None
         if updates is not None:
             updates.acknowledge(part.last_update)
-        if rows is None:
-            return None
-        if updates is not None:
-            updates.note_reply(rows)
-        if rows.standing is not None:
-            self._stats.note(pending.request, shard, rows.standing, pending.sent_at)
+            if isinstance(reply, messages.Rows):
+                updates.note_reply(reply)
+        if reply is not None and reply.standing is not None:
+            self._stats.note(pending.request, shard, reply.standing, pending.sent_at)
+        return reply
+
+    def _read(self, body: memoryview) -> _Reply:
+        if self._layouts is None:
+            return decode(body, messages.Rows)
+        return self._layouts.cut(body) or self._layouts.decode(body)
+
+    def _rows(self, reply: _Reply, share: float) -> messages.Rows:
+        """With the probabilities of the whole buffer."""
+        rows = decode(reply.body, messages.Rows) if isinstance(reply, ShardReply) else reply
         if self._traits.random:
-            rows.probabilities = pack(view(rows.probabilities) * part.share)
+            rows.probabilities = pack(view(rows.probabilities) * share)
         return rows
 
     def _consume(self, request: messages.Sample, afresh: bool) -> messages.Rows | str | None:
@@ -190,27 +213,43 @@ class ShardedSampler:
             part = pending.parts[0]
             server, waiting = part.shard.server, not pending.all_stats and part.shard.server.lost
             try:
-                rows = None if waiting else self._receive_part(pending, part)
+                reply = None if waiting else self._receive_part(pending, part)
             except ReplayHubError:
                 server.transport.release(pending.parts.popleft().channel)
                 raise
             pending.parts.popleft()
-            if rows is None and part.channel.outcome_unknown:
+            if reply is None and part.channel.outcome_unknown:
                 left.keep_unanswered([part])
             else:
                 server.transport.release(part.channel)
-                into.extend([rows] if rows else [])
+                into.extend([self._rows(reply, part.share)] if reply else [])
 
     def _merge(self, pending: PendingSample, parts: list[messages.Rows]) -> messages.Rows:
         rows = parts[0] if len(parts) == 1 else self._join(parts)
         if self._traits.by_mass:
-            request = pending.request
-            each = list((pending.all_stats or self._stats.current(request, afresh=False)).values())
-            beta = each[0].beta if request.beta is None else request.beta
-            rows.weights = pack(
-                splitting.weights(view(rows.probabilities), each, beta, request.normalize)
-            )
+            rows.weights = pack(self._weights(pending, view(rows.probabilities)))
         return rows
+
+    def _merge_cut(
+        self, pending: PendingSample, replies: list[ShardReply], shares: list[float]
+    ) -> Batch:
+        """What `_rows` and `_merge` do, without making messages of the arrays."""
+        counts = [reply.layout.count for reply in replies]
+        total = sum(counts)
+        order = np.arange(total) if len(replies) == 1 else self._stats.rng().permutation(total)
+        batch = join_replies(replies, order)
+        batch.probabilities *= np.array(shares).repeat(counts).take(order)
+        if self._traits.by_mass:
+            batch.weights = self._weights(pending, batch.probabilities)
+        return batch
+
+    def _weights(
+        self, pending: PendingSample, probabilities: NDArray[np.float64]
+    ) -> NDArray[np.float32]:
+        request = pending.request
+        each = list((pending.all_stats or self._stats.current(request, afresh=False)).values())
+        beta = each[0].beta if request.beta is None else request.beta
+        return splitting.weights(probabilities, each, beta, request.normalize)
 
     def _join(self, parts: list[messages.Rows]) -> messages.Rows:
         if (draw_order := self._traits.order) is not None:

@@ -1,5 +1,8 @@
 """The arithmetic of one sample from several shards."""
 
+import itertools
+import math
+import operator
 from collections.abc import Sequence
 
 import numpy as np
@@ -29,9 +32,10 @@ def in_order(order: DrawOrder, ids: Ints, keys: NDArrayAny) -> Ints:
     return np.lexsort((ages, keys))
 
 
-def shares(all_stats: Sequence[ShardStats]) -> Floats:
-    masses = np.array([stats.mass for stats in all_stats])
-    return np.asarray(masses / masses.sum())
+def shares(all_stats: Sequence[ShardStats]) -> list[float]:
+    masses = [stats.mass for stats in all_stats]
+    total = sum(masses) or 1
+    return [mass / total for mass in masses]
 
 
 def first_ids(all_stats: Sequence[ShardStats], n: int, order: DrawOrder | None) -> list[Ints]:
@@ -46,21 +50,29 @@ def first_ids(all_stats: Sequence[ShardStats], n: int, order: DrawOrder | None) 
     return [ids[first][owner[first] == number] for number in range(len(upcoming))]
 
 
-def counts(all_stats: Sequence[ShardStats], n: int, rng: np.random.Generator) -> Ints:
+def counts(all_stats: Sequence[ShardStats], n: int, rng: np.random.Generator) -> list[int]:
     """How many of `n` random draws each shard makes."""
     if not all_stats[0].replace:
-        drawable = np.array([stats.drawable for stats in all_stats])
-        if drawable.sum() < 10**9:  # NumPy's limit.
-            return rng.multivariate_hypergeometric(drawable, n)
-        places = rng.choice(drawable.sum(), n, replace=False)
-        return np.bincount(drawable.cumsum().searchsorted(places, "right"), minlength=len(drawable))
-    fractions = (np.arange(n) + rng.random()) / n if all_stats[0].stratified else rng.random(n)
-    edges = np.cumsum([stats.mass for stats in all_stats])
-    # Rounding must not queue_update a draw past the last shard that has mass.
-    chosen = edges.searchsorted(
-        np.minimum(fractions * edges[-1], np.nextafter(edges[-1], 0)), "right"
-    )
-    return np.bincount(chosen, minlength=len(edges))
+        return _distinct_counts(np.array([stats.drawable for stats in all_stats]), n, rng).tolist()  # type: ignore[no-any-return]
+    edges = list(itertools.accumulate([stats.mass for stats in all_stats]))
+    total = edges[-1]
+    if all_stats[0].stratified:
+        # Draw k is at the fraction (k + offset) / n of the mass.
+        offset = rng.random()
+        below = [math.ceil(edge / total * n - offset) for edge in edges if edge < total]
+    else:
+        fractions = np.sort(rng.random(n))
+        below = fractions.searchsorted([edge / total for edge in edges if edge < total]).tolist()
+    # Rounding must not move a draw past the last shard that has mass.
+    below += [n] * (len(edges) - len(below))
+    return list(map(operator.sub, below, [0, *below]))
+
+
+def _distinct_counts(drawable: Ints, n: int, rng: np.random.Generator) -> Ints:
+    if drawable.sum() < 10**9:  # NumPy's limit.
+        return rng.multivariate_hypergeometric(drawable, n)
+    places = rng.choice(drawable.sum(), n, replace=False)
+    return np.bincount(drawable.cumsum().searchsorted(places, "right"), minlength=len(drawable))
 
 
 def weights(

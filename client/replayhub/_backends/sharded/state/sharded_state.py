@@ -11,7 +11,8 @@ from ....protocol.data.leaves import unpack_values
 from ....protocol.data.schema import Schema
 from ....protocol.data.tree import Path
 from ....protocol.errors import BufferNotFoundError, ReplayHubError, ServerUnavailableError
-from ...write_steps import adopt_schema, check_masses, safe_priority
+from ...layouts import ReplyLayouts
+from ...write_steps import NO_SAFE_PRIORITY, adopt_schema, check_masses, safe_priority
 from ..infos import whole_info
 from ..rows import view
 from ..servers import ShardServer, call_each
@@ -23,10 +24,13 @@ from .stats import StatsCache
 class ShardedState:
     def __init__(self, shard_map: ShardMap) -> None:
         self.shard_map, self.stats = shard_map, StatsCache(shard_map)
+        self.layouts = ReplyLayouts()
         self.schema: Schema | None = None
         self.end_flags: list[Path] = []
         # The newest that any shard gave this client. Its next items get later ones.
         self.serial = 0
+        # A config, and the priority up to which it needs no check.
+        self._safe_priority: tuple[object, float] = None, NO_SAFE_PRIORITY
         self.after_fork()
         on_fork(self)
 
@@ -106,7 +110,10 @@ class ShardedState:
 
     def check_priorities(self, priorities: messages.Priorities | None) -> None:
         if isinstance(priorities, Array):
-            safe = safe_priority(self.shard_map.config)
+            config, safe = self._safe_priority
+            if config is not self.shard_map.config:
+                config = self.shard_map.config
+                self._safe_priority = config, (safe := safe_priority(config))
             check_masses(view(priorities).reshape(-1), safe, self.info)
 
 

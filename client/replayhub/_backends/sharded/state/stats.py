@@ -8,9 +8,11 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator
-from typing import NamedTuple, TypeVar
+from operator import attrgetter
+from typing import TypeVar
 
 import numpy as np
+from msgspec import Struct
 from msgspec.structs import replace
 
 from ...._lifecycle import on_fork
@@ -25,15 +27,20 @@ _Item = TypeVar("_Item")
 
 FRESH_SECONDS = 1.0
 _MAX_KINDS = 64
+# The options of a sample on which a shard's statistics depend.
+_KIND_OF = attrgetter(
+    *("sequence_length", "pad", "cross_episodes", "stride", "whole_episodes"),
+    *("n_step", "replace", "normalize"),
+)
 
 
-class SamplePart(NamedTuple):
+class SamplePart(Struct, frozen=True):
     """A request to one shard. `share` was that shard's chance at each draw."""
 
     shard: RemoteShard
     channel: Channel
     share: float
-    # The number of the last update that it last_update.
+    # The number of the last update that it carries.
     last_update: int
 
 
@@ -61,7 +68,7 @@ class Leftovers:
 
     def keep_unanswered(self, parts: Iterable[SamplePart]) -> None:
         """Their numbers of updates mean nothing to the iterator that may take them next."""
-        self.unanswered.extend([part._replace(last_update=0) for part in parts])
+        self.unanswered.extend([replace(part, last_update=0) for part in parts])
 
 
 def _each_of(queue: deque[_Item]) -> Iterator[_Item]:
@@ -100,11 +107,12 @@ class StatsCache:
             self.changed(shard)
 
     def _of(self, r: messages.Sample) -> dict[RemoteShard, tuple[messages.ShardStats, float]]:
-        shape = (r.sequence_length, r.pad, r.cross_episodes, r.stride, r.whole_episodes)
-        options = (r.n_step, r.hindsight is None, r.replace, r.normalize, r.beta is None)
-        if len(self._known) > _MAX_KINDS:
-            self._known = {}
-        return self._known.setdefault((shape, options), {})
+        kind = _KIND_OF(r), r.hindsight is None, r.beta is None
+        if (known := self._known.get(kind)) is None:
+            if len(self._known) > _MAX_KINDS:
+                self._known = {}
+            known = self._known.setdefault(kind, {})
+        return known
 
     def note(
         self,
@@ -114,30 +122,32 @@ class StatsCache:
         asked_at: float,
     ) -> None:
         known = self._of(request)
-        if asked_at >= known.get(shard, (None, -math.inf))[1]:
+        if shard not in known or asked_at >= known[shard][1]:
             known[shard], self._sizes[shard] = (stats, asked_at), stats.size
 
     def current(
         self, request: messages.Sample, *, afresh: bool
     ) -> dict[RemoteShard, messages.ShardStats]:
         """Those of the shards that answer: one or more."""
-        shard_map, known = self._shard_map, self._of(request)
+        shard_map, known, changed_at = self._shard_map, self._of(request), self._changed_at
         while True:
             now, live = time.monotonic(), shard_map.live()
-            since = {s: max(now - FRESH_SECONDS, self._changed_at.get(s, -math.inf)) for s in live}
-            due = [s for s in live if afresh or s not in known or known[s][1] <= since[s]]
-            replies: dict[RemoteShard, messages.ShardStats] = {}
-            if due:
+            current = {}
+            for shard in () if afresh else live:
+                if (heard := known.get(shard)) and (
+                    now - FRESH_SECONDS < heard[1] > changed_at.get(shard, -math.inf)
+                ):
+                    current[shard] = heard[0]
+            if len(current) < len(live):
+                due = [shard for shard in live if shard not in current]
                 confirms = shard_map.traits.must_confirm
                 asked = dict.fromkeys(due, replace(request, riders=(), follows_traits=confirms))
                 replies = shard_map.ask(commands.SHARD_STATS, asked, every=False)
-            for shard, stats in replies.items():
-                self.note(request, shard, stats, now)
-            if current := {
-                shard: replies.get(shard) or known[shard][0]
-                for shard in live
-                if shard in replies or shard not in due
-            }:
+                for shard, stats in replies.items():
+                    self.note(request, shard, stats, now)
+                current |= replies
+                current = {shard: current[shard] for shard in live if shard in current}
+            if current:
                 return current
 
     def lack(self, all_stats: dict[RemoteShard, messages.ShardStats], n: int) -> str | None:

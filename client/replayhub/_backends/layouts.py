@@ -1,0 +1,171 @@
+"""Reads a reply to `sample` at the offsets where an earlier reply had its arrays.
+
+A reply's *skeleton* is all of its bytes other than its arrays' values. Two replies with the same
+skeleton decode to the same fields, dtypes and shapes, so comparing it replaces decoding. Nothing
+else is assumed of the server, and nothing has to be forgotten when a buffer changes.
+"""
+
+import math
+import struct
+import sys
+from collections.abc import Iterable, Sequence
+from operator import itemgetter
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from .._batch.batch import Batch, assemble
+from .._transport.requests import decode
+from ..protocol import messages
+from ..protocol.bodies import LARGE_BYTES
+from ..protocol.data.arrays import Array
+from ..protocol.data.dtypes import NDArrayAny, dtype_named
+from ..protocol.data.tree import unflatten
+
+# Each number of rows has a layout of its own, and a shard's part of a batch varies.
+_MOST_LAYOUTS = 512
+_decode_stats = msgspec.msgpack.Decoder(messages.ShardStats).decode
+
+
+class _Columns:
+    """What a reply holds, however many rows it has: the fields, and then `Rows.arrays()`."""
+
+    def __init__(self, rows: messages.Rows) -> None:
+        paths, others = [leaf.path for leaf in rows.items], rows.arrays()
+        self.rows = [(dtype_named(array.dtype), array.shape[1:]) for array in _arrays(rows)]
+        self.signature = sys.intern(repr((paths, list(others), self.rows)))
+        self._flat = all(len(path) == 1 and isinstance(path[0], str) for path in paths)
+        self._keys = [path[0] for path in paths] if self._flat else paths
+        places = {name: place for place, name in enumerate(others, len(paths))}
+        self._row_arrays = itemgetter(*(places.pop(name, -1) for name in messages.PER_ROW_ARRAYS))
+        self._system_columns = places
+
+    def batch(self, arrays: Iterable[NDArrayAny]) -> Batch:
+        # The last stands for the arrays that the reply lacks.
+        columns = (*arrays, None)
+        fields: dict[Any, Any] = dict(zip(self._keys, columns))  # noqa: B905 - `strict=` is slow
+        places = self._system_columns
+        return assemble(
+            fields if self._flat else unflatten(fields),
+            self._row_arrays(columns),
+            {name: columns[place] for name, place in places.items()} if places else {},
+        )
+
+
+class _Layout:
+    """One skeleton, and where the values lie in it. It never changes, so threads can share it."""
+
+    def __init__(self, body: memoryview, rows: messages.Rows, spans: list[range]) -> None:
+        self.columns, self.count = _Columns(rows), rows.ids.shape[0]
+        self.has_stats = rows.standing is not None
+        gaps, values, end = "", "", 0
+        for span in spans:
+            gaps += f"{span.start - end}s{len(span)}x"
+            values += f"{span.start - end}x{len(span)}s"
+            end = span.stop
+        self.skeleton_of = struct.Struct(f"{gaps}{len(body) - end}s").unpack
+        self.values_of = struct.Struct(f"{values}{len(body) - end}x").unpack
+        self.skeleton = self.skeleton_of(body)
+        members: Any = {
+            str(span.start): (np.dtype((dtype, (self.count, *shape))), span.start)
+            for (dtype, shape), span in zip(self.columns.rows, spans, strict=False)
+        }
+        # The reply as one NumPy record, whose members are its arrays.
+        self.record, self.members_of = np.dtype(members), itemgetter(*members)
+
+
+class ShardReply(msgspec.Struct):
+    """A shard's part of a batch, cut into its arrays' bytes."""
+
+    body: memoryview
+    layout: _Layout
+    values: tuple[bytes, ...]
+    standing: messages.ShardStats
+
+
+def join_replies(replies: Sequence[ShardReply], order: NDArray[np.int64]) -> Batch:
+    """All of their rows, in this order. Their columns must have the same signature."""
+    columns, count = replies[0].layout.columns, len(order)
+    pieces = zip(*[reply.values for reply in replies], strict=True)
+    return columns.batch(
+        [
+            np.ndarray((count, *shape), dtype, b"".join(values)).take(order, 0)
+            for (dtype, shape), values in zip(columns.rows, pieces, strict=False)
+        ]
+    )
+
+
+class ReplyLayouts:
+    """The layouts of one buffer's replies, by their length. A batch shares no memory with them."""
+
+    def __init__(self) -> None:
+        self._layouts: dict[int, _Layout] = {}
+
+    def _find(self, body: memoryview) -> _Layout | None:
+        layout = self._layouts.get(len(body))
+        return layout if layout and layout.skeleton_of(body) == layout.skeleton else None
+
+    def read(self, body: memoryview) -> Batch | None:
+        """None unless a reply with this skeleton has been decoded."""
+        if (layout := self._find(body)) is None:
+            return None
+        views = layout.members_of(np.ndarray((), layout.record, body))
+        # Copies, because msgpack does not align its values.
+        return layout.columns.batch(map(np.ndarray.copy, views))
+
+    def cut(self, body: memoryview) -> ShardReply | None:
+        """Like `read`, for a shard's reply."""
+        if (layout := self._find(body)) is None or not layout.has_stats:
+            return None
+        values = layout.values_of(body)
+        try:
+            return ShardReply(body, layout, values, _decode_stats(values[-1]))
+        except msgspec.DecodeError:
+            return None
+
+    def decode(self, body: memoryview) -> messages.Rows:
+        """Decode a reply in the ordinary way, and remember its layout if it has one."""
+        rows = decode(body, messages.Rows)
+        # A large reply's arrays are better not copied.
+        suitable = len(body) <= LARGE_BYTES and not self._find(body) and _is_plain(rows)
+        if suitable and (spans := _spans(body, rows)):
+            if len(self._layouts) >= _MOST_LAYOUTS:
+                self._layouts = {}
+            self._layouts[len(body)] = _Layout(body, rows, spans)
+        return rows
+
+
+def _arrays(rows: messages.Rows) -> list[Array]:
+    return [*rows.items, *rows.arrays().values()]
+
+
+def _is_plain(rows: messages.Rows) -> bool:
+    """Whether it is arrays of equally many rows, and says nothing else that a caller must hear."""
+    if rows.goals or rows.episodes or rows.warnings or rows.unsaved is not None or rows.stale:
+        return False
+    return not any(leaf.lengths or leaf.frames for leaf in rows.items) and all(
+        array.shape[:1] == rows.ids.shape
+        and 0 < array.data.nbytes == math.prod(array.shape) * dtype_named(array.dtype).itemsize
+        for array in _arrays(rows)
+    )
+
+
+def _spans(body: memoryview, rows: messages.Rows) -> list[range] | None:
+    """Where the arrays' values and a shard's statistics lie. None unless it is in this order."""
+    spans, base = [], _address(body)
+    for array in _arrays(rows):
+        start = _address(array.data) - base
+        spans.append(range(start, start + array.data.nbytes))
+    if rows.standing is not None:
+        encoded = msgspec.msgpack.encode(rows.standing)
+        if body[-len(encoded) :] != encoded:
+            return None
+        spans.append(range(len(body) - len(encoded), len(body)))
+    edges = [0, *(edge for span in spans for edge in (span.start, span.stop)), len(body)]
+    return spans if edges == sorted(edges) else None
+
+
+def _address(data: memoryview) -> int:
+    return int(np.frombuffer(data, np.uint8).__array_interface__["data"][0])
