@@ -6,6 +6,7 @@ that they repeat, and its twin gets each as a first request. Both must do what a
 
 import contextlib
 import copy
+import itertools
 import random
 
 import numpy as np
@@ -37,6 +38,7 @@ FORMS = [
 SAMPLES = [
     (4, {}),
     (4, {"normalize": "buffer"}),
+    (4, {"normalize": "none"}),
     (4, {"normalize": "none", "replace": False}),
     (7, {}),
     (4, {"fields": ["obs", "reward"]}),
@@ -49,10 +51,27 @@ SAMPLES = [
     (4, {"sequence_length": 3}),
     (4, {"sequence_length": 3, "pad": True}),
     (4, {"sequence_length": 3, "pad": True, "first_only": ["obs"]}),
+    (4, {"sequence_length": 3, "cross_episodes": True}),
     (4, {"sequence_length": 3, "cross_episodes": True, "normalize": "buffer"}),
+    (4, {"sequence_length": 2, "normalize": "none"}),
     (4, {"sequence_length": 2, "stride": 2, "normalize": "none"}),
     (4, {"sequence_length": 2, "pad": True, "n_step": 2, "gamma": 0.5}),
 ]
+
+
+def neighbours():
+    """By argument, the pairs of samples that differ in nothing else."""
+    pairs = {}
+    for pair in itertools.permutations(SAMPLES, 2):
+        one, other = (options | {"n": n} for n, options in pair)
+        differing = [name for name in one | other if one.get(name) != other.get(name)]
+        if len(differing) == 1:
+            pairs.setdefault(differing[0], []).append(pair)
+    assert pairs.keys() == {"n"}.union(*(options for _, options in SAMPLES))
+    return pairs
+
+
+NEIGHBOURS = neighbours()
 FIXED = {
     "capacity": [8, 17, 40],
     "sampler": ["prioritized"] * 3 + ["uniform"],
@@ -76,6 +95,7 @@ LIMITERS = [
     {"samples_per_insert": 1.0, "tolerance": 1e9},
 ]
 WRITERS = (1, 2)
+CHANGES = ("configure", "clear", "restore", "create_again")
 
 
 class Side:
@@ -161,7 +181,7 @@ def assert_same(got, expected, rtol=0):
 
 
 class Driver:
-    """Each public method is one random call, made on the model and on both buffers."""
+    """The methods in FREQUENCIES are random calls, made on the model and on both buffers."""
 
     def __init__(self, seed, sides, observer):
         self._random, self._rng = random.Random(seed), np.random.default_rng(seed)
@@ -276,15 +296,32 @@ class Driver:
         assert_same(ours, self._model.sample(ours["ids"].tolist(), masses, beta, options), 1e-6)
         self._held.append((batches[0], copy.deepcopy(ours)))
 
+    def _sample(self, n, options, beta=None):
+        self._draw(
+            n, beta, options, lambda _, buffer: buffer.sample(n, beta=beta, timeout=0, **options)
+        )
+
     def sample(self):
         n, options = self._random.choice(self._samples)
         for beta in self._random.choices([None, None, 0.0, 0.7], k=self._random.randint(1, 3)):
-            self._draw(
-                n,
-                beta,
-                options,
-                lambda _, buffer, beta=beta: buffer.sample(n, beta=beta, timeout=0, **options),
-            )
+            self._sample(n, options, beta)
+
+    def sample_neighbours(self):
+        """A request must not be taken for the one before it, however much alike they are."""
+        for pairs in NEIGHBOURS.values():
+            for n, options in self._random.choice(pairs):
+                self._sample(n, options)
+
+    def make(self, call):
+        """Where the call may change the schema or the config, one request goes on both sides."""
+        changes = call in CHANGES or self._model.schema is None
+        n, options = self._random.choice(self._samples)
+        if changes:
+            self._sample(n, options)
+        getattr(self, call)()
+        self._check_contents()
+        if changes:
+            self._sample(n, options)
 
     def learn(self):
         """Priorities that travel with a sample request, against the two plain calls."""
@@ -328,7 +365,7 @@ class Driver:
         self._by_id("delete", self._numbers(2))
 
     def configure(self):
-        options = dict(self._random.sample(list(self._choose(CHANGEABLE).items()), 3))
+        options = dict(self._random.sample(list(self._choose(CHANGEABLE).items()), 5))
         options |= self._random.choice([{}, {}, *LIMITERS])
         self._both(
             lambda: self._model.config.update(options),
@@ -355,7 +392,7 @@ class Driver:
             side.client.delete_buffer(side.name)
         self._create(self._model.next_number)
 
-    def check_contents(self):
+    def _check_contents(self):
         """Through a third client, so that the repeated requests stay next to each other."""
         model = self._model
         for side in self._sides:
@@ -375,7 +412,8 @@ class Driver:
 
 
 FREQUENCIES = {
-    "sample": 30,
+    "sample": 20,
+    "sample_neighbours": 3,
     "learn": 15,
     "write": 18,
     "extend": 10,
@@ -396,6 +434,5 @@ def test_repeated_and_first_requests_both_agree_with_the_model(client, seed):
         driver = Driver(seed, [Repeating(own, "repeating"), FirstTime(twins, "twin")], client)
         for call in random.Random(seed).choices(*zip(*FREQUENCIES.items(), strict=True), k=CALLS):
             print(call)  # Shown if the test fails.
-            getattr(driver, call)()
-            driver.check_contents()
+            driver.make(call)
         driver.check_held_batches()
