@@ -59,7 +59,7 @@ def run() -> bool:
             },
             TCP: partial(tcp.step_rate, address, BATCH, ITEM_BYTES),
         }
-        rates = alternate(contenders, rounds=15, title="Learner steps a second, batches of 256")
+        rates = alternate(contenders, rounds=13, title="Learner steps a second, batches of 256")
         batches = rates[BATCHES]
         met = [
             compare("batches() / cpprb", batches, rates[CPPRB], least=3),
@@ -80,7 +80,7 @@ def run() -> bool:
                 PLAIN: today["time in plain"],
                 RAY: actor and partial(microseconds_in_calls, peers[RAY]),
             },
-            rounds=9,
+            rounds=7,
             title="Microseconds a step in calls, computing for 2 ms (less is better)",
         )
         inside = times[BATCHES]

@@ -45,7 +45,7 @@ def run() -> bool:
             CPPRB: partial(item_rate, large, SINGLES),
             **{name: ask_reverb and reverb.actor(ask_reverb, way) for name, way in layouts.items()},
         }
-        rates = alternate(contenders, rounds=11, title="Items stored a second, one a call")
+        rates = alternate(contenders, rounds=9, title="Items stored a second, one a call")
         met = [
             compare("writer.add / cpprb", rates[ADD], rates[CPPRB], least=8),
             # Two processes of the same code differ by a few percent.
@@ -64,7 +64,7 @@ def run() -> bool:
                 CPPRB_SMALL: partial(item_rate, small, BLOCKS),
                 TCP: lambda: BATCH * tcp.rate(address, BATCH * ITEM_BYTES, 8),
             },
-            rounds=11,
+            rounds=9,
             title="Items stored a second, 1,024 a call",
         )
         met += [

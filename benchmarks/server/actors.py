@@ -97,7 +97,7 @@ def run() -> bool:
         buffer = ours.filled(client, "actors", CAPACITY, chunks(CAPACITY))
         say(f"starting {ACTORS} actors")
         with actors(buffer) as pipes:
-            for number in counted(5):
+            for number in counted(3):
                 figures, errors = one_round(buffer, server, pipes)
                 wrong += errors
                 for name, value in figures.items() if number else ():

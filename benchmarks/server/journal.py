@@ -33,7 +33,7 @@ def run() -> bool:
         }
         print("  stores a second: median (least to most)")
         without, journaled, always = alternate(
-            {mode: functools.partial(rate, buffer) for mode, buffer in buffers.items()}
+            {mode: functools.partial(rate, buffer) for mode, buffer in buffers.items()}, rounds=15
         ).values()
     return all(
         [

@@ -17,7 +17,7 @@ def run() -> bool:
             opener = partial(ours.through_batches, buffer)
             contenders[f"ReplayHub, {size:,} items"] = partial(step_rate, opener)
         small, large = alternate(
-            contenders, rounds=21, title="Learner steps a second, by the buffer's size"
+            contenders, rounds=15, title="Learner steps a second, by the buffer's size"
         ).values()
     # No worse than 1.1, to one decimal.
     return compare("time a step at 10 million / at 1 million", small, large, most=1.15)

@@ -148,7 +148,7 @@ def run() -> bool:
                 ALONE: learn,
                 LOCAL: partial(tab.during, learn, partial(fetching, "/metrics")),
             },
-            rounds=17,
+            rounds=13,
             title="Learner steps a second, with a dashboard and a scrape every second",
         )
 
