@@ -16,9 +16,9 @@ from machinery.work import Columns, items
 from replayhub.protocol import messages
 
 _HEAD_END = b"\r\n\r\n"
-_LENGTH = re.compile(rb"content-length: (\d+)", re.IGNORECASE)
+_LENGTH = re.compile(rb"content-length: (\d+)")
 _KEY, _SENDER, _REVISION = (
-    re.compile(rb"%s: ([^\r]+)\r\n" % name.encode(), re.IGNORECASE)
+    re.compile(rb"%s: ([^\r]+)\r\n" % name.encode())
     for name in (messages.KEY_HEADER, messages.SENDER_HEADER, messages.REVISION_HEADER)
 )
 
