@@ -63,8 +63,7 @@ class ClientConnection:
         self._address = address
         self._silence = silence
         self._socket: socket.socket | None = None
-        # Whether the descriptor can be used directly, as it cannot under TLS or on Windows. A
-        # socket with a timeout polls before each call, which doubles a step's system calls.
+        # Whether the descriptor can be written directly, as it cannot under TLS or on Windows.
         self._direct = False
 
     def __del__(self) -> None:
@@ -93,20 +92,18 @@ class ClientConnection:
 
     def send(self, head: bytes, body: bytes | Pieces) -> None:
         connected = self._socket or self.open()
-        parts: list[bytes | memoryview]
         if isinstance(body, Pieces):
-            parts = [head, *body.parts]
-        else:
-            parts = [head, body]
-            if self._direct:
-                try:
-                    sent = os.writev(connected.fileno(), parts)
-                except BlockingIOError:
-                    sent = 0
-                if sent == len(head) + len(body):
-                    return
-                drop_sent(parts, sent)
-        self._send_all(connected, parts)
+            self._send_all(connected, [head, *body.parts])
+            return
+        # The socket's own calls would first poll for room, which is nearly always there.
+        try:
+            sent = os.writev(connected.fileno(), (head, body)) if self._direct else 0
+        except BlockingIOError:
+            sent = 0
+        if sent < len(head) + len(body):
+            parts: list[bytes | memoryview] = [head, body]
+            drop_sent(parts, sent)
+            self._send_all(connected, parts)
 
     def _send_all(self, connected: socket.socket, parts: list[bytes | memoryview]) -> None:
         """Not sendall, whose timeout covers the whole of a large body.
@@ -124,11 +121,7 @@ class ClientConnection:
         """Read one reply. After each spell of silence, `still_coming` says whether to go on."""
         if (connected := self._socket) is None:
             raise ConnectionError("the connection was closed")
-        try:
-            first = os.read(connected.fileno(), _FIRST_READ) if self._direct else b""
-        except BlockingIOError:
-            first = b""
-        first = first or _read(connected.recv, _FIRST_READ, still_coming)
+        first = _read(connected.recv, _FIRST_READ, still_coming)
         if head := _USUAL_HEAD.match(first):
             digits, revision = head.groups()
             body, length = memoryview(first)[head.end() :], int(digits)

@@ -80,13 +80,12 @@ def weights(
 ) -> NDArray[np.float32]:
     """In logarithms, as on one server: masses may be hundreds of orders of magnitude apart."""
     logs = np.log(np.maximum(probabilities, 5e-324))
-    if normalize == "batch":
-        unit = logs.min()
-    elif normalize == "buffer":
+    unit = logs.item(logs.argmin())
+    if normalize == "buffer":
         lightest = min((own.lightest for own in all_stats if own.drawable), default=np.inf)
         # Masses may have moved since these were heard, and no weight may pass 1.
-        unit = min(np.log(lightest) - np.log(sum(s.mass for s in all_stats) or 1), logs.min())
-    else:
+        unit = min(np.log(lightest) - np.log(sum(s.mass for s in all_stats) or 1), unit)
+    elif normalize == "none":
         unit = -np.log(sum(stats.population for stats in all_stats) or 1)
     with np.errstate(over="ignore"):
         return np.asarray(np.exp(np.minimum(beta * (unit - logs), LOG_MAX_WEIGHT)), np.float32)
