@@ -184,8 +184,10 @@ def test_a_shard_that_lost_the_schema_in_a_crash_takes_no_other(servers):
     # Someone who goes round the SDK can still give it another.
     servers[0].crash()
     Buffer(servers[0].client(), "b").extend({"x": np.arange(10, dtype=np.int32)})
-    with pytest.raises(ConflictError, match="different schemas"):
-        buffer.sample(99)
+    # Also once the layouts of the shards' replies are known.
+    for _ in range(20):
+        with pytest.raises(ConflictError, match="different schemas"):
+            buffer.sample(20)
 
 
 def test_a_shard_that_starts_without_its_folder_for_a_while_doubles_nothing(servers):
