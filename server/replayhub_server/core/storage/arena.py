@@ -90,12 +90,16 @@ class Arena:
 
     def read(self, handles: NDArrayAny) -> tuple[Ints, Bytes]:
         """The sizes of these blobs, and their bytes one after another."""
-        sizes, heads = self.sizes(handles), self._heads.array[handles].T.astype(np.int64, order="C")
+        sizes, heads = self.sizes(handles), self._heads_of(handles)
         data, starts = np.empty(sizes.sum(), np.uint8), sizes.cumsum() - sizes
         for pool, chains, part in zip(self._pools, heads, _split(sizes), strict=True):
             pool.get(chains, data, starts, part)
             starts = starts + part
         return sizes, data
+
+    def _heads_of(self, handles: NDArrayAny) -> Ints:
+        """A row for each pool."""
+        return self._heads.array.take(handles, axis=0).T.astype(np.int64, order="C")
 
     def blobs(self, handles: NDArrayAny) -> Blobs:
         """These blobs, and then the bases that they need."""
@@ -127,9 +131,12 @@ class Arena:
 
     def _release(self, released: NDArrayAny, kept: Ints) -> tuple[Ints, Ints, Ints]:
         """The last three of an `ArenaPlan`'s arrays. The handles in `kept` gain references."""
-        dropped, drops = np.unique(released[released > 0], return_counts=True)
-        freed = dropped[self.counts(dropped) == drops].astype(np.int64)
-        return dropped, drops, freed[~np.isin(freed, kept[kept > 0])]
+        released = released[released > 0].astype(np.int64)
+        distinct, times = repeats(released)
+        dropped, drops = released[distinct], times[distinct]
+        unused = dropped[self.counts(dropped) == drops]
+        is_last = repeats(np.concatenate([unused, kept]))[0]
+        return dropped, drops, unused[is_last[: len(unused)]]
 
     def _make_room(self, high_water: int) -> None:
         columns = self._counts, self._sizes, self._heads, self._bases, self._checks, self._spare
@@ -155,7 +162,7 @@ class Arena:
         return handles
 
     def _free(self, handles: Ints) -> None:
-        sizes, heads = self.sizes(handles), self._heads.array[handles].T.astype(np.int64, order="C")
+        sizes, heads = self.sizes(handles), self._heads_of(handles)
         for pool, chains, part in zip(self._pools, heads, _split(sizes), strict=True):
             pool.release(chains, part)
         self._tally(-sizes, self._checks.array[handles])

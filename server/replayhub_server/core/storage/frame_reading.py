@@ -12,26 +12,29 @@ from replayhub.protocol.data.leaves import decode_table
 from .arena import Arena
 from .pool import Bytes
 
+# Added to the handle of a patch, so that it sorts after those of whole frames.
+_PATCHED = 1 << 32
+
 
 def read_table(
     arena: Arena, handles: NDArrayAny, frame_bytes: int
 ) -> tuple[FrameTable, NDArrayAny]:
     """The frames as they are stored, and each handle's position. A handle of 0 gives zeros."""
     bases = arena.bases(handles)
-    patched = bases > 0
-    wholes, positions = np.unique(np.where(patched, bases, handles), return_inverse=True)
-    patches, first, among_patches = np.unique(handles[patched], True, True)
-    sizes, data = arena.read(np.concatenate([wholes, patches]))
-    sizes = sizes[: len(wholes)]
+    keys = handles + (patched := bases > 0) * np.int64(_PATCHED)
+    distinct = np.unique(np.concatenate([keys, bases[patched]]))
+    listed, wholes = distinct % _PATCHED, distinct.searchsorted(_PATCHED)
+    sizes, data = arena.read(listed)
+    sizes = sizes[:wholes]
     whole_data, patch_data = data[: (end := sizes.sum())], data[end:]
-    if len(wholes) and not wholes[0]:
+    if wholes and not listed[0]:
         blank = _blank(frame_bytes)
         sizes[0], whole_data = len(blank), np.concatenate([blank, whole_data])
-    table, positions = FrameTable(pack(sizes), whole_data.data), positions.astype(np.int32)
-    if len(patches):
-        table.patches = Patches(pack(positions[patched][first]), patch_data.data)
-        positions[patched] = among_patches + len(wholes)
-    return table, positions
+    table = FrameTable(pack(sizes), whole_data.data)
+    if wholes < len(listed):
+        base_positions = distinct[:wholes].searchsorted(arena.bases(listed[wholes:]))
+        table.patches = Patches(pack(base_positions.astype(np.int32)), patch_data.data)
+    return table, distinct.searchsorted(keys).astype(np.int32)
 
 
 def read_raw(arena: Arena, handles: NDArrayAny, frame_bytes: int) -> tuple[Bytes, NDArrayAny]:
