@@ -56,7 +56,7 @@ def _patch_bytes(rows: Words, bases: Words) -> Ints:
 
 def sample_bytes(frame_bytes: int) -> int:
     """The most memory that a `Patcher` keeps between stores."""
-    return _SAMPLE * frame_bytes if frame_bytes <= _LARGEST_FRAME else 0
+    return (_SAMPLE + 1) * frame_bytes if frame_bytes <= _LARGEST_FRAME else 0
 
 
 class _Bases(NamedTuple):
@@ -76,6 +76,8 @@ class Patcher:
         self._never_larger, self._within_raw_size = never_larger, within_raw_size
         self._sample: list[bytes] = []
         self._stride, self._to_skip = 1, 0
+        # The store that completes a sample may be of another scene, and leave its base unused.
+        self._unused_base: bytes | None = None
 
     def recode(self, coded: list[bytes], arena: Arena) -> Blobs:
         """A blob for each of these coded frames, and then the bases that those need."""
@@ -84,8 +86,10 @@ class Patcher:
         if self._frame_bytes > _LARGEST_FRAME or not len(new):
             return whole
         coded, base_of = list(coded), np.full(len(coded), -1)
-        bases = self._stored_bases(arena)
-        stored = len(bases.coded)
+        if self._unused_base in (stored := self._stored_bases(arena)):
+            self._unused_base = None
+        known = [*stored, self._unused_base] if self._unused_base else stored
+        bases = _Bases(known, self._words(known))
         for start in range(0, len(new), rows := _CHUNK_BYTES // self._frame_bytes):
             chunk = new[start : start + rows]
             given = [coded[position] for position in chunk.tolist()]
@@ -101,22 +105,21 @@ class Patcher:
         blobs = _blobs(coded + [bases.coded[base] for base in used])
         numbers = np.searchsorted(used, base_of) + len(coded) + 1
         blobs.bases[: len(coded)] = numbers * (base_of >= 0)
-        held = sum(len(bases.coded[base]) - HASH_BYTES for base in used if base < stored)
+        held = sum(len(bases.coded[base]) - HASH_BYTES for base in used if base < len(stored))
         return whole if self._never_larger and len(blobs.data) - held > len(whole.data) else blobs
 
     def _words(self, coded: list[bytes]) -> Words:
         blocks = b"".join([frame[HASH_BYTES:] for frame in coded])
         return patches.to_words(frames.expand(blocks, len(coded), self._frame_bytes))
 
-    def _stored_bases(self, arena: Arena) -> _Bases:
+    def _stored_bases(self, arena: Arena) -> list[bytes]:
         """Those of this size that were used last."""
         if not len(handles := arena.recent_bases()):
-            return _Bases([], self._words([]))
+            return []
         names = arena.hashes(handles)
         ours = np.flatnonzero(names.view("<u4")[:, -1] == self._frame_bytes)
         ours = ours[: min(_MOST_BASES, _CHUNK_BYTES // self._frame_bytes)]
-        coded = _join([name.tobytes() for name in names[ours]], *arena.read(handles[ours]))
-        return _Bases(coded, self._words(coded))
+        return _join([name.tobytes() for name in names[ours]], *arena.read(handles[ours]))
 
     def _patch(self, coded: list[bytes], bases: _Bases) -> tuple[Ints, Ints, list[bytes]]:
         """The positions of the frames that a base helps, each one's base, and their patches."""
@@ -152,8 +155,8 @@ class Patcher:
         after = np.minimum(sizes, _patch_bytes(words, median)[:, 0]).sum() + len(blocks)
         if after > _WORTHWHILE * sizes.sum():
             return bases
-        name = _NAME.pack(xxh3_128_digest(raw, _NAME_SEED), self._frame_bytes)
-        return _Bases([*bases.coded, name + blocks], np.concatenate([bases.words, median]))
+        self._unused_base = _NAME.pack(xxh3_128_digest(raw, _NAME_SEED), self._frame_bytes) + blocks
+        return _Bases([*bases.coded, self._unused_base], np.concatenate([bases.words, median]))
 
 
 def _scene(words: Words, sizes: Ints, frame_bytes: int) -> Ints:
@@ -163,10 +166,9 @@ def _scene(words: Words, sizes: Ints, frame_bytes: int) -> Ints:
     np.fill_diagonal(savings, 0)
     if not savings.any():
         return np.empty(0, np.int64)
+    from_best = patched[savings.sum(axis=0).argmax()]
     # Two frames differ from each other about twice as much as from their median.
-    return np.flatnonzero(
-        patched[savings.sum(axis=0).argmax()] < np.minimum(2 * sizes, frame_bytes)
-    )
+    return np.flatnonzero(from_best < np.minimum(2 * sizes, frame_bytes))
 
 
 def _sizes(coded: list[bytes]) -> Ints:

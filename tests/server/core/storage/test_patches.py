@@ -122,6 +122,14 @@ def test_scenes_that_arrive_mixed_each_get_a_base(make):
 
 
 @pytest.mark.one_server("each shard learns its own bases")
+def test_writers_that_take_turns_each_get_a_base_for_their_scene(make):
+    buffer = make(capacity=1024, frames=ONE)
+    for turn in range(160):
+        buffer.extend({"obs": film(16, turn % 4, start=turn)})
+    assert buffer.info().stored_bytes < 4 * 2004 + 1024 * 60
+
+
+@pytest.mark.one_server("each shard learns its own bases")
 def test_a_base_is_learned_from_single_items_and_serves_updates(make):
     buffer, frames = make(capacity=100, frames=ONE), film(100)
     ids = [buffer.add({"obs": frame}) for frame in frames[:50]]
@@ -240,7 +248,7 @@ def test_bases_count_toward_max_memory(start_server):
         buffer = client.create_buffer("b", capacity=1000, frames=ONE, schema=schema)
         buffer.extend({"obs": film(40, shape=(100_000,))})
         assert 100_000 < buffer.info().stored_bytes < buffer.info().memory_bytes < 200_000
-        # The sample from which bases are learned takes 3.2 MB.
+        # Learning bases takes 3.3 MB.
         with pytest.raises(MemoryLimitError):
             client.create_buffer("other", capacity=1, frames=ONE, schema=schema)
 
