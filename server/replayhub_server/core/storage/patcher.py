@@ -15,6 +15,7 @@ from xxhash import xxh3_128_digest
 from replayhub.protocol.data import frames, patches
 from replayhub.protocol.data.frames import HASH_BYTES
 from replayhub.protocol.data.patches import Words
+from replayhub.protocol.heap import expect_churn
 
 from ..change import Blobs
 from ..kernels import Ints, kernel
@@ -23,9 +24,10 @@ from .pool import Bytes
 
 # For larger frames, looking for a base would hold up other requests.
 _LARGEST_FRAME = 1 << 20
-# The most raw bytes of arriving frames, and of bases, that are compared at a time.
-_CHUNK_BYTES = 4 << 20
-_MOST_BASES = 16
+# The raw bytes of the frames that are recoded at a time. So few stay in the processor's cache.
+_CHUNK_BYTES = 512 << 10
+# Each store decodes the bases that it compares its frames with.
+_MOST_BASES, _MOST_BASE_BYTES = 16, 4 << 20
 # A base is sought in each sample of this many new frames. At first the sample has every frame, to
 # have a base soon. Later it has one in `_WIDEST_STRIDE`, to have one that lasts.
 _SAMPLE, _WIDEST_STRIDE = 32, 32
@@ -85,12 +87,13 @@ class Patcher:
         new = np.flatnonzero(arena.find(whole.hashes) == 0)
         if self._frame_bytes > _LARGEST_FRAME or not len(new):
             return whole
+        expect_churn(max(_CHUNK_BYTES, self._frame_bytes))
         coded, base_of = list(coded), np.full(len(coded), -1)
         if self._unused_base in (stored := self._stored_bases(arena)):
             self._unused_base = None
         known = [*stored, self._unused_base] if self._unused_base else stored
         bases = _Bases(known, self._words(known))
-        for start in range(0, len(new), rows := _CHUNK_BYTES // self._frame_bytes):
+        for start in range(0, len(new), rows := max(_CHUNK_BYTES // self._frame_bytes, 1)):
             chunk = new[start : start + rows]
             given = [coded[position] for position in chunk.tolist()]
             if self._add_to_sample(given):
@@ -118,7 +121,7 @@ class Patcher:
             return []
         names = arena.hashes(handles)
         ours = np.flatnonzero(names.view("<u4")[:, -1] == self._frame_bytes)
-        ours = ours[: min(_MOST_BASES, _CHUNK_BYTES // self._frame_bytes)]
+        ours = ours[: min(_MOST_BASES, _MOST_BASE_BYTES // self._frame_bytes)]
         return _join([name.tobytes() for name in names[ours]], *arena.read(handles[ours]))
 
     def _patch(self, coded: list[bytes], bases: _Bases) -> tuple[Ints, Ints, list[bytes]]:
