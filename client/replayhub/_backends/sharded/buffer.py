@@ -41,7 +41,7 @@ class ShardedBufferBackend(BufferBackend):
 
     def sample(self, request: messages.Sample, wait: float) -> Drawn:
         def draw(state: ShardedState) -> Drawn:
-            return ShardedSampler(state.shard_map, state.stats, state.layouts).draw(request, wait)
+            return ShardedSampler(state.shard_map, state.stats, state.skeletons).draw(request, wait)
 
         return self._with_state(draw)
 

@@ -56,8 +56,8 @@ def _place_rows(
 def _split_draw(
     state: ShardedState, command: _Command, request: messages.Sample, wait: float
 ) -> Any:
-    """Without layouts, the outcome is the command's reply and never a batch."""
-    return ShardedSampler(state.shard_map, state.stats, layouts=None).draw(request, wait)
+    """Without skeletons, the outcome is the command's reply and never a batch."""
+    return ShardedSampler(state.shard_map, state.stats, skeletons=None).draw(request, wait)
 
 
 def _reprioritize_by_id(

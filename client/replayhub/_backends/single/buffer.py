@@ -10,8 +10,8 @@ from ...protocol.commands import Command
 from ..base import BufferBackend, StoreDispatcher
 from ..context import ClientContext
 from ..endpoint import BufferEndpoint
-from ..layouts import ReplyLayouts
 from ..prefetcher import Drawn, Prefetcher, PrefetchOptions
+from ..skeletons import KnownSkeletons
 from .dispatcher import SingleDispatcher
 from .prefetcher import SinglePrefetcher
 
@@ -20,7 +20,7 @@ class SingleBufferBackend(BufferBackend):
     def __init__(self, context: ClientContext, transport: Transport, name: str) -> None:
         super().__init__(context, name)
         self._transport, self._endpoint = transport, BufferEndpoint(transport, name)
-        self._layouts = ReplyLayouts()
+        self._skeletons = KnownSkeletons()
 
     def call(
         self, command: Command[RequestT, ReplyT], request: RequestT, wait: float | None = None
@@ -29,8 +29,8 @@ class SingleBufferBackend(BufferBackend):
 
     def sample(self, request: messages.Sample, wait: float) -> Drawn:
         body = self._transport.exchange(self._endpoint.request(commands.SAMPLE, request, wait))
-        batch = self._layouts.read(body)
-        return self._layouts.decode(body) if batch is None else batch
+        batch = self._skeletons.read(body)
+        return self._skeletons.decode(body) if batch is None else batch
 
     def _fetch_info(self) -> messages.Info:
         return self._transport.call(info_request(self.name))
@@ -42,7 +42,7 @@ class SingleBufferBackend(BufferBackend):
         return SingleDispatcher(self._endpoint)
 
     def prefetcher(self, request: messages.Sample, options: PrefetchOptions) -> Prefetcher:
-        return SinglePrefetcher(self, self._endpoint, self._layouts, request, options)
+        return SinglePrefetcher(self, self._endpoint, self._skeletons, request, options)
 
     def expect_episodes(self, longest: int) -> None:
         """One server can use every free slot for any episode."""

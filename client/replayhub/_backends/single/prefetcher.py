@@ -11,9 +11,9 @@ from ...protocol import commands, messages
 from ...protocol.errors import ReplayHubError, ServerUnavailableError, WaitTimeoutError
 from ..base import BufferBackend
 from ..endpoint import BufferEndpoint
-from ..layouts import ReplyLayouts
 from ..pending_updates import AnyUpdate, PendingUpdates
 from ..prefetcher import Drawn, Prefetcher, PrefetchOptions
+from ..skeletons import KnownSkeletons
 
 
 class _PendingRequest(Struct):
@@ -28,11 +28,11 @@ class SinglePrefetcher(Prefetcher):
         self,
         backend: BufferBackend,
         endpoint: BufferEndpoint,
-        layouts: ReplyLayouts,
+        skeletons: KnownSkeletons,
         request: messages.Sample,
         options: PrefetchOptions,
     ) -> None:
-        self._backend, self._endpoint, self._layouts = backend, endpoint, layouts
+        self._backend, self._endpoint, self._skeletons = backend, endpoint, skeletons
         self._consuming: bool | None = None
         super().__init__(backend.context, request, options)
 
@@ -54,9 +54,9 @@ class SinglePrefetcher(Prefetcher):
         # Only when asked for: a consumed batch that is never used is lost for good.
         if self._consuming and self._options.prefetch:
             self._pending.append(self._send(self._step))
-        if (batch := self._layouts.read(body)) is not None:
+        if (batch := self._skeletons.read(body)) is not None:
             return batch
-        rows = self._layouts.decode(body)
+        rows = self._skeletons.decode(body)
         self._updates.note_reply(rows)
         return rows
 

@@ -184,7 +184,7 @@ def test_a_shard_that_lost_the_schema_in_a_crash_takes_no_other(servers):
     # Someone who goes round the SDK can still give it another.
     servers[0].crash()
     Buffer(servers[0].client(), "b").extend({"x": np.arange(10, dtype=np.int32)})
-    # Also once the layouts of the shards' replies are known.
+    # Also once the skeletons of the shards' replies are known.
     for _ in range(20):
         with pytest.raises(ConflictError, match="different schemas"):
             buffer.sample(20)

@@ -48,7 +48,9 @@ class ShardedPrefetcher(Prefetcher):
                     shard: PendingUpdates(self._context, shard.endpoint)
                     for shard in state.shard_map.shards
                 }
-                sampler = ShardedSampler(state.shard_map, state.stats, state.layouts, self._updates)
+                sampler = ShardedSampler(
+                    state.shard_map, state.stats, state.skeletons, self._updates
+                )
                 self._current = state, sampler
             return self._current
 

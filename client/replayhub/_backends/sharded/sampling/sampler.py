@@ -16,9 +16,9 @@ from ...._transport.retry import WaitNotices
 from ....protocol import commands, messages
 from ....protocol.data.arrays import pack
 from ....protocol.errors import ReplayHubError, ServerUnavailableError, WaitTimeoutError, timed_out
-from ...layouts import ReplyLayouts, ShardReply, join_replies
 from ...pending_updates import PendingUpdates
 from ...prefetcher import Drawn
+from ...skeletons import KnownSkeletons, ShardReply, join_replies
 from ..rows import join, runs, view
 from ..servers import call_each
 from ..state.shard_map import RemoteShard, ShardMap
@@ -51,13 +51,13 @@ class ShardedSampler:
         self,
         shard_map: ShardMap,
         stats: StatsCache,
-        layouts: ReplyLayouts | None,
+        skeletons: KnownSkeletons | None,
         updates: Mapping[RemoteShard, PendingUpdates] | None = None,
     ) -> None:
         self._shard_map, self._stats, self._updates = shard_map, stats, updates or {}
         self._traits = traits = shard_map.traits
         # Other draws keep rows for later or sort them, and so need them as messages.
-        self._layouts = layouts if traits.random and not traits.consumes else None
+        self._skeletons = skeletons if traits.random and not traits.consumes else None
 
     def _uses_exponential_keys(self, request: messages.Sample) -> bool:
         """Distinct draws by mass: each item gets the key Exp(1) / mass, and the n least are drawn.
@@ -143,7 +143,7 @@ class ShardedSampler:
         if len(replies) < len(outcomes):
             return None
         cut = [reply for reply in replies if isinstance(reply, ShardReply)]
-        if len(cut) == len(replies) and len({own.layout.columns.signature for own in cut}) == 1:
+        if len(cut) == len(replies) and len({own.skeleton.columns.signature for own in cut}) == 1:
             return self._merge_cut(pending, cut, shares)
         return self._merge(pending, list(map(self._rows, replies, shares)))
 
@@ -174,9 +174,9 @@ class ShardedSampler:
         return reply
 
     def _read(self, body: memoryview) -> _Reply:
-        if self._layouts is None:
+        if self._skeletons is None:
             return decode(body, messages.Rows)
-        return self._layouts.cut(body) or self._layouts.decode(body)
+        return self._skeletons.cut(body) or self._skeletons.decode(body)
 
     def _rows(self, reply: _Reply, share: float) -> messages.Rows:
         """With the probabilities of the whole buffer."""
@@ -234,7 +234,7 @@ class ShardedSampler:
         self, pending: PendingSample, replies: list[ShardReply], shares: list[float]
     ) -> Batch:
         """What `_rows` and `_merge` do, without making messages of the arrays."""
-        counts = [reply.layout.count for reply in replies]
+        counts = [reply.skeleton.count for reply in replies]
         total = sum(counts)
         order = np.arange(total) if len(replies) == 1 else self._stats.rng().permutation(total)
         batch = join_replies(replies, order)

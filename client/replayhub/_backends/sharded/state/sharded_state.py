@@ -11,7 +11,7 @@ from ....protocol.data.leaves import unpack_values
 from ....protocol.data.schema import Schema
 from ....protocol.data.tree import Path
 from ....protocol.errors import BufferNotFoundError, ReplayHubError, ServerUnavailableError
-from ...layouts import ReplyLayouts
+from ...skeletons import KnownSkeletons
 from ...write_steps import NO_SAFE_PRIORITY, adopt_schema, check_masses, safe_priority
 from ..infos import whole_info
 from ..rows import view
@@ -24,7 +24,7 @@ from .stats import StatsCache
 class ShardedState:
     def __init__(self, shard_map: ShardMap) -> None:
         self.shard_map, self.stats = shard_map, StatsCache(shard_map)
-        self.layouts = ReplyLayouts()
+        self.skeletons = KnownSkeletons()
         self.schema: Schema | None = None
         self.end_flags: list[Path] = []
         # The newest that any shard gave this client. Its next items get later ones.

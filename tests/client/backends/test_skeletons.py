@@ -10,8 +10,8 @@ import msgspec
 import numpy as np
 import pytest
 
-from replayhub._backends import layouts
-from replayhub._backends.layouts import ReplyLayouts, join_replies
+from replayhub._backends import skeletons
+from replayhub._backends.skeletons import KnownSkeletons, join_replies
 from replayhub._batch.batch import batch_of
 from replayhub.protocol import messages
 from replayhub.protocol.data.arrays import pack
@@ -41,6 +41,11 @@ def decoded(body):
     return msgspec.msgpack.decode(body, type=messages.Rows)
 
 
+def learn(known, body):
+    for _ in range(2):
+        known.decode(body)
+
+
 def arrays_of(batch):
     named = {name: getattr(batch, name) for name in messages.PER_ROW_ARRAYS}
     arrays = flatten(batch.data) | named | batch._system_columns
@@ -62,16 +67,17 @@ def each_with_one_byte_changed(body):
 @pytest.fixture
 def decodes(monkeypatch):
     """The replies to samples that took the ordinary decoder."""
-    calls, decode = [], layouts.decode
-    monkeypatch.setattr(layouts, "decode", lambda *given: calls.append(given) or decode(*given))
+    calls, decode = [], skeletons.decode
+    monkeypatch.setattr(skeletons, "decode", lambda *given: calls.append(given) or decode(*given))
     return calls
 
 
 def test_a_reply_is_read_only_if_nothing_but_its_values_has_changed():
     rows = rows_of(discounts=pack(np.ones(3)), system_columns={"age": pack(np.arange(3))})
-    known, body, read = ReplyLayouts(), body_of(rows), 0
-    assert known.read(body) is None
-    known.decode(body)
+    known, body, read = KnownSkeletons(), body_of(rows), 0
+    for _ in range(2):
+        assert known.read(body) is None
+        known.decode(body)
     for changed in each_with_one_byte_changed(body):
         if (batch := known.read(changed)) is not None:
             assert described(batch) == described(batch_of(decoded(changed)))
@@ -80,8 +86,8 @@ def test_a_reply_is_read_only_if_nothing_but_its_values_has_changed():
 
 
 def test_a_shards_reply_may_also_differ_in_its_statistics():
-    known, body, masses = ReplyLayouts(), body_of(rows_of(standing=STATS)), set()
-    known.decode(body)
+    known, body, masses = KnownSkeletons(), body_of(rows_of(standing=STATS)), set()
+    learn(known, body)
     for changed in each_with_one_byte_changed(body):
         if (reply := known.cut(changed)) is not None:
             rows = decoded(changed)
@@ -105,16 +111,16 @@ def test_a_shards_reply_may_also_differ_in_its_statistics():
     ],
 )
 def test_a_reply_that_is_more_than_small_arrays_always_takes_the_decoder(more):
-    known, body = ReplyLayouts(), body_of(rows_of(**more))
-    known.decode(body)
+    known, body = KnownSkeletons(), body_of(rows_of(**more))
+    learn(known, body)
     assert known.read(body) is None
 
 
-def test_only_so_many_layouts_are_kept(monkeypatch):
-    monkeypatch.setattr(layouts, "_MOST_LAYOUTS", 4)
-    known, bodies = ReplyLayouts(), [body_of(rows_of(n)) for n in range(1, 12)]
+def test_only_so_many_skeletons_are_kept(monkeypatch):
+    monkeypatch.setattr(skeletons, "_MOST_SKELETONS", 4)
+    known, bodies = KnownSkeletons(), [body_of(rows_of(n)) for n in range(1, 12)]
     for body in bodies:
-        known.decode(body)
+        learn(known, body)
         assert len(known.read(body)) == decoded(body).ids.shape[0]
     assert sum(known.read(body) is not None for body in bodies) <= 4
 
@@ -150,8 +156,8 @@ def test_a_learners_steps_need_neither_the_decoder_nor_the_http_parser(make, dec
             batches.update_priorities(batch.ids, batch.priorities)
             buffer.update_priorities(buffer.sample(32).ids[:0], [])
         monkeypatch.undo()
-    # One for each size of a shard's part.
-    assert 1 <= len(decodes) <= 6
+    # Two for each size of a shard's part.
+    assert 2 <= len(decodes) <= 12
 
 
 @pytest.mark.parametrize(
@@ -164,7 +170,7 @@ def test_a_learners_steps_need_neither_the_decoder_nor_the_http_parser(make, dec
         {"replace": False},
     ],
 )
-def test_a_seeded_buffer_gives_the_same_batches_without_layouts(
+def test_a_seeded_buffer_gives_the_same_batches_without_skeletons(
     make, monkeypatch, decodes, options
 ):
     def batches():
@@ -183,7 +189,7 @@ def test_a_seeded_buffer_gives_the_same_batches_without_layouts(
             yield described(batch)
 
     remembered, decoded_first = list(batches()), len(decodes)
-    monkeypatch.setattr(layouts, "LARGE_BYTES", 0)
+    monkeypatch.setattr(skeletons, "LARGE_BYTES", 0)
     assert remembered == list(batches())
     assert decoded_first < len(decodes)
 
@@ -225,7 +231,7 @@ def test_a_new_buffer_of_the_same_name_is_not_read_as_the_old_one(client):
     for item in schemas * 2:
         client.delete_buffer("again")
         client.create_buffer("again", capacity=30).add(item)
-        for _ in range(3):
+        for _ in range(4):
             for name, column in buffer.sample(4).items():
                 assert column.dtype == item[name].dtype
                 assert np.array_equal(column, [item[name]] * 4)
@@ -235,13 +241,13 @@ def test_threads_share_a_buffer_while_they_ask_for_different_things(make, backgr
     buffer = make("prioritized", 300)
     buffer.extend({"x": np.arange(60), "a": np.arange(60) + 100, "b": np.arange(60) + 200})
 
-    def learn(name, offset):
+    def ask(name, offset):
         for n in [5, 5, 6] * 30:
             batch = buffer.sample(n, fields=["x", name])
             assert (len(batch), set(batch.keys())) == (n, {"x", name})
             assert np.array_equal(batch[name], batch["x"] + offset)
 
-    for learner in [background(learn, *own) for own in [("a", 100), ("b", 200)] * 2]:
+    for learner in [background(ask, *own) for own in [("a", 100), ("b", 200)] * 2]:
         learner.result()
 
 
@@ -249,22 +255,22 @@ def test_a_forked_child_numbers_its_requests_on_its_own(make):
     buffer = fill(make("prioritized", 300))
     ids = buffer.ids()
 
-    def learn():
+    def train():
         for _ in range(5):
             batch = buffer.sample(8)
             check(batch, 8)
             assert buffer.update_priorities(ids[:1], buffer.get(ids[:1]).priorities).applied == 1
 
-    learn()
+    train()
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         child = os.fork()
     if not child:
         try:
-            learn()
+            train()
             os._exit(0)
         finally:
             os._exit(1)
     assert os.waitpid(child, 0)[1] == 0
-    learn()
+    train()
     info = buffer.info()
     assert (info.sampled, info.priority_updates) == (3 * 5 * 8, 3 * 5)

@@ -7,7 +7,6 @@ else is assumed of the server, and nothing has to be forgotten when a buffer cha
 
 import math
 import struct
-import sys
 from collections.abc import Iterable, Sequence
 from operator import itemgetter
 from typing import Any
@@ -24,8 +23,8 @@ from ..protocol.data.arrays import Array
 from ..protocol.data.dtypes import NDArrayAny, dtype_named
 from ..protocol.data.tree import unflatten
 
-# Each number of rows has a layout of its own, and a shard's part of a batch varies.
-_MOST_LAYOUTS = 512
+# Each number of rows has a skeleton of its own, and a shard's part of a batch varies.
+_MOST_SKELETONS = 512
 _decode_stats = msgspec.msgpack.Decoder(messages.ShardStats).decode
 
 
@@ -34,8 +33,11 @@ class _Columns:
 
     def __init__(self, rows: messages.Rows) -> None:
         paths, others = [leaf.path for leaf in rows.items], rows.arrays()
-        self.rows = [(dtype_named(array.dtype), array.shape[1:]) for array in _arrays(rows)]
-        self.signature = sys.intern(repr((paths, list(others), self.rows)))
+        forms = [(array.dtype, array.shape[1:]) for array in _arrays(rows)]
+        # The dtype and shape of one row of each array.
+        self.rows = [(dtype_named(dtype), shape) for dtype, shape in forms]
+        # Equal for replies that can be joined. It is text, whose hash Python keeps.
+        self.signature = repr((paths, list(others), forms))
         self._flat = all(len(path) == 1 and isinstance(path[0], str) for path in paths)
         self._keys = [path[0] for path in paths] if self._flat else paths
         places = {name: place for place, name in enumerate(others, len(paths))}
@@ -54,7 +56,7 @@ class _Columns:
         )
 
 
-class _Layout:
+class _Skeleton:
     """One skeleton, and where the values lie in it. It never changes, so threads can share it."""
 
     def __init__(self, body: memoryview, rows: messages.Rows, spans: list[range]) -> None:
@@ -65,9 +67,10 @@ class _Layout:
             gaps += f"{span.start - end}s{len(span)}x"
             values += f"{span.start - end}x{len(span)}s"
             end = span.stop
-        self.skeleton_of = struct.Struct(f"{gaps}{len(body) - end}s").unpack
+        # Each takes a body, and gives either the skeleton's pieces or those between them.
+        self.fixed_of = struct.Struct(f"{gaps}{len(body) - end}s").unpack
         self.values_of = struct.Struct(f"{values}{len(body) - end}x").unpack
-        self.skeleton = self.skeleton_of(body)
+        self.fixed = self.fixed_of(body)
         members: Any = {
             str(span.start): (np.dtype((dtype, (self.count, *shape))), span.start)
             for (dtype, shape), span in zip(self.columns.rows, spans, strict=False)
@@ -80,14 +83,14 @@ class ShardReply(msgspec.Struct):
     """A shard's part of a batch, cut into its arrays' bytes."""
 
     body: memoryview
-    layout: _Layout
+    skeleton: _Skeleton
     values: tuple[bytes, ...]
     standing: messages.ShardStats
 
 
 def join_replies(replies: Sequence[ShardReply], order: NDArray[np.int64]) -> Batch:
     """All of their rows, in this order. Their columns must have the same signature."""
-    columns, count = replies[0].layout.columns, len(order)
+    columns, count = replies[0].skeleton.columns, len(order)
     pieces = zip(*[reply.values for reply in replies], strict=True)
     return columns.batch(
         [
@@ -97,43 +100,50 @@ def join_replies(replies: Sequence[ShardReply], order: NDArray[np.int64]) -> Bat
     )
 
 
-class ReplyLayouts:
-    """The layouts of one buffer's replies, by their length. A batch shares no memory with them."""
+class KnownSkeletons:
+    """The skeletons of one buffer's replies, by their length."""
 
     def __init__(self) -> None:
-        self._layouts: dict[int, _Layout] = {}
+        # None after the first reply of a length.
+        self._skeletons: dict[int, _Skeleton | None] = {}
 
-    def _find(self, body: memoryview) -> _Layout | None:
-        layout = self._layouts.get(len(body))
-        return layout if layout and layout.skeleton_of(body) == layout.skeleton else None
+    def _find(self, body: memoryview) -> _Skeleton | None:
+        skeleton = self._skeletons.get(len(body))
+        return skeleton if skeleton and skeleton.fixed_of(body) == skeleton.fixed else None
 
     def read(self, body: memoryview) -> Batch | None:
-        """None unless a reply with this skeleton has been decoded."""
-        if (layout := self._find(body)) is None:
+        """None unless its skeleton is known."""
+        if (skeleton := self._find(body)) is None:
             return None
-        views = layout.members_of(np.ndarray((), layout.record, body))
+        views = skeleton.members_of(np.ndarray((), skeleton.record, body))
         # Copies, because msgpack does not align its values.
-        return layout.columns.batch(map(np.ndarray.copy, views))
+        return skeleton.columns.batch(map(np.ndarray.copy, views))
 
     def cut(self, body: memoryview) -> ShardReply | None:
         """Like `read`, for a shard's reply."""
-        if (layout := self._find(body)) is None or not layout.has_stats:
+        if (skeleton := self._find(body)) is None or not skeleton.has_stats:
             return None
-        values = layout.values_of(body)
+        values = skeleton.values_of(body)
         try:
-            return ShardReply(body, layout, values, _decode_stats(values[-1]))
+            return ShardReply(body, skeleton, values, _decode_stats(values[-1]))
         except msgspec.DecodeError:
             return None
 
     def decode(self, body: memoryview) -> messages.Rows:
-        """Decode a reply in the ordinary way, and remember its layout if it has one."""
-        rows = decode(body, messages.Rows)
+        """Decode a reply in the ordinary way, and learn its skeleton if its length has come before.
+
+        Learning takes as long as five decodings, which a caller that never repeats must not pay.
+        """
+        rows, length = decode(body, messages.Rows), len(body)
         # A large reply's arrays are better not copied.
-        suitable = len(body) <= LARGE_BYTES and not self._find(body) and _is_plain(rows)
-        if suitable and (spans := _spans(body, rows)):
-            if len(self._layouts) >= _MOST_LAYOUTS:
-                self._layouts = {}
-            self._layouts[len(body)] = _Layout(body, rows, spans)
+        if length > LARGE_BYTES or self._find(body) or not _is_plain(rows):
+            return rows
+        if length not in self._skeletons:
+            if len(self._skeletons) >= _MOST_SKELETONS:
+                self._skeletons = {}
+            self._skeletons[length] = None
+        elif spans := _spans(body, rows):
+            self._skeletons[length] = _Skeleton(body, rows, spans)
         return rows
 
 
