@@ -87,29 +87,37 @@ class Patcher:
         new = np.flatnonzero(arena.find(whole.hashes) == 0)
         if self._frame_bytes > _LARGEST_FRAME or not len(new):
             return whole
-        expect_churn(max(_CHUNK_BYTES, self._frame_bytes))
+        stored = self._stored_bases(arena)
+        bases = self._bases_for([coded[position] for position in new.tolist()], stored)
+        if not bases.coded:
+            return whole
         coded, base_of = list(coded), np.full(len(coded), -1)
-        if self._unused_base in (stored := self._stored_bases(arena)):
-            self._unused_base = None
-        known = [*stored, self._unused_base] if self._unused_base else stored
-        bases = _Bases(known, self._words(known))
+        expect_churn(max(_CHUNK_BYTES, self._frame_bytes))
         for start in range(0, len(new), rows := max(_CHUNK_BYTES // self._frame_bytes, 1)):
             chunk = new[start : start + rows]
-            given = [coded[position] for position in chunk.tolist()]
-            if self._add_to_sample(given):
-                bases = self._learn(bases)
-            if bases.coded:
-                chosen, choices, recoded = self._patch(given, bases)
-                base_of[chunk[chosen]] = choices
-                for position, patch in zip(chunk[chosen].tolist(), recoded, strict=True):
-                    coded[position] = patch
-        if not (used := sorted(set(base_of.tolist()) - {-1})):
-            return whole
+            chosen, choices, recoded = self._patch([coded[at] for at in chunk.tolist()], bases)
+            base_of[chunk[chosen]] = choices
+            for position, patch in zip(chunk[chosen].tolist(), recoded, strict=True):
+                coded[position] = patch
+        used = sorted(set(base_of.tolist()) - {-1})
         blobs = _blobs(coded + [bases.coded[base] for base in used])
         numbers = np.searchsorted(used, base_of) + len(coded) + 1
         blobs.bases[: len(coded)] = numbers * (base_of >= 0)
         held = sum(len(bases.coded[base]) - HASH_BYTES for base in used if base < len(stored))
         return whole if self._never_larger and len(blobs.data) - held > len(whole.data) else blobs
+
+    def _bases_for(self, coded: list[bytes], stored: list[bytes]) -> _Bases:
+        """The stored bases, and then those that are learned but not stored."""
+        if self._unused_base in stored:
+            self._unused_base = None
+        known = [*stored, self._unused_base] if self._unused_base else stored
+        bases = _Bases(known, self._words(known))
+        for start in range(0, len(coded), span := _SAMPLE * _WIDEST_STRIDE):
+            if len(bases.coded) >= len(known) + _MOST_BASES:
+                break
+            if self._add_to_sample(coded[start : start + span]):
+                bases = self._learn(bases)
+        return bases
 
     def _words(self, coded: list[bytes]) -> Words:
         blocks = b"".join([frame[HASH_BYTES:] for frame in coded])
