@@ -90,16 +90,9 @@ class Arena:
 
     def read(self, handles: NDArrayAny) -> tuple[Ints, Bytes]:
         """The sizes of these blobs, and their bytes one after another."""
-        sizes, heads = self.sizes(handles), self._heads_of(handles)
-        data, starts = np.empty(sizes.sum(), np.uint8), sizes.cumsum() - sizes
-        for pool, chains, part in zip(self._pools, heads, _split(sizes), strict=True):
-            pool.get(chains, data, starts, part)
-            starts = starts + part
-        return sizes, data
-
-    def _heads_of(self, handles: NDArrayAny) -> Ints:
-        """A row for each pool."""
-        return self._heads.array.take(handles, axis=0).T.astype(np.int64, order="C")
+        sizes, (large, small) = self._sizes.array.take(handles), self._pools
+        data = large.get(small, self._heads.array.take(handles, axis=0), sizes)
+        return sizes.astype(np.int64), data
 
     def blobs(self, handles: NDArrayAny) -> Blobs:
         """These blobs, and then the bases that they need."""
@@ -162,7 +155,7 @@ class Arena:
         return handles
 
     def _free(self, handles: Ints) -> None:
-        sizes, heads = self.sizes(handles), self._heads_of(handles)
+        sizes, heads = self.sizes(handles), self._heads.array[handles].T.astype(np.int64, order="C")
         for pool, chains, part in zip(self._pools, heads, _split(sizes), strict=True):
             pool.release(chains, part)
         self._tally(-sizes, self._checks.array[handles])

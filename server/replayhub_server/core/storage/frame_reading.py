@@ -3,38 +3,59 @@
 import functools
 
 import numpy as np
+from numpy.typing import NDArray
 
 from replayhub.protocol.data import frames
 from replayhub.protocol.data.arrays import FrameTable, Patches, pack, unpack_owned
 from replayhub.protocol.data.dtypes import NDArrayAny
 from replayhub.protocol.data.leaves import decode_table
 
+from ..kernels import kernel
 from .arena import Arena
 from .pool import Bytes
 
-# Added to the handle of a patch, so that it sorts after those of whole frames.
-_PATCHED = 1 << 32
+_Int32s = NDArray[np.int32]
 
 
-def read_table(
-    arena: Arena, handles: NDArrayAny, frame_bytes: int
-) -> tuple[FrameTable, NDArrayAny]:
+@kernel("UniTuple(i8, 2)(i4[::1], i4[::1], i4[::1], i4[:, ::1])")
+def _list_frames(handles: _Int32s, bases: _Int32s, cells: _Int32s, out: _Int32s) -> tuple[int, int]:
+    """Lists the distinct whole frames, bases included, and then the patches, as they first come.
+
+    Returns how many are whole, and how many there are. The rows of `out` get the list, each
+    handle's position in it, and the position of each listed patch's base. `cells` is an empty hash
+    table, whose length is a power of two.
+    """
+    count = wholes = 0
+    for patches in range(2):
+        wholes = count
+        for i in range(len(handles)):
+            if patches and not bases[i]:
+                continue
+            wanted = bases[i] if bases[i] and not patches else handles[i]
+            cell = (wanted * 2654435769 >> 16) & (len(cells) - 1)
+            while cells[cell] and out[0, cells[cell] - 1] != wanted:
+                cell = (cell + 1) & (len(cells) - 1)
+            if not cells[cell]:
+                out[0, count], out[2, count] = wanted, out[1, i]
+                cells[cell] = count = count + 1
+            out[1, i] = cells[cell] - 1
+    return wholes, count
+
+
+def read_table(arena: Arena, handles: _Int32s, frame_bytes: int) -> tuple[FrameTable, _Int32s]:
     """The frames as they are stored, and each handle's position. A handle of 0 gives zeros."""
-    bases = arena.bases(handles)
-    keys = handles + (patched := bases > 0) * np.int64(_PATCHED)
-    distinct = np.unique(np.concatenate([keys, bases[patched]]))
-    listed, wholes = distinct % _PATCHED, distinct.searchsorted(_PATCHED)
-    sizes, data = arena.read(listed)
-    sizes = sizes[:wholes]
-    whole_data, patch_data = data[: (end := sizes.sum())], data[end:]
-    if wholes and not listed[0]:
-        blank = _blank(frame_bytes)
-        sizes[0], whole_data = len(blank), np.concatenate([blank, whole_data])
-    table = FrameTable(pack(sizes), whole_data.data)
-    if wholes < len(listed):
-        base_positions = distinct[:wholes].searchsorted(arena.bases(listed[wholes:]))
-        table.patches = Patches(pack(base_positions.astype(np.int32)), patch_data.data)
-    return table, distinct.searchsorted(keys).astype(np.int32)
+    out = np.empty((3, 2 * len(handles)), np.int32)
+    cells = np.zeros(4 << len(handles).bit_length(), np.int32)
+    wholes, count = _list_frames(handles, arena.bases(handles), cells, out)
+    sizes, data = arena.read(out[0, :count])
+    sizes, end = sizes[:wholes], sizes[:wholes].sum()
+    patches = Patches(pack(out[2, wholes:count]), data[end:].data) if count > wholes else None
+    data = data[:end]
+    if not sizes.all():
+        blank, position = _blank(frame_bytes), sizes.argmin()
+        start, sizes[position] = sizes[:position].sum(), len(blank)
+        data = np.concatenate([data[:start], blank, data[start:]])
+    return FrameTable(pack(sizes), data.data, patches), out[1, : len(handles)]
 
 
 def read_raw(arena: Arena, handles: NDArrayAny, frame_bytes: int) -> tuple[Bytes, NDArrayAny]:

@@ -3,12 +3,13 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from ..kernels import Ints, kernel
+from ..kernels import Ints, kernel, prefetch
 from .growable import GrowableArray
 
 Bytes = NDArray[np.uint8]
 _Links = NDArray[np.int32]
 _MAX_BLOCKS = 2**31 - 1
+_AHEAD = 4
 
 
 @kernel("void(u1[::1], u1[::1], i8)")
@@ -39,14 +40,23 @@ def _put(
     return heads, free, high_water
 
 
-@kernel("void(u1[:, ::1], i4[::1], i8[::1], u1[::1], i8[::1], i8[::1])")
-def _get(blocks: Bytes, after: _Links, heads: Ints, data: Bytes, starts: Ints, sizes: Ints) -> None:
-    width = blocks.shape[1]
+@kernel("void(UniTuple(u1[:, ::1], 2), UniTuple(i4[::1], 2), i4[:, ::1], i4[::1], u1[::1])")
+def _get(
+    pools: tuple[Bytes, ...], links: tuple[_Links, ...], heads: _Links, sizes: _Links, data: Bytes
+) -> None:
+    done, large = 0, pools[0].shape[1]
     for i in range(len(sizes)):
-        block = heads[i]
-        for done in range(0, sizes[i], width):
-            _copy(data[starts[i] + done :], blocks[block], min(width, sizes[i] - done))
-            block = after[block]
+        end = done + sizes[i]
+        for pool in range(2):
+            blocks, after, block = pools[pool], links[pool], heads[i, pool]
+            width, stop = blocks.shape[1], end if pool else end - sizes[i] % large
+            if i + _AHEAD < len(sizes):
+                prefetch(blocks.ctypes.data + width * heads[i + _AHEAD, pool], large)
+                prefetch(after.ctypes.data + 4 * heads[i + _AHEAD, pool], 4)
+            while done < stop:
+                count = min(width, stop - done)
+                _copy(data[done:], blocks[block], count)
+                done, block = done + count, after[block]
 
 
 @kernel("i8(i4[::1], i8, i8[::1], i8[::1])")
@@ -98,8 +108,15 @@ class BlockPool:
         self.used += int(self._counts(sizes).sum())
         return heads
 
-    def get(self, heads: Ints, into: Bytes, starts: Ints, sizes: Ints) -> None:
-        _get(self._blocks.array, self._after.array, heads, into, starts, sizes)
+    def get(self, rest: "BlockPool", heads: _Links, sizes: _Links) -> Bytes:
+        """Runs that fill whole blocks here and end in `rest`, from a row of two heads for each."""
+        data = np.empty(sizes.sum(), np.uint8)
+        pools, links = (
+            (self._blocks.array, rest._blocks.array),
+            (self._after.array, rest._after.array),
+        )
+        _get(pools, links, heads, sizes, data)
+        return data
 
     def release(self, heads: Ints, sizes: Ints) -> None:
         counts = self._counts(sizes)
