@@ -1,5 +1,8 @@
 """A client's connection. Plain requests to the API get a short way to the app.
 
+A command whose head the connection knows, and whose body came with it, is answered within the read
+that brought it. Other plain requests get a task and an ASGI exchange.
+
 uvicorn's way runs more Python for each, and copies a store's body four times. It gets the
 connection for good at the first request that is anything but plain: chunked, pipelined, malformed,
 or for a page. That handover uses classes which uvicorn does not document, so pyproject.toml caps
@@ -9,26 +12,21 @@ its version.
 import asyncio
 import functools
 import http
+from collections.abc import Awaitable, Iterable
 from typing import Any, cast
 
-import httptools
 import numpy as np
-from starlette.types import ASGIApp, Message, Scope
+from starlette.types import Message
 from uvicorn import Config
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.server import ServerState
 
-from replayhub.protocol.bodies import Pieces
-from replayhub.protocol.limits import MAX_BODY_BYTES
-
+from ..core.idempotency import RequestKey, Revision
 from . import sending
+from .gateway import Gateway, Reply
+from .heads import ENDING, Routes, plain_head
+from .started import Started
 
-# An ASGI extension: a reply's body may be `Pieces`.
-TAKES_PIECES = "replayhub.pieces"
-
-_PLAIN_METHODS = frozenset((b"POST", b"GET", b"PUT", b"PATCH", b"DELETE"))
-_PLAIN_PATHS = (b"/v1/", b"/healthz")
-_UNUSUAL = frozenset((b"transfer-encoding", b"expect", b"upgrade"))
 _STATUS_LINES = {
     status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode()
     for status in http.HTTPStatus
@@ -38,41 +36,15 @@ _scratch_bytes = bytearray(64 << 10)
 _scratch = memoryview(_scratch_bytes)
 
 
-class _Head:
-    """A request's first line and headers. llhttp calls the `on_*` methods."""
-
-    method = url = b""
-
-    def __init__(self) -> None:
-        self.headers: dict[bytes, bytes] = {}
-
-    def on_url(self, url: bytes) -> None:
-        self.url = url
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        # llhttp drops only the white space before a value.
-        self.headers[name.lower()] = value.rstrip()
-
-
-def _plain_head(data: memoryview) -> _Head | None:
-    """None for a head that is malformed, or whose URL would need decoding."""
-    head = _Head()
-    parser = httptools.HttpRequestParser(head)
-    try:
-        parser.feed_data(data)
-    except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-        return None
-    head.method, url = parser.get_method(), head.url
-    for_the_api = head.method in _PLAIN_METHODS and url.startswith(_PLAIN_PATHS)
-    literal = url.isascii() and b"%" not in url and b"#" not in url
-    return head if for_the_api and literal and parser.get_http_version() == "1.1" else None
+def _reply_head(status: int, headers: Iterable[tuple[bytes, bytes]]) -> bytes:
+    return b"".join([_STATUS_LINES[status], *map(b"%s: %s\r\n".__mod__, headers), b"\r\n"])
 
 
 class _Exchange:
     """One plain request and its reply, as ASGI's `receive` and `send`."""
 
-    def __init__(self, transport: asyncio.Transport, size: int, start: memoryview) -> None:
-        self._transport = transport
+    def __init__(self, writer: sending.ReplyWriter, size: int, start: memoryview) -> None:
+        self._writer = writer
         # Unlike a bytearray, it takes no memory until it is written, so a refusal costs none.
         self._body: memoryview | None = np.empty(size, np.uint8).data
         self._body[: len(start)] = start
@@ -108,15 +80,11 @@ class _Exchange:
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
             # Sent alone, the head would wake the client, which could only wait again.
-            lines = [b"%s: %s\r\n" % header for header in message["headers"]]
-            ending = b"connection: close\r\n\r\n" if self.is_last else b"\r\n"
-            self._head = b"".join([_STATUS_LINES[message["status"]], *lines, ending])
+            ending = [(b"connection", b"close")] if self.is_last else []
+            self._head = _reply_head(message["status"], [*message["headers"], *ending])
             return
         assert not message.get("more_body"), "the API's replies are whole, and say their length"
-        body = message["body"]
-        if not self._transport.is_closing():
-            parts = body.parts if isinstance(body, Pieces) else (body,)
-            sending.send(self._transport, (self._head, *parts))
+        self._writer.write(self._head, message["body"])
         # Not before: half of a reply must end the connection.
         self.answered = True
         self.end()
@@ -124,7 +92,7 @@ class _Exchange:
 
 class Connection(asyncio.BufferedProtocol):
     def __init__(self, config: Config, server_state: ServerState, **more: Any) -> None:
-        self._app: ASGIApp = config.loaded_app
+        self._gateway = cast(Gateway, config.app)
         self._state = server_state
         self._make_general = functools.partial(HttpToolsProtocol, config, server_state, **more)
         self._general: HttpToolsProtocol | None = None
@@ -132,69 +100,95 @@ class Connection(asyncio.BufferedProtocol):
         # What came before the last request was answered.
         self._early = b""
         self._congested = False
+        self._lost = asyncio.Event()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._writer = sending.ReplyWriter(self._transport)
         self._state.connections.add(self)  # type: ignore[arg-type]
         self._scope: dict[str, Any] = {
             "type": "http",
-            "extensions": {TAKES_PIECES: {}},
+            "extensions": {sending.TAKES_PIECES: {}},
             "scheme": "https" if transport.get_extra_info("sslcontext") else "http",
             "client": (transport.get_extra_info("peername") or ())[:2] or None,
         }
+        self._routes = Routes(self._scope, self._gateway.route_of)
 
     def get_buffer(self, sizehint: int) -> memoryview:
         exchange = self._exchange
         return exchange.space() if exchange and exchange.missing else _scratch
 
     def buffer_updated(self, nbytes: int) -> None:
-        exchange, data = self._exchange, _scratch[:nbytes]
+        exchange = self._exchange
         if exchange and exchange.missing:
             exchange.arrived(nbytes)
         elif self._general is not None:
-            self._general.data_received(bytes(data))
+            self._general.data_received(bytes(_scratch[:nbytes]))
         elif exchange and (self._early or not exchange.answered):
             # Reading goes on, or a request that waits would not learn that its client has left.
-            self._early += data
+            self._early += _scratch[:nbytes]
             if len(self._early) > len(_scratch):
                 self._transport.pause_reading()
-        elif self._congested or not self._start(data):
-            self._hand_over(bytes(data))
+        elif self._congested or not self._start(nbytes):
+            self._hand_over(bytes(_scratch[:nbytes]))
 
-    def _start(self, data: memoryview) -> bool:
-        """Serve the request that `data`, the start of the scratch space, begins, if it is plain."""
-        end = _scratch_bytes.find(b"\r\n\r\n", 0, len(data))
-        if end <= 0 or (head := _plain_head(data[: end + 4])) is None:
+    def _start(self, size: int) -> bool:
+        """Serve the request that the first `size` bytes of the scratch space begin, if plain."""
+        end = _scratch_bytes.find(b"\r\n\r\n", 0, size) + 4
+        if end <= 4:
             return False
-        headers, start = head.headers, data[end + 4 :]
-        path, _, query = head.url.partition(b"?")
-        length = headers.get(b"content-length", b"0")
-        if not (
-            _UNUSUAL.isdisjoint(headers)
-            and headers.get(b"connection", b"keep-alive") == b"keep-alive"
-            and length.isdigit()
-            and len(length) <= 10
-            and len(start) <= int(length) <= MAX_BODY_BYTES
-        ):
+        if self._run_known(end, size):
+            return True
+        head = plain_head(_scratch[:end], self._scope)
+        if head is None or size - end > head.body_bytes:
             return False
         try:
-            self._exchange = exchange = _Exchange(self._transport, int(length), start)
+            exchange = _Exchange(self._writer, head.body_bytes, _scratch[end:size])
         except MemoryError:
             return False
-        scope = self._scope | {
-            "method": head.method.decode(),
-            "path": path.decode(),
-            "query_string": query,
-            "headers": headers.items(),
-        }
-        task = asyncio.create_task(self._serve(scope, exchange))
-        self._state.tasks.add(task)
-        task.add_done_callback(self._state.tasks.discard)
+        self._in_task(exchange, self._gateway(head.scope, exchange.receive, exchange.send))
         return True
 
-    async def _serve(self, scope: Scope, exchange: _Exchange) -> None:
+    def _run_known(self, end: int, size: int) -> bool:
+        """Run a command that has come whole, if it has a route. Its head stops at `end`."""
+        if (ending := ENDING.search(_scratch_bytes, 0, end)) is None:
+            return False
+        channel, sequence, boot, number, length = ending.groups()
+        if end + int(length) != size:
+            return False
+        if (route := self._routes[_scratch[: ending.start()].tobytes()]) is None:
+            return False
+        context = route.context(
+            RequestKey(channel.decode(), int(sequence)),
+            Revision(int(boot), int(number)) if boot else None,
+            size - end,
+            self._lost.wait,
+        )
+        self._exchange = None
+        answering = self._gateway.answer(route, context, memoryview(_scratch_bytes[end:size]))
         try:
-            await self._app(scope, exchange.receive, exchange.send)
+            awaited = answering.send(None)
+        except StopIteration as done:
+            reply = done.value
+            self._writer.write(_reply_head(reply.status, reply.headers), reply.body)
+        else:
+            exchange = _Exchange(self._writer, 0, _scratch[:0])
+            self._in_task(exchange, self._send_later(Started(answering, awaited), exchange))
+        return True
+
+    @staticmethod
+    async def _send_later(reply: Awaitable[Reply], exchange: _Exchange) -> None:
+        await (await reply).send(exchange.send)
+
+    def _in_task(self, exchange: _Exchange, work: Awaitable[None]) -> None:
+        self._exchange = exchange
+        task = asyncio.create_task(self._serve(exchange, work))
+        self._state.tasks.add(task)
+        task.add_done_callback(self._state.tasks.discard)
+
+    async def _serve(self, exchange: _Exchange, work: Awaitable[None]) -> None:
+        try:
+            await work
         finally:
             if exchange.is_last or not exchange.answered:
                 self._transport.close()
@@ -228,6 +222,7 @@ class Connection(asyncio.BufferedProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._state.connections.discard(self)
+        self._lost.set()
         if self._general is not None:
             self._general.connection_lost(exc)
         elif self._exchange is not None:

@@ -7,12 +7,13 @@ import time
 from typing import Any
 
 import msgspec
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from replayhub.protocol.bodies import Pieces, encode_body
 from replayhub.protocol.commands import COMMANDS, Command
 from replayhub.protocol.errors import (
     InvalidRequestError,
+    ReplayHubError,
     WaitTimeoutError,
     show,
     suggest,
@@ -23,19 +24,44 @@ from replayhub.protocol.limits import MAX_BODY_BYTES, MAX_JSON_BYTES
 from replayhub.protocol.messages import JSON, MSGPACK
 
 from ..service.commands import dispatch
+from ..service.context import Context
 from ..service.errors import ClientLeftError, explain
 from ..service.hub import Hub
 from . import json_form, management, sending
 from .access import Access
-from .connection import TAKES_PIECES
 from .pages.lazy import Pages
-from .request import HttpRequest
+from .request import HttpRequest, Route, reply_headers
 from .statuses import WrongMethodError, error_headers, error_reply
 from .traffic import Traffic
 
-_COMMAND_ROUTE = re.compile(r"/v1/(buffers|published)/(.*)/([^/]*)", re.DOTALL)
+_COMMAND_PATH = re.compile(r"/v1/(buffers|published)/(.*)/([^/]*)", re.DOTALL)
 _JSON, _MSGPACK = JSON.encode(), MSGPACK.encode()
+_MSGPACK_MAPS = frozenset((*range(0x80, 0x90), 0xDE, 0xDF))
 _DECODERS = {command: msgspec.msgpack.Decoder(command.request) for command in COMMANDS.values()}
+
+
+class Reply(msgspec.Struct):
+    status: int
+    headers: list[tuple[bytes, bytes]]
+    body: bytes | Pieces
+    # For the metrics.
+    error_code: str | None = None
+
+    async def send(self, send: Send) -> None:
+        await send({"type": "http.response.start", "status": self.status, "headers": self.headers})
+        await send({"type": "http.response.body", "body": self.body})
+
+
+def _refusal(error: BaseException, context: Context) -> Reply:
+    refusal = explain(error)
+    status, body = error_reply(refusal)
+    headers = error_headers(status, refusal) + reply_headers(context, _JSON, len(body))
+    # A learner that closes its iterator leaves requests behind, and the clients of shards wait in
+    # short turns. Neither is a fault.
+    expected = isinstance(error, ClientLeftError) or (
+        context.shard is not None and isinstance(error, WaitTimeoutError)
+    )
+    return Reply(status, headers, body, None if expected else refusal.code)
 
 
 class Gateway:
@@ -52,56 +78,66 @@ class Gateway:
             return
         http, started = HttpRequest(scope, receive), time.perf_counter()
         try:
-            reply = await self._handle(http, scope, receive, send)
-            if reply is None:
-                return
-            status, (content_type, body), headers = http.status, reply, []
+            if (route := self._admit(http, scope)) is None:
+                reply = await self._manage(http, scope, receive, send)
+            else:
+                await http.read_body(MAX_BODY_BYTES, "send fewer items at a time")
+                reply = await self._run(route, http.context, http.body)
         except (Exception, asyncio.CancelledError) as error:
-            refusal = explain(error)
-            (status, body), content_type = error_reply(refusal), _JSON
-            headers = error_headers(status, refusal)
-            # A learner that closes its iterator leaves requests behind, and the clients of
-            # shards wait in short turns. Neither is a fault.
-            expected = isinstance(error, ClientLeftError) or (
-                http.context.shard is not None and isinstance(error, WaitTimeoutError)
-            )
-            http.error_code = None if expected else refusal.code
-            del refusal
-        finally:
-            self._traffic.note(http.route, time.perf_counter() - started, http.error_code)
-        expect_churn(length := len(body))
-        headers += [
-            (b"content-type", content_type),
-            (b"content-length", b"%d" % length),
-            *http.reply_headers(),
-        ]
-        if isinstance(body, Pieces) and TAKES_PIECES not in scope.get("extensions", ()):
-            body = sending.join(body.parts)
-        await send({"type": "http.response.start", "status": status, "headers": headers})
-        await send({"type": "http.response.body", "body": body})
+            reply = _refusal(error, http.context)
+        error_code = reply.error_code if reply else http.error_code
+        self._traffic.note(http.route_label, time.perf_counter() - started, error_code)
+        if reply is None:
+            return
+        takes_pieces = sending.TAKES_PIECES in scope.get("extensions", ())
+        if isinstance(reply.body, Pieces) and not takes_pieces:
+            reply.body = sending.join(reply.body.parts)
+        await reply.send(send)
 
-    async def _handle(
-        self, http: HttpRequest, scope: Scope, receive: Receive, send: Send
-    ) -> tuple[bytes, bytes | Pieces] | None:
-        """The reply's content type and body, or None if FastAPI has sent the reply."""
+    def route_of(self, scope: Scope) -> Route | None:
+        """None unless a request with this head is for a command, and may give it."""
+        try:
+            return self._admit(HttpRequest(scope, _no_body), scope)
+        except ReplayHubError:
+            return None
+
+    async def answer(self, route: Route, context: Context, body: memoryview) -> Reply:
+        """For a request whose route is known. It raises nothing."""
+        started = time.perf_counter()
+        try:
+            reply = await self._run(route, context, body)
+        except (Exception, asyncio.CancelledError) as error:
+            reply = _refusal(error, context)
+        self._traffic.note(route.command.verb, time.perf_counter() - started, reply.error_code)
+        return reply
+
+    def _admit(self, http: HttpRequest, scope: Scope) -> Route | None:
+        """Check a request's head. Returns its route, if it is for a command."""
         method, path = scope["method"], scope["path"]
-        route = _COMMAND_ROUTE.fullmatch(path)
-        command = COMMANDS.get((route[1], route[3])) if route else None
+        parts = _COMMAND_PATH.fullmatch(path)
+        command = COMMANDS.get((parts[1], parts[3])) if parts else None
         if command:
-            http.route = command.verb
+            http.route_label = command.verb
         elif path.startswith("/v1/"):
-            http.route = "manage"
+            http.route_label = "manage"
         read_only = command.read_only if command else method in ("GET", "HEAD")
         self._access.check(http.headers, path, read_only=read_only)
         http.read_headers()
-        if route and command:
+        if parts and command:
             if method != "POST":
                 raise WrongMethodError(path, ["POST"])
-            return await self._run(command, route[2], http)
-        if route and method == "POST":
-            verbs = [verb for collection, verb in COMMANDS if collection == route[1]]
-            message = f"there is no call {show(route[3])}{suggest(route[3], verbs)}"
+            return http.route(command, parts[2])
+        if parts and method == "POST":
+            verbs = [verb for collection, verb in COMMANDS if collection == parts[1]]
+            message = f"there is no call {show(parts[3])}{suggest(parts[3], verbs)}"
             raise with_status(404, InvalidRequestError(message))
+        return None
+
+    async def _manage(
+        self, http: HttpRequest, scope: Scope, receive: Receive, send: Send
+    ) -> Reply | None:
+        """None if FastAPI has sent the reply."""
+        method, path = scope["method"], scope["path"]
         await http.read_body(MAX_JSON_BYTES, "management calls are small")
         self._hub.requests.enter(http.context)
         try:
@@ -110,7 +146,8 @@ class Gateway:
                 if method not in routes:
                     raise WrongMethodError(path, routes)
                 reply = await routes[method].handler(self._hub, name, http)
-                return _JSON, msgspec.json.encode(reply) + b"\n"
+                body = msgspec.json.encode(reply) + b"\n"
+                return Reply(http.status, reply_headers(http.context, _JSON, len(body)), body)
             app = await self._pages.app()
             # FastAPI answers a failure, which logs it, and then raises it again.
             with contextlib.suppress(Exception):
@@ -119,28 +156,21 @@ class Gateway:
         finally:
             self._hub.requests.leave(http.context)
 
-    async def _run(
-        self, command: Command[Any, Any], name: str, http: HttpRequest
-    ) -> tuple[bytes, bytes | Pieces]:
-        await http.read_body(MAX_BODY_BYTES, "send fewer items at a time")
-        if command.waits:
-            http.read_timeout()
-        context, binary = http.context, _is_msgpack(http)
-        request = decode_request(command, http.body, binary)
-        if binary:
-            context.takes_row_views = True
-            reply = await dispatch.run(self._hub, command, name, request, context)
-            return _MSGPACK, encode_body(reply)
-        context.reply_limit = MAX_JSON_BYTES
-        reply = await dispatch.run(self._hub, command, name, request, context)
-        return _JSON, json_form.encode(reply)
+    async def _run(self, route: Route, context: Context, body: memoryview) -> Reply:
+        # `curl -d` labels JSON as a form, so go by the content: no JSON text starts like a map.
+        binary = route.says_msgpack or (bool(body) and body[0] in _MSGPACK_MAPS)
+        request = decode_request(route.command, body, binary)
+        context.takes_row_views = binary
+        if not binary:
+            context.reply_limit = MAX_JSON_BYTES
+        reply = await dispatch.run(self._hub, route.command, route.name, request, context)
+        encoded = encode_body(reply) if binary else json_form.encode(reply)
+        expect_churn(length := len(encoded))
+        return Reply(200, reply_headers(context, _MSGPACK if binary else _JSON, length), encoded)
 
 
-def _is_msgpack(http: HttpRequest) -> bool:
-    # `curl -d` labels JSON as a form, so go by the content: no JSON text starts like a map.
-    body = http.body
-    starts_a_map = bool(body) and (body[0] >> 4 == 8 or body[0] in (0xDE, 0xDF))
-    return starts_a_map or b"msgpack" in http.headers.get(b"content-type", b"")
+async def _no_body() -> Message:
+    raise AssertionError("only the head is read")
 
 
 def decode_request(command: Command[Any, Any], body: memoryview, binary: bool) -> Any:

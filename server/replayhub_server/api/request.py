@@ -2,10 +2,14 @@
 
 import functools
 import re
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
 from urllib.parse import parse_qsl
 
 from starlette.types import Receive, Scope
 
+from replayhub.protocol.commands import Command
 from replayhub.protocol.errors import InvalidRequestError, show
 from replayhub.protocol.limits import check_seconds, too_large
 from replayhub.protocol.messages import (
@@ -22,8 +26,9 @@ from ..monitoring.words import printable
 from ..service.context import DEFAULT_TIMEOUT, Context
 from ..service.errors import ClientLeftError
 
-_KEY = re.compile(f"({CHANNEL_PATTERN}):([0-9]{{1,18}})".encode())
-_REVISION = re.compile(rb"([0-9]{1,19}):([0-9]{1,18})")
+KEY_PATTERN = f"({CHANNEL_PATTERN}):([0-9]{{1,18}})"
+REVISION_PATTERN = "([0-9]{1,19}):([0-9]{1,18})"
+_KEY, _REVISION = re.compile(KEY_PATTERN.encode()), re.compile(REVISION_PATTERN.encode())
 _KEY_HEADER, _REVISION_HEADER = KEY_HEADER.encode(), REVISION_HEADER.encode()
 _SENDER_HEADER, _SHARD_HEADER = SENDER_HEADER.encode(), SHARD_HEADER.encode()
 _LOST_HEADER = LOST_HEADER.encode()
@@ -50,6 +55,30 @@ async def _disconnected(receive: Receive) -> None:
         pass
 
 
+@dataclass(frozen=True, slots=True)
+class Route:
+    """What a head says about the command that it asks for, and which a client repeats."""
+
+    command: Command[Any, Any]
+    # Of a buffer, or of a published value.
+    name: str
+    says_msgpack: bool
+    shard: bytes | None
+    timeout: float
+    sender: str
+
+    def context(
+        self,
+        key: RequestKey | None,
+        seen: Revision | None,
+        request_bytes: int,
+        disconnected: Callable[[], Awaitable[object]],
+    ) -> Context:
+        return Context(
+            key, seen, self.shard, self.timeout, self.sender, request_bytes, disconnected
+        )
+
+
 class HttpRequest:
     def __init__(self, scope: Scope, receive: Receive) -> None:
         self._receive = receive
@@ -59,7 +88,7 @@ class HttpRequest:
         # The status of a reply that is no error.
         self.status = 200
         # For the metrics.
-        self.route = "other"
+        self.route_label = "other"
         self.error_code: str | None = None
         # Not a method of self: that cycle would keep the body until the next GC.
         self.context = context = Context(disconnected=functools.partial(_disconnected, receive))
@@ -86,6 +115,12 @@ class HttpRequest:
         given = _timeout(self._query)
         self.context.timeout = default if given is None else given
 
+    def route(self, command: Command[Any, Any], name: str) -> Route:
+        if command.waits:
+            self.read_timeout()
+        context, says_msgpack = self.context, b"msgpack" in self.headers.get(b"content-type", b"")
+        return Route(command, name, says_msgpack, context.shard, context.timeout, context.sender)
+
     async def read_body(self, limit: int, advice: str) -> None:
         size = int(self.headers.get(b"content-length", 0))
         body = bytearray()
@@ -104,10 +139,11 @@ class HttpRequest:
                 return
         raise too_large("the body", max(size, len(body)), limit, advice)
 
-    def reply_headers(self) -> list[tuple[bytes, bytes]]:
-        context, headers = self.context, []
-        if context.lost and context.seen:
-            headers.append((_LOST_HEADER, b"%d:%d" % context.seen))
-        if context.acknowledged:
-            headers.append((_REVISION_HEADER, b"%d:%d" % context.acknowledged))
-        return headers
+
+def reply_headers(context: Context, content_type: bytes, length: int) -> list[tuple[bytes, bytes]]:
+    headers = [(b"content-type", content_type), (b"content-length", b"%d" % length)]
+    if context.lost and context.seen:
+        headers.append((_LOST_HEADER, b"%d:%d" % context.seen))
+    if context.acknowledged:
+        headers.append((_REVISION_HEADER, b"%d:%d" % context.acknowledged))
+    return headers

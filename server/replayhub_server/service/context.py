@@ -2,7 +2,8 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from replayhub.protocol.errors import ConflictError, ReplayHubError, ServerUnavailableError
 from replayhub.protocol.limits import MAX_REPLY_BYTES
@@ -23,8 +24,7 @@ def _working() -> str:
     return "the server is working on it"
 
 
-@dataclass(slots=True, eq=False)
-class Context:
+class Context(Struct, eq=False):
     """One request, apart from its arguments. `Context()` suits a caller in the same process."""
 
     # A request that repeats its key takes effect once.
@@ -39,11 +39,11 @@ class Context:
     sender: str = "unknown"
     # The memory that the request's arguments hold.
     request_bytes: int = 0
+    # Returns once the caller has gone.
+    disconnected: Callable[[], Awaitable[object]] = _never
     reply_limit: int = MAX_REPLY_BYTES
     # Whether the reply may hold `RowView`s, which the caller then sends without yielding.
     takes_row_views: bool = False
-    # Returns once the caller has gone.
-    disconnected: Callable[[], Awaitable[None]] = _never
 
     # The service sets the rest. Whether the reply acknowledges a change, and the newest one:
     changed: bool = False

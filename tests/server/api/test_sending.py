@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import uvloop
 
+from replayhub.protocol.bodies import Pieces
 from replayhub_server.api import sending
 from replayhub_server.core.storage.row_views import RowView
 
@@ -25,7 +26,7 @@ def test_every_byte_comes_once_and_in_order(new_loop, earlier, count, width):
         transport.write(bytes(earlier))
         # The socket has room again before the transport can know.
         received = bytearray(theirs.recv(1 << 20) if earlier else b"")
-        sending.send(transport, [b"head", RowView(column, slots), b"tail"])
+        sending.ReplyWriter(transport).write(b"head", Pieces([RowView(column, slots), b"tail"]))
         column[:] = 0
         transport.close()
         theirs.setblocking(False)
