@@ -1,9 +1,9 @@
 """A buffer: contents, a reader, a storer, a limiter, and the planning of changes by id."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 from msgspec.structs import replace
 
 from replayhub.protocol import messages
@@ -16,14 +16,14 @@ from replayhub.protocol.limits import check_item_size
 from .change import Blobs, Change, Counters
 from .config import Config
 from .contents import Contents
-from .kernels import Floats, Ints, kernel, repeats
+from .kernels import Floats, Ints, find_last, kernel
 from .sampling.reader import Reader
 from .sampling.walk import walk_page
 from .storage.layout import FieldArrays
 from .storing.storer import Storer
 
 
-class _Matches(NamedTuple):
+class _Matches(Struct):
     slots: Ints
     # Where each of those slots' ids stood in the request.
     indexes: Ints
@@ -31,11 +31,23 @@ class _Matches(NamedTuple):
     stale: int
 
 
-@kernel("Tuple((i8[::1], i8[::1], i8, i8))(i8[::1], i8[::1])")
-def _last_live(ids: Ints, slots: Ints) -> tuple[Ints, Ints, int, int]:
-    live = slots >= 0
-    indexes = np.flatnonzero(live & repeats(slots)[0])
-    return slots[indexes], indexes, live.sum(), (ids != NO_ID).sum() - live.sum()
+@kernel("UniTuple(i8, 3)(i8[::1], i8[::1], i8[::1])")
+def _keep_last_live(ids: Ints, slots: Ints, indexes: Ints) -> tuple[int, int, int]:
+    """Moves each live slot's last mention to the front, and notes where it stood in `indexes`.
+
+    Returns how many those are, how many ids are live, and how many are stale.
+    """
+    find_last(slots, indexes)
+    kept = live = stale = 0
+    for i in range(len(slots)):
+        if slots[i] < 0:
+            stale += ids[i] != NO_ID
+            continue
+        live += 1
+        if indexes[i] == i:
+            slots[kept], indexes[kept] = slots[i], i
+            kept += 1
+    return kept, live, stale
 
 
 @kernel("f8(i8[::1], f8[::1])")
@@ -92,18 +104,19 @@ class Buffer:
         self.apply(Change(self._limiter.adopt(self.counters)))
 
     def why_stores_wait(self) -> str | None:
-        if self.size < self.config.min_size:
+        contents = self.contents
+        if contents.slots.size < contents.config.min_size:
             return None
-        return self._limiter.why_stores_wait(self.counters)
+        return self._limiter.why_stores_wait(contents.counters)
 
     def why_samples_wait(self) -> str | None:
-        return self._limiter.why_samples_wait(self.counters)
+        return self._limiter.why_samples_wait(self.contents.counters)
 
     def plan_priorities(self, ids: Ints, priorities: Floats) -> tuple[Change, messages.Applied]:
         if not (largest := _largest(ids, priorities)) < np.inf:
             check_priorities(np.where(ids == NO_ID, 0.0, priorities))
         self.contents.slots.rule.check(largest)
-        found, counters = self._find_last(ids), self.counters
+        found, counters = self._find_last(ids), self.contents.counters
         counters = replace(
             counters,
             priority_updates=counters.priority_updates + found.applied,
@@ -155,4 +168,6 @@ class Buffer:
 
     def _find_last(self, ids: Ints) -> _Matches:
         """The distinct live items among `ids`, each at its last position."""
-        return _Matches(*_last_live(ids, self.contents.slots.find(ids)))
+        slots, indexes = self.contents.slots.find(ids), np.empty(len(ids), np.int64)
+        kept, live, stale = _keep_last_live(ids, slots, indexes)
+        return _Matches(slots[:kept], indexes[:kept], live, stale)

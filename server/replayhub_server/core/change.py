@@ -1,11 +1,10 @@
 """The one form in which a buffer is changed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Annotated, NamedTuple
 
 import numpy as np
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from replayhub.protocol.data.dtypes import NDArrayAny
 from replayhub.protocol.data.schema import Schema
@@ -73,8 +72,7 @@ class EpisodeSummary(NamedTuple):
     length: Count
 
 
-@dataclass(slots=True)
-class Change:
+class Change(Struct, eq=False):
     """A planned mutation. It holds final values, so that replaying it decides nothing."""
 
     counters: Counters
@@ -98,8 +96,11 @@ class Change:
     # Whether it is journaled and gets a revision. False where only statistics and random state
     # change, which a crash may take back.
     persistent: bool = True
+    _where: Ints | slice | None = None
 
     @property
     def where(self) -> Ints | slice:
-        """`slots`, as the quickest index for them."""
-        return self.slots if self.ids is None else index_of(self.slots)
+        """`slots`, as the quickest index for them. Ask only once the change is complete."""
+        if self._where is None:
+            self._where = self.slots if self.ids is None else index_of(self.slots)
+        return self._where

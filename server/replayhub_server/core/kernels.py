@@ -1,4 +1,8 @@
-"""What the Numba kernels share."""
+"""What the Numba kernels share.
+
+Kernels on the path of every request fill arrays that they are given, because to return an array
+takes Numba several times as long as NumPy takes to make one.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -7,6 +11,7 @@ import numba
 import numba.extending
 import numpy as np
 from llvmlite import ir
+from numba.core import cgutils
 from numpy.typing import NDArray
 
 from .kernel_cache import name_by_dependencies
@@ -22,10 +27,13 @@ _LINE_BYTES = 64
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def kernel(*signatures: str) -> Callable[[_Function], _Function]:
-    """Compile at import, so that no request waits for the compiler."""
+def kernel(*signatures: str, inner: bool = False) -> Callable[[_Function], _Function]:
+    """Compile at import, so that no request waits for the compiler.
+
+    An `inner` kernel compiles sooner, but only other kernels can call it.
+    """
     # No kernel is passed around as a function pointer, so none needs that wrapper compiled.
-    options = {"cache": True, "nogil": True, "no_cfunc_wrapper": True}
+    options = {"cache": True, "nogil": True, "no_cfunc_wrapper": True, "no_cpython_wrapper": inner}
 
     def compile_now(function: _Function) -> _Function:
         name_by_dependencies(function, options)
@@ -51,7 +59,7 @@ def _prefetch(typing_context: Any, address: Any) -> Any:
     return numba.void(numba.int64), emit
 
 
-@kernel("void(i8, i8)")
+@kernel("void(i8, i8)", inner=True)
 def prefetch(address: int, size: int) -> None:
     """Start loading these bytes, and go on. Any address is safe.
 
@@ -59,6 +67,32 @@ def prefetch(address: int, size: int) -> None:
     """
     for line in range(address & -_LINE_BYTES, address + size, _LINE_BYTES):
         _prefetch(line)
+
+
+@numba.extending.intrinsic  # type: ignore[untyped-decorator]
+def _copy(typing_context: Any, target: Any, source: Any, size: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        to, start = (builder.inttoptr(one, ir.IntType(8).as_pointer()) for one in arguments[:2])
+        with builder.if_else(cgutils.is_null(builder, start)) as (zeros, copy):
+            with zeros:
+                cgutils.memset(builder, to, arguments[2], 0)
+            with copy:
+                cgutils.raw_memcpy(builder, to, start, arguments[2], 1)
+        return context.get_dummy_value()
+
+    return numba.void(numba.int64, numba.int64, numba.int64), emit
+
+
+@kernel("void(i8, i8, i8)", inner=True)
+def copy_bytes(target: int, source: int, size: int) -> None:
+    """From one address to another. A source of 0 gives zeros."""
+    # With a constant size, a copy is one instruction instead of a call.
+    if size == 4:
+        _copy(target, source, 4)
+    elif size == 1:
+        _copy(target, source, 1)
+    else:
+        _copy(target, source, size)
 
 
 def aligned(count: int, dtype: type[Any]) -> NDArray[Any]:
@@ -85,7 +119,7 @@ def wraps_at(slots: Ints) -> int:
 
 def index_of(slots: Ints) -> Ints | slice:
     """A slice where they are consecutive, as in a ring: NumPy then copies instead of scattering."""
-    return slice(slots[0], slots[-1] + 1) if is_run(slots) else slots
+    return slice(start := slots.item(0), start + len(slots)) if is_run(slots) else slots
 
 
 def level_starts(leaves: int) -> Ints:
@@ -98,25 +132,42 @@ def level_starts(leaves: int) -> Ints:
             return np.array(starts, np.int64)
 
 
-@kernel("Tuple((b1[::1], i8[::1]))(i8[::1])")
-def repeats(slots: Ints) -> tuple[Mask, Ints]:
-    """For each entry: whether it is the last with its value, and how many have that value."""
+@kernel("void(i8[::1], i8[::1])")
+def find_last(values: Ints, last: Ints) -> None:
+    """Fills `last` with the index at which each entry's value stands for the last time."""
     bits = 2
-    while 1 << bits < 2 * len(slots):
+    while 1 << bits < 4 * len(values):
         bits += 1
-    latest = np.full(1 << bits, -1, np.int64)
-    counts = np.zeros(1 << bits, np.int64)
-    cells = np.empty(len(slots), np.int64)
-    for i in range(len(slots)):
-        cell = ((slots[i] * 2654435769) & 0xFFFFFFFF) >> max(32 - bits, 0)
-        while latest[cell] >= 0 and slots[latest[cell]] != slots[i]:
-            cell = (cell + 1) & ((1 << bits) - 1)
-        latest[cell] = i
-        counts[cell] += 1
-        cells[i] = cell
-    last = np.empty(len(slots), np.bool_)
-    tally = np.empty(len(slots), np.int64)
-    for i in range(len(slots)):
-        last[i] = latest[cells[i]] == i
-        tally[i] = counts[cells[i]]
-    return last, tally
+    # Each holds an index + 1.
+    cells = np.zeros(1 << bits, np.int32)
+    for i in range(len(values) - 1, -1, -1):
+        cell = at(((values[i] * 2654435769) & 0xFFFFFFFF) >> max(32 - bits, 0))
+        while cells[cell] and values[at(cells[cell] - 1)] != values[i]:
+            cell = (cell + at(1)) & at(len(cells) - 1)
+        if not cells[cell]:
+            cells[cell] = i + 1
+        last[i] = cells[cell] - 1
+
+
+@kernel("void(i8[::1], i8[::1])")
+def _tally(values: Ints, counts: Ints) -> None:
+    last = np.empty(len(values), np.int64)
+    find_last(values, last)
+    for i in range(len(values)):
+        counts[at(last[i])] += 1
+    for i in range(len(values)):
+        counts[i] = counts[at(last[i])]
+
+
+def tally(values: Ints) -> Ints:
+    """For each entry, how many have its value."""
+    counts = np.zeros(len(values), np.int64)
+    _tally(values, counts)
+    return counts
+
+
+def is_last(values: Ints) -> Mask:
+    """For each entry, whether it is the last with its value."""
+    last = np.empty(len(values), np.int64)
+    find_last(values, last)
+    return np.asarray(last == np.arange(len(values)))

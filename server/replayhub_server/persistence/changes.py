@@ -18,7 +18,7 @@ from replayhub.protocol.limits import SERIAL_MASK
 
 from ..core.buffer import Buffer
 from ..core.change import Blobs, Change, Counters, EpisodeSummary, StepPositions
-from ..core.kernels import repeats
+from ..core.kernels import is_last
 from ..core.storage.layout import FieldArrays, StorageLayout
 from ..core.system_columns import SYSTEM_COLUMNS, TIMES_SAMPLED
 from .records import DamagedError
@@ -97,10 +97,8 @@ def from_stored(stored: StoredChange, buffer: Buffer) -> Change:
         change.ids = ids = _column(stored.ids, "int64", len(slots))
         _require(schema is not None and stored.priorities is not None, "incomplete items")
         _require(bool(((ids > 0) & (ids & SERIAL_MASK < 2**52)).all()), "an id out of range")
-        _require(
-            bool(repeats(ids)[0].all()) and not (index.find(ids) >= 0).any(), "an id used twice"
-        )
-        _require(bool(repeats(slots)[0].all()), "two items in one slot")
+        _require(bool(is_last(ids).all()) and not (index.find(ids) >= 0).any(), "an id used twice")
+        _require(bool(is_last(slots).all()), "two items in one slot")
         change.positions = _positions(stored.positions, ids) if stored.positions else None
     if stored.ended is not None:
         change.ended = _slots(stored.ended, buffer)
@@ -121,12 +119,12 @@ def from_stored(stored: StoredChange, buffer: Buffer) -> Change:
         if stored.blobs is not None:
             change.blobs = _blobs(stored.blobs)
         change.rows = _rows(stored.rows, layout, change.blobs, len(slots))
-        _require(bool(repeats(slots)[0].all()), "two rows for one slot")
+        _require(bool(is_last(slots).all()), "two rows for one slot")
     if stored.removed is not None:
         change.removed = _slots(stored.removed, buffer)
         _require(bool(index.ids[change.removed].all()), "the removal of an item that is not there")
         touched = np.concatenate([change.removed, slots]) if stored.rows else change.removed
-        _require(bool(repeats(touched)[0].all()), "a slot that it changes twice")
+        _require(bool(is_last(touched).all()), "a slot that it changes twice")
     _require(
         not stored.cleared or not (len(slots) or stored.removed or stored.ended),
         "writes in a clear",

@@ -127,8 +127,8 @@ def test_max_priority_is_the_largest_live_priority_as_they_rise_fall_and_leave(c
     for turn in range(200):
         slots = np.append(rng.integers(capacity, size=20), (priorities * ids).argmax())
         if turn % 3:
-            ids[slots], priorities[slots] = 1, rng.integers(0, 300 - turn, 21) * (turn > 5)
-            priority_max.refresh(slots)
+            ids[slots] = 1
+            priority_max.assign(slots, rng.integers(0, 300 - turn, 21) * float(turn > 5))
         else:
             ids[slots] = 0
         if turn % 4 != 1:

@@ -104,12 +104,13 @@ def unpack(packed: Array, what: Path | str) -> NDArrayAny:
             f"but {packed.dtype} in the shape {show(packed.shape)} takes {needed}"
         )
     try:
-        array = np.frombuffer(packed.data, dtype).reshape(packed.shape)
+        array: NDArrayAny = np.ndarray(packed.shape, dtype, packed.data)
     except ValueError:
         raise InvalidRequestError(
             f"{describe(what)} has the shape {show(packed.shape)}, which is too large for an array"
         ) from None
-    if dtype.kind == "b" and needed and array.view(np.uint8).max() > 1:
+    # On a few bytes, `max` takes several times as long as `argmax`.
+    if packed.dtype == "bool" and needed and packed.data[array.view(_BYTE).argmax()] > 1:
         raise InvalidRequestError(f"{describe(what)} is bool, so each of its bytes must be 0 or 1")
     return array
 

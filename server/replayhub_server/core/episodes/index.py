@@ -20,13 +20,6 @@ MAX_WINDOWS = 4
 BYTES_PER_SLOT = links.BYTES_PER_SLOT + (MAX_WINDOWS + 1) * windows.BYTES_PER_SLOT
 
 
-def _outside(slots: Ints, others: Ints | slice) -> Ints:
-    """Leaves out those that are among `others`, where that is quickly told."""
-    if not isinstance(others, slice):
-        return slots
-    return slots.compress((slots < others.start) | (slots >= others.stop))
-
-
 class Episodes:
     def __init__(self, slots: Slots) -> None:
         self._slots = slots
@@ -53,11 +46,15 @@ class Episodes:
 
     def apply(self, change: Change) -> None:
         """After the slots have applied it."""
-        self.recent.extend(change.finished)
+        if change.finished:
+            self.recent.extend(change.finished)
         in_streams = self.links.in_streams or change.positions is not None
         if not (in_streams or self._windows):
             return
-        dirty = self._relink(change)
+        relinks = not (change.ids is None and change.ended is None and change.removed is None)
+        if not relinks and change.priorities is None:
+            return
+        dirty = self._relink(change) if relinks else None
         current = (self.whole, *self._windows.values()) if in_streams else self._windows.values()
         for starts in current:
             if dirty is not None:
@@ -65,21 +62,18 @@ class Episodes:
             if change.priorities is not None:
                 starts.refresh_priorities(change.slots, same_items=change.ids is None)
 
-    def _relink(self, change: Change) -> Ints | None:
+    def _relink(self, change: Change) -> Ints:
         dirty = []
         if change.ended is not None:
             self.links.end(change.ended)
             dirty.append(change.ended)
-        if change.ids is not None:
-            dirty.append(self.links.detach(change.slots))
-            if change.positions is not None:
-                self.links.set_positions(change.where, change.positions)
-                continued = self.links.attach(change.slots, self._slots.find)
-                dirty.append(_outside(continued, change.where))
-            dirty.append(change.slots)
+        if change.ids is not None and change.positions is not None:
+            dirty.append(self.links.replace(change.slots, change.positions, self._slots.find))
+        elif change.ids is not None:
+            dirty += [self.links.detach(change.slots), change.slots]
         if change.removed is not None:
             dirty += [self.links.detach(change.removed), change.removed]
-        return np.concatenate(dirty) if dirty else None
+        return np.concatenate(dirty) if len(dirty) > 1 else dirty[0]
 
     def finish_loading(self) -> None:
         """A snapshot's blocks come in any order, so a step may have come before its previous."""

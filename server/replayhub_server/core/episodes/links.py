@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..change import ENDED, IN_STREAM, StepPositions
-from ..kernels import Floats, Ints, at, index_of, kernel
+from ..kernels import Floats, Ints, at, index_of, is_run, kernel, prefetch
 
 BYTES_PER_SLOT = 21
 
@@ -50,17 +50,55 @@ def _attach(before: Pointers, after: Pointers, flags: Flags, slots: Ints, earlie
     return continued[:count]
 
 
-@kernel("i8[:, ::1](i4[::1], u1[::1], i8[::1], i8, i8)")
-def _walk(after: Pointers, flags: Flags, starts: Ints, length: int, stop_at: int) -> Ints:
-    steps = np.full((len(starts), length), -1, np.int64)
-    steps[:, 0] = starts
+@kernel(
+    "Tuple((i8[::1], i8))"
+    "(i4[::1], i4[::1], u1[::1], i8[::1], i4[::1], i8[::1], i8[::1], i4[::1], u1[::1], i8[::1])"
+)
+def _replace(
+    before: Pointers,
+    after: Pointers,
+    flags: Flags,
+    previous_ids: Ints,
+    numbers: Pointers,
+    slots: Ints,
+    new_previous_ids: Ints,
+    new_numbers: Pointers,
+    new_flags: Flags,
+    earlier: Ints,
+) -> tuple[Ints, int]:
+    """Returns the slots whose step or next step has changed, and how many more are in streams."""
+    predecessors, lost = _detach(before, after, flags, slots)
+    gained = -lost
+    for i in range(len(slots)):
+        slot = at(slots[i])
+        previous_ids[slot], numbers[slot] = new_previous_ids[i], new_numbers[i]
+        flags[slot] = new_flags[i]
+        gained += new_flags[i] != 0
+    continued = _attach(before, after, flags, slots, earlier)
+    dirty, count = np.empty(len(predecessors) + len(continued) + len(slots), np.int64), 0
+    # Where `slots` are a run, it is quickly told that they have a continued step already.
+    low, high = (slots[0], slots[-1]) if is_run(slots) else (0, -1)
+    for others in (predecessors, continued):
+        for other in others:
+            dirty[count] = other
+            count += not low <= other <= high
+    for i in range(len(slots)):
+        dirty[count + i] = slots[i]
+    return dirty[: count + len(slots)], gained
+
+
+@kernel("void(i4[::1], u1[::1], i8[::1], i8, i8[:, ::1])")
+def _walk(after: Pointers, flags: Flags, starts: Ints, stop_at: int, steps: Ints) -> None:
+    for row in range(len(starts)):
+        steps[row, 0] = starts[row]
+        prefetch(after.ctypes.data + 4 * starts[row], 1)
+        prefetch(flags.ctypes.data + starts[row], 1)
     # Across the rows first, so that their cache misses overlap.
-    for column in range(1, length):
+    for column in range(1, steps.shape[1]):
         for row in range(len(starts)):
             slot = steps[row, column - 1]
-            if slot >= 0 and not flags[slot] & stop_at:
-                steps[row, column] = after[slot] - 1
-    return steps
+            goes_on = slot >= 0 and not flags[slot] & stop_at
+            steps[row, column] = after[slot] - 1 if goes_on else -1
 
 
 @kernel("i8[::1](i4[::1], u1[::1], i8[::1])")
@@ -131,11 +169,12 @@ class Links:
         self.in_streams -= count
         return predecessors
 
-    def set_positions(self, slots: Ints | slice, positions: StepPositions) -> None:
-        self._previous_ids[slots] = positions.previous_ids
-        self.numbers[slots] = positions.numbers
-        self.flags[slots] = positions.flags
-        self.in_streams += int(np.count_nonzero(positions.flags))
+    def replace(self, slots: Ints, positions: StepPositions, find: Callable[[Ints], Ints]) -> Ints:
+        """Put new steps into these slots. Returns them, and the slots whose next step changed."""
+        arrays = self.before, self.after, self.flags, self._previous_ids, self.numbers
+        dirty, gained = _replace(*arrays, slots, *positions, find(positions.previous_ids))
+        self.in_streams += gained
+        return dirty
 
     def attach(self, slots: Ints, find: Callable[[Ints], Ints]) -> Ints:
         """Link these slots to their previous steps, and return the slots of those."""
@@ -150,7 +189,9 @@ class Links:
 
     def walk(self, starts: Ints, length: int, *, cross_episodes: bool = False) -> Ints:
         """`length` consecutive steps from each start, padded with -1."""
-        return _walk(self.after, self.flags, starts, length, 0 if cross_episodes else ENDED)
+        steps = np.empty((len(starts), length), np.int64)
+        _walk(self.after, self.flags, starts, 0 if cross_episodes else ENDED, steps)
+        return steps
 
     def remaining(self, starts: Ints) -> Ints:
         """How many steps of its episode follow on from each start, itself included."""

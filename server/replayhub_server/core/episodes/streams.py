@@ -3,34 +3,36 @@
 The server keeps nothing per stream. Each reply hands the writer a cursor, which it sends back.
 """
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
+from msgspec import Struct
 
 from replayhub.protocol import messages
-from replayhub.protocol.data.arrays import Array, pack, unpack
+from replayhub.protocol.data.arrays import Array, unpack
 from replayhub.protocol.data.dtypes import NDArrayAny
 from replayhub.protocol.data.tree import Path
 from replayhub.protocol.errors import InvalidRequestError
 from replayhub.protocol.limits import MAX_STREAMS, RECENT_EPISODES, check_count
 
 from ..change import ENDED, IN_STREAM, EpisodeSummary, StepPositions
+from ..index.id_table import Cells, slot_of
 from ..index.slots import Slots
-from ..kernels import Floats, Ints, Mask, at, kernel, repeats
-from .links import Links
+from ..kernels import Floats, Ints, Mask, at, find_last, kernel
+from .links import Flags, Links, Pointers
 from .roles import Roles
 
 _MAX_NUMBER = 2**31 - 1
+_PREVIOUS, _STEPS, _RETURNS = range(3)
+_NO_FLAGS, _NO_NUMBERS = np.empty(0, np.bool_), np.empty(0, np.int64)
 
 
-@dataclass(slots=True)
-class CheckedStreams:
+class CheckedStreams(Struct):
     """A store's `messages.Streams`, checked."""
 
-    previous: Ints
-    steps: Ints
-    returns: Floats
+    # A row each for `previous`, `steps` and the bits of `returns`.
+    cursors: Ints
+    # Each of these is empty in place of all zeros.
     stream_of: Ints
     last: Mask
     end_previous: Mask
@@ -44,82 +46,124 @@ class CheckedStreams:
         count = check_count(
             cursors.previous.data.nbytes // 8, "the number of streams", 1, MAX_STREAMS
         )
-        streams = cls(
-            _column(cursors.previous, "previous", "int64", count),
-            _column(cursors.steps, "steps", "int64", count),
-            _column(cursors.returns, "returns", "float64", count),
-            _column(message.stream_of, "stream_of", "int64", rows),
-            _column(message.last, "last", "bool", rows),
-            _column(message.end_previous, "end_previous", "bool", count),
-            message.keep_flags,
+        parts = (
+            _data(cursors.previous, "previous", "int64", count),
+            _data(cursors.steps, "steps", "int64", count),
+            _data(cursors.returns, "returns", "float64", count),
         )
-        if rows and not 0 <= streams.stream_of.min() <= streams.stream_of.max() < count:
-            raise InvalidRequestError(f"stream_of must hold numbers from 0 to {count - 1}")
+        table: Ints = np.ndarray((3, count), np.int64, b"".join(parts))
+        streams = cls(table, _NO_NUMBERS, _NO_FLAGS, _NO_FLAGS, message.keep_flags)
+        if message.stream_of is not None:
+            streams.stream_of = numbers = _column(message.stream_of, "stream_of", "int64", rows)
+            if rows and not 0 <= numbers.min() <= numbers.max() < count:
+                raise InvalidRequestError(f"stream_of must hold numbers from 0 to {count - 1}")
+        if message.last is not None:
+            streams.last = _column(message.last, "last", "bool", rows)
+        if message.end_previous is not None:
+            streams.end_previous = _column(message.end_previous, "end_previous", "bool", count)
         return streams
 
     @classmethod
     def one_episode(cls, rows: int) -> "CheckedStreams":
-        zero, last = np.zeros(1, np.int64), np.arange(rows) == rows - 1
-        stream_of = np.zeros(rows, np.int64)
-        never = np.zeros(1, np.bool_)
-        return cls(zero, zero, np.zeros(1), stream_of, last, never, keep_flags=True, whole=True)
+        cursors, last = np.zeros((3, 1), np.int64), np.arange(rows) == rows - 1
+        return cls(cursors, _NO_NUMBERS, last, _NO_FLAGS, keep_flags=True, whole=True)
 
 
-def _column(packed: Array | None, name: str, dtype: str, length: int) -> NDArrayAny:
-    if packed is None:
-        return np.zeros(length, dtype)
-    if (packed.dtype, packed.shape) != (dtype, (length,)):
+def _data(packed: Array, name: str, dtype: str, length: int) -> memoryview:
+    """For a dtype of 8 bytes, whose values need no check."""
+    if packed.dtype != dtype or packed.shape != (length,) or packed.data.nbytes != 8 * length:
+        _column(packed, name, dtype, length)
+    return packed.data
+
+
+def _column(packed: Array, name: str, dtype: str, length: int) -> NDArrayAny:
+    if packed.dtype != dtype or packed.shape != (length,):
         raise InvalidRequestError(f"{name} must be {dtype} of shape ({length},)")
-    return np.array(unpack(packed, name))
+    return unpack(packed, name).copy()
 
 
 def ends(rows: dict[Path, NDArrayAny], roles: Roles, count: int) -> Mask:
-    """Which rows have a true end flag."""
-    ended = np.zeros(count, np.bool_)
-    for path in roles.flags:
-        ended |= rows[path].reshape(count) != 0
+    """Which rows have a true end flag, as a new array."""
+    if not roles.flags:
+        return np.zeros(count, np.bool_)
+    ended = rows[roles.flags[0]].astype(np.bool_).ravel()
+    for path in roles.flags[1:]:
+        ended |= rows[path].ravel().astype(np.bool_)
     return ended
 
 
-@kernel(
-    "Tuple((i8[::1], i4[::1], f8[::1]))(i8[::1], i8[::1], f8[::1], i8[::1], b1[::1], f8[::1], i8)"
-)
+@kernel("void(i8[:, ::1], b1[::1], i4[::1], i8[::1], u1[::1], i4[::1], i8[::1])")
+def _resume(
+    cursors: Ints,
+    closing: Mask,
+    cells: Cells,
+    ids: Ints,
+    flags: Flags,
+    after: Pointers,
+    open_ends: Ints,
+) -> None:
+    """Forgets each cursor's step where its stream cannot go on from there.
+
+    `open_ends` gets that step's slot if it is the end of a stream, and otherwise -1.
+    """
+    last = np.empty(len(open_ends), np.int64)
+    find_last(cursors[_PREVIOUS], last)
+    for stream in range(len(open_ends)):
+        slot = open_ends[stream] = slot_of(cells, ids, cursors[_PREVIOUS, stream])
+        if slot < 0 or not flags[slot] or after[slot] or last[stream] != stream:
+            cursors[_PREVIOUS, stream], open_ends[stream] = 0, -1
+        elif len(closing) and closing[stream]:
+            continue
+        # After a restore, the stored step may know nothing of the end that the writer saw.
+        elif (cursors[_STEPS, stream] == 0) != bool(flags[slot] & ENDED):
+            cursors[_PREVIOUS, stream] = 0
+
+
+@kernel("i8(i8[:, ::1], i8[::1], b1[::1], f8[::1], i8, i8[::1], i4[::1], u1[::1])")
 def _follow(
-    previous: Ints,
-    steps: Ints,
-    returns: Floats,
+    cursors: Ints,
     stream_of: Ints,
     ended: Mask,
     rewards: Floats,
     first_id: int,
-) -> tuple[Ints, NDArrayAny, Floats]:
-    """Moves the cursors on. Returns each row's previous id, number and return so far."""
-    previous_ids = np.empty(len(stream_of), np.int64)
-    numbers = np.zeros(len(stream_of), np.int32)
-    totals = np.empty(len(stream_of), np.float64)
-    for row in range(len(stream_of)):
-        stream = at(stream_of[row])
+    previous_ids: Ints,
+    numbers: NDArrayAny,
+    flags: Flags,
+) -> int:
+    """Moves the cursors on, turns `rewards` into each row's return so far, and fills the rest.
+
+    Returns how many rows end an episode.
+    """
+    previous, steps, episodes = cursors[_PREVIOUS], cursors[_STEPS], 0
+    returns = cursors[_RETURNS].view(np.float64)
+    for row in range(len(ended)):
+        stream = at(stream_of[row] if len(stream_of) else 0)
         previous_ids[row], previous[stream] = previous[stream], first_id + row
-        if 0 <= steps[stream] < _MAX_NUMBER:
-            steps[stream] += 1
-            numbers[row] = steps[stream]
-        else:
-            steps[stream] = -1
+        steps[stream] = steps[stream] + 1 if 0 <= steps[stream] < _MAX_NUMBER else -1
+        numbers[row], flags[row] = max(steps[stream], 0), IN_STREAM
         returns[stream] += rewards[row]
-        totals[row] = returns[stream]
+        rewards[row] = returns[stream]
         if ended[row]:
-            steps[stream], returns[stream] = 0, 0.0
-    return previous_ids, numbers, totals
+            steps[stream], returns[stream], flags[row] = 0, 0.0, IN_STREAM | ENDED
+            episodes += 1
+    return episodes
 
 
-class LinkedSteps(NamedTuple):
+class LinkedSteps(Struct):
     positions: StepPositions
     # Stored steps at which an episode ends after all.
     ended: Ints | None
     # How many episodes ended, and the last few of them that were seen from their start.
     episodes: int
-    finished: list[EpisodeSummary]
+    finished: Sequence[EpisodeSummary]
     cursors: messages.Cursors
+
+
+@np.errstate(invalid="ignore")
+def _rewards(rows: dict[Path, NDArrayAny], roles: Roles, count: int) -> Floats:
+    return (
+        np.zeros(count) if roles.reward is None else rows[roles.reward].astype(np.float64).ravel()
+    )
 
 
 def link(
@@ -132,41 +176,45 @@ def link(
 ) -> LinkedSteps:
     """`ids` is (first, count). Where the writer ended an episode, `rows` become truncated."""
     first_id, count = ids
-    steps, returns = streams.steps.copy(), streams.returns.copy()
-    previous_slots = slots.find(streams.previous)
-    joins = (
-        (previous_slots >= 0)
-        & (links.flags[previous_slots] != 0)
-        & (links.after[previous_slots] == 0)
-        & repeats(previous_slots)[0]
-    )
-    over = links.flags[previous_slots] & ENDED != 0
+    cursors, closing = streams.cursors.copy(), streams.end_previous
+    if len(closing):
+        closing = closing & (cursors[_STEPS] != 0)
+    open_ends = np.empty(cursors.shape[1], np.int64)
+    _resume(cursors, closing, *slots.table.arrays, links.flags, links.after, open_ends)
 
-    closing = streams.end_previous & (steps != 0)
-    finished = _finished(returns[closing], steps[closing], roles)
-    ended_before = previous_slots[closing & joins & ~over]
-    steps[closing], returns[closing] = 0, 0.0
-    # After a restore, the stored step may know nothing of the end that the writer saw.
-    previous = streams.previous * (joins & ((steps == 0) == (over | closing)))
+    finished, ended_before, closed = [], None, 0
+    if len(closing):
+        steps, returns = cursors[_STEPS], cursors[_RETURNS].view(np.float64)
+        finished = _finished(returns[closing], steps[closing], roles)
+        closed = int(np.count_nonzero(closing & ((open_ends >= 0) | (steps > 0))))
+        ending = open_ends[closing & (open_ends >= 0)]
+        ending = ending[links.flags[ending] & ENDED == 0]
+        ended_before = ending if len(ending) else None
+        steps[closing], returns[closing] = 0, 0.0
 
-    flagged, last = ends(rows, roles, count), streams.last[:count]
-    if not streams.keep_flags and roles.truncated is not None and (last & ~flagged).any():
-        rows[roles.truncated] = column = rows[roles.truncated].copy()
-        column[last & ~flagged] = 1
-    ended = flagged | last
-    rewards = np.zeros(count) if roles.reward is None else rows[roles.reward].reshape(count)
-    with np.errstate(invalid="ignore"):
-        rewards = rewards.astype(np.float64)
-    previous_ids, numbers, totals = _follow(
-        previous, steps, returns, streams.stream_of[:count], ended, rewards, first_id
-    )
-    flags = ended.view(np.uint8) * np.uint8(ENDED) | np.uint8(IN_STREAM)
-    return LinkedSteps(
-        StepPositions(previous_ids, numbers, flags),
-        ended_before if len(ended_before) else None,
-        int(np.count_nonzero(closing & (joins | (streams.steps > 0))) + np.count_nonzero(ended)),
-        finished + _finished(totals[ended], numbers[ended], roles),
-        messages.Cursors(pack(previous), pack(steps), pack(returns)),
+    ended = ends(rows, roles, count)
+    if len(streams.last):
+        unflagged = streams.last[:count] & ~ended
+        if not streams.keep_flags and roles.truncated is not None and unflagged.any():
+            rows[roles.truncated] = column = rows[roles.truncated].copy()
+            column[unflagged] = 1
+        ended |= unflagged
+    totals = _rewards(rows, roles, count)
+    numbers = np.empty(count, np.int32)
+    positions = StepPositions(np.empty(count, np.int64), numbers, np.empty(count, np.uint8))
+    episodes = _follow(cursors, streams.stream_of, ended, totals, first_id, *positions)
+    if episodes:
+        finished += _finished(totals[ended], numbers[ended], roles)
+    return LinkedSteps(positions, ended_before, closed + episodes, finished, _packed(cursors))
+
+
+def _packed(cursors: Ints) -> messages.Cursors:
+    data, shape = memoryview(cursors.tobytes()), cursors.shape[1:]
+    size = 8 * shape[0]
+    return messages.Cursors(
+        Array("int64", shape, data[:size]),
+        Array("int64", shape, data[size:-size]),
+        Array("float64", shape, data[-size:]),
     )
 
 

@@ -6,21 +6,21 @@ from numpy.typing import NDArray
 from ..kernels import Ints, at, is_run, kernel, prefetch
 
 # A cell holds slot + 1, so that a new table is all zeros and costs no memory until it is used.
-_Cells = NDArray[np.int32]
+Cells = NDArray[np.int32]
 # A store's ids are consecutive, and so are a ring's slots. This many such items, from an id that
 # is a multiple of it, share the cell of the first, negated, until one of them leaves.
 _GROUP = 16
 _AHEAD = 8
 
 
-@kernel("i8(i8, i8)")
+@kernel("i8(i8, i8)", inner=True)
 def _home(item_id: int, cells: int) -> int:
     mixed = np.uint64(item_id) * np.uint64(0x9E3779B97F4A7C15)
     return int(np.int64(((mixed >> np.uint64(32)) * np.uint64(cells)) >> np.uint64(32)))
 
 
-@kernel("i8(i4[::1], i8[::1], i8)")
-def _cell(cells: _Cells, ids: Ints, item_id: int) -> int:
+@kernel("i8(i4[::1], i8[::1], i8)", inner=True)
+def _cell(cells: Cells, ids: Ints, item_id: int) -> int:
     """The cell that holds `item_id`, or the empty one where it would go."""
     cell = _home(item_id, len(cells))
     while cells[at(cell)] and ids[at(abs(cells[at(cell)]) - 1)] != item_id:
@@ -28,8 +28,8 @@ def _cell(cells: _Cells, ids: Ints, item_id: int) -> int:
     return cell
 
 
-@kernel("void(i4[::1], i8[::1], i8)")
-def _erase(cells: _Cells, ids: Ints, hole: int) -> None:
+@kernel("void(i4[::1], i8[::1], i8)", inner=True)
+def _erase(cells: Cells, ids: Ints, hole: int) -> None:
     """Shift later entries back instead of leaving a tombstone, which would pile up."""
     wrap = len(cells) - 1
     cell = (hole + 1) & wrap
@@ -42,15 +42,23 @@ def _erase(cells: _Cells, ids: Ints, hole: int) -> None:
     cells[hole] = 0
 
 
-@kernel("b1(i8[::1], i8)")
+@kernel("b1(i8[::1], i8)", inner=True)
 def _counts_up(values: Ints, start: int) -> bool:
     """For the length of a group."""
     return start + _GROUP <= len(values) and is_run(values[start : start + _GROUP])
 
 
-@kernel("i8[::1](i4[::1], i8[::1], i8[::1])")
-def _find(cells: _Cells, ids: Ints, wanted: Ints) -> Ints:
-    slots = np.empty(len(wanted), np.int64)
+@kernel("i8(i4[::1], i8[::1], i8)", inner=True)
+def slot_of(cells: Cells, ids: Ints, item_id: int) -> int:
+    """-1 if no slot holds it. The first two arguments are `IdTable.arrays`."""
+    entry = cells[at(_cell(cells, ids, item_id & -_GROUP))]
+    if entry < 0:
+        return int(-entry - 1 + item_id % _GROUP)
+    return int(cells[at(_cell(cells, ids, item_id))] - 1)
+
+
+@kernel("void(i4[::1], i8[::1], i8[::1], i8[::1])")
+def _find(cells: Cells, ids: Ints, wanted: Ints, slots: Ints) -> None:
     table, column = cells.ctypes.data, ids.ctypes.data
     for i in range(len(wanted)):
         # Ids that were stored together are mostly asked for together, and are neighbours.
@@ -65,16 +73,11 @@ def _find(cells: _Cells, ids: Ints, wanted: Ints) -> Ints:
             prefetch(column + 8 * (abs(entry) - 1), 8)
             if entry >= 0:
                 prefetch(table + 4 * _home(sooner, len(cells)), 4)
-        entry = cells[_cell(cells, ids, wanted[i] & -_GROUP)]
-        if entry < 0:
-            slots[i] = -entry - 1 + wanted[i] % _GROUP
-        else:
-            slots[i] = cells[_cell(cells, ids, wanted[i])] - 1
-    return slots
+        slots[i] = slot_of(cells, ids, wanted[i])
 
 
 @kernel("i8(i4[::1], i8[::1], i8[::1])")
-def _vacate(cells: _Cells, ids: Ints, slots: Ints) -> int:
+def _vacate(cells: Cells, ids: Ints, slots: Ints) -> int:
     vacated = 0
     for i in range(len(slots)):
         item_id = ids[slots[i]]
@@ -101,7 +104,7 @@ def _vacate(cells: _Cells, ids: Ints, slots: Ints) -> int:
 
 
 @kernel("void(i4[::1], i8[::1], i8[::1], i8[::1])")
-def _occupy(cells: _Cells, ids: Ints, slots: Ints, new_ids: Ints) -> None:
+def _occupy(cells: Cells, ids: Ints, slots: Ints, new_ids: Ints) -> None:
     group_end = 0
     for i in range(len(slots)):
         if i >= group_end:
@@ -121,10 +124,13 @@ class IdTable:
     def __init__(self, capacity: int) -> None:
         self.ids = np.zeros(capacity, np.int64)
         self._cells = np.zeros(1 << (2 * capacity - 1).bit_length(), np.int32)
+        self.arrays = self._cells, self.ids
 
     def find(self, wanted: Ints) -> Ints:
         """The slot of each id, or -1."""
-        return _find(self._cells, self.ids, wanted)
+        slots = np.empty(len(wanted), np.int64)
+        _find(self._cells, self.ids, wanted, slots)
+        return slots
 
     def vacate(self, slots: Ints) -> int:
         """Empty the slots, and return how many held an item."""

@@ -8,31 +8,41 @@ from ..kernels import Floats, Ints, at, kernel
 _WIDTH = 256
 
 
-@kernel("void(f8[::1], f8[::1], f8[::1], i8[::1])")
-def _raise(upper: Floats, lower: Floats, priorities: Floats, slots: Ints) -> None:
-    for slot in slots:
-        block, priority = at(slot // _WIDTH), priorities[at(slot)]
+@kernel("void(f8[::1], f8[::1], f8[::1], i8[::1], f8[::1])")
+def _assign(upper: Floats, lower: Floats, priorities: Floats, slots: Ints, values: Floats) -> None:
+    for i in range(len(slots)):
+        slot, priority = slots[i], values[i]
+        priorities[at(slot)], block = priority, at(slot // _WIDTH)
         if priority > lower[block]:
             lower[block] = priority
             upper[slot // _WIDTH**2] = max(upper[slot // _WIDTH**2], priority)
 
 
+@kernel("i8(f8[::1], i8, i8)", inner=True)
+def _argmax(values: Floats, start: int, most: int) -> int:
+    """Among `most` or fewer from `start` on. NumPy's takes far longer to compile."""
+    best, largest = start, values[start]
+    for index in range(start + 1, min(start + most, len(values))):
+        if values[at(index)] > largest:
+            best, largest = index, values[at(index)]
+    return best
+
+
 @kernel("f8(f8[::1], f8[::1], f8[::1], i8[::1])")
 def _largest(upper: Floats, lower: Floats, priorities: Floats, ids: Ints) -> float:
     while True:
-        group = int(upper.argmax())
-        bound, blocks = upper[group], lower[group * _WIDTH : (group + 1) * _WIDTH]
-        if bound < 0:
+        group = _argmax(upper, 0, len(upper))
+        if upper[group] < 0:
             return -1.0
-        block = group * _WIDTH + int(blocks.argmax())
+        block = _argmax(lower, group * _WIDTH, _WIDTH)
         largest = -1.0
         for slot in range(block * _WIDTH, min((block + 1) * _WIDTH, len(ids))):
             if ids[at(slot)]:
                 largest = max(largest, priorities[at(slot)])
-        if largest == bound:
+        if largest == upper[group]:
             return largest
         lower[block] = largest
-        upper[group] = blocks.max()
+        upper[group] = lower[_argmax(lower, group * _WIDTH, _WIDTH)]
 
 
 class MaxPriority:
@@ -45,8 +55,9 @@ class MaxPriority:
         lower = np.full(-(-len(ids) // _WIDTH), -1.0)
         self._arrays = np.full(-(-len(lower) // _WIDTH), -1.0), lower, priorities
 
-    def refresh(self, slots: Ints) -> None:
-        _raise(*self._arrays, slots)
+    def assign(self, slots: Ints, priorities: Floats) -> None:
+        """Writes the priorities into their column."""
+        _assign(*self._arrays, slots, priorities)
 
     def largest(self, default: float) -> float:
         """Of the live items' priorities."""

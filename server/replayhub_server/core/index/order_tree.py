@@ -13,7 +13,7 @@ from ..kernels import FAN_OUT, Floats, Ints, kernel, level_starts
 _TREE = "f8[::1], i8[::1], i8[::1], f8[::1], i8[::1], f8, i8, f8, b1"
 
 
-@kernel("Tuple((f8, i8))(f8[::1], i8[::1], f8, i8, f8, b1, i8)")
+@kernel("Tuple((f8, i8))(f8[::1], i8[::1], f8, i8, f8, b1, i8)", inner=True)
 def _rank(
     keys: Floats, ids: Ints, sign: float, id_sign: int, floor: float, integers: bool, slot: int
 ) -> tuple[float, int]:
@@ -75,7 +75,7 @@ def _update(
         dirty = dirty[:count]
 
 
-@kernel(f"i8[::1]({_TREE}, i8)")
+@kernel(f"i8({_TREE}, i8[::1])")
 def _first(
     node_keys: Floats,
     node_ties: Ints,
@@ -86,10 +86,10 @@ def _first(
     id_sign: int,
     floor: float,
     integers: bool,
-    count: int,
-) -> Ints:
-    found = np.empty(count, np.int64)
-    taken, passed = 0, np.iinfo(np.int64).min
+    found: Ints,
+) -> int:
+    """Fills `found` as far as there are items, and returns how far."""
+    count, taken, passed = len(found), 0, np.iinfo(np.int64).min
     frontier = [(0.0, 0, len(starts) - 1, 0)]
     while taken < count and frontier:
         _, tie, level, index = heapq.heappop(frontier)
@@ -110,7 +110,7 @@ def _first(
                 key, tie = _rank(keys, ids, sign, id_sign, floor, integers, child)
             if key < np.inf and (level > 1 or sign or tie > passed):
                 heapq.heappush(frontier, (key, tie, level - 1, child))
-    return found[:taken]
+    return taken
 
 
 class OrderTree:
@@ -143,7 +143,8 @@ class OrderTree:
         _update(*self._tree, slots, same_items)
 
     def first(self, count: int) -> Ints:
-        return _first(*self._tree, count)
+        found = np.empty(count, np.int64)
+        return found[: _first(*self._tree, found)]
 
     def first_key(self, default: float) -> float:
         key = float(self._keys[-1])

@@ -16,11 +16,16 @@ from .sum_tree import SumTree
 _Tree = TypeVar("_Tree", SumTree, OrderTree)
 
 
-@kernel(*(f"f8[::1](f8[::1], {members}[::1], i8[::1], f8, f8, f8)" for members in ("b1", "i8")))
+@kernel(*(f"void(f8[::1], {kind}[::1], f8, f8, f8, i8[::1], f8[::1])" for kind in ("b1", "i8")))
 def _masses(
-    priorities: Floats, members: NDArrayAny, slots: Ints, alpha: float, epsilon: float, cap: float
-) -> Floats:
-    masses = np.zeros(len(slots), np.float64)
+    priorities: Floats,
+    members: NDArrayAny,
+    alpha: float,
+    epsilon: float,
+    cap: float,
+    slots: Ints,
+    masses: Floats,
+) -> None:
     last, mass = -1.0, 0.0
     for i in range(len(slots)):
         if not members[at(slots[i])]:
@@ -32,7 +37,6 @@ def _masses(
             mass = min((min(priority, cap) + epsilon) ** alpha, MAX_MASS)
             last = priority
         masses[i] = mass
-    return masses
 
 
 class Population:
@@ -90,7 +94,14 @@ class Population:
     def _mass_by_slot(self) -> Callable[[Ints], Floats]:
         rule, priorities, members = self.rule, self.priorities, self.members
         cap = np.inf if rule.max_priority is None else rule.max_priority
-        return lambda slots: _masses(priorities, members, slots, rule.alpha, rule.epsilon, cap)
+        arguments = priorities, members, rule.alpha, rule.epsilon, cap
+
+        def mass_of(slots: Ints) -> Floats:
+            masses = np.zeros(len(slots))
+            _masses(*arguments, slots, masses)
+            return masses
+
+        return mass_of
 
     def _keep_current(self, tree: _Tree, *, by_priority: bool = False) -> _Tree:
         self._fill(tree)

@@ -9,6 +9,7 @@ from replayhub.protocol.mass import MassRule
 from replayhub.protocol.messages import DrawOrder
 
 from ..change import Change
+from ..gather import Gather
 from ..kernels import Ints
 from ..system_columns import SYSTEM_COLUMNS, system_bytes
 from .id_table import IdTable
@@ -33,8 +34,8 @@ class Slots(Population):
     """All live items. They never move, and any slot may be empty."""
 
     def __init__(self, capacity: int, rule: MassRule) -> None:
-        self._table = IdTable(capacity)
-        ids = self._table.ids
+        self.table = IdTable(capacity)
+        self.find, ids = self.table.find, self.table.ids
         super().__init__(ids, ids, np.zeros(capacity, np.float64), rule)
         declared = SYSTEM_COLUMNS.items()
         self.system = {name: np.zeros(capacity, column.dtype) for name, column in declared}
@@ -44,14 +45,12 @@ class Slots(Population):
         self._defaults = [(self.system[name], column.default) for name, column in declared]
         self._order_trees: dict[DrawOrder, OrderTree] = {}
         self._system_trees: list[tuple[str, OrderTree]] = []
+        self.ids_and_priorities = Gather([ids, self.priorities])
         self.priority_max = MaxPriority(ids, self.priorities)
 
     def column(self, name: str) -> NDArrayAny:
         """The priorities or a system column, by the name that it has in a reply."""
         return self.priorities if name == "priorities" else self.system[name]
-
-    def find(self, ids: Ints) -> Ints:
-        return self._table.find(ids)
 
     def live_ids(self) -> Ints:
         ids = self.ids[: self.high_water]
@@ -70,29 +69,31 @@ class Slots(Population):
         return np.concatenate([self._holes.locate(np.arange(holes, dtype=np.float64)), unused])
 
     def apply(self, change: Change) -> None:
-        slots, where = change.slots, change.where
+        slots = change.slots
         if change.ids is not None and len(slots):
-            self.size += len(slots) - self._table.vacate(slots)
-            self._table.occupy(slots, change.ids)
-            self.high_water = max(self.high_water, int(slots.max()) + 1)
+            where = change.where
+            self.size += len(slots) - self.table.vacate(slots)
+            self.table.occupy(slots, change.ids)
+            if self.high_water < self.capacity:
+                highest = where.stop - 1 if isinstance(where, slice) else slots.max()
+                self.high_water = max(self.high_water, int(highest) + 1)
             for column, default in self._defaults:
                 column[where] = default
         if change.system is not None:
             for name, values in change.system.items():
-                self.system[name][where] = values
+                self.system[name][slots] = values
             # New items refresh every tree below.
             for name, tree in self._system_trees:
                 if name in change.system and change.ids is None:
                     tree.refresh(slots, same_items=True)
         if change.priorities is not None:
-            self.priorities[where] = change.priorities
-            self.priority_max.refresh(slots)
+            self.priority_max.assign(slots, change.priorities)
             if change.ids is None:
                 self.refresh_priorities(slots, same_items=True)
             else:
                 self.refresh(slots)
         if change.removed is not None:
-            self.size -= self._table.vacate(change.removed)
+            self.size -= self.table.vacate(change.removed)
             self.refresh(change.removed)
 
     @cached_property

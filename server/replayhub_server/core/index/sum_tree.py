@@ -6,6 +6,8 @@ import numpy as np
 
 from ..kernels import FAN_OUT, Floats, Ints, aligned, at, kernel, level_starts, prefetch
 
+_HALVES = tuple(FAN_OUT >> shift for shift in range(1, FAN_OUT.bit_length()))
+
 
 @kernel("i8(f8[::1], i8[::1], i8[::1], f8[::1])")
 def _assign(nodes: Floats, starts: Ints, slots: Ints, masses: Floats) -> int:
@@ -27,7 +29,9 @@ def _assign(nodes: Floats, starts: Ints, slots: Ints, masses: Floats) -> int:
     for level in range(len(starts) - 1):
         parents = (starts[level + 1] - starts[level]) // FAN_OUT
         if len(dirty) > parents:
-            dirty = np.arange(parents) * FAN_OUT
+            dirty = dirty[:parents]
+            for parent in range(parents):
+                dirty[parent] = parent * FAN_OUT
         count = 0
         for i in range(len(dirty)):
             parent = dirty[i] // FAN_OUT
@@ -46,43 +50,44 @@ def _assign(nodes: Floats, starts: Ints, slots: Ints, masses: Floats) -> int:
     return gained
 
 
-@kernel("i8[::1](f8[::1], i8[::1], f8[::1])")
-def _descend(nodes: Floats, starts: Ints, targets: Floats) -> Ints:
-    found = np.zeros(len(targets), np.int64)
-    rest, before = targets.copy(), np.zeros(FAN_OUT)
+@kernel("void(f8[::1], i8[::1], f8[::1], i8[::1])")
+def _descend(nodes: Floats, starts: Ints, targets: Floats, found: Ints) -> None:
+    """`found` starts as zeros, and `targets` are used up."""
+    before = np.zeros(FAN_OUT)
     # Level by level and without branches, so that the draws' cache misses overlap.
     for level in range(len(starts) - 2, -1, -1):
+        summed = -1
         for i in range(len(targets)):
-            first = starts[level] + found[i] * FAN_OUT
-            child, total, target = 0, 0.0, rest[i]
-            for step in range(FAN_OUT - 1):
-                total += nodes[at(first + step)]
-                before[step + 1] = total
-                child += total <= target
-            rest[i] = target - before[child]
+            first, child, target = starts[level] + found[i] * FAN_OUT, 0, targets[i]
+            # Near the root, one stratum after another passes through the same node.
+            if first != summed:
+                total, summed = 0.0, first
+                for step in range(FAN_OUT - 1):
+                    total += nodes[at(first + step)]
+                    before[step + 1] = total
+            for step in _HALVES:
+                child += step * (before[at(child + step)] <= target)
+            target -= before[at(child)]
             # Rounding, or a target equal to the total, can run past the last child with mass.
-            while child and nodes[first + child] == 0:
-                child -= 1
-                rest[i] = np.inf
-            found[i] = found[i] * FAN_OUT + child
+            while child and nodes[at(first + child)] == 0:
+                child, target = child - 1, np.inf
+            found[i], targets[i] = found[i] * FAN_OUT + child, target
             if level:
                 below = starts[level - 1] + found[i] * FAN_OUT
                 prefetch(nodes.ctypes.data + 8 * below, 8 * FAN_OUT)
-    return found
 
 
-@kernel("Tuple((i8[::1], f8[::1]))(f8[::1], i8[::1], f8[::1])")
-def _descend_distinct(nodes: Floats, starts: Ints, fractions: Floats) -> tuple[Ints, Floats]:
-    found = np.empty(len(fractions), np.int64)
-    totals = np.empty(len(fractions), np.float64)
-    masses = np.empty(len(fractions), np.float64)
-    zero = np.zeros(1, np.float64)
+@kernel("void(f8[::1], i8[::1], f8[::1], i8[::1], f8[::1])")
+def _descend_distinct(
+    nodes: Floats, starts: Ints, fractions: Floats, found: Ints, totals: Floats
+) -> None:
+    masses, target, zero = np.zeros(len(fractions)), np.zeros(1), np.zeros(1)
     for i in range(len(fractions)):
-        slot = _descend(nodes, starts, fractions[i : i + 1] * nodes[-1])
-        found[i], masses[i], totals[i] = slot[0], nodes[slot[0]], nodes[-1]
-        _assign(nodes, starts, slot, zero)
+        target[0], totals[i] = fractions[i] * nodes[-1], nodes[-1]
+        _descend(nodes, starts, target, found[i : i + 1])
+        masses[i] = nodes[found[i]]
+        _assign(nodes, starts, found[i : i + 1], zero)
     _assign(nodes, starts, found, masses)
-    return found, totals
 
 
 class SumTree:
@@ -97,18 +102,26 @@ class SumTree:
 
     @property
     def total(self) -> float:
-        return float(self._nodes[-1])
+        return self._nodes.item(-1)  # type: ignore[no-any-return]
 
     def refresh(self, slots: Ints) -> None:
         self.positive += _assign(self._nodes, self._starts, slots, self.mass_of(slots))
 
     def locate(self, targets: Floats) -> Ints:
         """The slot at each point from 0 to `total`. It never has a mass of zero."""
-        return _descend(self._nodes, self._starts, targets)
+        found = np.zeros(len(targets), np.int64)
+        _descend(self._nodes, self._starts, targets.copy(), found)
+        return found
 
     def locate_distinct(self, fractions: Floats) -> Ints:
         """Successive draws, each at a fraction of the mass that the earlier ones left."""
-        return _descend_distinct(self._nodes, self._starts, fractions)[0]
+        return self._distinct(fractions)[0]
+
+    def _distinct(self, fractions: Floats) -> tuple[Ints, Floats]:
+        """With the total before each draw."""
+        found, totals = np.zeros(len(fractions), np.int64), np.empty(len(fractions))
+        _descend_distinct(self._nodes, self._starts, fractions, found, totals)
+        return found, totals
 
     def locate_with_keys(self, count: int, rng: np.random.Generator) -> tuple[Ints, Floats]:
         """Successive draws, and the logarithm of each one's exponential key.
@@ -116,5 +129,5 @@ class SumTree:
         An item's key is exponential with its mass as the rate. The least keys among several
         trees are therefore successive draws from all of those trees together.
         """
-        slots, totals = _descend_distinct(self._nodes, self._starts, rng.random(count))
+        slots, totals = self._distinct(rng.random(count))
         return slots, np.logaddexp.accumulate(-rng.gumbel(size=count) - np.log(totals))

@@ -11,7 +11,7 @@ from ..change import Change, Counters
 from ..episodes.index import Episodes
 from ..episodes.windows import Window
 from ..index.slots import Slots
-from ..kernels import Ints, repeats
+from ..kernels import Ints, tally
 from ..system_columns import TIMES_SAMPLED
 from .eviction import EVICTIONS, Eviction
 from .rules import Feature
@@ -67,7 +67,7 @@ class DeliveryPolicy:
 
     def after_draw(self, slots: Slots, drawn: Ints, counters: Counters) -> dict[str, NDArrayAny]:
         """The values that each system column will have in the slots `drawn`."""
-        draws, system = repeats(drawn)[1], {}
+        draws, system = tally(drawn), {}
         for name, (column, on_draw) in slots.draw_rules.items():
             values = on_draw(column.take(drawn), draws, counters)
             if not isinstance(values, np.ndarray) or values.dtype != column.dtype:

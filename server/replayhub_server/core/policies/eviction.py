@@ -3,10 +3,10 @@
 import heapq
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from replayhub.protocol.messages import DrawOrder
 
@@ -21,8 +21,7 @@ Noise = Callable[[int], Floats]
 DROP = -1
 
 
-@dataclass(slots=True)
-class Overflow:
+class Overflow(Struct):
     """A store with more items than there are empty slots."""
 
     # The empty slots, which the store's first items take.

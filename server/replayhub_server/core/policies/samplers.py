@@ -1,10 +1,10 @@
 """Samplers. A new one is a class here, and its name in `replayhub.protocol.options`."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from replayhub.protocol.mass import LOG_MAX_WEIGHT
@@ -13,14 +13,13 @@ from replayhub.protocol.messages import DrawOrder, Normalize
 from ..index.population import Population
 from ..index.slots import Slots
 from ..index.sum_tree import SumTree
-from ..kernels import Floats, Ints, kernel
+from ..kernels import Floats, Ints, at, kernel
 from ..system_columns import SYSTEM_COLUMNS, TIMES_SAMPLED
 from .randomness import shuffle
 from .rules import Feature, Rule, register
 
 
-@dataclass(slots=True)
-class DrawOptions:
+class DrawOptions(Struct):
     """How to draw: a request's options, with the buffer's defaults filled in."""
 
     n: int
@@ -32,7 +31,7 @@ class DrawOptions:
     chosen: Ints | None = None
 
 
-class Draw(NamedTuple):
+class Draw(Struct):
     slots: Ints
     probabilities: Floats
     weights: NDArray[np.float32]
@@ -72,7 +71,8 @@ def _pick(tree: SumTree, options: DrawOptions, noise: Floats, *, stratified: boo
     elif not options.replace:
         slots = tree.locate_distinct(fractions)
     elif stratified:
-        slots = tree.locate(_strata(fractions, tree.total))
+        _stratify(targets := np.empty(options.n), fractions, tree.total)
+        slots = tree.locate(targets)
     else:
         slots = tree.locate(fractions * tree.total)
     # Strata come in slot order and successive draws heaviest first; any slice must be fair.
@@ -80,23 +80,32 @@ def _pick(tree: SumTree, options: DrawOptions, noise: Floats, *, stratified: boo
     return slots
 
 
-@kernel("f8[::1](f8[::1], f8)")
-def _strata(fractions: Floats, total: float) -> Floats:
-    return (np.arange(len(fractions)) + fractions) / len(fractions) * total
+@kernel("void(f8[::1], f8[::1], f8)")
+def _stratify(targets: Floats, fractions: Floats, total: float) -> None:
+    for i in range(len(targets)):
+        targets[i] = (i + fractions[i]) / len(targets) * total
 
 
-@kernel("Tuple((f8[::1], f4[::1]))(f8[::1], i8[::1], f8, f8, f8)")
-def _probabilities_and_weights(
-    masses: Floats, slots: Ints, total: float, unit_mass: float, beta: float
-) -> tuple[Floats, NDArray[np.float32]]:
+@kernel("void(f8[::1], i8[::1], f8, f8, f8, f8[::1], f4[::1])")
+def _weigh(
+    masses: Floats,
+    slots: Ints,
+    total: float,
+    unit_mass: float,
+    beta: float,
+    probabilities: Floats,
+    weights: NDArray[np.float32],
+) -> None:
     """Probabilities, and weights by which an item of `unit_mass`, or if NaN the lightest, has 1."""
-    drawn = masses[slots]
-    unit = np.log(drawn.min() if np.isnan(unit_mass) else max(unit_mass, 5e-324))
-    weights = np.empty(len(slots), np.float32)
+    lightest = np.inf
     for i in range(len(slots)):
+        lightest = min(lightest, masses[at(slots[i])])
+    unit = np.log(lightest if np.isnan(unit_mass) else max(unit_mass, 5e-324))
+    for i in range(len(slots)):
+        mass = masses[at(slots[i])]
+        probabilities[i] = mass / total
         # In logarithms: masses may be hundreds of orders of magnitude apart.
-        weights[i] = np.exp(min(beta * (unit - np.log(drawn[i])), LOG_MAX_WEIGHT))
-    return drawn / total, weights
+        weights[i] = np.exp(min(beta * (unit - np.log(mass)), LOG_MAX_WEIGHT))
 
 
 @register(SAMPLERS, "uniform")
@@ -126,18 +135,16 @@ class Prioritized(Sampler):
 
     def draw(self, options: DrawOptions, noise: Floats) -> Draw:
         slots = _pick(self._tree, options, noise, stratified=options.stratified)
+        total = self._tree.total
         if options.normalize == "batch":
             unit_mass = np.nan
         elif options.normalize == "buffer":
             unit_mass = self.population.lightest.first_key(default=1.0)
         else:
-            unit_mass = self._tree.total / self.population.size
-        return Draw(
-            slots,
-            *_probabilities_and_weights(
-                self._tree.masses, slots, self._tree.total, unit_mass, options.beta
-            ),
-        )
+            unit_mass = total / self.population.size
+        probabilities, weights = np.empty(options.n), np.empty(options.n, np.float32)
+        _weigh(self._tree.masses, slots, total, unit_mass, options.beta, probabilities, weights)
+        return Draw(slots, probabilities, weights)
 
 
 class Ordered(Sampler):

@@ -1,7 +1,12 @@
 """Checks a sample request against a buffer. One that could never be served fails here."""
 
 import math
-from dataclasses import dataclass, field
+from collections import defaultdict
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
 
 from replayhub.protocol import messages
 from replayhub.protocol.data.schema import Schema
@@ -15,6 +20,7 @@ from ..episodes.roles import Roles
 from ..episodes.windows import WHOLE_EPISODES, Window
 from ..policies.delivery import DeliveryPolicy
 from ..policies.samplers import DrawOptions
+from ..storage.layout import StorageLayout
 from ..system_columns import system_bytes
 
 # A step's id, weight, probability, priority, discount and flags, and its system columns.
@@ -26,17 +32,62 @@ GOAL_FIELDS: tuple[Path, ...] = (
 )
 
 
-@dataclass(slots=True)
-class Query:
+# A learner repeats one request. A shard gets it with a few dozen batch sizes.
+_MAX_QUERIES, _MAX_KEY_BYTES = 128, 4096
+
+
+class FieldGroup(NamedTuple):
+    """Fields that are read from the same steps."""
+
+    # Those in columns, and those in the arena.
+    plain: tuple[Path, ...]
+    indirect: tuple[Path, ...]
+    # From the last step of an n-step return, instead of its first.
+    from_last: bool = False
+    # From a window's first step alone.
+    first_only: bool = False
+
+
+class Query(Struct):
     options: DrawOptions
     request: messages.Sample
+    reply_limit: int
     # The option that asks for more than one step at a time, if any.
     multi_step_option: str | None = None
     # Where draws may start. None is anywhere.
     window: Window | None = None
-    paths: list[Path] = field(default_factory=list)
-    first_only: list[Path] = field(default_factory=list)
-    reply_limit: int = 0
+    paths: list[Path] = msgspec.field(default_factory=list)
+    first_only: list[Path] = msgspec.field(default_factory=list)
+    # All of `paths`, except a reward that `n_step` sums.
+    groups: list[FieldGroup] = msgspec.field(default_factory=list)
+
+
+class Queries:
+    """Checks each kind of request once, for as long as the config and the schema stay."""
+
+    def __init__(self, contents: Contents) -> None:
+        self._contents = contents
+        self._config, self._schema = contents.config, contents.schema
+        self._checked: dict[tuple[bytes, int], Query] = {}
+
+    def of(self, request: messages.Sample, reply_limit: int) -> Query:
+        """The query and its options are the caller's own. Its lists are shared."""
+        contents = self._contents
+        if contents.config is not self._config or contents.schema is not self._schema:
+            self._config, self._schema, self._checked = contents.config, contents.schema, {}
+        # Without the arguments that change from call to call.
+        steady = replace(request, riders=(), beta=None, race=0, chosen=None)
+        key = msgspec.msgpack.encode(steady), reply_limit
+        if (query := self._checked.get(key)) is None:
+            query = _make_query(steady, contents, reply_limit)
+            if len(self._checked) >= _MAX_QUERIES:
+                self._checked.clear()
+            if len(key[0]) <= _MAX_KEY_BYTES:
+                self._checked[key] = query
+        beta = query.options.beta if request.beta is None else request.beta
+        if not 0 <= beta < math.inf:
+            raise InvalidRequestError(f"beta is {beta}, but must be finite and not negative")
+        return replace(query, request=request, options=replace(query.options, beta=beta))
 
 
 def step_bytes(schema: Schema, paths: list[Path]) -> int:
@@ -49,10 +100,10 @@ def check_reply(schema: Schema, paths: list[Path], steps: int, limit: int) -> No
         raise too_large(f"a reply of {steps} items", size, limit, "ask for fewer items or fields")
 
 
-def make_query(request: messages.Sample, contents: Contents, reply_limit: int) -> Query:
+def _make_query(request: messages.Sample, contents: Contents, reply_limit: int) -> Query:
     name, config, delivery = contents.name, contents.config, contents.delivery
     schema = contents.schema
-    query = Query(_draw_options(request, name, config, delivery), request, reply_limit=reply_limit)
+    query = Query(_draw_options(request, name, config, delivery), request, reply_limit)
     _shape(query, name, config, delivery)
     if schema is not None:
         query.paths = schema.select(request.fields)
@@ -66,27 +117,47 @@ def make_query(request: messages.Sample, contents: Contents, reply_limit: int) -
         check_reply(schema, every_step, request.n * (request.sequence_length or 1), reply_limit)
         if query.first_only:
             check_reply(schema, query.paths, request.n, reply_limit)
+        query.groups = _groups(query, contents.columns.layout)
     return query
+
+
+def _groups(query: Query, layout: StorageLayout) -> list[FieldGroup]:
+    roles, sums = layout.roles, (query.request.n_step or 1) > 1
+    from_last = {*roles.next, *roles.flags} if sums else set()
+    first_only, groups = set(query.first_only), defaultdict(list)
+    for path in query.paths:
+        if not (sums and path == roles.reward):
+            groups[path in from_last, path in first_only].append(path)
+    return [field_group(layout, paths, *source) for source, paths in groups.items()]
+
+
+def field_group(
+    layout: StorageLayout, paths: list[Path], from_last: bool = False, first_only: bool = False
+) -> FieldGroup:
+    indirect = set(layout.indirect)
+    return FieldGroup(
+        tuple(path for path in paths if path not in indirect),
+        tuple(path for path in paths if path in indirect),
+        from_last,
+        first_only,
+    )
 
 
 def _draw_options(
     request: messages.Sample, name: str, config: Config, delivery: DeliveryPolicy
 ) -> DrawOptions:
     n = check_count(request.n, "the batch size")
-    beta = config.beta if request.beta is None else request.beta
-    if not 0 <= beta < math.inf:
-        raise InvalidRequestError(f"beta is {beta}, but must be finite and not negative")
     if request.replace and (option := delivery.why_distinct()):
         raise InvalidRequestError(
             f"replace=True cannot work in buffer {name!r}: its {option} never repeats"
         )
-    replace = config.replace if request.replace is None else request.replace
-    if not replace and n > config.whole_capacity:
+    repeats = config.replace if request.replace is None else request.replace
+    if not repeats and n > config.whole_capacity:
         raise InvalidRequestError(
             f"a batch of {n} distinct items can never be drawn from buffer {name!r}, "
             f"whose capacity is {config.whole_capacity}"
         )
-    return DrawOptions(n, beta, replace, request.normalize, config.stratified)
+    return DrawOptions(n, config.beta, repeats, request.normalize, config.stratified)
 
 
 def _shape(query: Query, name: str, config: Config, delivery: DeliveryPolicy) -> None:

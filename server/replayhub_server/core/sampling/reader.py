@@ -13,10 +13,10 @@ from replayhub.protocol.limits import MAX_REPLY_BYTES
 from ..change import Change
 from ..contents import Contents
 from ..episodes.windows import WHOLE_EPISODES
-from ..kernels import Ints, repeats
+from ..kernels import Ints, is_last
 from ..policies import randomness
 from ..policies.samplers import Draw, Sampler, unweighted
-from .queries import Query, check_reply, make_query, step_bytes
+from .queries import Queries, Query, check_reply, field_group, step_bytes
 from .shaping import Shaper
 
 # `get_episodes` stops after the episode that takes its reply past this.
@@ -30,31 +30,21 @@ class Reader:
         self._contents = contents
         self._sampling = randomness.RandomSequence(seed, randomness.SAMPLING)
         self._shuffling = randomness.RandomSequence(seed, randomness.EPOCHS)
-        self._last: tuple[object, Query] | None = None
+        self._queries = Queries(contents)
 
     def query(self, request: messages.Sample, reply_limit: int = MAX_REPLY_BYTES) -> Query:
         contents = self._contents
-        query = self._checked(replace(request, riders=()), reply_limit)
+        query = self._queries.of(request, reply_limit)
         needs_links = query.multi_step_option or query.window
         if needs_links and not contents.config.shard and (refusal := self._why_unlinked(query)):
             raise InvalidRequestError(refusal)
         if request.chosen is not None:
             ids = unpack_as(request.chosen, "int64", "chosen")
             by_mass = contents.config.shard and contents.delivery.traits.by_mass
-            if not by_mass or ids.shape != (request.n,) or not repeats(ids)[0].all():
+            if not by_mass or ids.shape != (request.n,) or not is_last(ids).all():
                 raise InvalidRequestError("chosen is for a prioritized shard, and n distinct ids")
             query.options.chosen = contents.slots.find(ids)
         return query
-
-    def _checked(self, request: messages.Sample, reply_limit: int) -> Query:
-        """A learner repeats one request, so the last query is kept while it still holds."""
-        contents = self._contents
-        if request.chosen is not None:
-            return make_query(request, contents, reply_limit)
-        key = request, reply_limit, contents.config, contents.schema
-        if self._last is None or self._last[0] != key:
-            self._last = key, make_query(request, contents, reply_limit)
-        return self._last[1]
 
     def _why_unlinked(self, query: Query) -> str | None:
         contents = self._contents
@@ -218,7 +208,7 @@ class Reader:
     ) -> messages.Rows:
         """The first few of these episodes. One that is no longer whole has a length of 0."""
         contents, shaper, paths = self._contents, self._shaper(coded_frames), self._paths(fields)
-        if not repeats(starts)[0].all():
+        if not is_last(starts).all():
             raise InvalidRequestError("the ids of the episodes to get must be distinct")
         slots = contents.slots.find(starts)
         whole = (slots >= 0) & contents.episodes.whole.members[slots]
@@ -249,7 +239,8 @@ class Reader:
         system = {
             name: contents.slots.system[name][draw.slots] for name in contents.slots.in_replies
         }
-        return shaper.rows(draw, system, contents.columns.read(draw.slots, paths))
+        group = field_group(contents.columns.layout, paths)
+        return shaper.rows(draw, system, shaper.leaves(paths, [group], draw.slots, draw.slots))
 
     def _paths(self, fields: messages.FieldNames | None) -> list[Path]:
         schema = self._contents.schema

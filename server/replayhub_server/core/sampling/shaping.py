@@ -1,15 +1,14 @@
 """From drawn slots to a reply: single steps, n-step returns, windows, goals or whole episodes."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import TypeVar
+from collections.abc import Mapping
 
 import numpy as np
-from numpy.typing import NDArray
+from msgspec import Struct
 
 from replayhub.protocol import messages
-from replayhub.protocol.data.arrays import pack
+from replayhub.protocol.data.arrays import Array, Leaf, pack
 from replayhub.protocol.data.dtypes import NDArrayAny
+from replayhub.protocol.data.leaves import pack_leaf
 from replayhub.protocol.data.tree import Path
 from replayhub.protocol.data.values import NO_ID
 from replayhub.protocol.limits import MAX_REPLY_BYTES
@@ -20,33 +19,29 @@ from ..index.slots import Slots
 from ..kernels import Floats, Ints, kernel
 from ..policies.samplers import Draw
 from ..storage.columns import Columns
-from ..storage.row_views import MAX_VIEWED_BYTES, RowView
+from ..storage.row_views import MAX_VIEWED_BYTES
 from ..system_columns import TIMES_SAMPLED
 from .leaves import decoded, export
-from .queries import GOAL_FIELDS, Query
-
-_Taken = TypeVar("_Taken")
+from .queries import GOAL_FIELDS, FieldGroup, Query
 
 
-@kernel("Tuple((f8[::1], i8[::1], f8[::1]))(i8[:, ::1], f8[:, ::1], f8)")
-def _discount(steps: Ints, rewards: Floats, gamma: float) -> tuple[Floats, Ints, Floats]:
+@kernel("void(i8[:, ::1], f8[:, ::1], f8, f8[::1], i8[::1], f8[::1])")
+def _discount(
+    steps: Ints, rewards: Floats, gamma: float, sums: Floats, last: Ints, factors: Floats
+) -> None:
     """For each row of steps: its discounted reward, its last step, and gamma ** its length."""
-    sums = np.zeros(len(steps), np.float64)
-    last = np.full(len(steps), -1, np.int64)
-    factors = np.ones(len(steps), np.float64)
     for row in range(len(steps)):
+        sums[row], last[row], factors[row] = 0.0, -1, 1.0
         for column in range(steps.shape[1]):
             if steps[row, column] < 0:
                 break
             sums[row] += factors[row] * rewards[row, column]
             factors[row] *= gamma
             last[row] = steps[row, column]
-    return sums, last, factors
 
 
-@dataclass(slots=True)
-class Shaper:
-    """A slot of -1 is padding. Reading it reads the last slot, so its values are zeroed after."""
+class Shaper(Struct):
+    """A slot of -1 is padding, whose values are zeros."""
 
     slots: Slots
     columns: Columns
@@ -59,14 +54,15 @@ class Shaper:
         self,
         draw: Draw,
         system: Mapping[str, NDArrayAny],
-        items: Mapping[Path, NDArrayAny | RowView],
+        items: list[Leaf],
     ) -> messages.Rows:
+        both, shape = self.slots.ids_and_priorities(draw.slots).data, draw.slots.shape
         rows = messages.Rows(
-            items=export(self.columns, items, self.reply_limit, coded=self.coded_frames),
-            ids=pack(self.slots.ids.take(draw.slots)),
+            items=items,
+            ids=Array("int64", shape, both[: 8 * shape[0]]),
             weights=pack(draw.weights),
             probabilities=pack(draw.probabilities),
-            priorities=pack(self.slots.priorities.take(draw.slots)),
+            priorities=Array("float64", shape, both[8 * shape[0] :]),
             times_sampled=pack(system[TIMES_SAMPLED]),
             stale=0,
         )
@@ -85,18 +81,20 @@ class Shaper:
             cross = request.cross_episodes
             steps = self.links.walk(steps, request.sequence_length, cross_episodes=cross)
             mask = steps >= 0
-        items: Mapping[Path, NDArrayAny | RowView]
-        if mask is None or mask.all():
-            small = steps.size * self.columns.layout.plain_bytes <= MAX_VIEWED_BYTES
-            take = self.columns.view if row_views and small else self.columns.take
-            items, discounts = self._read(query, steps, take)
-        else:
-            items, discounts = self._read(query, steps, self.columns.take)
-            padded = [column for path, column in items.items() if path not in query.first_only]
-            for column in padded if discounts is None else [*padded, discounts]:
-                column[~mask] = 0
+            row_views = row_views and bool(mask.all())
+        row_views &= steps.size * self.columns.layout.plain_bytes <= MAX_VIEWED_BYTES
+        last, factors, reward = steps, None, None
+        if request.gamma is not None and (n_step := request.n_step or 1) > 1:
+            reward, last, factors = self._n_step(query, steps, n_step, request.gamma)
+        elif request.gamma is not None:
+            factors = np.full(steps.shape, request.gamma)
+        items = self.leaves(query.paths, query.groups, steps, last, reward, row_views=row_views)
         rows = self.rows(draw, system, items)
-        rows.discounts = None if discounts is None else pack(discounts)
+        if factors is not None:
+            if self.roles.terminated is not None:
+                terminated = self.columns.take(self.roles.terminated, last)
+                factors[terminated.reshape(last.shape) != 0] = 0
+            rows.discounts = pack((factors if mask is None else factors * mask).astype(np.float32))
         if mask is None:
             return rows, len(steps)
         rows.mask = pack(mask)
@@ -104,40 +102,51 @@ class Shaper:
         rows.is_first = pack(self.links.is_first(steps) & mask)
         return rows, int(np.count_nonzero(mask))
 
-    def _read(
-        self, query: Query, steps: Ints, take: Callable[[Path, Ints], _Taken]
-    ) -> tuple[dict[Path, _Taken | NDArrayAny], NDArray[np.float32] | None]:
-        roles, request = self.roles, query.request
-        if request.gamma is None and not query.first_only:
-            return {path: take(path, steps) for path in query.paths}, None
-        last, factors, summed = steps, np.full(steps.shape, request.gamma or 0), None
-        if (request.n_step or 1) > 1:
-            summed, last, factors = self._n_step(steps, request.n_step or 1, request.gamma or 0)
-        items: dict[Path, _Taken | NDArrayAny] = {}
-        for path in query.paths:
-            part = np.s_[:, 0] if path in query.first_only else np.s_[...]
-            if summed is not None and path == roles.reward:
-                items[path] = summed[part]
-            else:
-                source = last if path in roles.next or path in roles.flags else steps
-                items[path] = take(path, source[part])
-        if request.gamma is None:
-            return items, None
-        if roles.terminated is not None:
-            factors[self.columns.take(roles.terminated, last).reshape(last.shape) != 0] = 0
-        return items, factors.astype(np.float32)
+    def leaves(
+        self,
+        paths: list[Path],
+        groups: list[FieldGroup],
+        steps: Ints,
+        last: Ints,
+        reward: Leaf | None = None,
+        *,
+        row_views: bool = False,
+    ) -> list[Leaf]:
+        """A leaf for each of `paths`, which are those of `groups` and perhaps of `reward`."""
+        leaves, handles = [], {}
+        for plain, indirect, from_last, first_only in groups:
+            source = last if from_last else steps
+            source = source[:, 0] if first_only else source
+            leaves += self.columns.leaves(plain, source, row_views=row_views)
+            for path in indirect:
+                handles[path] = self.columns.take(path, source)
+        if len(groups) == 1 and not handles and reward is None:
+            return leaves
+        if handles:
+            # In the reply's order, since the first leaf with frames has the table for all.
+            handles = {path: handles[path] for path in paths if path in handles}
+            leaves += export(self.columns, handles, self.reply_limit, coded=self.coded_frames)
+        by_path = {leaf.path: leaf for leaf in (leaves if reward is None else [*leaves, reward])}
+        return [by_path[path] for path in paths]
 
-    def _n_step(self, steps: Ints, n_step: int, gamma: float) -> tuple[NDArrayAny, Ints, Floats]:
-        assert self.roles.reward is not None, "the query was checked"
+    def _n_step(
+        self, query: Query, steps: Ints, n_step: int, gamma: float
+    ) -> tuple[Leaf, Ints, Floats]:
+        """The discounted rewards, the last steps, and gamma to the power of each one's length."""
+        path, shape = self.roles.reward, steps.shape
+        assert path is not None, "the query was checked"
         ahead = self.links.walk(steps.reshape(-1), n_step)
-        stored = self.columns.take(self.roles.reward, ahead)
+        stored = self.columns.take(path, ahead)
+        count = len(ahead)
+        sums, last, factors = np.empty(count), np.empty(count, np.int64), np.empty(count)
         with np.errstate(invalid="ignore", over="ignore"):
             rewards = stored.reshape(ahead.shape).astype(np.float64)
-            sums, last, factors = _discount(ahead, rewards, gamma)
+            _discount(ahead, rewards, gamma, sums, last, factors)
             # A sum fits neither an integer nor, closely enough, a 16-bit float.
-            summed = sums if stored.dtype == np.float64 else sums.astype(np.float32)
-        shape = steps.shape
-        return summed.reshape(shape + stored.shape[2:]), last.reshape(shape), factors.reshape(shape)
+            summed: NDArrayAny = sums if stored.dtype == np.float64 else sums.astype(np.float32)
+        summed = summed.reshape(shape + stored.shape[2:])
+        reward = pack_leaf(path, summed[:, 0] if path in query.first_only else summed)
+        return reward, last.reshape(shape), factors.reshape(shape)
 
     def goals(
         self, wanted: messages.HindsightOptions, starts: Ints, noise: Floats

@@ -9,7 +9,7 @@ from replayhub.protocol.data.dtypes import NDArrayAny
 from ..change import Blobs
 from ..index.id_table import IdTable
 from ..index.population import in_chunks
-from ..kernels import Ints, Mask, repeats
+from ..kernels import Ints, Mask, is_last, tally
 from .growable import GrowableArray
 from .pool import BlockPool, Bytes
 
@@ -125,11 +125,11 @@ class Arena:
     def _release(self, released: NDArrayAny, kept: Ints) -> tuple[Ints, Ints, Ints]:
         """The last three of an `ArenaPlan`'s arrays. The handles in `kept` gain references."""
         released = released[released > 0].astype(np.int64)
-        distinct, times = repeats(released)
+        distinct, times = is_last(released), tally(released)
         dropped, drops = released[distinct], times[distinct]
         unused = dropped[self.counts(dropped) == drops]
-        is_last = repeats(np.concatenate([unused, kept]))[0]
-        return dropped, drops, unused[is_last[: len(unused)]]
+        last = is_last(np.concatenate([unused, kept]))
+        return dropped, drops, unused[last[: len(unused)]]
 
     def _make_room(self, high_water: int) -> None:
         columns = self._counts, self._sizes, self._heads, self._bases, self._checks, self._spare
@@ -175,7 +175,7 @@ class Arena:
         self._sizes.array[handles], self._checks.array[handles] = sizes, checks
         self._tally(sizes, checks)
         # Of two frames whose hashes differ only in their second half, one goes unshared.
-        indexed = (keys != 0) & repeats(keys)[0] & (self._index.find(keys) < 0)
+        indexed = (keys != 0) & is_last(keys) & (self._index.find(keys) < 0)
         self._index.occupy(handles[indexed], keys[indexed])
         return handles
 

@@ -6,17 +6,43 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from replayhub.protocol.data.dtypes import NDArrayAny, dtype_named
+from replayhub.protocol.data.arrays import Leaf
+from replayhub.protocol.data.dtypes import NDArrayAny, name_of
+from replayhub.protocol.data.leaves import pack_leaf
 from replayhub.protocol.data.tree import Path
 
 from ..change import NO_BLOBS, Blobs, Change
+from ..gather import Gather, row_bytes
 from ..kernels import Ints, index_of, wraps_at
 from .arena import Arena, ArenaPlan
 from .layout import FieldArrays, StorageLayout
+from .records import allocate
 from .row_views import RowView, min_viewed_rows
 
 # A frame that is shared more widely than a stack's frames are may still be alone in a slice.
 _USUAL_SHARERS = 8
+_MAX_READERS = 64
+
+
+class _LeafReader:
+    """Gathers some fields in one call, and cuts the result into their leaves."""
+
+    def __init__(self, columns: FieldArrays) -> None:
+        self._gather = Gather(list(columns.values()))
+        self._fields = [
+            (path, name_of(column.dtype), column.shape[1:], row_bytes(column))
+            for path, column in columns.items()
+        ]
+        self.min_viewed_rows = min(map(min_viewed_rows, columns.values()), default=math.inf)
+
+    def read(self, slots: Ints) -> list[Leaf]:
+        data, lead, count = self._gather(slots).data, slots.shape, slots.size
+        leaves, start = [], 0
+        for path, dtype, shape, width in self._fields:
+            stop = start + count * width
+            leaves.append(Leaf(dtype, lead + shape, data[start:stop], path))
+            start = stop
+        return leaves
 
 
 class Columns:
@@ -24,36 +50,46 @@ class Columns:
 
     def __init__(self, layout: StorageLayout, capacity: int) -> None:
         self.layout, self.arena = layout, Arena()
-        self._arrays = {
-            path: np.zeros((capacity, *field.shape), dtype_named(field.dtype))
-            for path, field in layout.columns.items()
-        }
-        self._min_viewed_rows = {
-            path: math.inf if path in layout.indirect else min_viewed_rows(column)
-            for path, column in self._arrays.items()
-        }
-        self._views: weakref.WeakSet[RowView] = weakref.WeakSet()
+        self._arrays = allocate(layout.columns, capacity)
+        self._readers: dict[tuple[Path, ...], _LeafReader] = {}
+        self._gathers = {path: Gather([column]) for path, column in self._arrays.items()}
+        # None is quicker to test than an empty weak set.
+        self._views: weakref.WeakSet[RowView] | None = None
 
     def read(self, slots: Ints, paths: Iterable[Path] | None = None) -> FieldArrays:
         chosen = self._arrays if paths is None else paths
         return {path: self.take(path, slots) for path in chosen}
 
     def take(self, path: Path, slots: Ints) -> NDArrayAny:
-        return self._arrays[path].take(slots, axis=0)
-
-    def view(self, path: Path, slots: Ints) -> NDArrayAny | RowView:
-        """Like `take`, for rows that nobody will look at before they are sent."""
+        """A slot of -1 is padding, and gives zeros."""
         column = self._arrays[path]
-        if slots.size < self._min_viewed_rows[path]:
-            return column.take(slots, axis=0)
-        self._views.add(view := RowView(column, slots))
-        return view
+        return np.ndarray(slots.shape + column.shape[1:], column.dtype, self._gathers[path](slots))
+
+    def leaves(self, paths: tuple[Path, ...], slots: Ints, *, row_views: bool) -> list[Leaf]:
+        """Like `take`, for fields outside the arena, and packed for a reply.
+
+        With `row_views`, nobody will look at the rows before they are sent, and none is padding.
+        """
+        if (reader := self._readers.get(paths)) is None:
+            if len(self._readers) >= _MAX_READERS:
+                self._readers.clear()
+            reader = self._readers[paths] = _LeafReader({p: self._arrays[p] for p in paths})
+        if not row_views or slots.size < reader.min_viewed_rows:
+            return reader.read(slots)
+        return [self._leaf(path, slots) for path in paths]
+
+    def _leaf(self, path: Path, slots: Ints) -> Leaf:
+        if slots.size < min_viewed_rows(self._arrays[path]):
+            return pack_leaf(path, self.take(path, slots))
+        self._views = self._views or weakref.WeakSet()
+        self._views.add(view := RowView(self._arrays[path], slots))
+        return view.leaf(path)
 
     def detach_views(self) -> None:
-        if self._views:
+        if self._views is not None:
             for view in self._views:
                 view.detach()
-            self._views.clear()
+            self._views = None
 
     def handles(self, slots: Ints, paths: Iterable[Path] | None = None) -> NDArrayAny:
         """A row of handles for each slot."""
@@ -94,11 +130,12 @@ class Columns:
             rows = {path: handles[row] if path in indirect else row for path, row in rows.items()}
             if change.removed is not None:
                 self.write(change.removed, dict.fromkeys(indirect, np.zeros((), np.int32)))
-        if wrap := wraps_at(change.slots):
+        where = change.where
+        if not isinstance(where, slice) and (wrap := wraps_at(where)):
             for part in np.s_[:wrap], np.s_[wrap:]:
                 self.write(index_of(change.slots[part]), {p: row[part] for p, row in rows.items()})
         else:
-            self.write(change.where, rows)
+            self.write(where, rows)
 
     def write(self, slots: Ints | slice, rows: Mapping[Path, NDArrayAny]) -> None:
         for path, values in rows.items():

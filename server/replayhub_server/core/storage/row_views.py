@@ -10,6 +10,7 @@ from replayhub.protocol.data.arrays import Leaf, bytes_of
 from replayhub.protocol.data.dtypes import NDArrayAny, name_of
 from replayhub.protocol.data.tree import Path
 
+from ..gather import row_bytes
 from ..kernels import Ints
 
 # A narrower row is copied sooner than a view of it is made.
@@ -20,8 +21,8 @@ MAX_VIEWED_BYTES = 16 << 20
 
 def min_viewed_rows(column: NDArrayAny) -> float:
     """The number of its rows from which a view costs less than a copy."""
-    width = column.strides[0]
-    return LARGE_BYTES / width if column.size and width >= _WIDE_BYTES else math.inf
+    width = row_bytes(column)
+    return LARGE_BYTES / width if width >= _WIDE_BYTES else math.inf
 
 
 class RowView:

@@ -1,13 +1,14 @@
 """Checks new items, and plans which slots they take and which items are evicted."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 
 import numpy as np
+from msgspec import Struct
 from msgspec.structs import replace
 
 from replayhub.protocol import messages
+from replayhub.protocol.data.arrays import Leaf
 from replayhub.protocol.data.fields import Shape
 from replayhub.protocol.data.schema import Schema
 from replayhub.protocol.data.tree import Path
@@ -18,19 +19,19 @@ from replayhub.protocol.limits import check_item_size
 from ..change import NO_BLOBS, Blobs, Change, StepPositions
 from ..contents import Contents
 from ..episodes.streams import CheckedStreams, ends, link
-from ..kernels import Floats, Ints, Mask, is_run, repeats
+from ..kernels import Floats, Ints, Mask, is_last, is_run
 from ..policies import randomness
 from ..policies.eviction import DROP, Overflow
 from ..storage.layout import FieldArrays, StorageLayout
 from .byte_limit import NewItemSizes, added_bytes, displace
+from .form import FittingRows, Form
 
 # Each eviction by size has its own range of the random sequence.
 _NOISE_PER_EVICTION = 1 << 40
 _NO_SLOTS = np.empty(0, np.int64)
 
 
-@dataclass(slots=True)
-class NewItems:
+class NewItems(Struct):
     """Items that have been checked and wait to be stored."""
 
     layout: StorageLayout
@@ -55,12 +56,19 @@ class Storer:
 
     def __init__(self, contents: Contents, seed: int) -> None:
         self._contents = contents
+        self._form = Form(contents.columns.layout)
         self._evicting = randomness.RandomSequence(seed, randomness.EVICTION)
         self._evicting_by_size = randomness.RandomSequence(seed, randomness.EVICTION_BY_SIZE)
 
+    def fitting_rows(self, leaves: Sequence[Leaf]) -> FittingRows | None:
+        """The leaves as `prepare` takes them without converting, if they have that form."""
+        if self._form.layout is not self._contents.columns.layout:
+            self._form = Form(self._contents.columns.layout)
+        return self._form.match(leaves)
+
     def prepare(
         self,
-        values: Mapping[Path, Value],
+        values: Mapping[Path, Value] | FittingRows,
         lead: Shape,
         priorities: Floats | None = None,
         has_priority: Mask | None = None,
@@ -68,25 +76,36 @@ class Storer:
     ) -> NewItems:
         """Check columns with the leading axis `lead`, or one item if that is empty."""
         contents, config, count = self._contents, self._contents.config, math.prod(lead)
+        rows: FieldArrays
+        if isinstance(values, FittingRows):
+            layout, rows, blobs = contents.columns.layout, values, NO_BLOBS
+        else:
+            layout, rows, blobs = self._convert(values, lead)
+        if config.max_bytes and count:
+            sizes = layout.raw_bytes + layout.variable_bytes(rows, blobs, count)
+            check_item_size(int(sizes.max()), config.max_bytes, contents.name)
+        if priorities is not None:
+            contents.slots.rule.check(check_priorities(priorities))
+        new_items = NewItems(layout, count, rows, blobs, priorities, has_priority, streams)
+        if streams and streams.whole:
+            self._check_episode(new_items)
+        return new_items
+
+    def _convert(
+        self, values: Mapping[Path, Value], lead: Shape
+    ) -> tuple[StorageLayout, FieldArrays, Blobs]:
+        contents, config = self._contents, self._contents.config
         reward = config.roles.reward if config.roles else None
         schema = contents.schema or Schema.infer(values, len(lead), reward)
         columns = schema.conform(values, lead, contents.name)
         layout = (
             contents.columns.layout
-            if contents.schema or not count
+            if contents.schema or not math.prod(lead)
             else StorageLayout(contents.name, schema, config)
         )
         arena = contents.columns.arena
         rows, blobs = layout.to_rows(columns, lead, arena) if layout.schema else ({}, NO_BLOBS)
-        if config.max_bytes and count:
-            sizes = layout.raw_bytes + layout.variable_bytes(rows, blobs, count)
-            check_item_size(int(sizes.max()), config.max_bytes, contents.name)
-        if priorities is not None:
-            config.mass_rule.check(check_priorities(priorities))
-        new_items = NewItems(layout, count, rows, blobs, priorities, has_priority, streams)
-        if streams and streams.whole:
-            self._check_episode(new_items)
-        return new_items
+        return layout, rows, blobs
 
     def _check_episode(self, new_items: NewItems) -> None:
         config, count = self._contents.config, new_items.count
@@ -134,15 +153,18 @@ class Storer:
     ) -> tuple[Change, messages.Cursors | None]:
         """Store the first `count` items of `new_items`, under consecutive ids."""
         contents = self._contents
-        priorities = self._initial_priorities(new_items)[:count]
+        priorities, rows = self._initial_priorities(new_items), dict(new_items.rows)
+        if count < new_items.count:
+            priorities = priorities[:count]
+            rows = {path: column[:count] for path, column in rows.items()}
         ids = np.arange(first_id, first_id + count, dtype=np.int64)
-        rows = {path: column[:count] for path, column in new_items.rows.items()}
-        change, cursors = Change(contents.counters, ids=ids, priorities=priorities, rows=rows), None
-        change.blobs, ended = new_items.blobs, 0
+        change = Change(contents.counters, _NO_SLOTS, ids, priorities, None, rows)
+        change.blobs, ended, cursors = new_items.blobs, 0, None
         if new_items.streams is not None:
             roles, links = new_items.layout.roles, contents.episodes.links
             linked = link(new_items.streams, rows, (first_id, count), roles, contents.slots, links)
-            change.positions, change.ended, ended, change.finished, cursors = linked
+            change.positions, change.ended = linked.positions, linked.ended
+            change.finished, ended, cursors = linked.finished, linked.episodes, linked.cursors
         if contents.config.max_bytes and contents.eviction and count:
             change.slots, kept, change.removed, evicted = self._room_by_size(new_items, priorities)
         else:
@@ -178,7 +200,7 @@ class Storer:
         slots = np.concatenate([filled, victims]) if empty else victims
         if is_run(slots) and slots[0] != DROP:
             return slots, None, overflow.count
-        kept = repeats(slots)[0] & (slots != DROP)
+        kept = is_last(slots) & (slots != DROP)
         return (slots, None, overflow.count) if kept.all() else (slots[kept], kept, overflow.count)
 
     def _room_by_size(
@@ -222,5 +244,7 @@ class Storer:
         initial = contents.config.initial_priority
         default = contents.slots.priority_max.largest(default=1.0) if initial == "max" else initial
         if new_items.priorities is None or new_items.has_priority is None:
-            return np.full(new_items.count, default, np.float64)
+            priorities = np.empty(new_items.count)
+            priorities.fill(default)
+            return priorities
         return np.where(new_items.has_priority, new_items.priorities, default)

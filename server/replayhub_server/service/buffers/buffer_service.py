@@ -110,14 +110,15 @@ class BufferService:
             self.resources.budget.check(
                 *self.reservation(buffer.config, MemoryNeeds(change.schema))
             )
-        revision, before, recorded, reservation = self.next_revision(), buffer.counters, False, None
+        revision = self.next_revision() if change.persistent else None
+        before, recorded, reservation = buffer.contents.counters, False, None
 
         def record(needs: MemoryNeeds | None) -> None:
             nonlocal recorded, reservation
             if needs is not None:
                 reservation = self.reservation(buffer.config, needs)
                 self.resources.budget.check(*reservation)
-            if change.persistent:
+            if revision:
                 self.journal.append(revision, change, reply)
             recorded = True
 
@@ -131,7 +132,7 @@ class BufferService:
             raise
         self.change_count += 1
         self.activity.note(before, change)
-        if change.persistent:
+        if revision:
             self.idempotency_log.advance(revision)
         if reply is not None:
             self.idempotency_log.remember(reply)
@@ -216,4 +217,6 @@ class BufferService:
 
 
 def cached_reply(key: RequestKey | None, operation: str, outcome: Struct) -> CachedReply | None:
-    return None if key is None else CachedReply(*key, operation, msgspec.msgpack.encode(outcome))
+    if key is None:
+        return None
+    return CachedReply(key.channel, key.sequence, operation, msgspec.msgpack.encode(outcome))

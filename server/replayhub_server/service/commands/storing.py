@@ -1,19 +1,22 @@
 """The commands that add items, and the schema that they must fit."""
 
-import math
-
 import numpy as np
 from msgspec import Struct
 
 from replayhub.protocol import commands, messages
 from replayhub.protocol.data.arrays import pack, unpack
+from replayhub.protocol.data.fields import Shape
 from replayhub.protocol.data.leaves import unpack_values
 from replayhub.protocol.data.schema import Schema, count_items
+from replayhub.protocol.data.tree import Path
+from replayhub.protocol.data.values import Value
 from replayhub.protocol.errors import ConflictError, InvalidRequestError, UntypedShardError
 from replayhub.protocol.limits import SERIAL_BITS, too_large
 
+from ...core.buffer import Buffer
 from ...core.change import Change
 from ...core.episodes.streams import CheckedStreams
+from ...core.storing.form import FittingRows
 from ...core.storing.storer import NewItems
 from ...monitoring.activity import clock
 from ..buffers.buffer_service import BufferService
@@ -46,12 +49,13 @@ async def store(
     stored = service.recall(context, "store", _StoreOutcome)
     if stored is None:
         pending = _PendingStore(service, request, context)
-        channel, streams = context.key.channel if context.key else "", pending.stream_count
+        channel = context.key.channel if context.key else ""
+        streams = request.streams.cursors.previous.data.nbytes // 8 if request.streams else 0
         writer = service.activity.writers.note_request(context.sender, channel, streams, clock())
         with writer:
             stored = await service.queues.serve(service.stores, context, pending.check, pending.act)
         writer.stored(stored.count, clock())
-    ids = pack(np.arange(stored.count, dtype=np.int64) + stored.first_id)
+    ids = pack(np.arange(stored.first_id, stored.first_id + stored.count, dtype=np.int64))
     buffer = service.loaded
     fill = buffer.storer.fill() if buffer and buffer.config.shard else None
     return messages.Stored(ids, stored.cursors if request.streams else None, fill)
@@ -73,29 +77,38 @@ def _streams(request: messages.Store, count: int) -> CheckedStreams | None:
     return CheckedStreams.one_episode(count) if count else None
 
 
+def _new_items(buffer: Buffer, request: messages.Store, context: Context) -> NewItems:
+    values: dict[Path, Value] | FittingRows | None
+    lead: Shape
+    if not request.single and (values := buffer.storer.fitting_rows(request.items)):
+        lead = request.items[0].shape[:1]
+    else:
+        values = unpack_values(request.items)
+        lead = () if request.single else (count_items(values),)
+    priorities = has_priority = None
+    if request.priorities is not None:
+        priorities = read_priorities(request.priorities, lead)
+    if request.has_priority is not None:
+        has_priority = unpack(request.has_priority, "has_priority")
+        if (has_priority.dtype, has_priority.shape) != (np.dtype(bool), lead) or priorities is None:
+            raise InvalidRequestError(f"has_priority needs priorities, and bools of shape {lead}")
+    count = lead[0] if lead else 1
+    if 8 * count > context.reply_limit:
+        what = "the reply with these items' ids"
+        raise too_large(what, 8 * count, context.reply_limit, "send msgpack")
+    streams = _streams(request, count)
+    # It may have lost the one that the other shards have, and these rows could imply another.
+    if context.shard is not None and buffer.schema is None and count:
+        raise UntypedShardError(f"this shard of buffer {buffer.name!r} has no schema")
+    return buffer.storer.prepare(values, lead, priorities, has_priority, streams)
+
+
 class _PendingStore:
-    """A store request that has been unpacked, and may have to wait for room."""
+    """A store request, which may have to wait for room."""
 
     def __init__(self, service: BufferService, request: messages.Store, context: Context) -> None:
-        self._service, self._context, self._partial = service, context, request.partial
-        self._after = request.after
-        self._values = unpack_values(request.items)
-        self._lead = shape = () if request.single else (count_items(self._values),)
-        self._priorities = self._has_priority = None
-        if request.priorities is not None:
-            self._priorities = read_priorities(request.priorities, shape)
-        if request.has_priority is not None:
-            self._has_priority = mask = unpack(request.has_priority, "has_priority")
-            if (mask.dtype, mask.shape) != (np.dtype(bool), shape) or request.priorities is None:
-                raise InvalidRequestError(
-                    f"has_priority needs priorities, and bools of shape {shape}"
-                )
-        if (ids_bytes := 8 * math.prod(shape)) > context.reply_limit:
-            raise too_large(
-                "the reply with these items' ids", ids_bytes, context.reply_limit, "send msgpack"
-            )
-        self._streams = _streams(request, math.prod(shape))
-        self.stream_count = len(self._streams.steps) if self._streams and request.streams else 0
+        self._service, self._request, self._context = service, request, context
+        self._partial = request.partial
         self._checked_under: object = None
         self._new_items: NewItems
 
@@ -104,15 +117,11 @@ class _PendingStore:
         if service.pause:
             return service.pause
         buffer = service.buffer
-        # It may have lost the one that the other shards have, and these rows could imply another.
-        if buffer.schema is None and self._context.shard is not None and self._lead != (0,):
-            raise UntypedShardError(f"this shard of buffer {buffer.name!r} has no schema")
         # While it waited, a restore or configure may have changed the rules.
-        if self._checked_under != (buffer.schema, buffer.config):
-            self._new_items = buffer.storer.prepare(
-                self._values, self._lead, self._priorities, self._has_priority, self._streams
-            )
-            self._checked_under = (buffer.schema, buffer.config)
+        rules = buffer.contents.schema, buffer.contents.config
+        if self._checked_under != rules:
+            self._new_items = _new_items(buffer, self._request, self._context)
+            self._checked_under = rules
         if not self._new_items.count:
             return None
         if blocked := service.blocks_writes():
@@ -169,10 +178,10 @@ class _PendingStore:
     def act(self) -> _StoreOutcome:
         service, buffer = self._service, self._service.buffer
         count = buffer.storer.room(self._new_items)
-        if not count and self._streams is None:
+        if not count and self._new_items.streams is None:
             return _StoreOutcome(0, 0)
         if (shard := buffer.config.shard) is not None:
-            service.resources.serials.follow(self._after)
+            service.resources.serials.follow(self._request.after)
         first_id = service.resources.serials.take(count) | (
             shard.number << SERIAL_BITS if shard else 0
         )

@@ -1,16 +1,20 @@
 """The commands that change or remove items by id."""
 
+import operator
+
 from replayhub.protocol import commands, messages
 from replayhub.protocol.data.leaves import unpack_values
 from replayhub.protocol.errors import InvalidRequestError, ReplayHubError
 
 from ...core.buffer import Buffer
 from ...core.change import Change
-from ...core.idempotency import CachedReply, RequestKey
+from ...core.idempotency import CachedReply
 from ..buffers.buffer_service import BufferService
 from ..context import Context
 from .arguments import read_ids, read_priorities
 from .handlers import on_buffer
+
+_REWRITES = operator.attrgetter("update")
 
 
 @on_buffer(commands.UPDATE_PRIORITIES)
@@ -60,19 +64,18 @@ async def apply_numbered(
 
     def apply() -> None:
         for update in updates:
-            key = RequestKey(update.channel, update.sequence)
-            if service.idempotency_log.has_seen(key):
+            if service.idempotency_log.has_seen(update.channel, update.sequence):
                 continue
             try:
                 change = _plan_numbered(service.buffer, update)
-                service.commit(change, CachedReply(*key, "ride", b""))
+                service.commit(change, CachedReply(update.channel, update.sequence, "ride", b""))
             except ReplayHubError as error:
                 error._rider = update.sequence
                 raise
         context.changed = True
 
     if updates:
-        await service.when_ready(context, apply, writes_rows=any(one.update for one in updates))
+        await service.when_ready(context, apply, writes_rows=any(map(_REWRITES, updates)))
 
 
 def _plan_numbered(buffer: Buffer, update: messages.Rider) -> Change:

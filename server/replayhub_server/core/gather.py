@@ -1,0 +1,60 @@
+"""Copies the same rows out of several columns, in one compiled call."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from replayhub.protocol.data.dtypes import NDArrayAny
+
+from .kernels import Ints, copy_bytes, kernel, prefetch
+
+# How many rows are on their way from memory while one is copied, and how much of each. The
+# processor fetches the rest of a wide row by itself.
+_AHEAD, _PREFETCHED_BYTES = 8, 256
+
+
+def row_bytes(column: NDArrayAny) -> int:
+    return column.itemsize * math.prod(column.shape[1:])
+
+
+@kernel("void(i8[:, ::1], i8[::1], u1[::1])")
+def _gather(table: Ints, slots: Ints, out: NDArray[np.uint8]) -> None:
+    """`table` has each column's address, stride and width, and how many bytes to prefetch there."""
+    count = len(slots)
+    for row in range(count):
+        start = np.int64(out.ctypes.data)
+        for column in range(len(table)):
+            address, stride, width = table[column, 0], table[column, 1], table[column, 2]
+            if table[column, 3] and row + _AHEAD < count:
+                prefetch(address + slots[row + _AHEAD] * stride, table[column, 3])
+            source = address + slots[row] * stride if slots[row] >= 0 else 0
+            copy_bytes(start + row * width, source, width)
+            start += count * width
+
+
+class Gather:
+    """Reads the same rows of these columns. A slot of -1 is padding, and gives zeros."""
+
+    def __init__(self, columns: Sequence[NDArrayAny]) -> None:
+        # The table holds their addresses.
+        self._columns = columns
+        table = [
+            [column.ctypes.data, column.strides[0], row_bytes(column), 0] for column in columns
+        ]
+        first = table[0] if table else []
+        for entry in table:
+            address, stride, width, _ = entry
+            # Fields that follow each other in a record are prefetched as one.
+            if address != first[0] + first[3] or stride != first[1]:
+                first = entry
+            first[3] = min(first[3] + width, _PREFETCHED_BYTES)
+        self._table = np.array(table, np.int64).reshape(-1, 4)
+        self._width = sum(map(row_bytes, columns))
+
+    def __call__(self, slots: Ints) -> NDArray[np.uint8]:
+        """All rows of the first column, then those of the second, and so on."""
+        out = np.empty(slots.size * self._width, np.uint8)
+        _gather(self._table, slots.ravel(), out)
+        return out
