@@ -51,6 +51,16 @@ class Stacking(NamedTuple):
     def frame_bytes(self) -> int:
         return math.prod(self.frame_shape) * dtype_named(self.dtype).itemsize
 
+    def part_of(self, frames: NDArray[np.uint8], index: NDArrayAny) -> NDArrayAny | None:
+        """Like `restack` without a copy, if the stacks lie in order and are most of `frames`."""
+        if self.axis or not frames.flags.writeable or 2 * index.size <= len(frames):
+            return None
+        start = int(index.flat[0])
+        if index.tobytes() != np.arange(start, start + index.size, dtype=index.dtype).tobytes():
+            return None
+        part = frames[start : start + index.size].view(dtype_named(self.dtype))
+        return part.reshape(index.shape[:-1] + self.shape)
+
     def restack(self, frames: NDArray[np.uint8], index: NDArrayAny) -> NDArrayAny:
         """`frames` has one row of bytes for each. The last axis of `index` is a stack's."""
         expect_churn(index.size * self.frame_bytes)

@@ -184,7 +184,10 @@ def unpack_reply(leaves: Iterable[Leaf]) -> dict[Path, NDArrayAny | Ragged]:
             size = stacking.frame_bytes
             if coding.table is not None:
                 decoded[size] = decode_table(coding.table, size)
-            columns[leaf.path] = stacking.restack(decoded[size], unpack_owned(leaf))
+            index = unpack_owned(leaf)
+            # Only one field may be a part of the table, or two could share memory.
+            part = stacking.part_of(decoded[size], index) if coding.table else None
+            columns[leaf.path] = stacking.restack(decoded[size], index) if part is None else part
         elif leaf.lengths is not None:
             text = leaf.dtype if leaf.dtype in TEXT_NAMES else ""
             values = np.frombuffer(leaf.data, np.uint8) if text else unpack_owned(leaf)

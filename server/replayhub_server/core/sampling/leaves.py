@@ -66,7 +66,8 @@ def _frames(columns: Columns, rows: FieldArrays, *, coded: FrameCoding) -> dict[
     for size in {stacking.frame_bytes for stacking in stackings.values()}:
         paths = [path for path, stacking in stackings.items() if stacking.frame_bytes == size]
         handles = np.concatenate([rows[path].ravel() for path in paths])
-        table, positions = read_table(columns.arena, handles, size)
+        first = rows[paths[0]].size if coded == "patches" and not stackings[paths[0]].axis else 0
+        table, positions = read_table(columns.arena, handles, size, first)
         if coded != "patches":
             table = without_patches(table, size)
         for path in paths:

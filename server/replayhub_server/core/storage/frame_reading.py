@@ -15,15 +15,19 @@ from .arena import Arena
 from .pool import Bytes
 
 _Int32s = NDArray[np.int32]
+# Of a field's frames, for it to be listed in full. Windows repeat more than this.
+_FEWEST_DISTINCT = 0.6
 
 
-@kernel("UniTuple(i8, 2)(i4[::1], i4[::1], i4[::1], i4[:, ::1])")
-def _list_frames(handles: _Int32s, bases: _Int32s, cells: _Int32s, out: _Int32s) -> tuple[int, int]:
+@kernel("UniTuple(i8, 2)(i4[::1], i4[::1], i8, i4[::1], i4[:, ::1])")
+def _list_frames(
+    handles: _Int32s, bases: _Int32s, in_full: int, cells: _Int32s, out: _Int32s
+) -> tuple[int, int]:
     """Lists the distinct whole frames, bases included, and then the patches, as they first come.
 
     Returns how many are whole, and how many there are. The rows of `out` get the list, each
     handle's position in it, and the position of each listed patch's base. `cells` is an empty hash
-    table, whose length is a power of two.
+    table, whose length is a power of two. The first `in_full` handles' patches are all listed.
     """
     count = wholes = 0
     for patches in range(2):
@@ -35,18 +39,27 @@ def _list_frames(handles: _Int32s, bases: _Int32s, cells: _Int32s, out: _Int32s)
             cell = (wanted * 2654435769 >> 16) & (len(cells) - 1)
             while cells[cell] and out[0, cells[cell] - 1] != wanted:
                 cell = (cell + 1) & (len(cells) - 1)
-            if not cells[cell]:
+            if not cells[cell] or (patches and i < in_full):
                 out[0, count], out[2, count] = wanted, out[1, i]
                 cells[cell] = count = count + 1
             out[1, i] = cells[cell] - 1
     return wholes, count
 
 
-def read_table(arena: Arena, handles: _Int32s, frame_bytes: int) -> tuple[FrameTable, _Int32s]:
-    """The frames as they are stored, and each handle's position. A handle of 0 gives zeros."""
-    out = np.empty((3, 2 * len(handles)), np.int32)
+def read_table(
+    arena: Arena, handles: _Int32s, frame_bytes: int, first_field: int = 0
+) -> tuple[FrameTable, _Int32s]:
+    """The frames as they are stored, and each handle's position. A handle of 0 gives zeros.
+
+    Where it repeats few patches, the `first_field` leading handles get consecutive positions. The
+    SDK then uses that part of the decoded table as the field, and saves a copy.
+    """
+    out, bases = np.empty((3, 2 * len(handles)), np.int32), arena.bases(handles)
     cells = np.zeros(4 << len(handles).bit_length(), np.int32)
-    wholes, count = _list_frames(handles, arena.bases(handles), cells, out)
+    wholes, count = _list_frames(handles, bases, 0, cells, out)
+    distinct = out[1, :first_field].max(initial=-1) + 1 - wholes
+    if _FEWEST_DISTINCT * first_field <= distinct < first_field and bases[:first_field].all():
+        wholes, count = _list_frames(handles, bases, first_field, np.zeros_like(cells), out)
     sizes, data = arena.read(out[0, :count])
     sizes, end = sizes[:wholes], sizes[:wholes].sum()
     patches = Patches(pack(out[2, wholes:count]), data[end:].data) if count > wholes else None

@@ -91,6 +91,27 @@ def test_samples_are_those_of_a_buffer_without_frames(make, options):
         assert all(np.array_equal(ours[name], theirs[name]) for name in theirs.data)
 
 
+@pytest.mark.parametrize("repeated", [0, 5, 39])
+def test_no_two_frames_of_a_batch_share_memory(make, repeated):
+    stacks = film(400).reshape(100, 4, 40, 50)
+    buffer = make(capacity=400, frames=BOTH)
+    ids = buffer.extend({"obs": stacks, "next_obs": stacks})
+    rows = np.concatenate([np.arange(40 - repeated), np.zeros(repeated, int)])
+    batch = buffer.get(ids[rows])
+    batch["obs"][0] = 0
+    assert np.array_equal(batch["obs"][1:], stacks[rows[1:]])
+    assert np.array_equal(batch["next_obs"], stacks[rows])
+
+
+@pytest.mark.one_server("joining the shards' rows reorders them")
+def test_the_first_field_of_a_batch_is_not_copied_out_of_its_table(make):
+    buffer = make(capacity=400, frames=BOTH)
+    ids = buffer.add_episode(given := steps(film(204)))
+    batch = buffer.get(ids[rows := [*range(0, 200, 10), 1]])
+    assert np.array_equal(batch["obs"], given["obs"][rows])
+    assert batch["obs"].nbytes < batch["obs"].base.nbytes < 2 * batch["obs"].nbytes
+
+
 @pytest.mark.one_server("each shard learns its own bases")
 def test_a_new_scene_gets_a_base_and_each_base_goes_with_its_last_frame(make):
     buffer = make(capacity=4000, frames=ONE)
