@@ -1,6 +1,7 @@
 """A real writer's store, recorded from the wire, as a template for any writer's."""
 
 import contextlib
+import itertools
 import re
 import socket
 import threading
@@ -9,12 +10,13 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 import msgspec
-import numpy as np
 
 import replayhub
 from machinery.work import Columns, items
 from replayhub.protocol import messages
 
+# The template must give a real writer's bytes for these. Msgpack has several forms of a length.
+_SIZES = (10, 10, 10, 1, 11, 37, 130, 300, 1024)
 _HEAD_END = b"\r\n\r\n"
 _LENGTH = re.compile(rb"content-length: (\d+)")
 _KEY, _SENDER, _REVISION = (
@@ -32,6 +34,7 @@ class _Store(msgspec.Struct):
 
 
 _decode_reply = msgspec.msgpack.Decoder(_Cursors).decode
+_encode = msgspec.msgpack.Encoder().encode
 
 
 class Position(NamedTuple):
@@ -39,7 +42,7 @@ class Position(NamedTuple):
 
     # The header's whole line, or nothing.
     revision: bytes
-    cursors: bytes
+    cursors: msgspec.Raw
 
 
 def split(data: bytes) -> tuple[bytes, bytes] | None:
@@ -54,71 +57,70 @@ def split(data: bytes) -> tuple[bytes, bytes] | None:
 def position_after(head: bytes, body: bytes) -> Position:
     if not head.startswith(b"HTTP/1.1 200 "):
         raise AssertionError(f"a store was refused: {head + body!r}")
-    return Position(_REVISION.search(head)[0], bytes(_decode_reply(body).cursors))
+    return Position(_REVISION.search(head)[0], _decode_reply(body).cursors)
 
 
 class StoreTemplate:
-    """The bytes of a store, with gaps for what differs between writers and between stores."""
+    """A store's head with gaps, and its message, which is encoded again with other items."""
 
     def __init__(self, first: bytes, later: bytes) -> None:
         """Takes a stream's first request, which has no revision yet, and a later one."""
-        self.start = Position(b"", _cursors_in(split(first)[1]))
-        head, self._body = split(later)
+        self._recorded = first, later
+        cursors = msgspec.msgpack.decode(split(first)[1], type=_Store).streams.cursors
+        self.start = Position(b"", cursors)
+        head, body = split(later)
         head = head.replace(b"%", b"%%")
         head = head.replace(_KEY.search(head)[1], b"%(channel)s:%(number)d")
         head = head.replace(_SENDER.search(head)[1], b"%(sender)s")
+        head = _LENGTH.sub(b"content-length: %(length)d", head)
         self._head = head.replace(_REVISION.search(head)[0], b"%(revision)s")
-        cursors = _cursors_in(self._body)
-        self._cursors_from = self._body.rindex(cursors)
-        self._cursors_to = self._cursors_from + len(cursors)
+        self._message = msgspec.msgpack.decode(body, type=messages.Store)
 
-    def bodies(self, columns: Columns) -> np.ndarray:
-        """A row of bytes for each store, which take the items in order."""
-        recorded = np.frombuffer(self._body, np.uint8)
-        leaves = msgspec.msgpack.decode(self._body, type=messages.Store).items
-        bodies = np.tile(recorded, (len(columns["reward"]) // leaves[0].shape[0], 1))
-        for leaf in leaves:
-            at = np.frombuffer(leaf.data, np.uint8).ctypes.data - recorded.ctypes.data
-            values = columns[leaf.path[0]].view(np.uint8).reshape(len(bodies), -1)
-            bodies[:, at : at + leaf.data.nbytes] = values
-        return bodies
+    def __reduce__(self) -> tuple[type, tuple[bytes, bytes]]:
+        # The message holds views, which cannot be pickled.
+        return StoreTemplate, self._recorded
 
     def request(
-        self, sender: bytes, channel: bytes, number: int, position: Position, body: memoryview
+        self,
+        sender: bytes,
+        channel: bytes,
+        number: int,
+        position: Position,
+        columns: Columns,
+        rows: slice,
     ) -> bytes:
-        gaps = {b"sender": sender, b"channel": channel, b"number": number}
+        for leaf in self._message.items:
+            values = columns[leaf.path[0]][rows]
+            leaf.shape, leaf.data = values.shape, values.data
+        self._message.streams.cursors = position.cursors
+        body = _encode(self._message)
+        gaps = {b"sender": sender, b"channel": channel, b"number": number, b"length": len(body)}
         gaps[b"revision"] = position.revision
-        before, after = body[: self._cursors_from], body[self._cursors_to :]
-        return b"".join([self._head % gaps, before, position.cursors, after])
+        return self._head % gaps + body
 
 
-def _cursors_in(body: bytes) -> bytes:
-    return bytes(msgspec.msgpack.decode(body, type=_Store).streams.cursors)
-
-
-def record(buffer_name: str, url: str, size: int) -> StoreTemplate:
-    """Stores a few items through a writer with its defaults, and learns from what it sent."""
-    columns = items(0, 3 * size)
-    # The cursors that the last store carries must be those of an episode that is under way.
-    columns["terminated"][:] = False
+def record(buffer_name: str, url: str) -> StoreTemplate:
+    """Stores some items through a writer with its defaults, and learns from what it sent."""
+    stops = list(itertools.accumulate(_SIZES, initial=0))
+    stores, columns = list(itertools.starmap(slice, itertools.pairwise(stops))), items(0, stops[-1])
     with (
         _relay(url) as (relay_url, exchanges),
         replayhub.Client(relay_url) as client,
         client.buffer(buffer_name).writer() as writer,
     ):
-        for start in range(0, 3 * size, size):
+        for rows in stores:
             # In one call, so that the writer's timer cannot split them.
-            writer.extend({name: column[start : start + size] for name, column in columns.items()})
+            writer.extend({name: column[rows] for name, column in columns.items()})
             writer.flush()
-    (first, _), (second, reply), (third, _) = (
-        exchange for exchange in exchanges if re.match(rb"POST \S+/store\b", exchange[0])
-    )
-    template = StoreTemplate(first, second)
-    channel, _, number = _KEY.search(third)[1].rpartition(b":")
-    sender, position = _SENDER.search(third)[1], position_after(*split(reply))
-    body = template.bodies(columns)[2].data
-    if template.request(sender, channel, int(number), position, body) != third:
-        raise AssertionError("the template does not give the bytes that a writer sends")
+    exchanges = [one for one in exchanges if re.match(rb"POST \S+/store\b", one[0])]
+    template = StoreTemplate(exchanges[0][0], exchanges[1][0])
+    position = template.start
+    for rows, (request, reply) in zip(stores, exchanges, strict=True):
+        channel, _, number = _KEY.search(request)[1].rpartition(b":")
+        sender = _SENDER.search(request)[1]
+        if template.request(sender, channel, int(number), position, columns, rows) != request:
+            raise AssertionError("the template does not give the bytes that a writer sends")
+        position = position_after(*split(reply))
     return template
 
 

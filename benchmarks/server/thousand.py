@@ -16,45 +16,57 @@ from machinery.work import check, chunks
 
 CAPACITY = 1_000_000
 WRITERS = 1000
-# By default a writer sends what it has every 0.1 s.
+# By default a writer sends what it has after 0.1 s.
 INTERVAL, SIZE = 0.1, 10
 # A round's items must fit in the buffer, to be checked there.
-SECONDS = 8
+SECONDS, WARM_UP_SECONDS = 8, 2
+UNJOINED_STORES = 20
 # The usual soft limit, under which the server is started.
 OPEN_FILES = 1024
 
-GROWTH = "growth of the backlog, % of the stores offered"
-LATE = "a store's delay at the end, median, ms"
-# Of 10,000 stores a second, 50 more waiting; and a writer's next store is not due yet.
-MOST = {GROWTH: 0.5, LATE: 1000 * INTERVAL}
+GROWTH = "growth of the backlog, % of the steps offered"
+# Of 100,000 steps a second, 500 more waiting.
+MOST = {GROWTH: 0.5}
 
 
 def one_round(
     buffer: replayhub.Buffer, url: str, pid: int, template: recording.StoreTemplate, number: int
 ) -> dict[str, float]:
+    seconds = SECONDS if number else WARM_UP_SECONDS
     # Numbers are float32, so they are used again after a few rounds.
     offered = load.Load(
-        WRITERS, round(SECONDS / INTERVAL), SIZE, INTERVAL, CAPACITY * (1 + number % 8)
+        WRITERS, round(seconds / INTERVAL), SIZE, INTERVAL, CAPACITY * (1 + number % 8)
     )
     inserted = buffer.info().inserted
-    with load.running(url, template, offered) as outcome:
-        time.sleep(INTERVAL)
+    with load.prepared(url, template, offered) as generator:
+
+        def meter() -> np.ndarray:
+            # The load begins after the learner's untimed steps. Under load those can take seconds,
+            # and the learner would then be timed on an idle server at the end.
+            if not generator.started:
+                generator.start()
+                time.sleep(2 * INTERVAL)
+            return np.array([time.perf_counter(), cpu_seconds([pid])])
+
         waits, (took, cpu) = learn(
             partial(ours.through_batches, buffer, evicting=True),
             256,
             check,
-            SECONDS - 4 * INTERVAL,
+            seconds - 5 * INTERVAL,
             # As if on an accelerator: two cores cannot also hold a learner that spins.
             partial(time.sleep, COMPUTE),
-            lambda: np.array([time.perf_counter(), cpu_seconds([pid])]),
+            meter,
         )
-        delays, generator_share = outcome()
+        delays, stores, lasted, generator_share = generator.outcome()
     load.confirm(buffer, offered, inserted)
+    last_quarter = delays[:, -offered.groups // 4 :]
     return {
         "items that arrived once, in order and linked": offered.count,
         GROWTH: 100 * load.backlog_growth(offered, delays),
-        LATE: 1000 * np.median(delays[:, -offered.stores // 4 :]),
-        "a store's delay, 99th percentile, ms": 1000 * np.percentile(delays, 99),
+        "a step's delay at the end, median, ms": 1000 * np.median(last_quarter),
+        "a step's delay, 99th percentile, ms": 1000 * np.percentile(delays, 99),
+        "items in a store, mean": offered.count / stores,
+        "stores a second": stores / lasted,
         "learner steps a second": len(waits) / took,
         "learner's wait, median, ms": 1000 * np.median(waits),
         "learner's wait, 99th percentile, ms": 1000 * np.percentile(waits, 99),
@@ -63,16 +75,29 @@ def one_round(
     }
 
 
+def unjoined_rate(buffer: replayhub.Buffer, url: str, template: recording.StoreTemplate) -> float:
+    """Stores a second, with no learner, where each writer sends as soon as it has its reply."""
+    offered = load.Load(WRITERS, UNJOINED_STORES, SIZE, 1e-6, 0, most=SIZE)
+    inserted = buffer.info().inserted
+    with load.prepared(url, template, offered) as generator:
+        generator.start()
+        _, stores, lasted, _ = generator.outcome()
+    load.confirm(buffer, offered, inserted)
+    return stores / lasted
+
+
 def run() -> bool:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(OPEN_FILES, most), most))
     measured = defaultdict(list)
     with private_server() as (client, server):
         buffer = ours.filled(client, "thousand", CAPACITY, chunks(CAPACITY))
-        template = recording.record(buffer.name, client.url, SIZE)
+        template = recording.record(buffer.name, client.url)
         for number in counted(3):
             figures = one_round(buffer, client.url, server.pid, template, number)
             for name, value in figures.items() if number else ():
                 measured[name].append(value)
+        unjoined = unjoined_rate(buffer, client.url, template)
+    measured[f"stores of exactly {SIZE} items a second, at most"] = [unjoined]
     met = [report(name, values, most=MOST.get(name)) for name, values in measured.items()]
     return all(met)

@@ -43,16 +43,29 @@ def test_a_learner_is_timed_only_if_its_updates_are_applied(benchmarks, opener):
             step_rate(partial(spoiling, spoil))
 
 
-def test_replayed_stores_arrive_as_a_writers_would(benchmarks, make, client):
+@pytest.mark.parametrize("most", [SIZE, 1024])
+def test_replayed_stores_arrive_as_a_writers_would(benchmarks, make, client, most):
     load, buffer = benchmarks("machinery.load"), make("prioritized", 10_000)
     buffer.extend(benchmarks("machinery.work").items(0, 1))
-    template = benchmarks("machinery.recording").record(buffer.name, client.url, SIZE)
-    offered, before = load.Load(20, 8, SIZE, 0.001, 1000), buffer.info().inserted
-    with load.running(client.url, template, offered) as outcome:
-        delays = outcome().delays
+    template = benchmarks("machinery.recording").record(buffer.name, client.url)
+    # Every step is made before the first store can leave.
+    offered, before = load.Load(20, 8, SIZE, 1e-6, 10_000, most), buffer.info().inserted
+    with load.prepared(client.url, template, offered) as generator:
+        generator.start()
+        delays, stores, *_ = generator.outcome()
+    assert stores == (20 * 8 if most == SIZE else 20)
     assert delays.shape == (20, 8)
     assert (delays > 0).all()
     load.confirm(buffer, offered, before)
+
+
+@pytest.mark.parametrize(
+    ("late", "left", "size"),
+    [(0, 800, 10), (0.009, 800, 10), (0.055, 800, 15), (0.275, 20, 20), (20, 5000, 1024)],
+)
+def test_a_late_store_takes_only_the_steps_that_have_been_made(benchmarks, late, left, size):
+    offered = benchmarks("machinery.load").Load(1, 500, SIZE, 0.1, 0)
+    assert offered.store_size(late, left) == size
 
 
 @pytest.mark.parametrize(
