@@ -11,6 +11,7 @@ from pathlib import Path
 import msgpack
 import msgspec
 import numpy as np
+from msgspec.structs import astuple
 
 from replayhub import InvalidRequestError, MemoryLimitError
 from replayhub.protocol import messages
@@ -66,7 +67,7 @@ def exercise(buffer):
         except InvalidRequestError:
             continue
         if buffer.reader.lacks_items(query) is None:
-            change, drawn = buffer.reader.plan_sample(query)
+            change, drawn, _ = astuple(buffer.reader.plan_sample(query))
             buffer.apply(change)
             assert np.isin(unpack(drawn.step_ids or drawn.ids, "ids"), ids).all()
             assert np.isfinite(unpack(drawn.weights, "weights")).all()

@@ -12,7 +12,7 @@ its version.
 import asyncio
 import functools
 import http
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable
 from typing import Any, cast
 
 import numpy as np
@@ -34,10 +34,6 @@ _STATUS_LINES = {
 # Every read that is not into a body lands here, and is dealt with before the next.
 _scratch_bytes = bytearray(64 << 10)
 _scratch = memoryview(_scratch_bytes)
-
-
-def _reply_head(status: int, headers: Iterable[tuple[bytes, bytes]]) -> bytes:
-    return b"".join([_STATUS_LINES[status], *map(b"%s: %s\r\n".__mod__, headers), b"\r\n"])
 
 
 class _Exchange:
@@ -80,8 +76,9 @@ class _Exchange:
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
             # Sent alone, the head would wake the client, which could only wait again.
-            ending = [(b"connection", b"close")] if self.is_last else []
-            self._head = _reply_head(message["status"], [*message["headers"], *ending])
+            lines = [b"%s: %s\r\n" % header for header in message["headers"]]
+            ending = b"connection: close\r\n\r\n" if self.is_last else b"\r\n"
+            self._head = b"".join([_STATUS_LINES[message["status"]], *lines, ending])
             return
         assert not message.get("more_body"), "the API's replies are whole, and say their length"
         self._writer.write(self._head, message["body"])
@@ -170,7 +167,7 @@ class Connection(asyncio.BufferedProtocol):
             awaited = answering.send(None)
         except StopIteration as done:
             reply = done.value
-            self._writer.write(_reply_head(reply.status, reply.headers), reply.body)
+            self._writer.write(_STATUS_LINES[reply.status] + reply.headers + b"\r\n", reply.body)
         else:
             exchange = _Exchange(self._writer, 0, _scratch[:0])
             self._in_task(exchange, self._send_later(Started(answering, awaited), exchange))

@@ -42,13 +42,15 @@ _DECODERS = {command: msgspec.msgpack.Decoder(command.request) for command in CO
 
 class Reply(msgspec.Struct):
     status: int
-    headers: list[tuple[bytes, bytes]]
+    # Whole lines.
+    headers: bytes
     body: bytes | Pieces
     # For the metrics.
     error_code: str | None = None
 
     async def send(self, send: Send) -> None:
-        await send({"type": "http.response.start", "status": self.status, "headers": self.headers})
+        headers = [tuple(line.split(b": ", 1)) for line in self.headers.splitlines()]
+        await send({"type": "http.response.start", "status": self.status, "headers": headers})
         await send({"type": "http.response.body", "body": self.body})
 
 
@@ -165,6 +167,8 @@ class Gateway:
             context.reply_limit = MAX_JSON_BYTES
         reply = await dispatch.run(self._hub, route.command, route.name, request, context)
         encoded = encode_body(reply) if binary else json_form.encode(reply)
+        if context.after_encoding is not None:
+            context.after_encoding()
         expect_churn(length := len(encoded))
         return Reply(200, reply_headers(context, _MSGPACK if binary else _JSON, length), encoded)
 

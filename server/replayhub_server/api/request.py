@@ -31,7 +31,8 @@ REVISION_PATTERN = "([0-9]{1,19}):([0-9]{1,18})"
 _KEY, _REVISION = re.compile(KEY_PATTERN.encode()), re.compile(REVISION_PATTERN.encode())
 _KEY_HEADER, _REVISION_HEADER = KEY_HEADER.encode(), REVISION_HEADER.encode()
 _SENDER_HEADER, _SHARD_HEADER = SENDER_HEADER.encode(), SHARD_HEADER.encode()
-_LOST_HEADER = LOST_HEADER.encode()
+_LOST_LINE = f"{LOST_HEADER}: %d:%d\r\n".encode()
+_REVISION_LINE = f"{REVISION_HEADER}: %d:%d\r\n".encode()
 
 
 # Clients send the same few query strings over and over.
@@ -140,10 +141,9 @@ class HttpRequest:
         raise too_large("the body", max(size, len(body)), limit, advice)
 
 
-def reply_headers(context: Context, content_type: bytes, length: int) -> list[tuple[bytes, bytes]]:
-    headers = [(b"content-type", content_type), (b"content-length", b"%d" % length)]
+def reply_headers(context: Context, content_type: bytes, length: int) -> bytes:
+    """As lines."""
+    lines = b"content-type: %b\r\ncontent-length: %d\r\n" % (content_type, length)
     if context.lost and context.seen:
-        headers.append((_LOST_HEADER, b"%d:%d" % context.seen))
-    if context.acknowledged:
-        headers.append((_REVISION_HEADER, b"%d:%d" % context.acknowledged))
-    return headers
+        lines += _LOST_LINE % context.seen
+    return lines + _REVISION_LINE % context.acknowledged if context.acknowledged else lines

@@ -28,7 +28,7 @@ def error_reply(error: ReplayHubError) -> tuple[int, bytes]:
     return _STATUSES.get(type(error), status), body
 
 
-def error_headers(status: int, error: ReplayHubError) -> list[tuple[bytes, bytes]]:
+def error_headers(status: int, error: ReplayHubError) -> bytes:
     if isinstance(error, WrongMethodError):
-        return [(b"allow", error.allowed.encode())]
-    return [(b"www-authenticate", b"Bearer")] if status == 401 else []
+        return b"allow: %b\r\n" % error.allowed.encode()
+    return b"www-authenticate: Bearer\r\n" if status == 401 else b""

@@ -1,5 +1,6 @@
 """A buffer: contents, a reader, a storer, a limiter, and the planning of changes by id."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -50,14 +51,23 @@ def _keep_last_live(ids: Ints, slots: Ints, indexes: Ints) -> tuple[int, int, in
     return kept, live, stale
 
 
-@kernel("f8(i8[::1], f8[::1])")
-def _largest(ids: Ints, priorities: Floats) -> float:
-    """Of the priorities that are not padding's. Infinite if one of them is not allowed."""
+@kernel("Tuple((i8, i8, i8, f8))(i8[::1], f8[::1], i8[::1], f8[::1])")
+def _keep_priorities(
+    ids: Ints, priorities: Floats, slots: Ints, kept_priorities: Floats
+) -> tuple[int, int, int, float]:
+    """Like `_keep_last_live`, and gives those slots' priorities.
+
+    Also returns the largest priority that is not padding's: infinite if one is not allowed.
+    """
     largest = 0.0
     for i in range(len(ids)):
         if ids[i] != NO_ID:
             largest = max(largest, priorities[i]) if priorities[i] >= 0 else np.inf
-    return largest
+    indexes = np.empty(len(ids), np.int64)
+    kept, live, stale = _keep_last_live(ids, slots, indexes)
+    for i in range(kept):
+        kept_priorities[i] = priorities[indexes[i]]
+    return kept, live, stale, largest
 
 
 class Buffer:
@@ -113,17 +123,19 @@ class Buffer:
         return self._limiter.why_samples_wait(self.contents.counters)
 
     def plan_priorities(self, ids: Ints, priorities: Floats) -> tuple[Change, messages.Applied]:
-        if not (largest := _largest(ids, priorities)) < np.inf:
+        contents = self.contents
+        slots, values = contents.slots.find(ids), np.empty(len(ids))
+        kept, applied, stale, largest = _keep_priorities(ids, priorities, slots, values)
+        if not largest < math.inf:
             check_priorities(np.where(ids == NO_ID, 0.0, priorities))
-        self.contents.slots.rule.check(largest)
-        found, counters = self._find_last(ids), self.contents.counters
+        contents.slots.rule.check(largest)
         counters = replace(
-            counters,
-            priority_updates=counters.priority_updates + found.applied,
-            stale_updates=counters.stale_updates + found.stale,
+            contents.counters,
+            priority_updates=contents.counters.priority_updates + applied,
+            stale_updates=contents.counters.stale_updates + stale,
         )
-        change = Change(counters, found.slots, priorities=priorities.take(found.indexes))
-        return change, messages.Applied(found.applied, found.stale)
+        change = Change(counters, slots[:kept], priorities=values[:kept])
+        return change, messages.Applied(applied, stale)
 
     def plan_update(
         self, ids: Ints, values: Mapping[Path, Value]

@@ -1,7 +1,7 @@
 """What a buffer holds, and the one function that changes it."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -49,6 +49,9 @@ class Contents:
         self.columns = Columns(StorageLayout(name, schema, config), config.capacity)
         self.roles = self.columns.layout.roles
         self.delivery = config.delivery()
+        # What readers work out once for each kind of request. It is emptied whenever the config,
+        # the schema or the arrays are replaced.
+        self.prepared: dict[Hashable, Any] = {}
         self.slots, self.episodes, self.sampler, self.eviction = self._empty_index()
 
     def _empty_index(self) -> tuple[Slots, Episodes, Sampler, Eviction | None]:
@@ -88,7 +91,9 @@ class Contents:
         ):
             needs = MemoryNeeds(schema, (arena_plan or columns.arena).memory_bytes)
         before_apply(needs)
-        self.schema, self.roles, self.columns = schema, columns.layout.roles, columns
+        if columns is not self.columns:
+            self.schema, self.roles, self.columns = schema, columns.layout.roles, columns
+            self.prepared.clear()
         if empty is not None:
             self.slots, self.episodes, self.sampler, self.eviction = empty
         if change.ended is not None and self.roles.truncated is not None:
@@ -101,6 +106,7 @@ class Contents:
 
     def configure(self, config: Config) -> None:
         before, self.config = self.config.mass_rule, config
+        self.prepared.clear()
         if config.mass_rule != before:
             self.slots.set_mass_rule(config.mass_rule)
             self.episodes.set_mass_rule(config.mass_rule)

@@ -39,7 +39,7 @@ class Gather:
 
     def __init__(self, columns: Sequence[NDArrayAny]) -> None:
         # The table holds their addresses.
-        self._columns = columns
+        self.columns = columns
         table = [
             [column.ctypes.data, column.strides[0], row_bytes(column), 0] for column in columns
         ]
@@ -51,10 +51,10 @@ class Gather:
                 first = entry
             first[3] = min(first[3] + width, _PREFETCHED_BYTES)
         self._table = np.array(table, np.int64).reshape(-1, 4)
-        self._width = sum(map(row_bytes, columns))
+        self.width = sum(map(row_bytes, columns))
 
-    def __call__(self, slots: Ints) -> NDArray[np.uint8]:
-        """All rows of the first column, then those of the second, and so on."""
-        out = np.empty(slots.size * self._width, np.uint8)
+    def fill(self, slots: Ints, out: NDArray[np.uint8]) -> None:
+        """With all rows of the first column, then those of the second, and so on."""
+        # The kernel checks no bounds.
+        assert len(out) == slots.size * self.width
         _gather(self._table, slots.ravel(), out)
-        return out

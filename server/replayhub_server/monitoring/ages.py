@@ -21,7 +21,7 @@ class AgeTracker:
 
     def __init__(self) -> None:
         self._ids, self._times = array("q"), array("d")
-        self._draws: deque[tuple[float, Ints]] = deque(maxlen=_BATCHES)
+        self._draws: deque[tuple[float, bytes]] = deque(maxlen=_BATCHES)
 
     def stored(self, first_id: int, now: float) -> None:
         if self._times and now - self._times[-1] < _GRAIN_SECONDS:
@@ -34,8 +34,11 @@ class AgeTracker:
             kept = np.diff(rank, prepend=np.inf) != 0
             self._ids, self._times = array("q", ids[kept]), array("d", times[kept])
 
-    def sampled(self, ids: Ints, now: float) -> None:
-        self._draws.append((now, ids[:: len(ids) // _IDS_OF_A_BATCH or 1].copy()))
+    def sampled(self, ids: memoryview, now: float) -> None:
+        """`ids` are the bytes of int64."""
+        if (step := len(ids) // (8 * _IDS_OF_A_BATCH)) > 1:
+            ids = ids.cast("q")[::step]
+        self._draws.append((now, ids.tobytes()))
 
     def stored_at(self, ids: Ints) -> Floats:
         """NaN for items from before the first point."""
@@ -46,7 +49,8 @@ class AgeTracker:
         if not self._draws:
             return None
         times, batches = zip(*self._draws, strict=True)
-        ages = np.repeat(times, list(map(len, batches))) - self.stored_at(np.concatenate(batches))
+        drawn_at = np.repeat(times, [len(batch) // 8 for batch in batches])
+        ages = drawn_at - self.stored_at(np.frombuffer(b"".join(batches), np.int64))
         known = ages[~np.isnan(ages)]
         if not len(known):
             return Ages([], [], len(ages), None)

@@ -51,6 +51,8 @@ class Context(Struct, eq=False):
     # Whether a restart took back the change `seen`.
     lost: bool = False
     progress: Callable[[], str] = _working
+    # To call once nothing reads the reply's arrays any more, so that they can be used again.
+    after_encoding: Callable[[], None] | None = None
     # While the request waits: ends the wait with an error.
     cancel: Callable[[ReplayHubError], None] | None = None
 

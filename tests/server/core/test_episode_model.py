@@ -135,7 +135,7 @@ class EpisodeMachine(RuleBasedStateMachine):
         assert (reader.lacks_items(query) is None) == bool(mass)
         if not mass:
             return None
-        got = read(reader.plan_sample(query)[1])
+        got = read(reader.plan_sample(query).rows)
         rows = {x: row for row, x in enumerate(got["ids"]) if x in starts}
         assert rows.keys() == mass.keys()
         assert options.get("whole_episodes") or set(got["ids"]) == mass.keys()

@@ -5,6 +5,7 @@ from typing import ClassVar, get_args
 import msgspec
 import numpy as np
 import pytest
+from msgspec.structs import astuple
 
 from replayhub import Client, InvalidRequestError
 from replayhub.protocol import messages, options
@@ -57,7 +58,7 @@ def store(buffer, count):
 
 
 def sample(buffer, n):
-    change, rows = buffer.reader.plan_sample(buffer.reader.query(messages.Sample(n)))
+    change, rows, _ = astuple(buffer.reader.plan_sample(buffer.reader.query(messages.Sample(n))))
     return commit(buffer, change), columns(rows)
 
 

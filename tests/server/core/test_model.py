@@ -4,6 +4,7 @@ import numpy as np
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from msgspec.structs import astuple
 
 from replayhub.protocol import messages
 from replayhub.protocol.data.arrays import unpack
@@ -115,7 +116,7 @@ class BufferMachine(RuleBasedStateMachine):
         assert (self.buffer.reader.lacks_items(query) is None) == servable
         if not servable:
             return
-        change, rows = self.buffer.reader.plan_sample(query)
+        change, rows, _ = astuple(self.buffer.reader.plan_sample(query))
         self.buffer.apply(change)
         got = columns(rows)
         assert query.options.replace or len(set(got["ids"])) == n

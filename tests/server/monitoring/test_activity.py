@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from harness import numbered, steps, until, waiting
+from replayhub.protocol.data.arrays import bytes_of
 from replayhub_server.core.change import Change, Counters, EpisodeSummary
 from replayhub_server.monitoring import activity, ages, time_series, writers
 
@@ -153,7 +154,7 @@ def test_ages_stay_within_a_few_percent_over_a_long_run():
     ids = np.arange(1000, 101_000, 7)
     true = 10_000 - (ids - 1000) / 10
     assert np.allclose(10_000 - age_tracker.stored_at(ids), true, rtol=0.1)
-    age_tracker.sampled(np.array([5, 1000, 100_900, 100_990, 100_990]), 10_000)
+    age_tracker.sampled(bytes_of(np.array([5, 1000, 100_900, 100_990, 100_990])), 10_000)
     report = age_tracker.report()
     assert (report.unknown, sum(report.counts), report.counts[-2]) == (1, 4, 1)
     assert report.median == pytest.approx(10, rel=0.1)

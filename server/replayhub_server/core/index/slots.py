@@ -40,12 +40,11 @@ class Slots(Population):
         declared = SYSTEM_COLUMNS.items()
         self.system = {name: np.zeros(capacity, column.dtype) for name, column in declared}
         # What each request needs of the declarations, looked up once.
-        self.draw_rules = {name: (self.system[name], column.on_draw) for name, column in declared}
         self.in_replies = [name for name, column in declared if column.in_replies]
         self._defaults = [(self.system[name], column.default) for name, column in declared]
         self._order_trees: dict[DrawOrder, OrderTree] = {}
         self._system_trees: list[tuple[str, OrderTree]] = []
-        self.ids_and_priorities = Gather([ids, self.priorities])
+        self.numbers = Gather([ids, self.priorities, *self.system.values()])
         self.priority_max = MaxPriority(ids, self.priorities)
 
     def column(self, name: str) -> NDArrayAny:

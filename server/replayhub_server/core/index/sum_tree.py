@@ -77,6 +77,14 @@ def _descend(nodes: Floats, starts: Ints, targets: Floats, found: Ints) -> None:
                 prefetch(nodes.ctypes.data + 8 * below, 8 * FAN_OUT)
 
 
+@kernel("void(f8[::1], i8[::1], f8[::1], b1, i8[::1])")
+def _draw(nodes: Floats, starts: Ints, fractions: Floats, stratified: bool, found: Ints) -> None:
+    targets = np.empty(len(found))
+    for i in range(len(found)):
+        targets[i] = ((i + fractions[i]) / len(found) if stratified else fractions[i]) * nodes[-1]
+    _descend(nodes, starts, targets, found)
+
+
 @kernel("void(f8[::1], i8[::1], f8[::1], i8[::1], f8[::1])")
 def _descend_distinct(
     nodes: Floats, starts: Ints, fractions: Floats, found: Ints, totals: Floats
@@ -111,6 +119,12 @@ class SumTree:
         """The slot at each point from 0 to `total`. It never has a mass of zero."""
         found = np.zeros(len(targets), np.int64)
         _descend(self._nodes, self._starts, targets.copy(), found)
+        return found
+
+    def draw(self, fractions: Floats, *, stratified: bool) -> Ints:
+        """The slot at each fraction of the total, or of one of as many equal parts of it."""
+        found = np.zeros(len(fractions), np.int64)
+        _draw(self._nodes, self._starts, fractions, stratified, found)
         return found
 
     def locate_distinct(self, fractions: Floats) -> Ints:

@@ -1,6 +1,5 @@
 """Which items can be drawn, and what a draw does to them."""
 
-import numpy as np
 from msgspec.structs import replace
 
 from replayhub.protocol.data.dtypes import NDArrayAny
@@ -12,7 +11,7 @@ from ..episodes.index import Episodes
 from ..episodes.windows import Window
 from ..index.slots import Slots
 from ..kernels import Ints, tally
-from ..system_columns import TIMES_SAMPLED
+from ..system_columns import SYSTEM_COLUMNS, TIMES_SAMPLED
 from .eviction import EVICTIONS, Eviction
 from .rules import Feature
 from .samplers import SAMPLERS, Sampler
@@ -65,21 +64,16 @@ class DeliveryPolicy:
         """None if stores wait for room."""
         return self._eviction(slots) if self._eviction else None
 
-    def after_draw(self, slots: Slots, drawn: Ints, counters: Counters) -> dict[str, NDArrayAny]:
-        """The values that each system column will have in the slots `drawn`."""
-        draws, system = tally(drawn), {}
-        for name, (column, on_draw) in slots.draw_rules.items():
-            values = on_draw(column.take(drawn), draws, counters)
-            if not isinstance(values, np.ndarray) or values.dtype != column.dtype:
-                # Otherwise the journal would hold a column that cannot be loaded.
-                values = np.full(len(drawn), values, column.dtype)
-            system[name] = values
-        return system
-
     def plan_draw(
         self, drawn: Ints, system: dict[str, NDArrayAny], counters: Counters, steps: int, noise: int
     ) -> Change:
-        """For a batch that counts as `steps` samples, and used `noise` random numbers."""
+        """For a batch that counts as `steps` samples, and used `noise` random numbers.
+
+        `system` has each system column's values in the slots `drawn`, and gets their new ones.
+        """
+        draws = tally(drawn)
+        for name, values in system.items():
+            values[:] = SYSTEM_COLUMNS[name].on_draw(values, draws, counters)
         limit = self._max_times_sampled
         consumed = None if limit is None else drawn[system[TIMES_SAMPLED] >= limit]
         counters = replace(

@@ -70,20 +70,11 @@ def _pick(tree: SumTree, options: DrawOptions, noise: Floats, *, stratified: boo
         slots = options.chosen.copy()
     elif not options.replace:
         slots = tree.locate_distinct(fractions)
-    elif stratified:
-        _stratify(targets := np.empty(options.n), fractions, tree.total)
-        slots = tree.locate(targets)
     else:
-        slots = tree.locate(fractions * tree.total)
+        slots = tree.draw(fractions, stratified=stratified)
     # Strata come in slot order and successive draws heaviest first; any slice must be fair.
     shuffle(slots, noise[options.n :])
     return slots
-
-
-@kernel("void(f8[::1], f8[::1], f8)")
-def _stratify(targets: Floats, fractions: Floats, total: float) -> None:
-    for i in range(len(targets)):
-        targets[i] = (i + fractions[i]) / len(targets) * total
 
 
 @kernel("void(f8[::1], i8[::1], f8, f8, f8, f8[::1], f4[::1])")

@@ -1,6 +1,4 @@
-"""From rows as the columns hold them to the leaves of a reply."""
-
-from collections.abc import Mapping
+"""From the handles that columns hold to the leaves of a reply."""
 
 import numpy as np
 
@@ -15,23 +13,9 @@ from replayhub.protocol.messages import FrameCoding
 from ..storage.columns import Columns
 from ..storage.frame_reading import read_raw, read_table, without_patches
 from ..storage.layout import FieldArrays
-from ..storage.row_views import RowView
 
 
 def export(
-    columns: Columns, rows: Mapping[Path, NDArrayAny | RowView], limit: int, *, coded: FrameCoding
-) -> list[Leaf]:
-    leaves = {}
-    if indirect := columns.layout.indirect:
-        handles = {p: r for p, r in rows.items() if p in indirect and not isinstance(r, RowView)}
-        leaves = _from_arena(columns, handles, limit, coded=coded)
-    return [
-        row.leaf(path) if isinstance(row, RowView) else leaves.get(path) or pack_leaf(path, row)
-        for path, row in rows.items()
-    ]
-
-
-def _from_arena(
     columns: Columns, rows: FieldArrays, limit: int, *, coded: FrameCoding
 ) -> dict[Path, Leaf]:
     """A handle of 0 is padding: an empty cell, or a frame of zeros."""

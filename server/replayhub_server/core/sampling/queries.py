@@ -2,22 +2,24 @@
 
 import math
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from replayhub.protocol import messages
+from replayhub.protocol.bodies import LARGE_BYTES
 from replayhub.protocol.data.schema import Schema
 from replayhub.protocol.data.tree import Path, dotted
 from replayhub.protocol.errors import InvalidRequestError, SchemaError
-from replayhub.protocol.limits import MAX_STEPS, check_count, too_large
+from replayhub.protocol.limits import MAX_REPLY_BYTES, MAX_STEPS, check_count, too_large
 
 from ..config import Config
 from ..contents import Contents
 from ..episodes.roles import Roles
 from ..episodes.windows import WHOLE_EPISODES, Window
+from ..kernels import Ints
 from ..policies.delivery import DeliveryPolicy
 from ..policies.samplers import DrawOptions
 from ..storage.layout import StorageLayout
@@ -33,7 +35,7 @@ GOAL_FIELDS: tuple[Path, ...] = (
 
 
 # A learner repeats one request. A shard gets it with a few dozen batch sizes.
-_MAX_QUERIES, _MAX_KEY_BYTES = 128, 4096
+_MAX_QUERIES, _MAX_KEY_BYTES, _MAX_KEPT_BYTES = 128, 4096, 4 << 20
 
 
 class FieldGroup(NamedTuple):
@@ -43,9 +45,13 @@ class FieldGroup(NamedTuple):
     plain: tuple[Path, ...]
     indirect: tuple[Path, ...]
     # From the last step of an n-step return, instead of its first.
-    from_last: bool = False
+    from_last: bool
     # From a window's first step alone.
-    first_only: bool = False
+    first_only: bool
+
+    def pick(self, steps: Ints, last: Ints) -> Ints:
+        source = last if self.from_last else steps
+        return source[:, 0] if self.first_only else source
 
 
 class Query(Struct):
@@ -60,34 +66,39 @@ class Query(Struct):
     first_only: list[Path] = msgspec.field(default_factory=list)
     # All of `paths`, except a reward that `n_step` sums.
     groups: list[FieldGroup] = msgspec.field(default_factory=list)
+    # The reader's `Shaper`s for it, with and without row views, and about what one holds.
+    shapers: dict[bool, Any] = msgspec.field(default_factory=dict)
+    kept_bytes: int = 0
 
 
-class Queries:
-    """Checks each kind of request once, for as long as the config and the schema stay."""
+def query_of(request: messages.Sample, contents: Contents, reply_limit: int) -> Query:
+    """Each kind of request is checked once. The query and its options are the caller's own."""
+    # Without the arguments that change from call to call.
+    steady = replace(request, riders=(), beta=None, race=0, chosen=None)
+    key, prepared = (msgspec.msgpack.encode(steady), reply_limit), contents.prepared
+    query: Query | None = prepared.get(key)
+    if query is None:
+        query = _make_query(steady, contents, reply_limit)
+        kept_bytes = sum(other.kept_bytes for other in prepared.values())
+        if len(prepared) >= _MAX_QUERIES or kept_bytes > _MAX_KEPT_BYTES:
+            prepared.clear()
+        if len(key[0]) <= _MAX_KEY_BYTES:
+            prepared[key] = query
+    beta = query.options.beta if request.beta is None else request.beta
+    if not 0 <= beta < math.inf:
+        raise InvalidRequestError(f"beta is {beta}, but must be finite and not negative")
+    return replace(query, request=request, options=replace(query.options, beta=beta))
 
-    def __init__(self, contents: Contents) -> None:
-        self._contents = contents
-        self._config, self._schema = contents.config, contents.schema
-        self._checked: dict[tuple[bytes, int], Query] = {}
 
-    def of(self, request: messages.Sample, reply_limit: int) -> Query:
-        """The query and its options are the caller's own. Its lists are shared."""
-        contents = self._contents
-        if contents.config is not self._config or contents.schema is not self._schema:
-            self._config, self._schema, self._checked = contents.config, contents.schema, {}
-        # Without the arguments that change from call to call.
-        steady = replace(request, riders=(), beta=None, race=0, chosen=None)
-        key = msgspec.msgpack.encode(steady), reply_limit
-        if (query := self._checked.get(key)) is None:
-            query = _make_query(steady, contents, reply_limit)
-            if len(self._checked) >= _MAX_QUERIES:
-                self._checked.clear()
-            if len(key[0]) <= _MAX_KEY_BYTES:
-                self._checked[key] = query
-        beta = query.options.beta if request.beta is None else request.beta
-        if not 0 <= beta < math.inf:
-            raise InvalidRequestError(f"beta is {beta}, but must be finite and not negative")
-        return replace(query, request=request, options=replace(query.options, beta=beta))
+def query_for_get(
+    contents: Contents, fields: messages.FieldNames | None, coded_frames: messages.FrameCoding
+) -> Query:
+    """For rows that are not drawn."""
+    request = messages.Sample(0, coded_frames=coded_frames)
+    query = Query(DrawOptions(0, 0, False, "none", False), request, MAX_REPLY_BYTES)
+    query.paths = contents.schema.select(fields) if contents.schema else []
+    query.groups = _groups(query, contents.columns.layout)
+    return query
 
 
 def step_bytes(schema: Schema, paths: list[Path]) -> int:
@@ -118,6 +129,8 @@ def _make_query(request: messages.Sample, contents: Contents, reply_limit: int) 
         if query.first_only:
             check_reply(schema, query.paths, request.n, reply_limit)
         query.groups = _groups(query, contents.columns.layout)
+        steps = request.n * (request.sequence_length or 1)
+        query.kept_bytes = min(steps * step_bytes(schema, query.paths), LARGE_BYTES)
     return query
 
 
@@ -128,19 +141,15 @@ def _groups(query: Query, layout: StorageLayout) -> list[FieldGroup]:
     for path in query.paths:
         if not (sums and path == roles.reward):
             groups[path in from_last, path in first_only].append(path)
-    return [field_group(layout, paths, *source) for source, paths in groups.items()]
-
-
-def field_group(
-    layout: StorageLayout, paths: list[Path], from_last: bool = False, first_only: bool = False
-) -> FieldGroup:
     indirect = set(layout.indirect)
-    return FieldGroup(
-        tuple(path for path in paths if path not in indirect),
-        tuple(path for path in paths if path in indirect),
-        from_last,
-        first_only,
-    )
+    return [
+        FieldGroup(
+            tuple(path for path in paths if path not in indirect),
+            tuple(path for path in paths if path in indirect),
+            *source,
+        )
+        for source, paths in groups.items()
+    ]
 
 
 def _draw_options(
@@ -151,13 +160,13 @@ def _draw_options(
         raise InvalidRequestError(
             f"replace=True cannot work in buffer {name!r}: its {option} never repeats"
         )
-    repeats = config.replace if request.replace is None else request.replace
-    if not repeats and n > config.whole_capacity:
+    replaces = config.replace if request.replace is None else request.replace
+    if not replaces and n > config.whole_capacity:
         raise InvalidRequestError(
             f"a batch of {n} distinct items can never be drawn from buffer {name!r}, "
             f"whose capacity is {config.whole_capacity}"
         )
-    return DrawOptions(n, config.beta, repeats, request.normalize, config.stratified)
+    return DrawOptions(n, config.beta, replaces, request.normalize, config.stratified)
 
 
 def _shape(query: Query, name: str, config: Config, delivery: DeliveryPolicy) -> None:

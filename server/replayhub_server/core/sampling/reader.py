@@ -1,9 +1,13 @@
 """Everything that reads a buffer's items: samples, gets and whole episodes."""
 
+from collections.abc import Callable
+
 import numpy as np
+from msgspec import Struct
 from msgspec.structs import replace
 
 from replayhub.protocol import messages
+from replayhub.protocol.bodies import LARGE_BYTES
 from replayhub.protocol.data.arrays import pack, unpack_as
 from replayhub.protocol.data.tree import Path
 from replayhub.protocol.data.values import NO_ID
@@ -12,15 +16,22 @@ from replayhub.protocol.limits import MAX_REPLY_BYTES
 
 from ..change import Change
 from ..contents import Contents
-from ..episodes.windows import WHOLE_EPISODES
 from ..kernels import Ints, is_last
 from ..policies import randomness
 from ..policies.samplers import Draw, Sampler, unweighted
-from .queries import Queries, Query, check_reply, field_group, step_bytes
-from .shaping import Shaper
+from .queries import Query, check_reply, query_for_get, query_of, step_bytes
+from .shaping import Shaper, goals, whole_episodes
 
 # `get_episodes` stops after the episode that takes its reply past this.
 _EPISODES_REPLY_BYTES = 16 << 20
+
+
+class PlannedSample(Struct):
+    """The arrays of `change` and `rows` stay as they are until `release` is called, if ever."""
+
+    change: Change
+    rows: messages.Rows
+    release: Callable[[], None]
 
 
 class Reader:
@@ -30,11 +41,10 @@ class Reader:
         self._contents = contents
         self._sampling = randomness.RandomSequence(seed, randomness.SAMPLING)
         self._shuffling = randomness.RandomSequence(seed, randomness.EPOCHS)
-        self._queries = Queries(contents)
 
     def query(self, request: messages.Sample, reply_limit: int = MAX_REPLY_BYTES) -> Query:
         contents = self._contents
-        query = self._queries.of(request, reply_limit)
+        query = query_of(request, contents, reply_limit)
         needs_links = query.multi_step_option or query.window
         if needs_links and not contents.config.shard and (refusal := self._why_unlinked(query)):
             raise InvalidRequestError(refusal)
@@ -133,30 +143,34 @@ class Reader:
             stats.upcoming = pack(contents.slots.ids[slots]), pack(keys)
         return stats
 
-    def plan_sample(self, query: Query, *, row_views: bool = False) -> tuple[Change, messages.Rows]:
+    def plan_sample(self, query: Query, *, row_views: bool = False) -> PlannedSample:
         """With `row_views`, the reply may hold `RowView`s, unless it must be kept for a retry."""
         contents, request = self._contents, query.request
-        shaper = self._shaper(request.coded_frames, query.reply_limit)
         counters, n, hindsight = contents.counters, request.n, request.hindsight
         noise = self._sampling.read(counters.draws, 4 * n if hindsight else 2 * n)
         draw = self._sampler(query).draw(query.options, noise[: 2 * n] if hindsight else noise)
-        if query.window == WHOLE_EPISODES:
+        row_views &= not contents.delivery.traits.consumes
+        if request.whole_episodes:
             # Each episode is walked once, however often it was drawn.
             distinct, which = np.unique(draw.slots, return_inverse=True)
-            lengths = shaper.links.remaining(distinct)[which]
-            self._check_reply(query.paths, int(lengths.sum()), query.reply_limit)
-            draw = shaper.episodes(draw, lengths)
-        delivery = contents.delivery
-        system = delivery.after_draw(contents.slots, draw.slots, counters)
-        row_views &= not delivery.traits.consumes
-        rows, steps = shaper.shape(query, draw, system, row_views=row_views)
-        if query.window == WHOLE_EPISODES:
+            lengths = contents.episodes.links.remaining(distinct)[which]
+            self._check_reply(query, int(lengths.sum()))
+            draw = whole_episodes(contents.episodes.links, draw, lengths)
+            shaper = Shaper(contents, query, len(draw.slots), row_views=row_views)
+        elif (shaper := query.shapers.get(row_views)) is None or shaper.in_use:
+            shaper = Shaper(contents, query, n, row_views=row_views)
+            # Larger arrays are sent without being copied, so they outlive the encoding.
+            if shaper.nbytes < LARGE_BYTES:
+                query.shapers[row_views] = shaper
+        rows, steps = shaper.shape(draw)
+        if request.whole_episodes:
             rows.episodes = messages.EpisodeRows(pack(lengths), contents.roles.reward)
         if hindsight is not None:
-            rows.goals = shaper.goals(hindsight, draw.slots, noise[2 * n :])
+            rows.goals = goals(contents, hindsight, draw.slots, noise[2 * n :])
         if query.multi_step_option or request.gamma is not None:
             rows.warnings = self._warnings(query)
-        return delivery.plan_draw(draw.slots, system, counters, steps, len(noise)), rows
+        change = contents.delivery.plan_draw(draw.slots, shaper.system, counters, steps, len(noise))
+        return PlannedSample(change, rows, shaper.release)
 
     def _warnings(self, query: Query) -> tuple[str, ...]:
         contents, request = self._contents, query.request
@@ -189,7 +203,7 @@ class Reader:
     ) -> messages.Rows:
         slots = self._contents.slots.find(ids[ids != NO_ID])
         live = slots[slots >= 0]
-        rows = self._read(self._shaper(coded_frames), unweighted(live), self._paths(fields))
+        rows = self._read(query_for_get(self._contents, fields, coded_frames), unweighted(live))
         rows.stale = len(slots) - len(live)
         return rows
 
@@ -207,20 +221,20 @@ class Reader:
         coded_frames: messages.FrameCoding = False,
     ) -> messages.Rows:
         """The first few of these episodes. One that is no longer whole has a length of 0."""
-        contents, shaper, paths = self._contents, self._shaper(coded_frames), self._paths(fields)
+        contents, links = self._contents, self._contents.episodes.links
+        query = query_for_get(contents, fields, coded_frames)
+        paths = query.paths
         if not is_last(starts).all():
             raise InvalidRequestError("the ids of the episodes to get must be distinct")
         slots = contents.slots.find(starts)
         whole = (slots >= 0) & contents.episodes.whole.members[slots]
         lengths = np.zeros(len(slots), np.int64)
-        lengths[whole] = shaper.links.remaining(slots[whole])
+        lengths[whole] = links.remaining(slots[whole])
         sizes = lengths.cumsum() * (step_bytes(contents.schema, paths) if contents.schema else 0)
         count = int(np.searchsorted(sizes, _EPISODES_REPLY_BYTES)) + 1
         if contents.schema and contents.schema.variable:
             count = self._within_reply(slots[:count], lengths[:count], paths)
-        rows = self._read(
-            shaper, shaper.episodes(unweighted(slots[:count]), lengths[:count]), paths
-        )
+        rows = self._read(query, whole_episodes(links, unweighted(slots[:count]), lengths[:count]))
         rows.episodes = messages.EpisodeRows(pack(lengths[:count]), contents.roles.reward)
         return rows
 
@@ -233,35 +247,13 @@ class Reader:
         totals = np.concatenate([[0], sizes.cumsum()])[lengths.cumsum()]
         return min(int(np.searchsorted(totals, _EPISODES_REPLY_BYTES)) + 1, len(starts))
 
-    def _read(self, shaper: Shaper, draw: Draw, paths: list[Path]) -> messages.Rows:
-        contents = self._contents
-        self._check_reply(paths, len(draw.slots), MAX_REPLY_BYTES)
-        system = {
-            name: contents.slots.system[name][draw.slots] for name in contents.slots.in_replies
-        }
-        group = field_group(contents.columns.layout, paths)
-        return shaper.rows(draw, system, shaper.leaves(paths, [group], draw.slots, draw.slots))
+    def _read(self, query: Query, draw: Draw) -> messages.Rows:
+        self._check_reply(query, len(draw.slots))
+        return Shaper(self._contents, query, len(draw.slots), row_views=False).shape(draw)[0]
 
-    def _paths(self, fields: messages.FieldNames | None) -> list[Path]:
-        schema = self._contents.schema
-        return schema.select(fields) if schema else []
-
-    def _check_reply(self, paths: list[Path], steps: int, limit: int) -> None:
+    def _check_reply(self, query: Query, steps: int) -> None:
         if (schema := self._contents.schema) is not None:
-            check_reply(schema, paths, steps, limit)
-
-    def _shaper(
-        self, coded_frames: messages.FrameCoding, reply_limit: int = MAX_REPLY_BYTES
-    ) -> Shaper:
-        contents = self._contents
-        return Shaper(
-            contents.slots,
-            contents.columns,
-            contents.episodes.links,
-            contents.roles,
-            coded_frames,
-            reply_limit,
-        )
+            check_reply(schema, query.paths, steps, query.reply_limit)
 
 
 def _describe(query: Query) -> str:

@@ -1,179 +1,139 @@
 """From drawn slots to a reply: single steps, n-step returns, windows, goals or whole episodes."""
 
-from collections.abc import Mapping
+import math
 
 import numpy as np
-from msgspec import Struct
+from msgspec.structs import replace
 
 from replayhub.protocol import messages
-from replayhub.protocol.data.arrays import Array, Leaf, pack
-from replayhub.protocol.data.dtypes import NDArrayAny
-from replayhub.protocol.data.leaves import pack_leaf
+from replayhub.protocol.data.arrays import Leaf, pack
 from replayhub.protocol.data.tree import Path
 from replayhub.protocol.data.values import NO_ID
-from replayhub.protocol.limits import MAX_REPLY_BYTES
 
+from ..contents import Contents
 from ..episodes.links import Links
-from ..episodes.roles import Roles
-from ..index.slots import Slots
-from ..kernels import Floats, Ints, kernel
+from ..kernels import Floats, Ints
 from ..policies.samplers import Draw
-from ..storage.columns import Columns
 from ..storage.row_views import MAX_VIEWED_BYTES
-from ..system_columns import TIMES_SAMPLED
 from .leaves import decoded, export
 from .queries import GOAL_FIELDS, FieldGroup, Query
+from .replies import FieldBlock, RowArrays
+from .returns import Returns
 
 
-@kernel("void(i8[:, ::1], f8[:, ::1], f8, f8[::1], i8[::1], f8[::1])")
-def _discount(
-    steps: Ints, rewards: Floats, gamma: float, sums: Floats, last: Ints, factors: Floats
-) -> None:
-    """For each row of steps: its discounted reward, its last step, and gamma ** its length."""
-    for row in range(len(steps)):
-        sums[row], last[row], factors[row] = 0.0, -1, 1.0
-        for column in range(steps.shape[1]):
-            if steps[row, column] < 0:
-                break
-            sums[row] += factors[row] * rewards[row, column]
-            factors[row] *= gamma
-            last[row] = steps[row, column]
+class Shaper:
+    """Makes the replies to one query that have `count` rows. A slot of -1 is padding.
 
+    Each reply points to the same arrays, so it must be encoded before the next is made. With
+    `row_views`, a reply may hold `RowView`s.
+    """
 
-class Shaper(Struct):
-    """A slot of -1 is padding, whose values are zeros."""
+    def __init__(self, contents: Contents, query: Query, count: int, *, row_views: bool) -> None:
+        # Not `contents` or `query`, which hold this object.
+        self._ids, self._links = contents.slots.ids, contents.episodes.links
+        self._columns = columns = contents.columns
+        request, self._paths, self._limit = query.request, query.paths, query.reply_limit
+        self._length, self._crosses = request.sequence_length, request.cross_episodes
+        self._coded = request.coded_frames
+        # From a reply until `release`.
+        self.in_use = False
 
-    slots: Slots
-    columns: Columns
-    links: Links
-    roles: Roles
-    coded_frames: messages.FrameCoding
-    reply_limit: int = MAX_REPLY_BYTES
+        self._arrays = RowArrays(contents.slots, count)
+        self.system, self.nbytes = self._arrays.system, self._arrays.nbytes
+        lead = (count,) if self._length is None else (count, self._length)
+        row_views &= not request.pad
+        row_views &= math.prod(lead) * columns.layout.plain_bytes <= MAX_VIEWED_BYTES
+        # The leaves that are filled in place, and the fields whose leaves are new in each reply.
+        self._leaves: dict[Path, Leaf] = {}
+        self._blocks: list[tuple[FieldGroup, FieldBlock]] = []
+        self._viewed: dict[Path, FieldGroup] = {}
+        in_arena: dict[Path, FieldGroup] = {}
+        for group in query.groups:
+            shape = lead[:1] if group.first_only else lead
+            viewed = columns.worth_viewing(group.plain, math.prod(shape)) if row_views else set()
+            self._viewed |= dict.fromkeys(viewed, group)
+            in_arena |= dict.fromkeys(group.indirect, group)
+            block = FieldBlock(columns, tuple(p for p in group.plain if p not in viewed), shape)
+            self._blocks.append((group, block))
+            self._leaves |= block.leaves
+            self.nbytes += block.nbytes
+        # In the reply's order, since the first leaf with frames has the table for all.
+        self._in_arena = {path: in_arena[path] for path in query.paths if path in in_arena}
 
-    def rows(
-        self,
-        draw: Draw,
-        system: Mapping[str, NDArrayAny],
-        items: list[Leaf],
-    ) -> messages.Rows:
-        both, shape = self.slots.ids_and_priorities(draw.slots).data, draw.slots.shape
-        rows = messages.Rows(
-            items=items,
-            ids=Array("int64", shape, both[: 8 * shape[0]]),
-            weights=pack(draw.weights),
-            probabilities=pack(draw.probabilities),
-            priorities=Array("float64", shape, both[8 * shape[0] :]),
-            times_sampled=pack(system[TIMES_SAMPLED]),
-            stale=0,
-        )
-        for name in self.slots.in_replies:
-            if name != TIMES_SAMPLED:
-                rows.set_array(name, pack(system[name]))
-        return rows
+        self._rows, self._returns = self._arrays.rows, None
+        if request.gamma is not None:
+            self._returns = returns = Returns(query, columns, self._links, lead)
+            self._rows.discounts = returns.discounts
+            self.nbytes += returns.nbytes
+            if returns.reward is not None:
+                self._leaves[returns.reward.path] = returns.reward
+        if not (self._viewed or self._in_arena):
+            self._rows.items = [self._leaves[path] for path in query.paths]
 
-    def shape(
-        self, query: Query, draw: Draw, system: Mapping[str, NDArrayAny], *, row_views: bool
-    ) -> tuple[messages.Rows, int]:
-        """The reply, and how many steps it counts as."""
-        request = query.request
-        steps, mask = draw.slots, None
-        if request.sequence_length is not None:
-            cross = request.cross_episodes
-            steps = self.links.walk(steps, request.sequence_length, cross_episodes=cross)
-            mask = steps >= 0
-            row_views = row_views and bool(mask.all())
-        row_views &= steps.size * self.columns.layout.plain_bytes <= MAX_VIEWED_BYTES
-        last, factors, reward = steps, None, None
-        if request.gamma is not None and (n_step := request.n_step or 1) > 1:
-            reward, last, factors = self._n_step(query, steps, n_step, request.gamma)
-        elif request.gamma is not None:
-            factors = np.full(steps.shape, request.gamma)
-        items = self.leaves(query.paths, query.groups, steps, last, reward, row_views=row_views)
-        rows = self.rows(draw, system, items)
-        if factors is not None:
-            if self.roles.terminated is not None:
-                terminated = self.columns.take(self.roles.terminated, last)
-                factors[terminated.reshape(last.shape) != 0] = 0
-            rows.discounts = pack((factors if mask is None else factors * mask).astype(np.float32))
-        if mask is None:
+    def shape(self, draw: Draw) -> tuple[messages.Rows, int]:
+        """The reply, and how many steps it counts as. `system` then has the stored values."""
+        self.in_use = True
+        self._arrays.fill(draw)
+        steps, rows = draw.slots, replace(self._rows)
+        if self._length is not None:
+            steps = self._links.walk(steps, self._length, cross_episodes=self._crosses)
+        last = steps if self._returns is None else self._returns.fill(steps)
+        for group, block in self._blocks:
+            block.fill(group.pick(steps, last))
+        if self._viewed or self._in_arena:
+            rows.items = self._with_new_leaves(steps, last)
+        if self._length is None:
             return rows, len(steps)
+        mask = steps >= 0
         rows.mask = pack(mask)
-        rows.step_ids = pack(np.where(mask, self.slots.ids[steps], NO_ID))
-        rows.is_first = pack(self.links.is_first(steps) & mask)
+        rows.step_ids = pack(np.where(mask, self._ids[steps], NO_ID))
+        rows.is_first = pack(self._links.is_first(steps) & mask)
         return rows, int(np.count_nonzero(mask))
 
-    def leaves(
-        self,
-        paths: list[Path],
-        groups: list[FieldGroup],
-        steps: Ints,
-        last: Ints,
-        reward: Leaf | None = None,
-        *,
-        row_views: bool = False,
-    ) -> list[Leaf]:
-        """A leaf for each of `paths`, which are those of `groups` and perhaps of `reward`."""
-        leaves, handles = [], {}
-        for plain, indirect, from_last, first_only in groups:
-            source = last if from_last else steps
-            source = source[:, 0] if first_only else source
-            leaves += self.columns.leaves(plain, source, row_views=row_views)
-            for path in indirect:
-                handles[path] = self.columns.take(path, source)
-        if len(groups) == 1 and not handles and reward is None:
-            return leaves
-        if handles:
-            # In the reply's order, since the first leaf with frames has the table for all.
-            handles = {path: handles[path] for path in paths if path in handles}
-            leaves += export(self.columns, handles, self.reply_limit, coded=self.coded_frames)
-        by_path = {leaf.path: leaf for leaf in (leaves if reward is None else [*leaves, reward])}
-        return [by_path[path] for path in paths]
+    def release(self) -> None:
+        """The last reply has been encoded."""
+        self.in_use = False
 
-    def _n_step(
-        self, query: Query, steps: Ints, n_step: int, gamma: float
-    ) -> tuple[Leaf, Ints, Floats]:
-        """The discounted rewards, the last steps, and gamma to the power of each one's length."""
-        path, shape = self.roles.reward, steps.shape
-        assert path is not None, "the query was checked"
-        ahead = self.links.walk(steps.reshape(-1), n_step)
-        stored = self.columns.take(path, ahead)
-        count = len(ahead)
-        sums, last, factors = np.empty(count), np.empty(count, np.int64), np.empty(count)
-        with np.errstate(invalid="ignore", over="ignore"):
-            rewards = stored.reshape(ahead.shape).astype(np.float64)
-            _discount(ahead, rewards, gamma, sums, last, factors)
-            # A sum fits neither an integer nor, closely enough, a 16-bit float.
-            summed: NDArrayAny = sums if stored.dtype == np.float64 else sums.astype(np.float32)
-        summed = summed.reshape(shape + stored.shape[2:])
-        reward = pack_leaf(path, summed[:, 0] if path in query.first_only else summed)
-        return reward, last.reshape(shape), factors.reshape(shape)
+    def _with_new_leaves(self, steps: Ints, last: Ints) -> list[Leaf]:
+        columns, leaves = self._columns, dict(self._leaves)
+        for path, group in self._viewed.items():
+            leaves[path] = columns.view(path, group.pick(steps, last)).leaf(path)
+        if self._in_arena:
+            handles = {
+                path: columns.take(path, group.pick(steps, last))
+                for path, group in self._in_arena.items()
+            }
+            leaves |= export(columns, handles, self._limit, coded=self._coded)
+        return [leaves[path] for path in self._paths]
 
-    def goals(
-        self, wanted: messages.HindsightOptions, starts: Ints, noise: Floats
-    ) -> messages.Goals:
-        """New goals for some of the rows, using two numbers in [0, 1) for each."""
-        chosen = np.flatnonzero(noise[: len(starts)] < wanted.ratio)
-        slots, fractions = starts[chosen], noise[len(starts) :][chosen]
-        if wanted.strategy == "episode":
-            slots = self.links.earliest(slots)
-        slots = self.links.later(slots, None if wanted.strategy == "final" else fractions)
-        roles = self.roles
-        assert roles.reward is not None, "the query was checked"
-        achieved = decoded(self.columns, GOAL_FIELDS[-1], self.columns.take(GOAL_FIELDS[-1], slots))
-        others = [path for path in roles.flags if path not in (roles.terminated, roles.truncated)]
-        return messages.Goals(
-            pack(chosen),
-            pack(achieved),
-            roles.reward,
-            roles.terminated,
-            roles.truncated,
-            next(iter(others), None),
-        )
 
-    def episodes(self, draw: Draw, lengths: Ints) -> Draw:
-        """Every step of the episodes that start at these slots, each with its episode's weight."""
-        return Draw(
-            self.links.chains(draw.slots, lengths),
-            np.repeat(draw.probabilities, lengths),
-            np.repeat(draw.weights, lengths),
-        )
+def goals(
+    contents: Contents, wanted: messages.HindsightOptions, starts: Ints, noise: Floats
+) -> messages.Goals:
+    """New goals for some of the rows, using two numbers in [0, 1) for each."""
+    links, columns, roles = contents.episodes.links, contents.columns, contents.roles
+    chosen = np.flatnonzero(noise[: len(starts)] < wanted.ratio)
+    slots, fractions = starts[chosen], noise[len(starts) :][chosen]
+    if wanted.strategy == "episode":
+        slots = links.earliest(slots)
+    slots = links.later(slots, None if wanted.strategy == "final" else fractions)
+    assert roles.reward is not None, "the query was checked"
+    achieved = decoded(columns, GOAL_FIELDS[-1], columns.take(GOAL_FIELDS[-1], slots))
+    others = [path for path in roles.flags if path not in (roles.terminated, roles.truncated)]
+    return messages.Goals(
+        pack(chosen),
+        pack(achieved),
+        roles.reward,
+        roles.terminated,
+        roles.truncated,
+        next(iter(others), None),
+    )
+
+
+def whole_episodes(links: Links, draw: Draw, lengths: Ints) -> Draw:
+    """Every step of the episodes that start at these slots, each with its episode's weight."""
+    return Draw(
+        links.chains(draw.slots, lengths),
+        np.repeat(draw.probabilities, lengths),
+        np.repeat(draw.weights, lengths),
+    )

@@ -1,18 +1,15 @@
 """The items' fields, as one typed array each. Those that are in the arena hold its handles."""
 
-import math
 import weakref
 from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from replayhub.protocol.data.arrays import Leaf
-from replayhub.protocol.data.dtypes import NDArrayAny, name_of
-from replayhub.protocol.data.leaves import pack_leaf
+from replayhub.protocol.data.dtypes import NDArrayAny
 from replayhub.protocol.data.tree import Path
 
 from ..change import NO_BLOBS, Blobs, Change
-from ..gather import Gather, row_bytes
+from ..gather import Gather
 from ..kernels import Ints, index_of, wraps_at
 from .arena import Arena, ArenaPlan
 from .layout import FieldArrays, StorageLayout
@@ -21,28 +18,7 @@ from .row_views import RowView, min_viewed_rows
 
 # A frame that is shared more widely than a stack's frames are may still be alone in a slice.
 _USUAL_SHARERS = 8
-_MAX_READERS = 64
-
-
-class _LeafReader:
-    """Gathers some fields in one call, and cuts the result into their leaves."""
-
-    def __init__(self, columns: FieldArrays) -> None:
-        self._gather = Gather(list(columns.values()))
-        self._fields = [
-            (path, name_of(column.dtype), column.shape[1:], row_bytes(column))
-            for path, column in columns.items()
-        ]
-        self.min_viewed_rows = min(map(min_viewed_rows, columns.values()), default=math.inf)
-
-    def read(self, slots: Ints) -> list[Leaf]:
-        data, lead, count = self._gather(slots).data, slots.shape, slots.size
-        leaves, start = [], 0
-        for path, dtype, shape, width in self._fields:
-            stop = start + count * width
-            leaves.append(Leaf(dtype, lead + shape, data[start:stop], path))
-            start = stop
-        return leaves
+_MAX_GATHERS = 256
 
 
 class Columns:
@@ -51,8 +27,7 @@ class Columns:
     def __init__(self, layout: StorageLayout, capacity: int) -> None:
         self.layout, self.arena = layout, Arena()
         self._arrays = allocate(layout.columns, capacity)
-        self._readers: dict[tuple[Path, ...], _LeafReader] = {}
-        self._gathers = {path: Gather([column]) for path, column in self._arrays.items()}
+        self._gathers: dict[tuple[Path, ...], Gather] = {}
         # None is quicker to test than an empty weak set.
         self._views: weakref.WeakSet[RowView] | None = None
 
@@ -62,28 +37,26 @@ class Columns:
 
     def take(self, path: Path, slots: Ints) -> NDArrayAny:
         """A slot of -1 is padding, and gives zeros."""
-        column = self._arrays[path]
-        return np.ndarray(slots.shape + column.shape[1:], column.dtype, self._gathers[path](slots))
+        column, gather = self._arrays[path], self.gather((path,))
+        gather.fill(slots, out := np.empty(slots.size * gather.width, np.uint8))
+        return np.ndarray(slots.shape + column.shape[1:], column.dtype, out)
 
-    def leaves(self, paths: tuple[Path, ...], slots: Ints, *, row_views: bool) -> list[Leaf]:
-        """Like `take`, for fields outside the arena, and packed for a reply.
+    def gather(self, paths: tuple[Path, ...]) -> Gather:
+        if (gather := self._gathers.get(paths)) is None:
+            if len(self._gathers) >= len(self._arrays) + _MAX_GATHERS:
+                self._gathers.clear()
+            gather = self._gathers[paths] = Gather([self._arrays[path] for path in paths])
+        return gather
 
-        With `row_views`, nobody will look at the rows before they are sent, and none is padding.
-        """
-        if (reader := self._readers.get(paths)) is None:
-            if len(self._readers) >= _MAX_READERS:
-                self._readers.clear()
-            reader = self._readers[paths] = _LeafReader({p: self._arrays[p] for p in paths})
-        if not row_views or slots.size < reader.min_viewed_rows:
-            return reader.read(slots)
-        return [self._leaf(path, slots) for path in paths]
+    def worth_viewing(self, paths: Iterable[Path], count: int) -> set[Path]:
+        """Those for which a view of `count` rows costs less than a copy."""
+        return {path for path in paths if count >= min_viewed_rows(self._arrays[path])}
 
-    def _leaf(self, path: Path, slots: Ints) -> Leaf:
-        if slots.size < min_viewed_rows(self._arrays[path]):
-            return pack_leaf(path, self.take(path, slots))
+    def view(self, path: Path, slots: Ints) -> RowView:
+        """Like `take`, for rows that nobody will look at before they are sent. None is padding."""
         self._views = self._views or weakref.WeakSet()
         self._views.add(view := RowView(self._arrays[path], slots))
-        return view.leaf(path)
+        return view
 
     def detach_views(self) -> None:
         if self._views is not None:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -172,12 +172,12 @@ class BufferService:
             return Blocked(f"a snapshot is {behind} behind, waiting for the disk")
         return self.pause
 
-    async def when_ready(
+    def when_ready(
         self, context: Context, act: Callable[[], _Result], *, writes_rows: bool = False
-    ) -> _Result:
+    ) -> Awaitable[_Result]:
         """Run `act` now, or after the restore that is under way."""
         check = self.blocks_writes if writes_rows else lambda: self.pause
-        return await self.queues.serve(self._others, context, check, act, math.inf)
+        return self.queues.serve(self._others, context, check, act, math.inf)
 
     async def change_once(
         self,

@@ -1,6 +1,5 @@
 """The commands that draw items."""
 
-import numpy as np
 from msgspec.structs import replace
 
 from replayhub.protocol import commands, messages
@@ -36,11 +35,13 @@ async def sample(
         return Blocked(reason) if (reason := buffer.why_samples_wait()) else None
 
     def draw() -> messages.Rows:
-        planned = service.buffer.reader.plan_sample(query, row_views=context.takes_row_views)
-        rows = service.commit_for(context, "sample", *planned)
-        service.activity.age_tracker.sampled(np.frombuffer(rows.ids.data, np.int64), clock())
-        if service.buffer.config.shard:
-            rows.standing = service.buffer.reader.shard_stats(query)
+        buffer = service.buffer
+        planned = buffer.reader.plan_sample(query, row_views=context.takes_row_views)
+        rows = service.commit_for(context, "sample", planned.change, planned.rows)
+        context.after_encoding = planned.release
+        service.activity.age_tracker.sampled(rows.ids.data, clock())
+        if buffer.contents.config.shard:
+            rows.standing = buffer.reader.shard_stats(query)
         return rows
 
     def check_key() -> str:
@@ -48,7 +49,8 @@ async def sample(
 
     unsaved = None
     try:
-        await apply_numbered(service, request.riders, context)
+        if request.riders:
+            await apply_numbered(service, request.riders, context)
     except StorageError as error:  # A full disk does not stop sampling.
         unsaved = str(error)
     rows = service.recall(context, "sample", messages.Rows) or await service.queues.serve(

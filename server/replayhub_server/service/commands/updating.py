@@ -1,6 +1,7 @@
 """The commands that change or remove items by id."""
 
 import operator
+from collections.abc import Awaitable
 
 from replayhub.protocol import commands, messages
 from replayhub.protocol.data.leaves import unpack_values
@@ -53,13 +54,14 @@ async def apply_updates(
     service: BufferService, request: messages.Ride, context: Context
 ) -> messages.Empty:
     """Apply numbered updates, as a sample request does before it draws."""
-    await apply_numbered(service, request.riders, context)
+    if request.riders:
+        await apply_numbered(service, request.riders, context)
     return messages.Empty()
 
 
-async def apply_numbered(
+def apply_numbered(
     service: BufferService, updates: messages.Riders, context: Context
-) -> None:
+) -> Awaitable[None]:
     """A learner repeats each update until it is acknowledged, which keeps them in order."""
 
     def apply() -> None:
@@ -74,8 +76,7 @@ async def apply_numbered(
                 raise
         context.changed = True
 
-    if updates:
-        await service.when_ready(context, apply, writes_rows=any(map(_REWRITES, updates)))
+    return service.when_ready(context, apply, writes_rows=any(map(_REWRITES, updates)))
 
 
 def _plan_numbered(buffer: Buffer, update: messages.Rider) -> Change:
@@ -90,7 +91,7 @@ def _plan_priorities(
     buffer: Buffer, request: messages.UpdatePriorities
 ) -> tuple[Change, messages.Applied]:
     ids = read_ids(request.ids)
-    return buffer.plan_priorities(ids.reshape(-1), read_priorities(request.priorities, ids.shape))
+    return buffer.plan_priorities(ids.ravel(), read_priorities(request.priorities, ids.shape))
 
 
 def _plan_update(buffer: Buffer, request: messages.Update) -> tuple[Change, messages.Applied]:
