@@ -110,13 +110,6 @@ def is_run(slots: Ints) -> bool:
     return len(slots) > 0 and strays == 0
 
 
-@kernel("i8(i8[::1])")
-def wraps_at(slots: Ints) -> int:
-    """Where the second run starts, if they are two, as at the end of a ring. Otherwise 0."""
-    cut = len(slots) - 1 - slots[-1] if len(slots) else 0
-    return cut if 0 < cut < len(slots) and is_run(slots[:cut]) and is_run(slots[cut:]) else 0
-
-
 def index_of(slots: Ints) -> Ints | slice:
     """A slice where they are consecutive, as in a ring: NumPy then copies instead of scattering."""
     return slice(start := slots.item(0), start + len(slots)) if is_run(slots) else slots

@@ -150,6 +150,7 @@ class Reader:
         noise = self._sampling.read(counters.draws, 4 * n if hindsight else 2 * n)
         draw = self._sampler(query).draw(query.options, noise[: 2 * n] if hindsight else noise)
         row_views &= not contents.delivery.traits.consumes
+        shaper: Shaper | None
         if request.whole_episodes:
             # Each episode is walked once, however often it was drawn.
             distinct, which = np.unique(draw.slots, return_inverse=True)

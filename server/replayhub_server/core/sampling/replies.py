@@ -10,10 +10,10 @@ from replayhub.protocol.data.arrays import Leaf, pack
 from replayhub.protocol.data.fields import Shape
 from replayhub.protocol.data.tree import Path
 
-from ..gather import row_bytes
 from ..index.slots import Slots
 from ..kernels import Ints
 from ..policies.samplers import Draw
+from ..row_copier import row_bytes
 from ..storage.columns import Columns
 from ..system_columns import TIMES_SAMPLED
 
@@ -22,7 +22,7 @@ class RowArrays:
     """What a reply has for each row, apart from its fields. `rows` points to these arrays."""
 
     def __init__(self, slots: Slots, count: int) -> None:
-        self._gather = slots.numbers
+        self._copier = slots.numbers
         numbers = np.empty((2 + len(slots.system), count), np.int64)
         self._bytes = numbers.reshape(-1).view(np.uint8)
         self._weights, self._probabilities = np.empty(count, np.float32), np.empty(count)
@@ -45,7 +45,7 @@ class RowArrays:
         self.nbytes = numbers.nbytes + 12 * count
 
     def fill(self, draw: Draw) -> None:
-        self._gather.fill(draw.slots, self._bytes)
+        self._copier.read(draw.slots, self._bytes)
         self._weights[:], self._probabilities[:] = draw.weights, draw.probabilities
 
 
@@ -53,16 +53,16 @@ class FieldBlock:
     """Some fields of the slots in an array of the shape `lead`, one field after another."""
 
     def __init__(self, columns: Columns, paths: tuple[Path, ...], lead: Shape) -> None:
-        self._gather, count = columns.gather(paths), math.prod(lead)
-        self._bytes = np.empty(count * self._gather.width, np.uint8)
+        self._copier, count = columns.copier(paths), math.prod(lead)
+        self._bytes = np.empty(count * self._copier.width, np.uint8)
         self.nbytes = len(self._bytes)
         fields, data, start = columns.layout.columns, self._bytes.data, 0
         leaves = {}
-        for path, column in zip(paths, self._gather.columns, strict=True):
+        for path, column in zip(paths, self._copier.columns, strict=True):
             field, stop = fields[path], start + count * row_bytes(column)
             leaves[path] = Leaf(field.dtype, lead + column.shape[1:], data[start:stop], path)
             start = stop
         self.leaves: Mapping[Path, Leaf] = leaves
 
     def fill(self, slots: Ints) -> None:
-        self._gather.fill(slots, self._bytes)
+        self._copier.read(slots, self._bytes)

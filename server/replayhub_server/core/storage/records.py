@@ -12,7 +12,7 @@ from replayhub.protocol.data.dtypes import NDArrayAny, dtype_named
 from replayhub.protocol.data.fields import Field
 from replayhub.protocol.data.tree import Path
 
-from ..gather import row_bytes
+from ..row_copier import row_bytes
 
 _NARROW_BYTES = 256
 

@@ -10,8 +10,8 @@ from replayhub.protocol.data.arrays import Leaf, bytes_of
 from replayhub.protocol.data.dtypes import NDArrayAny, name_of
 from replayhub.protocol.data.tree import Path
 
-from ..gather import row_bytes
 from ..kernels import Ints
+from ..row_copier import row_bytes
 
 # A narrower row is copied sooner than a view of it is made.
 _WIDE_BYTES = 4096

@@ -1,7 +1,7 @@
-"""Copies the same rows out of several columns, in one compiled call."""
+"""Copies the same rows out of several columns, or into them, in one compiled call."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,8 +34,16 @@ def _gather(table: Ints, slots: Ints, out: NDArray[np.uint8]) -> None:
             start += count * width
 
 
-class Gather:
-    """Reads the same rows of these columns. A slot of -1 is padding, and gives zeros."""
+@kernel("void(i8[:, ::1], i8[::1], i8[::1])")
+def _scatter(table: Ints, slots: Ints, sources: Ints) -> None:
+    for row in range(len(slots)):
+        for column in range(len(table)):
+            address, stride, width = table[column, 0], table[column, 1], table[column, 2]
+            copy_bytes(address + slots[row] * stride, sources[column] + row * width, width)
+
+
+class RowCopier:
+    """Reads or writes the same rows of these columns."""
 
     def __init__(self, columns: Sequence[NDArrayAny]) -> None:
         # The table holds their addresses.
@@ -53,8 +61,19 @@ class Gather:
         self._table = np.array(table, np.int64).reshape(-1, 4)
         self.width = sum(map(row_bytes, columns))
 
-    def fill(self, slots: Ints, out: NDArray[np.uint8]) -> None:
-        """With all rows of the first column, then those of the second, and so on."""
-        # The kernel checks no bounds.
+    def read(self, slots: Ints, out: NDArray[np.uint8]) -> None:
+        """Into `out`: all rows of the first column, then those of the second, and so on.
+
+        A slot of -1 is padding, and gives zeros.
+        """
+        # The kernels check no bounds.
         assert len(out) == slots.size * self.width
         _gather(self._table, slots.ravel(), out)
+
+    def write(self, slots: Ints, values: Iterable[NDArrayAny]) -> None:
+        """`values` has the rows for each column."""
+        sources = []
+        for column, rows in zip(self.columns, values, strict=True):
+            assert rows.shape == (len(slots), *column.shape[1:])
+            sources.append(np.ascontiguousarray(rows, column.dtype))
+        _scatter(self._table, slots, np.array([rows.ctypes.data for rows in sources], np.int64))
