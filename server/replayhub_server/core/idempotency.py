@@ -19,7 +19,8 @@ _MAX_BOOTS = 64
 _SMALL = 512
 
 
-class RequestKey(Struct, frozen=True):
+# Each buffer's file stores one as an array.
+class RequestKey(Struct, frozen=True, array_like=True):
     """Names a request. A channel has one request in flight, and its numbers only increase."""
 
     channel: str
