@@ -1,6 +1,5 @@
 """Plain requests take a short way, and all others uvicorn's. A client cannot tell."""
 
-import http.client
 import json
 import socket
 
@@ -9,6 +8,7 @@ import numpy as np
 import pytest
 
 from harness import contents, until, waiting
+from wire import Wire
 
 LARGE = np.random.default_rng(0).bytes(3 << 20)
 
@@ -30,29 +30,6 @@ def store(x, *lines, **options):
 def large_store():
     leaf = {"path": ["x"], "dtype": "uint8", "shape": [1, len(LARGE)], "data": LARGE}
     return request("store", msgpack.packb({"items": [leaf]}))
-
-
-class Wire:
-    def __init__(self, server):
-        self.socket = socket.create_connection(("127.0.0.1", server.port), timeout=20)
-        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.send, self._file = self.socket.sendall, self.socket.makefile("rb")
-
-    def reply(self):
-        status = int(self._file.readline().split()[1])
-        length = http.client.parse_headers(self._file).get("content-length", 0)
-        return status, self._file.read(int(length))
-
-    def status(self, data=b""):
-        self.send(data)
-        return self.reply()[0]
-
-    def has_ended(self):
-        return self._file.read() == b""
-
-    def close(self):
-        self._file.close()
-        self.socket.close()
 
 
 @pytest.fixture
