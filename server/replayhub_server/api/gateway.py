@@ -10,7 +10,7 @@ import msgspec
 from starlette.types import Message, Receive, Scope, Send
 
 from replayhub.protocol.bodies import Pieces, encode_body
-from replayhub.protocol.commands import COMMANDS, Command
+from replayhub.protocol.commands import COMMANDS, STORE, Command
 from replayhub.protocol.errors import (
     InvalidRequestError,
     ReplayHubError,
@@ -33,6 +33,7 @@ from .pages.lazy import Pages
 from .request import HttpRequest, Route, reply_headers
 from .statuses import WrongMethodError, error_headers, error_reply
 from .traffic import Traffic
+from .turns import StoreTurns
 
 _COMMAND_PATH = re.compile(r"/v1/(buffers|published)/(.*)/([^/]*)", re.DOTALL)
 _JSON, _MSGPACK = JSON.encode(), MSGPACK.encode()
@@ -72,7 +73,7 @@ class Gateway:
     def __init__(self, hub: Hub, access: Access) -> None:
         self._hub = hub
         self._access = access
-        self._traffic = Traffic()
+        self._traffic, self._store_turns = Traffic(), StoreTurns()
         self._pages = Pages(hub, self._traffic)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -159,6 +160,8 @@ class Gateway:
             self._hub.requests.leave(http.context)
 
     async def _run(self, route: Route, context: Context, body: memoryview) -> Reply:
+        if route.command is STORE and (turn := self._store_turns.take()) is not None:
+            await turn
         # `curl -d` labels JSON as a form, so go by the content: no JSON text starts like a map.
         binary = route.says_msgpack or (bool(body) and body[0] in _MSGPACK_MAPS)
         request = decode_request(route.command, body, binary)
