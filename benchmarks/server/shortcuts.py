@@ -4,6 +4,7 @@ import contextlib
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
@@ -38,6 +39,21 @@ def large_stores(client: replayhub.Client) -> Callable[[], float]:
     return partial(item_rate, partial(ours.writing, buffer, "extend"), blocks)
 
 
+def small_stores(client: replayhub.Client) -> Callable[[], float]:
+    buffer = ours.filled(client, "steps", 100_000, chunks(100_000))
+    steps = items(0, 10)
+
+    def rate() -> float:
+        with buffer.writer() as writer:
+            started = time.perf_counter()
+            for _ in range(400):
+                writer.extend(steps)
+                writer.flush()
+            return 400 / (time.perf_counter() - started)
+
+    return rate
+
+
 class Shortcut(NamedTuple):
     # Code that the server runs before it starts.
     turn_off: str
@@ -48,7 +64,20 @@ class Shortcut(NamedTuple):
 SHORTCUTS = {
     "own connection": Shortcut(
         "from replayhub_server.api import server; server.Connection = 'httptools'",
-        [atari_batches, large_stores, small_batches],
+        [small_batches, large_stores, atari_batches],
+    ),
+    "known heads": Shortcut(
+        "from replayhub_server.api import heads; heads.Routes.__missing__ = lambda *_: None",
+        [small_batches],
+    ),
+    "reused replies": Shortcut(
+        "from replayhub_server.core.sampling import shaping\n"
+        "shaping.Shaper.release = lambda self: None",
+        [small_batches],
+    ),
+    "a writer's form": Shortcut(
+        "from replayhub_server.core.storing import form; form.Form.match = lambda *_: None",
+        [small_stores],
     ),
     "cache prefetching": Shortcut(
         "from replayhub_server.core import kernels\n"

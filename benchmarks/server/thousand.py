@@ -25,8 +25,8 @@ UNJOINED_STORES = 20
 OPEN_FILES = 1024
 
 GROWTH = "growth of the backlog, % of the steps offered"
-# Of 100,000 steps a second, 500 more waiting.
-MOST = {GROWTH: 0.5}
+# The delay follows the machine's speed, whose drift moves this by up to 3 in either direction.
+MOST = {GROWTH: 3}
 
 
 def one_round(

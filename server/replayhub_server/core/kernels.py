@@ -87,7 +87,9 @@ def _copy(typing_context: Any, target: Any, source: Any, size: Any) -> Any:
 def copy_bytes(target: int, source: int, size: int) -> None:
     """From one address to another. A source of 0 gives zeros."""
     # With a constant size, a copy is one instruction instead of a call.
-    if size == 4:
+    if size == 8:
+        _copy(target, source, 8)
+    elif size == 4:
         _copy(target, source, 4)
     elif size == 1:
         _copy(target, source, 1)
@@ -108,6 +110,13 @@ def is_run(slots: Ints) -> bool:
     for i in range(len(slots)):
         strays |= slots[i] - i - slots[0]
     return len(slots) > 0 and strays == 0
+
+
+@kernel("i8(i8[::1])")
+def wraps_at(slots: Ints) -> int:
+    """Where the second run starts, if they are two, as at the end of a ring. Otherwise 0."""
+    cut = len(slots) - 1 - slots[-1] if len(slots) else 0
+    return cut if 0 < cut < len(slots) and is_run(slots[:cut]) and is_run(slots[cut:]) else 0
 
 
 def index_of(slots: Ints) -> Ints | slice:

@@ -9,8 +9,8 @@ from replayhub.protocol.mass import MassRule
 from replayhub.protocol.messages import DrawOrder
 
 from ..change import Change
+from ..gather import Gather
 from ..kernels import Ints
-from ..row_copier import RowCopier
 from ..system_columns import SYSTEM_COLUMNS, system_bytes
 from .id_table import IdTable
 from .max_priority import MaxPriority
@@ -44,7 +44,7 @@ class Slots(Population):
         self._defaults = [(self.system[name], column.default) for name, column in declared]
         self._order_trees: dict[DrawOrder, OrderTree] = {}
         self._system_trees: list[tuple[str, OrderTree]] = []
-        self.numbers = RowCopier([ids, self.priorities, *self.system.values()])
+        self.numbers = Gather([ids, self.priorities, *self.system.values()])
         self.priority_max = MaxPriority(ids, self.priorities)
 
     def column(self, name: str) -> NDArrayAny:

@@ -5,22 +5,19 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from replayhub.protocol.data.dtypes import NDArrayAny
+from replayhub.protocol.data.dtypes import NDArrayAny, dtype_named
 from replayhub.protocol.data.tree import Path
 
 from ..change import NO_BLOBS, Blobs, Change
-from ..kernels import Ints
-from ..row_copier import RowCopier
+from ..gather import Gather
+from ..kernels import Ints, index_of, wraps_at
 from .arena import Arena, ArenaPlan
 from .layout import FieldArrays, StorageLayout
-from .records import allocate
 from .row_views import RowView, min_viewed_rows
 
 # A frame that is shared more widely than a stack's frames are may still be alone in a slice.
 _USUAL_SHARERS = 8
-_MAX_COPIERS = 256
-# From here on, one pass over the records is quicker than NumPy's pass for each field.
-_MANY_ROWS = 256
+_MAX_GATHERS = 256
 
 
 class Columns:
@@ -28,8 +25,11 @@ class Columns:
 
     def __init__(self, layout: StorageLayout, capacity: int) -> None:
         self.layout, self.arena = layout, Arena()
-        self._arrays = allocate(layout.columns, capacity)
-        self._copiers: dict[tuple[Path, ...], RowCopier] = {}
+        self._arrays = {
+            path: np.zeros((capacity, *field.shape), dtype_named(field.dtype))
+            for path, field in layout.columns.items()
+        }
+        self._gathers: dict[tuple[Path, ...], Gather] = {}
         # None is quicker to test than an empty weak set.
         self._views: weakref.WeakSet[RowView] | None = None
 
@@ -39,16 +39,16 @@ class Columns:
 
     def take(self, path: Path, slots: Ints) -> NDArrayAny:
         """A slot of -1 is padding, and gives zeros."""
-        column, copier = self._arrays[path], self.copier((path,))
-        copier.read(slots, out := np.empty(slots.size * copier.width, np.uint8))
+        column, gather = self._arrays[path], self.gather((path,))
+        gather.read(slots, out := np.empty(slots.size * gather.row_bytes, np.uint8))
         return np.ndarray(slots.shape + column.shape[1:], column.dtype, out)
 
-    def copier(self, paths: tuple[Path, ...]) -> RowCopier:
-        if (copier := self._copiers.get(paths)) is None:
-            if len(self._copiers) >= len(self._arrays) + _MAX_COPIERS:
-                self._copiers.clear()
-            copier = self._copiers[paths] = RowCopier([self._arrays[path] for path in paths])
-        return copier
+    def gather(self, paths: tuple[Path, ...]) -> Gather:
+        if (gather := self._gathers.get(paths)) is None:
+            if len(self._gathers) >= len(self._arrays) + _MAX_GATHERS:
+                self._gathers.clear()
+            gather = self._gathers[paths] = Gather([self._arrays[path] for path in paths])
+        return gather
 
     def worth_viewing(self, paths: Iterable[Path], count: int) -> set[Path]:
         """Those for which a view of `count` rows costs less than a copy."""
@@ -105,10 +105,12 @@ class Columns:
             rows = {path: handles[row] if path in indirect else row for path, row in rows.items()}
             if change.removed is not None:
                 self.write(change.removed, dict.fromkeys(indirect, np.zeros((), np.int32)))
-        if len(change.slots) < _MANY_ROWS:
-            self.write(change.where, rows)
+        where = change.where
+        if not isinstance(where, slice) and (wrap := wraps_at(where)):
+            for part in np.s_[:wrap], np.s_[wrap:]:
+                self.write(index_of(where[part]), {p: row[part] for p, row in rows.items()})
         else:
-            self.copier(tuple(rows)).write(change.slots, rows.values())
+            self.write(where, rows)
 
     def write(self, slots: Ints | slice, rows: Mapping[Path, NDArrayAny]) -> None:
         for path, values in rows.items():

@@ -11,7 +11,6 @@ from replayhub.protocol.data.dtypes import NDArrayAny, name_of
 from replayhub.protocol.data.tree import Path
 
 from ..kernels import Ints
-from ..row_copier import row_bytes
 
 # A narrower row is copied sooner than a view of it is made.
 _WIDE_BYTES = 4096
@@ -21,8 +20,8 @@ MAX_VIEWED_BYTES = 16 << 20
 
 def min_viewed_rows(column: NDArrayAny) -> float:
     """The number of its rows from which a view costs less than a copy."""
-    width = row_bytes(column)
-    return LARGE_BYTES / width if width >= _WIDE_BYTES else math.inf
+    width = column.strides[0]
+    return LARGE_BYTES / width if column.size and width >= _WIDE_BYTES else math.inf
 
 
 class RowView:
