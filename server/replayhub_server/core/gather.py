@@ -16,7 +16,7 @@ _AHEAD, _PREFETCHED_BYTES = 24, 256
 
 @kernel("void(i8[::1], i8[::1], i8[::1], u1[::1])")
 def _gather(addresses: Ints, widths: Ints, slots: Ints, out: NDArray[np.uint8]) -> None:
-    target = np.int64(out.ctypes.data)
+    target = int(np.int64(out.ctypes.data))
     for column in range(len(widths)):
         address, width = addresses[column], widths[column]
         for row in range(-_AHEAD, len(slots)):
