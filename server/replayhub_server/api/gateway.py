@@ -160,7 +160,9 @@ class Gateway:
             self._hub.requests.leave(http.context)
 
     async def _run(self, route: Route, context: Context, body: memoryview) -> Reply:
-        if route.command is STORE and (turn := self._store_turns.take()) is not None:
+        # A client that has ended its half is cut off after one turn. Without a key, it could not
+        # learn whether its store took effect.
+        if route.command is STORE and context.key and (turn := self._store_turns.take()):
             await turn
         # `curl -d` labels JSON as a form, so go by the content: no JSON text starts like a map.
         binary = route.says_msgpack or (bool(body) and body[0] in _MSGPACK_MAPS)

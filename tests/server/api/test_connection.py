@@ -1,6 +1,7 @@
 """Plain requests take a short way, and all others uvicorn's. A client cannot tell."""
 
 import json
+import signal
 import socket
 
 import msgpack
@@ -158,6 +159,23 @@ def test_a_client_that_ends_its_half_still_gets_the_item_that_it_consumed(buffer
         wire.socket.shutdown(socket.SHUT_WR)
         assert json.loads(wire.reply()[1])["items"][0]["data"] == [x]
         assert wire.has_ended()
+
+
+@pytest.mark.parametrize("lines", [(), ("connection: close",)])
+def test_each_of_a_crowd_that_ends_its_half_hears_that_it_has_stored(server, connect, lines):
+    with server.client() as client:
+        buffer, wires = client.create_buffer("b", capacity=99), [connect(server) for _ in range(60)]
+        assert [wire.status(request("size", {})) for wire in wires] == [200] * 60
+        # So that the server finds all of the stores in one turn of its loop.
+        server.process.send_signal(signal.SIGSTOP)
+        try:
+            for x, wire in enumerate(wires):
+                wire.send(store(x, *lines))
+                wire.socket.shutdown(socket.SHUT_WR)
+        finally:
+            server.process.send_signal(signal.SIGCONT)
+        until(lambda: len(buffer) == 60)
+        assert [wire.reply()[0] for wire in wires] == [200] * 60
 
 
 @pytest.mark.parametrize("more", [b"\r\n", request("size", {})])
