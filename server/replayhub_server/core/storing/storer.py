@@ -22,6 +22,7 @@ from ..episodes.streams import CheckedStreams, ends, link
 from ..kernels import Floats, Ints, Mask, is_last, is_run
 from ..policies import randomness
 from ..policies.eviction import DROP, Overflow
+from ..storage.arena import Arena
 from ..storage.layout import FieldArrays, StorageLayout
 from .byte_limit import NewItemSizes, added_bytes, displace
 from .form import FittingRows, Form
@@ -103,8 +104,14 @@ class Storer:
             if contents.schema or not math.prod(lead)
             else StorageLayout(contents.name, schema, config)
         )
-        arena = contents.columns.arena
-        rows, blobs = layout.to_rows(columns, lead, arena) if layout.schema else ({}, NO_BLOBS)
+        if not layout.schema:
+            return layout, {}, NO_BLOBS
+        rows, blobs = layout.to_rows(columns, lead, contents.columns.arena)
+        if config.max_bytes and blobs.bases.any():
+            # Stored bases cost nothing now, but must not be why the items could never fit alone.
+            excess = math.prod(lead) * layout.plain_bytes + len(blobs.data) - config.max_bytes
+            if 0 < excess <= blobs.sizes[np.unique(blobs.bases[blobs.bases > 0]) - 1].sum():
+                rows, blobs = layout.to_rows(columns, lead, Arena())
         return layout, rows, blobs
 
     def _check_episode(self, new_items: NewItems) -> None:

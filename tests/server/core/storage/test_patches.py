@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import replayhub
+from harness import until
 from replayhub import Field, MemoryLimitError
 
 pytestmark = pytest.mark.also_on_shards
@@ -253,6 +254,23 @@ def test_an_item_that_fits_max_bytes_is_not_pushed_past_it_by_a_base(make):
     buffer.extend({"obs": frames})
     assert buffer.info().stored_bytes == 2004
     assert np.array_equal(held(buffer), frames[-1:])
+
+
+@pytest.mark.parametrize("kind", ["uniform", "queue"])
+@pytest.mark.one_server("what must fit the buffer must fit one shard")
+def test_a_store_that_fits_max_bytes_is_not_refused_for_a_stored_base(make, background, kind):
+    buffer = make(kind, capacity=100, frames=ONE, max_bytes=10 * 2004)
+    buffer.extend({"obs": film(50)})
+    # One frame that the base helps, and nine of other scenes.
+    frames = np.concatenate([film(1, scene, start=1) for scene in range(10)])
+    if kind == "queue":
+        stored = background(buffer.extend, {"obs": frames})
+        until(lambda: stored.done() or buffer.info().waiting)
+        buffer.sample(50)
+        stored.result()
+    else:
+        buffer.add_episode({"obs": frames})
+    assert np.array_equal(held(buffer), frames)
 
 
 @pytest.mark.one_server("each shard learns its own bases")
