@@ -106,7 +106,7 @@ class BufferLifecycle:
 
     @contextlib.asynccontextmanager
     async def locked_for(self, context: Context) -> AsyncIterator[None]:
-        """Blocked the lock for a request, unless its client left while it waited for that."""
+        """Hold the lock for a request, unless its client left while it waited for that."""
         context.progress = lambda: (
             f"buffer {self.service.name!r} is {self.snapshotter.progress or self._doing}"
         )
