@@ -96,11 +96,8 @@ class Change(Struct, eq=False):
     # Whether it is journaled and gets a revision. False where only statistics and random state
     # change, which a crash may take back.
     persistent: bool = True
-    _where: Ints | slice | None = None
 
     @property
     def where(self) -> Ints | slice:
-        """`slots`, as the quickest index for them. Ask only once the change is complete."""
-        if self._where is None:
-            self._where = self.slots if self.ids is None else index_of(self.slots)
-        return self._where
+        """`slots`, as the quickest index for them."""
+        return self.slots if self.ids is None else index_of(self.slots)

@@ -19,8 +19,7 @@ _MAX_BOOTS = 64
 _SMALL = 512
 
 
-# Each buffer's file stores one as an array.
-class RequestKey(Struct, frozen=True, array_like=True):
+class RequestKey(NamedTuple):
     """Names a request. A channel has one request in flight, and its numbers only increase."""
 
     channel: str
@@ -81,15 +80,15 @@ class IdempotencyLog:
     def includes(self, revision: Revision) -> bool:
         return self._last_of_boot.get(revision.boot, -1) >= revision.number
 
-    def has_seen(self, channel: str, sequence: int) -> bool:
-        reply = self._replies.get(channel)
-        return reply is not None and reply.sequence >= sequence
+    def has_seen(self, key: RequestKey) -> bool:
+        reply = self._replies.get(key.channel)
+        return reply is not None and reply.sequence >= key.sequence
 
     def recall(self, key: RequestKey | None, operation: str) -> bytes | None:
         """The outcome of this request if it has taken effect, or None if it is new."""
-        reply = self._replies.get(key.channel) if key else None
-        if key is None or reply is None or reply.sequence < key.sequence:
+        if key is None or not self.has_seen(key):
             return None
+        reply = self._replies[key.channel]
         if (reply.sequence, reply.operation) != (key.sequence, operation):
             raise ConflictError(
                 f"request {key.sequence} ({operation}) of channel {key.channel!r} comes after "
@@ -102,13 +101,13 @@ class IdempotencyLog:
         return reply.outcome
 
     def remember(self, reply: CachedReply) -> None:
-        if reply.channel in self._large:
-            self._release(reply.channel)
+        self._release(reply.channel)
         self._replies[reply.channel] = reply
         self._replies.move_to_end(reply.channel)
         if len(self._replies) > MAX_CHANNELS:
             self._release(self._replies.popitem(last=False)[0])
-        if (size := len(reply.outcome or b"")) > _SMALL:
+        if reply.is_large:
+            size = len(reply.outcome or b"")
             self._large[reply.channel] = (size, time.monotonic())
             self._large_bytes += size
             while self._large_bytes > MAX_OUTCOME_BYTES and len(self._large) > 1:

@@ -89,10 +89,9 @@ class WaitQueues:
     def __init__(self, requests: ActiveRequests, *queues: WaitQueue) -> None:
         self._requests = requests
         self._queues = queues
-        self._waiting = 0
 
     def wake(self) -> None:
-        while self._waiting and any(queue.advance() for queue in self._queues if queue.waiters):
+        while any(queue.advance() for queue in self._queues if queue.waiters):
             pass
 
     def reasons(self) -> list[str]:
@@ -124,12 +123,10 @@ class WaitQueues:
         outcome = asyncio.get_running_loop().create_future()
         waiter = Waiter(check, act, check_key(), blocked, timeout, outcome, context.sender)
         self._requests.start_waiting(context)
-        self._waiting += 1
         try:
             waited: _Result = await self._wait(queue, context, waiter)
             return waited
         finally:
-            self._waiting -= 1
             self._requests.stop_waiting(context)
             # A failure's traceback holds this frame and the buffer. The cycle would keep both.
             del outcome, waiter.outcome

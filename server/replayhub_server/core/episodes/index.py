@@ -46,15 +46,11 @@ class Episodes:
 
     def apply(self, change: Change) -> None:
         """After the slots have applied it."""
-        if change.finished:
-            self.recent.extend(change.finished)
+        self.recent.extend(change.finished)
         in_streams = self.links.in_streams or change.positions is not None
         if not (in_streams or self._windows):
             return
-        relinks = not (change.ids is None and change.ended is None and change.removed is None)
-        if not relinks and change.priorities is None:
-            return
-        dirty = self._relink(change) if relinks else None
+        dirty = self._relink(change)
         current = (self.whole, *self._windows.values()) if in_streams else self._windows.values()
         for starts in current:
             if dirty is not None:
@@ -62,7 +58,7 @@ class Episodes:
             if change.priorities is not None:
                 starts.refresh_priorities(change.slots, same_items=change.ids is None)
 
-    def _relink(self, change: Change) -> Ints:
+    def _relink(self, change: Change) -> Ints | None:
         dirty = []
         if change.ended is not None:
             self.links.end(change.ended)
@@ -73,7 +69,7 @@ class Episodes:
             dirty += [self.links.detach(change.slots), change.slots]
         if change.removed is not None:
             dirty += [self.links.detach(change.removed), change.removed]
-        return np.concatenate(dirty) if len(dirty) > 1 else dirty[0]
+        return np.concatenate(dirty) if dirty else None
 
     def finish_loading(self) -> None:
         """A snapshot's blocks come in any order, so a step may have come before its previous."""

@@ -110,7 +110,7 @@ class SumTree:
 
     @property
     def total(self) -> float:
-        return self._nodes.item(-1)  # type: ignore[no-any-return]
+        return float(self._nodes[-1])
 
     def refresh(self, slots: Ints) -> None:
         self.positive += _assign(self._nodes, self._starts, slots, self.mass_of(slots))

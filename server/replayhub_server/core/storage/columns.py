@@ -30,8 +30,7 @@ class Columns:
             for path, field in layout.columns.items()
         }
         self._gathers: dict[tuple[Path, ...], Gather] = {}
-        # None is quicker to test than an empty weak set.
-        self._views: weakref.WeakSet[RowView] | None = None
+        self._views: weakref.WeakSet[RowView] = weakref.WeakSet()
 
     def read(self, slots: Ints, paths: Iterable[Path] | None = None) -> FieldArrays:
         chosen = self._arrays if paths is None else paths
@@ -55,16 +54,15 @@ class Columns:
         return {path for path in paths if count >= min_viewed_rows(self._arrays[path])}
 
     def view(self, path: Path, slots: Ints) -> RowView:
-        """Like `take`, for rows that nobody will look at before they are sent. None is padding."""
-        self._views = self._views or weakref.WeakSet()
+        """Like `take` without padding, for rows that nobody looks at before they are sent."""
         self._views.add(view := RowView(self._arrays[path], slots))
         return view
 
     def detach_views(self) -> None:
-        if self._views is not None:
+        if self._views:
             for view in self._views:
                 view.detach()
-            self._views = None
+            self._views.clear()
 
     def handles(self, slots: Ints, paths: Iterable[Path] | None = None) -> NDArrayAny:
         """A row of handles for each slot."""

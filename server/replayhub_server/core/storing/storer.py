@@ -165,7 +165,7 @@ class Storer:
             priorities = priorities[:count]
             rows = {path: column[:count] for path, column in rows.items()}
         ids = np.arange(first_id, first_id + count, dtype=np.int64)
-        change = Change(contents.counters, _NO_SLOTS, ids, priorities, None, rows)
+        change = Change(contents.counters, ids=ids, priorities=priorities, rows=rows)
         change.blobs, ended, cursors = new_items.blobs, 0, None
         if new_items.streams is not None:
             roles, links = new_items.layout.roles, contents.episodes.links
@@ -251,7 +251,5 @@ class Storer:
         initial = contents.config.initial_priority
         default = contents.slots.priority_max.largest(default=1.0) if initial == "max" else initial
         if new_items.priorities is None or new_items.has_priority is None:
-            priorities = np.empty(new_items.count)
-            priorities.fill(default)
-            return priorities
+            return np.full(new_items.count, default, np.float64)
         return np.where(new_items.has_priority, new_items.priorities, default)

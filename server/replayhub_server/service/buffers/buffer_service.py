@@ -217,6 +217,4 @@ class BufferService:
 
 
 def cached_reply(key: RequestKey | None, operation: str, outcome: Struct) -> CachedReply | None:
-    if key is None:
-        return None
-    return CachedReply(key.channel, key.sequence, operation, msgspec.msgpack.encode(outcome))
+    return None if key is None else CachedReply(*key, operation, msgspec.msgpack.encode(outcome))

@@ -49,8 +49,7 @@ async def sample(
 
     unsaved = None
     try:
-        if request.riders:
-            await apply_numbered(service, request.riders, context)
+        await apply_numbered(service, request.riders, context)
     except StorageError as error:  # A full disk does not stop sampling.
         unsaved = str(error)
     rows = service.recall(context, "sample", messages.Rows) or await service.queues.serve(

@@ -1,21 +1,16 @@
 """The commands that change or remove items by id."""
 
-import operator
-from collections.abc import Awaitable
-
 from replayhub.protocol import commands, messages
 from replayhub.protocol.data.leaves import unpack_values
 from replayhub.protocol.errors import InvalidRequestError, ReplayHubError
 
 from ...core.buffer import Buffer
 from ...core.change import Change
-from ...core.idempotency import CachedReply
+from ...core.idempotency import CachedReply, RequestKey
 from ..buffers.buffer_service import BufferService
 from ..context import Context
 from .arguments import read_ids, read_priorities
 from .handlers import on_buffer
-
-_REWRITES = operator.attrgetter("update")
 
 
 @on_buffer(commands.UPDATE_PRIORITIES)
@@ -54,29 +49,30 @@ async def apply_updates(
     service: BufferService, request: messages.Ride, context: Context
 ) -> messages.Empty:
     """Apply numbered updates, as a sample request does before it draws."""
-    if request.riders:
-        await apply_numbered(service, request.riders, context)
+    await apply_numbered(service, request.riders, context)
     return messages.Empty()
 
 
-def apply_numbered(
+async def apply_numbered(
     service: BufferService, updates: messages.Riders, context: Context
-) -> Awaitable[None]:
+) -> None:
     """A learner repeats each update until it is acknowledged, which keeps them in order."""
 
     def apply() -> None:
         for update in updates:
-            if service.idempotency_log.has_seen(update.channel, update.sequence):
+            key = RequestKey(update.channel, update.sequence)
+            if service.idempotency_log.has_seen(key):
                 continue
             try:
                 change = _plan_numbered(service.buffer, update)
-                service.commit(change, CachedReply(update.channel, update.sequence, "ride", b""))
+                service.commit(change, CachedReply(*key, "ride", b""))
             except ReplayHubError as error:
                 error._rider = update.sequence
                 raise
         context.changed = True
 
-    return service.when_ready(context, apply, writes_rows=any(map(_REWRITES, updates)))
+    if updates:
+        await service.when_ready(context, apply, writes_rows=any(one.update for one in updates))
 
 
 def _plan_numbered(buffer: Buffer, update: messages.Rider) -> Change:
@@ -91,7 +87,7 @@ def _plan_priorities(
     buffer: Buffer, request: messages.UpdatePriorities
 ) -> tuple[Change, messages.Applied]:
     ids = read_ids(request.ids)
-    return buffer.plan_priorities(ids.ravel(), read_priorities(request.priorities, ids.shape))
+    return buffer.plan_priorities(ids.reshape(-1), read_priorities(request.priorities, ids.shape))
 
 
 def _plan_update(buffer: Buffer, request: messages.Update) -> tuple[Change, messages.Applied]:
