@@ -269,7 +269,8 @@ def _has_autoreset(env: _Env) -> bool:
     return False
 
 
-class RecordVector(VectorWrapper[Any, Any, Any, Any, Any]):
+# VectorWrapper takes type arguments only from Gymnasium 1.4 on.
+class RecordVector(VectorWrapper):  # type: ignore[type-arg]
     """A wrapper that stores each transition of a vector environment in a buffer.
 
     It works like `Record`, and keeps the episodes of the environments apart. It stores the same
