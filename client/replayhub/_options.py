@@ -52,6 +52,7 @@ class ServerSettings(TypedDict, total=False):
     data_dir: FilePath | None
     config: FilePath | None
     max_memory: ByteSize | None
+    max_in_flight: ByteSize | None
     snapshot_interval: float
     keep_snapshots: int
     host: str
