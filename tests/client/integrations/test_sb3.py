@@ -167,6 +167,8 @@ def assert_same_samples(ours, theirs, env=None, *, count=32, rounded=()):
     assert len(got.rewards) == 1000
     if wanted.discounts is not None:
         wanted = wanted._replace(discounts=wanted.discounts * (1 - wanted.dones))
+        if not ours.handle_timeout_termination:
+            got = got._replace(discounts=got.discounts * (1 - got.dones))
     got, wanted = distinct(got), distinct(wanted)
     assert got.keys() == wanted.keys()
     assert len(wanted["rewards "]) == count
@@ -228,6 +230,38 @@ def test_n_step_samples_equal_those_of_sb3s_buffer(adapter, n_steps, normalize):
     play(envs(), [ours, theirs], steps=17)
     env = None if normalize is None else normalizer(envs(), **normalize)
     assert_same_samples(ours, theirs, env, count=34, rounded=("rewards", "discounts"))
+
+
+def test_a_return_stops_at_a_timeout_that_is_not_done(adapter):
+    ours = adapter(n_steps=3, gamma=0.5)
+    for x in range(4):
+        obs, info = np.full((1, 3), x, np.float32), {"TimeLimit.truncated": x == 1}
+        ours.add(obs, obs + 1, np.zeros((1, 2)), np.ones(1), np.array([False]), [info])
+    samples = distinct(ours.sample(200))
+    assert samples["rewards "].ravel().tolist() == [1.5, 1, 1.5, 1]
+    assert not samples["dones "].any()
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+@pytest.mark.parametrize("timeouts", [True, False])
+@pytest.mark.parametrize(("n_envs", "n_steps"), [(1, 3), (3, 1), (3, 4)])
+def test_any_pattern_of_flags_gives_sb3s_samples(adapter, n_envs, n_steps, timeouts, normalize):
+    options = {"device": "cpu", "n_envs": n_envs, "n_steps": n_steps, "gamma": 0.9}
+    options["handle_timeout_termination"] = timeouts
+    ours, theirs = adapter(size=60, **options), NStepReplayBuffer(60, VECTOR, TORQUES, **options)
+    rng = np.random.default_rng(n_steps)
+    obs = rng.normal(size=(n_envs, 3)).astype(np.float32)
+    # More steps than fit, so that both rings wrap.
+    for _ in range(100 // n_envs):
+        next_obs, fresh = rng.normal(size=(2, n_envs, 3)).astype(np.float32)
+        done, timeout = rng.random((2, n_envs)) < 0.25
+        infos = [{"TimeLimit.truncated": flag} for flag in timeout]
+        reward = rng.normal(size=n_envs).astype(np.float32)
+        for buffer in (ours, theirs):
+            buffer.add(obs, next_obs, np.zeros((n_envs, 2), np.float32), reward, done, infos)
+        obs = np.where(done[:, None], fresh, next_obs)
+    env = normalizer(envs(), norm_obs=False) if normalize else None
+    assert_same_samples(ours, theirs, env, count=60, rounded=("rewards", "discounts"))
 
 
 def test_normalized_dict_samples_equal_those_of_sb3s_buffer(adapter):

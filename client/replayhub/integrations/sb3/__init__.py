@@ -190,7 +190,8 @@ class RemoteReplayBuffer(ReplayBuffer):
                 environment's units.
             reward: The rewards.
             done: Whether each step ended its episode.
-            infos: Each environment's info. Only "TimeLimit.truncated" is read from it.
+            infos: Each environment's info. Only "TimeLimit.truncated" is read from it. With
+                `handle_timeout_termination`, it ends an episode even where `done` is false.
 
         Raises:
             SchemaError: A value does not fit the buffer's fields.
@@ -200,9 +201,8 @@ class RemoteReplayBuffer(ReplayBuffer):
         # A model may load a replay buffer that was saved with another number of environments.
         if opened.recorder is None or opened.recorder.n_envs != n_envs:
             opened.flush()
-            # Where a truncation counts as an end, marking a reset as one would change a target.
-            mark = self.handle_timeout_termination
-            opened.recorder = Recorder(opened.buffer, self._converter, n_envs, mark_resets=mark)
+            timeouts = self.handle_timeout_termination
+            opened.recorder = Recorder(opened.buffer, self._converter, n_envs, timeouts=timeouts)
             self.buffer_size, self.n_envs = max(self._capacity // n_envs, 1), n_envs
         opened.recorder.add(obs, next_obs, action, reward, done, infos)
         opened.history.added += n_envs

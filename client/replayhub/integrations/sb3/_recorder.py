@@ -11,9 +11,10 @@ from ._converter import Obs, StepConverter
 
 class Recorder:
     def __init__(
-        self, buffer: Buffer, converter: StepConverter, n_envs: int, *, mark_resets: bool
+        self, buffer: Buffer, converter: StepConverter, n_envs: int, *, timeouts: bool
     ) -> None:
-        self.n_envs, self._converter, self._mark_resets = n_envs, converter, mark_resets
+        """`timeouts` is SB3's `handle_timeout_termination`."""
+        self.n_envs, self._converter, self._timeouts = n_envs, converter, timeouts
         # A writer of one stream is much faster without the axis.
         self._lead = (n_envs,) if n_envs > 1 else ()
         self.writer = buffer.writer(num_envs=n_envs if self._lead else None, timeout=None)
@@ -32,7 +33,12 @@ class Recorder:
     ) -> None:
         lead, converter = self._lead, self._converter
         ended = np.array(done, bool).reshape(self.n_envs)
-        truncated = ended & [bool(info.get("TimeLimit.truncated")) for info in infos]
+        truncated = np.array([bool(info.get("TimeLimit.truncated")) for info in infos])
+        # SB3 stops a return at a timeout even if it is not `done`, unless it ignores timeouts.
+        if self._timeouts:
+            ended |= truncated
+        else:
+            truncated &= ended
         item = {
             "obs": converter.stored_obs(obs, lead),
             "action": converter.stored_action(action, lead),
@@ -61,7 +67,8 @@ class Recorder:
 
     def _interrupt(self, chosen: NDArrayAny) -> None:
         if streams := np.flatnonzero(chosen).tolist():
-            if self._mark_resets:
+            # Where a truncation counts as an end, marking a reset as one would change a target.
+            if self._timeouts:
                 self.writer.end_episode(streams)
             else:
                 self.writer._cut(streams)
