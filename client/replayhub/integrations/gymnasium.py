@@ -11,23 +11,24 @@ with Record(gym.make("CartPole-v1"), buffer) as env:
 """
 
 import copy
+import functools
+import logging
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, Self
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.error import ResetNeeded
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from .. import Buffer, Field, InvalidRequestError, SchemaError, Writer
-from ..protocol.data.dtypes import NDArrayAny, cast, dtype_named
-from ..protocol.data.fields import Shape
+from ..protocol.data.dtypes import NDArrayAny
 from ..protocol.data.schema import Schema
-from ..protocol.data.tree import Path, flatten, label
-from ..protocol.data.values import to_array
-from ..protocol.errors import show
+from ..protocol.data.tree import flatten
+from ._spaces import fields_of, owned, single_space
 
 __all__ = ["Record", "RecordVector", "schema_for"]
 
@@ -37,7 +38,15 @@ _Wrapper = gym.Wrapper[Any, Any, Any, Any]
 _Info = dict[str, Any]
 _Step = tuple[Any, Any, Any, Any, _Info]
 
-_ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_SINGLE_SPACES = {
+    "obs": "single_observation_space",
+    "next_obs": "single_observation_space",
+    "action": "single_action_space",
+}
+# These write a vector's autoreset mode into metadata that all vectors of that class share.
+_SHARES_METADATA = gym.__version__.startswith(("1.1.", "1.2.", "1.3."))
+
+log = logging.getLogger("replayhub")
 
 
 def schema_for(env: _Env | _Envs) -> dict[str, Any]:
@@ -48,7 +57,8 @@ def schema_for(env: _Env | _Envs) -> dict[str, Any]:
 
     Args:
         env: A single or a vector environment. For a vector, the schema is that of one of its
-            environments.
+            environments. If a wrapper has changed `observation_space` or `action_space` without
+            its `single_` counterpart, the changed one counts.
 
     Returns:
         A dict of `replayhub.Field`s: `obs`, `action` and `next_obs` follow the spaces, `reward` is
@@ -59,75 +69,23 @@ def schema_for(env: _Env | _Envs) -> dict[str, Any]:
         SchemaError: The environment has a kind of space that is not listed above.
     """
     if isinstance(env, VectorEnv):
-        obs, action = env.single_observation_space, env.single_action_space
+        obs, action = single_space(env, "observation_space"), single_space(env, "action_space")
     else:
         obs, action = env.observation_space, env.action_space
     fields = {
-        "obs": _fields(obs, ("obs",)),
-        "action": _fields(action, ("action",)),
+        "obs": fields_of(obs, ("obs",)),
+        "action": fields_of(action, ("action",)),
         "reward": Field("float32"),
-        "next_obs": _fields(obs, ("next_obs",)),
+        "next_obs": fields_of(obs, ("next_obs",)),
         "terminated": Field("bool"),
         "truncated": Field("bool"),
     }
     return Schema.from_tree(fields).tree()
 
 
-def _fields(space: gym.Space[Any], path: Path) -> Any:
-    if isinstance(space, spaces.Dict):
-        return {key: _fields(part, (*path, key)) for key, part in space.spaces.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(_fields(part, (*path, n)) for n, part in enumerate(space.spaces))
-    if isinstance(space, _ARRAY_SPACES):
-        return Field(space.dtype, space.shape or ())
-    if isinstance(space, spaces.Text):
-        return Field("str")
-    raise SchemaError(
-        f"{label(path)} is a {type(space).__name__} space, but only Box, Discrete, MultiDiscrete, "
-        "MultiBinary, Text, Dict and Tuple can be stored; convert or drop it with a wrapper"
-    )
-
-
-def _own(fields: Any, value: Any, path: Path, lead: Shape = ()) -> Any:
-    """A copy of `value` with the nesting, dtypes and shapes of `fields`, after the axes `lead`."""
-    if isinstance(fields, dict):
-        if not isinstance(value, Mapping) or any(key not in value for key in fields):
-            raise SchemaError(
-                f"{label(path)} is {show(value)}, but its space has the keys {list(fields)}"
-            )
-        return {key: _own(part, value[key], (*path, key), lead) for key, part in fields.items()}
-    if isinstance(fields, tuple):
-        listed = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
-        if not listed or len(value) != len(fields):
-            raise SchemaError(
-                f"{label(path)} is {show(value)}, but its space is a Tuple of {len(fields)}"
-            )
-        return tuple(_own(part, value[n], (*path, n), lead) for n, part in enumerate(fields))
-    if fields.dtype == "str":
-        # Objects, because NumPy's own strings lose their trailing NULs.
-        text = np.array(value, object)
-        if text.shape != lead or not all(isinstance(cell, str) for cell in text.flat):
-            raise SchemaError(f"{label(path)} is {show(value)}, but its space is Text")
-        return text
-
-    given, shape = to_array(value, path), lead + fields.shape
-    # Axes of length 1 may come or go, as when a number stands for a Box of one value.
-    if given.shape != shape and given.squeeze().shape != tuple(n for n in shape if n != 1):
-        raise SchemaError(f"{label(path)} has shape {given.shape}, but its space needs {shape}")
-    array, lost = cast(given, dtype_named(fields.dtype))
-    if lost is not None:
-        raise SchemaError(
-            f"{label(path)} has the value {lost}, which its space's {fields.dtype} cannot hold"
-        )
-    return array.reshape(shape).copy()
-
-
-def _outcome(schema: dict[str, Any], result: _Step, lead: Shape = ()) -> dict[str, Any]:
+def _outcome(own: Callable[[str, Any], Any], result: _Step) -> dict[str, Any]:
     names = ("next_obs", "reward", "terminated", "truncated")
-    return {
-        name: _own(schema[name], value, (name,), lead)
-        for name, value in zip(names, result[:4], strict=True)
-    }
+    return {name: own(name, value) for name, value in zip(names, result[:4], strict=True)}
 
 
 def _reset_needed(what: str) -> ResetNeeded:
@@ -137,15 +95,58 @@ def _reset_needed(what: str) -> ResetNeeded:
     )
 
 
-def _leave(writer: Writer, env: _Env | _Envs, error: tuple[Any, ...]) -> Literal[False]:
+def _leave(writer: Writer | None, env: _Env | _Envs, error: tuple[Any, ...]) -> Literal[False]:
     try:
-        writer.__exit__(*error)
+        if writer is not None:
+            writer.__exit__(*error)
     finally:
         env.close()
     return False
 
 
-class Record(_Wrapper):
+class _Copyable:
+    """A copy of an environment plays out steps that did not happen, so it gets no writer."""
+
+    def __copy__(self) -> Self:
+        # A shallow copy steps the same environment.
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"writer": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Unlike a deep copy, a pickle may have been meant to go on recording.
+        _warn_unpickled(type(self).__name__)
+        vars(self).update(state)
+
+
+@functools.cache
+def _warn_unpickled(name: str) -> None:
+    log.warning(
+        "a %s that was pickled stores nothing: to record in another process or after a "
+        "checkpoint, pass the Buffer and wrap the environment there; copy.deepcopy gives a copy "
+        "to plan with, without this warning",
+        name,
+    )
+
+
+class _Unlisted(_Wrapper):
+    """A wrapper that changes no value, so the environment can be made again without it."""
+
+    @property
+    def spec(self) -> EnvSpec | None:  # type: ignore[override]
+        """The wrapped environment's spec, which does not list this wrapper."""
+        return self.env.spec
+
+
+class Record(_Copyable, _Unlisted):
     """A wrapper that stores each transition of a single environment in a buffer.
 
     It stores the values that pass through it, so apply it after every wrapper that changes
@@ -153,9 +154,12 @@ class Record(_Wrapper):
     fields of `schema_for`; `info` is not stored. Values are copied at once and sent in the
     background. Call `close`, or use a `with` block, to send the last of them.
 
+    A copy that `copy.deepcopy` or `pickle` makes stores nothing, so a planner can step it freely.
+    Neither does an environment that is made from the wrapper's `spec`.
+
     Attributes:
         writer: The `replayhub.Writer` that sends the steps. `writer.flush()` waits until the
-            server has all of them.
+            server has all of them. In a copy, it is `None`.
     """
 
     def __init__(self, env: _Env, buffer: Buffer, **options: Any) -> None:
@@ -206,10 +210,12 @@ class Record(_Wrapper):
         Raises:
             SchemaError: The observation does not fit its space.
         """
+        if self.writer is None:
+            return self.env.reset(seed=seed, options=options)
         self._obs, self._resetting = None, False
         self.writer.end_episode()
         obs, info = self.env.reset(seed=seed, options=options)
-        self._obs = _own(self._schema["obs"], obs, ("obs",))
+        self._obs = self._own("obs", obs)
         return obs, info
 
     def step(self, action: Any) -> _Step:
@@ -231,19 +237,24 @@ class Record(_Wrapper):
                 does not fit its space is refused before the environment takes the step.
             ReplayHubError: The writer could not send earlier steps, or its `timeout` passed.
         """
+        if self.writer is None:
+            return self.env.step(action)
         if self._obs is None:
             raise _reset_needed("the environment")
         # Copied first, because an environment may change its action in place.
-        item = {"obs": self._obs, "action": _own(self._schema["action"], action, ("action",))}
+        item = {"obs": self._obs, "action": self._own("action", action)}
         self._obs = None
         result = self.env.step(action)
-        item |= _outcome(self._schema, result)
+        item |= _outcome(self._own, result)
         if not self._resetting:
             self.writer.add(item)
         self._resetting = bool(item["terminated"] or item["truncated"])
         if self._autoresets or not self._resetting:
             self._obs = item["next_obs"]
         return result
+
+    def _own(self, name: str, value: Any) -> Any:
+        return owned(self._schema[name], value, (name,))
 
     def close(self) -> None:
         """Send the remaining steps, and close the environment even if sending fails.
@@ -270,7 +281,7 @@ def _has_autoreset(env: _Env) -> bool:
 
 
 # VectorWrapper takes type arguments only from Gymnasium 1.4 on.
-class RecordVector(VectorWrapper):  # type: ignore[type-arg]
+class RecordVector(_Copyable, VectorWrapper):  # type: ignore[type-arg]
     """A wrapper that stores each transition of a vector environment in a buffer.
 
     It works like `Record`, and keeps the episodes of the environments apart. It stores the same
@@ -284,7 +295,7 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg]
 
     Attributes:
         writer: The `replayhub.Writer` that sends the steps. `writer.flush()` waits until the
-            server has all of them.
+            server has all of them. In a copy, it is `None`.
     """
 
     def __init__(self, envs: _Envs, buffer: Buffer, **options: Any) -> None:
@@ -314,7 +325,6 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg]
                 "RecordVector takes no num_envs, since it reads the number from the vector "
                 f"environment, which has {envs.num_envs}: leave it out"
             )
-        super().__init__(envs)
         self._schema = schema_for(envs)
         _refuse_shared_text(envs.unwrapped)
         self._mode = _autoreset_mode(envs)
@@ -326,6 +336,8 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg]
         self._resetting = np.zeros(self._lead, bool)
         self._guessing = False
         self.writer: Writer = buffer.writer(num_envs=envs.num_envs, **options)
+        # After all that may refuse `envs`: up to Gymnasium 1.2, a wrapper closes it when collected.
+        super().__init__(envs)
 
         base = envs.unwrapped
         self._obeys_masks = isinstance(base, SyncVectorEnv | AsyncVectorEnv)
@@ -352,11 +364,13 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg]
         Raises:
             SchemaError: An observation does not fit its space.
         """
+        if self.writer is None:
+            return self.env.reset(seed=seed, options=options)
         # Read first, because Gymnasium removes the key.
         mask = np.array((options or {}).get("reset_mask", np.ones(self._lead)), bool)
         stopped, self._stopped = self._stopped, np.ones(self._lead, bool)
         obs, info = self.env.reset(seed=seed, options=options)
-        before, self._obs = self._obs, _own(self._schema["obs"], obs, ("obs",), self._lead)
+        before, self._obs = self._obs, self._own("obs", obs)
         if self._reset_cancels:
             self._resetting &= ~mask
         if not self._obeys_masks and before is not None and not mask.all():
@@ -388,10 +402,12 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg]
                 `AsyncVectorEnv` in `SAME_STEP` mode has overwritten a final observation.
             ReplayHubError: The writer could not send earlier steps, or its `timeout` passed.
         """
+        if self.writer is None:
+            return self.env.step(actions)
         if self._stopped.any():
             raise _reset_needed(f"environment {np.flatnonzero(self._stopped)[0]}")
         # Copied first, because an environment may change its action in place.
-        action = _own(self._schema["action"], actions, ("action",), self._lead)
+        action = self._own("action", actions)
         next_step = self._mode is AutoresetMode.NEXT_STEP
         real = ~self._resetting
         if self._guessing and not real.all():
@@ -401,7 +417,7 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg]
         self._stopped[:], self._resetting[:], self._guessing = True, next_step, True
         result = self.env.step(actions)
 
-        item = {"obs": self._obs, "action": action, **_outcome(self._schema, result, self._lead)}
+        item = {"obs": self._obs, "action": action, **_outcome(self._own, result)}
         self._obs = item["next_obs"]
         ended = item["terminated"] | item["truncated"]
         self._resetting, self._guessing = ended & next_step, False
@@ -418,6 +434,14 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg]
         self._stopped = ended & (self._mode is AutoresetMode.DISABLED)
         return result
 
+    def _own(self, name: str, value: Any) -> Any:
+        try:
+            return owned(self._schema[name], value, (name,), self._lead)
+        except SchemaError as error:
+            if space := _SINGLE_SPACES.get(name):
+                error.args = (f"{error}; if a wrapper changes it, that wrapper must set {space}",)
+            raise
+
     def _with_final_obs(self, ended: NDArrayAny, info: _Info) -> Any:
         """The observations just returned, with those of the resets put back to the final ones."""
         if "final_obs" not in info:
@@ -429,10 +453,10 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg]
         columns = flatten(next_obs)
         # Gymnasium's own classes give one object per environment; others may give a batch.
         one_each = isinstance(finals, np.ndarray) and finals.dtype == object
-        batch = {} if one_each else flatten(_own(fields, finals, ("next_obs",), self._lead))
+        batch = {} if one_each else flatten(owned(fields, finals, ("next_obs",), self._lead))
         for n in np.flatnonzero(ended):
             if one_each:
-                final = flatten(_own(fields, finals[n], ("next_obs",)))
+                final = flatten(owned(fields, finals[n], ("next_obs",)))
             else:
                 final = {path: column[n] for path, column in batch.items()}
             for path, column in columns.items():
@@ -449,9 +473,9 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg]
             env.reset(seed=0)
             env.action_space.seed(0)
             stepped = env.step(env.action_space.sample())[0]
-            before = _own(self._schema["obs"], stepped, ("obs",))
+            before = owned(self._schema["obs"], stepped, ("obs",))
             fresh = env.reset(seed=1)[0]
-            after = _own(self._schema["obs"], stepped, ("obs",))
+            after = owned(self._schema["obs"], stepped, ("obs",))
             pairs = zip(flatten(before).values(), flatten(after).values(), strict=True)
             overwritten = not all(_same(old, new) for old, new in pairs)
             if overwritten or _share_memory(stepped, fresh):
@@ -474,7 +498,8 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg]
             ReplayHubError: The remaining steps could not be sent.
         """
         try:
-            self.writer.close()
+            if self.writer is not None:
+                self.writer.close()
         finally:
             self.env.close(**kwargs)
 
@@ -503,6 +528,10 @@ def _refuse_shared_text(base: _Envs) -> None:
 
 def _autoreset_mode(envs: _Envs) -> AutoresetMode:
     if "autoreset_mode" in envs.metadata:
+        base = envs.unwrapped
+        shared = _SHARES_METADATA and envs.metadata is base.metadata
+        if shared and isinstance(base, SyncVectorEnv | AsyncVectorEnv):
+            return base.autoreset_mode
         return AutoresetMode(envs.metadata["autoreset_mode"])
     warnings.warn(
         f"{envs} has no metadata['autoreset_mode'], so RecordVector assumes NEXT_STEP; "
@@ -535,7 +564,7 @@ def _share_memory(one: Any, other: Any) -> bool:
     return isinstance(one, list | tuple) and any(map(_share_memory, one, other))
 
 
-class _CopyFinal(_Wrapper):
+class _CopyFinal(_Unlisted):
     def step(self, action: Any) -> _Step:
         obs, reward, terminated, truncated, info = self.env.step(action)
         if terminated or truncated:

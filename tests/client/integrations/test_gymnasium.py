@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import gc
+import pickle
 import subprocess
 import sys
 
@@ -10,7 +12,9 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.error import ResetNeeded
+from gymnasium.utils.env_checker import check_env
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.vector.utils import batch_space
 
 from replayhub import Field, InvalidRequestError, SchemaError, WaitTimeoutError
 from replayhub.integrations import gymnasium as integration
@@ -486,3 +490,159 @@ def test_text_through_shared_memory_is_refused(make):
     with pytest.raises(InvalidRequestError, match="shared_memory=False"):
         RecordVector(envs, make())
     envs.close()
+
+
+def test_refused_environments_stay_open(make):
+    inner = counters("sync", NEXT_STEP)
+    with pytest.raises(InvalidRequestError, match="batch_size"):
+        RecordVector(inner, make(), batch_size=0)
+    gc.collect()
+    assert not inner.closed
+
+
+def test_mode_is_not_that_of_a_vector_made_later(make):
+    buffer, inner = make(), counters("sync", SAME_STEP, [2])
+    counters("sync", NEXT_STEP).close()
+    with RecordVector(inner, buffer) as envs:
+        envs.reset()
+        drive(envs, 4)
+    assert stories(buffer) == [(200, 201, 202, "terminated"), (210, 211, 212, "terminated")]
+
+
+@pytest.mark.filterwarnings("ignore:.*(different from the unwrapped|Box observation space)")
+def test_gymnasiums_checker_passes(make):
+    buffer = make()
+    with Record(gym.make("CartPole-v1"), buffer) as env:
+        # Rendering needs pygame. The check of `close` makes the environment from its spec too.
+        check_env(env, skip_render_check=True)
+    assert len(buffer) > 0
+
+
+def test_spec_makes_the_environment_without_the_recorder(make):
+    buffer = make()
+    with gym.wrappers.TimeAwareObservation(Record(gym.make("CartPole-v1"), buffer)) as env:
+        spec = env.spec
+    with gym.make(spec) as again:
+        assert again.reset(seed=0)[0].shape == (5,)
+        again.step(0)
+    assert len(buffer) == 0
+
+
+def through_pickle(env):
+    return pickle.loads(pickle.dumps(env))
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, through_pickle])
+@pytest.mark.parametrize("mode", [None, *AutoresetMode])
+def test_a_copy_goes_on_from_the_same_state_and_stores_nothing(make, caplog, clone, mode):
+    integration._warn_unpickled.cache_clear()
+    buffer = make()
+    if mode is None:
+        env, action = Record(Counter(4), buffer), 1
+    else:
+        env, action = RecordVector(counters("sync", mode, [4]), buffer), [1]
+    with env:
+        env.reset()
+        for step in range(4):
+            with clone(env) as plan:
+                assert (type(plan), plan.writer) == (type(env), None)
+                assert plan.step(action)[1] == 1
+                assert np.ravel(plan.reset()[0]) > 404
+                plan.step(action)
+            if step < 3:
+                assert np.ravel(clone(env).step(action)[0]) == 401 + step
+            env.step(action)
+    assert stories(buffer) == [(400, 401, 402, 403, 404, "terminated")]
+    assert len(buffer) == 4
+    assert caplog.text.count("stores nothing") == (clone is through_pickle)
+
+
+def test_a_copy_may_step_past_the_end_like_the_environment(make):
+    with Record(Counter(1), make()) as env:
+        env.reset()
+        plan = copy.deepcopy(gym.Wrapper(env))
+        assert [plan.step(1)[0][0] for _ in range(2)] == [101, 102]
+
+
+def test_a_shallow_copy_shares_the_environment_and_still_stores(make):
+    buffer = make()
+    with copy.copy(Record(Counter(1), buffer)) as env:
+        env.reset()
+        env.step(1)
+    assert stories(buffer) == [(100, 101, "truncated")]
+
+
+class Showing(gym.vector.VectorObservationWrapper):
+    """Shows `change(obs)`, and sets only the spaces that it is given."""
+
+    def __init__(self, envs, change, **spaces):
+        super().__init__(envs)
+        self.observations = change
+        for name, space in spaces.items():
+            setattr(self, name, space)
+
+
+def doubled(obs):
+    return np.hstack([obs, obs])
+
+
+@pytest.mark.parametrize(
+    ("change", "space"),
+    [
+        (doubled, spaces.Box(0, 10_000, (2,))),
+        (lambda obs: obs.astype(np.float64) / 3, spaces.Box(0, 10_000, (1,), np.float64)),
+        (lambda obs: obs[:, 0].astype(int), spaces.Discrete(1000)),
+        (
+            lambda obs: (obs, obs > 0),
+            spaces.Tuple([spaces.Box(0, 999), spaces.Box(0, 1, (1,), bool)]),
+        ),
+        (
+            lambda obs: {"a": obs, "b": ("x", "y")},
+            spaces.Dict(a=spaces.Box(0, 999), b=spaces.Text(1)),
+        ),
+    ],
+)
+@pytest.mark.parametrize("batch", [True, False], ids=["batch only", "single only"])
+def test_wrapper_may_change_just_one_of_the_observation_spaces(make, change, space, batch):
+    given = {"observation_space": batch_space(space, 2)} if batch else {}
+    inner = Showing(
+        counters("sync", NEXT_STEP), change, **given or {"single_observation_space": space}
+    )
+    buffer = make()
+    with RecordVector(gym.vector.VectorWrapper(inner), buffer) as envs:
+        envs.reset()
+        shown = envs.step([1, 1])[0]
+    assert buffer.info().schema == schema_for(envs)
+    assert schema_for(envs)["obs"] == schema_for(Fixed(space))["obs"]
+    np.testing.assert_equal(buffer.get(buffer.ids())["next_obs"], shown)
+
+
+def test_wrapper_may_change_just_the_batchs_action_space(make):
+    class Summing(gym.vector.VectorActionWrapper):
+        def actions(self, actions):
+            return actions.sum(axis=1).astype(int)
+
+    inner, buffer = Summing(counters("sync", NEXT_STEP)), make()
+    inner.action_space = spaces.Box(0, 9, (2, 3))
+    with RecordVector(inner, buffer) as envs:
+        envs.reset()
+        envs.step(np.float32([[0.5, 0.5, 1], [1, 1, 1]]))
+    stored = buffer.get(buffer.ids())
+    assert stored["action"].tolist() == [[0.5, 0.5, 1], [1, 1, 1]]
+    assert stored["reward"].tolist() == [2, 3]
+
+
+def test_one_environments_space_is_not_taken_for_the_batchs(make):
+    inner = gym.make_vec("CartPole-v1", 4, vectorization_mode="sync")
+    inner = Showing(inner, np.tanh, observation_space=spaces.Box(-1, 1, (4,)))
+    assert schema_for(inner)["obs"] == Field("float32", (4,))
+
+
+def test_values_that_fit_no_space_name_the_one_to_set(make):
+    envs = RecordVector(Showing(counters("sync", NEXT_STEP), doubled), make())
+    with envs, pytest.raises(SchemaError, match=r"\(2, 2\).*must set single_observation_space"):
+        envs.reset()
+    with RecordVector(counters("sync", NEXT_STEP), make()) as envs:
+        envs.reset()
+        with pytest.raises(SchemaError, match="must set single_action_space"):
+            envs.step(np.ones((2, 2)))
