@@ -88,6 +88,7 @@ class Gateway:
                 reply = await self._run(route, http.context, http.body)
         except (Exception, asyncio.CancelledError) as error:
             reply = _refusal(error, http.context)
+        self._hub.allowance.resize(http.context, 0)
         error_code = reply.error_code if reply else http.error_code
         self._traffic.note(http.route_label, time.perf_counter() - started, error_code)
         if reply is None:
@@ -111,6 +112,8 @@ class Gateway:
             reply = await self._run(route, context, body)
         except (Exception, asyncio.CancelledError) as error:
             reply = _refusal(error, context)
+        if context.held:
+            self._hub.allowance.resize(context, 0)
         self._traffic.note(route.command.verb, time.perf_counter() - started, reply.error_code)
         return reply
 

@@ -82,6 +82,12 @@ async def request_progress(hub: Hub, channel: str, http: HttpRequest) -> message
     return messages.Progress(hub.requests.progress(channel))
 
 
+async def close_channel(hub: Hub, channel: str, http: HttpRequest) -> messages.Empty:
+    """Free the reply that is kept in case the channel repeats its last request."""
+    hub.allowance.kept.forget(channel)
+    return messages.Empty()
+
+
 class Route(NamedTuple):
     # Takes the part of the path that stands in braces.
     handler: Callable[[Hub, str, HttpRequest], Awaitable[Struct]]
@@ -102,7 +108,7 @@ ROUTES: dict[str, dict[str, Route]] = {
         "PATCH": Route(configure_buffer, "ChangeableOptions"),
         "DELETE": Route(delete_buffer),
     },
-    "/v1/channels/{channel}": {"GET": Route(request_progress)},
+    "/v1/channels/{channel}": {"GET": Route(request_progress), "DELETE": Route(close_channel)},
 }
 # A name may hold a slash here, so that it is told the rule for names instead of "not found".
 _PATTERNS = {

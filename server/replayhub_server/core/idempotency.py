@@ -1,6 +1,5 @@
 """What a buffer remembers about requests, so that a retry takes effect once."""
 
-import time
 from collections import OrderedDict
 from typing import NamedTuple
 
@@ -12,8 +11,6 @@ from replayhub.protocol.errors import ConflictError
 from .change import Count
 
 MAX_CHANNELS = 16_384
-MAX_OUTCOME_BYTES = 256 << 20
-OUTCOME_SECONDS = 600
 _MAX_BOOTS = 64
 # Outcomes under this size are bounded well enough by the number of channels.
 _SMALL = 512
@@ -59,9 +56,6 @@ class IdempotencyLog:
         self.latest = Revision(0, 0)
         self._last_of_boot: dict[int, int] = {}
         self._replies: OrderedDict[str, CachedReply] = OrderedDict()
-        # By channel, oldest first: the size of a large outcome, and when it came.
-        self._large: dict[str, tuple[int, float]] = {}
-        self._large_bytes = 0
         for revision in saved.revisions if saved else ():
             self.advance(revision)
         for reply in saved.replies if saved else ():
@@ -101,27 +95,13 @@ class IdempotencyLog:
         return reply.outcome
 
     def remember(self, reply: CachedReply) -> None:
-        self._release(reply.channel)
         self._replies[reply.channel] = reply
         self._replies.move_to_end(reply.channel)
         if len(self._replies) > MAX_CHANNELS:
-            self._release(self._replies.popitem(last=False)[0])
-        if reply.is_large:
-            size = len(reply.outcome or b"")
-            self._large[reply.channel] = (size, time.monotonic())
-            self._large_bytes += size
-            while self._large_bytes > MAX_OUTCOME_BYTES and len(self._large) > 1:
-                self._drop_outcome(next(iter(self._large)))
+            self._replies.popitem(last=False)
 
-    def expire(self) -> None:
-        """Free the large outcomes that nobody has asked for again."""
-        oldest = time.monotonic() - OUTCOME_SECONDS
-        for channel in [channel for channel, (_, at) in self._large.items() if at < oldest]:
-            self._drop_outcome(channel)
-
-    def _drop_outcome(self, channel: str) -> None:
-        self._release(channel)
-        self._replies[channel] = replace(self._replies[channel], outcome=None)
-
-    def _release(self, channel: str) -> None:
-        self._large_bytes -= self._large.pop(channel, (0, 0))[0]
+    def drop_outcome(self, key: RequestKey) -> None:
+        """Free a request's outcome, and remember only that it took effect."""
+        reply = self._replies.get(key.channel)
+        if reply is not None and reply.sequence == key.sequence:
+            self._replies[key.channel] = replace(reply, outcome=None)

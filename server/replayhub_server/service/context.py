@@ -1,19 +1,16 @@
-"""What a command knows about its caller, and which requests are in progress."""
+"""What a command knows about its caller."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
 
 from msgspec import Struct
 
-from replayhub.protocol.errors import ConflictError, ReplayHubError, ServerUnavailableError
+from replayhub.protocol.errors import ReplayHubError
 from replayhub.protocol.limits import MAX_REPLY_BYTES
 
 from ..core.idempotency import RequestKey, Revision
-from .errors import OverloadedError
 
 DEFAULT_TIMEOUT = 60.0
-MAX_WAITERS = 4096
-MAX_WAITING_BYTES = 2 << 30
 
 
 async def _never() -> None:
@@ -55,58 +52,10 @@ class Context(Struct, eq=False):
     after_encoding: Callable[[], None] | None = None
     # While the request waits: ends the wait with an error.
     cancel: Callable[[ReplayHubError], None] | None = None
-
-
-class ActiveRequests:
-    """The requests in progress, by channel, and the bounds on those that wait."""
-
-    def __init__(self) -> None:
-        self._by_channel: dict[str, Context] = {}
-        self._waiting: set[Context] = set()
-        self._waiting_bytes = 0
-        self._closed = False
-
-    def enter(self, context: Context) -> None:
-        self._check_open()
-        if (key := context.key) is None:
-            return
-        earlier = self._by_channel.get(key.channel)
-        if earlier is not None and earlier.key is not None:
-            if earlier.key.sequence > key.sequence:
-                raise ConflictError(f"channel {key.channel!r} has gone on to a later request")
-            if earlier.cancel is not None:
-                earlier.cancel(ServerUnavailableError("a retry took this request's place"))
-        self._by_channel[key.channel] = context
-
-    def leave(self, context: Context) -> None:
-        if context.key is not None and self._by_channel.get(context.key.channel) is context:
-            del self._by_channel[context.key.channel]
-
-    def progress(self, channel: str) -> str | None:
-        context = self._by_channel.get(channel)
-        return None if context is None else context.progress()
-
-    def start_waiting(self, context: Context) -> None:
-        self._check_open()
-        if len(self._waiting) >= MAX_WAITERS:
-            raise OverloadedError(f"{MAX_WAITERS} requests are waiting already, which is the limit")
-        if self._waiting_bytes + context.request_bytes > MAX_WAITING_BYTES:
-            raise OverloadedError(
-                f"waiting requests hold {MAX_WAITING_BYTES >> 30} GiB already, the limit"
-            )
-        self._waiting.add(context)
-        self._waiting_bytes += context.request_bytes
-
-    def stop_waiting(self, context: Context) -> None:
-        self._waiting.remove(context)
-        self._waiting_bytes -= context.request_bytes
-
-    def close(self) -> None:
-        self._closed = True
-        for context in list(self._waiting):
-            if context.cancel is not None:
-                context.cancel(ServerUnavailableError("the server is shutting down"))
-
-    def _check_open(self) -> None:
-        if self._closed:
-            raise ServerUnavailableError("the server is shutting down")
+    # Whether it waits for what only another client can bring, such as items or room for them.
+    blocked: Callable[[], bool] = bool
+    # Whether a later request of its channel has come.
+    superseded: bool = False
+    # Its part of the allowance, and its place among those who want more.
+    held: int = 0
+    arrival: int = 0

@@ -28,11 +28,13 @@ from ..core.idempotency import RequestKey
 from ..monitoring.activity import clock
 from ..persistence.data_dir import DataDir
 from ..persistence.meta import BufferMeta
+from .allowance import Allowance
 from .buffers.buffer_service import BufferService, Resources
 from .buffers.lifecycle import BufferLifecycle
-from .context import ActiveRequests, Context
-from .memory import MemoryBudget
+from .context import Context
+from .memory import MemoryBudget, default_allowance
 from .published import PublishedValues
+from .requests import ActiveRequests
 from .settings import Settings
 from .waiting import Blocked, WaitQueue, WaitQueues
 
@@ -46,8 +48,9 @@ class Hub:
         self._settings = settings
         self._automatic = automatic_snapshots
         self._data = DataDir(settings.data_dir)
-        self.requests, self.started_at = ActiveRequests(), clock()
         self.budget = budget = MemoryBudget(settings.max_memory)
+        self.allowance = Allowance(settings.max_in_flight or default_allowance(budget.limit))
+        self.requests, self.started_at = ActiveRequests(self.allowance), clock()
         self.snapshot_interval = settings.snapshot_interval if automatic_snapshots else 0
         self._resources = Resources(secrets.randbits(62), self._data.serials, budget, self.requests)
         self.boot, self.published = f"{self._resources.boot:016x}", PublishedValues(self._resources)
@@ -161,6 +164,8 @@ class Hub:
             if self._data.serials.running_low:
                 self._start_task("serials", asyncio.to_thread(self._data.serials.renew))
             self._for_each(self._maintain)
+            self.allowance.kept.expire()
+            self.allowance.advance()
             # One at a time, which bounds the memory that they take.
             if self._automatic and "snapshots" not in self._tasks:
                 self._start_task("snapshots", self._take_due_snapshots(interval))
@@ -176,7 +181,6 @@ class Hub:
             visit(lifecycle.service)
 
     def _maintain(self, service: BufferService) -> None:
-        service.idempotency_log.expire()
         if service.journal.needs_sync:
             self._start_task(service, service.sync_journal())
 

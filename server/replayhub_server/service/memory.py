@@ -9,6 +9,9 @@ from replayhub.protocol.errors import MemoryLimitError, show_bytes
 
 # The rest is for the interpreter, requests in flight and snapshots.
 _DEFAULT_SHARE = 0.8
+_INTERPRETER_BYTES = 256 << 20
+# With less, a server with a tiny --max-memory would refuse ordinary calls.
+_LEAST_ALLOWANCE = 32 << 20
 
 
 class MemoryBudget:
@@ -37,6 +40,15 @@ class MemoryBudget:
 
     def release(self, owner: object) -> None:
         self._reserved.pop(owner, None)
+
+
+def default_allowance(max_memory: int) -> int:
+    """For work in flight: what `max_memory` leaves of the machine, and no more than itself."""
+    machine = available_memory()
+    spare = machine - max_memory
+    # A limit beyond the machine's memory says nothing about what is left.
+    left = max(spare - _INTERPRETER_BYTES, spare // 2) if spare > 0 else machine // 10
+    return max(min(max_memory, left), _LEAST_ALLOWANCE)
 
 
 def available_memory(

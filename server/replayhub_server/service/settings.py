@@ -26,6 +26,7 @@ class Settings(BaseModel):
     tls_cert: FilePath | None = None
     tls_key: FilePath | None = None
     max_memory: ByteCount | None = None
+    max_in_flight: ByteCount | None = None
     snapshot_interval: Annotated[float, Field(ge=0)] = 600
     keep_snapshots: Annotated[int, Field(ge=1)] = 2
 

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, TypeVar
 from replayhub.protocol.errors import ReplayHubError, timed_out
 
 from ..monitoring.activity import clock
-from .context import ActiveRequests, Context
+from .context import Context
 from .errors import ClientLeftError
+from .requests import ActiveRequests
 
 _Result = TypeVar("_Result")
 

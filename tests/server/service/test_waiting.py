@@ -16,7 +16,7 @@ from replayhub import (
     ServerUnavailableError,
     WaitTimeoutError,
 )
-from replayhub_server.service.context import MAX_WAITERS
+from replayhub_server.service.requests import MAX_WAITERS
 
 
 def test_a_queue_gives_each_item_once_in_order_and_writers_wait_for_room(make, background):

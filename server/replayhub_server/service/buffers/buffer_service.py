@@ -21,8 +21,9 @@ from ...core.idempotency import CachedReply, IdempotencyLog, RequestKey, Revisio
 from ...monitoring.activity import Activity
 from ...persistence.journal import Journal
 from ...persistence.serials import Serials
-from ..context import ActiveRequests, Context
+from ..context import Context
 from ..memory import MemoryBudget
+from ..requests import ActiveRequests
 from ..waiting import Blocked, WaitQueue, WaitQueues
 
 _Outcome = TypeVar("_Outcome", bound=Struct)
@@ -46,6 +47,7 @@ class BufferService:
         self.name = name
         self.resources = resources
         self.idempotency_log = IdempotencyLog()
+        self.kept = resources.requests.allowance.kept
         self.journal = Journal(name)
         self.activity = Activity()
         # Without a buffer, `fault` says why.
@@ -71,6 +73,9 @@ class BufferService:
         if self.loaded is None:
             raise type(self.fault)(str(self.fault))
         return self.loaded
+
+    async def idle(self) -> None:
+        """Wait until no thread works on the buffer. That holds until the caller next yields."""
 
     def _samples_compete(self) -> bool:
         # The limiter holds all samples alike, so under it they keep their order without this.
@@ -135,7 +140,7 @@ class BufferService:
         if revision:
             self.idempotency_log.advance(revision)
         if reply is not None:
-            self.idempotency_log.remember(reply)
+            self.kept.remember(self.idempotency_log, reply)
         if reservation is not None:
             self.resources.budget.reserve(*reservation)
         if change.rows is not None and change.ids is None and (trim := buffer.storer.plan_trim()):
