@@ -88,7 +88,8 @@ class BufferInfo:
         created_at: When the buffer was created, in UTC.
         last_snapshot: The newest `Snapshot`, or `None` if there is none.
         waiting: Sentences that say which requests are waiting, and for what.
-        problems: Sentences that describe any trouble with the buffer's files or its shards.
+        problems: Sentences that describe any trouble with the buffer's files or its shards, and any
+            call that worked but very likely did not do what was meant.
     """
 
     name: str

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 from .data.arrays import Array, FieldSpec, FieldSpecs, Tree, WirePath
 from .limits import MAX_FIELDS, MAX_JSON_NUMBERS, MAX_RIDERS, SERIAL_MASK
+from .problems import Problems
 
 MSGPACK = "application/msgpack"
 JSON = "application/json"
@@ -24,6 +25,7 @@ SHARD_HEADER = "replayhub-shard"
 
 # A cursor's `steps` after a gap.
 CUT_STEPS = -1
+MAX_SENTENCE = 2000
 
 CHANNEL_PATTERN = "[A-Za-z0-9_-]{1,64}"
 
@@ -209,12 +211,24 @@ class Fetch(Request):
     newer_than: int = 0
 
 
+class Report(Request):
+    """A problem that only the client can see. A later one with the same `cause` replaces it."""
+
+    cause: Annotated[str, Meta(max_length=100)]
+    sentence: Annotated[str, Meta(min_length=1, max_length=MAX_SENTENCE)]
+
+
 class Empty(Struct):
     pass
 
 
-class IdsReply(Struct):
+class Ridden(Struct, omit_defaults=True):
+    problems: Problems = ()
+
+
+class IdsReply(Struct, omit_defaults=True):
     ids: Array
+    problems: Problems = ()
 
 
 class Walked(Struct):
@@ -267,6 +281,8 @@ class ShardStats(Struct):
     # each. With an ordered sampler the keys are the values of `DrawOrder.column`, in its dtype,
     # and mean nothing if that is null. With distinct draws by mass the least keys go first.
     upcoming: tuple[Array, Array] | None = None
+    # Also only in that reply, which comes even from a shard that gives no rows.
+    problems: Problems = ()
 
 
 class Stored(Struct, omit_defaults=True):
@@ -317,7 +333,9 @@ class Rows(Struct, omit_defaults=True):
     is_first: Array | None = None
     goals: Goals | None = None
     episodes: EpisodeRows | None = None
+    # Problems with the buffer's roles. They count only if every shard gives them.
     warnings: tuple[str, ...] = ()
+    problems: Problems = ()
     # Why the request's `riders` were dropped, if the journal could not take them.
     unsaved: str | None = None
     # From a shard: its statistics after the draw.
@@ -339,9 +357,10 @@ class Rows(Struct, omit_defaults=True):
             self.system_columns = {**(self.system_columns or {}), name: array}
 
 
-class Applied(Struct):
+class Applied(Struct, omit_defaults=True):
     applied: int
     stale: int
+    problems: Problems = ()
 
 
 class SchemaReply(Struct):
@@ -464,6 +483,13 @@ class Info(Struct):
     delivery: DeliveryTraits | None = None
     # Whether `coded_frames` may be "patches". Older servers refuse that.
     sends_patches: bool = False
+    # Those of `problems` that are about calls, and not about the buffer's files or servers.
+    suspect_calls: Problems = ()
+
+    def faults(self) -> list[str]:
+        """The rest of `problems`."""
+        suspect = {problem.sentence for problem in self.suspect_calls}
+        return [sentence for sentence in self.problems if sentence not in suspect]
 
     def traits(self) -> DeliveryTraits:
         """`delivery`, or what an older server's `config` implies. `config` must not be empty."""

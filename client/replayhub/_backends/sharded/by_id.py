@@ -13,6 +13,7 @@ from ...protocol.data.dtypes import NDArrayAny
 from ...protocol.data.values import NO_ID
 from ...protocol.limits import MAX_ITEMS, SERIAL_BITS, SERIAL_MASK
 from ...protocol.marks import OPENS
+from ...protocol.problems import merge
 from ..pending_updates import AnyUpdate
 from .rows import Ints, join, pick, runs, view
 from .state.shard_map import RemoteShard, ShardMap
@@ -93,6 +94,7 @@ def change(
         sum(reply.applied for reply in replies.values()),
         sum(reply.stale for reply in replies.values())
         + sum(int(np.count_nonzero(ids != NO_ID)) for ids in dropped),
+        merge(shard_map.name, (reply.problems for reply in replies.values())),
     )
 
 
@@ -107,7 +109,11 @@ def read(shard_map: ShardMap, command: _Read, request: messages.Get) -> messages
         rows = join(list(parts.values()), np.concatenate(found).argsort())
     else:
         rows = max(replies.values(), key=lambda reply: (reply.ids.shape[0], len(reply.items)))
-    return replace(rows, stale=sum(reply.stale for reply in replies.values()))
+    return replace(
+        rows,
+        stale=sum(reply.stale for reply in replies.values()),
+        problems=merge(shard_map.name, (reply.problems for reply in replies.values())),
+    )
 
 
 def read_episodes(shard_map: ShardMap, command: _Read, request: messages.Get) -> messages.Rows:
@@ -123,10 +129,12 @@ def read_episodes(shard_map: ShardMap, command: _Read, request: messages.Get) ->
 def merge_by_age(
     shard_map: ShardMap, command: _Listing, request: messages.Request
 ) -> messages.IdsReply:
-    ids = np.concatenate(
-        [view(reply.ids) for reply in shard_map.ask_all(command, request).values()]
+    replies = shard_map.ask_all(command, request).values()
+    ids = np.concatenate([view(reply.ids) for reply in replies])
+    return messages.IdsReply(
+        pack(ids[np.argsort(ids & SERIAL_MASK, kind="stable")]),
+        merge(shard_map.name, (reply.problems for reply in replies)),
     )
-    return messages.IdsReply(pack(ids[np.argsort(ids & SERIAL_MASK, kind="stable")]))
 
 
 def merge_shuffled(

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from ...protocol.limits import RECENT_EPISODES
 from ...protocol.messages import Info, SnapshotEntry
+from ...protocol.problems import ENDLESS, merge
 from .servers import ShardServer
 
 # The name of each shard's newest snapshot, where those were not taken together.
@@ -28,6 +29,12 @@ def whole_info(infos: Mapping[ShardServer, Info], lost: Iterable[ShardServer]) -
     ]
     saved = [info.last_snapshot for info in parts if info.last_snapshot]
     problems = [f"a shard is lost, and left out: {server.lost}" for server in lost]
+    faults = [f"{server.url}: {text}" for server, info in infos.items() for text in info.faults()]
+    suspect = tuple(
+        problem
+        for problem in merge(first.name, (info.suspect_calls for info in parts))
+        if not (problem.cause == ENDLESS and sums["episodes_ended"])
+    )
     return replace(
         first,
         **sums,
@@ -39,7 +46,8 @@ def whole_info(infos: Mapping[ShardServer, Info], lost: Iterable[ShardServer]) -
         loaded_saved_at=min((i.loaded_saved_at for i in parts if i.loaded_saved_at), default=None),
         last_snapshot=whole_snapshot(saved) if len(saved) == len(parts) else None,
         waiting=[f"{s.url}: {reason}" for s, info in infos.items() for reason in info.waiting],
-        problems=problems + [f"{s.url}: {text}" for s, i in infos.items() for text in i.problems],
+        problems=problems + faults + [problem.sentence for problem in suspect],
+        suspect_calls=suspect,
         shard=None,
         # A shard that is lost may come back as an older server.
         sends_patches=all(info.sends_patches for info in parts) and not problems,

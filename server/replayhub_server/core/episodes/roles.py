@@ -10,6 +10,9 @@ from replayhub.protocol.data.tree import Path, dotted, label
 from replayhub.protocol.errors import InvalidRequestError, SchemaError, show
 
 _Name = StrictStr | Annotated[tuple[StrictStr | StrictInt, ...], Field(min_length=1)]
+_FLAG_NAMES = ("terminated", "truncated", "done")
+# How multi-agent libraries name a dict of flags, one of which may be given a role.
+_FLAG_GROUPS = ("terminateds", "truncateds", "dones", "terminations", "truncations")
 
 
 class RoleNames(BaseModel):
@@ -31,6 +34,8 @@ class Roles:
     # Every field that ends an episode: those two, and `done`.
     flags: tuple[Path, ...] = ()
     next: tuple[Path, ...] = ()
+    # What an n-step return takes from its last step.
+    from_last: frozenset[Path] = frozenset()
     # Fields that have a role's usual name, but not one number per step.
     unfit: tuple[str, ...] = ()
 
@@ -76,12 +81,17 @@ def find_roles(names: RoleNames | None, schema: Schema | None) -> Roles:
     else:
         wanted = [names.next] if isinstance(names.next, str) else names.next
         following = [path for name in wanted for path in _select(schema, "next", name)]
+    flags = tuple(path for path in (terminated, truncated, done) if path is not None)
+    # Flags that end no episode, such as one for each agent, still describe the next state.
+    groups = {*_FLAG_NAMES, *(path[0] for path in flags if path[0] in _FLAG_GROUPS)}
+    other_flags = [path for path in schema.fields if path[0] in groups and path != reward]
     return Roles(
         reward,
         terminated or done,
         truncated,
-        tuple(path for path in (terminated, truncated, done) if path is not None),
+        flags,
         tuple(following),
+        frozenset((*flags, *other_flags, *following)),
         tuple(role for role in unfit if role != "reward" and not (role == "done" and terminated)),
     )
 

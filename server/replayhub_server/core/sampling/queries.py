@@ -136,7 +136,7 @@ def _make_query(request: messages.Sample, contents: Contents, reply_limit: int) 
 
 def _groups(query: Query, layout: StorageLayout) -> list[FieldGroup]:
     roles, sums = layout.roles, (query.request.n_step or 1) > 1
-    from_last = {*roles.next, *roles.flags} if sums else set()
+    from_last = roles.from_last if sums else frozenset()
     first_only, groups = set(query.first_only), defaultdict(list)
     for path in query.paths:
         if not (sums and path == roles.reward):

@@ -1,0 +1,157 @@
+"""Finds linked steps that do not follow on: one's `next_obs` is not the next one's `obs`.
+
+Observations that are normalised as they are stored differ a little at nearly every link. So a
+difference is a *jump* only if it is large beside what one step changes, and jumps are a problem
+only if they outnumber the small differences.
+"""
+
+import time
+from collections import Counter
+
+import numpy as np
+
+from replayhub.protocol.data.dtypes import dtype_named, is_float
+from replayhub.protocol.data.tree import Path, dotted
+from replayhub.protocol.errors import show
+from replayhub.protocol.problems import Problem
+
+from ..core.change import ENDED
+from ..core.contents import Contents
+from ..core.kernels import Floats, Ints
+from ..core.sampling.leaves import decoded
+
+# One check reads at most this many links, fields and numbers of each side of the links.
+_MOST_LINKS, _MOST_FIELDS, _MOST_NUMBERS = 2048, 16, 1 << 17
+# After this many checks in quick succession, there is one a second.
+_BURST = 8
+# A jump is above this share of the mean change in one step.
+_JUMP = 0.5
+_OBSERVATIONS = ("obs", "observation", "observations", "state", "states", "pixels")
+
+
+class JumpFinder:
+    def __init__(self) -> None:
+        # Not the buffer's own, whose draws must not depend on when checks run.
+        self._rng = np.random.default_rng(0)
+        self._due = 0.0
+        # `inserted`, when a check last saw every link.
+        self._complete_at = -1
+        # By field: its jumps, less its small differences.
+        self._excess: Counter[Path] = Counter()
+        self._problem: Problem | None = None
+        # The ids on both sides of the newest jump that was found.
+        self._example = np.zeros(2, np.int64)
+
+    def current(self, contents: Contents) -> Problem | None:
+        """A problem ends when its example is gone. A later check finds any that are left."""
+        if self._problem and (contents.slots.find(self._example) < 0).any():
+            self._problem, self._complete_at = None, -1
+            self._example[:] = 0
+            self._excess.clear()
+        return self._problem
+
+    def check(self, contents: Contents) -> Problem | None:
+        if contents.counters.inserted != self._complete_at and (
+            (now := time.monotonic()) >= self._due
+        ):
+            self._due = max(self._due, now - _BURST) + 1
+            self.current(contents)
+            self._search(contents)
+        return self.current(contents) if self._problem else None
+
+    def _search(self, contents: Contents) -> None:
+        pairs, numbers = _state_fields(contents)
+        used, links = contents.slots.high_water, contents.episodes.links
+        count = min(_MOST_LINKS, max(_MOST_NUMBERS // max(numbers, 1), 2))
+        if used <= count or not pairs:
+            self._complete_at = contents.counters.inserted
+        slots = np.arange(used) if used <= count else self._rng.integers(used, size=count)
+        slots = slots[(links.after[slots] != 0) & (links.flags[slots] & ENDED == 0)]
+        if not len(slots):
+            return
+        following = links.after[slots].astype(np.int64) - 1
+        for state, after in pairs:
+            differs, jumps = _compare(contents, state, after, slots, following)
+            self._excess[state] += 2 * int(jumps.sum()) - int(differs.sum())
+            if jumps.any() and self._excess[state] > 0:
+                ids = contents.slots.ids[np.stack([slots[jumps], following[jumps]])]
+                if ids[0].max() > self._example[0]:
+                    self._example = ids[:, ids[0].argmax()].copy()
+                    found = f"{int(jumps.sum()):,} of {len(slots):,}"
+                    self._problem = self._describe(contents.name, state, after, found)
+
+    def _describe(self, buffer: str, state: Path, after: Path, found: str) -> Problem:
+        return Problem(
+            "jumps",
+            f"buffer {buffer!r} has linked steps that do not follow on: at {found} links that "
+            f"were checked, a step's {show(dotted(after))} is not the next step's "
+            f"{show(dotted(state))} (see the ids {self._example[0]} and {self._example[1]}). "
+            "n_step, windows, hindsight and whole episodes read across these gaps; give a writer "
+            "every step of one environment in order, and call end_episode() at each reset and "
+            "before any step that you skip",
+        )
+
+
+def _state_fields(contents: Contents) -> tuple[list[tuple[Path, Path]], int]:
+    """Each field of the state with its `next` field, and how many numbers those states have."""
+    schema = contents.schema
+    if schema is None:
+        return [], 0
+    fields, following, pairs = schema.fields, set(contents.roles.next), []
+    for after in contents.roles.next:
+        if after in schema.variable or after[-1] == "desired_goal":
+            continue
+        for state in _counterparts(after):
+            if state in fields and state not in following:
+                one, other = fields[state], fields[after]
+                # Integers beside floats are in other units, such as pixels that were scaled.
+                alike = is_float(dtype_named(one.dtype)) == is_float(dtype_named(other.dtype))
+                if alike and one.shape == other.shape:
+                    pairs.append((state, after))
+                break
+    # Other fields, such as a next action or a recurrent state, may differ for good reasons.
+    pairs = [pair for pair in pairs if pair[0][0] in _OBSERVATIONS] or pairs
+    chosen, numbers = [], 0
+    for pair in pairs[:_MOST_FIELDS]:
+        size = int(np.prod(fields[pair[0]].shape))
+        if size and numbers + size <= 2 * _MOST_NUMBERS:
+            chosen.append(pair)
+            numbers += size
+    return chosen, numbers
+
+
+def _counterparts(after: Path) -> list[Path]:
+    """The paths that the same value may have one step later, the likeliest first."""
+    name, rest = str(after[0]), after[1:]
+    if name == "next" and rest:
+        return [rest]
+    if name.startswith("next_"):
+        return [(name.removeprefix("next_"), *rest)]
+    # `roles` named it: obs2, new_obs, state_next and so on.
+    return [(usual, *rest) for usual in _OBSERVATIONS if usual in name]
+
+
+@np.errstate(all="ignore")
+def _compare(
+    contents: Contents, state: Path, after: Path, slots: Ints, following: Ints
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each link: whether the two values differ, and whether that is a jump."""
+    columns = contents.columns
+    arrays = [
+        decoded(columns, path, columns.take(path, where))
+        for path, where in ((state, slots), (after, slots), (state, following))
+    ]
+    # What rounding alone changes is no difference.
+    dtype = min((array.dtype for array in arrays), key=lambda dtype: dtype.itemsize)
+    start, end, resumed = (
+        array.astype(dtype, copy=False).astype(np.float64).reshape(len(slots), -1)
+        for array in arrays
+    )
+    gaps = _distances(end, resumed)
+    return gaps > 0, gaps > _JUMP * _distances(start, end).mean()
+
+
+def _distances(one: Floats, other: Floats) -> Floats:
+    """Between rows. Numbers that are not finite are left out."""
+    differences = np.abs(one - other)
+    return np.asarray(differences.sum(axis=1, where=np.isfinite(differences)))
