@@ -285,11 +285,25 @@ class ShardStats(Struct):
     problems: Problems = ()
 
 
+class History(Struct):
+    """Lets a writer find out that items which were acknowledged to it are gone.
+
+    `created_at` tells the buffer from an earlier one of its name. `revision` numbers this store.
+    For each pair in `undone`, a restore took back the revisions between the two.
+    """
+
+    created_at: float
+    revision: int
+    undone: list[tuple[int, int]]
+
+
 class Stored(Struct, omit_defaults=True):
     ids: Array
     cursors: Cursors | None = None
     # From a shard.
     fill: Fill | None = None
+    # If the store has streams. Null from older servers.
+    history: History | None = None
 
 
 class Goals(Struct):

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -30,6 +30,8 @@ _Outcome = TypeVar("_Outcome", bound=Struct)
 _Result = TypeVar("_Result")
 
 MAX_UNWRITTEN_BYTES = 128 << 20
+# How many restores writers are told of.
+_MAX_UNDONE = 8
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,9 @@ class BufferService:
         self.pause: Blocked | None = None
         # Counts every change, also those that get no `Revision`.
         self.change_count = 0
+        # As in `messages.History`.
+        self.created_at = 0.0
+        self.undone: list[tuple[int, int]] = []
         # For a shard: how many it has given out.
         self.seed_offsets = 0
         self._syncing = asyncio.Lock()
@@ -198,6 +203,12 @@ class BufferService:
             lambda: self.commit_for(context, command.verb, *plan(self.buffer)),
             writes_rows=writes_rows,
         )
+
+    def note_restore(self, saved: Iterable[Revision]) -> None:
+        """The latest revision is a restore, of a snapshot that has the revisions `saved`."""
+        kept = max((revision.number for revision in saved), default=0)
+        earlier = [(start, end) for start, end in self.undone if end <= kept]
+        self.undone = [*earlier, (kept, self.idempotency_log.latest.number)][-_MAX_UNDONE:]
 
     def note_lost_changes(self, context: Context) -> None:
         """Tell a client if a restart took back the last change that it saw acknowledged."""

@@ -52,7 +52,7 @@ class BufferLifecycle:
         self._doing = "busy"
 
     def start(self, meta: BufferMeta, buffer: Buffer) -> None:
-        self.meta = meta
+        self.meta, self.service.created_at = meta, meta.created_at
         self.service.loaded, self.service.pause = buffer, None
         journaled = meta.config.durability == "journal"
         path = self.folder.segment_path(self.folder.next_number()) if journaled else None
@@ -172,7 +172,8 @@ class BufferLifecycle:
         def empty() -> Buffer:
             return Buffer(service.name, meta.config, meta.seed, schema)
 
-        needs = (await asyncio.to_thread(verify)).needs()
+        manifest = await asyncio.to_thread(verify)
+        needs = manifest.needs()
         schema = needs.schema or meta.schema
         reservation = service.reservation(meta.config, MemoryNeeds(schema, needs.arena_bytes))
         service.resources.budget.check(*reservation)
@@ -190,6 +191,7 @@ class BufferLifecycle:
             raise
         # The old contents go first, so that a restore needs no memory for two copies.
         service.loaded, service.idempotency_log = None, idempotency_log
+        service.note_restore(manifest.idempotency_log.revisions)
         try:
             service.resources.budget.reserve(*reservation)
             buffer = await asyncio.to_thread(load)

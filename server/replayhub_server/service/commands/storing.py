@@ -58,7 +58,10 @@ async def store(
     ids = pack(np.arange(stored.first_id, stored.first_id + stored.count, dtype=np.int64))
     buffer = service.loaded
     fill = buffer.storer.fill() if buffer and buffer.config.shard else None
-    return messages.Stored(ids, stored.cursors if request.streams else None, fill)
+    if request.streams is None:
+        return messages.Stored(ids, None, fill)
+    history = messages.History(service.created_at, stored.revision, service.undone)
+    return messages.Stored(ids, stored.cursors, fill, history)
 
 
 class _StoreOutcome(Struct):
@@ -67,6 +70,7 @@ class _StoreOutcome(Struct):
     first_id: int
     count: int
     cursors: messages.Cursors | None = None
+    revision: int = 0
 
 
 def _streams(request: messages.Store, count: int) -> CheckedStreams | None:
@@ -186,6 +190,5 @@ class _PendingStore:
             shard.number << SERIAL_BITS if shard else 0
         )
         change, cursors = buffer.storer.plan(self._new_items, first_id, count)
-        return service.commit_for(
-            self._context, "store", change, _StoreOutcome(first_id, count, cursors)
-        )
+        outcome = _StoreOutcome(first_id, count, cursors, service.idempotency_log.latest.number + 1)
+        return service.commit_for(self._context, "store", change, outcome)
