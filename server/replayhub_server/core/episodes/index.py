@@ -1,8 +1,10 @@
 """A buffer's links, the starts of its windows, and its recent episodes."""
 
 from collections import deque
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from replayhub.protocol.limits import RECENT_EPISODES
 from replayhub.protocol.mass import MassRule
@@ -17,7 +19,20 @@ from .windows import WHOLE_EPISODES, Window, WindowStarts
 
 # Window shapes that are kept current. A new one replaces the least recently used.
 MAX_WINDOWS = 4
-BYTES_PER_SLOT = links.BYTES_PER_SLOT + (MAX_WINDOWS + 1) * windows.BYTES_PER_SLOT
+_STREAM_BYTES = links.BYTES_PER_SLOT + windows.WHOLE_BYTES_PER_SLOT
+BYTES_PER_SLOT = _STREAM_BYTES + MAX_WINDOWS * windows.BYTES_PER_SLOT
+
+
+class Listing(NamedTuple):
+    """What the pages of one walk share. It holds until an item leaves the buffer."""
+
+    newest: int
+    # How many items had left the buffer.
+    removed: int
+    # How many items have an id up to `newest`.
+    size: int
+    # The slots of those that no step of their episode comes before, oldest first.
+    heads: NDArray[np.int32]
 
 
 class Episodes:
@@ -27,11 +42,21 @@ class Episodes:
         self.whole = WindowStarts(WHOLE_EPISODES, slots, self.links)
         self._windows: dict[Window, WindowStarts] = {}
         self.recent: deque[EpisodeSummary] = deque(maxlen=RECENT_EPISODES)
+        self.listing: Listing | None = None
 
     @property
     def bytes_per_slot(self) -> int:
-        streams = links.BYTES_PER_SLOT + windows.BYTES_PER_SLOT if self.links.in_streams else 0
+        streams = _STREAM_BYTES if self.links.in_streams else 0
         return streams + len(self._windows) * windows.BYTES_PER_SLOT
+
+    @property
+    def window_steps(self) -> int:
+        """How far a change of one step can spread, in all the window shapes together."""
+        return sum(window.length for window in self._windows) if self._windows else 0
+
+    def kept_starts(self, window: Window) -> WindowStarts | None:
+        """None if `window_starts` would first have to look at every slot."""
+        return self.whole if window == WHOLE_EPISODES else self._windows.get(window)
 
     def window_starts(self, window: Window) -> WindowStarts:
         if window == WHOLE_EPISODES:
@@ -73,11 +98,17 @@ class Episodes:
 
     def finish_loading(self) -> None:
         """A snapshot's blocks come in any order, so a step may have come before its previous."""
-        if self.links.in_streams:
-            for chunk in in_chunks(self._slots.high_water):
-                unlinked = chunk[self.links.before[chunk] == 0]
-                continued = self.links.attach(unlinked, self._slots.find)
-                self.whole.update(continued, self._slots.high_water)
+        slots, links = self._slots, self.links
+        slots.find_holes()
+        if not links.in_streams:
+            return
+        chunks = in_chunks(slots.high_water)
+        continued = np.concatenate(
+            [links.attach(chunk[links.before[chunk] == 0], slots.find) for chunk in chunks]
+        )
+        if len(continued):
+            links.complete_skips(slots.high_water)
+            self.whole.update(links.earliest(continued), slots.high_water)
 
     def set_mass_rule(self, rule: MassRule) -> None:
         for starts in (self.whole, *self._windows.values()):

@@ -1,7 +1,5 @@
 """Which item is in which slot, and the trees that answer questions about them."""
 
-from functools import cached_property
-
 import numpy as np
 
 from replayhub.protocol.data.dtypes import NDArrayAny
@@ -46,6 +44,8 @@ class Slots(Population):
         self._system_trees: list[tuple[str, OrderTree]] = []
         self.numbers = Gather([ids, self.priorities, *self.system.values()])
         self.priority_max = MaxPriority(ids, self.priorities)
+        # The empty slots below `high_water`, from the first removal on.
+        self._holes: SumTree | None = None
 
     def column(self, name: str) -> NDArrayAny:
         """The priorities or a system column, by the name that it has in a reply."""
@@ -65,7 +65,13 @@ class Slots(Population):
         unused = np.arange(self.high_water, self.high_water + count - holes, dtype=np.int64)
         if not holes:
             return unused
-        return np.concatenate([self._holes.locate(np.arange(holes, dtype=np.float64)), unused])
+        lowest = self._hole_tree().locate(np.arange(holes, dtype=np.float64))
+        return np.concatenate([lowest, unused])
+
+    def find_holes(self) -> None:
+        """After a load, so that the first store need not look at every slot."""
+        if self.size < self.high_water:
+            self._hole_tree()
 
     def apply(self, change: Change) -> None:
         slots = change.slots
@@ -92,13 +98,20 @@ class Slots(Population):
             else:
                 self.refresh(slots)
         if change.removed is not None:
+            if self._holes is None:
+                self._hole_tree()
             self.size -= self.table.vacate(change.removed)
             self.refresh(change.removed)
 
-    @cached_property
-    def _holes(self) -> SumTree:
-        ids = self.ids
-        return self._keep_current(SumTree(self.capacity, lambda slots: (ids[slots] == 0) * 1.0))
+    def _hole_tree(self) -> SumTree:
+        if self._holes is None:
+            ids = self.ids
+            self._holes = SumTree(self.capacity, lambda slots: (ids[slots] == 0) * 1.0)
+            self._trees.append(self._holes)
+        # It starts empty, which is right unless a snapshot has left slots out.
+        if self._holes.positive != self.high_water - self.size:
+            self._fill(self._holes)
+        return self._holes
 
     def order_tree(self, order: DrawOrder) -> OrderTree:
         """The live items in this order. The tree is built once, and kept current from then on."""
