@@ -173,3 +173,13 @@ def is_last(values: Ints) -> Mask:
     last = np.empty(len(values), np.int64)
     find_last(values, last)
     return np.asarray(last == np.arange(len(values)))
+
+
+def least(keys: NDArray[Any], count: int) -> Mask:
+    """Which are the `count` least keys, in linear time. Among equals, the first ones."""
+    if count >= len(keys):
+        return np.ones(len(keys), np.bool_)
+    bound = np.partition(keys, count - 1)[count - 1]
+    chosen: Mask = keys < bound
+    chosen[np.flatnonzero(keys == bound)[: count - np.count_nonzero(chosen)]] = True
+    return chosen

@@ -6,11 +6,13 @@ import numpy as np
 
 from replayhub.protocol.data.dtypes import NDArrayAny
 
-from ..kernels import FAN_OUT, Floats, Ints, kernel, level_starts
+from ..kernels import FAN_OUT, Floats, Ints, kernel, least, level_starts
 
 # Items are ordered by (sign * key, id_sign * id). The leaves are the columns themselves; each
 # node above them holds the least such pair below it.
 _TREE = "f8[::1], i8[::1], i8[::1], f8[::1], i8[::1], f8, i8, f8, b1"
+# Searching one node takes as long as sorting this many slots, so a long search gives way to a sort.
+_SLOTS_PER_NODE, _FEW_NODES = 32, 4096
 
 
 @kernel("Tuple((f8, i8))(f8[::1], i8[::1], f8, i8, f8, b1, i8)", inner=True)
@@ -75,7 +77,7 @@ def _update(
         dirty = dirty[:count]
 
 
-@kernel(f"i8({_TREE}, i8[::1])")
+@kernel(f"i8({_TREE}, i8[::1], i8)")
 def _first(
     node_keys: Floats,
     node_ties: Ints,
@@ -87,11 +89,14 @@ def _first(
     floor: float,
     integers: bool,
     found: Ints,
+    most_nodes: int,
 ) -> int:
-    """Fills `found` as far as there are items, and returns how far."""
+    """Fills `found` as far as there are items, and returns how far. -1 if it runs out of nodes."""
     count, taken, passed = len(found), 0, np.iinfo(np.int64).min
     frontier = [(0.0, 0, len(starts) - 1, 0)]
     while taken < count and frontier:
+        if (most_nodes := most_nodes - 1) < 0:
+            return -1
         _, tie, level, index = heapq.heappop(frontier)
         if level == 0:
             # Nothing is between consecutive ids, so by age a ring's runs need no search.
@@ -137,14 +142,31 @@ class OrderTree:
             *(self._keys, ties, starts, keys.view(np.float64), ids),
             *(float(sign), id_sign, float(floor), keys.dtype == np.int64),
         )
-        self._sign = sign
+        self._sign, self._id_sign, self._floor = sign, id_sign, floor
+        self._ids, self._column = ids, keys
+        self._most_nodes = max(_FEW_NODES, len(ids) // _SLOTS_PER_NODE)
 
     def refresh(self, slots: Ints, *, same_items: bool = False) -> None:
         _update(*self._tree, slots, same_items)
 
     def first(self, count: int) -> Ints:
         found = np.empty(count, np.int64)
-        return found[: _first(*self._tree, found)]
+        # By age, one node may give a whole run of items. By key, each item takes a node.
+        hopeless = count > self._most_nodes and self._sign
+        taken = -1 if hopeless else _first(*self._tree, found, self._most_nodes)
+        return found[:taken] if taken >= 0 else self._first_by_sorting(count)
+
+    def _first_by_sorting(self, count: int) -> Ints:
+        slots = np.flatnonzero(self._ids)
+        # A ring is two sorted runs, which the stable sort merges in one pass.
+        slots = slots[self._ids[slots].argsort(kind="stable")[:: self._id_sign]]
+        if not self._sign:
+            return slots[:count]
+        slots = slots[self._column[slots] > self._floor]
+        keys = self._column[slots] * float(self._sign)
+        chosen = least(keys, count)
+        slots, keys = slots[chosen], keys[chosen]
+        return slots[keys.argsort(kind="stable")]
 
     def first_key(self, default: float) -> float:
         key = float(self._keys[-1])

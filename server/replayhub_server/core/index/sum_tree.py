@@ -4,9 +4,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..kernels import FAN_OUT, Floats, Ints, aligned, at, kernel, level_starts, prefetch
+from ..kernels import FAN_OUT, Floats, Ints, aligned, at, kernel, least, level_starts, prefetch
 
 _HALVES = tuple(FAN_OUT >> shift for shift in range(1, FAN_OUT.bit_length()))
+# From this many distinct draws on, and from this share of the slots, it is quicker to give every
+# item a key than to draw one after another. The tree's contents must not decide it: a buffer that
+# was loaded from disk has to repeat the draws of one that never stopped.
+_MANY_DRAWS, _LARGE_SHARE = 4096, 1 / 32
+_CHUNK = 1 << 16
 
 
 @kernel("i8(f8[::1], i8[::1], i8[::1], f8[::1])")
@@ -131,6 +136,28 @@ class SumTree:
         """Successive draws, each at a fraction of the mass that the earlier ones left."""
         return self._distinct(fractions)[0]
 
+    def subset(self, fractions: Floats) -> Ints:
+        """The slots of as many successive draws as there are numbers, in no particular order."""
+        if not self._is_many(len(fractions)):
+            return self.locate_distinct(fractions)
+        rng = np.random.default_rng((fractions[:4] * 2.0**53).astype(np.uint64))
+        return self._least_keys(len(fractions), rng)[0]
+
+    def _is_many(self, count: int) -> bool:
+        return count >= max(_MANY_DRAWS, _LARGE_SHARE * len(self.masses))
+
+    def _least_keys(self, count: int, rng: np.random.Generator) -> tuple[Ints, Floats]:
+        """Like `locate_with_keys`, in the order of the slots and from one pass over all of them."""
+        slots = np.flatnonzero(self.masses > 0)
+        keys = rng.standard_exponential(len(slots))
+        for start in range(0, len(slots), _CHUNK):
+            part = keys[start : start + _CHUNK]
+            # In logarithms: masses may be hundreds of orders of magnitude apart.
+            np.log(np.maximum(part, 5e-324, out=part), out=part)
+            part -= np.log(self.masses[slots[start : start + _CHUNK]])
+        chosen = least(keys, count)
+        return slots[chosen], keys[chosen]
+
     def _distinct(self, fractions: Floats) -> tuple[Ints, Floats]:
         """With the total before each draw."""
         found, totals = np.zeros(len(fractions), np.int64), np.empty(len(fractions))
@@ -143,5 +170,9 @@ class SumTree:
         An item's key is exponential with its mass as the rate. The least keys among several
         trees are therefore successive draws from all of those trees together.
         """
+        if self._is_many(count):
+            slots, keys = self._least_keys(count, rng)
+            order = keys.argsort()
+            return slots[order], keys[order]
         slots, totals = self._distinct(rng.random(count))
         return slots, np.logaddexp.accumulate(-rng.gumbel(size=count) - np.log(totals))

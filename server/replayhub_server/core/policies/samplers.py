@@ -69,10 +69,10 @@ def _pick(tree: SumTree, options: DrawOptions, noise: Floats, *, stratified: boo
     if options.chosen is not None:
         slots = options.chosen.copy()
     elif not options.replace:
-        slots = tree.locate_distinct(fractions)
+        slots = tree.subset(fractions)
     else:
         slots = tree.draw(fractions, stratified=stratified)
-    # Strata come in slot order and successive draws heaviest first; any slice must be fair.
+    # They come in slot order or heaviest first, and any slice of a batch must be fair.
     shuffle(slots, noise[options.n :])
     return slots
 
