@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
 
@@ -71,10 +71,14 @@ class Population:
     def set_mass_rule(self, rule: MassRule) -> None:
         """Give every item the mass that a new rule assigns to its priority."""
         self.rule = rule
-        if "masses" in vars(self):
+        if self.has_tree("masses"):
             self.masses.mass_of = self._mass_by_slot()
         for tree in self._priority_trees:
             self._fill(tree)
+
+    def has_tree(self, name: Literal["occupancy", "masses", "lightest"]) -> bool:
+        """Whether it is built, so that asking for it takes no time."""
+        return name in vars(self)
 
     @cached_property
     def occupancy(self) -> SumTree:

@@ -87,6 +87,10 @@ class Eviction(Rule, ABC):
         """
         raise NotImplementedError
 
+    def rows_before_ranking(self) -> int:
+        """How many slots the next `rank` must look at, to build a tree that it lacks."""
+        return 0
+
 
 EVICTIONS: dict[str, type[Eviction] | None] = {}
 
@@ -124,6 +128,9 @@ class EvictRandom(Eviction):
         slots = self.slots.occupancy.locate_distinct(stored[::2].copy())
         gaps = -np.log1p(-stored[1::2]) / (self.slots.size - np.arange(count))
         return Ranking(slots, gaps.cumsum(), -np.log1p(-arriving), relative=True)
+
+    def rows_before_ranking(self) -> int:
+        return 0 if self.slots.has_tree("occupancy") else self.slots.high_water
 
 
 @kernel("i8[::1](i8[::1], f8[::1], f8[::1])")

@@ -66,6 +66,11 @@ class Arena:
     def _memory(self, entries: int, *blocks: int) -> int:
         return (entries - 1) * _ENTRY_BYTES + sum(map(BlockPool.bytes_of, self._pools, blocks))
 
+    def rehashes(self, blobs: int) -> int:
+        """How many entries the index would have to move, to make room for so many more."""
+        fits = self._high_water + blobs - self._spares <= len(self._index.ids)
+        return 0 if fits else self._high_water
+
     def sizes(self, handles: NDArrayAny) -> Ints:
         return np.asarray(self._sizes.array.take(handles), np.int64)
 
