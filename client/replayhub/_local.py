@@ -37,6 +37,8 @@ def local(*, timeout: float = 60, **settings: Unpack[ServerSettings]) -> Client:
         max_memory: The most memory that buffers and published values may reserve, as a number of
             bytes or a size such as `"16GiB"`. `None` means 80% of the machine's or the container's
             memory. Defaults to `None`.
+        max_in_flight: The most memory that requests and replies in progress may take, in the same
+            form. `None` derives it from `max_memory`. Defaults to `None`.
         snapshot_interval: With `data_dir`, the seconds between timed snapshots of a buffer that has
             changed. 0 turns timed snapshots off. Defaults to `600`.
         keep_snapshots: How many automatic snapshots to keep for each buffer. Defaults to `2`.

@@ -38,6 +38,15 @@ def serve(
             show_default="80% of the machine or container",
         ),
     ] = None,
+    max_in_flight: Annotated[
+        str | None,
+        setting(
+            "max-in-flight",
+            "The most that requests and replies in progress may take, such as 2GiB.",
+            metavar="SIZE",
+            show_default="derived from --max-memory",
+        ),
+    ] = None,
     snapshot_interval: Annotated[
         float, setting("snapshot-interval", "Seconds between timed snapshots; 0 for none.")
     ] = 600,
