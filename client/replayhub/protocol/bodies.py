@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from . import messages
+from .limits import MAX_BODY_BYTES, too_large
 
 # Below this, a copy costs less than taking the message apart.
 LARGE_BYTES = 256 << 10
@@ -26,6 +27,15 @@ class Pieces:
 
     def __len__(self) -> int:
         return sum(map(len, self.parts))
+
+
+def check_body_size(kind: type[Struct], size: int) -> None:
+    """`kind` is the request's class."""
+    if size > MAX_BODY_BYTES:
+        advice = "send fewer items at a time"
+        if kind is messages.Publish:
+            advice = "publish the value in parts, under several names, or in a narrower dtype"
+        raise too_large("the request", size, MAX_BODY_BYTES, advice)
 
 
 def drop_sent(parts: list[bytes | memoryview], sent: int) -> None:

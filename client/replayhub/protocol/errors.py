@@ -9,6 +9,13 @@ from typing import TypeVar
 
 import msgspec
 
+from .interrupts import unless_interrupt
+
+_PROXY_REFUSAL = (
+    "a proxy in front of the server refused the request as too large (HTTP 413): raise the "
+    "proxy's limit on request bodies, which in nginx is client_max_body_size, 1 MB by default"
+)
+
 
 class ReplayHubError(Exception):
     """The base class of ReplayHub's errors. Import them all from `replayhub`.
@@ -166,11 +173,13 @@ def _valid_utf8(text: str) -> str:
 def decode_error(status: int, body: bytes) -> ReplayHubError:
     try:
         detail = msgspec.json.decode(body, type=ErrorReply).error
-    except (msgspec.DecodeError, UnicodeError):
+    except unless_interrupt(msgspec.DecodeError, UnicodeError):
+        if status == 413:
+            return with_status(413, InvalidRequestError(_PROXY_REFUSAL))
         cls = ServerUnavailableError if status in (502, 503, 504) else ReplayHubError
         return cls(f"the reply is not ReplayHub's: HTTP {status}, {show(body)}")
     error = _BY_CODE.get(detail.code, ReplayHubError)(detail.message)
-    error._rider = detail.rider
+    error._rider, error._status = detail.rider, status
     if isinstance(error, WaitTimeoutError) and detail.reason is not None:
         error._lacking, error._reason = detail.lacking, detail.reason
     return error
@@ -247,3 +256,10 @@ def show_bytes(count: float) -> str:
             return f"{count:.4g} {unit}"
         count /= 1024
     return f"{count:.4g} TiB"
+
+
+def show_sizes(size: int, limit: int) -> tuple[str, str]:
+    """Exact if they are so close that rounding could hide the difference."""
+    if abs(size - limit) * 100 < limit:
+        return f"{size:,} bytes", f"{limit:,} bytes"
+    return show_bytes(size), show_bytes(limit)

@@ -4,7 +4,7 @@ import math
 import numbers
 import re
 
-from .errors import InvalidRequestError, ReplayHubError, show, show_bytes, with_status
+from .errors import InvalidRequestError, ReplayHubError, show, show_sizes, with_status
 
 MAX_BODY_BYTES = 1 << 30
 MAX_REPLY_BYTES = 1 << 30
@@ -59,7 +59,8 @@ def check_seconds(value: object, what: str = "timeout") -> float:
 
 
 def too_large(what: str, size: int, limit: int, advice: str) -> ReplayHubError:
-    message = f"{what} is {show_bytes(size)}, but the limit is {show_bytes(limit)}: {advice}"
+    given, most = show_sizes(size, limit)
+    message = f"{what} is {given}, but the limit is {most}: {advice}"
     return with_status(413, InvalidRequestError(message))
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from ..errors import InvalidRequestError, show
+from ..interrupts import unless_interrupt
 from ..limits import MAX_AXES, MAX_DEPTH, MAX_FIELDS
 from .dtypes import DTYPE_NAMES, NDArrayAny, dtype_named, name_of, unsupported
 from .tree import Path, describe
@@ -105,7 +106,7 @@ def unpack(packed: Array, what: Path | str) -> NDArrayAny:
         )
     try:
         array: NDArrayAny = np.ndarray(packed.shape, dtype, packed.data)
-    except ValueError:
+    except unless_interrupt(ValueError):
         raise InvalidRequestError(
             f"{describe(what)} has the shape {show(packed.shape)}, which is too large for an array"
         ) from None

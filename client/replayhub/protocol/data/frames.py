@@ -17,6 +17,7 @@ from xxhash import xxh3_128_digest, xxh32_intdigest
 
 from ..errors import InvalidRequestError
 from ..heap import expect_churn
+from ..interrupts import unless_interrupt
 from ..limits import MAX_BODY_BYTES, too_large
 from .dtypes import NDArrayAny, dtype_named
 
@@ -170,7 +171,7 @@ def expand(blocks: bytes | memoryview, count: int, frame_bytes: int) -> NDArray[
     checksum = bytes([xxh32_intdigest(head) >> 8 & 0xFF])
     try:
         raw = lz4.frame.decompress(b"".join([_MAGIC, head, checksum, blocks, bytes(4)]))
-    except RuntimeError as error:
+    except unless_interrupt(RuntimeError) as error:
         raise InvalidRequestError(f"frames cannot be decoded: {error}") from None
     return np.frombuffer(raw, np.uint8).reshape(count, frame_bytes)
 
@@ -179,7 +180,7 @@ def check(coded: bytes, frame_bytes: int, what: str) -> None:
     """Refuse a frame that is not what its hash says. It would stand in for the real one."""
     try:
         raw = _read_blocks(coded, frame_bytes)
-    except (ValueError, struct.error, lz4.block.LZ4BlockError):
+    except unless_interrupt(ValueError, struct.error, lz4.block.LZ4BlockError):
         raise InvalidRequestError(
             f"{what} has a damaged frame: it is not the LZ4 blocks of {frame_bytes} bytes"
         ) from None

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import InvalidRequestError, SchemaError, show
+from ..interrupts import unless_interrupt
 from ..limits import MAX_BODY_BYTES, MAX_ITEMS, too_large
 from . import frames, patches
 from .arrays import (
@@ -100,7 +101,7 @@ def _ragged(leaf: Leaf) -> Ragged:
             ends = ragged.lengths.cumsum()
             if (values[ends[ends < len(values)]] >> 6 == 2).any():
                 raise ValueError("a string starts in the middle of a character")
-    except ValueError as error:
+    except unless_interrupt(ValueError) as error:
         raise InvalidRequestError(f"{name} is not valid {text}: {error}") from None
     return ragged
 

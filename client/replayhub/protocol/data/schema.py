@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import SchemaError, show, show_bytes, suggest
+from ..errors import SchemaError, show, show_sizes, suggest
 from ..limits import MAX_BODY_BYTES, check_count
 from .arrays import FieldSpec
 from .dtypes import name_of, unsupported
@@ -29,10 +29,8 @@ class Schema:
         # Of the fields that have a fixed shape.
         self.fixed_bytes = self.item_bytes - sum(self.field_bytes[path] for path in self.variable)
         if self.item_bytes > MAX_BODY_BYTES:
-            raise SchemaError(
-                f"one item is {show_bytes(self.item_bytes)}, "
-                f"but a request holds at most {show_bytes(MAX_BODY_BYTES)}"
-            )
+            size, limit = show_sizes(self.item_bytes, MAX_BODY_BYTES)
+            raise SchemaError(f"one item is {size}, but a request holds at most {limit}")
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Schema) and self.fields == other.fields

@@ -88,7 +88,7 @@ def unflatten(leaves: Mapping[Path, Any]) -> Any:
 def check_paths(paths: Collection[Path]) -> None:
     """Refuse paths that no tree has. They come from the wire, so assume nothing."""
     if not 0 < len(paths) <= MAX_FIELDS:
-        raise SchemaError(f"there are {len(paths)} fields, but there must be 1 to {MAX_FIELDS}")
+        raise SchemaError(f"there are {len(paths):,} fields, but there must be 1 to {MAX_FIELDS:,}")
     children: dict[Path, set[str | int]] = {}
     for path in paths:
         for depth, key in enumerate(path):

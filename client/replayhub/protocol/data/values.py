@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import InvalidRequestError, SchemaError, show
+from ..interrupts import unless_interrupt
 from ..limits import MAX_AXES, check_count
 from .arrays import Origin
 from .dtypes import NDArrayAny, cast, dtype_named, name_of, unsupported
@@ -70,7 +71,7 @@ def _explained(
 ) -> _Result:
     try:
         return convert()
-    except (ValueError, TypeError, RuntimeError, OverflowError) as error:
+    except unless_interrupt(ValueError, TypeError, RuntimeError, OverflowError) as error:
         raise SchemaError(f"{describe(what)} is not {wanted}: {show(value)} ({error})") from None
 
 
