@@ -76,7 +76,8 @@ UPDATE_PRIORITIES = Command(
 )
 UPDATE = Command("update", m.Update, m.Applied, Routing.REWRITE_BY_ID)
 DELETE = Command("delete", m.Delete, m.Applied, Routing.REMOVE_BY_ID)
-APPLY_UPDATES = Command("ride", m.Ride, m.Empty, Routing.ONE_SHARD)
+APPLY_UPDATES = Command("ride", m.Ride, m.Ridden, Routing.ONE_SHARD)
+REPORT = Command("report", m.Report, m.Empty, Routing.SUM)
 
 GET = Command("get", m.Get, m.Rows, Routing.READ_BY_ID, read_only=True)
 GET_EPISODES = Command("get-episodes", m.Get, m.Rows, Routing.READ_EPISODES, read_only=True)

@@ -168,27 +168,8 @@ class Reader:
             rows.episodes = messages.EpisodeRows(pack(lengths), contents.roles.reward)
         if hindsight is not None:
             rows.goals = goals(contents, hindsight, draw.slots, noise[2 * n :])
-        if query.multi_step_option or request.gamma is not None:
-            rows.warnings = self._warnings(query)
         change = contents.delivery.plan_draw(draw.slots, shaper.system, counters, steps, len(noise))
         return PlannedSample(change, rows, shaper.release)
-
-    def _warnings(self, query: Query) -> tuple[str, ...]:
-        contents, request = self._contents, query.request
-        warnings = []
-        name, roles = contents.name, contents.roles
-        if not roles.flags and not contents.counters.episodes_ended:
-            warnings.append(
-                f"buffer {name!r} has no field terminated, truncated or done, and has seen no "
-                "end_episode(), so each writer's steps count as one endless episode; name other "
-                "flags with roles= when you create it"
-            )
-        if (request.n_step or 1) > 1 and not roles.next:
-            warnings.append(
-                f"buffer {name!r} has no field next or next_*, so n_step moves no state on to "
-                'the last step; name others with roles={"next": [...]} when you create it'
-            )
-        return tuple(warnings)
 
     def plan_epoch(self) -> tuple[Change, Ints]:
         counters, ids = self._contents.counters, self._contents.slots.live_ids()

@@ -19,6 +19,7 @@ from ...core.config import Config
 from ...core.contents import MemoryNeeds, footprint
 from ...core.idempotency import CachedReply, IdempotencyLog, RequestKey, Revision
 from ...monitoring.activity import Activity
+from ...monitoring.problems import ProblemLog
 from ...persistence.journal import Journal
 from ...persistence.serials import Serials
 from ..context import Context
@@ -52,6 +53,7 @@ class BufferService:
         self.kept = resources.requests.allowance.kept
         self.journal = Journal(name)
         self.activity = Activity()
+        self.problem_log = ProblemLog()
         # Without a buffer, `fault` says why.
         self.loaded: Buffer | None = None
         self.fault: ReplayHubError = StorageError(f"buffer {name!r} is not loaded")

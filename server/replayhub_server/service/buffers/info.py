@@ -13,6 +13,8 @@ def describe_buffer(lifecycle: BufferLifecycle) -> Info:
     schema = buffer.schema if buffer else meta and meta.schema
     fault = service.pause.reason if service.pause else None if buffer else str(service.fault)
     problems = [fault, service.journal.failure, lifecycle.snapshotter.problem, *lifecycle.problems]
+    suspect = service.problem_log.current(buffer.contents) if buffer else []
+    problems += [problem.sentence for problem in suspect]
     recent = buffer.contents.episodes.recent if buffer else ()
     raw, stored = (buffer.contents.raw_bytes, buffer.contents.stored_bytes) if buffer else (0, 0)
     part = meta.config.shard if meta else None
@@ -46,4 +48,5 @@ def describe_buffer(lifecycle: BufferLifecycle) -> Info:
         shard=None if part is None else Shard(part.group, part.number, part.urls, part.boots),
         delivery=meta.config.delivery().traits if meta else None,
         sends_patches=True,
+        suspect_calls=tuple(suspect),
     )

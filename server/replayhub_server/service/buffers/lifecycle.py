@@ -23,6 +23,7 @@ from ...core.buffer import Buffer
 from ...core.config import Config, amend
 from ...core.contents import MemoryNeeds
 from ...core.idempotency import IdempotencyLog, RequestKey
+from ...monitoring.problems import ProblemLog
 from ...persistence import snapshots
 from ...persistence.disk import storage_errors
 from ...persistence.folder import META_FILE, BufferFolder, SnapshotFile
@@ -52,6 +53,7 @@ class BufferLifecycle:
         self._doing = "busy"
 
     def start(self, meta: BufferMeta, buffer: Buffer) -> None:
+        self.service.problem_log = ProblemLog(new=self.meta is None)
         self.meta, self.service.created_at = meta, meta.created_at
         self.service.loaded, self.service.pause = buffer, None
         journaled = meta.config.durability == "journal"
@@ -211,6 +213,7 @@ class BufferLifecycle:
             service.commit_for(context, "clear", service.buffer.plan_clear(), Empty())
         else:
             await self._start_over()
+        service.problem_log = ProblemLog(new=False)
         self.loaded_saved_at = None
         service.queues.wake()
         log.info("buffer %r: cleared", service.name)

@@ -83,6 +83,8 @@ def _state(lifecycle: BufferLifecycle) -> tuple[State, str]:
         return "waiting", f"{sentence[0].upper()}{sentence[1:]}."
     if problem := lifecycle.snapshotter.problem:
         return "problem", f"Nobody is waiting, but {problem}."
+    if suspect := service.problem_log.current(service.buffer.contents):
+        return "problem", f"Nobody is waiting, but {suspect[0].sentence.rstrip('.?')}."
     return _traffic(service)
 
 

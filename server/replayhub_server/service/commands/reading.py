@@ -13,9 +13,14 @@ from .handlers import on_buffer
 async def get(service: BufferService, request: messages.Get, context: Context) -> messages.Rows:
     """Read items by id, without counting them as sampled."""
     ids, coded = read_ids(request.ids).reshape(-1), request.coded_frames
-    return await service.when_ready(
-        context, lambda: service.buffer.reader.get(ids, request.fields, coded_frames=coded)
-    )
+
+    def read() -> messages.Rows:
+        buffer, log = service.buffer, service.problem_log
+        rows = buffer.reader.get(ids, request.fields, coded_frames=coded)
+        rows.problems = log.check_ids(buffer.contents, ids, rows.ids.shape[0], rows.stale)
+        return rows
+
+    return await service.when_ready(context, read)
 
 
 @on_buffer(commands.GET_EPISODES)
@@ -50,8 +55,14 @@ async def episode_starts(
     service: BufferService, request: messages.Request, context: Context
 ) -> messages.IdsReply:
     """List the id of the first step of each whole episode, oldest first."""
-    starts = await service.when_ready(context, lambda: service.buffer.reader.episode_starts())
-    return messages.IdsReply(pack(starts))
+
+    def read() -> messages.IdsReply:
+        starts = pack(service.buffer.reader.episode_starts())
+        return messages.IdsReply(
+            starts, service.problem_log.check_episodes(service.buffer.contents)
+        )
+
+    return await service.when_ready(context, read)
 
 
 @on_buffer(commands.WALK)

@@ -37,6 +37,7 @@ async def sample(
     def draw() -> messages.Rows:
         buffer = service.buffer
         planned = buffer.reader.plan_sample(query, row_views=context.takes_row_views)
+        service.problem_log.check_sample(buffer.contents, query, planned.rows)
         rows = service.commit_for(context, "sample", planned.change, planned.rows)
         context.after_encoding = planned.release
         service.activity.age_tracker.sampled(rows.ids.data, clock())

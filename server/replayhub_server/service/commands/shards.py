@@ -17,7 +17,9 @@ async def shard_stats(
 
     def tell() -> messages.ShardStats:
         reader = service.buffer.reader
-        return reader.shard_stats(reader.query(request), upcoming=True)
+        stats = reader.shard_stats(query := reader.query(request), upcoming=True)
+        stats.problems = service.problem_log.check_query(service.buffer.contents, query)
+        return stats
 
     return await service.when_ready(context, tell)
 

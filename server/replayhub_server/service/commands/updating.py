@@ -19,7 +19,7 @@ async def update_priorities(
 ) -> messages.Applied:
     """Set priorities. Ids that are gone count as stale."""
     return await service.change_once(
-        context, commands.UPDATE_PRIORITIES, lambda buffer: _plan_priorities(buffer, request)
+        context, commands.UPDATE_PRIORITIES, lambda _: _plan_priorities(service, request)
     )
 
 
@@ -29,7 +29,7 @@ async def update(
 ) -> messages.Applied:
     """Rewrite some fields of some items."""
     return await service.change_once(
-        context, commands.UPDATE, lambda buffer: _plan_update(buffer, request), writes_rows=True
+        context, commands.UPDATE, lambda _: _plan_update(service, request), writes_rows=True
     )
 
 
@@ -39,18 +39,32 @@ async def delete(
 ) -> messages.Applied:
     """Remove items."""
     ids = read_ids(request.ids).reshape(-1)
-    return await service.change_once(
-        context, commands.DELETE, lambda buffer: buffer.plan_delete(ids)
-    )
+
+    def plan(buffer: Buffer) -> tuple[Change, messages.Applied]:
+        change, result = buffer.plan_delete(ids)
+        log = service.problem_log
+        result.problems = log.check_ids(buffer.contents, ids, result.applied, result.stale)
+        return change, result
+
+    return await service.change_once(context, commands.DELETE, plan)
+
+
+@on_buffer(commands.REPORT)
+async def report(
+    service: BufferService, request: messages.Report, context: Context
+) -> messages.Empty:
+    """List a problem that the client has found among the buffer's problems."""
+    service.problem_log.report(request)
+    return messages.Empty()
 
 
 @on_buffer(commands.APPLY_UPDATES)
 async def apply_updates(
     service: BufferService, request: messages.Ride, context: Context
-) -> messages.Empty:
+) -> messages.Ridden:
     """Apply numbered updates, as a sample request does before it draws."""
     await apply_numbered(service, request.riders, context)
-    return messages.Empty()
+    return messages.Ridden(service.problem_log.of_updates(request.riders))
 
 
 async def apply_numbered(
@@ -64,7 +78,7 @@ async def apply_numbered(
             if service.idempotency_log.has_seen(key):
                 continue
             try:
-                change = _plan_numbered(service.buffer, update)
+                change = _plan_numbered(service, update)
                 service.commit(change, CachedReply(*key, "ride", b""))
             except ReplayHubError as error:
                 error._rider = update.sequence
@@ -75,20 +89,27 @@ async def apply_numbered(
         await service.when_ready(context, apply, writes_rows=any(one.update for one in updates))
 
 
-def _plan_numbered(buffer: Buffer, update: messages.Rider) -> Change:
+def _plan_numbered(service: BufferService, update: messages.Rider) -> Change:
     if update.update_priorities is not None and update.update is None:
-        return _plan_priorities(buffer, update.update_priorities)[0]
+        return _plan_priorities(service, update.update_priorities, update.channel)[0]
     if update.update is not None and update.update_priorities is None:
-        return _plan_update(buffer, update.update)[0]
+        return _plan_update(service, update.update, update.channel)[0]
     raise InvalidRequestError("a rider needs exactly one of update_priorities and update")
 
 
 def _plan_priorities(
-    buffer: Buffer, request: messages.UpdatePriorities
+    service: BufferService, request: messages.UpdatePriorities, channel: str | None = None
 ) -> tuple[Change, messages.Applied]:
-    ids = read_ids(request.ids)
-    return buffer.plan_priorities(ids.reshape(-1), read_priorities(request.priorities, ids.shape))
+    buffer, ids = service.buffer, read_ids(request.ids)
+    plan = buffer.plan_priorities(ids.reshape(-1), read_priorities(request.priorities, ids.shape))
+    service.problem_log.check_update(buffer.contents, ids, plan[1], channel)
+    return plan
 
 
-def _plan_update(buffer: Buffer, request: messages.Update) -> tuple[Change, messages.Applied]:
-    return buffer.plan_update(read_ids(request.ids), unpack_values(request.fields))
+def _plan_update(
+    service: BufferService, request: messages.Update, channel: str | None = None
+) -> tuple[Change, messages.Applied]:
+    buffer, ids = service.buffer, read_ids(request.ids)
+    plan = buffer.plan_update(ids, unpack_values(request.fields))
+    service.problem_log.check_update(buffer.contents, ids, plan[1], channel)
+    return plan
