@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import NonTensorStack, TensorDict
+from tensordict import LazyStackedTensorDict, NonTensorStack, TensorDict
 from tensordict.utils import is_non_tensor
 
 from .. import SchemaError
 from ..protocol.data.tree import Path, flatten, label
+from ..protocol.interrupts import unless_interrupt
 
 FLAGS = ("done", "terminated", "truncated")
 # TorchRL has these under "next", and a buffer looks for them at the top. TorchRL's own at the top
@@ -19,6 +20,9 @@ _OUTCOME = ("reward", *FLAGS)
 _DISPLACED = "previous_step"
 # A field without values, whose shape is that of the batch axes that its group adds, as for agents.
 _GROUP_AXES = "_batch_size"
+# Under it, each member of a lazy stack has the keys in which the members differ.
+_MEMBERS = "_members"
+_DIFFERS = object()
 
 
 def columns_of(data: Any) -> dict[Path, Any]:
@@ -36,8 +40,21 @@ def columns_of(data: Any) -> dict[Path, Any]:
 
 
 def _leaves(group: Any, path: Path, axes: int, count: int) -> Iterator[tuple[Path, Any]]:
-    for key in sorted(group.keys()):
-        value, here = group.get(key), (*path, key)
+    own = _differing_keys(group, axes)
+    for number, member in enumerate(group.unbind(axes) if own else ()):
+        here = (*path, _MEMBERS, str(number))
+        if member.ndim > axes:
+            yield _group_axes(member, here, axes, count)
+        yield from _leaves(member.exclude(*{*member.keys()} - own), here, axes, count)
+    for key in sorted({*group.keys()} - own):
+        here = (*path, key)
+        try:
+            value = group.get(key)
+        except unless_interrupt(RuntimeError) as error:
+            raise SchemaError(
+                f"{label(here)} cannot be stacked across steps: its shape may differ between "
+                "agents, but not between steps or environments, so pad it"
+            ) from error
         if isinstance(value, torch.Tensor):
             yield here, value.reshape(count, *value.shape[axes:])
         elif is_non_tensor(value):
@@ -45,9 +62,38 @@ def _leaves(group: Any, path: Path, axes: int, count: int) -> Iterator[tuple[Pat
             cells[...] = value.tolist()
             yield here, cells.reshape(count, *cells.shape[axes:])
         else:
-            if value.ndim > group.ndim:
-                yield (*here, _GROUP_AXES), np.empty((count, *value.batch_size[axes:], 0), np.bool_)
+            if value.ndim > group.ndim or _differing_keys(value, axes):
+                yield _group_axes(value, here, axes, count)
             yield from _leaves(value, here, axes, count)
+
+
+def _group_axes(group: Any, path: Path, axes: int, count: int) -> tuple[Path, Any]:
+    return (*path, _GROUP_AXES), np.empty((count, *group.batch_size[axes:], 0), np.bool_)
+
+
+def _differing_keys(group: Any, axes: int) -> set[str]:
+    """The keys that some members of a lazy stack lack, or have with another shape."""
+    if not isinstance(group, LazyStackedTensorDict):
+        return set()
+    return {key for key, shape in _shapes(group, axes).items() if shape is _DIFFERS}
+
+
+def _shapes(value: Any, axes: int) -> Any:
+    """The shapes in one step, after the `axes` that count steps."""
+    if isinstance(value, torch.Tensor):
+        return value.shape[axes:]
+    if is_non_tensor(value):
+        return "text"
+    if not isinstance(value, LazyStackedTensorDict):
+        return {key: _shapes(member, axes) for key, member in value.items()}
+    if value.stack_dim < axes:
+        return _shapes(value.tensordicts[0], axes - 1)
+    members = [_shapes(member, axes) for member in value.tensordicts]
+    return {
+        key: shape if all(other.get(key) == shape for other in members) else _DIFFERS
+        for member in members
+        for key, shape in member.items()
+    }
 
 
 def tensordict_of(fields: dict[str, Any], shape: tuple[int, ...], device: Any) -> Any:
@@ -67,5 +113,16 @@ def tensordict_of(fields: dict[str, Any], shape: tuple[int, ...], device: Any) -
     # The innermost first, since a group's batch axes must lead those of its members.
     for key in sorted(groups, key=len, reverse=True):
         if key in data.keys(include_nested=True):
-            data.get(key).batch_size = groups[key]
+            group = data.get(key)
+            members = group.pop(_MEMBERS, None)
+            group.batch_size = groups[key]
+            if members is not None:
+                data.set(key, _lazy_stack(group, members, len(shape)))
     return data
+
+
+def _lazy_stack(shared: Any, members: Any, axis: int) -> Any:
+    parts = list(shared.unbind(axis))
+    for number, own in members.items():
+        parts[int(number)] = own.update(parts[int(number)])
+    return LazyStackedTensorDict(*parts, stack_dim=axis)

@@ -10,9 +10,11 @@ for data in collector:
 ```
 """
 
+import itertools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any, Unpack
 
 import numpy as np
@@ -25,6 +27,7 @@ from ..protocol.data.dtypes import NDArrayAny
 from ..protocol.data.tree import Path, dotted, flatten
 from ..protocol.data.values import NO_ID, to_array, to_priorities, to_values
 from ..protocol.errors import show
+from ..protocol.interrupts import unless_interrupt
 from ..protocol.limits import MAX_STREAMS
 from ._tensordicts import FLAGS, columns_of, tensordict_of
 from ._trajectories import StepKeys, Trajectories, fingerprints
@@ -48,7 +51,8 @@ class RemoteReplayBuffer:
 
     The steps are kept in a buffer on a server, and each call has taken effect when it returns.
     The object can be pickled, so a multi-process collector can take it as `replay_buffer=`. It
-    does not support TorchRL's transforms, storages or samplers.
+    works with TorchRL's trainers and their checkpoints, but does not support its transforms,
+    storages or samplers.
 
     An episode ends where `done`, `terminated` or `truncated` is true under `next`. A step continues
     an earlier step's episode if it starts in the state where that step ended, and has the same
@@ -60,6 +64,8 @@ class RemoteReplayBuffer:
 
     # A multi-process collector fills a buffer that lacks this with made-up steps, to allocate it.
     _storage = None
+    sampler: None = None
+    """There is no TorchRL sampler, since the server draws the samples. Trainers look for one."""
 
     def __init__(
         self,
@@ -115,6 +121,8 @@ class RemoteReplayBuffer:
         self._trajectories = Trajectories(buffer)
         self._surplus: set[Path] = set()
         self._samples = 0
+        # The inserts that `write_count` leaves out.
+        self._uncounted = 0
         # When the server was last asked, and its answer.
         self._counted: tuple[float, int] | None = None
 
@@ -124,6 +132,21 @@ class RemoteReplayBuffer:
     def __len__(self) -> int:
         """Return the number of steps in the buffer, from all processes that share it."""
         return len(self._buffer)
+
+    def __iter__(self) -> Iterator[Any]:
+        """Return an endless iterator, each step of which calls `sample`."""
+        # A generator would be finished after a timeout or an interrupt.
+        return map(self.sample, itertools.repeat(None))
+
+    @property
+    def batch_size(self) -> int | None:
+        """The number of rows in a sample, as given to the constructor."""
+        return self._batch_size
+
+    @property
+    def storage(self) -> Any:
+        """An object with only a `device`, which is where TorchRL's trainers put their samples."""
+        return SimpleNamespace(device=self._device)
 
     @property
     def write_count(self) -> int:
@@ -137,7 +160,7 @@ class RemoteReplayBuffer:
         counted, now = self._counted, time.monotonic()
         if counted is None or not 0 <= now - counted[0] < _COUNT_SECONDS:
             counted = self._counted = now, self._buffer.info().inserted
-        return counted[1]
+        return max(counted[1] - self._uncounted, 0)
 
     def add(self, data: Any) -> Any:
         """Store one step, or one step of each environment. Otherwise it works like `extend`.
@@ -223,7 +246,7 @@ class RemoteReplayBuffer:
 
         try:
             ids, broken = store()
-        except SchemaError:
+        except unless_interrupt(SchemaError):
             if not self._find_surplus(columns):
                 raise
             ids, broken = store()
@@ -341,9 +364,12 @@ class RemoteReplayBuffer:
 
         Raises:
             InvalidRequestError: One of the two keys is missing, or a priority is negative or not
-                finite.
+                finite. A buffer that makes no use of priorities needs no `priority_key`.
         """
         index, priorities = data.get("index", None), self._priorities(data)
+        # A trainer calls this after every loss, also after one that writes no priorities.
+        if priorities is None and not _uses_priorities(self._buffer._backend.usable_info().config):
+            return
         if index is None or priorities is None:
             missing = "index" if index is None else self._priority_key
             raise InvalidRequestError(
@@ -359,13 +385,74 @@ class RemoteReplayBuffer:
         count = math.prod(data.batch_size)
         return to_priorities(errors.reshape(count, -1).amax(dim=1), (count,))
 
-    def empty(self) -> None:
+    def empty(self, empty_write_count: bool = False) -> None:
         """Remove every step, for every process that shares the buffer.
+
+        Args:
+            empty_write_count: Whether this object's `write_count` starts again from 0. Defaults to
+                `False`, unlike in TorchRL, since the count of other processes goes on.
 
         Raises:
             ServerUnavailableError: The server could not be reached within the client's timeout.
         """
         self._buffer.clear()
+        if empty_write_count:
+            self._uncounted, self._counted = self._buffer.info().inserted, None
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what a trainer's checkpoint needs, without the steps, which stay on the server.
+
+        Returns:
+            A dict of numbers and strings: where a `beta` schedule stands, which buffer this is and
+            how many steps it has. It holds neither the server's address nor a token.
+
+        Raises:
+            ServerUnavailableError: The server could not be reached within the client's timeout.
+        """
+        info = self._buffer.info()
+        return {
+            "name": info.name,
+            "created_at": info.created_at.isoformat(),
+            "size": info.size,
+            "inserted": info.inserted,
+            "samples": self._samples,
+            "uncounted": self._uncounted,
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from a checkpoint. The buffer is left as it is, since others may be using it.
+
+        This logs a warning if the buffer is not the one that was saved, has gone back to an earlier
+        state, or has been emptied.
+
+        Args:
+            state_dict: What `state_dict` returned.
+
+        Raises:
+            InvalidRequestError: The dict does not come from this class's `state_dict`.
+            ServerUnavailableError: The server could not be reached within the client's timeout.
+        """
+        saved, now = state_dict, self.state_dict()
+        if not isinstance(saved, Mapping) or now.keys() - saved.keys():
+            raise InvalidRequestError(
+                "this is not the state_dict of a RemoteReplayBuffer; to take over the steps of one "
+                "of TorchRL's own buffers, load it there and call extend(that_buffer[:])"
+            )
+        same = all(saved[key] == now[key] for key in ("name", "created_at"))
+        if saved["size"] and not (same and now["size"] and now["inserted"] >= saved["inserted"]):
+            self._buffer._backend.context.warn_once(
+                f"buffer {self._buffer.name!r} holds {now['size']:,} steps, and "
+                f"{'has lost steps since' if same else 'is not the buffer of'} the checkpoint, "
+                f"which counted {saved['size']:,}. A checkpoint holds no steps: to keep them, give "
+                "the server a data directory, and call buffer.snapshot() when you save"
+            )
+        self._samples, self._uncounted = int(saved["samples"]), int(saved["uncounted"]) * same
+        # The steps that come now do not follow on from those that were stored last.
+        self._trajectories, self._counted = Trajectories(self._buffer), None
+
+
+def _uses_priorities(config: Mapping[str, Any]) -> bool:
+    return "priorit" in config["sampler"] or "priorit" in config["eviction"]
 
 
 def _array(column: Any, path: Path) -> NDArrayAny:
