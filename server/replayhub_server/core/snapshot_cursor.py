@@ -14,23 +14,23 @@ from .system_columns import system_bytes
 SLICE_BYTES = 2 << 20
 # An id (8), a priority (8) and a position in a stream (13).
 _ENTRY_BYTES = 29
+# A slot's state. It is 0 until the slot is first looked at, so starting costs nothing for each.
+_SEEN, _ENTRY_UNSAVED, _ROW_UNSAVED = map(np.uint8, (1, 2, 4))
 
 
 class _ColumnGroup:
-    """Some of the per-slot arrays, and which of their rows are still to be saved."""
+    """Some of the per-slot arrays, and how far they have been read in order."""
 
     def __init__(
         self,
-        slots: Slots,
+        unsaved: np.uint8,
         read: Callable[[Ints], Change],
         row_bytes: int,
         more: Callable[[Ints], Ints] | None = None,
     ) -> None:
-        """`more` gives what each row takes beyond `row_bytes`."""
-        self.read, self._more = read, more
+        """`unsaved` is its bit of a state. `more` gives what each row takes beyond `row_bytes`."""
+        self.unsaved, self.read, self._more = unsaved, read, more
         self.row_bytes = row_bytes + 8
-        self.unsaved = np.zeros(slots.capacity, np.bool_)
-        np.not_equal(slots.ids[: slots.high_water], 0, out=self.unsaved[: slots.high_water])
         self.cursor = 0
         # How many rows the next slice is likely to have.
         self.stride = max(SLICE_BYTES // self.row_bytes, 1)
@@ -59,11 +59,12 @@ class SnapshotCursor:
             return Change(counters, at, rows=rows, blobs=blobs)
 
         layout = columns.layout
+        self._ids, self._states = slots.ids, np.zeros(slots.capacity, np.uint8)
         self._high_water, self._removal_frees_rows = slots.high_water, bool(layout.indirect)
-        self._entries = _ColumnGroup(slots, read_entries, _ENTRY_BYTES + system_bytes())
+        self._entries = _ColumnGroup(_ENTRY_UNSAVED, read_entries, _ENTRY_BYTES + system_bytes())
         row_bytes = layout.plain_bytes + 28 * layout.references
         self._rows = _ColumnGroup(
-            slots, read_rows, row_bytes, columns.estimate_bytes if layout.indirect else None
+            _ROW_UNSAVED, read_rows, row_bytes, columns.estimate_bytes if layout.indirect else None
         )
         self._queue: list[Change] = []
         self._queued_bytes = self._taken_bytes = 0
@@ -100,12 +101,17 @@ class SnapshotCursor:
         return taken
 
     def _save(self, group: _ColumnGroup, slots: Ints) -> None:
-        slots = slots[group.unsaved[slots]]
+        states = self._states
+        # Every change to a slot comes here first, so one that is unseen is as it was at the start.
+        if len(unseen := slots[states[slots] == 0]):
+            states[unseen] = (self._ids[unseen] != 0) * (_ENTRY_UNSAVED | _ROW_UNSAVED) | _SEEN
+        slots = slots[states[slots] & group.unsaved != 0]
         if not len(slots):
             return
         if not (slots[1:] > slots[:-1]).all():
-            slots = np.unique(slots)
-        group.unsaved[slots] = False
+            slots.sort()
+            slots = slots[np.diff(slots, prepend=-1) != 0]
+        states[slots] &= ~group.unsaved
         totals = group.totals(slots)
         edges = np.flatnonzero(np.diff((totals - 1) // SLICE_BYTES)) + 1
         self._queue += map(group.read, np.split(slots, edges))

@@ -13,6 +13,7 @@ import msgspec
 
 from replayhub.protocol.errors import FolderInUseError
 from replayhub.protocol.limits import NAME_PATTERN, check_name
+from replayhub.protocol.syncing import sync_path
 
 from ..core.idempotency import RequestKey
 from . import disk
@@ -62,7 +63,7 @@ class DataDir:
                 disk.partial(path).mkdir()
                 BufferFolder(disk.partial(path)).write_meta(meta)
                 disk.partial(path).rename(path)
-                disk.sync_folder(self._buffers)
+                sync_path(self._buffers)
             except OSError:
                 for unfinished in (path, disk.partial(path)):
                     shutil.rmtree(unfinished, ignore_errors=True)
@@ -85,7 +86,7 @@ class DataDir:
         with disk.storage_errors(f"delete buffer {folder.name!r}"):
             if folder.path.exists():
                 folder.path.rename(disk.partial(folder.path))
-                disk.sync_folder(self._buffers)
+                sync_path(self._buffers)
 
     def purge(self, folder: BufferFolder) -> None:
         shutil.rmtree(disk.partial(folder.path), ignore_errors=True)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from replayhub.protocol.errors import StorageError
+from replayhub.protocol.syncing import sync_descriptor, sync_path
 
 PARTIAL = ".partial"
 BINARY: int = getattr(os, "O_BINARY", 0)
@@ -29,27 +30,16 @@ def partial(path: Path) -> Path:
     return path.with_name(path.name + PARTIAL)
 
 
-def sync_folder(folder: Path) -> None:
-    """Make the folder's renames and new files durable."""
-    if os.name == "nt":  # Windows cannot open a folder.
-        return
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, *pieces: bytes | memoryview) -> None:
     try:
         with partial(path).open("wb") as file:
-            file.write(content)
+            file.writelines(pieces)
             file.flush()
-            os.fsync(file.fileno())
+            sync_descriptor(file.fileno())
         partial(path).replace(path)
     finally:
         discard(partial(path))
-    sync_folder(path.parent)
+    sync_path(path.parent)
 
 
 def discard(path: Path) -> None:

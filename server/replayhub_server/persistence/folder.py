@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from replayhub.protocol.messages import SnapshotEntry
+from replayhub.protocol.syncing import sync_path
 
 from ..core.idempotency import SavedIdempotencyLog
 from . import disk, journal, meta, snapshots
@@ -61,6 +62,11 @@ class BufferFolder:
     def segment_path(self, number: int) -> Path:
         return self.path / f"{number:06}.journal"
 
+    def create_segment(self, number: int) -> None:
+        """Ahead of its first record, which will report it if that is impossible."""
+        with contextlib.suppress(OSError):
+            self.segment_path(number).touch()
+
     def snapshots(self) -> list[SnapshotFile]:
         """Oldest first."""
         found = []
@@ -86,6 +92,7 @@ class BufferFolder:
         aside = path.with_name(path.name + ASIDE)
         if good_bytes:
             shutil.copyfile(path, aside)
+            sync_path(aside)
             os.truncate(path, good_bytes)
         else:
             path.replace(aside)
@@ -99,7 +106,7 @@ class BufferFolder:
             journal.write_restored(self.segment_path(number), idempotency_log)
             _duplicate(source.path, disk.partial(target))
             disk.partial(target).replace(target)
-            disk.sync_folder(self.path)
+            sync_path(self.path)
         except OSError:
             for path in (target, disk.partial(target), self.segment_path(number)):
                 disk.discard(path)
@@ -111,9 +118,10 @@ class BufferFolder:
         # A restored snapshot is a link to its source, so the two are one copy.
         copies: set[int] = set()
         for snapshot in reversed(saved):
-            reason, copy = snapshot.entry.reason, snapshot.path.stat().st_ino or snapshot.number
-            if reason == MANUAL:
+            # Its owner may remove such a file at any moment.
+            if (reason := snapshot.entry.reason) == MANUAL:
                 continue
+            copy = snapshot.path.stat().st_ino or snapshot.number
             if (reason == RESTORE) if copy in copies else len(copies) >= keep:
                 _discard_if_ours(snapshot.path, snapshots.FORMAT)
             else:
@@ -134,8 +142,7 @@ def _duplicate(source: Path, target: Path) -> None:
         os.link(source, target)
     except OSError:  # Some file systems have no hard links.
         shutil.copyfile(source, target)
-        with target.open("r+b") as file:
-            os.fsync(file.fileno())
+        sync_path(target)
 
 
 def _discard_if_ours(path: Path, file_format: RecordFormat) -> None:

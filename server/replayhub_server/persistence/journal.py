@@ -1,6 +1,7 @@
 """The journal: every persistent Change since a snapshot, in numbered segments."""
 
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,15 +12,18 @@ import msgspec
 from msgspec import Struct
 
 from replayhub.protocol.errors import StorageError
+from replayhub.protocol.syncing import sync_descriptor, sync_path
 
 from ..core.buffer import Buffer
 from ..core.change import Change
 from ..core.contents import MemoryNeeds
 from ..core.idempotency import CachedReply, IdempotencyLog, Revision, SavedIdempotencyLog
 from . import changes, disk
-from .records import DamagedError, RecordFormat, record_head
+from .records import DamagedError, RecordFormat, record_head, record_pieces
 
 FORMAT = RecordFormat(b"RHUBJRNL", version=2)
+# A smaller record is quicker to copy and write at once than to write in pieces.
+_PIECES_FROM_BYTES = 1 << 20
 
 
 class GapError(DamagedError):
@@ -51,12 +55,13 @@ class _Segment:
 
 
 class Journal:
-    """`append` and `rotate` run on the event loop; `sync` runs in one thread at a time."""
+    """`rotate` runs on the event loop. `append` and `sync` each run in one thread at a time."""
 
     def __init__(self, name: str) -> None:
         self._doing = f"write the journal of buffer {name!r}"
         self._segments: deque[_Segment] = deque()
         self._current: _Segment | None = None
+        self._appending = threading.Lock()
         self.appended = 0
         self.synced = 0
         # Set when what is on disk is in doubt. Only a new snapshot makes up for that.
@@ -70,56 +75,71 @@ class Journal:
     def needs_sync(self) -> bool:
         return self.synced < self.appended or len(self._segments) > self.active
 
+    @property
+    def path(self) -> Path | None:
+        """Of the segment that takes the next record."""
+        return None if self._current is None else self._current.path
+
     def rotate(self, path: Path | None) -> None:
-        """Go on in a new segment, or stop. The file appears with its first record."""
-        if self._current is not None:
-            self._current.finished = True
-        self._current = None if path is None else _Segment(path)
-        if self._current is not None:
-            self._segments.append(self._current)
+        """Go on in a new segment, or stop. Its first record creates the file if need be."""
+        previous, following = self._current, None if path is None else _Segment(path)
+        if following is not None:
+            self._segments.append(following)
+        self._current = following
+        if previous is not None:
+            previous.finished = True
 
     def append(self, revision: Revision, change: Change, reply: CachedReply | None) -> None:
         """Hand one record to the kernel, whole or not at all. That outlives `kill -9`."""
-        segment = self._current
-        if segment is None:
+        if self._current is None:
             return
         self.check()
-        payload = msgspec.msgpack.encode(_JournalEntry(revision, changes.to_stored(change), reply))
-        head = record_head(payload) if segment.size else FORMAT.head() + record_head(payload)
+        pieces = _encode(_JournalEntry(revision, changes.to_stored(change), reply), change)
+        with self._appending:
+            if (segment := self._current) is not None:
+                self._write(segment, pieces if segment.size else [FORMAT.head(), *pieces])
+
+    def _write(self, segment: _Segment, pieces: list[bytes | memoryview]) -> None:
+        size = 0
         try:
             if segment.descriptor is None:
-                flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_TRUNC | disk.BINARY
+                flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | disk.BINARY
                 segment.descriptor = os.open(segment.path, flags, 0o666)
-            rest = memoryview(head + payload)
-            while rest:
-                rest = rest[os.write(segment.descriptor, rest) :]
+            for piece in pieces:
+                rest = memoryview(piece)
+                size += len(rest)
+                while rest:
+                    rest = rest[os.write(segment.descriptor, rest) :]
         except OSError as error:
             self._take_back(segment)
             raise disk.storage_error(self._doing, error) from error
-        segment.size += len(head) + len(payload)
-        self.appended += len(head) + len(payload)
+        segment.size += size
+        self.appended += size
 
     def check(self) -> None:
         if self.failure is not None:
             raise StorageError(f"{self.failure}; changes are refused until a snapshot succeeds")
 
     def sync(self) -> None:
+        """Force the records so far onto the disk, and close the segments that are finished."""
         appended = self.appended
         for segment in list(self._segments):
-            finished, descriptor = segment.finished, segment.descriptor
+            if finished := segment.finished:
+                # A record that was begun before the rotation may still be on its way into it.
+                with self._appending:
+                    self._segments.remove(segment)
+            if (descriptor := segment.descriptor) is None:
+                continue
             try:
-                if descriptor is not None:
-                    os.fsync(descriptor)
-                    if not segment.listed:
-                        disk.sync_folder(segment.path.parent)
-                        segment.listed = True
+                sync_descriptor(descriptor)
+                if not segment.listed:
+                    sync_path(segment.path.parent)
+                    segment.listed = True
             except OSError as error:
                 # The kernel may have dropped the pages, and a second fsync would not say so.
                 self.failure = str(disk.storage_error(self._doing, error))
             if finished:
-                self._segments.remove(segment)
-                if descriptor is not None:
-                    os.close(descriptor)
+                os.close(descriptor)
         self.synced = appended
 
     def _take_back(self, segment: _Segment) -> None:
@@ -130,9 +150,23 @@ class Journal:
             self.failure = str(disk.storage_error(self._doing, error))
 
 
+def _encode(entry: _JournalEntry, change: Change) -> list[bytes | memoryview]:
+    """The entry's record, in one piece unless it is large."""
+    size = change.slots.nbytes + change.blobs.data.nbytes
+    if change.removed is not None:
+        size += change.removed.nbytes
+    for leaf in entry.change.rows or ():
+        size += leaf.data.nbytes
+    if entry.reply is not None:
+        size += len(entry.reply.outcome or b"")
+    if size >= _PIECES_FROM_BYTES:
+        return record_pieces(entry)
+    payload = msgspec.msgpack.encode(entry)
+    return [record_head(payload) + payload]
+
+
 def write_restored(path: Path, idempotency_log: SavedIdempotencyLog) -> None:
-    payload = msgspec.msgpack.encode(_Restored(idempotency_log))
-    disk.write_atomically(path, FORMAT.head() + record_head(payload) + payload)
+    disk.write_atomically(path, FORMAT.head(), *record_pieces(_Restored(idempotency_log)))
 
 
 @dataclass(eq=False)
@@ -142,6 +176,8 @@ class Replay:
     buffer: Buffer
     idempotency_log: IdempotencyLog
     reserve: Callable[[MemoryNeeds], None]
+    # Puts a reply in the log, and may drop others to bound their memory.
+    remember: Callable[[IdempotencyLog, CachedReply], None] = IdempotencyLog.remember
     applied: int = 0
 
     def segment(self, file: BinaryIO, *, follows_base: bool) -> Iterator[int]:
@@ -165,5 +201,5 @@ class Replay:
         self.buffer.apply(change, lambda needs: self.reserve(needs) if needs else None)
         self.idempotency_log.advance(entry.revision)
         if entry.reply is not None:
-            self.idempotency_log.remember(entry.reply)
+            self.remember(self.idempotency_log, entry.reply)
         self.applied += 1

@@ -9,10 +9,11 @@ from pathlib import Path
 
 from replayhub.protocol.errors import StorageError
 from replayhub.protocol.messages import SnapshotEntry
+from replayhub.protocol.syncing import sync_path
 
 from ..core.buffer import Buffer
 from ..core.contents import MemoryNeeds
-from ..core.idempotency import IdempotencyLog
+from ..core.idempotency import CachedReply, IdempotencyLog
 from . import disk, snapshots
 from .folder import ASIDE, BufferFolder
 from .journal import GapError, Replay
@@ -41,6 +42,7 @@ class Recovery:
     meta: BufferMeta
     reserve: Callable[[MemoryNeeds], None]
     problems: list[str] = field(default_factory=list)
+    remember: Callable[[IdempotencyLog, CachedReply], None] = IdempotencyLog.remember
     base: SnapshotEntry | None = None
     saved_at: float | None = None
     replayed: int = 0
@@ -79,11 +81,12 @@ class Recovery:
                     continue
             self.base, self.saved_at = snapshot.entry, manifest.saved_at
             return snapshot.number, Replay(
-                buffer, IdempotencyLog(manifest.idempotency_log), self.reserve
+                buffer, IdempotencyLog(manifest.idempotency_log), self.reserve, self.remember
             )
         if damaged:
             raise StorageError(f"buffer {self.folder.name!r} has no readable snapshot")
-        return 0, Replay(self.make_buffer(MemoryNeeds(None)), IdempotencyLog(), self.reserve)
+        empty = self.make_buffer(MemoryNeeds(None))
+        return 0, Replay(empty, IdempotencyLog(), self.reserve, self.remember)
 
     def _replay(self, replay: Replay, path: Path, *, follows_base: bool) -> None:
         good, before, modified = 0, replay.applied, path.stat().st_mtime
@@ -110,6 +113,10 @@ class Recovery:
             self._keep_aside(path, lost, good)
         if replay.applied > before:
             self.saved_at = modified
+            # A killed server may not have synced its last records, and the next ones need them.
+            with contextlib.suppress(OSError):
+                sync_path(path)
+                sync_path(path.parent)
 
     def _keep_aside(self, path: Path, what: str, good_bytes: int = 0) -> None:
         try:

@@ -1,12 +1,12 @@
 """The server-wide serial that ids and published versions come from. It never repeats."""
 
 import contextlib
-import os
 import threading
 import time
 from pathlib import Path
 
 from replayhub.protocol.limits import SERIAL_MASK
+from replayhub.protocol.syncing import sync_descriptor, sync_path
 
 from . import disk
 
@@ -77,6 +77,6 @@ class Serials:
             with self._path.open("wb" if new else "r+b", buffering=0) as file:
                 file.write(b"%020d\n" % value)
                 file.truncate()
-                os.fsync(file.fileno())
+                sync_descriptor(file.fileno())
             if new:
-                disk.sync_folder(self._path.parent)
+                sync_path(self._path.parent)

@@ -1,8 +1,7 @@
 """A snapshot file: a manifest, the Changes that rebuild the buffer, and an end record."""
 
 import contextlib
-import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -12,17 +11,18 @@ from msgspec.structs import replace
 
 from replayhub.protocol.data.arrays import FieldSpecs
 from replayhub.protocol.data.schema import Schema
+from replayhub.protocol.syncing import sync_descriptor, sync_path
 
 from ..core.buffer import Buffer
 from ..core.change import Change, Count, Counters, EpisodeSummary
 from ..core.contents import MemoryNeeds
 from ..core.idempotency import CachedReply, SavedIdempotencyLog
 from . import changes, disk
-from .records import DamagedError, RecordFormat, record_head
+from .records import DamagedError, RecordFormat, record_head, record_pieces
 
 FORMAT = RecordFormat(b"RHUBSNAP", version=2)
 # Syncing as we go keeps the kernel's backlog short, which would otherwise stall journal writes.
-_SYNC_BYTES = 32 << 20
+_SYNC_BYTES = 16 << 20
 
 
 class SnapshotManifest(Struct, tag="manifest", forbid_unknown_fields=True):
@@ -68,25 +68,28 @@ class SnapshotWriter:
         self._file.write(FORMAT.head())
         revisions, replies = manifest.idempotency_log.revisions, manifest.idempotency_log.replies
         small = [reply for reply in replies if not reply.is_large]
-        self._record(replace(manifest, idempotency_log=SavedIdempotencyLog(revisions, small)))
+        # It has no large value, but may have thousands of small ones.
+        first = replace(manifest, idempotency_log=SavedIdempotencyLog(revisions, small))
+        payload = msgspec.msgpack.encode(first)
+        self.written += self._file.write(record_head(payload) + payload)
         for reply in replies:
             if reply.is_large:
                 self._record(_LargeReply(reply))
                 self._blocks += 1
 
-    def write(self, blocks: Iterable[Change]) -> None:
-        for block in blocks:
-            self._record(changes.to_stored(block))
+    def write(self, blocks: list[Change]) -> None:
+        """Empties the list as it goes, so that the event loop has nothing to free."""
+        blocks.reverse()
+        while blocks:
+            self._record(changes.to_stored(blocks.pop()))
             self._blocks += 1
-        if self.written - self._synced > _SYNC_BYTES:
-            self._sync()
 
     def finish(self) -> None:
         self._record(_End(self._blocks))
         self._sync()
         self._file.close()
         disk.partial(self._path).replace(self._path)
-        disk.sync_folder(self._path.parent)
+        sync_path(self._path.parent)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
@@ -94,14 +97,14 @@ class SnapshotWriter:
         disk.discard(disk.partial(self._path))
 
     def _record(self, content: Struct) -> None:
-        payload = msgspec.msgpack.encode(content)
-        self._file.write(record_head(payload))
-        self._file.write(payload)
-        self.written += len(payload)
+        for piece in record_pieces(content):
+            self.written += self._file.write(piece)
+        if self.written - self._synced > _SYNC_BYTES:
+            self._sync()
 
     def _sync(self) -> None:
         self._file.flush()
-        os.fsync(self._file.fileno())
+        sync_descriptor(self._file.fileno())
         self._synced = self.written
 
 

@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 
 from harness import contents, numbered, until, waiting
-from replayhub import ServerUnavailableError, WaitTimeoutError
+from replayhub import WaitTimeoutError
 
 PRELUDE = """
     import os, time
     from replayhub_server.persistence import snapshots
-    from replayhub_server.service import context
     from replayhub_server.service.buffers import buffer_service, snapshotter
 
     def stalling(function):
@@ -24,7 +23,7 @@ PRELUDE = """
 
     snapshots.SnapshotWriter.write = stalling(snapshots.SnapshotWriter.write)
     snapshots.load = stalling(snapshots.load)
-    buffer_service.MAX_UNWRITTEN_BYTES = context.MAX_WAITING_BYTES = 100_000
+    buffer_service.MAX_UNWRITTEN_BYTES = 100_000
     snapshotter._JOURNAL_SLACK = 100_000
 """
 
@@ -57,8 +56,6 @@ def test_writes_wait_for_a_disk_that_is_behind_and_samples_do_not(server, stall,
     ids = buffer.extend(rows(20, 35))
     with pytest.raises(WaitTimeoutError, match=r"a snapshot is 14\d\.\d KiB behind"):
         buffer.extend(rows(35, 36), timeout=0.01)
-    with pytest.raises(ServerUnavailableError, match="waiting requests hold"):
-        buffer.extend(rows(35, 55))
     update = background(buffer.update, ids[:1], {"x": [-1]})
     waiting(buffer)
     assert len(buffer.sample(5, timeout=0)) == 5

@@ -1,4 +1,4 @@
-"""Takes one buffer's snapshots, and knows when one is due."""
+"""Takes one buffer's snapshots, knows when one is due, and divides its journal into segments."""
 
 import asyncio
 import contextlib
@@ -8,6 +8,8 @@ import time
 from replayhub.protocol.errors import StorageError, show_bytes
 from replayhub.protocol.messages import SnapshotEntry
 
+from ...core.change import Change
+from ...core.contents import Contents
 from ...core.snapshot_cursor import SnapshotCursor
 from ...persistence import snapshots
 from ...persistence.disk import storage_errors
@@ -19,6 +21,8 @@ log = logging.getLogger("replayhub")
 # A journal this much larger than its buffer is replaced by a snapshot before the timer is due.
 _JOURNAL_SLACK = 1 << 30
 _RETRY_SECONDS = 10
+# Syncing this much of a journal keeps the disk busy.
+_BUSY_BYTES = 16 << 20
 
 
 class Snapshotter:
@@ -36,7 +40,34 @@ class Snapshotter:
 
     async def prune(self) -> None:
         with contextlib.suppress(OSError):
-            self.newest = await asyncio.to_thread(self.folder.prune, self._keep)
+            self.newest = await self._prune()
+
+    async def _prune(self) -> SnapshotEntry:
+        # This closes the finished segments. Windows cannot remove a file that is open.
+        await self.service.sync_journal()
+        return await asyncio.to_thread(self.folder.prune, self._keep)
+
+    async def sync_journal(self, *, disk_busy: bool) -> None:
+        """The timer's sync. `disk_busy` says that some buffer's snapshot is being written.
+
+        While the kernel writes a file out, an append to that file can wait for the disk, and the
+        event loop with it. So if that may take long, the appends go to a new segment first.
+        """
+        journal, path = self.service.journal, self.service.journal.path
+        backlog = journal.appended - journal.synced
+        if path is not None and backlog and (disk_busy or backlog >= _BUSY_BYTES):
+            number = self.folder.next_number()
+            await asyncio.to_thread(self.folder.create_segment, number)
+            # Otherwise it has moved on to a higher number, or has stopped.
+            if journal.path == path:
+                journal.rotate(self.folder.segment_path(number))
+        await self.service.sync_journal()
+
+    async def close_journal(self) -> None:
+        """Leave no file open until the next change. Windows could not rename the folder."""
+        if self.service.journal.active:
+            self.service.journal.rotate(self.folder.segment_path(self.folder.next_number()))
+        await self.service.sync_journal()
 
     def mark_saved(self) -> None:
         self._saved = self._position()
@@ -79,9 +110,10 @@ class Snapshotter:
 
     async def snapshot(self, reason: str, *, journal: bool = False) -> SnapshotEntry:
         """Save one instant. With `journal`, changes from that instant on are journaled."""
-        service, buffer = self.service, self.service.buffer
-        started = time.monotonic()
-        number = self.folder.next_number()
+        service, started = self.service, time.monotonic()
+        await service.idle()
+        # Nothing yields from here until the cursor exists.
+        buffer, number = service.buffer, self.folder.next_number()
         manifest = snapshots.SnapshotManifest(
             capacity=buffer.config.capacity,
             size=buffer.size,
@@ -97,15 +129,16 @@ class Snapshotter:
         position, failure = self._position(), service.journal.failure
         try:
             with storage_errors(f"write a snapshot of buffer {service.name!r}"):
-                await self._write(number, reason, manifest, buffer.contents.start_snapshot())
-                entry = await asyncio.to_thread(self.folder.prune, self._keep)
+                self.progress = "in a snapshot"
+                await self._write(number, reason, manifest, buffer.contents)
+                entry = await self._prune()
         except StorageError as error:
             self.problem = f"the last snapshot failed: {error}"
             log.error("%s", error)
             raise
         finally:
             self._attempted_at = time.monotonic()
-            buffer.contents.snapshot_cursor = self.progress = None
+            self.progress = None
             service.queues.wake()
         self._saved, self.newest, self.problem = position, entry, None
         if failure is not None:
@@ -119,16 +152,27 @@ class Snapshotter:
         number: int,
         reason: str,
         manifest: snapshots.SnapshotManifest,
-        snapshot_cursor: SnapshotCursor,
+        contents: Contents,
     ) -> None:
-        path = self.folder.snapshot_path(number, reason)
-        writer = await asyncio.to_thread(snapshots.SnapshotWriter, path)
+        path, writer = self.folder.snapshot_path(number, reason), None
+        snapshot_cursor = contents.start_snapshot()
         try:
+            writer = await asyncio.to_thread(snapshots.SnapshotWriter, path)
             await asyncio.to_thread(writer.begin, manifest)
-            while (blocks := snapshot_cursor.take()) is not None:
+            # The log may drop these meanwhile, and counts on that to free their memory.
+            manifest.idempotency_log.replies.clear()
+            while (blocks := await self._take(snapshot_cursor)) is not None:
                 self.progress = f"in a snapshot, of which {show_bytes(writer.written)} is written"
                 await asyncio.to_thread(writer.write, blocks)
                 self.service.queues.wake()
             await asyncio.to_thread(writer.finish)
         finally:
-            await asyncio.to_thread(writer.close)
+            await self.service.idle()
+            contents.snapshot_cursor = None
+            if writer is not None:
+                await asyncio.to_thread(writer.close)
+
+    async def _take(self, snapshot_cursor: SnapshotCursor) -> list[Change] | None:
+        # A call that runs in a thread changes both the buffer and the cursor.
+        await self.service.idle()
+        return snapshot_cursor.take()
