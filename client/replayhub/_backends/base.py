@@ -19,6 +19,7 @@ from ..protocol.data.values import Value
 from ..protocol.errors import ConflictError, ServerUnavailableError, show
 from .context import ClientContext
 from .prefetcher import Drawn, Prefetcher, PrefetchOptions
+from .size_limit import SizeLimit
 from .write_steps import code_frames
 
 
@@ -27,6 +28,8 @@ class StoreDispatcher(Protocol):
 
     One thread sends. Any thread may call `deferred`, `explain` and `abort`.
     """
+
+    size_limit: SizeLimit
 
     def start(self, message: messages.Store) -> None: ...
 

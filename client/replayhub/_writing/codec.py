@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,7 +41,11 @@ class Run(NamedTuple):
     """Consecutive items. `copy(start, stop)` copies some; `totals` has the bytes before each."""
 
     copy: Callable[[int, int], Cells]
-    totals: range | NDArrayAny
+    totals: Sequence[int] | NDArrayAny
+
+    @classmethod
+    def of_one(cls, cells: Cells, size: int) -> "Run":
+        return cls(lambda start, stop: cells, (0, size))
 
 
 class RowCodec:

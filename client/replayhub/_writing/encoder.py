@@ -21,6 +21,7 @@ from ..protocol.data.fields import Field, is_variable
 from ..protocol.data.schema import Schema
 from ..protocol.data.tree import Path, flatten_item
 from ..protocol.data.values import to_value, to_values
+from ..protocol.interrupts import unless_interrupt
 from ..protocol.limits import MAX_ITEMS
 from .column_builders import Cell, ColumnBuilder, PlainBuilder
 
@@ -38,7 +39,7 @@ def function(item):
     try:
         {steps}
         return [{cells}]
-    except (LookupError, OverflowError, struct.error):
+    except unless_interrupt(LookupError, OverflowError, struct.error):
         pass
     return general(item)
 """
@@ -46,7 +47,7 @@ _MATCH = """
 def function(item):
     try:
         {steps}
-    except LookupError:
+    except unless_interrupt(LookupError):
         return None
     if not ({exact}):
         return None
@@ -59,7 +60,7 @@ class _Source:
     """The start of a function: steps that put each field of an item into a variable."""
 
     def __init__(self, schema: Schema, **names: object) -> None:
-        self._names: dict[str, Any] = names
+        self._names: dict[str, Any] = {"unless_interrupt": unless_interrupt, **names}
         self._steps: list[str] = []
         self.fields: list[tuple[str, Path, Field]] = []
         self._follow(schema.tree(), "item", ())

@@ -5,9 +5,11 @@ from collections.abc import Callable
 import numpy as np
 
 from .._backends.base import BufferBackend
+from .._backends.size_limit import is_too_large
 from .._cursors import StreamCursors
 from ..protocol import messages
 from ..protocol.data.arrays import pack
+from ..protocol.errors import InvalidRequestError
 from .codec import RowCodec
 from .write_batch import WriteBatch
 
@@ -22,7 +24,8 @@ class _BatchColumns:
         batch.count = len(self.stream_of)
         self.last = np.zeros(batch.count, np.bool_)
         self.end_previous = np.zeros(streams, np.bool_)
-        for position, stream in batch.ends:
+        ends = {(position, s) for end, position in batch.ends.items() for s in end.streams}
+        for position, stream in ends:
             if len(earlier := np.flatnonzero(self.stream_of[:position] == stream)):
                 self.last[earlier[-1]] = True
             else:
@@ -37,7 +40,8 @@ class Sender:
         self.dispatcher = backend.dispatcher()
         self._cursors = StreamCursors.new(streams)
         self._prepared: _BatchColumns | None = None
-        self._unanswered = False
+        # The request whose outcome is unknown, and how many rows it has.
+        self._unanswered: tuple[int, messages.Store] | None = None
         self._request_rows = 0
 
     def send(self, batch: WriteBatch, on_sent: Callable[[], None]) -> None:
@@ -47,23 +51,56 @@ class Sender:
             self._request_rows = batch.count
             if batch.cuts:
                 self._cursors = self._cursors.cut(list(batch.cuts))
-        while self._prepared is not None:
-            if not self._unanswered:
-                stop = min(batch.stored + self._request_rows, batch.count)
-                message = self._message(self._prepared, batch.stored, stop)
-                self.dispatcher.start(message)
-                self._unanswered = True
+        prepared = self._prepared
+        while True:
+            if self._unanswered is None:
+                self._start(prepared, batch)
                 on_sent()
-            reply = self.dispatcher.finish()
-            self._unanswered = False
-            if reply.cursors is not None:
-                self._cursors = StreamCursors(reply.cursors)
-            self._prepared.end_previous[:] = False
-            batch.stored += reply.ids.shape[0]
-            # A full queue takes a few at a time; offering all each time would cost their square.
-            self._request_rows = max(2 * reply.ids.shape[0], 64)
+            self._finish(prepared, batch)
             if batch.stored == batch.count:
                 self._prepared = None
+                return
+
+    def _start(self, prepared: _BatchColumns, batch: WriteBatch) -> None:
+        start, size_limit = batch.stored, self.dispatcher.size_limit
+        rows, message = size_limit.fit(
+            min(self._request_rows, batch.count - start),
+            lambda rows: self._message(prepared, start, start + rows),
+        )
+        self.dispatcher.start(message)
+        self._unanswered = rows, message
+
+    def _finish(self, prepared: _BatchColumns, batch: WriteBatch) -> None:
+        assert self._unanswered is not None
+        rows, message = self._unanswered
+        try:
+            reply = self.dispatcher.finish()
+        except InvalidRequestError as error:
+            if not (rows and is_too_large(error)):
+                raise
+            self._unanswered = None
+            if rows > 1:
+                self.dispatcher.size_limit.lower(message)
+            elif prepared.end_previous.any():
+                # These ends must not be dropped with the item, so they go first.
+                self._request_rows = 0
+            else:
+                self.dispatcher.size_limit.drop(message, error)
+                self._skip_row(prepared, batch)
+            return
+        self._unanswered = None
+        if reply.cursors is not None:
+            self._cursors = StreamCursors(reply.cursors)
+        prepared.end_previous[:] = False
+        batch.stored += reply.ids.shape[0]
+        # A full queue takes a few at a time; offering all each time would cost their square.
+        self._request_rows = max(2 * reply.ids.shape[0], 64)
+
+    def _skip_row(self, prepared: _BatchColumns, batch: WriteBatch) -> None:
+        row, cursors = batch.stored, self._cursors
+        unlink = cursors.restart if prepared.last[row] else cursors.cut
+        self._cursors = unlink(prepared.stream_of[row])
+        batch.stored += 1
 
     def _message(self, prepared: _BatchColumns, start: int, stop: int) -> messages.Store:
         message = self._codec.store_request(prepared.columns, start, stop)
@@ -78,4 +115,4 @@ class Sender:
     def drop(self) -> None:
         """Give up the batch."""
         self._cursors = self._cursors.cut(slice(None))
-        self._prepared, self._unanswered = None, False
+        self._prepared, self._unanswered = None, None

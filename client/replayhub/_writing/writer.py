@@ -2,8 +2,7 @@
 
 import enum
 import math
-import threading
-import weakref
+import sys
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -11,6 +10,7 @@ import numpy as np
 
 from .._backends.base import BufferBackend
 from .._backends.write_steps import NO_SAFE_PRIORITY, adopt_schema, check_masses
+from .._collection import when_collected
 from .._lifecycle import closing_timeout, finish_quietly, on_fork
 from ..protocol.data.dtypes import NDArrayAny
 from ..protocol.data.fields import Shape
@@ -26,6 +26,7 @@ from ..protocol.data.values import (
 )
 from ..protocol.errors import InvalidRequestError, SchemaError
 from ..protocol.limits import MAX_STREAMS, check_count, check_seconds
+from .backlog import closed_error
 from .codec import NO_PRIORITY, RowCodec, pack_priority
 from .send_queue import SendQueue
 from .write_batch import BatchLimits
@@ -50,14 +51,12 @@ class _Pipeline:
         self.ready: tuple[RowCodec, SendQueue] | None = None
         # Streams that are cut before there is a queue to tell.
         self.cuts: set[int] = set()
-        self.after_fork()
         on_fork(self)
 
     def after_fork(self) -> None:
         # The items that were held belong to the parent, and its episodes may be under way.
         if self.ready is not None:
             self.ready, self.cuts = None, set(range(self._streams))
-        self.lock = threading.Lock()
 
     def close_when_sent(self) -> None:
         if self.ready is not None:
@@ -77,8 +76,9 @@ class Writer:
     succeed. The message says how many items were kept or dropped.
 
     A writer flushes when it is closed, at the end of its `with` block, when it is garbage-collected
-    and when the process exits, but not when a signal kills the process. It cannot be pickled: pass
-    its `Buffer` to the other process, and make a writer there.
+    and when the process exits, but not when a signal kills the process. A signal handler may call
+    `flush` or `close`. A writer cannot be pickled: pass its `Buffer` to the other process, and make
+    a writer there.
     """
 
     def __init__(
@@ -88,23 +88,28 @@ class Writer:
         batch_size: int,
         flush_interval: float,
         timeout: float | None,
+        max_backlog: int | None = None,
     ) -> None:
         self._backend = backend
         self._envs = None if num_envs is None else check_count(num_envs, "num_envs", 1, MAX_STREAMS)
         self._batch_size = check_count(batch_size, "batch_size")
         self._interval = check_seconds(flush_interval, "flush_interval")
         self._timeout = backend.context.resolve_timeout(timeout)
+        self._max_backlog = (
+            None if max_backlog is None else check_count(max_backlog, "max_backlog", 1, sys.maxsize)
+        )
         self._pipeline = _Pipeline(self._envs or 1)
         self._closed = False
         # No priority from 0 to this one needs checking.
         self._safe_priority = NO_SAFE_PRIORITY
-        weakref.finalize(self, self._pipeline.close_when_sent).atexit = False
+        when_collected(self, self._pipeline.close_when_sent)
 
     def add(self, item: Mapping[str, Any], priority: Any = None, *, mask: Any = None) -> None:
         """Take one step, or with `num_envs` one step of each environment.
 
-        If this raises an error, the writer has not taken the step. Add it again or call
-        `end_episode`, because the next step would otherwise be linked to the one before it.
+        If this raises an error, also one from a signal handler, the writer has not taken the step.
+        Add it again or call `end_episode`, because the next step would otherwise be linked to the
+        one before it.
 
         Args:
             item: A dict of the step's fields. With `num_envs`, each field has a leading axis of
@@ -135,7 +140,7 @@ class Writer:
         codec, queue = self._pipeline.ready or self._start(to_values(flatten_item(item)), ())
         cells = codec.encode(item)
         cells.append(last)
-        queue.put(cells, codec.item_bytes or codec.size_of(cells))
+        queue.backlog.put(cells, codec.item_bytes or codec.size_of(cells))
 
     def extend(self, items: Mapping[str, Any], priorities: Any = None, *, mask: Any = None) -> None:
         """Take several consecutive steps: either all of them, or none if this raises an error.
@@ -161,7 +166,7 @@ class Writer:
         if ready and self._envs is None and mask is None and (columns := ready[0].match(items)):
             (codec, queue), count = ready, len(columns[0])
             given = None if priorities is None else to_priorities(priorities, (count,))
-            queue.put_many(codec.encode_matched(columns, self._priority_cell(given, count)))
+            queue.backlog.put_many(codec.encode_matched(columns, self._priority_cell(given, count)))
             return
         values = to_values(flatten_item(items))
         lead = (count_items(values),)
@@ -190,14 +195,14 @@ class Writer:
         if self._pipeline.ready is None:
             self._pipeline.cuts.difference_update(streams)
         else:
-            self._pipeline.ready[1].end(streams)
+            self._pipeline.ready[1].backlog.end(streams)
 
     def _cut(self, streams: list[int]) -> None:
         """For integrations: these streams may have lost a step."""
         if self._pipeline.ready is None:
             self._pipeline.cuts.update(streams)
         else:
-            self._pipeline.ready[1].cut(streams)
+            self._pipeline.ready[1].backlog.cut(streams)
 
     def _add_vector(
         self, values: dict[Path, Value], priorities: Any, mask: Any, time: Shape
@@ -243,7 +248,7 @@ class Writer:
         codec, queue = self._pipeline.ready or self._start(values, (count,))
         run = codec.encode_many(values, count, last, *more)
         if count:
-            queue.put_many(run)
+            queue.backlog.put_many(run)
 
     def flush(self, timeout: float | _Default | None = _Default.WRITERS) -> None:
         """Wait until the server has every item that the writer has taken so far.
@@ -262,6 +267,9 @@ class Writer:
 
     def close(self, timeout: float | _Default | None = _Default.WRITERS) -> None:
         """Send the remaining items, and stop the writer. This does not end an episode.
+
+        If Ctrl-C or another signal interrupts this, the writer goes on sending, and you can call
+        it again.
 
         Args:
             timeout: How many seconds to wait. By default, the writer's `timeout`. `None` means the
@@ -309,21 +317,24 @@ class Writer:
     def _start(self, values: dict[Path, Value], lead: Shape) -> tuple[RowCodec, SendQueue]:
         """Learn the buffer's schema, or give it one from these first values."""
         backend, pipeline = self._backend, self._pipeline
-        with pipeline.lock:
-            if self._closed:
-                raise InvalidRequestError(f"the writer of buffer {backend.name!r} is closed")
-            if pipeline.ready is None:
-                info = backend.usable_info()
-                schema = adopt_schema(info, values, lead, backend.propose_schema)
-                config = {
-                    **info.config,
-                    "max_bytes": backend.largest_item(info.config["max_bytes"]),
-                }
-                codec = RowCodec(schema, config, backend.name, vector=self._envs is not None)
-                limits = BatchLimits.of(
-                    codec, info, self._batch_size, self._interval, self._timeout
-                )
-                queue = SendQueue(backend, codec, self._envs or 1, limits)
-                queue.cut(pipeline.cuts)
-                pipeline.ready = codec, queue
-            return pipeline.ready
+        if self._closed:
+            raise closed_error(backend.name)
+        info = backend.usable_info()
+        schema = adopt_schema(info, values, lead, backend.propose_schema)
+        config = {**info.config, "max_bytes": backend.largest_item(info.config["max_bytes"])}
+        codec = RowCodec(schema, config, backend.name, vector=self._envs is not None)
+        limits = BatchLimits.of(
+            codec, info, self._batch_size, self._interval, self._timeout, self._max_backlog
+        )
+        queue = SendQueue(backend, codec, self._envs or 1, limits)
+        made = codec, queue
+        try:
+            queue.backlog.cut(pipeline.cuts)
+            # Another thread or a signal handler may have started or closed the writer meanwhile.
+            pipeline.ready = pipeline.ready or (None if self._closed else made)
+        finally:
+            if pipeline.ready is not made:
+                queue.close_when_sent()
+        if pipeline.ready is None:
+            raise closed_error(backend.name)
+        return pipeline.ready

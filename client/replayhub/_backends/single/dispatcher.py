@@ -5,12 +5,14 @@ import math
 from ..._transport.requests import decode
 from ...protocol import commands, messages
 from ..endpoint import BufferEndpoint
+from ..size_limit import SizeLimit
 
 
 class SingleDispatcher:
     def __init__(self, endpoint: BufferEndpoint) -> None:
         self._endpoint, self._channel = endpoint, endpoint.transport.acquire()
         self.explain, self.abort = self._channel.explain, self._channel.abort
+        self.size_limit = SizeLimit()
 
     def start(self, message: messages.Store) -> None:
         self._channel.start(self._endpoint.request(commands.STORE, message, math.inf, owned=True))

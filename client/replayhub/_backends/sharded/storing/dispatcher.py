@@ -4,6 +4,7 @@ import math
 
 from ....protocol import messages
 from ....protocol.errors import BufferNotFoundError, InvalidRequestError, ServerUnavailableError
+from ...size_limit import SizeLimit
 from ..rows import count_of
 from ..state.placement import Placement
 from ..state.sharded_state import ShardedState, StateCache
@@ -20,6 +21,7 @@ class ShardedDispatcher:
         self._current: ShardedStore | None = None
         self._deferred: list[ShardedStore] = []
         self._aborted = False
+        self.size_limit = SizeLimit()
 
     def start(self, message: messages.Store) -> None:
         self._message, self._current = message, None
@@ -39,7 +41,7 @@ class ShardedDispatcher:
         if self._current is None:
             count = count_of(self._message)
             state.adopt_schema(self._message, count)
-            self._current = ShardedStore(*self._state, self._message, count)
+            self._current = ShardedStore(*self._state, self._message, count, self.size_limit)
         while (stored := self._run(self._current)) is None:
             self._deferred = [*self._deferred, self._current.defer_pending()]
         return stored

@@ -28,6 +28,7 @@ from ....protocol.errors import (
     restate_timeout,
 )
 from ....protocol.limits import SERIAL_MASK
+from ...size_limit import SizeLimit, is_too_large
 from ..rows import Ints, pick, view
 from ..state.placement import Placement
 from ..state.shard_map import RemoteShard
@@ -105,8 +106,17 @@ class ShardedStore:
     """After an error `run` may be called again, and goes on where it was."""
 
     def __init__(
-        self, state: ShardedState, placement: Placement, message: messages.Store, count: int
+        self,
+        state: ShardedState,
+        placement: Placement,
+        message: messages.Store,
+        count: int,
+        size_limit: SizeLimit | None = None,
     ) -> None:
+        """With a `size_limit`, a part that is refused for its size is split."""
+        self._size_limit = size_limit
+        # The next part only ends episodes.
+        self._ends_first = False
         self._state, self._placement, self._message = state, placement, message
         self._shard_map = state.shard_map
         self._blocking = self._shard_map.traits.blocks
@@ -150,7 +160,24 @@ class ShardedStore:
         return messages.Stored(pack(self.ids), streams.cursors.message if streams else None)
 
     def _send(self, wait: float) -> StorePart:
-        shard, rows, moved = self._plan()
+        shard, planned, moved = self._plan()
+        count, self._ends_first = 0 if self._ends_first else len(planned), False
+
+        def moved_by(rows: Ints) -> Mask:
+            if self._streams is None or len(rows) == len(planned):
+                return moved
+            return moved & (self._streams.having(rows) | self._streams.closing)
+
+        count, message = (self._size_limit or SizeLimit()).fit(
+            count, lambda count: self._part(shard, planned[:count], moved_by(planned[:count]))
+        )
+        rows = planned[:count]
+        channel = shard.server.start(
+            shard.endpoint.request(commands.STORE, message, wait), once=True
+        )
+        return StorePart(shard, rows, moved_by(rows), message, channel)
+
+    def _part(self, shard: RemoteShard, rows: Ints, moved: Mask) -> messages.Store:
         message = replace(self._message, after=self._state.serial)
         if len(rows) < len(self._todo):
             if not message.partial:
@@ -161,10 +188,7 @@ class ShardedStore:
                     setattr(message, name, pack(view(column)[rows]))
         if self._streams is not None:
             message.streams = self._streams.message(shard, rows, moved)
-        channel = shard.server.start(
-            shard.endpoint.request(commands.STORE, message, wait), once=True
-        )
-        return StorePart(shard, rows, moved, message, channel)
+        return message
 
     def _check_all(self) -> None:
         """A value that a later part's shard would refuse must stop the first part too."""
@@ -235,6 +259,9 @@ class ShardedStore:
             return True
         except ReplayHubError as error:
             self.release()
+            if self._size_limit and is_too_large(error) and len(pending.rows):
+                self._send_less(self._size_limit, pending, self._shard_map.error_from(shard, error))
+                return True
             raise self._shard_map.error_from(shard, error) from None
         ids, streams = view(reply.ids), self._streams
         stored = pending.rows[: len(ids)]
@@ -250,6 +277,19 @@ class ShardedStore:
         self.release()
         return True
 
+    def _send_less(self, size_limit: SizeLimit, refused: StorePart, error: ReplayHubError) -> None:
+        """Other parts may be stored already, so the whole cannot be refused."""
+        rows, streams = refused.rows, self._streams
+        if len(rows) > 1:
+            size_limit.lower(refused.message)
+        elif streams is not None and (streams.closing & refused.streams).any():
+            self._ends_first = True
+        else:
+            size_limit.drop(refused.message, error)
+            self._todo[rows] = False
+            if streams is not None:
+                streams.lose(streams.having(rows), rows)
+
     def release(self) -> None:
         if (pending := self.pending) is not None:
             self.pending = None
@@ -263,7 +303,7 @@ class ShardedStore:
         if self._streams is not None:
             self._streams.lose(pending.streams, pending.rows)
         count = len(pending.rows)
-        rest = ShardedStore(self._state, self._placement, pending.message, count)
+        rest = ShardedStore(self._state, self._placement, pending.message, count, self._size_limit)
         rest.pending, rest.reason = pending, self.reason
         pending.rows = np.arange(count)
         return rest

@@ -1,0 +1,173 @@
+"""The thread that sends a writer's backlog."""
+
+import _thread
+import contextlib
+import logging
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+
+from ..protocol.errors import InvalidRequestError, ReplayHubError
+from ..protocol.heap import expect_churn
+from .backlog import Backlog
+from .codec import RowCodec
+from .sender import Sender
+from .write_batch import BatchLimits, WriteBatch
+
+log = logging.getLogger("replayhub")
+
+# An idle writer tries this often for rows that wait for a lost shard.
+_RETRY_SECONDS = 0.1
+
+
+class SendLoop:
+    """Batches leave in order. After a failure nothing is sent until a caller has heard of it."""
+
+    def __init__(
+        self, backlog: Backlog, sender: Sender, codec: RowCodec, limits: BatchLimits
+    ) -> None:
+        self._backlog, self._sender, self._codec, self._limits = backlog, sender, codec, limits
+        self.dispatcher = sender.dispatcher
+        # The first batch that is not in `_sealed` yet.
+        self._uncollected = backlog.open
+        self._sealed: deque[WriteBatch] = deque()
+        # The items of the batches that are sent or dropped.
+        self._finished_items = 0
+        # Each gets an entry when something has changed.
+        self.waiters: set[SimpleQueue[None]] = set()
+        self.stopped = self.writer_dropped = False
+
+    def start(self, name: str) -> None:
+        thread = threading.Thread(target=self._run, name=name, daemon=True)
+        # Not in this thread: `start` waits on a condition, whose lock an interrupt can leave held.
+        _thread.start_new_thread(thread.start, ())
+
+    @property
+    def is_sending(self) -> bool:
+        return self._backlog.done_batches < self._backlog.sealed_batches
+
+    def deferred(self) -> int:
+        return self.dispatcher.deferred()[0]
+
+    def stop(self) -> None:
+        """Give up what is unsent."""
+        # First, since a thread that has stopped lends its channel to other calls.
+        if not self.stopped and (self.is_sending or self.deferred()):
+            self.dispatcher.abort()
+        self._backlog.closed = self.stopped = True
+        self._backlog.wake_sender()
+        self._notify()
+
+    def _notify(self) -> None:
+        for waiter in self.waiters.copy():
+            waiter.put(None)
+
+    def _run(self) -> None:
+        while (send := self._next()) is not None:
+            send()
+        self.dispatcher.release()
+
+    def _next(self) -> Callable[[], None] | None:
+        backlog, retry_at = self._backlog, time.monotonic() + _RETRY_SECONDS
+        while not self.stopped:
+            failure, now, dropped = backlog.failure, time.monotonic(), self.writer_dropped
+            self._collect()
+            if not self._sealed and (dropped or now >= backlog.open.due):
+                backlog.seal()
+                self._collect()
+            idle = not self._sealed and not self.deferred()
+            if dropped and not backlog.closed and (failure or idle):
+                if failure:
+                    log.error("%s; a dropped writer gave up %d items", failure, backlog.held)
+                self.stop()
+                break
+            if self._sealed and not failure:
+                self._join_backlog(0)
+                return self._send
+            left = backlog.open.due - now
+            if self.deferred() and not failure:
+                if now >= retry_at:
+                    return self._retry_deferred
+                left = min(left, retry_at - now)
+            with contextlib.suppress(Empty):
+                backlog.wakeups.get(timeout=left if 0 < left < math.inf else None)
+        return None
+
+    def _collect(self) -> None:
+        while (following := (batch := self._uncollected).next) is not None:
+            following.number = batch.number + batch.batches
+            self._uncollected, batch.next = following, None
+            if batch.batches:
+                self._sealed.append(batch)
+            else:
+                self._sealed[-1].absorb(batch)
+
+    def _join_backlog(self, position: int) -> WriteBatch:
+        sealed, batch = self._sealed, self._sealed[position]
+        while len(sealed) > position + 1 and self._limits.may_join(batch, sealed[position + 1]):
+            batch.absorb(sealed[position + 1])
+            del sealed[position + 1]
+        return batch
+
+    def _send(self) -> None:
+        batch = self._sealed[0]
+        expect_churn(batch.size)
+        failure = _attempt(lambda: self._sender.send(batch, self._prepare_next))
+        if self.stopped:
+            return
+        finished = failure is None or is_final(failure)
+        if failure is not None and finished:
+            self._sender.drop()
+            lost = batch.count - batch.stored
+            failure = type(failure)(f"{failure}; the writer dropped those {lost} items")
+        if finished:
+            self._finished_items += self._sealed.popleft().count
+        failure = self._record(failure)
+        # After the failure, so that no flush succeeds without hearing of it.
+        self._backlog.done_batches += batch.batches if finished else 0
+        self._collect()
+        # An actor that waits for space would take the GIL while the next request is made.
+        # Woken once that has left, it works while the server does.
+        if failure is not None or not self._sealed:
+            self._notify()
+
+    def _prepare_next(self) -> None:
+        """The dispatcher has a request. Do the copying for the next."""
+        self._collect()
+        if len(self._sealed) > 1:
+            upcoming = self._join_backlog(1)
+            upcoming.cells = self._codec.columns(upcoming.cells)
+        self._count_done()
+        self._notify()
+
+    def _retry_deferred(self) -> None:
+        self._record(_attempt(self.dispatcher.retry_deferred))
+        self._notify()
+
+    def _record(self, failure: ReplayHubError | None) -> ReplayHubError | None:
+        failure = failure or self.dispatcher.size_limit.take_refusal()
+        self._count_done()
+        self._backlog.failure = failure
+        return failure
+
+    def _count_done(self) -> None:
+        stored = self._sealed[0].stored if self._sealed else 0
+        self._backlog.done = self._finished_items + stored - self.deferred()
+
+
+def _attempt(send: Callable[[], None]) -> ReplayHubError | None:
+    try:
+        send()
+    except ReplayHubError as error:
+        return error
+    except Exception as error:  # Otherwise the thread would die, and callers wait for ever.
+        return ReplayHubError(f"the writer failed: {error!r}")
+    return None
+
+
+def is_final(failure: ReplayHubError | None) -> bool:
+    """Whether no retry could succeed."""
+    return isinstance(failure, InvalidRequestError)
