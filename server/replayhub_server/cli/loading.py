@@ -8,7 +8,7 @@ from typing import Any
 
 _NOTICE = (
     "still starting: compiling the server's kernels, which can take half a minute; "
-    "they are kept for later starts"
+    "they are not in Numba's cache yet"
 )
 
 

@@ -1,4 +1,4 @@
-"""Makes Numba's cache notice changes in other files.
+"""Makes Numba's cache notice changes in other files, and does without a cache that is unusable.
 
 Numba compiles a kernel's callees and global constants into it, but checks only the kernel's own
 file before it loads it from the cache. It does name each cache file after the function's
@@ -7,8 +7,9 @@ file before it loads it from the cache. It does name each cache file after the f
 
 import hashlib
 import inspect
+import logging
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -17,6 +18,31 @@ import numpy as np
 
 # Numba compiles its own versions of these libraries' functions, and checks its own version.
 _LIBRARIES = frozenset({"llvmlite", "numba", "numpy", *sys.stdlib_module_names})
+
+_warned = False
+
+
+def compile_cached(
+    function: Callable[..., Any], signatures: Sequence[str], options: Mapping[str, bool]
+) -> Any:
+    """Compile `function` with Numba's `options`, or load it from the cache."""
+    global _warned
+    name_by_dependencies(function, options)
+    try:
+        return numba.njit(list(signatures), **{**options, "cache": True})(function)
+    except Exception as error:
+        # A read-only folder, a full disk and a damaged file each raise something else.
+        reason = "no folder for it is writable" if "no locator" in str(error) else repr(error)
+    # If the fault was the kernel's, this raises it.
+    compiled = numba.njit(list(signatures), **{**options, "cache": False})(function)
+    if not _warned:
+        _warned = True
+        logging.getLogger("replayhub").warning(
+            "cannot use Numba's cache (%s), so every start compiles kernels; to start faster, "
+            "set NUMBA_CACHE_DIR to an empty folder that this user can write to and that is kept",
+            reason,
+        )
+    return compiled
 
 
 def name_by_dependencies(function: Callable[..., Any], options: object) -> None:
