@@ -47,7 +47,7 @@ def test_metrics_count_what_happened_and_go_with_their_buffer(server, background
     assert (
         seen["wait_seconds_total", "a.b-c", "sample"] > 0 <= seen["snapshot_age_seconds", "a.b-c"]
     )
-    errors = {key[1:]: count for key, count in seen.items() if key[0] == "errors_total"}
+    errors = {key[1:]: count for key, count in seen.items() if key[0] == "errors_total" and count}
     assert errors == {("schema", "store"): 1, ("invalid_request", "manage"): 1}
     assert seen["request_duration_seconds_count", "store"] == 3
     assert seen["request_duration_seconds_bucket", "60.0", "store"] == 3
@@ -87,3 +87,18 @@ def test_prometheus_scrapes_with_a_read_token(start_server, tmp_path):
             assert (result["metric"]["buffer"], result["value"][1]) == ("b", "7")
         finally:
             prometheus.kill()
+
+
+def test_every_counter_is_there_before_its_first_event(server):
+    buffer = server.client().create_buffer("b", kind="prioritized", capacity=4)
+    before = series(server)
+    assert before["errors_total", "schema", "store"] == 0
+    assert before["request_duration_seconds_count", "sample"] == 0
+    buffer.update_priorities(buffer.extend(numbered(0, 6)), [1] * 6)
+    buffer.sample(1)
+    with pytest.raises(SchemaError):
+        buffer.add({"y": 1})
+    for path in ("nowhere", "v1/buffers/missing"):
+        assert httpx.get(f"{server.url}/{path}", trust_env=False).status_code == 404
+    new = series(server).keys() - before.keys()
+    assert not [key for key in new if key[0].endswith(("_total", "_count", "_sum", "_bucket"))]
