@@ -7,8 +7,11 @@ import sys
 
 
 def main() -> None:
+    port = os.environ["REPLAYHUB_PORT"]
+    # Like the server, ignore the address that Kubernetes puts there.
+    port = "8000" if "://" in port else port
     # Unlike urllib, http.client ignores the proxy variables that Docker may pass in.
-    address = f"127.0.0.1:{os.environ['REPLAYHUB_PORT']}"
+    address = f"127.0.0.1:{port}"
     connection = http.client.HTTPConnection(address, timeout=8)
     if os.environ.get("REPLAYHUB_TLS_CERT"):
         # The certificate names the public host, and loopback has nobody in between.

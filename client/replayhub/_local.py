@@ -1,18 +1,25 @@
 """A private server, in a child process."""
 
+import _thread
 import contextlib
 import json
 import os
+import signal
 import sys
-from collections.abc import Sequence
-from typing import Any, Unpack
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Unpack
 
 from ._client import Client
 from ._lifecycle import Flushable, flushables_of, last_at_exit
 from ._options import ServerSettings
 from ._transport.requests import plain_value
 from .protocol.errors import ServerUnavailableError, StorageError, decode_error
+from .protocol.interrupts import unless_interrupt
 from .protocol.limits import check_seconds
+
+if TYPE_CHECKING:
+    import subprocess
 
 # The private server's exit status when its last snapshot failed.
 NOT_SAVED = 3
@@ -22,9 +29,10 @@ def local(*, timeout: float = 60, **settings: Unpack[ServerSettings]) -> Client:
     """Start a private server in a child process, and return a client for it.
 
     Other processes can connect to it at `client.url`. The server stops when you close the client,
-    when the client's `with` block ends, or when this process ends. Ctrl-C does not stop it. It
-    ignores the `REPLAYHUB_*` variables. The first start after an install is slow, because the
-    server compiles its kernels.
+    when the client's `with` block ends, or when this process ends. It ignores Ctrl-C, SIGTERM and
+    the other signals that a terminal or a scheduler sends to a whole job, so your own handler can
+    still use it. It also ignores the `REPLAYHUB_*` variables. The first start after an install is
+    slow, because the server compiles its kernels.
 
     Args:
         timeout: How many seconds the client's calls wait for items or room, and for how long a lost
@@ -66,47 +74,79 @@ def local(*, timeout: float = 60, **settings: Unpack[ServerSettings]) -> Client:
     """
     check_seconds(timeout)
     server = PrivateServer({name: plain_value(name, value) for name, value in settings.items()})
-    # Its certificate is the caller's own, and loopback has nobody in between.
-    client = Client(server.url, token=settings.get("token"), timeout=timeout, verify=False)
-    client._context.owned_servers = server
+    try:
+        # Its certificate is the caller's own, and loopback has nobody in between.
+        client = Client(server.url, token=settings.get("token"), timeout=timeout, verify=False)
+        client._context.owned_servers = server
+    except BaseException:
+        server.stop()
+        raise
     return client
 
 
+# Servers that were told to stop, and that nobody has seen end, as after an interrupted close().
+_stopping: set["PrivateServer"] = set()
+
+
 class PrivateServer:
+    process: "subprocess.Popen[bytes]"
+
     def __init__(self, settings: dict[str, Any], through: Sequence[str] = ()) -> None:
         """`through` is a command that runs the server's, and exits with its status."""
-        # Here, so that actors do not pay for it when they import the SDK.
-        import subprocess
-
         self._owner = os.getpid()
-        self._stopped = False
-        self.process = subprocess.Popen(
-            # -P keeps the user's files from shadowing the modules that the server imports.
-            [*through, sys.executable, "-P", "-m", "replayhub_server.cli.private"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            bufsize=0,
-            # Out of our process group, so that Ctrl-C or a notebook's interrupt leaves it alone.
-            start_new_session=True,
-            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
-        )
-        assert self.process.stdin is not None
-        assert self.process.stdout is not None
-        self._input = self.process.stdin
+        self._data_dir = settings.get("data_dir")
+        self.temporary = self._data_dir is None
+        self._stopped = self._waiting = self._ended = False
+        self._spawning = threading.Lock()
+        for earlier in list(_stopping):
+            if (earlier._owner, earlier._data_dir) == (self._owner, self._data_dir):
+                earlier.stop()
         try:
-            self._say(json.dumps({"parent": self._owner, "settings": settings}))
+            _in_thread_without_signals(lambda: self._spawn(settings, through))
+            assert self.process.stdout is not None
             with self.process.stdout as output:
                 self.url = self._read_url(output.readline())
+            self._cancel_exit_hook = last_at_exit(self.stop)
         except BaseException:
-            self.process.terminate()
-            self._input.close()
-            self.process.wait()
+            self._abandon()
             raise
-        self._cancel_exit_hook = last_at_exit(self.stop)
+
+    def _spawn(self, settings: dict[str, Any], through: Sequence[str]) -> None:
+        # Here, so that actors do not pay for them when they import the SDK.
+        import subprocess
+        import tempfile
+
+        with self._spawning:
+            if self._stopped:
+                return
+            if self.temporary:
+                try:
+                    self._data_dir = tempfile.mkdtemp(prefix="replayhub-")
+                except OSError as error:
+                    raise StorageError(
+                        f"cannot make a temporary folder: {error}; pass data_dir, or set TMPDIR"
+                    ) from None
+            self.process = subprocess.Popen(
+                # -P keeps the user's files from shadowing the modules that the server imports.
+                [*through, sys.executable, "-P", "-m", "replayhub_server.cli.private"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                bufsize=0,
+                # Out of our process group, so that it can save after even a SIGKILL to the group.
+                start_new_session=True,
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+            )
+            settings = {**settings, "data_dir": self._data_dir}
+            request = {"parent": self._owner, "settings": settings, "temporary": self.temporary}
+            self._say(json.dumps(request))
 
     def _say(self, line: str) -> None:
-        with contextlib.suppress(OSError):
-            self._input.write(line.encode() + b"\n")
+        assert self.process.stdin is not None
+        try:
+            self.process.stdin.write(line.encode() + b"\n")
+        except unless_interrupt(OSError):
+            # The server has ended, and its status says more.
+            return
 
     def _read_url(self, line: bytes) -> str:
         if line.startswith(b"http"):
@@ -119,6 +159,25 @@ class PrivateServer:
             "its standard error says why"
         )
 
+    def _abandon(self) -> None:
+        """End a start. No client has had the server's address, so it has nothing to save."""
+        with self._spawning:
+            self._stopped = True
+        if hasattr(self, "process"):
+            # Leaving the block closes the pipes, and waits.
+            with self.process:
+                self.process.kill()
+        self._clean_up(killed=True)
+
+    def _clean_up(self, *, killed: bool) -> None:
+        # Otherwise the server has removed a temporary folder itself.
+        if killed and self.temporary and self._data_dir:
+            import shutil
+
+            shutil.rmtree(self._data_dir, ignore_errors=True)
+        self._ended = True
+        _stopping.discard(self)
+
     def why_gone(self) -> str | None:
         if self._stopped:
             return "the private server was stopped by close()"
@@ -130,12 +189,60 @@ class PrivateServer:
         return flushables_of(self.url) if os.getpid() == self._owner else []
 
     def stop(self) -> None:
-        # A forked child shares the server, but does not own it.
-        if os.getpid() != self._owner or self._stopped:
+        """If this is interrupted, the server goes on saving, and the next call waits for it."""
+        # A forked child shares the server, but does not own it. And a signal handler that closes
+        # the client must not wait for the call that it has interrupted.
+        if os.getpid() != self._owner or self._ended or self._waiting:
             return
-        self._stopped = True
+        assert self.process.stdin is not None
+        try:
+            self._stopped = self._waiting = True
+            _stopping.add(self)
+            if not self.process.stdin.closed:
+                self._say("stop")
+                self.process.stdin.close()
+            status = self.process.wait()
+        finally:
+            self._waiting = False
+        self._clean_up(killed=status != 0)
         self._cancel_exit_hook()
-        self._say("stop")
-        self._input.close()
-        if self.process.wait() == NOT_SAVED:
+        if status == NOT_SAVED:
             raise StorageError("the private server could not save its buffers as it stopped")
+
+
+def _in_thread_without_signals(action: Callable[[], None]) -> None:
+    """No signal handler interrupts `action`, and a process that it starts has signals blocked.
+
+    So the server is safe from its first instruction on, while this thread still takes signals.
+    """
+    failures: list[BaseException] = []
+    running = threading.Lock()
+
+    def run() -> None:
+        try:
+            with _signals_blocked():
+                action()
+        except BaseException as error:
+            failures.append(error)
+        finally:
+            running.release()
+
+    running.acquire()
+    # An interrupt can leave the locks inside Thread.start and Thread.join in a wrong state.
+    _thread.start_new_thread(run, ())
+    running.acquire()
+    if failures:
+        raise failures[0]
+
+
+@contextlib.contextmanager
+def _signals_blocked() -> Iterator[None]:
+    if sys.platform == "win32":
+        yield
+        return
+    faults = {signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV}
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - faults)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

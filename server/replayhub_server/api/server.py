@@ -8,7 +8,6 @@ import socket
 import ssl
 import sys
 from collections.abc import Callable
-from types import FrameType
 
 import uvicorn
 
@@ -20,6 +19,7 @@ from ..service.settings import Settings
 from .access import Access
 from .connection import Connection
 from .gateway import Gateway
+from .stop import Stop
 
 log = logging.getLogger("replayhub")
 
@@ -33,14 +33,16 @@ class _Server(uvicorn.Server):
         hub: Hub,
         declarations: list[config_file.Declaration],
         on_ready: Callable[[], None],
+        stop: Stop,
     ) -> None:
         super().__init__(config)
         self._hub, self._declarations = hub, declarations
-        self._on_ready = on_ready
+        self._on_ready, self._stop = on_ready, stop
         self.saved = False
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await config_file.apply(self._hub, self._declarations)
+        self._stop.defer()
         await super().startup(sockets)
         self._timers = [
             asyncio.create_task(timer)
@@ -51,10 +53,12 @@ class _Server(uvicorn.Server):
         gc.freeze()
         self._on_ready()
 
-    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        if self.should_exit:
-            log.warning("still saving; kill -9 would lose what is not saved")
-        self.should_exit = True
+    def capture_signals(self) -> contextlib.nullcontext[None]:  # type: ignore[override]
+        """What a signal means is up to the command line."""
+        return contextlib.nullcontext()
+
+    async def on_tick(self, counter: int) -> bool:
+        return self._stop.requested or await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         log.info("shutting down")
@@ -66,9 +70,13 @@ class _Server(uvicorn.Server):
 
 
 def serve(
-    settings: Settings, on_ready: Callable[[str], None], *, automatic_snapshots: bool = True
+    settings: Settings,
+    on_ready: Callable[[str], None],
+    stop: Stop,
+    *,
+    automatic_snapshots: bool = True,
 ) -> bool:
-    """Serve until SIGINT or SIGTERM. Returns whether everything was saved on the way out."""
+    """Serve until `stop` is requested. Returns whether everything was saved on the way out."""
     declarations = config_file.read(settings.config) if settings.config else []
     _allow_many_connections()
     hub = Hub(settings, automatic_snapshots=automatic_snapshots)
@@ -99,7 +107,7 @@ def serve(
         host, port = listener.getsockname()[:2]
         host = f"[{host}]" if ":" in host else host
         url = f"{'https' if settings.tls_cert else 'http'}://{host}:{port}"
-        server = _Server(config, hub, declarations, lambda: on_ready(url))
+        server = _Server(config, hub, declarations, lambda: on_ready(url), stop)
         server.run([listener])
     return server.saved
 

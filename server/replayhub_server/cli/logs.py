@@ -1,6 +1,9 @@
 """The server's log: one line per event, on standard error."""
 
+import contextlib
 import logging
+import sys
+from typing import NoReturn
 
 
 def start_logging(level: int, line: str = "%(asctime)s %(levelname)s %(message)s") -> None:
@@ -10,3 +13,14 @@ def start_logging(level: int, line: str = "%(asctime)s %(levelname)s %(message)s
     logging.getLogger("uvicorn.error").addFilter(
         lambda record: "graceful shutdown exceeded" not in str(record.msg)
     )
+
+
+def exit_with(status: int) -> NoReturn:
+    """For output that a closed terminal or pipe did not take, Python would exit with 120."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            with contextlib.suppress(OSError):
+                stream.close()
+    sys.exit(status)

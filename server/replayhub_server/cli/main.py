@@ -1,6 +1,5 @@
 """The `replayhub` command."""
 
-import contextlib
 import os
 import sys
 from typing import Annotated, Any
@@ -10,6 +9,7 @@ import typer
 from replayhub import ReplayHubError, __version__
 
 from . import manage, report, serve, top, transfer
+from .logs import exit_with
 from .terminal import plain
 
 # Typer does not export it, and takes it from click or from its own copy, by version.
@@ -49,6 +49,10 @@ def replayhub(
     ] = False,
 ) -> None:
     """A replay buffer that many processes share."""
+    # Kubernetes and Docker's links set it to the address of a service that is named replayhub.
+    # The port in that address is the service's, which need not be the server's.
+    if os.environ.get("REPLAYHUB_PORT", "").startswith(("tcp://", "udp://", "sctp://")):
+        del os.environ["REPLAYHUB_PORT"]
 
 
 def run(arguments: list[str]) -> int:
@@ -73,8 +77,4 @@ def main() -> None:
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
-    status = run(sys.argv[1:])
-    # Otherwise Python tries to write the rest at exit, and complains at length.
-    with contextlib.suppress(OSError):
-        sys.stdout.close()
-    sys.exit(status)
+    exit_with(run(sys.argv[1:]))

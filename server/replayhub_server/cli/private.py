@@ -1,7 +1,8 @@
 """The process behind `replayhub.local()`.
 
 Settings arrive as JSON on standard input. One line on standard output gives the URL or the error.
-Its parent asks it to stop by writing a second line, which works on every platform.
+Its parent asks it to stop by writing a second line, which works on every platform. No signal stops
+it: one that is sent to a whole job is for the parent, whose handler may still need the server.
 """
 
 import contextlib
@@ -9,9 +10,6 @@ import json
 import logging
 import os
 import shutil
-import signal
-import sys
-import tempfile
 import threading
 import time
 
@@ -20,17 +18,19 @@ import psutil
 from replayhub._local import NOT_SAVED
 from replayhub.protocol.errors import ReplayHubError, encode_error
 
+from ..api.stop import Stop
 from .loading import importing_the_server
-from .logs import start_logging
+from .logs import exit_with, start_logging
+from .signals import ignore_signals
 
 
-def _watch_parent(pid: int) -> None:
+def _watch_parent(pid: int, stop: Stop) -> None:
     # The end of standard input would not do: the parent's forked children hold the pipe too.
     with contextlib.suppress(psutil.Error):
         parent = psutil.Process(pid)
         while _lives(parent):
             time.sleep(0.2)
-    signal.raise_signal(signal.SIGTERM)
+    stop.request()
 
 
 def _lives(process: psutil.Process) -> bool:
@@ -41,9 +41,9 @@ def _lives(process: psutil.Process) -> bool:
         return True
 
 
-def _watch_input() -> None:
+def _watch_input(stop: Stop) -> None:
     if os.read(0, 1):
-        signal.raise_signal(signal.SIGTERM)
+        stop.request()
 
 
 def _report(line: str) -> None:
@@ -52,33 +52,44 @@ def _report(line: str) -> None:
 
 
 def main() -> int:
-    # Until uvicorn takes over, leave by an exception, so that a temporary folder is removed.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    ignore_signals()
     start_logging(logging.WARNING, "replayhub server: %(message)s")
-    request = json.loads(sys.stdin.buffer.readline())
-    threading.Thread(target=_watch_parent, args=(request["parent"],), daemon=True).start()
+    # Unbuffered, which leaves the second line in the pipe.
+    with open(0, "rb", buffering=0, closefd=False) as pipe:
+        line = pipe.readline()
+    if not line.endswith(b"\n"):
+        # The parent has ended already.
+        return 1
+    request = json.loads(line)
+    values = {"port": 0, **request["settings"]}
+    temporary = request["temporary"]
+
+    def clean_up() -> None:
+        if temporary:
+            shutil.rmtree(values["data_dir"], ignore_errors=True)
+
+    stop = Stop(clean_up)
+    threading.Thread(target=_watch_parent, args=(request["parent"], stop), daemon=True).start()
     with importing_the_server():
         from ..api.server import serve
         from ..service.settings import parse_settings
 
     def ready(url: str) -> None:
-        threading.Thread(target=_watch_input, daemon=True).start()
+        threading.Thread(target=_watch_input, args=(stop,), daemon=True).start()
         _report(url)
 
-    values = {"port": 0, **request["settings"]}
-    temporary = values.get("data_dir") is None
     if temporary:
-        values["data_dir"] = tempfile.mkdtemp(prefix="replayhub-")
+        # There is nothing to load, and the folder must not be removed while it is being filled.
+        stop.defer()
     try:
-        saved = serve(parse_settings(values), ready, automatic_snapshots=not temporary)
+        saved = serve(parse_settings(values), ready, stop, automatic_snapshots=not temporary)
         return 0 if saved else NOT_SAVED
     except ReplayHubError as error:
         _report(encode_error(error)[1].decode())
         return 1
     finally:
-        if temporary:
-            shutil.rmtree(values["data_dir"], ignore_errors=True)
+        clean_up()
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    exit_with(main())

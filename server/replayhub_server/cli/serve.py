@@ -1,6 +1,9 @@
 """`replayhub serve`. The server is imported only when it runs, which keeps --help quick."""
 
+import contextlib
 import logging
+import os
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +12,7 @@ import typer
 from .loading import importing_the_server
 from .logs import start_logging
 from .options import setting
+from .signals import stopping_on_signals
 
 
 def serve(
@@ -54,15 +58,19 @@ def serve(
         int, setting("keep-snapshots", "How many automatic snapshots each buffer keeps.")
     ] = 2,
 ) -> None:
-    """Run the server until Ctrl-C or SIGTERM, then save its buffers."""
+    """Run the server until Ctrl-C, SIGTERM or SIGHUP, then save its buffers."""
     flags = dict(locals())
     start_logging(logging.INFO)
-    with importing_the_server():
-        from ..api.server import serve as run
-        from ..service.settings import parse_settings
+    with stopping_on_signals() as stop:
+        with importing_the_server():
+            from ..api.server import serve as run
+            from ..service.settings import parse_settings
 
-    def announce(url: str) -> None:
-        print(f"ReplayHub is ready at {url}", flush=True)
+        if not run(parse_settings(flags), _announce, stop):
+            raise typer.Exit(1)
 
-    if not run(parse_settings(flags), announce):
-        raise typer.Exit(1)
+
+def _announce(url: str) -> None:
+    # The terminal may have closed during a long start. Unlike print, this leaves nothing to flush.
+    with contextlib.suppress(OSError):
+        os.write(sys.stdout.fileno(), f"ReplayHub is ready at {url}\n".encode())

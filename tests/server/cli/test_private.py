@@ -1,21 +1,22 @@
 import contextlib
 import resource
-import signal
 from types import SimpleNamespace
 
 import psutil
 
+from replayhub_server.api.stop import Stop
 from replayhub_server.cli import private
 
 
 def test_the_watch_on_the_parent_outlasts_a_lack_of_open_files(monkeypatch):
-    limits, raised = resource.getrlimit(resource.RLIMIT_NOFILE), []
+    limits, stop = resource.getrlimit(resource.RLIMIT_NOFILE), Stop()
+    stop.defer()
 
     with psutil.Popen(["sleep", "60"]) as parent:
 
         def end_the_parent():
             resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-            assert not raised
+            assert not stop.requested
             parent.kill()
             parent.wait()
 
@@ -24,11 +25,10 @@ def test_the_watch_on_the_parent_outlasts_a_lack_of_open_files(monkeypatch):
             end_the_parent,
         ]
         monkeypatch.setattr(private, "time", SimpleNamespace(sleep=lambda _: pauses.pop(0)()))
-        monkeypatch.setattr(private.signal, "raise_signal", raised.append)
         try:
-            private._watch_parent(parent.pid)
+            private._watch_parent(parent.pid, stop)
         finally:
             resource.setrlimit(resource.RLIMIT_NOFILE, limits)
             with contextlib.suppress(psutil.NoSuchProcess):
                 parent.kill()
-    assert (pauses, raised) == ([], [signal.SIGTERM])
+    assert (pauses, stop.requested) == ([], True)

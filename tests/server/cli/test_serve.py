@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 import replayhub
+from forking import Forked
 from harness import command, contents, numbered, until
 from programs import source_environment
 
@@ -115,3 +116,33 @@ def test_fastapi_is_imported_for_the_first_page_and_no_import_is_blocked(start_s
     assert modules() == "False []."
     assert 'replayhub_items{buffer="b"} 1.0' in httpx.get(f"{server.url}/metrics").text
     assert modules() == "True []."
+
+
+@pytest.mark.parametrize(
+    ("value", "flags", "port"),
+    [
+        ("tcp://10.0.0.1:80", [], "8000"),
+        ("udp://[fd00::1]:80", ["--port", "81"], "81"),
+        ("82", [], "82"),
+    ],
+)
+def test_the_address_of_a_kubernetes_service_is_not_taken_for_a_port(value, flags, port, tmp_path):
+    code = f"""if True:
+        import sys
+        from replayhub_server.api import server
+
+        server.serve = lambda settings, *_: print(settings.host, settings.port) or True
+        sys.argv[1:] = {["serve", *flags]!r}
+        import replayhub_server.__main__
+    """
+    links = {
+        "REPLAYHUB_PORT": value,
+        "REPLAYHUB_SERVICE_HOST": "10.0.0.1",
+        "REPLAYHUB_SERVICE_PORT": "80",
+        "REPLAYHUB_PORT_80_TCP": "tcp://10.0.0.1:80",
+        "REPLAYHUB_PORT_80_TCP_PORT": "80",
+    }
+    output = tmp_path / "output"
+    env = source_environment(**links)
+    process = Forked(code, [], stdout=output, stderr=output, env=env, reimport=False)
+    assert (process.wait(60), output.read_text()) == (0, f"127.0.0.1 {port}\n")
