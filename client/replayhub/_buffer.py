@@ -16,11 +16,12 @@ from ._sampling.batches import Batches
 from ._sampling.epoch import one_pass
 from ._sampling.options import FieldNames, SampleOptions, Sampling, field_names
 from ._sampling.priorities import pair_priorities, priority_update
+from ._suspect import report_ignored, report_temporary, report_values
 from ._writing.writer import Writer
 from .protocol import commands, messages
 from .protocol.data.arrays import pack, unpack_owned
 from .protocol.data.schema import count_items
-from .protocol.data.tree import flatten_item
+from .protocol.data.tree import Path, flatten_item
 from .protocol.data.values import to_ids, to_priorities, to_values
 from .protocol.errors import InvalidRequestError, show
 from .protocol.limits import check_count
@@ -292,9 +293,22 @@ class Buffer:
             SchemaError: An option needs a field that the buffer does not have.
             ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
         """
-        sampling = Sampling.of(self._backend, n, beta, options)
+        sampling = self._sampling(n, beta, options)
         wait = self._backend.context.resolve_timeout(timeout)
         return sampling.batch(self._backend.sample(sampling.request, wait))
+
+    def _sampling(self, n: int, beta: float | None, options: SampleOptions) -> Sampling:
+        sampling = Sampling.of(self._backend, n, beta, options)
+        if "fields" in options:
+            report_values(self._backend, "fields", options["fields"])
+        if "first_only" in options:
+            report_values(self._backend, "first_only", options["first_only"])
+        return sampling
+
+    def _field_names(self, fields: FieldNames | None) -> list[str | Path] | None:
+        names = field_names(fields)
+        report_values(self._backend, "fields", fields)
+        return names
 
     def batches(
         self,
@@ -370,7 +384,7 @@ class Buffer:
         """
         schedule, fixed = (beta, None) if callable(beta) else (None, beta)
         return Batches(
-            Sampling.of(self._backend, n, fixed, options),
+            self._sampling(n, fixed, options),
             schedule,
             None if prefetch is None else check_count(prefetch, "prefetch", 0, MAX_PREFETCH),
             self._backend.context.resolve_timeout(timeout),
@@ -420,7 +434,7 @@ class Buffer:
             ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
         """
         options = SampleOptions(replace=replace, normalize=normalize, fields=fields)
-        sampling = Sampling.of(self._backend, n, beta, options)
+        sampling = self._sampling(n, beta, options)
         sampling.request.whole_episodes = True
         wait = self._backend.context.resolve_timeout(timeout)
         rows = self._backend.call(commands.SAMPLE, sampling.request, wait)
@@ -447,8 +461,9 @@ class Buffer:
                 iterate.
             ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
         """
-        names = field_names(fields)
+        names = self._field_names(fields)
         reply = self._backend.call(commands.EPISODE_STARTS, _NO_ARGUMENTS)
+        self._backend.warn(reply.problems)
         coding = self._backend.frame_coding()
 
         def read(starts: NDArray[np.int64]) -> Iterator[Batch]:
@@ -491,7 +506,7 @@ class Buffer:
                 iterate.
             ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
         """
-        n, names = check_count(n, "the batch size"), field_names(fields)
+        n, names = check_count(n, "the batch size"), self._field_names(fields)
         if last not in ("short", "merge", "drop"):
             raise InvalidRequestError(
                 f"last is {show(last)}, but must be 'short', 'merge' or 'drop'"
@@ -520,7 +535,12 @@ class Buffer:
             ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
         """
         request = priority_update(*pair_priorities(ids, priorities))
-        return update_result(self._backend.call(commands.UPDATE_PRIORITIES, request))
+        return self._result(self._backend.call(commands.UPDATE_PRIORITIES, request))
+
+    def _result(self, reply: messages.Applied) -> UpdateResult:
+        if reply.problems:
+            self._backend.warn(reply.problems)
+        return update_result(reply)
 
     def ids(self) -> NDArray[np.int64]:
         """List the ids of all items in the buffer.
@@ -550,8 +570,11 @@ class Buffer:
             SchemaError: `fields` names a field that the buffer does not have.
             ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
         """
-        request = messages.Get(pack(to_ids(ids)), field_names(fields), self._backend.frame_coding())
-        return batch_of(self._backend.call(commands.GET, request))
+        wanted, names = pack(to_ids(ids)), self._field_names(fields)
+        request = messages.Get(wanted, names, self._backend.frame_coding())
+        rows = self._backend.call(commands.GET, request)
+        self._backend.warn(rows.problems)
+        return batch_of(rows)
 
     def update(self, ids: Any, fields: Mapping[str, Any]) -> UpdateResult:
         """Overwrite some fields of stored items. If an id is listed twice, its last value wins.
@@ -574,7 +597,7 @@ class Buffer:
         """
         wanted, values = to_ids(ids), to_values(flatten_item(fields))
         request = messages.Update(pack(wanted), self._backend.pack(values, wanted.ndim))
-        return update_result(self._backend.call(commands.UPDATE, request))
+        return self._result(self._backend.call(commands.UPDATE, request))
 
     def delete(self, ids: Any) -> UpdateResult:
         """Remove items. An episode that loses a step no longer counts as whole.
@@ -591,7 +614,7 @@ class Buffer:
             ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
         """
         request = messages.Delete(pack(to_ids(ids)))
-        return update_result(self._backend.call(commands.DELETE, request))
+        return self._result(self._backend.call(commands.DELETE, request))
 
     def clear(self) -> None:
         """Remove every item. The buffer keeps its schema, its options and its snapshots.
@@ -659,6 +682,7 @@ class Buffer:
             ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
         """
         self._backend.configure(options)
+        report_ignored(self._backend, options, self._backend.info)
 
     def snapshot(self) -> Snapshot:
         """Save the buffer as it is now, and wait until the file is safely on the server's disk.
@@ -673,7 +697,9 @@ class Buffer:
             StorageError: The server could not write the file.
             ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
         """
-        return snapshot_of(self._backend.call(commands.SNAPSHOT, messages.TakeSnapshot()))
+        entry = self._backend.call(commands.SNAPSHOT, messages.TakeSnapshot())
+        report_temporary(self._backend, "was saved by snapshot()")
+        return snapshot_of(entry)
 
     def snapshots(self) -> list[Snapshot]:
         """List the buffer's snapshots, both the automatic ones and those that you asked for.

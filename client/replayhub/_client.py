@@ -17,6 +17,7 @@ from ._lifecycle import closing_timeout
 from ._options import BufferOptions, wire_options
 from ._results import BufferInfo, Published, info_of
 from ._state_dicts import attach_metadata, detach_metadata
+from ._suspect import report_ignored
 from ._transport.address import Address, Verify
 from .protocol import commands, messages
 from .protocol.data.arrays import Leaf
@@ -31,7 +32,6 @@ from .protocol.options import Kind
 log = logging.getLogger("replayhub")
 
 DEFAULT_URL = "http://127.0.0.1:8000"
-_SAMPLING_OPTIONS = ("alpha", "beta", "epsilon", "stratified")
 _PLAIN = (int, float, str, bytes, list)
 
 
@@ -266,12 +266,7 @@ class Client:
         if "shard" in options:
             raise InvalidRequestError("there is no option 'shard': give Client a list of urls")
         info = self._backend.create(check_name(name), options, exist_ok=exist_ok)
-        unused = [option for option in _SAMPLING_OPTIONS if option in options]
-        if unused and not info.traits().by_mass:
-            log.warning(
-                'buffer %r ignores %s: its sampler is %r; did you mean kind="prioritized"?',
-                *(name, " and ".join(unused), info.config["sampler"]),
-            )
+        report_ignored(self._backend.buffer(info.name), options, lambda: info)
         return info
 
     def buffer(self, name: str, timeout: float | None = None) -> Buffer:
@@ -303,7 +298,7 @@ class Client:
                 "buffer %r holds %d items and was loaded from disk, as saved %s ago",
                 *(info.name, info.size, age),
             )
-        for problem in info.problems:
+        for problem in info.faults():
             log.warning("buffer %r: %s", info.name, problem)
         buffer = Buffer(self, info.name)
         buffer._backend.note(info)

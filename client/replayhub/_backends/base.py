@@ -16,7 +16,9 @@ from ..protocol.data.leaves import pack_values
 from ..protocol.data.schema import Schema
 from ..protocol.data.tree import Path
 from ..protocol.data.values import Value
-from ..protocol.errors import ConflictError, ServerUnavailableError, show
+from ..protocol.errors import ConflictError, ReplayHubError, ServerUnavailableError, show
+from ..protocol.interrupts import unless_interrupt
+from ..protocol.problems import Problem, Problems
 from .context import ClientContext
 from .prefetcher import Drawn, Prefetcher, PrefetchOptions
 from .size_limit import SizeLimit
@@ -106,9 +108,23 @@ class BufferBackend(ABC):
     def usable_info(self) -> messages.Info:
         """Like `info`, but a buffer that could not be loaded raises its error."""
         info = self.info()
-        if info.problems:
+        if info.faults():
             self.call(commands.SIZE, messages.Request())
         return info
+
+    def warn(self, problems: Problems) -> None:
+        """Of those that a reply brought."""
+        for problem in problems:
+            self.context.warn_of(self.name, problem)
+
+    def report(self, problem: Problem) -> None:
+        """Warn of one that the SDK found, and have the server list it too."""
+        if self.context.warn_of(self.name, problem):
+            request = messages.Report(problem.cause, problem.sentence[: messages.MAX_SENTENCE])
+            try:
+                self.call(commands.REPORT, request)
+            except unless_interrupt(ReplayHubError):
+                return  # The call itself works, also with an older server or a read-only token.
 
     def propose_schema(self, schema: Schema) -> Schema:
         """Give the buffer this schema, unless it has one. Returns the one that it has then."""

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from .._lifecycle import Flushable, flush_at_exit
 from ..protocol.limits import check_seconds
+from ..protocol.problems import Problem
 
 log = logging.getLogger("replayhub")
 
@@ -28,7 +29,9 @@ class ClientContext:
         # The open writers and iterators, which the client finishes when it closes.
         self.flushables: weakref.WeakSet[Flushable] = weakref.WeakSet()
         self.owned_servers: OwnedServers | None = None
-        self._warned: set[str] = set()
+        # Whether those servers' files are removed when they stop.
+        self.temporary_files = False
+        self._warned: dict[object, object] = {}
 
     def resolve_timeout(self, timeout: float | None) -> float:
         """A call's timeout in seconds. None is the client's."""
@@ -38,9 +41,18 @@ class ClientContext:
         return None if self.owned_servers is None else self.owned_servers.why_gone()
 
     def warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
+        self._warn(message, message)
+
+    def warn_of(self, buffer: str, problem: Problem) -> bool:
+        """Returns whether this is the first warning for that buffer and cause."""
+        return self._warn((buffer, problem.cause), problem.sentence)
+
+    def _warn(self, key: object, message: str) -> bool:
+        token = object()
+        # setdefault is atomic, so that of several threads only one warns.
+        if first := self._warned.setdefault(key, token) is token:
             log.warning("%s", message)
+        return first
 
     def flush_at_exit(self, flushable: Flushable) -> None:
         """Also when the client closes, and before this process stops the first url's server."""

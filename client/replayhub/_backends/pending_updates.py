@@ -89,7 +89,7 @@ class PendingUpdates:
                 break
             request = self._endpoint.request(commands.APPLY_UPDATES, messages.Ride(updates))
             try:
-                self._endpoint.transport.call(request, retry_timeout)
+                reply = self._endpoint.transport.call(request, retry_timeout)
             except ReplayHubError as error:
                 if error._rider is None:
                     raise
@@ -97,6 +97,8 @@ class PendingUpdates:
                 refusal = refusal or error
             else:
                 self.acknowledge(last)
+                for problem in reply.problems:
+                    self._context.warn_of(self._endpoint.name, problem)
         unsaved, self._unsaved = self._unsaved, None
         if refusal is not None or unsaved is not None:
             raise refusal or StorageError(unsaved)

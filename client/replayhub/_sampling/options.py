@@ -56,6 +56,7 @@ class Sampling:
             return rows
         for warning in rows.warnings:
             self.backend.context.warn_once(warning)
+        self.backend.warn(rows.problems)
         hindsight, goals, gamma = self.hindsight, rows.goals, self.request.gamma
         if hindsight is None or goals is None:
             return batch_of(rows)

@@ -61,7 +61,7 @@ def existing(client: Client, name: str, *, or_shard: bool = False) -> tuple[Buff
 
 def is_counted(info: Info) -> bool:
     """A buffer that is not loaded reports a problem, and zeros for what it holds."""
-    return bool(info.size or info.inserted or not info.problems)
+    return bool(info.size or info.inserted or not info.faults())
 
 
 def confirm(question: str, yes: bool) -> None:

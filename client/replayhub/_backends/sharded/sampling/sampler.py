@@ -4,6 +4,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, MutableSequence
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from ...._transport.retry import WaitNotices
 from ....protocol import commands, messages
 from ....protocol.data.arrays import pack
 from ....protocol.errors import ReplayHubError, ServerUnavailableError, WaitTimeoutError, timed_out
+from ....protocol.problems import merge
 from ...pending_updates import PendingUpdates
 from ...prefetcher import Drawn
 from ...skeletons import KnownSkeletons, ShardReply, join_replies
@@ -28,6 +30,7 @@ from . import splitting
 log = logging.getLogger("replayhub")
 
 _LONGEST_PAUSE = 0.1
+_PROBLEMS = attrgetter("problems")
 _Reply = messages.Rows | ShardReply
 
 
@@ -143,7 +146,11 @@ class ShardedSampler:
         if len(replies) < len(outcomes):
             return None
         cut = [reply for reply in replies if isinstance(reply, ShardReply)]
-        if len(cut) == len(replies) and len({own.skeleton.columns.signature for own in cut}) == 1:
+        if (
+            len(cut) == len(replies)
+            and len({own.skeleton.columns.signature for own in cut}) == 1
+            and not any(map(_PROBLEMS, pending.all_stats.values()))
+        ):
             return self._merge_cut(pending, cut, shares)
         return self._merge(pending, list(map(self._rows, replies, shares)))
 
@@ -226,6 +233,9 @@ class ShardedSampler:
 
     def _merge(self, pending: PendingSample, parts: list[messages.Rows]) -> messages.Rows:
         rows = parts[0] if len(parts) == 1 else self._join(parts)
+        # The statistics go first, since they also count the shards that gave no rows.
+        name, known = self._shard_map.name, pending.all_stats.values()
+        rows.problems = merge(name, map(_PROBLEMS, known)) + merge(name, map(_PROBLEMS, parts))
         if self._traits.by_mass:
             rows.weights = pack(self._weights(pending, view(rows.probabilities)))
         return rows
