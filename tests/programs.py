@@ -60,6 +60,11 @@ def serving(*command, cwd, env=None):
             server.kill()
 
 
+def warnings_in(output):
+    """The SDK's warnings about a buffer, but for the notice that one was loaded from disk."""
+    return re.findall(r"(?m)^buffer '(?!.* was loaded from disk).*", output)
+
+
 def python_blocks(page):
     """A Markdown file's `python` blocks. Those fenced as `py` are fragments, and are left out."""
     fenced = re.findall(r"(?ms)^ *```python\b[^\n]*\n(.*?)^ *```", page.read_text("utf-8"))

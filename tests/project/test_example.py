@@ -10,7 +10,7 @@ import sys
 import psutil
 import pytest
 
-from programs import ROOT, source_environment
+from programs import ROOT, source_environment, warnings_in
 
 EXAMPLES = ROOT / "examples"
 
@@ -53,6 +53,7 @@ def finish(process, status):
     output = process.stdout.read()
     assert process.wait() == status, output
     assert "Traceback" not in output
+    assert warnings_in(output) == []
     return output
 
 

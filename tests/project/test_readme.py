@@ -1,10 +1,11 @@
 """The code in the README and the docs runs as it is printed."""
 
+import subprocess
 import sys
 
 import pytest
 
-from programs import ROOT, python_blocks, run
+from programs import ROOT, python_blocks, source_environment, warnings_in
 
 
 def scripts():
@@ -17,10 +18,19 @@ def scripts():
 
 
 @pytest.mark.parametrize("script", list(scripts()))
-def test_code_runs(script, tmp_path):
+def test_code_runs_without_a_warning(script, tmp_path):
     # A file, since multiprocessing must be able to import the main module.
     (tmp_path / "main.py").write_text(script, "utf-8")
-    run(sys.executable, "main.py", cwd=tmp_path)
+    command, env = [sys.executable, "main.py"], source_environment()
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert warnings_in(done.stderr) == []
+
+
+def test_a_warning_would_be_seen(tmp_path):
+    script = "import replayhub; replayhub.local().create_buffer('b', capacity=1, alpha=1)"
+    with pytest.raises(AssertionError, match="ignores alpha"):
+        test_code_runs_without_a_warning(script, tmp_path)
 
 
 def test_only_python_blocks_are_run(tmp_path):

@@ -5,7 +5,7 @@ import runpy
 from programs import ROOT
 
 
-def test_the_agent_does_far_better_than_the_play_in_the_file(client, monkeypatch, capsys):
+def test_the_agent_does_far_better_than_the_play_in_the_file(client, monkeypatch, capsys, caplog):
     # In this process and on the tests' server, since starting both anew takes most of its time.
     monkeypatch.setattr("replayhub.local", lambda: contextlib.nullcontext(client))
     monkeypatch.setattr("sys.argv", ["offline_cartpole.py"])
@@ -14,3 +14,5 @@ def test_the_agent_does_far_better_than_the_play_in_the_file(client, monkeypatch
     assert "in 500 episodes" in output
     in_file, learned = map(int, re.findall(r"mean return.*: (\d+)", output))
     assert learned > 4 * in_file
+    assert [info.problems for info in client.buffers()] == [[]]
+    assert caplog.messages == []

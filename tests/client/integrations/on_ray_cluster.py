@@ -259,4 +259,5 @@ def test_the_example_trains_and_reports(tmp_path, cluster):
     )
     score = re.search(r"mean return over 20 episodes: ([\d.]+)", done.stdout)
     assert score, done.stderr
+    assert "buffer '" not in done.stderr
     assert done.returncode == (float(score[1]) < 195)

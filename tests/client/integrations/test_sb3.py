@@ -619,4 +619,5 @@ def test_the_example_trains_on_what_its_collectors_store(client, monkeypatch, ca
         importlib.import_module("sb3_sac").main()
     output, errors = capfd.readouterr()
     assert "Traceback" not in errors
+    assert not any(info.problems for info in client.buffers())
     assert int(re.search(r"step +50 +transitions +(\d+)", output)[1]) >= 500

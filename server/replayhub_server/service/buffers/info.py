@@ -15,7 +15,8 @@ def describe_buffer(lifecycle: BufferLifecycle) -> Info:
     problems = [fault, service.journal.failure, lifecycle.snapshotter.problem, *lifecycle.problems]
     suspect = service.problem_log.current(buffer.contents) if buffer else []
     problems += [problem.sentence for problem in suspect]
-    recent = buffer.contents.episodes.recent if buffer else ()
+    # A copy, since a call in a thread may add to it.
+    recent = tuple(buffer.contents.episodes.recent) if buffer else ()
     raw, stored = (buffer.contents.raw_bytes, buffer.contents.stored_bytes) if buffer else (0, 0)
     part = meta.config.shard if meta else None
     return Info(

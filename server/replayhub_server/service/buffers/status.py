@@ -83,9 +83,11 @@ def _state(lifecycle: BufferLifecycle) -> tuple[State, str]:
         return "waiting", f"{sentence[0].upper()}{sentence[1:]}."
     if problem := lifecycle.snapshotter.problem:
         return "problem", f"Nobody is waiting, but {problem}."
+    state, sentence = _traffic(service)
     if suspect := service.problem_log.current(service.buffer.contents):
-        return "problem", f"Nobody is waiting, but {suspect[0].sentence.rstrip('.?')}."
-    return _traffic(service)
+        first = suspect[0].sentence
+        return "problem", f"{sentence} But {first}{'' if first.endswith('?') else '.'}"
+    return state, sentence
 
 
 def _who_waits(queue: WaitQueue, role: str, what: str) -> str:
