@@ -199,6 +199,7 @@ class Buffer:
         batch_size: int = 1024,
         flush_interval: float = 0.1,
         timeout: float | None = math.inf,
+        max_backlog: int | None = None,
     ) -> Writer:
         """Make a writer, which collects an actor's steps and sends them in the background.
 
@@ -218,6 +219,10 @@ class Buffer:
             timeout: How many seconds the writer's `add` and `extend` wait when too many items are
                 still unsent, and how long its `flush` and `close` wait. `None` means the client's
                 timeout. Defaults to `math.inf`.
+            max_backlog: The most items that the writer may hold which the server has not yet
+                acknowledged. `add` and `extend` wait for room, and a call with more items than
+                this waits until the writer holds none. By default, the writer holds from 8 to 72
+                batches.
 
         Returns:
             A `Writer`. Close it, or use it in a `with` block, to be sure that its last items
@@ -226,7 +231,7 @@ class Buffer:
         Raises:
             InvalidRequestError: An argument is not allowed.
         """
-        return Writer(self._backend, num_envs, batch_size, flush_interval, timeout)
+        return Writer(self._backend, num_envs, batch_size, flush_interval, timeout, max_backlog)
 
     def sample(
         self,
