@@ -45,7 +45,8 @@ FROM runtime AS server
 COPY --from=build-server /opt/venv /opt/venv
 COPY scripts/healthcheck.py scripts/
 # Compiles the kernels. On another kind of CPU, Numba compiles them again into the same folder.
-RUN python -c "import replayhub_server.api.server"
+# Numba reads only a cache that it can write to, and the container may run as any user.
+RUN python -c "import replayhub_server.api.server" && chmod -R a+rwX /var/cache/numba
 ENV REPLAYHUB_HOST=0.0.0.0 \
     REPLAYHUB_PORT=8000 \
     REPLAYHUB_DATA_DIR=/data

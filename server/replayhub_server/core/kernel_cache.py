@@ -25,11 +25,11 @@ _warned = False
 def compile_cached(
     function: Callable[..., Any], signatures: Sequence[str], options: Mapping[str, bool]
 ) -> Any:
-    """Compile `function` with Numba's `options`, or load it from the cache."""
+    """Compile `function` with Numba's `options`, which ask for the cache."""
     global _warned
     name_by_dependencies(function, options)
     try:
-        return numba.njit(list(signatures), **{**options, "cache": True})(function)
+        return numba.njit(list(signatures), **options)(function)
     except Exception as error:
         # A read-only folder, a full disk and a damaged file each raise something else.
         reason = "no folder for it is writable" if "no locator" in str(error) else repr(error)

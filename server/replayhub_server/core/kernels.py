@@ -14,7 +14,7 @@ from llvmlite import ir
 from numba.core import cgutils
 from numpy.typing import NDArray
 
-from .kernel_cache import name_by_dependencies
+from .kernel_cache import compile_cached
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
@@ -36,8 +36,7 @@ def kernel(*signatures: str, inner: bool = False) -> Callable[[_Function], _Func
     options = {"cache": True, "nogil": True, "no_cfunc_wrapper": True, "no_cpython_wrapper": inner}
 
     def compile_now(function: _Function) -> _Function:
-        name_by_dependencies(function, options)
-        return cast(_Function, numba.njit(list(signatures), **options)(function))
+        return cast(_Function, compile_cached(function, signatures, options))
 
     return compile_now
 

@@ -1,10 +1,14 @@
 """Small kernels in a temporary folder, imported again after each edit as a new server would."""
 
+import errno
 import importlib
 import sys
+from unittest.mock import Mock
 
 import numba
 import pytest
+
+from replayhub_server.core import kernel_cache
 
 FILES = {
     "cache_constants": "STEP = 10\nOFFSET = 100\nUNUSED = 1\n",
@@ -72,3 +76,38 @@ def test_a_kernel_comes_from_the_cache_folder_after_an_edit_that_cannot_change_i
     assert (len(outer.stats.cache_hits), len(outer.stats.cache_misses)) == (1, 0)
     assert outer.stats.cache_path.startswith(str(tmp_path / "cache"))
     assert outer(1) == 112
+
+
+def block_every_folder(tmp_path, monkeypatch):
+    """Permissions do not hold root back, but a file where a folder should be does."""
+    for name in ("cache", "__pycache__", "home"):
+        (tmp_path / name).touch()
+    for name in ("HOME", "XDG_CACHE_HOME"):
+        monkeypatch.setenv(name, str(tmp_path / "home"))
+
+
+@pytest.mark.parametrize("fault", ["no folder", "full disk", "damaged files"])
+def test_without_a_usable_cache_kernels_compile_and_one_warning_names_the_cure(
+    start, fault, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr(kernel_cache, "_warned", False)
+    if fault == "no folder":
+        block_every_folder(tmp_path, monkeypatch)
+    elif fault == "full disk":
+        full = Mock(side_effect=OSError(errno.ENOSPC, "No space left on device"))
+        monkeypatch.setattr("numba.core.caching.IndexDataCacheFile.save", full)
+    else:
+        start()
+        for path in tmp_path.rglob("*.nbc"):
+            path.write_bytes(b"")
+    assert start()(1) == 112
+    (message,) = caplog.messages
+    assert "set NUMBA_CACHE_DIR" in message
+    assert ("no folder for it is writable" in message) == (fault == "no folder")
+
+
+def test_a_mistake_in_a_kernel_is_not_blamed_on_the_cache(start, monkeypatch, caplog):
+    monkeypatch.setattr(kernel_cache, "_warned", False)
+    with pytest.raises(numba.TypingError):
+        start("x * 2", "x.missing")
+    assert not caplog.messages
