@@ -78,6 +78,7 @@ def local(*, timeout: float = 60, **settings: Unpack[ServerSettings]) -> Client:
         # Its certificate is the caller's own, and loopback has nobody in between.
         client = Client(server.url, token=settings.get("token"), timeout=timeout, verify=False)
         client._context.owned_servers = server
+        client._context.temporary_files = server.temporary
     except BaseException:
         server.stop()
         raise
