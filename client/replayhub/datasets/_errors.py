@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..protocol.errors import ReplayHubError, StorageError
+from ..protocol.interrupts import unless_interrupt
 
 # h5py picks among the built-in ones by where in the file the damage lies.
 _DAMAGE = (
@@ -22,7 +23,7 @@ _DAMAGE = (
 def library(module: str, purpose: str, install: str = "'.[datasets]'") -> Any:
     try:
         return sys.modules.get(module) or importlib.import_module(module)
-    except ModuleNotFoundError as error:
+    except unless_interrupt(ModuleNotFoundError) as error:
         where = " in ReplayHub's folder" if "[" in install else ""
         raise ModuleNotFoundError(
             f"{purpose} need {module.partition('.')[0]}, which is not installed: "
@@ -46,7 +47,7 @@ def _cause(error: Exception) -> str:
 def reading(what: str) -> Iterator[None]:
     try:
         yield
-    except _DAMAGE as error:
+    except unless_interrupt(*_DAMAGE) as error:
         if isinstance(error, OSError) and error.errno:
             raise StorageError(f"{what} cannot be read: {_cause(error)}") from error
         raise StorageError(
@@ -58,7 +59,7 @@ def reading(what: str) -> Iterator[None]:
 def writing() -> Iterator[None]:
     try:
         yield
-    except (OSError, RuntimeError) as error:
+    except unless_interrupt(OSError, RuntimeError) as error:
         raise StorageError(f"writing failed: {_cause(error)}") from error
 
 
@@ -66,6 +67,6 @@ def writing() -> Iterator[None]:
 def prefixed(start: str) -> Iterator[None]:
     try:
         yield
-    except ReplayHubError as error:
+    except unless_interrupt(ReplayHubError) as error:
         error.args = (f"{start}: {error}",)
         raise

@@ -2,7 +2,8 @@
 
 import os
 import pathlib
-import tempfile
+import secrets
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
@@ -17,16 +18,16 @@ from ..protocol.data.schema import Schema
 from ..protocol.data.tree import Path
 from ..protocol.errors import ConflictError, InvalidRequestError, show
 from ..protocol.marks import RESUME, START
+from ..protocol.syncing import sync_path
 from ._columns import ChunkSizer, cells_of
 from ._errors import prefixed, writing
 from ._formats.registry import DatasetFormat, by_suffix, named
+from ._interrupts import keeping_interrupts, raise_dropped
 from ._progress import progress
 from ._steps import Chunk, Steps, Summary
 
-# The server looks at every item for each page, so a large buffer gets larger pages, not more.
-_MOST_PAGES = 64
 
-
+@keeping_interrupts()
 def save(buffer: Buffer, path: str | os.PathLike[str], *, format: str | None = None) -> Summary:
     """Write the items that a buffer holds now to a file.
 
@@ -38,7 +39,8 @@ def save(buffer: Buffer, path: str | os.PathLike[str], *, format: str | None = N
     Args:
         buffer: The buffer to export. Its items stay in it.
         path: The file to write, or the folder for "minari". An existing one is replaced without
-            asking, but only once the new one is complete.
+            asking, but only once the new one is complete. A Minari set that lies in Minari's own
+            folder gets the id that its place gives, such as `me/pix-v0`.
         format: "flat", "npz", "episodes" or "minari". Defaults to "npz" for a name that ends in
             `.npz`, and "flat" for `.h5` and `.hdf5`. With "episodes" and "minari", every item must
             belong to an episode. "minari" also needs the fields `obs`, `action`, `reward` and
@@ -67,13 +69,22 @@ def save(buffer: Buffer, path: str | os.PathLike[str], *, format: str | None = N
         kind, target = named(format), given.resolve()
         _check_target(target, kind)
         pages = _PageReader(buffer)
-        beside = tempfile.TemporaryDirectory(".partial", f".{target.name[:40]}.", target.parent)
-        with beside as folder, progress("Writing", pages.size) as advance:
-            draft = pathlib.Path(folder, "new", target.name)
+        # Not a TemporaryDirectory, which stays if an interrupt falls in its creation or removal.
+        beside = target.with_name(f".{target.name[:40]}.{secrets.token_hex(8)}.partial")
+        try:
+            draft = beside / "new" / target.name
+            beside.mkdir(0o700)
             draft.parent.mkdir()
-            kind.write(draft, pages.steps(advance))
+            with progress("Writing", pages.size) as advance:
+                kind.write(draft, pages.steps(advance))
+            raise_dropped()
             _check_target(target, kind)
+            kind.register(draft, given)
             _put_in_place(draft, target)
+            shutil.rmtree(beside)
+        except BaseException:
+            shutil.rmtree(beside, ignore_errors=True)
+            raise
         return Summary(format=format, steps=pages.size, episodes=pages.episodes)
 
 
@@ -98,7 +109,6 @@ class _PageReader:
     ) -> Iterator[Chunk]:
         page, left, sizer = self._first, self.size, ChunkSizer(fields)
         request = messages.Walk(newest=page.newest)
-        request.limit = max(request.limit, self.size // _MOST_PAGES)
         while True:
             ids, marks = unpack_owned(page.ids), unpack_owned(page.marks)
             if page.size != self.size or not len(ids):
@@ -148,7 +158,7 @@ def _check_target(target: pathlib.Path, kind: DatasetFormat) -> None:
 
 def _put_in_place(draft: pathlib.Path, target: pathlib.Path) -> None:
     for written in (*draft.rglob("*"), draft) if draft.is_dir() else (draft,):
-        _sync(written)
+        sync_path(written)
     if draft.is_dir() and target.exists():
         # A folder cannot be renamed over another that holds files.
         old = draft.parent.with_name("old")
@@ -160,15 +170,4 @@ def _put_in_place(draft: pathlib.Path, target: pathlib.Path) -> None:
                 old.rename(target)
     else:
         draft.replace(target)
-    _sync(target.parent)
-
-
-def _sync(path: pathlib.Path) -> None:
-    # Windows can neither open a folder, nor sync what was opened for reading.
-    if path.is_dir() and os.name != "posix":
-        return
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    sync_path(target.parent)

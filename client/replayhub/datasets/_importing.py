@@ -17,11 +17,13 @@ from ..protocol.data.schema import Schema
 from ..protocol.data.tree import Path
 from ..protocol.data.values import Value
 from ..protocol.errors import ConflictError, InvalidRequestError, SchemaError, show
+from ..protocol.interrupts import unless_interrupt
 from ..protocol.limits import check_item_size
 from ..protocol.marks import OPENS, RESUME, START
 from ._columns import differing_rows, ragged_from
 from ._errors import prefixed, reading
 from ._formats.registry import by_content, named
+from ._interrupts import keeping_interrupts, raise_dropped
 from ._names import FLAGS, REWARD, TRUNCATED, Choice, Fields, following, is_number
 from ._progress import progress
 from ._steps import Chunk, Steps, Summary
@@ -33,6 +35,7 @@ log = logging.getLogger("replayhub")
 _ONE_NUMBER = (("action",), REWARD, *FLAGS)
 
 
+@keeping_interrupts()
 def load(
     path: str | os.PathLike[str],
     buffer: Buffer,
@@ -103,7 +106,8 @@ def opened(
     fields: Fields | None,
 ) -> Iterator["Import"]:
     """`info` is None if the buffer is yet to be created."""
-    with prefixed(f"cannot import {show(os.fspath(path))}"), contextlib.ExitStack() as stack:
+    failure = f"cannot import {show(os.fspath(path))}"
+    with keeping_interrupts(), prefixed(failure), contextlib.ExitStack() as stack:
         keys, roles = (info.schema or (), info.config["roles"] or {}) if info else ((), {})
         choice, place = Choice.of(fields, keys, roles), pathlib.Path(path).expanduser()
         with reading("it"):
@@ -134,9 +138,10 @@ class Import:
         """For a new buffer: the schema, and what an exported one had for the fields taken."""
 
         def taken(name: Any) -> bool:
-            with contextlib.suppress(SchemaError):
+            try:
                 return bool(self._schema.select([name if isinstance(name, str) else tuple(name)]))
-            return False
+            except unless_interrupt(SchemaError):
+                return False
 
         roles = dict(self._options.get("roles") or {})
         after = roles.pop("next", None)
@@ -181,7 +186,10 @@ class Import:
 
     def _chunks(self) -> Iterator[Chunk]:
         with reading("it"):
-            yield from self._steps.chunks()
+            for chunk in self._steps.chunks():
+                raise_dropped()
+                yield chunk
+        raise_dropped()
 
     def _jumps(self, chunk: Chunk) -> int:
         if self._steps.options is not None or self._format not in ("flat", "npz"):
@@ -208,7 +216,7 @@ class Import:
             values[TRUNCATED] = Value(np.zeros((count, *wanted[TRUNCATED].shape), bool), "array")
         try:
             fitted = self._schema.conform(values, (count,), self._buffer)
-        except SchemaError as error:
+        except unless_interrupt(SchemaError) as error:
             if values.keys() <= wanted.keys():
                 raise
             raise SchemaError(f"{error}; fields= (--field) picks and renames columns") from None

@@ -19,11 +19,14 @@ from ..protocol.data.tree import Path
 from ..protocol.data.values import Value
 from ..protocol.errors import (
     ConflictError,
+    InvalidRequestError,
     ReplayHubError,
     ServerUnavailableError,
     WaitTimeoutError,
     restate_timeout,
 )
+from ..protocol.interrupts import is_interrupt, unless_interrupt
+from ..protocol.limits import MAX_ITEMS
 from ..protocol.marks import ALONE, END, OPENS, RESUME, START, Marks
 from ._steps import Chunk
 
@@ -49,6 +52,8 @@ class ChunkStorer:
         self._stored: list[range] = []
         self._storing = threading.Lock()
         self._given_up = False
+        # Lowered when a request is refused as too large, as by a proxy.
+        self._most_rows = MAX_ITEMS
 
     def run(self, chunks: Iterable[Chunk]) -> None:
         pool = ThreadPoolExecutor(1, "replayhub import")
@@ -66,7 +71,7 @@ class ChunkStorer:
                 failure = pending.exception() if pending.done() else None
                 lost = any(isinstance(e, ServerUnavailableError) for e in (error, failure))
                 outcome = self._remains() if lost else self._take_back()
-            if isinstance(error, ReplayHubError):
+            if isinstance(error, ReplayHubError) and not is_interrupt(error):
                 error.args = (f"{error}; {outcome}",)
             else:
                 error.add_note(outcome)
@@ -77,16 +82,26 @@ class ChunkStorer:
     def _store(self, chunk: Chunk) -> None:
         alone = chunk.marks & ALONE
         with self._storing:
-            for part in chunk.split(alone != np.roll(alone, 1)):
-                request = messages.Store(self._buffer._backend.pack(self._values_of(part), 1))
-                self._check_bytes(request.items)
-                if not part.marks[0] & ALONE:
-                    request.streams = _streams(part.marks, self._cursor)
-                if (reply := self._send(request)) is None:
-                    return
-                self._stored += _runs(unpack_owned(reply.ids))
-                if reply.cursors is not None:
-                    self._cursor = StreamCursors(reply.cursors).take([-1])
+            for rest in chunk.split(alone != np.roll(alone, 1)):
+                while (count := min(len(rest.marks), self._most_rows)) and not self._given_up:
+                    try:
+                        self._store_rows(rest.rows(slice(count)))
+                    except InvalidRequestError as error:
+                        if error._status != 413 or count == 1:
+                            raise
+                        self._most_rows = count // 2
+                    else:
+                        rest = rest.rows(slice(count, None))
+
+    def _store_rows(self, rows: Chunk) -> None:
+        request = messages.Store(self._buffer._backend.pack(self._values_of(rows), 1))
+        self._check_bytes(request.items)
+        if not rows.marks[0] & ALONE:
+            request.streams = _streams(rows.marks, self._cursor)
+        if (reply := self._send(request)) is not None:
+            self._stored += _runs(unpack_owned(reply.ids))
+            if reply.cursors is not None:
+                self._cursor = StreamCursors(reply.cursors).take([-1])
 
     def _send(self, request: messages.Store) -> messages.Stored | None:
         backend = self._buffer._backend
@@ -125,7 +140,7 @@ class ChunkStorer:
                 self._buffer.delete(np.arange(self._stored[-1].start, self._stored[-1].stop))
                 self._stored.pop()
             evicted = self._buffer.info().evicted - self._before.evicted
-        except ReplayHubError:
+        except unless_interrupt(ReplayHubError):
             return self._remains()
         outcome = "no step of the file is in the buffer"
         return outcome + (f", but {evicted:,} items were evicted meanwhile" if evicted > 0 else "")

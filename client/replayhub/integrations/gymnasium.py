@@ -28,6 +28,7 @@ from .. import Buffer, Field, InvalidRequestError, SchemaError, Writer
 from ..protocol.data.dtypes import NDArrayAny
 from ..protocol.data.schema import Schema
 from ..protocol.data.tree import flatten
+from ..protocol.interrupts import unless_interrupt
 from ._spaces import fields_of, owned, single_space
 
 __all__ = ["Record", "RecordVector", "schema_for"]
@@ -437,7 +438,7 @@ class RecordVector(_Copyable, VectorWrapper):  # type: ignore[type-arg]
     def _own(self, name: str, value: Any) -> Any:
         try:
             return owned(self._schema[name], value, (name,), self._lead)
-        except SchemaError as error:
+        except unless_interrupt(SchemaError) as error:
             if space := _SINGLE_SPACES.get(name):
                 error.args = (f"{error}; if a wrapper changes it, that wrapper must set {space}",)
             raise

@@ -31,6 +31,7 @@ from ..protocol.errors import (
     show,
     show_bytes,
 )
+from ..protocol.interrupts import is_interrupt, unless_interrupt
 from ..protocol.limits import MAX_SHARDS, check_count, check_seconds, check_token
 from ._ray_nodes import Node, check_folders, deal, to_bytes
 from ._ray_shard import ShardActor, folders_in
@@ -110,8 +111,11 @@ def launch(
             fleet.add(name, node, folder, token, memory)
         fleet.await_start(seconds, memory)
     except BaseException:
-        with contextlib.suppress(ReplayHubError):
+        try:
             fleet.stop()
+        except ReplayHubError as error:
+            if is_interrupt(error):
+                raise
         raise
     # The token is given outright, so that it travels in pickles: Ray's workers lack our variables.
     client = Client(fleet.urls, token=token, timeout=timeout)
@@ -208,7 +212,7 @@ class _Fleet:
             try:
                 with _blaming(label):
                     ray.get(call)
-            except ReplayHubError as error:
+            except unless_interrupt(ReplayHubError) as error:
                 failures.append(str(error))
         return failures
 
@@ -269,7 +273,7 @@ def _blaming(subject: str) -> Iterator[None]:
     """Ray's errors as ours, saying where they came from."""
     try:
         yield
-    except RayError as error:
+    except unless_interrupt(RayError) as error:
         if isinstance(error, RayTaskError) and isinstance(error.cause, ReplayHubError):
             raise type(error.cause)(f"{subject}: {error.cause}") from None
         raise ServerUnavailableError(

@@ -10,8 +10,16 @@ import pytest
 
 from harness import contents, numbered, steps, waiting
 from programs import run
-from replayhub import ConflictError, Field, SchemaError, StorageError, WaitTimeoutError
+from replayhub import (
+    ConflictError,
+    Field,
+    InvalidRequestError,
+    SchemaError,
+    StorageError,
+    WaitTimeoutError,
+)
 from replayhub.datasets import _exporting, _storing, load, save
+from replayhub.protocol.errors import decode_error
 
 FORMATS = ["episodes", "flat", "minari", "npz"]
 
@@ -32,6 +40,27 @@ def after_calls(monkeypatch, owner, method, count, action):
 def transitions(count, width=1):
     x = np.arange(count + 1.0).repeat(width).reshape(-1, width)
     return {"obs": x[:-1], "action": x[:-1], "reward": x[:-1, 0], "next_obs": x[1:]}
+
+
+def test_requests_that_a_proxy_finds_too_large_are_split(make, write, monkeypatch):
+    real = _storing.ChunkStorer._send
+
+    def limited(storer, request):
+        if request.items[0].data.nbytes > most:
+            raise decode_error(413, b"<html>Request Entity Too Large</html>")
+        return real(storer, request)
+
+    monkeypatch.setattr(_storing.ChunkStorer, "_send", limited)
+    path = write({"x": np.arange(20), "terminals": np.arange(20) % 10 == 9})
+    most = 24
+    load(path, buffer := make())
+    assert [episode["x"].tolist() for episode in buffer.episodes()] == [
+        list(range(10)),
+        list(range(10, 20)),
+    ]
+    most = 0
+    with pytest.raises(InvalidRequestError, match=r"client_max_body_size.*no step of the file"):
+        load(path, make())
 
 
 def test_a_buffer_with_items_needs_append_and_a_small_one_evict(make, write):

@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
+from minari.dataset.minari_storage import is_image_space
+from minari.namespace import create_namespace, list_local_namespaces
 
 from replayhub import Field, SchemaError, StorageError
 from replayhub.datasets import load, save
@@ -120,6 +122,78 @@ def test_flags_that_a_buffer_lacks_are_supplied_for_minari(make, tmp_path):
     ours = minari.MinariDataset(tmp_path / "my set/data")
     assert ours.spec.dataset_id == "my_set-v0"
     assert [(e.terminations[-1], e.truncations[-1]) for e in ours] == [(True, False), (False, True)]
+
+
+def exported(make, folder, obs=range(2)):
+    buffer = make()
+    obs = np.asarray(obs)
+    buffer.add_episode({"obs": obs[:1], "action": [0], "reward": [1], "next_obs": obs[1:]})
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    save(buffer, folder, format="minari")
+    return json.loads((folder / "data/metadata.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((64, 64, 3), "uint8"),
+        ((32, 32), "uint8"),
+        ((31, 64, 3), "uint8"),
+        ((4, 84, 84), "uint8"),
+        ((32, 32, 3, 2), "uint8"),
+        ((64,), "uint8"),
+        ((64, 64, 3), "int16"),
+    ],
+)
+def test_only_a_set_with_images_needs_a_minari_that_leaves_them_plain(make, tmp_path, shape, dtype):
+    obs = np.random.default_rng(0).integers(256, size=(2, *shape), dtype=dtype)
+    version = exported(make, tmp_path / "pix-v0", obs)["minari_version"]
+    ours = minari.MinariDataset(tmp_path / "pix-v0/data")
+    assert version == ("0.5.4" if is_image_space(ours.observation_space) else "0.5.0")
+    np.testing.assert_array_equal(ours[0].observations, obs)
+
+
+def test_images_in_a_set_that_names_an_older_minari_still_import(make, stored, tmp_path):
+    obs = np.random.default_rng(0).integers(256, size=(2, 64, 64, 3), dtype=np.uint8)
+    metadata = exported(make, tmp_path / "pix-v0", obs) | {"minari_version": "0.5.0"}
+    (tmp_path / "pix-v0/data/metadata.json").write_text(json.dumps(metadata))
+    load(tmp_path / "pix-v0", buffer := make())
+    np.testing.assert_array_equal(stored(buffer)["next_obs"], obs[1:])
+
+
+@pytest.mark.parametrize("root", ["named", "linked", "default"])
+@pytest.mark.parametrize("name", ["pix-v0", "me/pix-v0", "lab/arm/pix-v12"])
+def test_minari_lists_a_set_under_its_namespace(make, tmp_path, monkeypatch, caplog, root, name):
+    folder = tmp_path / ".minari/datasets"
+    monkeypatch.setenv("HOME", str(tmp_path if root == "default" else tmp_path / "elsewhere"))
+    monkeypatch.delenv("MINARI_DATASETS_PATH", raising=False)
+    if root == "linked":
+        (tmp_path / "link").symlink_to(folder)
+    if root != "default":
+        given = folder if root == "named" else tmp_path / "link"
+        monkeypatch.setenv("MINARI_DATASETS_PATH", str(given))
+    exported(make, folder / name)
+    assert list(minari.list_local_datasets()) == [name]
+    assert minari.load_dataset(name).spec.dataset_id == name
+    assert list_local_namespaces() == sorted(map(str, Path(name).parents[:-1]))
+    assert not caplog.text
+
+
+def test_a_namespace_is_known_by_its_file_which_stays_as_it_is(make, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+        create_namespace("me", "mine")
+    assert exported(make, tmp_path / "me/pix-v0")["dataset_id"] == "me/pix-v0"
+    assert "mine" in (tmp_path / "me/namespace_metadata.json").read_text()
+    assert exported(make, tmp_path / "other/pix-v0")["dataset_id"] == "pix-v0"
+
+
+@pytest.mark.parametrize("name", ["pix", "my sets/pix-v0", "a/pix-v0"])
+def test_a_place_that_minari_cannot_list_is_named(make, tmp_path, monkeypatch, caplog, name):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    exported(make, tmp_path / name)
+    assert f"{name!r} lies in Minari's folder, but is not a Minari id" in caplog.text
+    assert minari.MinariDataset(tmp_path / name / "data").spec.dataset_id == "pix-v0"
 
 
 LAST = np.array([False, False, True])

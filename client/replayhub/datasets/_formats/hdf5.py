@@ -14,6 +14,7 @@ from ...protocol.data.tree import Path, dotted
 from ...protocol.limits import MAX_DEPTH
 from .._columns import UNKNOWN_ROWS, Column, Take, native, numeric_form, objects
 from .._errors import library
+from .._interrupts import raise_dropped
 from .._manifest import KEY, ExportManifest
 from .._steps import Steps
 
@@ -41,11 +42,13 @@ def _with_small_cache(file: Any) -> Any:
 
 
 def manifest_of(file: Any) -> ExportManifest | None:
-    return ExportManifest.parse(file.attrs.get(KEY))
+    # Not `get`, which would take a signal handler's KeyError for a missing manifest.
+    return ExportManifest.parse(file.attrs[KEY] if KEY in file.attrs else None)  # noqa: SIM401
 
 
 def member(group: Any, key: str, hops: int = 0) -> Any:
     """A group or a data set, or None if the way to it leads out of the file."""
+    raise_dropped()
     library = h5py()
     kind = group.id.links.get_info(key.encode()).type
     if kind == library.h5l.TYPE_HARD:
@@ -169,6 +172,7 @@ def append(
     group: Any, arrays: Mapping[str, NDArrayAny], compressed: Collection[str], *, more: bool
 ) -> None:
     """`more` says that later calls may add rows."""
+    raise_dropped()
     for name, array in arrays.items():
         if name in group:
             data = group[name]

@@ -2,7 +2,6 @@
 
 import json
 import pathlib
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,6 +25,8 @@ MAIN_FILE, METADATA = "main_data.hdf5", "metadata.json"
 CONTENTS = ("data", f"data/{MAIN_FILE}", f"data/{METADATA}")
 # Minari opens only sets of a release that it knows, so this is the oldest with this layout.
 _MINARI_VERSION = "0.5.0"
+# 0.5.3 decodes every image as JPEG. This one heeds "jpeg_encoding", and 0.5.3 refuses it by name.
+_VERSION_FOR_IMAGES = "0.5.4"
 _TEXT = Field("str")
 _INSTEAD = "use the format 'episodes'"
 _PER_STEP = {REWARD: "rewards", TERMINATED: "terminations", TRUNCATED: "truncations"}
@@ -39,10 +40,9 @@ def write(path: pathlib.Path, steps: Steps) -> None:
         for piece in pieces(steps, "minari"):
             writer.add(group_for(file, f"episode_{piece.number}", piece), piece)
             totals["total_episodes"] += piece.first
-    name = re.sub(r"[^-\w]", "_", path.name)
+    has_images = any(_is_image(field) for key, field in steps.fields.items() if key[0] in _GROUPS)
     metadata = {
-        "dataset_id": name if re.fullmatch(r".+-v\d+", name) else f"{name}-v0",
-        "minari_version": _MINARI_VERSION,
+        "minari_version": _VERSION_FOR_IMAGES if has_images else _MINARI_VERSION,
         "data_format": "hdf5",
         "jpeg_encoding": False,
         **totals,
@@ -51,6 +51,12 @@ def write(path: pathlib.Path, steps: Steps) -> None:
         "action_space": writer.space("action"),
     }
     (path / "data" / METADATA).write_text(json.dumps(metadata), "utf-8")
+
+
+def _is_image(field: Field) -> bool:
+    """Whether Minari takes the space that `_box` gives it for an image."""
+    wide = all((length or 0) >= 32 for length in field.shape[:2])
+    return field.dtype == "uint8" and len(field.shape) in (2, 3) and wide
 
 
 def _states(fields: Mapping[Path, Field], key: str) -> list[Path]:

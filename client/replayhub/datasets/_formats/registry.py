@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ...protocol.errors import InvalidRequestError, show
 from .._names import Choice
 from .._steps import Steps
-from . import episodes, flat, hdf5, minari, minari_export, npz
+from . import episodes, flat, hdf5, minari, minari_export, minari_ids, npz
 
 
 class DatasetFormat(NamedTuple):
@@ -18,12 +18,19 @@ class DatasetFormat(NamedTuple):
     suffixes: tuple[str, ...] = ()
     # For a format that is a folder: what an export puts in it.
     contents: tuple[str, ...] = ()
+    # Given a written draft and its destination, adds whatever depends on that place.
+    register: Callable[[pathlib.Path, pathlib.Path], None] = lambda draft, destination: None
 
 
 FORMATS = {
     "episodes": DatasetFormat(episodes.read, episodes.write),
     "flat": DatasetFormat(flat.read, flat.write, (".h5", ".hdf5")),
-    "minari": DatasetFormat(minari.read, minari_export.write, contents=minari_export.CONTENTS),
+    "minari": DatasetFormat(
+        minari.read,
+        minari_export.write,
+        contents=minari_export.CONTENTS,
+        register=minari_ids.register,
+    ),
     "npz": DatasetFormat(npz.read, npz.write, (".npz",)),
 }
 _CHOICES = ", ".join(map(repr, FORMATS))

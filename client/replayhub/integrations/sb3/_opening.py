@@ -14,6 +14,7 @@ from ... import (
     InvalidRequestError,
 )
 from ...protocol.data.schema import Schema
+from ...protocol.interrupts import unless_interrupt
 from ._converter import StepConverter
 
 log = logging.getLogger("replayhub")
@@ -39,7 +40,7 @@ def create_or_join(
     try:
         buffer = client.create_buffer(name, capacity=capacity, schema=converter.schema, **options)
         created = True
-    except ConflictError:
+    except unless_interrupt(ConflictError):
         # Without the schema, which has to serve us but need not equal ours.
         buffer = client.create_buffer(name, capacity=capacity, exist_ok=True, **options)
         created = False
