@@ -2,6 +2,7 @@
 # make test       lint, type checks, the API reference and tests
 # make serve      run the server
 # make bench      run the benchmarks; ARGS=--help lists them
+# make lowest     test with the lowest declared versions; ARGS=--help lists the checks
 # make reference  build the API reference in build/reference
 # make format     format the code and apply the linter's fixes
 #
@@ -15,7 +16,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: run test serve bench reference format
+.PHONY: run test serve bench lowest reference format
 # Two pips must not write to the environment at once.
 .NOTPARALLEL:
 
@@ -38,6 +39,9 @@ serve: $(VENV)/.installed-serve
 bench: $(VENV)/.installed-bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
+lowest: $(VENV)/.installed-lowest
+	$(BIN)/python scripts/lowest.py $(ARGS)
+
 reference: $(VENV)/.installed-docs
 	$(BIN)/python scripts/reference.py
 
@@ -50,6 +54,7 @@ $(VENV)/.installed-dev: WANTED := --editable '.[dev]'
 $(VENV)/.installed-serve: WANTED := --editable .
 $(VENV)/.installed-bench: WANTED := --editable '.[bench]'
 $(VENV)/.installed-docs: WANTED := --editable '.[docs]'
+$(VENV)/.installed-lowest: WANTED := packaging uv
 $(VENV)/.installed-format: WANTED := ruff
 
 $(VENV)/.installed-run $(VENV)/.installed-dev $(VENV)/.installed-docs: NOTICE = $(TORCH_NOTICE)

@@ -73,6 +73,19 @@ def test_git_url_installs(tmp_path):
         assert {path for path in files if "__pycache__" not in path.parts} <= installed
 
 
+@installs
+def test_the_lowest_versions_of_the_base_install_work():
+    assert run(sys.executable, "scripts/lowest.py", "base", cwd=ROOT).endswith("base: ok\n")
+
+
+@installs
+@pytest.mark.parametrize("system", ["x86_64-apple-darwin", "aarch64-apple-darwin", "windows"])
+def test_the_pins_have_wheels_for_other_systems(system):
+    compile_ = [sys.executable, "-m", "uv", "pip", "compile", "pyproject.toml"]
+    flags = ["--python-platform", system, "--python-version", "3.11", "--only-binary", ":all:"]
+    assert "numba==" in run(*compile_, *flags, "--constraint", CONSTRAINTS.name, cwd=ROOT)
+
+
 def test_archives_hold_the_packages_and_nothing_else(dist):
     source = {
         path.relative_to(ROOT).as_posix()
@@ -90,7 +103,11 @@ def test_archives_hold_the_packages_and_nothing_else(dist):
 
 def test_constraints_pin_everything_that_is_installed():
     lines = [line for line in CONSTRAINTS.read_text().splitlines() if line and line[0] != "#"]
-    pins = {canonicalize_name(name): version for name, version in (x.split("==") for x in lines)}
+    pins = {
+        canonicalize_name(pin.name): str(pin.specifier).removeprefix("==")
+        for pin in map(Requirement, lines)
+        if not pin.marker or pin.marker.evaluate()
+    }
     config = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
     extras = config["project"]["optional-dependencies"]
     wanted = [*config["build-system"]["requires"], *config["project"]["dependencies"]]
