@@ -9,7 +9,7 @@ x-shard: &shard
     context: .
     target: server
   command: [replayhub, serve]
-  # As process 1, Python would ignore a SIGTERM that came while it was still loading.
+  # As process 1, Python would ignore a SIGTERM that came in its first moments.
   init: true
   environment:
     - REPLAYHUB_TOKEN=${REPLAYHUB_TOKEN:-}

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 from ._client import Client
 from ._lifecycle import Flushable, flushables_of, last_at_exit
 from ._options import ServerSettings
+from ._suspect import report_temporary
 from ._transport.requests import plain_value
 from .protocol.errors import ServerUnavailableError, StorageError, decode_error
 from .protocol.interrupts import unless_interrupt
@@ -39,7 +40,8 @@ def local(*, timeout: float = 60, **settings: Unpack[ServerSettings]) -> Client:
             connection is retried. Defaults to `60`.
         data_dir: The folder in which buffers are saved, and from which they are loaded at the
             start. By default, the server uses a temporary folder, which it removes when it stops,
-            and takes a snapshot only when you ask for one.
+            and takes a snapshot only when you ask for one. A snapshot or a journal there gives a
+            warning.
         config: The path of a TOML file that declares buffers to create at the start. It has one
             table `[buffers.<name>]` of `create_buffer`'s options for each. Defaults to `None`.
         max_memory: The most memory that buffers and published values may reserve, as a number of
@@ -79,6 +81,10 @@ def local(*, timeout: float = 60, **settings: Unpack[ServerSettings]) -> Client:
         client = Client(server.url, token=settings.get("token"), timeout=timeout, verify=False)
         client._context.owned_servers = server
         client._context.temporary_files = server.temporary
+        if server.temporary and settings.get("config"):
+            for info in client._backend.infos():
+                if info.config.get("durability") == "journal":
+                    report_temporary(client._backend.buffer(info.name), "has durability='journal'")
     except BaseException:
         server.stop()
         raise

@@ -184,3 +184,20 @@ def test_without_a_temporary_folder_the_error_names_the_cure(tmp_path, monkeypat
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
     with pytest.raises(replayhub.StorageError, match="pass data_dir, or set TMPDIR"):
         replayhub.local()
+
+
+@pytest.mark.parametrize("kept", [False, True])
+def test_saving_into_a_temporary_folder_warns_once_for_each_buffer(kept, tmp_path, caplog):
+    config = tmp_path / "buffers.toml"
+    config.write_text('[buffers.declared]\ncapacity = 1\ndurability = "journal"\n')
+    with replayhub.local(config=config, data_dir=tmp_path / "data" if kept else None) as client:
+        client.create_buffer("plain", capacity=1).add({"x": 1})
+        client.create_buffer("created", capacity=1, durability="journal").snapshot()
+        client.create_buffer("configured", capacity=1).configure(durability="journal")
+        buffer = client.create_buffer("saved", capacity=1)
+        buffer.snapshot()
+        buffer.snapshot()
+        assert len(buffer.info().problems) == (not kept)
+    named = [message.split("'")[1] for message in caplog.messages if "pass data_dir=" in message]
+    assert named == ([] if kept else ["declared", "created", "configured", "saved"])
+    assert len(caplog.messages) == len(named)
