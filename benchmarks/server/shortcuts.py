@@ -12,7 +12,7 @@ from typing import NamedTuple
 import replayhub
 from machinery import atari, ours
 from machinery.common import alternate, ratios, report
-from machinery.loops import item_rate, step_rate
+from machinery.loops import step_rate
 from machinery.work import chunks, items
 
 # Two processes of the same code differ by a few percent, so each comparison is made with several.
@@ -31,12 +31,6 @@ def atari_batches(client: replayhub.Client) -> Callable[[], float]:
     parts = (steps.columns(start, start + 200) for start in range(0, 20_000, 200))
     buffer = ours.filled(client, "atari", 20_000, parts)
     return partial(step_rate, partial(ours.through_batches, buffer), 32, steps.check, 0.2)
-
-
-def large_stores(client: replayhub.Client) -> Callable[[], float]:
-    buffer = ours.filled(client, "stores", 100_000, chunks(100_000))
-    blocks = [items(start, start + 1024) for start in range(0, 16 * 1024, 1024)]
-    return partial(item_rate, partial(ours.writing, buffer, "extend"), blocks)
 
 
 def small_stores(client: replayhub.Client) -> Callable[[], float]:
@@ -62,10 +56,6 @@ class Shortcut(NamedTuple):
 
 
 SHORTCUTS = {
-    "own connection": Shortcut(
-        "from replayhub_server.api import server; server.Connection = 'httptools'",
-        [small_batches, large_stores, atari_batches],
-    ),
     "known heads": Shortcut(
         "from replayhub_server.api import heads; heads.Routes.__missing__ = lambda *_: None",
         [small_batches],
