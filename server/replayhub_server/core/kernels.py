@@ -4,7 +4,7 @@ Kernels on the path of every request fill arrays that they are given, because to
 takes Numba several times as long as NumPy takes to make one.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import numba
@@ -23,6 +23,8 @@ Mask = NDArray[np.bool_]
 # Sixteen children are two cache lines, and make a million slots five levels deep.
 FAN_OUT = 16
 _LINE_BYTES = 64
+# Longer arrays are worked in pieces of this many, which stay in the cache and need little memory.
+PIECE = 1 << 16
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -136,13 +138,20 @@ def level_starts(leaves: int) -> Ints:
 @kernel("void(i8[::1], i8[::1])")
 def find_last(values: Ints, last: Ints) -> None:
     """Fills `last` with the index at which each entry's value stands for the last time."""
-    bits = 2
-    while 1 << bits < 4 * len(values):
+    bits, factor, cells_needed = 2, 2654435769, 4 * len(values)
+    if len(values) > PIECE:
+        # Millions of slots are their own hash, in a table of a fraction of the size.
+        spread = 0
+        for value in values:
+            spread |= value + 1
+        if 0 <= spread < cells_needed:
+            factor, cells_needed = 1, spread + 1
+    while 1 << bits < cells_needed:
         bits += 1
     # Each holds an index + 1.
-    cells = np.zeros(1 << bits, np.int32)
+    cells, shift = np.zeros(1 << bits, np.int32), 0 if factor == 1 else max(32 - bits, 0)
     for i in range(len(values) - 1, -1, -1):
-        cell = at(((values[i] * 2654435769) & 0xFFFFFFFF) >> max(32 - bits, 0))
+        cell = at(((values[i] + 1) * factor & 0xFFFFFFFF) >> shift)
         while cells[cell] and values[at(cells[cell] - 1)] != values[i]:
             cell = (cell + at(1)) & at(len(cells) - 1)
         if not cells[cell]:
@@ -182,3 +191,21 @@ def least(keys: NDArray[Any], count: int) -> Mask:
     chosen: Mask = keys < bound
     chosen[np.flatnonzero(keys == bound)[: count - np.count_nonzero(chosen)]] = True
     return chosen
+
+
+def distinct(values: NDArray[Any]) -> NDArray[Any]:
+    """Like `np.unique`, whose hash table is many times slower and holds the interpreter's lock."""
+    ordered = np.sort(values, axis=None)
+    differs = np.ones(len(ordered), np.bool_)
+    np.not_equal(ordered[1:], ordered[:-1], out=differs[1:])
+    return ordered[differs]
+
+
+def pieces(count: int) -> Iterator[slice]:
+    """Other threads get their turn between two pieces, even of work that holds the lock."""
+    return (slice(start, start + PIECE) for start in range(0, count, PIECE))
+
+
+def by_address(slots: Ints) -> Ints:
+    """For work whose order is free. Many slots are sorted, which costs less than it saves."""
+    return slots if len(slots) <= PIECE or is_run(slots) else np.sort(slots)

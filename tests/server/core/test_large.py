@@ -6,7 +6,7 @@ import pytest
 from replayhub.protocol import messages
 from replayhub.protocol.data.arrays import pack, unpack
 from replayhub.protocol.data.values import Value
-from replayhub_server.core import work
+from replayhub_server.core import kernels, work
 from replayhub_server.core.buffer import Buffer
 from replayhub_server.core.change import ENDED
 from replayhub_server.core.config import parse_options, resolve
@@ -264,3 +264,38 @@ def test_a_large_item_that_evicts_many_small_ones_counts_as_much_work():
     assert work.of_store(rig.contents, 1, 20_000) < 100
     rig.store(25_000)
     assert work.of_store(rig.contents, 1, 20_000) > 20_000
+
+
+@pytest.mark.parametrize(("low", "high"), [(-1, 50_000), (-5, 50_000), (0, 2**17), (0, 2**63)])
+def test_repeats_are_found_among_many_values(low, high):
+    values = np.random.default_rng(0).integers(low, high, 70_000)
+    values[-3:] = low, high - 1, values[0]
+    unique, which, counts = np.unique(values, return_inverse=True, return_counts=True)
+    assert np.array_equal(kernels.tally(values), counts[which])
+    assert np.array_equal(np.sort(values[kernels.is_last(values)]), unique)
+    assert kernels.is_last(values)[-1]
+    assert np.array_equal(kernels.distinct(values.reshape(2, -1)), unique)
+
+
+def test_one_large_change_leaves_the_same_indexes_as_many_small_ones():
+    rng, count = np.random.default_rng(0), 200_000
+    ended, priorities, ids = rng.random(count) < 0.2, rng.random(count), rng.permutation(count) + 1
+    shapes = [{"normalize": "buffer"}, {"sequence_length": 3}, {"whole_episodes": True}]
+
+    def draws(step):
+        rig = Rig(count + 100, sampler="prioritized", eviction="lowest_priority")
+        rig.store(100, ended=np.arange(100) % 5 == 4, priorities=np.ones(100))
+        for shape in shapes:
+            rig.sample(1, **shape)
+        parts = [slice(start, start + step) for start in range(0, count, step)]
+        for part in parts:
+            rig.store(step, ended=ended[part], priorities=priorities[part])
+        for part in parts:
+            rig.buffer.apply(rig.buffer.plan_priorities(ids[part], priorities[part])[0])
+        for part in parts:
+            rig.delete(ids[part][ids[part] % 5 < 2 * (ids[part] % 100 < 90)])
+        rig.store(90_000, priorities=np.ones(90_000))
+        rows = [rig.sample(500, **shape) for shape in shapes]
+        return [(bytes(one.ids.data), bytes(one.weights.data)) for one in rows]
+
+    assert draws(count) == draws(20_000)

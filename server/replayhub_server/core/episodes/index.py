@@ -12,7 +12,7 @@ from replayhub.protocol.mass import MassRule
 from ..change import Change, EpisodeSummary
 from ..index.population import in_chunks
 from ..index.slots import Slots
-from ..kernels import Ints
+from ..kernels import Ints, by_address
 from . import links, windows
 from .links import Links
 from .windows import WHOLE_EPISODES, Window, WindowStarts
@@ -93,7 +93,8 @@ class Episodes:
         elif change.ids is not None:
             dirty += [self.links.detach(change.slots), change.slots]
         if change.removed is not None:
-            dirty += [self.links.detach(change.removed), change.removed]
+            removed = by_address(change.removed)
+            dirty += [self.links.detach(removed), removed]
         return np.concatenate(dirty) if dirty else None
 
     def finish_loading(self) -> None:

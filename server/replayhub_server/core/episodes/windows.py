@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ..change import ENDED
 from ..index.population import Population, in_chunks
 from ..index.slots import Slots
-from ..kernels import Ints, Mask, at, kernel
+from ..kernels import PIECE, Ints, Mask, at, kernel, pieces
 from .links import Links
 from .skips import ALL_THE_WAY, BACK, FORWARD, Flags, Pointers, Skips, travel
 
@@ -107,6 +107,10 @@ class WindowStarts(Population):
 
         It also has the earliest step of each episode that was cut or joined.
         """
+        if len(dirty) > PIECE:
+            for piece in reversed(list(pieces(len(dirty)))):
+                self.update(dirty[piece], high_water)
+            return
         flipped, gained, longest = _update(*self._arguments, dirty)
         self.high_water = high_water
         if len(flipped):

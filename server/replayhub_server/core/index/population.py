@@ -9,7 +9,7 @@ import numpy as np
 from replayhub.protocol.data.dtypes import NDArrayAny
 from replayhub.protocol.mass import MAX_MASS, MassRule
 
-from ..kernels import Floats, Ints, at, kernel
+from ..kernels import PIECE, Floats, Ints, at, by_address, kernel, pieces
 from .order_tree import OrderTree
 from .sum_tree import SumTree
 
@@ -57,11 +57,17 @@ class Population:
         self._priority_trees: list[SumTree | OrderTree] = []
 
     def refresh(self, slots: Ints) -> None:
+        if len(slots) > PIECE:
+            _refresh_many(self._trees, slots)
+            return
         for tree in self._trees:
             tree.refresh(slots)
 
     def refresh_priorities(self, slots: Ints, *, same_items: bool) -> None:
         """Like `refresh`, where the same slots are members as before."""
+        if len(slots) > PIECE:
+            _refresh_many(self._priority_trees, slots)
+            return
         for tree in self._priority_trees:
             if same_items and isinstance(tree, OrderTree):
                 tree.refresh(slots, same_items=True)
@@ -119,7 +125,14 @@ class Population:
             tree.refresh(slots)
 
 
+def _refresh_many(trees: list[SumTree | OrderTree], slots: Ints) -> None:
+    slots = by_address(slots) if trees else slots
+    for piece in pieces(len(slots)):
+        for tree in trees:
+            tree.refresh(slots[piece])
+
+
 def in_chunks(count: int) -> Iterator[Ints]:
     """The first `count` slots, the last chunk first. A rebuild then needs no copy of a column."""
-    for stop in range(count, 0, -(1 << 16)):
-        yield np.arange(max(stop - (1 << 16), 0), stop, dtype=np.int64)
+    for stop in range(count, 0, -PIECE):
+        yield np.arange(max(stop - PIECE, 0), stop, dtype=np.int64)

@@ -8,7 +8,7 @@ from replayhub.protocol.messages import DrawOrder
 
 from ..change import Change
 from ..gather import Gather
-from ..kernels import Ints
+from ..kernels import Ints, by_address
 from ..system_columns import SYSTEM_COLUMNS, system_bytes
 from .id_table import IdTable
 from .max_priority import MaxPriority
@@ -90,7 +90,7 @@ class Slots(Population):
             # New items refresh every tree below.
             for name, tree in self._system_trees:
                 if name in change.system and change.ids is None:
-                    tree.refresh(slots, same_items=True)
+                    tree.refresh(by_address(slots), same_items=True)
         if change.priorities is not None:
             self.priority_max.assign(slots, change.priorities)
             if change.ids is None:
@@ -100,8 +100,9 @@ class Slots(Population):
         if change.removed is not None:
             if self._holes is None:
                 self._hole_tree()
-            self.size -= self.table.vacate(change.removed)
-            self.refresh(change.removed)
+            removed = by_address(change.removed)
+            self.size -= self.table.vacate(removed)
+            self.refresh(removed)
 
     def _hole_tree(self) -> SumTree:
         if self._holes is None:

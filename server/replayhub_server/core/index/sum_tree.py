@@ -4,14 +4,24 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..kernels import FAN_OUT, Floats, Ints, aligned, at, kernel, least, level_starts, prefetch
+from ..kernels import (
+    FAN_OUT,
+    Floats,
+    Ints,
+    aligned,
+    at,
+    kernel,
+    least,
+    level_starts,
+    pieces,
+    prefetch,
+)
 
 _HALVES = tuple(FAN_OUT >> shift for shift in range(1, FAN_OUT.bit_length()))
 # From this many distinct draws on, and from this share of the slots, it is quicker to give every
 # item a key than to draw one after another. The tree's contents must not decide it: a buffer that
 # was loaded from disk has to repeat the draws of one that never stopped.
 _MANY_DRAWS, _LARGE_SHARE = 4096, 1 / 32
-_CHUNK = 1 << 16
 
 
 @kernel("i8(f8[::1], i8[::1], i8[::1], f8[::1])")
@@ -150,11 +160,11 @@ class SumTree:
         """Like `locate_with_keys`, in the order of the slots and from one pass over all of them."""
         slots = np.flatnonzero(self.masses > 0)
         keys = rng.standard_exponential(len(slots))
-        for start in range(0, len(slots), _CHUNK):
-            part = keys[start : start + _CHUNK]
+        for piece in pieces(len(slots)):
+            part = keys[piece]
             # In logarithms: masses may be hundreds of orders of magnitude apart.
             np.log(np.maximum(part, 5e-324, out=part), out=part)
-            part -= np.log(self.masses[slots[start : start + _CHUNK]])
+            part -= np.log(self.masses[slots[piece]])
         chosen = least(keys, count)
         return slots[chosen], keys[chosen]
 

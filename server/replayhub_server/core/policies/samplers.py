@@ -90,10 +90,11 @@ def _weigh(
     """Probabilities, and weights by which an item of `unit_mass`, or if NaN the lightest, has 1."""
     lightest = np.inf
     for i in range(len(slots)):
-        lightest = min(lightest, masses[at(slots[i])])
+        probabilities[i] = masses[at(slots[i])]
+        lightest = min(lightest, probabilities[i])
     unit = np.log(lightest if np.isnan(unit_mass) else max(unit_mass, 5e-324))
     for i in range(len(slots)):
-        mass = masses[at(slots[i])]
+        mass = probabilities[i]
         probabilities[i] = mass / total
         # In logarithms: masses may be hundreds of orders of magnitude apart.
         weights[i] = np.exp(min(beta * (unit - np.log(mass)), LOG_MAX_WEIGHT))
