@@ -30,7 +30,7 @@ _INTEGRATIONS = "tests/client/integrations"
 CHECKS: dict[str, tuple[str, ...]] = {
     "base": (
         *PYTEST,
-        "tests/client/sampling/test_priorities.py",
+        "tests/client/sampling/test_sampling.py",
         "tests/server/api/test_http.py",
         "tests/server/cli/test_commands.py",
         "tests/server/persistence/test_journal.py",
