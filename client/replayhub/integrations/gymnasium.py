@@ -176,6 +176,8 @@ class Record(_Copyable, _Unlisted):
                 - `flush_interval`: They are also sent after this many seconds. Defaults to `0.1`.
                 - `timeout`: How many seconds a call may wait when the writer has too many unsent
                   steps. Defaults to `math.inf`, and `None` means the client's timeout.
+                - `max_backlog`: `step` waits while the server has yet to acknowledge this many
+                  steps. By default, from 8 to 72 batches.
 
         Raises:
             SchemaError: The environment has a space that `schema_for` does not support.
@@ -312,6 +314,8 @@ class RecordVector(_Copyable, VectorWrapper):  # type: ignore[type-arg]
                 - `flush_interval`: They are also sent after this many seconds. Defaults to `0.1`.
                 - `timeout`: How many seconds a call may wait when the writer has too many unsent
                   steps. Defaults to `math.inf`, and `None` means the client's timeout.
+                - `max_backlog`: `step` waits while the server has yet to acknowledge this many
+                  steps. By default, from 8 to 72 batches.
 
         Raises:
             SchemaError: The environments have a space that `schema_for` does not support.

@@ -29,6 +29,7 @@ from ..protocol.data.values import NO_ID, to_array, to_priorities, to_values
 from ..protocol.errors import show
 from ..protocol.interrupts import unless_interrupt
 from ..protocol.limits import MAX_STREAMS
+from ..protocol.problems import Problem
 from ._tensordicts import FLAGS, columns_of, tensordict_of
 from ._trajectories import StepKeys, Trajectories, fingerprints
 
@@ -64,8 +65,6 @@ class RemoteReplayBuffer:
 
     # A multi-process collector fills a buffer that lacks this with made-up steps, to allocate it.
     _storage = None
-    sampler: None = None
-    """There is no TorchRL sampler, since the server draws the samples. Trainers look for one."""
 
     def __init__(
         self,
@@ -142,6 +141,11 @@ class RemoteReplayBuffer:
     def batch_size(self) -> int | None:
         """The number of rows in a sample, as given to the constructor."""
         return self._batch_size
+
+    @property
+    def sampler(self) -> None:
+        """Always `None`, since the server draws the samples. TorchRL's trainers look for one."""
+        return None
 
     @property
     def storage(self) -> Any:
@@ -253,12 +257,17 @@ class RemoteReplayBuffer:
         finally:
             self._counted = None
         if broken and _TRAJECTORY in columns and (_STEPS,) not in columns:
-            self._buffer._backend.context.warn_once(
+            self._report(
+                "trajectory gap",
                 f"buffer {self._buffer.name!r} got steps of one trajectory that do not follow on: "
                 f"one of {show([dotted(path) for path in state])} differs from the last step's "
-                "under 'next'. They are stored, but n-step returns and windows stop at each gap"
+                "under 'next'. They are stored, but n-step returns and windows stop at each gap; "
+                "pass each trajectory's steps whole and in order",
             )
         return ids
+
+    def _report(self, cause: str, sentence: str) -> None:
+        self._buffer._backend.report(Problem(cause, sentence))
 
     def _find_surplus(self, columns: dict[Path, NDArrayAny]) -> bool:
         """A collector's random steps come first and fix the schema, without the policy's keys."""
@@ -440,11 +449,12 @@ class RemoteReplayBuffer:
             )
         same = all(saved[key] == now[key] for key in ("name", "created_at"))
         if saved["size"] and not (same and now["size"] and now["inserted"] >= saved["inserted"]):
-            self._buffer._backend.context.warn_once(
+            self._report(
+                "checkpoint",
                 f"buffer {self._buffer.name!r} holds {now['size']:,} steps, and "
                 f"{'has lost steps since' if same else 'is not the buffer of'} the checkpoint, "
                 f"which counted {saved['size']:,}. A checkpoint holds no steps: to keep them, give "
-                "the server a data directory, and call buffer.snapshot() when you save"
+                "the server a data directory, and call buffer.snapshot() when you save",
             )
         self._samples, self._uncounted = int(saved["samples"]), int(saved["uncounted"]) * same
         # The steps that come now do not follow on from those that were stored last.

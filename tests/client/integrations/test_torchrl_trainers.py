@@ -112,6 +112,7 @@ def test_steps_that_a_checkpoint_cannot_bring_back_are_named(make, caplog, fate)
         buffer.restore(early)
     replay.load_state_dict(state)
     assert "which counted 3. A checkpoint holds no steps" in caplog.text
+    assert any("checkpoint" in problem for problem in replay._buffer.info().problems)
 
 
 def test_the_state_of_another_class_is_refused(make):
