@@ -19,6 +19,7 @@ from ..protocol.data.values import Value
 from ..protocol.errors import ConflictError, ReplayHubError, ServerUnavailableError, show
 from ..protocol.interrupts import unless_interrupt
 from ..protocol.problems import Problem, Problems
+from .acknowledged import AcknowledgedStores
 from .context import ClientContext
 from .prefetcher import Drawn, Prefetcher, PrefetchOptions
 from .size_limit import SizeLimit
@@ -32,6 +33,7 @@ class StoreDispatcher(Protocol):
     """
 
     size_limit: SizeLimit
+    acknowledged: AcknowledgedStores
 
     def start(self, message: messages.Store) -> None: ...
 

@@ -1,5 +1,7 @@
 """Sends a writer's batches, and keeps each of its streams linked from one to the next."""
 
+import contextlib
+import logging
 from collections.abc import Callable
 
 import numpy as np
@@ -7,11 +9,14 @@ import numpy as np
 from .._backends.base import BufferBackend
 from .._backends.size_limit import is_too_large
 from .._cursors import StreamCursors
-from ..protocol import messages
+from ..protocol import commands, messages
 from ..protocol.data.arrays import pack
-from ..protocol.errors import InvalidRequestError
+from ..protocol.errors import InvalidRequestError, ReplayHubError
+from ..protocol.problems import Problem
 from .codec import RowCodec
 from .write_batch import WriteBatch
+
+log = logging.getLogger("replayhub")
 
 
 class _BatchColumns:
@@ -36,7 +41,7 @@ class Sender:
     """Used by one thread. A request whose outcome is unknown is sent again as it was."""
 
     def __init__(self, backend: BufferBackend, codec: RowCodec, streams: int) -> None:
-        self._codec, self._streams = codec, streams
+        self._backend, self._codec, self._streams = backend, codec, streams
         self.dispatcher = backend.dispatcher()
         self._cursors = StreamCursors.new(streams)
         self._prepared: _BatchColumns | None = None
@@ -89,12 +94,20 @@ class Sender:
                 self._skip_row(prepared, batch)
             return
         self._unanswered = None
+        if loss := self.dispatcher.acknowledged.take_loss():
+            self._warn(loss)
         if reply.cursors is not None:
             self._cursors = StreamCursors(reply.cursors)
         prepared.end_previous[:] = False
         batch.stored += reply.ids.shape[0]
         # A full queue takes a few at a time; offering all each time would cost their square.
         self._request_rows = max(2 * reply.ids.shape[0], 64)
+
+    def _warn(self, loss: Problem) -> None:
+        """Not `backend.report`, which would keep quiet about the next restore."""
+        log.warning("%s", loss.sentence)
+        with contextlib.suppress(ReplayHubError):
+            self._backend.call(commands.REPORT, messages.Report(loss.cause, loss.sentence))
 
     def _skip_row(self, prepared: _BatchColumns, batch: WriteBatch) -> None:
         row, cursors = batch.stored, self._cursors

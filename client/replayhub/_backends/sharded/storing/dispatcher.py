@@ -1,11 +1,21 @@
 """Sends one writer's stores to the shards."""
 
+import contextlib
 import math
 
-from ....protocol import messages
-from ....protocol.errors import BufferNotFoundError, InvalidRequestError, ServerUnavailableError
+import numpy as np
+
+from ...._cursors import StreamCursors
+from ....protocol import commands, messages
+from ....protocol.errors import (
+    BufferNotFoundError,
+    InvalidRequestError,
+    ReplayHubError,
+    ServerUnavailableError,
+)
+from ...acknowledged import REPLACED, AcknowledgedStores
 from ...size_limit import SizeLimit
-from ..rows import count_of
+from ..rows import count_of, pick
 from ..state.placement import Placement
 from ..state.sharded_state import ShardedState, StateCache
 from .store import ShardedStore
@@ -21,7 +31,7 @@ class ShardedDispatcher:
         self._current: ShardedStore | None = None
         self._deferred: list[ShardedStore] = []
         self._aborted = False
-        self.size_limit = SizeLimit()
+        self.size_limit, self.acknowledged = SizeLimit(), AcknowledgedStores(cache.name)
 
     def start(self, message: messages.Store) -> None:
         self._message, self._current = message, None
@@ -37,14 +47,32 @@ class ShardedDispatcher:
         self.retry_deferred()
         state = self._cache.current()
         if self._state is None or self._state[0] is not state:
+            if self._state is not None and _group_of(self._state[0]) != _group_of(state):
+                self.acknowledged.lose(REPLACED)
             self._state, self._current = (state, Placement(state.shard_map)), None
         if self._current is None:
             count = count_of(self._message)
             state.adopt_schema(self._message, count)
-            self._current = ShardedStore(*self._state, self._message, count, self.size_limit)
+            self._current = ShardedStore(
+                *self._state, self._message, count, self.size_limit, self.acknowledged
+            )
         while (stored := self._run(self._current)) is None:
             self._deferred = [*self._deferred, self._current.defer_pending()]
+        if self.acknowledged.unchecked:
+            self._ask_after_restore(state, self._message)
         return stored
+
+    def _ask_after_restore(self, state: ShardedState, like: messages.Store) -> None:
+        """The lost items may be on shards that get no more. A store without rows asks those."""
+        streams = messages.Streams(StreamCursors.new(1).message)
+        empty = messages.Store(pick(like.items, np.empty(0, np.int64)), streams=streams)
+        parts = {
+            s: empty for s in state.shard_map.shards if s.number in self.acknowledged.unchecked
+        }
+        with contextlib.suppress(ReplayHubError):
+            for shard, reply in state.shard_map.ask(commands.STORE, parts, every=False).items():
+                self.acknowledged.note(shard.number, reply)
+        self.acknowledged.unchecked.clear()
 
     def _run(self, store: ShardedStore) -> messages.Stored | None:
         return store.run(math.inf, wait_for_lost=False, check=self._check_wanted)
@@ -85,3 +113,8 @@ class ShardedDispatcher:
         for store in (*self._deferred, self._current):
             if store is not None:
                 store.release()
+
+
+def _group_of(state: ShardedState) -> str:
+    """It tells a buffer from any other of its name."""
+    return state.shard_map.shards[0].endpoint.headers

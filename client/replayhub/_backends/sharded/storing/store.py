@@ -28,6 +28,7 @@ from ....protocol.errors import (
     restate_timeout,
 )
 from ....protocol.limits import SERIAL_MASK
+from ...acknowledged import AcknowledgedStores
 from ...size_limit import SizeLimit, is_too_large
 from ..rows import Ints, pick, view
 from ..state.placement import Placement
@@ -112,9 +113,10 @@ class ShardedStore:
         message: messages.Store,
         count: int,
         size_limit: SizeLimit | None = None,
+        acknowledged: AcknowledgedStores | None = None,
     ) -> None:
-        """With a `size_limit`, a part that is refused for its size is split."""
-        self._size_limit = size_limit
+        """A writer gives the last two. A part that is refused for its size is then split."""
+        self._size_limit, self._acknowledged = size_limit, acknowledged
         # The next part only ends episodes.
         self._ends_first = False
         self._state, self._placement, self._message = state, placement, message
@@ -263,6 +265,8 @@ class ShardedStore:
                 self._send_less(self._size_limit, pending, self._shard_map.error_from(shard, error))
                 return True
             raise self._shard_map.error_from(shard, error) from None
+        if self._acknowledged is not None:
+            self._acknowledged.note(shard.number, reply)
         ids, streams = view(reply.ids), self._streams
         stored = pending.rows[: len(ids)]
         self.ids[stored], self._todo[stored] = ids, False
@@ -303,7 +307,14 @@ class ShardedStore:
         if self._streams is not None:
             self._streams.lose(pending.streams, pending.rows)
         count = len(pending.rows)
-        rest = ShardedStore(self._state, self._placement, pending.message, count, self._size_limit)
+        rest = ShardedStore(
+            self._state,
+            self._placement,
+            pending.message,
+            count,
+            self._size_limit,
+            self._acknowledged,
+        )
         rest.pending, rest.reason = pending, self.reason
         pending.rows = np.arange(count)
         return rest
