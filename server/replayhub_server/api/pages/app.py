@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 
@@ -24,12 +25,14 @@ def build_app(hub: Hub, traffic: Traffic, dashboard_files: Mapping[str, bytes]) 
         title="ReplayHub",
         version=__version__,
         description="A replay buffer that many processes share.",
+        docs_url=None,
         redoc_url=None,
         static_url=STATIC_PREFIX,
         redirect_slashes=False,
-        # By default the page would send the API's address to an outside validator.
-        swagger_ui_parameters={"validatorUrl": None},
+        # Relative, like every address in the pages, since a proxy may add a prefix to the paths.
+        servers=[{"url": "."}],
     )
+    app.add_api_route("/docs", _docs, include_in_schema=False)
     app.state.hub, app.state.metrics = hub, metrics.registry_of(hub, traffic)
     for routes in (metrics.router, monitoring.router):
         app.include_router(routes)
@@ -38,6 +41,18 @@ def build_app(hub: Hub, traffic: Traffic, dashboard_files: Mapping[str, bytes]) 
         app.add_exception_handler(kind, _refuse)
     openapi.complete(app)
     return app
+
+
+async def _docs() -> Response:
+    return get_swagger_ui_html(
+        title="ReplayHub - Swagger UI",
+        openapi_url="./openapi.json",
+        swagger_js_url=f".{STATIC_PREFIX}/swagger-ui-bundle.js",
+        swagger_css_url=f".{STATIC_PREFIX}/swagger-ui.css",
+        swagger_favicon_url=f".{STATIC_PREFIX}/favicon.png",
+        # By default the page would send the API's address to an outside validator.
+        swagger_ui_parameters={"validatorUrl": None},
+    )
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

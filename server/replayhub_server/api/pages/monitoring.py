@@ -50,6 +50,7 @@ async def overview(request: Request) -> Response:
 async def buffer_detail(request: Request, name: str, span: reports.Span = "recent") -> Response:
     """`recent` is the last 600 seconds and 600 episodes; `run` is since the server started."""
     hub = _hub(request)
+    await hub.find(name).service.idle()
     return _json_reply(status.detail(hub.find(name), span, hub.snapshot_interval))
 
 
