@@ -11,6 +11,8 @@ from .sampling.queries import Query
 _LINKS_PER_ROW = 16
 # To find a goal, or the end of an episode, in the skip list.
 _ROWS_PER_SEARCH = 16
+# Draws without replacement cannot overlap their cache misses, and each changes the tree twice.
+_ROWS_PER_DISTINCT_DRAW = 4
 _BYTES_PER_ROW = 256
 # `get_episodes` stops at 16 MiB, and a step takes over 40 bytes.
 _STEPS_IN_A_REPLY = 400_000
@@ -24,6 +26,9 @@ def of_sample(contents: Contents, query: Query) -> int:
         rows *= _ROWS_PER_SEARCH
     if request.whole_episodes:
         rows *= episodes.whole.longest + _ROWS_PER_SEARCH
+    order = contents.delivery.traits.order
+    if not query.options.replace and (order is None or order.column):
+        rows += request.n * (_ROWS_PER_DISTINCT_DRAW - 1)
     population = slots if query.window is None else episodes.kept_starts(query.window)
     if population is None:
         built = False
