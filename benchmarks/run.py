@@ -29,7 +29,18 @@ SPEED = (
     "frames",
     "startup",
 )
-NAMES = (*SPEED, "actors", "watching", "journal", "snapshot", "shortcuts", "sb3", "datasets_memory")
+NAMES = (
+    *SPEED,
+    "actors",
+    "watching",
+    "journal",
+    "snapshot",
+    "stalls",
+    "shortcuts",
+    "sb3",
+    "datasets_memory",
+    "datasets_growth",
+)
 WITH_REVERB = {"learner", "writers", "pixels"}
 RESULTS = ROOT / "build" / "bench"
 
@@ -51,6 +62,7 @@ def parse() -> argparse.Namespace:
     )
     parser.add_argument("--quick", action="store_true", help="leave out both Ray and Reverb")
     parser.add_argument("--rounds", type=int, help="instead of each benchmark's own number")
+    parser.add_argument("--small", action="store_true", help="run `stalls` at a tenth of its sizes")
     arguments = parser.parse_intermixed_args()
     names = [one for name in arguments.names for one in (SPEED if name == "speed" else [name])]
     if unknown := set(names) - set(NAMES):
@@ -113,7 +125,7 @@ def main() -> int:
     for name in arguments.names:
         record = RESULTS / f"{name}.jsonl"
         record.write_bytes(b"")
-        ran = run(name, prefix, Options(arguments.rounds, without, str(record)))
+        ran = run(name, prefix, Options(arguments.rounds, without, str(record), arguments.small))
         results = figures.read(record)
         rows = [result for result in results if isinstance(result, figures.Figure)]
         panels += [result for result in results if isinstance(result, figures.Panel)]

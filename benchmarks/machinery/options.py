@@ -13,6 +13,7 @@ class Options(msgspec.Struct):
     without: list[str] = []
     # The file that collects the figures.
     record: str | None = None
+    small: bool = False
 
 
 OPTIONS = msgspec.json.decode(os.environ.get(VARIABLE, "{}"), type=Options)

@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import psutil
 
@@ -11,9 +12,9 @@ import replayhub
 
 
 @contextlib.contextmanager
-def private_server() -> Iterator[tuple[replayhub.Client, psutil.Process]]:
+def private_server(**settings: Any) -> Iterator[tuple[replayhub.Client, psutil.Process]]:
     before = set(psutil.Process().children())
-    with replayhub.local() as client:
+    with replayhub.local(**settings) as client:
         (process,) = set(psutil.Process().children()) - before
         yield client, process
 

@@ -103,3 +103,20 @@ def test_a_backlog_grows_if_the_server_falls_behind_but_not_if_it_stalls_once(be
     due = offered.due()
     assert load.backlog_growth(offered, 0.02 * due) == pytest.approx(0.02)
     assert load.backlog_growth(offered, np.where(due > 7.5, 0.3, 0.001)) == 0
+
+
+def test_the_largest_calls_are_each_checked_and_probed(benchmarks):
+    costs = benchmarks("server.stalls").measure(1000)
+    assert {"delete of half", "snapshot in journal mode", "restore", "export"} <= costs.keys()
+    for cost in costs.values():
+        assert cost.waits.keys() == {"/healthz", "another buffer"}
+        assert min(cost.seconds, *cost.waits.values()) > 0
+
+
+def test_a_wait_counts_for_each_call_that_it_overlaps(benchmarks):
+    longest_wait = benchmarks("machinery.probe").longest_wait
+    spans = [(0, 9), (10, 15), (16, 17), (20, 22), (23, 40)]
+    assert longest_wait(spans, 14, 18) == 5
+    assert longest_wait(spans, 18, 19) == 2
+    with pytest.raises(AssertionError, match="too early"):
+        longest_wait(spans, 30, 50)
