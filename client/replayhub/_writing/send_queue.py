@@ -98,25 +98,28 @@ class SendQueue:
         try:
             loop.waiters.add(waiter)
             backlog.wake_sender()
-            while not (backlog.failure or loop.stopped or satisfied()):
-                left = max(deadline - time.monotonic(), 0)
+            while True:
+                # In this order, since a failure is set before its batch counts as done.
+                stopped, done, failure = loop.stopped, satisfied(), backlog.failure
+                if stopped and not done:
+                    message = f"the writer of buffer {self._backend.name!r} gave up"
+                    return InvalidRequestError(f"{message} {backlog.held} items")
+                if done or failure:
+                    return failure
+                if (left := deadline - time.monotonic()) <= 0:
+                    return self._timed_out(timeout)
                 try:
                     waiter.get(timeout=None if left == math.inf else left)
                 except unless_interrupt(Empty):
-                    break
+                    continue
         except KeyboardInterrupt:
             self._interrupted_at = backlog.done_batches
             raise
         finally:
             loop.waiters.discard(waiter)
-        return self._outcome(satisfied(), timeout)
 
-    def _outcome(self, satisfied: bool, timeout: float) -> ReplayHubError | None:
+    def _timed_out(self, timeout: float) -> WaitTimeoutError:
         loop, name, held = self._loop, self._backend.name, self.backlog.held
-        if loop.stopped and not satisfied:
-            return InvalidRequestError(f"the writer of buffer {name!r} gave up {held} items")
-        if (failure := self.backlog.failure) or satisfied:
-            return failure
         reason = loop.dispatcher.explain() if loop.is_sending else loop.dispatcher.deferred()[1]
         return WaitTimeoutError(
             f"after {timeout:g} s the writer of buffer {name!r} holds {held} items: {reason}"

@@ -1,5 +1,6 @@
 import contextlib
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -49,6 +50,29 @@ def test_a_call_with_more_items_waits_until_the_writer_holds_none(make):
             writer.add({"x": np.arange(8 * t, 8 * t + 8)})
             assert len(buffer) >= 8 * t
     assert sorted(contents(buffer)) == list(range(80))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"batch_size": 7, "flush_interval": 0}, {"max_backlog": 20, "flush_interval": math.inf}],
+)
+def test_threads_that_compete_for_room_all_get_it(make, background, options):
+    buffer, usual = make(capacity=4000), sys.getswitchinterval()
+
+    def act(start):
+        for x in range(start, start + 1000, 25):
+            writer.extend(numbered(x, x + 22))
+            for single in range(x + 22, x + 25):
+                writer.add({"x": single})
+
+    sys.setswitchinterval(1e-6)
+    try:
+        with buffer.writer(**options) as writer:
+            for done in [background(act, start) for start in range(0, 4000, 1000)]:
+                done.result()
+    finally:
+        sys.setswitchinterval(usual)
+    assert sorted(contents(buffer)) == list(range(4000))
 
 
 @pytest.mark.parametrize("most", [0, -1, 2.5, True, "8"])
