@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal, Protocol, Unpack
+from typing import Any, Literal, Protocol, TypeVar, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +28,15 @@ from .protocol.limits import check_count
 
 _NO_ARGUMENTS = messages.Request()
 _EPISODES_PER_CALL = 256
+_Ids = TypeVar("_Ids")
+
+
+def _all_ids(reply: messages.Stored) -> NDArray[np.int64]:
+    return unpack_owned(reply.ids)
+
+
+def _only_id(reply: messages.Stored) -> int:
+    return int(unpack_owned(reply.ids)[0])
 
 
 class _BufferOwner(Protocol):
@@ -50,6 +59,9 @@ class Buffer:
     A `Buffer` is thread-safe and keeps working after a fork. Its pickle holds its address, not its
     items. A `timeout` is in seconds: `None` means the client's timeout, 0 means do not wait, and
     `math.inf` means wait for ever.
+
+    If Ctrl-C or another signal's exception interrupts a store, or a sample from a queue, repeat the
+    call: it takes effect once.
 
     Any call to a buffer can raise these errors, which are all kinds of `ReplayHubError`:
 
@@ -113,7 +125,7 @@ class Buffer:
         """
         request = messages.Store(self._backend.pack(to_values(flatten_item(item)), 0), single=True)
         priorities = None if priority is None else to_priorities(priority, ())
-        return int(self._store(request, priorities, timeout)[0])
+        return self._store(request, priorities, timeout, _only_id)
 
     def extend(
         self, items: Mapping[str, Any], priorities: Any = None, *, timeout: float | None = None
@@ -183,14 +195,18 @@ class Buffer:
         lead = (count_items(values),)
         given = None if priorities is None else to_priorities(priorities, lead)
         request = messages.Store(self._backend.pack(values, 1), episode=episode)
-        return self._store(request, given, timeout)
+        return self._store(request, given, timeout, _all_ids)
 
     def _store(
-        self, request: messages.Store, priorities: NDArray[np.float64] | None, timeout: float | None
-    ) -> NDArray[np.int64]:
+        self,
+        request: messages.Store,
+        priorities: NDArray[np.float64] | None,
+        timeout: float | None,
+        read_ids: Callable[[messages.Stored], _Ids],
+    ) -> _Ids:
         request.priorities = None if priorities is None else pack(priorities)
         wait = self._backend.context.resolve_timeout(timeout)
-        return unpack_owned(self._backend.call(commands.STORE, request, wait).ids)
+        return self._backend.store(request, wait, read_ids)
 
     def writer(
         self,
@@ -300,7 +316,7 @@ class Buffer:
         """
         sampling = self._sampling(n, beta, options)
         wait = self._backend.context.resolve_timeout(timeout)
-        return sampling.batch(self._backend.sample(sampling.request, wait))
+        return sampling.draw(wait)
 
     def _sampling(self, n: int, beta: float | None, options: SampleOptions) -> Sampling:
         sampling = Sampling.of(self._backend, n, beta, options)

@@ -1,6 +1,6 @@
 """The connection to a server."""
 
-import contextlib
+import functools
 import logging
 import os
 import time
@@ -13,7 +13,7 @@ from ._backends.context import ClientContext
 from ._backends.single.backend import SingleBackend
 from ._batch.tensors import import_torch, to_tensor
 from ._buffer import Buffer
-from ._lifecycle import closing_timeout
+from ._lifecycle import closing_timeout, run_each
 from ._options import BufferOptions, wire_options
 from ._results import BufferInfo, Published, info_of
 from ._state_dicts import attach_metadata, detach_metadata
@@ -26,6 +26,7 @@ from .protocol.data.ragged import Ragged, nest
 from .protocol.data.tree import flatten, label, unflatten
 from .protocol.data.values import to_values
 from .protocol.errors import InvalidRequestError, ReplayHubError, SchemaError, WaitTimeoutError
+from .protocol.interrupts import unless_interrupt
 from .protocol.limits import check_count, check_name, check_seconds
 from .protocol.options import Kind
 
@@ -102,7 +103,7 @@ class Client:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
             self._close(closing_timeout(error))
-        except ReplayHubError as failure:
+        except unless_interrupt(ReplayHubError) as failure:
             if error is None:
                 raise
             log.error("%s", failure)
@@ -121,13 +122,9 @@ class Client:
 
     def _close(self, timeout: float | None) -> None:
         owned = self._context.owned_servers
-        # The steps run last to first, each whatever the others raise.
-        with contextlib.ExitStack() as steps:
-            if owned is not None:
-                steps.callback(owned.stop)
-            steps.callback(self._backend.close)
-            for flushable in {*self._context.flushables, *(owned.dependents() if owned else ())}:
-                steps.callback(flushable.finish, timeout)
+        flushables = {*self._context.flushables, *(owned.dependents() if owned else ())}
+        finishes = [functools.partial(flushable.finish, timeout) for flushable in flushables]
+        run_each([*finishes, self._backend.close, *([owned.stop] if owned else [])])
 
     def create_buffer(
         self,
@@ -196,8 +193,9 @@ class Client:
             max_bytes: A limit on the stored size of all items, in addition to `capacity`. Give a
                 number of bytes, or a size such as `"2GB"`. `None` means no limit.
                 Defaults to `None`.
-            seed: With a seed, the same calls, made one after another, give the same draws. `None`
-                means a random seed. Defaults to `None`.
+            seed: With a seed, the same calls, made one after another, give the same draws. A writer
+                sends in the background, so call its `flush` before each sample, and give `batches`
+                `prefetch=0`. `None` means a random seed. Defaults to `None`.
             schema: The items' fields, as a dict that is nested like an item and has a `Field` in
                 place of each value. By default, the first insert decides the schema.
             roles: Which fields are the reward, the end flags and the next state, if they do not
@@ -326,6 +324,7 @@ class Client:
             ReplayHubError: One of the errors of any call to the server, which `Client` lists.
         """
         self._backend.delete(check_name(name))
+        self._backend.unfinished(name).forget()
 
     def publish(self, name: str, tree: Any) -> int:
         """Share a value, such as a policy's weights, with the clients that `fetch` it.
@@ -386,7 +385,7 @@ class Client:
         wait = self._context.resolve_timeout(timeout)
         try:
             reply = self._backend.call(commands.FETCH, check_name(name, "published"), message, wait)
-        except WaitTimeoutError:
+        except unless_interrupt(WaitTimeoutError):
             if wait == 0:
                 return None
             raise

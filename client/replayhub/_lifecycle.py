@@ -5,11 +5,12 @@ import logging
 import os
 import sys
 import threading
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
+from ._collection import WeakMembers
 from .protocol.errors import ReplayHubError, ServerUnavailableError, WaitTimeoutError
+from .protocol.interrupts import is_interrupt, unless_interrupt
 
 log = logging.getLogger("replayhub")
 
@@ -27,6 +28,10 @@ class Flushable(Protocol):
         """Send what is held, and close. A `timeout` of None is the client's."""
 
 
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
+
 def closing_timeout(error: BaseException | None) -> float | None:
     """How long to go on sending on the way out. None is the client's timeout."""
     quick = isinstance(error, KeyboardInterrupt | ServerUnavailableError | WaitTimeoutError)
@@ -37,11 +42,28 @@ def finish_quietly(flushable: Flushable, timeout: float | None = None) -> None:
     """For where nobody could catch an error, or where another is on its way out."""
     try:
         flushable.finish(timeout)
-    except ReplayHubError as error:
+    except unless_interrupt(ReplayHubError) as error:
         log.error("%s", error)
 
 
-_fork_aware: "weakref.WeakSet[_ForkAware]" = weakref.WeakSet()
+def run_each(steps: Iterable[Callable[[], object]]) -> None:
+    """Run every step, whatever the others raise. An interrupt wins over the first error."""
+    failure: BaseException | None = None
+    try:
+        for step in steps:
+            try:
+                step()
+            except BaseException as error:
+                if failure is None or is_interrupt(error):
+                    failure = error
+        if failure is not None:
+            raise failure
+    finally:
+        # It would make a cycle with this frame.
+        del failure
+
+
+_fork_aware: WeakMembers[_ForkAware] = WeakMembers()
 
 
 def on_fork(state: _ForkAware) -> None:
@@ -67,24 +89,29 @@ class _Exit:
         atexit.register(self._flush)
 
     def after_fork(self) -> None:
-        # Each with its server's URL.
-        self._flushables: weakref.WeakKeyDictionary[Flushable, str] = weakref.WeakKeyDictionary()
+        # By their server's URL.
+        self._flushables: dict[str, WeakMembers[Flushable]] = {}
+        self._closables: WeakMembers[_Closable] = WeakMembers()
         self._lock = threading.Lock()
         self._hooked = self._flushed = False
         self._watcher: threading.Thread | None = None
         self._afterwards: list[Callable[[], None]] = []
 
     def flushables_of(self, url: str) -> list[Flushable]:
-        return [
-            flushable
-            for flushable in list(self._flushables)
-            if self._flushables.get(flushable) == url
-        ]
+        return list(self._flushables.get(url, ()))
 
     def add(self, flushable: Flushable, url: str) -> None:
-        self._flushables[flushable] = url
+        self._flushables.setdefault(url, WeakMembers()).add(flushable)
         if self._flushed:
             log.warning("this process is exiting: what it writes now is sent only by close()")
+        self._hook()
+
+    def close_later(self, closable: _Closable) -> None:
+        """Close it after the flush, if it still lives."""
+        self._closables.add(closable)
+        self._hook()
+
+    def _hook(self) -> None:
         multiprocessing = sys.modules.get("multiprocessing")
         if not self._hooked and multiprocessing and multiprocessing.parent_process():
             from multiprocessing import util
@@ -116,8 +143,11 @@ class _Exit:
     def _flush(self) -> None:
         # Set when an exception ends the program, and by any error at an interactive prompt.
         uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-        for flushable in list(self._flushables):
-            finish_quietly(flushable, closing_timeout(uncaught))
+        for url in list(self._flushables):
+            for flushable in self._flushables[url]:
+                finish_quietly(flushable, closing_timeout(uncaught))
+        for closable in self._closables:
+            closable.close()
         self._flushed = True
 
     def after_flush(self, action: Callable[[], None]) -> None:
@@ -137,6 +167,7 @@ def _other_threads() -> list[threading.Thread]:
 
 _exit = _Exit()
 flush_at_exit = _exit.add
+close_at_exit = _exit.close_later
 flushables_of = _exit.flushables_of
 after_flush = _exit.after_flush
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from .protocol.data.tree import Path, label
 from .protocol.errors import SchemaError, show
+from .protocol.interrupts import unless_interrupt
 from .protocol.limits import MAX_DEPTH
 
 # No name of a parameter or buffer starts with a dot.
@@ -32,7 +33,7 @@ def detach_metadata(node: Any, path: Path = ()) -> Any:
     if isinstance(metadata := getattr(node, "_metadata", None), Mapping):
         try:
             members[_KEY] = json.dumps(metadata, default=_forget_device)
-        except (TypeError, ValueError) as error:
+        except unless_interrupt(TypeError, ValueError) as error:
             raise SchemaError(
                 f"the _metadata of {label(path)} must fit JSON ({error}): publish dict(state_dict) "
                 "to leave it out, or the bytes that torch.save() writes"

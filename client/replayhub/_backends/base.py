@@ -4,8 +4,8 @@
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, TypeVar
 
 from .._transport.requests import ReplyT, RequestT, get_request
 from .._transport.transport import Transport
@@ -23,7 +23,11 @@ from .acknowledged import AcknowledgedStores
 from .context import ClientContext
 from .prefetcher import Drawn, Prefetcher, PrefetchOptions
 from .size_limit import SizeLimit
+from .unfinished import CallState, UnfinishedCalls
 from .write_steps import code_frames
+
+_Result = TypeVar("_Result")
+_REPLACE_CONTENTS = (commands.CLEAR, commands.RESTORE)
 
 
 class StoreDispatcher(Protocol):
@@ -56,17 +60,42 @@ class StoreDispatcher(Protocol):
 class BufferBackend(ABC):
     """The calls to one buffer."""
 
-    def __init__(self, context: ClientContext, name: str) -> None:
-        self.context, self.name = context, name
+    def __init__(self, context: ClientContext, name: str, unfinished: UnfinishedCalls) -> None:
+        self.context, self.name, self.unfinished = context, name, unfinished
+        # Whether its samples remove items, as last heard.
+        self.consumes = False
         # The buffer's `frames` as last heard. It only saves work: the server codes plain frames.
         self.frames: Mapping[str, int | None] | None = None
         self._sends_patches: bool | None = None
 
-    @abstractmethod
     def call(
         self, command: Command[RequestT, ReplyT], request: RequestT, wait: float | None = None
     ) -> ReplyT:
         """Run a command of the table. One that waits does so for up to `wait` seconds."""
+        if self.unfinished.stores:
+            self.unfinished.forget_store()
+        reply = self._call(command, request, wait)
+        if command in _REPLACE_CONTENTS:
+            self.unfinished.forget()
+        return reply
+
+    def store(
+        self, request: messages.Store, wait: float, read_ids: Callable[[messages.Stored], _Result]
+    ) -> _Result:
+        """Like `call`, but the repeat of an interrupted store takes its place."""
+        return self.unfinished.store(request, wait, self._store, read_ids)
+
+    @abstractmethod
+    def _call(
+        self, command: Command[RequestT, ReplyT], request: RequestT, wait: float | None
+    ) -> ReplyT: ...
+
+    @abstractmethod
+    def _store(self, request: messages.Store, wait: float, call: CallState) -> None: ...
+
+    @abstractmethod
+    def consume(self, request: messages.Sample, wait: float, call: CallState) -> None:
+        """Like `sample`, where draws remove items. It goes on with `call`, and sets its result."""
 
     @abstractmethod
     def sample(self, request: messages.Sample, wait: float) -> Drawn:
@@ -95,11 +124,13 @@ class BufferBackend(ABC):
     def _fetch_info(self) -> messages.Info: ...
 
     def info(self) -> messages.Info:
+        self.unfinished.forget_store()
         self.note(info := self._fetch_info())
         return info
 
     def note(self, info: messages.Info) -> None:
         self.frames, self._sends_patches = info.config.get("frames"), info.sends_patches
+        self.consumes = bool(info.config) and info.traits().consumes
 
     def frame_coding(self) -> messages.FrameCoding:
         """The best that the servers have. A handle that was unpickled has yet to ask them."""
@@ -145,6 +176,11 @@ class Backend(ABC):
 
     def __init__(self, context: ClientContext, transports: Sequence[Transport]) -> None:
         self.context, self._transports = context, transports
+        self._unfinished: dict[str, UnfinishedCalls] = {}
+
+    def unfinished(self, name: str) -> UnfinishedCalls:
+        """All handles of one buffer share them."""
+        return self._unfinished.setdefault(name, UnfinishedCalls(name))
 
     @abstractmethod
     def buffer(self, name: str) -> BufferBackend:
@@ -181,12 +217,14 @@ class Backend(ABC):
         for transport in self._transports:
             try:
                 outcomes[transport.url] = transport.call(get_request(target, reply), 0)
-            except ServerUnavailableError as error:
+            except unless_interrupt(ServerUnavailableError) as error:
                 outcomes[transport.url] = error
         return outcomes
 
     def close(self) -> None:
         """Close the idle connections. A later call opens new ones."""
+        for unfinished in list(self._unfinished.values()):
+            unfinished.close()
         for transport in self._transports:
             transport.close()
 

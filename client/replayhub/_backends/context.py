@@ -1,9 +1,9 @@
 """What a client's buffers, writers and iterators share, however many servers it has."""
 
 import logging
-import weakref
 from typing import Protocol
 
+from .._collection import WeakMembers
 from .._lifecycle import Flushable, flush_at_exit
 from ..protocol.limits import check_seconds
 from ..protocol.problems import Problem
@@ -27,7 +27,7 @@ class ClientContext:
     def __init__(self, urls: list[str], timeout: float) -> None:
         self.urls, self.timeout = urls, timeout
         # The open writers and iterators, which the client finishes when it closes.
-        self.flushables: weakref.WeakSet[Flushable] = weakref.WeakSet()
+        self.flushables: WeakMembers[Flushable] = WeakMembers()
         self.owned_servers: OwnedServers | None = None
         # Whether those servers' files are removed when they stop.
         self.temporary_files = False

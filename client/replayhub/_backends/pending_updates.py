@@ -9,6 +9,7 @@ from msgspec import Raw
 from .._transport.requests import encode
 from ..protocol import commands, messages
 from ..protocol.errors import ReplayHubError, StorageError
+from ..protocol.interrupts import unless_interrupt
 from ..protocol.limits import MAX_RIDERS
 from .context import ClientContext
 from .endpoint import BufferEndpoint
@@ -90,7 +91,7 @@ class PendingUpdates:
             request = self._endpoint.request(commands.APPLY_UPDATES, messages.Ride(updates))
             try:
                 reply = self._endpoint.transport.call(request, retry_timeout)
-            except ReplayHubError as error:
+            except unless_interrupt(ReplayHubError) as error:
                 if error._rider is None:
                     raise
                 self.acknowledge(error._rider)

@@ -3,20 +3,25 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from .._batch.batch import Batch
-from .._lifecycle import on_fork
+from .._lifecycle import QUICK_CLOSE_SECONDS, on_fork
 from ..protocol import messages
-from ..protocol.errors import InvalidRequestError, ServerUnavailableError
+from ..protocol.errors import InvalidRequestError, ReplayHubError, ServerUnavailableError
+from ..protocol.interrupts import unless_interrupt
 from .context import ClientContext
 from .pending_updates import AnyUpdate
+from .unfinished import CallState
 
 # A sample's outcome. Rows that need no decoding, relabelling or warning come as a finished batch.
 Drawn = Batch | messages.Rows
+_Result = TypeVar("_Result")
 
 DEFAULT_PREFETCH = 2
 MAX_PREFETCH = 32
+# Kept until finished, for the client to finish one whose collection was interrupted.
+_with_updates: set["Prefetcher"] = set()
 
 
 class PrefetchOptions(NamedTuple):
@@ -38,10 +43,15 @@ class Prefetcher(ABC):
     ) -> None:
         self._context, self._request, self._options = context, request, options
         self._step, self._ahead = 0, options.ahead
-        self._closed = False
-        context.flushables.add(self)
+        # Whether its samples remove items. None until `open`.
+        self.consumes: bool | None = None
+        # Whether an interrupt may be what closes it, so that the program may want to go on.
+        self.interrupted = False
+        # It is finished once closing has run to its end, which an interrupt may prevent.
+        self._closed = self._finished = False
         self.after_fork()
         on_fork(self)
+        context.flushables.add(self)
 
     def after_fork(self) -> None:
         """The pending requests and updates belong to the parent."""
@@ -49,12 +59,25 @@ class Prefetcher(ABC):
         self._next_lock = threading.Lock()
         self._flushes_at_exit = False
 
+    def open(self) -> None:
+        if self._closed:
+            raise StopIteration
+        self.consumes = self._find_consumes()
+
     def next(self) -> Drawn:
+        """Unless it consumes."""
+        return self._in_turn(self._next)
+
+    def consume(self, call: CallState) -> None:
+        """Go on with `call`, and set its result."""
+        self._in_turn(lambda: self._consume(call))
+
+    def _in_turn(self, fetch: Callable[[], _Result]) -> _Result:
         with self._next_lock:
             try:
                 if not self._closed:
-                    return self._next()
-            except ServerUnavailableError:
+                    return fetch()
+            except unless_interrupt(ServerUnavailableError):
                 if not self._closed:
                     raise
             finally:
@@ -68,23 +91,38 @@ class Prefetcher(ABC):
             if self._closed:
                 raise InvalidRequestError("these batches are closed: update the buffer itself")
             if not self._flushes_at_exit:
-                self._flushes_at_exit = True
                 self._context.flush_at_exit(self)
+                _with_updates.add(self)
+                self._flushes_at_exit = True
             full = self._add_update(update)
         if full:
             self.flush()
 
     def finish(self, timeout: float | None = None) -> None:
         with self._closing_lock:
-            if self._closed:
+            if self._finished:
                 return
+            if self._closed and timeout is None:
+                # Whoever interrupted the first try must not have to wait again.
+                timeout = QUICK_CLOSE_SECONDS
             self._closed = True
-        if self._next_lock.acquire(blocking=False):
-            self._drop_pending()
-            self._next_lock.release()
-        else:  # Another thread is waiting for a batch.
+        if self._next_lock.locked():  # Another thread is waiting for a batch.
             self._interrupt()
-        self.flush(timeout)
+        else:
+            with self._next_lock:
+                self._drop_pending()
+        try:
+            self.flush(timeout)
+        except unless_interrupt(ReplayHubError):
+            self._end()
+            raise
+        if self.consumes:
+            self._free_replies()
+        self._end()
+
+    def _end(self) -> None:
+        self._finished = True
+        _with_updates.discard(self)
 
     @abstractmethod
     def flush(self, retry_timeout: float | None = None) -> None:
@@ -92,6 +130,16 @@ class Prefetcher(ABC):
 
     @abstractmethod
     def _next(self) -> Drawn: ...
+
+    @abstractmethod
+    def _consume(self, call: CallState) -> None: ...
+
+    @abstractmethod
+    def _find_consumes(self) -> bool: ...
+
+    @abstractmethod
+    def _free_replies(self) -> None:
+        """Let the servers drop the batches that they keep for retries."""
 
     @abstractmethod
     def _add_update(self, update: AnyUpdate) -> bool:

@@ -22,6 +22,7 @@ from ..protocol.bodies import LARGE_BYTES
 from ..protocol.data.arrays import Array
 from ..protocol.data.dtypes import NDArrayAny, dtype_named
 from ..protocol.data.tree import unflatten
+from ..protocol.interrupts import unless_interrupt
 
 # Each number of rows has a skeleton of its own, and a shard's part of a batch varies.
 _MOST_SKELETONS = 512
@@ -126,7 +127,7 @@ class KnownSkeletons:
         values = skeleton.values_of(body)
         try:
             return ShardReply(body, skeleton, values, _decode_stats(values[-1]))
-        except msgspec.DecodeError:
+        except unless_interrupt(msgspec.DecodeError):
             return None
 
     def decode(self, body: memoryview) -> messages.Rows:

@@ -13,6 +13,7 @@ from ..protocol.data.schema import Schema
 from ..protocol.data.tree import Path, dotted
 from ..protocol.data.values import Value, check_priorities
 from ..protocol.errors import InvalidRequestError
+from ..protocol.interrupts import unless_interrupt
 from ..protocol.mass import USUAL_PRIORITY, MassRule
 
 NO_SAFE_PRIORITY = -1.0
@@ -34,7 +35,7 @@ def safe_priority(config: Mapping[str, Any]) -> float:
     """A bound up to which every priority has a legal mass."""
     try:
         MassRule.of(config).check(USUAL_PRIORITY)
-    except InvalidRequestError:
+    except unless_interrupt(InvalidRequestError):
         return NO_SAFE_PRIORITY
     return USUAL_PRIORITY
 

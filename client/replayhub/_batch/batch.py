@@ -16,6 +16,7 @@ from ..protocol.data.ragged import Ragged
 from ..protocol.data.tree import Path, dotted, flatten, label, select, unflatten
 from ..protocol.data.values import to_array
 from ..protocol.errors import InvalidRequestError, SchemaError, show
+from ..protocol.interrupts import unless_interrupt
 from .padding import pad
 from .tensors import import_torch, to_device, to_tensor
 
@@ -95,7 +96,7 @@ class Batch:
             raise TypeError(f"a Batch is indexed by field name, not by {show(name)}")
         try:
             path = select(_leaves(self), name)[0]
-        except SchemaError as error:
+        except unless_interrupt(SchemaError) as error:
             raise KeyError(str(error)) from None
         node: Any = self.data
         for depth, key in enumerate(path, start=1):
@@ -107,7 +108,7 @@ class Batch:
     def __contains__(self, name: object) -> bool:
         try:
             self[name]  # type: ignore[index]
-        except (KeyError, TypeError):
+        except unless_interrupt(KeyError, TypeError):
             return False
         return True
 

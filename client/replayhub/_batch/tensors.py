@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from ..protocol.data.dtypes import name_of
+from ..protocol.interrupts import unless_interrupt
 
 
 def import_torch() -> ModuleType:
     try:
         import torch
-    except ModuleNotFoundError as error:
+    except unless_interrupt(ModuleNotFoundError) as error:
         raise ModuleNotFoundError(
             "tensors need PyTorch, which is not installed: pip install torch", name="torch"
         ) from error

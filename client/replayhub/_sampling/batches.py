@@ -1,17 +1,19 @@
 """The learner's iterator."""
 
-import weakref
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from .._backends.prefetcher import PrefetchOptions
 from .._batch.batch import Batch
+from .._collection import when_collected
 from .._lifecycle import closing_timeout, finish_quietly
 from ..protocol import messages
 from ..protocol.data.arrays import pack
 from ..protocol.data.schema import Schema
 from ..protocol.data.tree import flatten_item
 from ..protocol.data.values import Value, check_priorities, to_ids, to_values
+from ..protocol.interrupts import is_interrupt
 from .options import Sampling, check_beta
 from .priorities import pair_priorities, priority_update
 
@@ -42,13 +44,26 @@ class Batches:
         self._prefetcher = self._backend.prefetcher(sampling.request, options)
         self._schema: Schema | None = None
         # For a loop that is left without `with`.
-        weakref.finalize(self, finish_quietly, self._prefetcher).atexit = False
+        when_collected(self, functools.partial(finish_quietly, self._prefetcher))
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Batch:
-        return self._sampling.batch(self._prefetcher.next())
+        sampling, prefetcher = self._sampling, self._prefetcher
+        if prefetcher.consumes is None:
+            prefetcher.open()
+        if not prefetcher.consumes:
+            return sampling.batch(prefetcher.next())
+        try:
+            if self._backend.unfinished.stores:
+                self._backend.unfinished.forget_store()
+            return self._backend.unfinished.sample(
+                sampling.request, prefetcher.consume, sampling.batch
+            )
+        except BaseException as error:
+            prefetcher.interrupted |= is_interrupt(error)
+            raise
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Check and copy new priorities now, and send them with the next request.
@@ -125,6 +140,7 @@ class Batches:
         if error is None:
             self.close()
         else:
+            self._prefetcher.interrupted |= is_interrupt(error)
             finish_quietly(self._prefetcher, closing_timeout(error))
 
     def __reduce__(self) -> Any:

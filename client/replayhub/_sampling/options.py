@@ -1,5 +1,6 @@
 """The options of `sample` and `batches`: from arguments to a request, and on to a Batch."""
 
+import functools
 import numbers
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -50,6 +51,15 @@ class Sampling:
                 setattr(request, name, _CHECKS[name](value, name))
         request.coded_frames = backend.frame_coding()
         return cls(backend, request, options.get("hindsight"))
+
+    def draw(self, wait: float) -> Batch:
+        backend, request = self.backend, self.request
+        if backend.unfinished.stores:
+            backend.unfinished.forget_store()
+        if not backend.consumes:
+            return self.batch(backend.sample(request, wait))
+        consume = functools.partial(backend.consume, request, wait)
+        return backend.unfinished.sample(request, consume, self.batch)
 
     def batch(self, rows: Drawn) -> Batch:
         if isinstance(rows, Batch):

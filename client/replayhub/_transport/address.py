@@ -1,5 +1,6 @@
 """Where a server is, and how to be let in."""
 
+import _socket
 import os
 import socket
 from functools import cached_property
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import quote, urlsplit
 
 from ..protocol.errors import AuthError, InvalidRequestError, naming_server, show
+from ..protocol.interrupts import unless_interrupt
 from ..protocol.limits import check_token
 
 if TYPE_CHECKING:
@@ -24,10 +26,10 @@ class Address:
             self._secure = parts.scheme == "https"
             self._host = parts.hostname or ""
             self._port = parts.port or (443 if self._secure else 80)
-            host = parts.netloc.encode("idna")
+            host, self._encoded_host = parts.netloc.encode("idna"), self._host.encode("idna")
             if parts.scheme not in ("http", "https") or not self._host or parts.query:
                 raise ValueError
-        except ValueError:
+        except unless_interrupt(ValueError):
             raise InvalidRequestError(
                 f"url {show(url)} is not allowed: it must look like 'http://127.0.0.1:8000'"
             ) from None
@@ -46,7 +48,7 @@ class Address:
 
     def connect(self, timeout: float) -> socket.socket:
         """Proxy variables are ignored, so that no token or batch goes where it was not sent."""
-        connected = socket.create_connection((self._host, self._port), timeout)
+        connected = self._reach(timeout)
         try:
             connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             return self._start_tls(connected) if self._secure else connected
@@ -54,12 +56,22 @@ class Address:
             connected.close()
             raise
 
+    def _reach(self, timeout: float) -> socket.socket:
+        """`socket`'s own `create_connection` and `getaddrinfo` can swallow an interrupt."""
+        *others, last = _socket.getaddrinfo(self._encoded_host, self._port, 0, _socket.SOCK_STREAM)
+        for family, *_, target in others:
+            try:
+                return _connect(family, target, timeout)
+            except unless_interrupt(OSError):
+                continue
+        return _connect(last[0], last[-1], timeout)
+
     def _start_tls(self, connected: socket.socket) -> socket.socket:
         import ssl
 
         try:
             return self._tls.wrap_socket(connected, server_hostname=self._host)
-        except ssl.SSLCertVerificationError as error:
+        except unless_interrupt(ssl.SSLCertVerificationError) as error:
             message = (
                 f"the certificate of {self.url} is not trusted ({error.verify_message}); "
                 "pass verify= with the path of its authority's certificate"
@@ -73,8 +85,19 @@ class Address:
         authority = None if isinstance(self._verify, bool) else self._verify
         try:
             context = ssl.create_default_context(cafile=authority)
-        except (OSError, TypeError) as error:
+        except unless_interrupt(OSError, TypeError) as error:
             raise InvalidRequestError(f"cannot use verify={show(authority)}: {error}") from None
         if self._verify is False:
             context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         return context
+
+
+def _connect(family: int, target: tuple[object, ...], timeout: float) -> socket.socket:
+    connected = socket.socket(family, socket.SOCK_STREAM)
+    try:
+        connected.settimeout(timeout)
+        connected.connect(target)
+        return connected
+    except BaseException:
+        connected.close()
+        raise

@@ -1,16 +1,17 @@
 """A numbered sequence of requests on a blocking connection, each retried until it is answered."""
 
 import os
+import queue
 import re
 import socket
-import threading
 import time
 from typing import Any
 
 import msgspec
 
 from .._lifecycle import on_fork
-from ..protocol.errors import ServerUnavailableError
+from ..protocol.errors import ReplayHubError, ServerUnavailableError
+from ..protocol.interrupts import unless_interrupt
 from ..protocol.messages import Progress
 from .address import Address
 from .connection import ClientConnection
@@ -18,12 +19,17 @@ from .requests import PreparedRequest
 from .retry import RETRIED, RetryPolicy, RetryState
 from .revisions import RevisionTracker
 
+# What is on the connection. From `_SENT` on, a reply can be read from its start. With
+# `_ANSWERED_EARLY`, the server has replied without reading the whole request.
+_IDLE, _MIDWAY, _SENT, _ANSWERED_EARLY = range(4)
+_NOT_IN_A_NAME = re.compile(r"[^\w.-]", re.ASCII)
+
 
 class Channel:
     """Does the I/O that `RetryState` asks for.
 
     It has one request at a time. `start` sends it and `finish` gets its reply, so that one thread
-    can keep several channels busy.
+    can keep several channels busy. Wherever an interrupt stops either, `finish` can go on.
     """
 
     def __init__(self, address: Address, policy: RetryPolicy, revisions: RevisionTracker) -> None:
@@ -34,94 +40,156 @@ class Channel:
 
     def after_fork(self) -> None:
         self._connection.abandon()
-        host = re.sub(r"[^\w.-]", "_", socket.gethostname(), flags=re.ASCII)
+        host = _NOT_IN_A_NAME.sub("_", socket.gethostname())
         sender = f"{host[:64]}/{os.getpid()}"
         self._state = RetryState(
             self._policy, self._revisions, self._address.start_head, os.urandom(12).hex(), sender
         )
-        self._sent = self.aborted = False
-        # Ends the pause before a retry.
-        self._wake = threading.Event()
+        self._phase, self.aborted = _IDLE, False
+        # The current request's, once it has succeeded.
+        self.reply: memoryview | None = None
+        self._prepared_at = 0.0
+        self._retry_timeout: float | None = 0
+        # Ends the pause before a retry. An interrupt could leave an Event's lock held.
+        self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
 
-    def start(self, request: PreparedRequest[Any], waited: float = 0) -> None:
-        """Never fails for want of a connection: `finish` deals with that.
+    def prepare(self, request: PreparedRequest[Any], waited: float = 0) -> None:
+        """Number a request without sending it, so that its owner can first note the channel.
 
         `waited` is the part of the request's wait that has passed already.
         """
-        if self._sent:
+        if self._phase:
             self.close()
-        now = time.monotonic()
-        self._state.begin(request, now, waited)
+        self.reply = None
+        self._state.begin(request, now := time.monotonic(), waited)
+        self._prepared_at = now
+
+    def send(self) -> None:
+        """Never fails for want of a connection: `finish` deals with that."""
+        self._retry_timeout = 0
         try:
-            self._send(now)
-        except OSError:
+            self._send()
+        except unless_interrupt(OSError):
             return
 
+    def start(self, request: PreparedRequest[Any], waited: float = 0) -> None:
+        self.prepare(request, waited)
+        self.send()
+
+    def renew(self, request: PreparedRequest[Any]) -> None:
+        """Take up an unfinished request for a call that asks for the same. It keeps its number."""
+        self.close()
+        self.aborted, self._wake, self._prepared_at = False, queue.SimpleQueue(), 0.0
+        self._state.renew(request, time.monotonic())
+
     def finish(self, retry_timeout: float | None = None) -> memoryview:
-        """The reply's body. After an error it may be called again: the request keeps its number."""
-        state = self._state
+        """The reply's body. It may be called again: the request keeps its number."""
+        state, self._retry_timeout = self._state, retry_timeout
         state.await_reply(time.monotonic())
-        while True:
+        while (reply := self.reply) is None:
             try:
                 return self._attempt()
-            except RETRIED as error:
+            except unless_interrupt(*RETRIED) as error:
+                if self._was_only_waiting():
+                    continue
                 now = time.monotonic()
                 pause = state.on_failure(error, now, retry_timeout, aborted=self.aborted)
-            if self._wake.wait(pause):
-                raise ServerUnavailableError("the request was given up")
+            try:
+                self._wake.get(timeout=pause)
+            except queue.Empty:
+                continue
+            raise ServerUnavailableError("the request was given up")
+        return reply
 
     def _attempt(self) -> memoryview:
-        if not self._sent:
-            self._send(time.monotonic())
         try:
+            if self._phase < _SENT:
+                self._send()
+            whole, self._phase = self._phase == _SENT, _MIDWAY
             status, headers, body = self._connection.receive(self._still_coming)
         except BaseException:
             # Also on Ctrl-C: closing is what ends the wait on the server.
             self.close()
             raise
-        self._sent = False
+        if whole:
+            self._phase = _IDLE
+        if status < 300:
+            self.reply = body
         self._state.on_reply(status, headers, body)
         return body
 
-    def _send(self, now: float) -> None:
+    def _send(self) -> None:
         state = self._state
-        head = state.head(now)
-        self._sent = True
+        if self._phase:
+            self.close()
+        # A first attempt asks for the whole wait, so that calls of a kind have equal heads.
+        head = state.head(self._prepared_at or time.monotonic())
+        self._phase, self._prepared_at = _MIDWAY, 0.0
         try:
             self._connection.open()
             state.may_have_arrived = True
-            self._connection.send(head, state.request.body)
-        except BaseException:
-            self.close()
-            raise
+            self._connection.send(head, state.request.body, self._still_coming)
+        except unless_interrupt(OSError):
+            if not self._connection.has_reply():
+                self.close()
+                raise
+            self._phase = _ANSWERED_EARLY
+        else:
+            self._phase = _SENT
 
     def _still_coming(self) -> bool:
-        reason = None if self.aborted else self._ask_progress(self._policy.silence)
-        if reason is not None:
-            self._state.on_progress(reason, time.monotonic())
-        return reason is not None
+        if self.aborted:
+            return False
+        if (progress := self._ask_progress(self._policy.silence)) is None:
+            return self._state.on_silence(time.monotonic(), self._retry_timeout)
+        if progress.reason is not None:
+            self._state.on_progress(progress.reason, time.monotonic())
+        return progress.reason is not None
 
-    def _ask_progress(self, silence: float) -> str | None:
-        """What the server says of our request, on a connection of its own."""
-        probe = ClientConnection(self._address, silence)
+    def _was_only_waiting(self) -> bool:
+        """Whether the failure was a proxy's impatience with a healthy server."""
+        if self.aborted or not self._state.was_cut_short(time.monotonic()):
+            return False
+        progress = self._ask_progress(self._policy.silence)
+        return progress is not None and self._state.on_cut(progress.reason, time.monotonic())
+
+    def _ask_progress(self, silence: float) -> Progress | None:
+        """What the server says of our request, if it answers."""
         try:
-            head = self._address.start_head("GET", f"/v1/channels/{self._state.channel_id}")
-            probe.send(head + b"\r\n", b"")
-            _, _, body = probe.receive(lambda: False)
-            return msgspec.json.decode(body, type=Progress).reason
-        except (OSError, msgspec.DecodeError):
+            return msgspec.json.decode(self._about_channel("GET", silence), type=Progress)
+        except unless_interrupt(OSError, msgspec.DecodeError):
             return None
+
+    def _about_channel(self, method: str, silence: float) -> memoryview:
+        """One attempt, on a connection of its own."""
+        connection = ClientConnection(self._address, silence)
+        try:
+            head = self._address.start_head(method, f"/v1/channels/{self._state.channel_id}")
+            connection.send(head + b"\r\n", b"")
+            return connection.receive(lambda: False)[2]
         finally:
-            probe.close()
+            connection.close()
 
     def explain(self) -> str:
         """Why the request is unanswered. Any thread may ask."""
-        return self._state.failure or self._ask_progress(0.5) or "the server has not answered yet"
+        if failure := self._state.failure:
+            return failure
+        progress = self._ask_progress(0.5)
+        return (progress.reason if progress else None) or "the server has not answered yet"
+
+    def free_reply(self, seconds: float) -> None:
+        """Tell the server that no retry will come, if it answers within `seconds`."""
+        self._state.reply_kept = False
+        try:
+            if seconds > 0:
+                self._about_channel("DELETE", seconds)
+        except unless_interrupt(OSError, ReplayHubError):
+            return
 
     def abort(self) -> None:
-        """Make `finish` fail in the thread that is in it. The channel is of no more use."""
+        """Make `finish` fail in the thread that is in it. The channel takes no new request."""
         self.aborted = True
-        self._wake.set()
+        self._wake.put(None)
         self._connection.interrupt()
 
     @property
@@ -132,17 +200,23 @@ class Channel:
     def outcome_unknown(self) -> bool:
         return self._state.outcome_unknown
 
+    @property
+    def reply_kept(self) -> bool:
+        return self._state.reply_kept
+
     def close_if_ended(self) -> None:
-        """Call before `start`: a request sent into a dead connection has an unknown outcome."""
+        """Call before sending: a request sent into a dead connection has an unknown outcome."""
         self._connection.close_if_ended()
 
     def close(self) -> None:
+        self._phase = _MIDWAY
         self._connection.close()
-        self._sent = False
+        self._phase = _IDLE
 
     def reset(self) -> bool:
         """Give up the request if it is unanswered. Returns whether the channel can be reused."""
-        if self._sent or self.aborted:
+        if self._phase or self.aborted:
             self.close()
+        self.reply = None
         self._state.end()
         return not self.aborted

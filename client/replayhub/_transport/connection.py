@@ -4,7 +4,7 @@ It is a socket and llhttp, because `http.client` spends longer on a reply's head
 server spends on a batch, and cannot tell a slow server from a lost one.
 """
 
-import contextlib
+import functools
 import os
 import re
 import socket
@@ -14,8 +14,10 @@ from typing import TypeVar
 import httptools
 import numpy as np
 
+from .._collection import when_collected
 from ..protocol.bodies import MOST_PARTS, Pieces, drop_sent
 from ..protocol.heap import expect_churn
+from ..protocol.interrupts import unless_interrupt
 from ..protocol.messages import REVISION_HEADER
 from .address import Address
 
@@ -25,6 +27,8 @@ _Argument = TypeVar("_Argument")
 _Result = TypeVar("_Result")
 
 _FIRST_READ = 1 << 16
+# For a reply that left the server just as it was asked about the request.
+_LAST_CHANCE_SECONDS = 0.1
 _REVISION = REVISION_HEADER.encode()
 # How the server answers a command that succeeded. Any other head goes to llhttp.
 _USUAL_HEAD = re.compile(
@@ -65,63 +69,73 @@ class ClientConnection:
         self._socket: socket.socket | None = None
         # Whether the descriptor can be written directly, as it cannot under TLS or on Windows.
         self._direct = False
-
-    def __del__(self) -> None:
-        self.abandon()
+        # The latest socket again, for when the connection is collected without being closed.
+        self._latest: list[socket.socket] = []
+        when_collected(self, functools.partial(_close_each, self._latest))
 
     def open(self) -> socket.socket:
         if (connected := self._socket) is None:
-            self._socket = connected = self._address.connect(self._silence)
+            connected = self._address.connect(self._silence)
+            self._latest[:] = [connected]
             self._direct = type(connected) is socket.socket and hasattr(os, "writev")
+            self._socket = connected
             expect_churn(_FIRST_READ)
         return connected
 
     def close_if_ended(self) -> None:
         """Nothing comes on an idle connection but its end."""
-        if (connected := self._socket) is None:
-            return
-        connected.settimeout(0)
-        try:
-            socket.socket.recv(connected, 1, socket.MSG_PEEK)
-        except BlockingIOError:
-            connected.settimeout(self._silence)
-            return
-        except OSError:
-            pass
-        self.close()
+        if self._socket is not None and _peek(self._socket, 0) is not None:
+            self.close()
 
-    def send(self, head: bytes, body: bytes | Pieces) -> None:
+    def has_reply(self) -> bool:
+        """After a failed `send`: whether the server has answered without reading all of it."""
+        return self._socket is not None and bool(_peek(self._socket, 0))
+
+    def send(
+        self, head: bytes, body: bytes | Pieces, still_coming: Callable[[], bool] = lambda: False
+    ) -> None:
+        """Whenever the server has long taken nothing, `still_coming` says whether to go on."""
         connected = self._socket or self.open()
         if isinstance(body, Pieces):
-            self._send_all(connected, [head, *body.parts])
+            self._send_all(connected, [head, *body.parts], still_coming)
             return
         # The socket's own calls would first poll for room, which is nearly always there.
         try:
             sent = os.writev(connected.fileno(), (head, body)) if self._direct else 0
-        except BlockingIOError:
+        except unless_interrupt(BlockingIOError):
             sent = 0
         if sent < len(head) + len(body):
             parts: list[bytes | memoryview] = [head, body]
             drop_sent(parts, sent)
-            self._send_all(connected, parts)
+            self._send_all(connected, parts, still_coming)
 
-    def _send_all(self, connected: socket.socket, parts: list[bytes | memoryview]) -> None:
+    def _send_all(
+        self,
+        connected: socket.socket,
+        parts: list[bytes | memoryview],
+        still_coming: Callable[[], bool],
+    ) -> None:
         """Not sendall, whose timeout covers the whole of a large body.
 
         In few calls, since after each a sending thread must win the GIL back from a busy actor.
         """
-        gathers = self._direct
-        if not gathers and sum(map(len, parts)) < _FIRST_READ:
+        direct = self._direct
+        if not direct and sum(map(len, parts)) < _FIRST_READ:
             parts = [b"".join(parts)]
         while parts:
-            sent = connected.sendmsg(parts[:MOST_PARTS]) if gathers else connected.send(parts[0])
-            drop_sent(parts, sent)
+            try:
+                sent = connected.sendmsg(parts[:MOST_PARTS]) if direct else connected.send(parts[0])
+            except unless_interrupt(TimeoutError) as error:
+                if error.errno or not still_coming():
+                    raise TimeoutError("the request was not read") from None
+            else:
+                drop_sent(parts, sent)
 
     def receive(self, still_coming: Callable[[], bool]) -> HttpReply:
         """Read one reply. After each spell of silence, `still_coming` says whether to go on."""
         if (connected := self._socket) is None:
             raise ConnectionError("the connection was closed")
-        first = _read(connected.recv, _FIRST_READ, still_coming)
+        first = _read(connected, connected.recv, _FIRST_READ, still_coming)
         if head := _USUAL_HEAD.match(first):
             digits, revision = head.groups()
             body, length = memoryview(first)[head.end() :], int(digits)
@@ -139,11 +153,14 @@ class ClientConnection:
         while True:
             try:
                 parser.feed_data(data)
+            except httptools.HttpParserCallbackError as error:
+                # Our callbacks raise nothing of their own, so it wraps an interrupt.
+                raise error.__context__ or error from None
             except (httptools.HttpParserError, httptools.HttpParserUpgrade):
                 raise ConnectionError("the reply is not HTTP") from None
             if reply.complete or reply.length is not None:
                 break
-            data = _read(connected.recv, _FIRST_READ, still_coming)
+            data = _read(connected, connected.recv, _FIRST_READ, still_coming)
         body = memoryview(b"".join(reply.pieces))
         if reply.length is not None and not reply.complete:
             body = _read_rest(connected, body, reply.length, still_coming)
@@ -153,9 +170,11 @@ class ClientConnection:
 
     def interrupt(self) -> None:
         """End the connection, also for a thread that is blocked on it."""
-        if (connected := self._socket) is not None:
-            with contextlib.suppress(OSError):
+        try:
+            if (connected := self._socket) is not None:
                 socket.socket.shutdown(connected, socket.SHUT_RDWR)
+        except unless_interrupt(OSError):
+            return
 
     def close(self) -> None:
         self.interrupt()
@@ -163,9 +182,26 @@ class ClientConnection:
 
     def abandon(self) -> None:
         """Let go of the socket without ending the connection, which a parent may still use."""
-        connected, self._socket = self._socket, None
-        if connected is not None:
-            connected.close()
+        self._socket = None
+        _close_each(self._latest)
+
+
+def _close_each(sockets: list[socket.socket]) -> None:
+    for connected in sockets:
+        connected.close()
+
+
+def _peek(connected: socket.socket, seconds: float) -> bytes | None:
+    """The next byte, which stays unread. It is empty at the end, and None if nothing comes."""
+    usual = connected.gettimeout()
+    try:
+        try:
+            connected.settimeout(seconds)
+            return socket.socket.recv(connected, 1, socket.MSG_PEEK)
+        finally:
+            connected.settimeout(usual)
+    except unless_interrupt(OSError) as error:
+        return None if isinstance(error, BlockingIOError | TimeoutError) else b""
 
 
 def _read_rest(
@@ -177,19 +213,22 @@ def _read_rest(
     body[: len(start)] = start
     rest = body[len(start) :]
     while rest:
-        rest = rest[_read(connected.recv_into, rest, still_coming) :]
+        rest = rest[_read(connected, connected.recv_into, rest, still_coming) :]
     return body
 
 
 def _read(
-    receive: Callable[[_Argument], _Result], argument: _Argument, still_coming: Callable[[], bool]
+    connected: socket.socket,
+    receive: Callable[[_Argument], _Result],
+    argument: _Argument,
+    still_coming: Callable[[], bool],
 ) -> _Result:
     while True:
         try:
             if result := receive(argument):
                 return result
             raise ConnectionError("the connection was closed")
-        except TimeoutError as error:
+        except unless_interrupt(TimeoutError) as error:
             # With an errno it is the kernel giving up on the connection, not our timer.
-            if error.errno or not still_coming():
+            if error.errno or not (still_coming() or _peek(connected, _LAST_CHANCE_SECONDS)):
                 raise TimeoutError("no reply came") from None

@@ -10,10 +10,11 @@ import numpy as np
 from msgspec import Struct
 
 from ..protocol import messages
-from ..protocol.bodies import Pieces
+from ..protocol.bodies import Pieces, check_body_size
 from ..protocol.commands import Command
 from ..protocol.errors import InvalidRequestError, ReplayHubError, show
-from ..protocol.limits import MAX_BODY_BYTES, too_large
+from ..protocol.interrupts import unless_interrupt
+from ..protocol.limits import MAX_BODY_BYTES
 from ..protocol.messages import JSON, MSGPACK
 
 RequestT = TypeVar("RequestT", bound=messages.Request)
@@ -42,17 +43,17 @@ class PreparedRequest(Struct, Generic[ReplyT]):
 def encode(message: Struct, encoder: Callable[[Struct], _Body] = msgspec.msgpack.encode) -> _Body:
     try:
         body = encoder(message)
-    except (TypeError, OverflowError, UnicodeError, msgspec.EncodeError) as error:
+    except unless_interrupt(TypeError, OverflowError, UnicodeError, msgspec.EncodeError) as error:
         raise InvalidRequestError(f"an argument cannot be sent: {error}") from None
     if len(body) > MAX_BODY_BYTES:
-        raise too_large("the request", len(body), MAX_BODY_BYTES, "send fewer items at a time")
+        check_body_size(type(message), len(body))
     return body
 
 
 def decode(body: memoryview, kind: type[ReplyT], *, as_json: bool = False) -> ReplyT:
     try:
         return (msgspec.json if as_json else msgspec.msgpack).decode(body, type=kind)  # type: ignore[no-any-return]
-    except msgspec.DecodeError as error:
+    except unless_interrupt(msgspec.DecodeError) as error:
         raise ReplayHubError(f"the reply is not ReplayHub's: {error}") from None
 
 
@@ -108,7 +109,7 @@ def plain_value(option: str, value: object) -> object:
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     try:
         json.dumps(value)
-    except (TypeError, ValueError):
+    except unless_interrupt(TypeError, ValueError):
         raise InvalidRequestError(
             f"option {show(option)} is {show(value)}, but must be a number, a string or a bool"
         ) from None

@@ -21,7 +21,7 @@ from ..protocol.errors import (
     naming_server,
     restate_timeout,
 )
-from ..protocol.messages import KEY_HEADER, SENDER_HEADER, Empty
+from ..protocol.messages import KEY_HEADER, REVISION_HEADER, SENDER_HEADER, Empty
 from .requests import PreparedRequest
 from .revisions import RevisionTracker
 
@@ -36,6 +36,13 @@ _OUTAGE_NOTICE_SECONDS = 2.0
 _MIN_BACK_OFF, _MAX_BACK_OFF = 0.02, 1.0
 # A proxy may send these although the server has run the request.
 _INCONCLUSIVE_STATUSES = (429, 502, 503, 504)
+_BUSY = 429
+# What a proxy says when it has cut a request short. One that fails sooner has no server behind it.
+_CUT_STATUSES = (502, 504)
+_SOONEST_CUT_SECONDS = 0.2
+# The server keeps the reply to a change, for a retry. One of up to this size is not worth freeing.
+_SMALL_REPLY_BYTES = 512
+_REVISION = REVISION_HEADER.encode()
 _NO_REQUEST = PreparedRequest("", Empty)
 # How many kinds of call a channel keeps the fixed headers of.
 _KINDS = 16
@@ -123,6 +130,12 @@ class RetryState:
         # The driver sets this before the request's first byte leaves.
         self.may_have_arrived = False
         self._answered = True
+        # The latest attempt: when it was made, what was left of the wait, and the reply's status.
+        self._attempted_at = 0.0
+        self._wait_left: float | None = None
+        self._status = 0
+        # Whether the server may be keeping a large reply for this channel.
+        self.reply_kept = False
 
     @property
     def outcome_unknown(self) -> bool:
@@ -134,7 +147,12 @@ class RetryState:
         self._sequence += 1
         self.request = request
         self.may_have_arrived = self._answered = False
-        self._begun_at, self._waited = now, waited
+        self._begun_at = self._awaited_at = self._heard_at = now
+        self._waited = waited
+
+    def renew(self, request: PreparedRequest[Any], now: float) -> None:
+        """Give an unanswered request's number to one that asks for the same, with a new wait."""
+        self.request, self._begun_at, self._waited = request, now, 0
 
     def head(self, now: float) -> bytes:
         """The head of an attempt, which asks for what is left of the wait.
@@ -144,6 +162,7 @@ class RetryState:
         request = self.request
         if (wait := request.wait) is not None:
             wait -= self._waited + (now - self._begun_at)
+        self._attempted_at, self._wait_left, self._status = now, wait, 0
         return b"%s%d\r\n%scontent-length: %d\r\n\r\n" % (
             self._fixed_head(
                 request.method, request.target, wait, request.content_type, request.headers
@@ -157,14 +176,18 @@ class RetryState:
         """A caller starts to wait. The time for retries and for notices counts from here."""
         self._awaited_at = self._heard_at = now
         self._failing_since = self._notices = None
+        self._back_off = 0.0
 
     def on_reply(self, status: int, headers: dict[bytes, bytes], body: memoryview) -> None:
         """Raises the reply's error, if it is one."""
         self.failure = None
         if headers:
             self._revisions.note(self.request.buffer, headers)
+            if not self.reply_kept:
+                self.reply_kept = len(body) > _SMALL_REPLY_BYTES and _REVISION in headers
         self._answered = status not in _INCONCLUSIVE_STATUSES
         if status >= 300:
+            self._status = status
             # Not held in a variable, which would make a cycle with this frame.
             raise self._error_of(status, bytes(body))
 
@@ -181,11 +204,47 @@ class RetryState:
         if self._notices.is_due(now):
             log.warning("waiting: %s", reason)
 
+    def on_silence(self, now: float, retry_timeout: float | None) -> bool:
+        """The server has not said what became of the request. Returns whether to go on listening.
+
+        It may be stalled on this very request, so sending that again would only add to its work.
+        """
+        limit = self._policy.timeout if retry_timeout is None else retry_timeout
+        since = self._heard_at if self._failing_since is None else self._failing_since
+        if now - since >= limit:
+            if self._failing_since is not None:
+                # Asking has used up the free retry.
+                self._back_off = _MIN_BACK_OFF
+            return False
+        self._failing_since = since
+        self.failure = f"no answer from {self._policy.url}: no reply came"
+        self._log_outage(now, now - since, limit)
+        return True
+
+    def was_cut_short(self, now: float) -> bool:
+        """Whether a proxy has ended a long attempt. If so, ask the server, and call `on_cut`."""
+        return self._status in _CUT_STATUSES and now - self._attempted_at >= _SOONEST_CUT_SECONDS
+
+    def on_cut(self, reason: str | None, now: float) -> bool:
+        """The server has answered about a request that a proxy cut short.
+
+        Returns whether the request was only waiting or being worked on, which is no failure.
+        """
+        if reason is not None:
+            self.on_progress(reason, now)
+        elif (self._wait_left or 0) > 0:
+            self._heard_at, self._failing_since, self.failure = now, None, None
+        else:
+            return False
+        return True
+
     def on_failure(
         self, error: Exception, now: float, retry_timeout: float | None, *, aborted: bool = False
     ) -> float:
         """The seconds to pause before the next attempt. Raises if there is to be none."""
         policy = self._policy
+        if self._status == _BUSY and not aborted:
+            return self._on_busy(str(error), now, retry_timeout or policy.timeout)
         if self._failing_since is None:
             # A server that says nothing has been failing since it was last heard.
             self._failing_since = self._heard_at if isinstance(error, TimeoutError) else now
@@ -194,16 +253,36 @@ class RetryState:
         if reason := policy.why_gone():
             raise ServerUnavailableError(reason) from None
         limit = policy.timeout if retry_timeout is None else retry_timeout
-        failing_for, back_off = now - self._failing_since, self._back_off
+        failing_for = now - self._failing_since
         # The first retry is free: the server may only have closed an idle connection.
-        if (back_off and failing_for >= limit) or aborted:
+        if (self._back_off and failing_for >= limit) or aborted:
             raise naming_server(policy.url, gave_up(self.failure, failing_for)) from None
+        self._log_outage(now, failing_for, limit)
+        return self._pause(limit - failing_for)
+
+    def _on_busy(self, reason: str, now: float, limit: float) -> float:
+        """The server is up, but has no room for the request. So the call waits, as for items."""
+        url, waited = self._policy.url, now - self._awaited_at
+        limit = max(limit, self.request.wait or 0)
+        self.on_progress(reason, now)
+        self.failure = f"{url} is busy: {reason}"
+        if self._back_off and waited >= limit:
+            raise naming_server(url, gave_up(self.failure, waited)) from None
+        return self._pause(limit - waited)
+
+    def _pause(self, most: float) -> float:
+        back_off = self._back_off
+        self._back_off = min(max(2 * back_off, _MIN_BACK_OFF), _MAX_BACK_OFF)
+        return max(min(back_off * self._policy.jitter(0.5, 1), most), 0)
+
+    def _log_outage(self, now: float, failing_for: float, limit: float) -> None:
+        policy = self._policy
         if failing_for > _OUTAGE_NOTICE_SECONDS and now - policy.outage_logged_at > NOTICE_SECONDS:
             policy.outage_logged_at = now
             log.warning("%s; retrying for up to %g s", self.failure, limit)
-        self._back_off = min(max(2 * back_off, _MIN_BACK_OFF), _MAX_BACK_OFF)
-        return max(min(back_off * policy.jitter(0.5, 1), limit - failing_for), 0)
 
     def end(self) -> None:
         """Let go of the request, whose body may be large."""
+        if self.may_have_arrived and not self._answered:
+            self.reply_kept = True
         self.request = _NO_REQUEST

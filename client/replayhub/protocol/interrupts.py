@@ -32,7 +32,14 @@ def is_interrupt(error: BaseException) -> bool:
         ours = str(entry.tb_frame.f_globals.get("__name__")).startswith("replayhub.")
         if not ours and _is_handler(entry.tb_frame):
             return True
-    return False
+    # A codec raises a copy of what was raised in it.
+    cause = error.__cause__
+    return (
+        cause is not None
+        and cause is not error
+        and type(cause) is type(error)
+        and is_interrupt(cause)
+    )
 
 
 def _is_handler(frame: FrameType) -> bool:

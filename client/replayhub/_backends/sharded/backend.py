@@ -21,6 +21,7 @@ from ...protocol.errors import (
     ServerUnavailableError,
     on_shard,
 )
+from ...protocol.interrupts import unless_interrupt
 from ...protocol.limits import MAX_SHARDS, check_count
 from ..base import Backend, BufferBackend
 from ..context import ClientContext
@@ -45,7 +46,7 @@ class ShardedBackend(Backend):
 
     def buffer(self, name: str) -> BufferBackend:
         cache = self._buffers.setdefault(name, StateCache(self._servers, name))
-        return ShardedBufferBackend(self.context, cache)
+        return ShardedBufferBackend(self.context, cache, self.unfinished(name))
 
     def call(
         self,
@@ -83,7 +84,7 @@ class ShardedBackend(Backend):
             silent = {server: ServerUnavailableError(server.lost) for server in lost}
             try:
                 shard_map.arrange(name, {**parts, **absent, **silent})
-            except ReplayHubError as error:
+            except unless_interrupt(ReplayHubError) as error:
                 infos[-1].problems.append(str(error))
         return infos
 
@@ -151,9 +152,9 @@ class ShardedBackend(Backend):
         )
         try:
             return server.transport.call(request)
-        except (InvalidRequestError, ConflictError):
+        except unless_interrupt(InvalidRequestError, ConflictError):
             raise
-        except ReplayHubError as error:
+        except unless_interrupt(ReplayHubError) as error:
             raise on_shard(server.url, error) from None
 
     def delete(self, name: str) -> None:
@@ -167,8 +168,11 @@ class ShardedBackend(Backend):
                 wait_for_any([server])
                 return self.delete(name)
         # Another buffer of this name, on a server that was listed by mistake, must not go.
-        with contextlib.suppress(BufferNotFoundError) if parts else contextlib.nullcontext():
+        try:
             shard_map.arrange(name, found)
+        except unless_interrupt(BufferNotFoundError):
+            if not parts:
+                raise
         for server in parts:
             server.transport.delete_buffer(name)
         self._buffers.pop(name, None)
@@ -182,5 +186,7 @@ def _parts(
 
 
 def _delete_quietly(server: ShardServer, name: str) -> None:
-    with contextlib.suppress(ReplayHubError):
+    try:
         server.transport.delete_buffer(name)
+    except unless_interrupt(ReplayHubError):
+        return

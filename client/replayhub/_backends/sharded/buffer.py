@@ -7,10 +7,12 @@ from ..._transport.requests import ReplyT, RequestT, configure_request
 from ...protocol import messages
 from ...protocol.commands import Command
 from ...protocol.errors import BufferNotFoundError, ReplayHubError
+from ...protocol.interrupts import unless_interrupt
 from ..base import BufferBackend, StoreDispatcher
 from ..context import ClientContext
 from ..prefetcher import Drawn, Prefetcher, PrefetchOptions
-from .routing import ROUTES
+from ..unfinished import CallState, UnfinishedCalls
+from .routing import ROUTES, store_rows
 from .sampling.prefetcher import ShardedPrefetcher
 from .sampling.sampler import ShardedSampler
 from .servers import call_each
@@ -21,23 +23,36 @@ _Result = TypeVar("_Result")
 
 
 class ShardedBufferBackend(BufferBackend):
-    def __init__(self, context: ClientContext, cache: StateCache) -> None:
-        super().__init__(context, cache.name)
+    def __init__(
+        self, context: ClientContext, cache: StateCache, unfinished: UnfinishedCalls
+    ) -> None:
+        super().__init__(context, cache.name, unfinished)
         self._cache = cache
 
     def _with_state(self, act: Callable[[ShardedState], _Result]) -> _Result:
         """The name may belong to a new buffer by now, with its shards in another order."""
         try:
             return act(self._cache.current())
-        except BufferNotFoundError:
+        except unless_interrupt(BufferNotFoundError):
             return act(self._cache.current())
 
-    def call(
-        self, command: Command[RequestT, ReplyT], request: RequestT, wait: float | None = None
+    def _call(
+        self, command: Command[RequestT, ReplyT], request: RequestT, wait: float | None
     ) -> ReplyT:
         route = ROUTES[command.routing]
         reply = self._with_state(lambda state: route(state, command, request, wait or 0))
         return cast(ReplyT, reply)
+
+    def _store(self, request: messages.Store, wait: float, call: CallState) -> None:
+        self._with_state(lambda state: store_rows(state, request, wait, call))
+
+    def consume(self, request: messages.Sample, wait: float, call: CallState) -> None:
+        def draw(state: ShardedState) -> None:
+            sampler = ShardedSampler(state.shard_map, state.stats, state.skeletons)
+            call.result = sampler.draw(request, wait, call=call)
+
+        if call.result is None:
+            self._with_state(draw)
 
     def sample(self, request: messages.Sample, wait: float) -> Drawn:
         def draw(state: ShardedState) -> Drawn:

@@ -19,6 +19,8 @@ from ...protocol.data.leaves import unpack_values
 from ...protocol.data.schema import Schema
 from ...protocol.data.values import NO_ID
 from ...protocol.errors import InvalidRequestError, ReplayHubError, show, suggest
+from ...protocol.interrupts import is_interrupt, unless_interrupt
+from ..unfinished import CallState
 from . import by_id, infos
 from .rows import count_of, view
 from .sampling.sampler import ShardedSampler
@@ -37,20 +39,38 @@ def _refuse(state: ShardedState, command: _Command, request: Struct, wait: float
 def _place_rows(
     state: ShardedState, command: _Command, request: messages.Store, wait: float
 ) -> Any:
-    count, shard_map = count_of(request), state.shard_map
-    state.adopt_schema(request, count)
-    if not count:
-        return next(iter(shard_map.ask_live(command, request).values()))
-    store = ShardedStore(state, state.placement, request, count)
+    store_rows(state, request, wait, call := CallState())
+    return call.result
+
+
+def store_rows(state: ShardedState, request: messages.Store, wait: float, call: CallState) -> None:
+    """All of the rows or none. It goes on with `call`, and sets its result."""
+    if not call.parts:
+        count = count_of(request)
+        state.adopt_schema(request, count)
+        if not count:
+            call.result = next(iter(state.shard_map.ask_live(commands.STORE, request).values()))
+            return
+        call.parts = (ShardedStore(state, state.placement, request, count),)
+    store: ShardedStore = call.parts[0]
     try:
-        return store.run(wait, wait_for_lost=True)
-    except BaseException:
+        store.resume(request)
+        call.result = store.run(wait, wait_for_lost=True)
+    except BaseException as error:
+        if is_interrupt(error) and store.pause():
+            raise
+        call.parts = ()
         store.release()
         if len(ids := store.ids[store.ids != NO_ID]):
-            with contextlib.suppress(ReplayHubError):
-                parts = by_id.split(shard_map, messages.Delete(pack(ids)))
-                shard_map.ask(commands.DELETE, parts, every=False)
+            _delete_quietly(state.shard_map, messages.Delete(pack(ids)))
         raise
+
+
+def _delete_quietly(shard_map: ShardMap, request: messages.Delete) -> None:
+    try:
+        shard_map.ask(commands.DELETE, by_id.split(shard_map, request), every=False)
+    except unless_interrupt(ReplayHubError):
+        return
 
 
 def _split_draw(
@@ -152,7 +172,7 @@ def _restore_snapshot_set(
     try:
         with _changing_sizes(state):
             shard_map.ask(command, parts, every=True)
-    except ReplayHubError as error:
+    except unless_interrupt(ReplayHubError) as error:
         raise type(error)(f"{error}; the other shards may have been restored") from None
     finally:
         state.schema = None

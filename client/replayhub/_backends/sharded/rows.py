@@ -35,7 +35,7 @@ def count_of(store: messages.Store) -> int:
 
 def runs(starts: Ints, lengths: Ints) -> Ints:
     """The positions in each run, one run after another."""
-    offsets: Ints = np.repeat(starts - (lengths.cumsum() - lengths), lengths)
+    offsets: Ints = (starts - (lengths.cumsum() - lengths)).repeat(lengths)
     return offsets + np.arange(len(offsets))
 
 
@@ -101,7 +101,7 @@ def join(parts: Sequence[messages.Rows], order: Ints) -> messages.Rows:
         rows.set_array(name, pack(column.take(order, axis=0)))
     if first.goals is not None:
         goals = [part.goals for part in parts if part.goals]
-        starts = np.cumsum([0, *(part.ids.shape[0] for part in parts[:-1])])
+        starts = np.array([0, *(part.ids.shape[0] for part in parts[:-1])]).cumsum()
         before = np.concatenate([view(g.rows) + n for g, n in zip(goals, starts, strict=True)])
         values = np.concatenate([view(g.goals) for g in goals])
         rows.goals = replace(first.goals, rows=pack(order.argsort()[before]), goals=pack(values))

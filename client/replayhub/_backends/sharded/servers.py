@@ -15,6 +15,7 @@ from ..._transport.retry import RetryPolicy
 from ..._transport.transport import Transport
 from ...protocol import messages
 from ...protocol.errors import ReplayHubError, ServerUnavailableError, gave_up, reason_of
+from ...protocol.interrupts import unless_interrupt
 from ..context import ClientContext
 
 log = logging.getLogger("replayhub")
@@ -47,38 +48,47 @@ class ShardServer:
         """Nothing is sent to it until a thread has seen it answer again."""
         loss = (reason_of(error),)
         if self._loss.setdefault("why", loss) is loss and not self.context.why_gone():
+            try:
+                name = f"replayhub probe of {self.url}"
+                threading.Thread(
+                    target=_probe, args=[weakref.ref(self)], name=name, daemon=True
+                ).start()
+            except BaseException:
+                # Without that thread, it would stay lost for good.
+                self._loss = {}
+                raise
             log.warning(
                 "lost a shard: %s; going on with the others until it is back, "
                 "and dropping learners' updates of its items",
                 *loss,
             )
-            name = f"replayhub probe of {self.url}"
-            threading.Thread(
-                target=_probe, args=[weakref.ref(self)], name=name, daemon=True
-            ).start()
 
     def answers(self) -> bool:
         try:
             self.transport.call(_PROBE, retry_timeout=0)
-        except ReplayHubError:
+        except unless_interrupt(ReplayHubError):
             return False
         if self._loss.pop("why", None):
             log.info("the shard at %s is back", self.url)
         return True
 
-    def start(self, request: PreparedRequest[Any], *, once: bool = False) -> Channel:
+    def prepare(self, request: PreparedRequest[Any], *, once: bool = False) -> Channel:
         """Set `once` for a request that must not run twice, here and on another server."""
-        channel = self.transport.acquire()
+        channel = self.transport.prepare(request)
         if once:
             channel.close_if_ended()
-        channel.start(request)
+        return channel
+
+    def start(self, request: PreparedRequest[Any], *, once: bool = False) -> Channel:
+        channel = self.prepare(request, once=once)
+        channel.send()
         return channel
 
     def finish(self, channel: Channel, retry_timeout: float | None = 0) -> memoryview:
         """The reply's body. If none comes, the server is lost."""
         try:
             return channel.finish(retry_timeout)
-        except ServerUnavailableError as error:
+        except unless_interrupt(ServerUnavailableError) as error:
             if not channel.aborted:
                 self.lose(error)
             raise
@@ -101,7 +111,7 @@ def call_each(
         for server, request, channel in started:
             try:
                 outcomes.append(request.decode_reply(server.finish(channel, retry_timeout)))
-            except ReplayHubError as error:
+            except unless_interrupt(ReplayHubError) as error:
                 # Through either it would refer to this frame, and keep the replies alive.
                 error.__context__ = None
                 outcomes.append(error.with_traceback(None))

@@ -28,7 +28,7 @@ class SingleBackend(Backend):
         super().__init__(context, [self._transport])
 
     def buffer(self, name: str) -> BufferBackend:
-        return SingleBufferBackend(self.context, self._transport, name)
+        return SingleBufferBackend(self.context, self._transport, name, self.unfinished(name))
 
     def create(self, name: str, options: Mapping[str, Any], *, exist_ok: bool) -> messages.Info:
         request = create_request(name, options, exist_ok=exist_ok)

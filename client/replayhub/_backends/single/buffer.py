@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..._transport.requests import ReplyT, RequestT, configure_request, info_request
+from ..._transport.requests import ReplyT, RequestT, configure_request, decode, info_request
 from ..._transport.transport import Transport
 from ...protocol import commands, messages
 from ...protocol.commands import Command
@@ -12,20 +12,34 @@ from ..context import ClientContext
 from ..endpoint import BufferEndpoint
 from ..prefetcher import Drawn, Prefetcher, PrefetchOptions
 from ..skeletons import KnownSkeletons
+from ..unfinished import CallState, UnfinishedCalls
 from .dispatcher import SingleDispatcher
 from .prefetcher import SinglePrefetcher
 
 
 class SingleBufferBackend(BufferBackend):
-    def __init__(self, context: ClientContext, transport: Transport, name: str) -> None:
-        super().__init__(context, name)
+    def __init__(
+        self, context: ClientContext, transport: Transport, name: str, unfinished: UnfinishedCalls
+    ) -> None:
+        super().__init__(context, name, unfinished)
         self._transport, self._endpoint = transport, BufferEndpoint(transport, name)
         self._skeletons = KnownSkeletons()
 
-    def call(
-        self, command: Command[RequestT, ReplyT], request: RequestT, wait: float | None = None
+    def _call(
+        self, command: Command[RequestT, ReplyT], request: RequestT, wait: float | None
     ) -> ReplyT:
         return self._transport.call(self._endpoint.request(command, request, wait))
+
+    def _store(self, request: messages.Store, wait: float, call: CallState) -> None:
+        body = call.exchange(self._transport, self._endpoint.request(commands.STORE, request, wait))
+        call.result = decode(body, messages.Stored)
+
+    def consume(self, request: messages.Sample, wait: float, call: CallState) -> None:
+        if call.result is None:
+            prepared = self._endpoint.request(commands.SAMPLE, request, wait)
+            body = call.exchange(self._transport, prepared)
+            batch = self._skeletons.read(body)
+            call.result = self._skeletons.decode(body) if batch is None else batch
 
     def sample(self, request: messages.Sample, wait: float) -> Drawn:
         body = self._transport.exchange(self._endpoint.request(commands.SAMPLE, request, wait))

@@ -7,13 +7,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ..._transport.channel import Channel
+from ..._transport.requests import PreparedRequest
 from ...protocol import commands, messages
 from ...protocol.errors import ReplayHubError, ServerUnavailableError, WaitTimeoutError
+from ...protocol.interrupts import unless_interrupt
 from ..base import BufferBackend
 from ..endpoint import BufferEndpoint
 from ..pending_updates import AnyUpdate, PendingUpdates
 from ..prefetcher import Drawn, Prefetcher, PrefetchOptions
 from ..skeletons import KnownSkeletons
+from ..unfinished import CallState
 
 
 class _PendingRequest(Struct):
@@ -33,42 +36,93 @@ class SinglePrefetcher(Prefetcher):
         options: PrefetchOptions,
     ) -> None:
         self._backend, self._endpoint, self._skeletons = backend, endpoint, skeletons
-        self._consuming: bool | None = None
         super().__init__(backend.context, request, options)
 
     def after_fork(self) -> None:
         super().after_fork()
         self._pending: deque[_PendingRequest] = deque()
+        # If it consumes: the call that is under way, or was last.
+        self._call = CallState()
         self._updates = PendingUpdates(self._context, self._endpoint)
 
+    def _find_consumes(self) -> bool:
+        return self._backend.usable_info().traits().consumes
+
     def _next(self) -> Drawn:
-        if self._consuming is None:
-            self._consuming = self._backend.usable_info().traits().consumes
-        # Consuming requests go one at a time, or a later one could take an earlier one's items.
         asked_at = time.monotonic()
-        while len(self._pending) <= (0 if self._consuming else self._ahead):
-            self._pending.append(self._send(self._step + len(self._pending)))
+        while len(self._pending) <= self._ahead:
+            self._pending.append(pending := self._prepare(self._step + len(self._pending)))
+            pending.channel.send()
         while (body := self._receive(asked_at)) is None:
-            self._pending.appendleft(self._send(self._step, time.monotonic() - asked_at))
+            self._pending.appendleft(self._prepare(self._step, time.monotonic() - asked_at))
         self._step += 1
-        # Only when asked for: a consumed batch that is never used is lost for good.
-        if self._consuming and self._options.prefetch:
-            self._pending.append(self._send(self._step))
-        if (batch := self._skeletons.read(body)) is not None:
-            return batch
+        batch = self._skeletons.read(body)
+        return self._decode(body) if batch is None else batch
+
+    def _decode(self, body: memoryview) -> messages.Rows:
         rows = self._skeletons.decode(body)
         self._updates.note_reply(rows)
         return rows
 
-    def _send(self, step: int, waited: float = 0) -> _PendingRequest:
+    def _encode(self, step: int) -> tuple[PreparedRequest[messages.Rows], int]:
+        """A request, and the number of the last update that it carries."""
         updates, last = self._updates.unacknowledged()
         message = replace(self._request, riders=updates)
         if self._options.schedule is not None:
             message.beta = self._options.schedule(step)
-        request = self._endpoint.request(commands.SAMPLE, message, self._options.timeout)
-        channel = self._endpoint.transport.acquire()
-        channel.start(request, waited)
+        return self._endpoint.request(commands.SAMPLE, message, self._options.timeout), last
+
+    def _prepare(self, step: int, waited: float = 0) -> _PendingRequest:
+        request, last = self._encode(step)
+        channel = self._endpoint.transport.prepare(request, waited)
         return _PendingRequest(channel, last, time.monotonic())
+
+    def _consume(self, call: CallState) -> None:
+        """Requests go one at a time, or a later one could take an earlier one's items."""
+        self._call, asked_at = call, time.monotonic()
+        while call.result is None:
+            request = self._request_for(call, time.monotonic() - asked_at)
+            if self._closed:
+                raise StopIteration
+            try:
+                body = request.channel.finish()
+            except unless_interrupt(ServerUnavailableError):
+                # It may have consumed items, so the next call retries it under the same number.
+                raise
+            except unless_interrupt(WaitTimeoutError):
+                call.release()
+                self._updates.acknowledge(request.last_update)
+                if request.sent_at >= asked_at:
+                    raise
+            except unless_interrupt(ReplayHubError) as error:
+                call.release()
+                if self._updates.note_error(error):
+                    raise
+            else:
+                self._updates.acknowledge(request.last_update)
+                batch = self._skeletons.read(body)
+                call.result = self._decode(body) if batch is None else batch
+        # Only when asked for: a consumed batch that is never used is lost for good.
+        if self._options.prefetch and not self._pending:
+            self._pending.append(pending := self._prepare(self._step + 1))
+            pending.channel.send()
+        self._step += 1
+
+    def _request_for(self, call: CallState, waited: float) -> _PendingRequest:
+        """The one that the call has already, the one that was sent ahead, or a new one."""
+        if call.channel is not None:
+            call.channel.renew(self._encode(self._step)[0])
+            # The reply may be an earlier attempt's, which acknowledges none of today's updates.
+            return _PendingRequest(call.channel, 0, time.monotonic())
+        call.transport = self._endpoint.transport
+        if self._pending:
+            request = self._pending[0]
+            call.channel, self._pending = request.channel, deque()
+        else:
+            request = self._prepare(self._step, waited)
+            call.channel = request.channel
+            request.channel.send()
+        return request
 
     def _receive(self, asked_at: float) -> memoryview | None:
         """The oldest request's reply, or None if it failed for a reason that no longer holds."""
@@ -77,15 +131,15 @@ class SinglePrefetcher(Prefetcher):
             raise StopIteration
         try:
             body = oldest.channel.finish()
-        except ServerUnavailableError:
-            # It may have consumed items. It stays first, to be retried under the same number.
+        except unless_interrupt(ServerUnavailableError):
+            # It stays first, to be retried by the next call.
             raise
-        except WaitTimeoutError:
+        except unless_interrupt(WaitTimeoutError):
             self._complete(oldest)
             if oldest.sent_at < asked_at:
                 return None
             raise
-        except ReplayHubError as error:
+        except unless_interrupt(ReplayHubError) as error:
             self._drop_pending()
             if self._updates.note_error(error):
                 raise
@@ -99,12 +153,21 @@ class SinglePrefetcher(Prefetcher):
         self._updates.acknowledge(oldest.last_update)
 
     def _drop_pending(self) -> None:
+        transport = self._endpoint.transport
         while self._pending:
-            self._endpoint.transport.release(self._pending.popleft().channel)
+            channel = self._pending.popleft().channel
+            if self.consumes and self.interrupted:
+                self._backend.unfinished.keep(self._request, transport, channel)
+            else:
+                transport.release(channel)
 
     def _interrupt(self) -> None:
-        for request in list(self._pending):
-            request.channel.abort()
+        for channel in [self._call.channel, *(request.channel for request in list(self._pending))]:
+            if channel is not None:
+                channel.abort()
+
+    def _free_replies(self) -> None:
+        self._endpoint.transport.free_replies()
 
     def _add_update(self, update: AnyUpdate) -> bool:
         return self._updates.add(update)

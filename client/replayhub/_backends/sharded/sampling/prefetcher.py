@@ -1,17 +1,20 @@
 """Batches fetched ahead from several shards, whose requests carry each shard's updates."""
 
-import contextlib
+import functools
 import time
 from collections import deque
 
 from msgspec.structs import replace
 
+from ...._lifecycle import run_each
 from ...._transport.requests import encode
 from ....protocol import messages
 from ....protocol.errors import ReplayHubError, ServerUnavailableError
+from ....protocol.interrupts import unless_interrupt
 from ...context import ClientContext
 from ...pending_updates import AnyUpdate, PendingUpdates
 from ...prefetcher import Drawn, Prefetcher, PrefetchOptions
+from ...unfinished import CallState
 from .. import by_id
 from ..state.shard_map import RemoteShard
 from ..state.sharded_state import ShardedState, StateCache
@@ -44,14 +47,12 @@ class ShardedPrefetcher(Prefetcher):
         with self._closing_lock:
             if self._current is None or self._current[0] is not state:
                 self._drop_pending()
-                self._updates = {
+                updates = {
                     shard: PendingUpdates(self._context, shard.endpoint)
                     for shard in state.shard_map.shards
                 }
-                sampler = ShardedSampler(
-                    state.shard_map, state.stats, state.skeletons, self._updates
-                )
-                self._current = state, sampler
+                sampler = ShardedSampler(state.shard_map, state.stats, state.skeletons, updates)
+                self._current, self._updates = (state, sampler), updates
             return self._current
 
     def _message(self, step: int) -> messages.Sample:
@@ -62,7 +63,19 @@ class ShardedPrefetcher(Prefetcher):
             self._betas[step] = schedule(step)
         return replace(self._request, beta=self._betas[step])
 
-    def _next(self) -> Drawn:
+    def _find_consumes(self) -> bool:
+        return self._cache.current().shard_map.traits.consumes
+
+    def _consume(self, call: CallState) -> None:
+        if call.result is None:
+            call.result = self._next(call)
+
+    def _free_replies(self) -> None:
+        for server in self._cache.servers:
+            if not server.lost:
+                server.transport.free_replies()
+
+    def _next(self, call: CallState | None = None) -> Drawn:
         _, sampler = self._open()
         now, ahead = time.monotonic(), sampler.can_prefetch(self._request)
         for shard, updates in self._updates.items():
@@ -81,7 +94,8 @@ class ShardedPrefetcher(Prefetcher):
         if rows is None:
             # They may be what gives the items a mass again.
             self.flush()
-            rows = sampler.draw(self._message(self._step), self._options.timeout, self._check_open)
+            message, timeout = self._message(self._step), self._options.timeout
+            rows = sampler.draw(message, timeout, self._check_open, call)
         self._betas.pop(self._step, None)
         self._step += 1
         return rows
@@ -106,9 +120,7 @@ class ShardedPrefetcher(Prefetcher):
 
     def flush(self, retry_timeout: float | None = None) -> None:
         """Meets any `retry_timeout`: a learner goes on without a lost shard, and never waits."""
-        with contextlib.ExitStack() as each:
-            for shard in list(self._updates):
-                each.callback(self._flush, shard)
+        run_each([functools.partial(self._flush, shard) for shard in list(self._updates)])
 
     def _flush(self, shard: RemoteShard) -> None:
         assert self._current is not None
@@ -117,9 +129,9 @@ class ShardedPrefetcher(Prefetcher):
         try:
             if not shard.server.lost:
                 updates.flush(retry_timeout=0)
-        except ServerUnavailableError as error:
+        except unless_interrupt(ServerUnavailableError) as error:
             shard.server.lose(error)
-        except ReplayHubError as error:
+        except unless_interrupt(ReplayHubError) as error:
             raise state.shard_map.error_from(shard, error) from None
         if shard.server.lost:
             updates.drop_all()

@@ -1,9 +1,9 @@
 """One sample: split by the shards' masses, fetched in parallel, and shuffled together."""
 
+import functools
 import logging
 import time
-from collections import deque
-from collections.abc import Callable, Mapping, MutableSequence
+from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -17,10 +17,12 @@ from ...._transport.retry import WaitNotices
 from ....protocol import commands, messages
 from ....protocol.data.arrays import pack
 from ....protocol.errors import ReplayHubError, ServerUnavailableError, WaitTimeoutError, timed_out
+from ....protocol.interrupts import unless_interrupt
 from ....protocol.problems import merge
 from ...pending_updates import PendingUpdates
 from ...prefetcher import Drawn
 from ...skeletons import KnownSkeletons, ShardReply, join_replies
+from ...unfinished import CallState
 from ..rows import join, runs, view
 from ..servers import call_each
 from ..state.shard_map import RemoteShard, ShardMap
@@ -39,11 +41,11 @@ class PendingSample(NamedTuple):
 
     request: messages.Sample
     all_stats: dict[RemoteShard, messages.ShardStats]
-    parts: deque[SamplePart]
+    parts: list[SamplePart]
     sent_at: float
 
 
-def _count(parts: list[messages.Rows]) -> int:
+def _count(parts: Sequence[messages.Rows]) -> int:
     return sum(rows.ids.shape[0] for rows in parts)
 
 
@@ -77,12 +79,18 @@ class ShardedSampler:
         )
 
     def draw(
-        self, request: messages.Sample, timeout: float, check: Callable[[], None] = lambda: None
+        self,
+        request: messages.Sample,
+        timeout: float,
+        check: Callable[[], None] = lambda: None,
+        call: CallState | None = None,
     ) -> Drawn:
-        """`check` may raise, to end the wait."""
+        """`check` may raise, to end the wait. `call` holds what an interrupt must not lose."""
         started = time.monotonic()
         notices, pause, afresh = WaitNotices(started), 0.002, False
-        attempt = self._consume if self._traits.consumes else self._attempt
+        attempt: Callable[[messages.Sample, bool], Drawn | str | None] = self._attempt
+        if self._traits.consumes:
+            attempt = functools.partial(self._consume, call or CallState())
         while not isinstance(outcome := attempt(request, afresh), Drawn):
             check()
             now = time.monotonic()
@@ -109,8 +117,13 @@ class ShardedSampler:
         pending = self.send(request, afresh=afresh or not self.can_prefetch(request))
         return pending if isinstance(pending, str) else self.receive(pending)
 
-    def send(self, request: messages.Sample, *, afresh: bool = False) -> PendingSample | str:
-        """Send each shard its part of the sample, or return why there can be none yet."""
+    def send(
+        self, request: messages.Sample, *, afresh: bool = False, call: CallState | None = None
+    ) -> PendingSample | str:
+        """Send each shard its part of the sample, or return why there can be none yet.
+
+        Each part is added to `call` before it leaves.
+        """
         if by_keys := self._uses_exponential_keys(request):
             request = replace(request, race=int(self._stats.rng().integers(2**63)))
         all_stats = self._stats.current(request, afresh=afresh)
@@ -122,7 +135,7 @@ class ShardedSampler:
             counts = [len(ids) for ids in chosen]
         else:
             counts = splitting.counts(each, request.n, self._stats.rng())
-        pending = PendingSample(request, all_stats, deque(), time.monotonic())
+        pending = PendingSample(request, all_stats, [], time.monotonic())
         shares, once = splitting.shares(each), self._traits.consumes
         for place, shard in enumerate(all_stats):
             if counts[place]:
@@ -131,8 +144,11 @@ class ShardedSampler:
                 if by_keys:
                     own.chosen = pack(chosen[place])
                 message = shard.endpoint.request(commands.SAMPLE, own, 0)
-                channel = shard.server.start(message, once=once)
-                pending.parts.append(SamplePart(shard, channel, shares[place], last))
+                channel = shard.server.prepare(message, once=once)
+                pending.parts.append(part := SamplePart(shard, channel, shares[place], last))
+                if call is not None:
+                    call.parts += (part,)
+                channel.send()
         return pending
 
     def receive(self, pending: PendingSample) -> Drawn | None:
@@ -163,12 +179,12 @@ class ShardedSampler:
         shard, updates = part.shard, self._updates.get(part.shard)
         try:
             reply = self._read(shard.server.finish(part.channel))
-        except ServerUnavailableError:
+        except unless_interrupt(ServerUnavailableError):
             return None
-        except WaitTimeoutError:
+        except unless_interrupt(WaitTimeoutError):
             reply = None
             self._stats.changed(shard)
-        except ReplayHubError as error:
+        except unless_interrupt(ReplayHubError) as error:
             if updates is None or updates.note_error(error):
                 raise self._shard_map.error_from(shard, error) from None
             return None
@@ -192,44 +208,45 @@ class ShardedSampler:
             rows.probabilities = pack(view(rows.probabilities) * share)
         return rows
 
-    def _consume(self, request: messages.Sample, afresh: bool) -> messages.Rows | str | None:
+    def _consume(
+        self, call: CallState, request: messages.Sample, afresh: bool
+    ) -> Drawn | str | None:
         """A shard cannot take rows back, so they are kept until they fill a batch."""
-        left, parts = self._stats.leftovers(request), []
-        pending = PendingSample(request, {}, left.take_unanswered(), 0)
+        left, pending = self._stats.leftovers(request), PendingSample(request, {}, [], 0)
         try:
-            self._collect(pending, left, left.rows)
-            parts = left.take_rows(request.n)
-            if missing := request.n - _count(parts):
-                sent = self.send(replace(request, n=missing), afresh=True)
+            left.lend(call)
+            self._collect(pending, left, call)
+            left.take_back(call, but=request.n)
+            if missing := request.n - _count(call.rows):
+                sent = self.send(replace(request, n=missing), afresh=True, call=call)
                 if isinstance(sent, str):
                     return sent
-                self._collect(pending := sent, left, parts)
-            if _count(parts) < request.n:
+                self._collect(pending := sent, left, call)
+            if _count(call.rows) < request.n:
                 return None
-            batch, parts = self._merge(pending, parts), []
-            return batch
+            call.result, call.rows = (rows := self._merge(pending, list(call.rows))), ()
+            return rows
         finally:
-            left.rows.extendleft(parts[::-1])
-            left.keep_unanswered(pending.parts)
+            left.take_back(call)
 
-    def _collect(
-        self, pending: PendingSample, left: Leftovers, into: MutableSequence[messages.Rows]
-    ) -> None:
+    def _collect(self, pending: PendingSample, left: Leftovers, call: CallState) -> None:
         """A request whose outcome is unknown is kept, to be sent again as it was."""
-        while pending.parts:
-            part = pending.parts[0]
-            server, waiting = part.shard.server, not pending.all_stats and part.shard.server.lost
+        while call.parts:
+            part: SamplePart = call.parts[0]
+            server, channel = part.shard.server, part.channel
+            waiting = not pending.all_stats and server.lost and channel.reply is None
             try:
                 reply = None if waiting else self._receive_part(pending, part)
-            except ReplayHubError:
-                server.transport.release(pending.parts.popleft().channel)
+            except unless_interrupt(ReplayHubError):
+                call.parts = call.parts[1:]
+                server.transport.release(channel)
                 raise
-            pending.parts.popleft()
-            if reply is None and part.channel.outcome_unknown:
-                left.keep_unanswered([part])
+            if reply is None and channel.outcome_unknown:
+                left.keep_unanswered(call)
             else:
-                server.transport.release(part.channel)
-                into.extend([self._rows(reply, part.share)] if reply else [])
+                rows = (self._rows(reply, part.share),) if reply else ()
+                call.parts, call.rows = call.parts[1:], call.rows + rows
+                server.transport.release(channel)
 
     def _merge(self, pending: PendingSample, parts: list[messages.Rows]) -> messages.Rows:
         rows = parts[0] if len(parts) == 1 else self._join(parts)

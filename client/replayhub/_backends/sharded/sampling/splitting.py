@@ -25,7 +25,7 @@ def in_order(order: DrawOrder, ids: Ints, keys: NDArrayAny) -> Ints:
     serials = ids & SERIAL_MASK
     ages = -serials if order.newest_first else serials
     if order.column is None:
-        return np.argsort(ages, kind="stable")
+        return ages.argsort(kind="stable")
     if order.descending:
         # The least integer has no negative, but its complement is the greatest.
         keys = -keys if keys.dtype.kind == "f" else ~keys
@@ -45,7 +45,7 @@ def first_ids(all_stats: Sequence[ShardStats], n: int, order: DrawOrder | None) 
     """
     upcoming = [stats.upcoming for stats in all_stats if stats.upcoming]
     ids, keys = (np.concatenate([view(own[part]) for own in upcoming]) for part in (0, 1))
-    owner = np.repeat(np.arange(len(upcoming)), [own[0].shape[0] for own in upcoming])
+    owner = np.arange(len(upcoming)).repeat([own[0].shape[0] for own in upcoming])
     first = (keys.argsort() if order is None else in_order(order, ids, keys))[:n]
     return [ids[first][owner[first] == number] for number in range(len(upcoming))]
 

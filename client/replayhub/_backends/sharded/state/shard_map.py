@@ -18,6 +18,7 @@ from ....protocol.errors import (
     on_shard,
     show,
 )
+from ....protocol.interrupts import unless_interrupt
 from ...base import missing_shards
 from ...endpoint import BufferEndpoint
 from ..servers import ShardServer, call_each, wait_for_any
@@ -141,7 +142,7 @@ def find(servers: list[ShardServer], name: str, wait: float) -> tuple[ShardMap, 
         found = look_up(servers, name, wait or None)
         try:
             return arrange(name, found), found
-        except BufferNotFoundError:
+        except unless_interrupt(BufferNotFoundError):
             urls = [url for shard in _shards_of(found.values()) for url in shard.urls]
             lacking = [s for s in servers if isinstance(found[s], BufferNotFoundError)]
             foreign = urls and any(server.url not in urls for server in lacking)

@@ -1,29 +1,27 @@
 """What each shard last said of its mass, and what consuming samples have left over."""
 
-import contextlib
+import functools
 import logging
 import math
 import os
 import time
-import weakref
-from collections import deque
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable
 from operator import attrgetter
-from typing import TypeVar
 
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ...._collection import when_collected
 from ...._lifecycle import on_fork
 from ...._transport.channel import Channel
 from ....protocol import commands, messages
 from ....protocol.errors import InvalidRequestError
+from ...unfinished import CallState
 from ..rows import join
 from .shard_map import RemoteShard, ShardMap
 
 log = logging.getLogger("replayhub")
-_Item = TypeVar("_Item")
 
 FRESH_SECONDS = 1.0
 _MAX_KINDS = 64
@@ -45,41 +43,44 @@ class SamplePart(Struct, frozen=True):
 
 
 class Leftovers:
-    """Rows that shards have given up but no batch has taken, and requests that may hold more."""
+    """Rows that shards have given up but no batch has taken, and requests that may hold more.
+
+    Each moves between here and a call in one statement that calls nothing. So neither an interrupt
+    nor another thread can find it in both places, or in none.
+    """
 
     def __init__(self, name: str) -> None:
-        # Threads share these, so each is taken from only by `_each_of`.
-        self.rows: deque[messages.Rows] = deque()
-        self.unanswered: deque[SamplePart] = deque()
-        weakref.finalize(self, _warn_of_loss, name, self.rows, os.getpid())
+        self._held = CallState()
+        when_collected(self, functools.partial(_warn_of_loss, name, self._held, os.getpid()))
 
-    def take_rows(self, most: int) -> list[messages.Rows]:
-        taken = []
-        for rows in _each_of(self.rows):
-            if (count := rows.ids.shape[0]) > most:
-                self.rows.appendleft(join([rows], np.arange(most, count)))
-            taken.append(join([rows], np.arange(most)) if count > most else rows)
-            if (most := most - count) <= 0:
-                break
-        return taken
+    def lend(self, call: CallState) -> None:
+        held = self._held
+        call.rows, held.rows = call.rows + held.rows, ()
+        call.parts, held.parts = call.parts + held.parts, ()
 
-    def take_unanswered(self) -> deque[SamplePart]:
-        return deque(_each_of(self.unanswered))
+    def take_back(self, call: CallState, but: int = 0) -> None:
+        """Its requests, and all but the first `but` of its rows."""
+        while call.parts:
+            self.keep_unanswered(call)
+        place = 0
+        while but and place < len(call.rows):
+            rows = call.rows[place]
+            if (count := rows.ids.shape[0]) > but:
+                halves = join([rows], np.arange(but)), join([rows], np.arange(but, count))
+                call.rows = call.rows[:place] + halves + call.rows[place + 1 :]
+            place, but = place + 1, max(but - count, 0)
+        held = self._held
+        call.rows, held.rows = call.rows[:place], call.rows[place:] + held.rows
 
-    def keep_unanswered(self, parts: Iterable[SamplePart]) -> None:
-        """Their numbers of updates mean nothing to the iterator that may take them next."""
-        self.unanswered.extend([replace(part, last_update=0) for part in parts])
+    def keep_unanswered(self, call: CallState) -> None:
+        """Its first request, whose number of updates means nothing to the next to take it."""
+        held, part = self._held, replace(call.parts[0], last_update=0)
+        call.parts, held.parts = call.parts[1:], (*held.parts, part)
 
 
-def _each_of(queue: deque[_Item]) -> Iterator[_Item]:
-    with contextlib.suppress(IndexError):
-        while True:
-            yield queue.popleft()
-
-
-def _warn_of_loss(name: str, rows: deque[messages.Rows], owner: int) -> None:
-    if rows and os.getpid() == owner:
-        count = sum(part.ids.shape[0] for part in rows)
+def _warn_of_loss(name: str, held: CallState, owner: int) -> None:
+    if held.rows and os.getpid() == owner:
+        count = sum(part.ids.shape[0] for part in held.rows)
         log.warning("%d items that were taken from %r filled no batch, and are lost", count, name)
 
 

@@ -27,6 +27,7 @@ from ....protocol.errors import (
     reason_of,
     restate_timeout,
 )
+from ....protocol.interrupts import unless_interrupt
 from ....protocol.limits import SERIAL_MASK
 from ...acknowledged import AcknowledgedStores
 from ...size_limit import SizeLimit, is_too_large
@@ -150,7 +151,7 @@ class ShardedStore:
                 pending = self.pending = self.pending or self._send(min(left, _WAIT_SECONDS))
                 if not self._receive(pending, wait_for_lost):
                     return None
-            except WaitTimeoutError as error:
+            except unless_interrupt(WaitTimeoutError) as error:
                 self._placement.forget()
                 self.reason = reason_of(error)
                 # The first choice may have gone by old news, while another shard has room.
@@ -174,7 +175,7 @@ class ShardedStore:
             count, lambda count: self._part(shard, planned[:count], moved_by(planned[:count]))
         )
         rows = planned[:count]
-        channel = shard.server.start(
+        channel = shard.server.prepare(
             shard.endpoint.request(commands.STORE, message, wait), once=True
         )
         return StorePart(shard, rows, moved_by(rows), message, channel)
@@ -198,7 +199,7 @@ class ShardedStore:
             self._state.check(self._message, len(self._todo))
 
     def _plan(self) -> tuple[RemoteShard, Ints, Mask]:
-        rows, streams, message = np.flatnonzero(self._todo), self._streams, self._message
+        rows, streams, message = self._todo.nonzero()[0], self._streams, self._message
         # A queue's rows could be consumed before a later part is refused.
         undivided = message.episode or (self._blocking and not message.partial)
         if streams is None:
@@ -243,23 +244,23 @@ class ShardedStore:
         try:
             try:
                 body = shard.server.finish(channel)
-            except ServerUnavailableError:
+            except unless_interrupt(ServerUnavailableError):
                 if not (wait_for_lost and channel.may_have_arrived):
                     raise
                 body = shard.server.finish(channel, retry_timeout=None)
             reply = decode(body, commands.STORE.reply)
-        except ServerUnavailableError as error:
+        except unless_interrupt(ServerUnavailableError) as error:
             self.reason = str(error)
             if not channel.may_have_arrived:
                 self.release()
             elif wait_for_lost:
                 raise
             return self.pending is None
-        except UntypedShardError:
+        except unless_interrupt(UntypedShardError):
             self.release()
             self._state.give_schema(shard, self._message, len(self._todo))
             return True
-        except ReplayHubError as error:
+        except unless_interrupt(ReplayHubError) as error:
             self.release()
             if self._size_limit and is_too_large(error) and len(pending.rows):
                 self._send_less(self._size_limit, pending, self._shard_map.error_from(shard, error))
@@ -293,6 +294,26 @@ class ShardedStore:
             self._todo[rows] = False
             if streams is not None:
                 streams.lose(streams.having(rows), rows)
+
+    def pause(self) -> bool:
+        """After an interrupt. Returns whether the rows are stored all or none, whatever follows.
+
+        If not, `ids` has those that are stored.
+        """
+        if (pending := self.pending) is not None:
+            if len(pending.rows) == len(self._todo):
+                pending.channel.close()
+                return True
+            if pending.channel.may_have_arrived:
+                try:
+                    self._receive(pending, wait_for_lost=False)
+                except unless_interrupt(ReplayHubError):
+                    return False
+        return not self.held
+
+    def resume(self, message: messages.Store) -> None:
+        """The same values, since the arrays of an interrupted call may have changed."""
+        self._message = message
 
     def release(self) -> None:
         if (pending := self.pending) is not None:
