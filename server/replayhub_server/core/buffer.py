@@ -21,6 +21,7 @@ from .kernels import Floats, Ints, find_last, kernel
 from .sampling.reader import Reader
 from .sampling.walk import walk_page
 from .storage.layout import FieldArrays
+from .storing.costs import need_to_delete
 from .storing.storer import Storer
 
 
@@ -97,12 +98,14 @@ class Buffer:
         return self.contents.slots.size
 
     def ids(self) -> Ints:
+        self.reader.need_for_every_slot()
         return self.contents.slots.live_ids()
 
     def newest_id(self) -> int:
         return self.contents.slots.newest_id()
 
     def walk_page(self, request: messages.Walk) -> messages.Walked:
+        self.reader.need_for_every_slot()
         return walk_page(self.contents, request)
 
     def check_config(self, config: Config) -> None:
@@ -165,6 +168,7 @@ class Buffer:
             check_item_size(int(sizes.max()), self.config.max_bytes, self.name)
 
     def plan_delete(self, ids: Ints) -> tuple[Change, messages.Applied]:
+        need_to_delete(len(ids), self.contents)
         found = self._find_last(ids)
         count = len(found.slots)
         counters = replace(self.counters, deleted=self.counters.deleted + count)

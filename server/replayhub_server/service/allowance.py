@@ -26,7 +26,7 @@ class Allowance:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self._reserve = limit // 8
-        self._small = self._reserve // 4
+        self._small = self._reserve // 2
         # The most that one request can hold.
         self.largest = limit - self._reserve
         # By requests, and the part of that which the small ones hold.
@@ -40,6 +40,10 @@ class Allowance:
     @property
     def used(self) -> int:
         return self._held + self.kept.size
+
+    @property
+    def full(self) -> bool:
+        return self._held + self.kept.size >= self.limit
 
     @property
     def crowded(self) -> bool:

@@ -39,6 +39,8 @@ class Context(Struct, eq=False):
     # Returns once the caller has gone.
     disconnected: Callable[[], Awaitable[object]] = _never
     reply_limit: int = MAX_REPLY_BYTES
+    # How many times its arrays' size the reply takes beyond them, once it is encoded.
+    reply_growth: int = 0
     # Whether the reply may hold `RowView`s, which the caller then sends without yielding.
     takes_row_views: bool = False
 
@@ -59,3 +61,5 @@ class Context(Struct, eq=False):
     # Its part of the allowance, and its place among those who want more.
     held: int = 0
     arrival: int = 0
+    # The most that any try at it has needed.
+    needed: int = 0

@@ -148,11 +148,20 @@ class Hub:
             await self.remove(lifecycle, context.key)
 
     async def remove(self, lifecycle: BufferLifecycle, key: RequestKey | None = None) -> None:
-        name = lifecycle.service.name
-        await asyncio.to_thread(self._data.remove, lifecycle.folder, key)
+        service, name = lifecycle.service, lifecycle.service.name
+        await service.idle()
+        # A change would open the journal again.
+        service.pause = Blocked("it is being deleted")
+        try:
+            await lifecycle.snapshotter.close_journal()
+            await asyncio.to_thread(self._data.remove, lifecycle.folder, key)
+        except BaseException:
+            service.pause = None
+            service.queues.wake()
+            raise
         del self.lifecycles[name]
-        lifecycle.service.unload(BufferNotFoundError(f"buffer {name!r} was deleted"))
-        await lifecycle.service.sync_journal()
+        self.allowance.kept.forget_log(service.idempotency_log)
+        service.unload(BufferNotFoundError(f"buffer {name!r} was deleted"))
         await asyncio.to_thread(self._data.purge, lifecycle.folder)
         log.info("buffer %r: deleted", name)
 
@@ -163,7 +172,7 @@ class Hub:
             await asyncio.sleep(min(max(interval, 0.05), 1) if interval else 1)
             if self._data.serials.running_low:
                 self._start_task("serials", asyncio.to_thread(self._data.serials.renew))
-            self._for_each(self._maintain)
+            self._sync_journals()
             self.allowance.kept.expire()
             self.allowance.advance()
             # One at a time, which bounds the memory that they take.
@@ -180,9 +189,12 @@ class Hub:
         for lifecycle in self.lifecycles.values():
             visit(lifecycle.service)
 
-    def _maintain(self, service: BufferService) -> None:
-        if service.journal.needs_sync:
-            self._start_task(service, service.sync_journal())
+    def _sync_journals(self) -> None:
+        snapshotters = [lifecycle.snapshotter for lifecycle in self.lifecycles.values()]
+        busy = any(snapshotter.progress for snapshotter in snapshotters)
+        for snapshotter in snapshotters:
+            if snapshotter.service.journal.needs_sync:
+                self._start_task(snapshotter.service, snapshotter.sync_journal(disk_busy=busy))
 
     async def _take_due_snapshots(self, interval: float) -> None:
         for lifecycle in list(self.lifecycles.values()):
@@ -211,6 +223,7 @@ class Hub:
         saved = True
         for lifecycle in list(self.lifecycles.values()):
             async with lifecycle.lock:
+                await lifecycle.service.idle()
                 try:
                     if self._automatic and lifecycle.snapshotter.unsaved():
                         await lifecycle.snapshotter.snapshot("shutdown")

@@ -37,12 +37,16 @@ class KeptReplies:
         if reply.is_large:
             self._add(log, reply)
 
-    def adopt(self, log: IdempotencyLog) -> None:
-        """Count the replies of a log that was loaded or copied."""
-        for reply in log.save().replies:
-            if reply.is_large:
-                self.forget(reply.channel)
-                self._add(log, reply)
+    def move(self, old: IdempotencyLog, new: IdempotencyLog) -> None:
+        """Count the replies of `new`, which was loaded or copied, in place of those of `old`."""
+        for reply in new.save().replies:
+            kept = self._kept.get(reply.channel)
+            if reply.is_large and kept and kept.log in (old, new):
+                kept.log = new
+            elif reply.is_large:
+                self.remember(new, reply)
+        if old is not new:
+            self.forget_log(old)
 
     def _add(self, log: IdempotencyLog, reply: CachedReply) -> None:
         size = len(reply.outcome or b"")
@@ -54,7 +58,11 @@ class KeptReplies:
 
     def set_unsent(self, key: RequestKey | None, unsent: bool) -> None:
         """A reply is unsent while its client is slow to read it, or was cut off for that."""
-        if key is not None and (kept := self._kept.get(key.channel)):
+        if (
+            key is not None
+            and (kept := self._kept.get(key.channel))
+            and kept.sequence == key.sequence
+        ):
             kept.unsent = unsent
 
     def acknowledge(self, key: RequestKey) -> None:

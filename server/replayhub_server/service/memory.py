@@ -5,7 +5,7 @@ from pathlib import Path
 
 import psutil
 
-from replayhub.protocol.errors import MemoryLimitError, show_bytes
+from replayhub.protocol.errors import MemoryLimitError, show_bytes, show_sizes
 
 # The rest is for the interpreter, requests in flight and snapshots.
 _DEFAULT_SHARE = 0.8
@@ -27,16 +27,24 @@ class MemoryBudget:
         others = self.reserved - self._reserved.get(owner, 0)
         if others + size > self.limit:
             taken = f", and {show_bytes(others)} of that is reserved already" if others else ""
+            needed, limit = show_sizes(size, self.limit)
+            if others and (others + size - self.limit) * 100 < self.limit:
+                taken += f", which leaves it {others + size - self.limit:,} bytes short"
             raise MemoryLimitError(
-                f"{what} needs {show_bytes(size)}, but the server's limit is "
-                f"{show_bytes(self.limit)}{taken}: make it smaller, delete a buffer, "
+                f"{what} needs {needed}, but the server's limit is "
+                f"{limit}{taken}: make it smaller, delete a buffer, "
                 "or raise --max-memory"
             )
 
-    def reserve(self, owner: object, size: int, what: str) -> None:
-        """Replace what `owner` has reserved."""
+    def reserve(self, owner: object, size: int, what: str) -> int:
+        """Replace what `owner` has reserved. Returns what that was."""
         self.check(owner, size, what)
-        self._reserved[owner] = size
+        before, self._reserved[owner] = self._reserved.get(owner, 0), size
+        return before
+
+    def take_back(self, owner: object, before: int) -> None:
+        """Undo a reservation."""
+        self._reserved[owner] = before
 
     def release(self, owner: object) -> None:
         self._reserved.pop(owner, None)

@@ -5,23 +5,28 @@ from typing import NamedTuple
 import msgspec
 
 from replayhub.protocol import messages
+from replayhub.protocol.data.arrays import Leaf
 from replayhub.protocol.data.leaves import unpack_values
 from replayhub.protocol.data.tree import check_paths
 from replayhub.protocol.errors import InvalidRequestError
 from replayhub.protocol.limits import check_name
 
+from ..core import scratch
 from ..core.idempotency import IdempotencyLog
 from .buffers.buffer_service import Resources, cached_reply
 from .context import Context
 from .waiting import Blocked, WaitQueue, WaitQueues
 
 MAX_NAMES = 1024
+# A leaf is several Python objects, and so is each key of its path and each axis of its shape.
+_LEAF_BYTES, _KEY_BYTES, _AXIS_BYTES = 480, 96, 40
 
 
 class PublishedValues:
     def __init__(self, resources: Resources) -> None:
         self._resources = resources
         self._values: dict[str, messages.Fetched] = {}
+        self._sizes: dict[str, int] = {}
         self._idempotency_log = IdempotencyLog()
         self._queue = WaitQueue("nothing to fetch")
         self._queues = WaitQueues(resources.requests, self._queue)
@@ -41,7 +46,9 @@ class PublishedValues:
         # A copy may arrive after that of a newer value.
         if name not in self._values or self._values[name].version < reply.version:
             what = f"published value {name!r}"
-            self._resources.budget.reserve((self, name), context.request_bytes, what)
+            size = context.request_bytes + sum(map(_decoded_bytes, request.value))
+            self._resources.budget.reserve((self, name), size, what)
+            self._sizes[name] = size
             self._values[name] = messages.Fetched(reply.version, request.value)
         if (kept := cached_reply(context.key, "publish", reply)) is not None:
             self._idempotency_log.remember(kept)
@@ -69,13 +76,26 @@ class PublishedValues:
                 return Blocked(f"{name!r} has not been published again since version {version}")
             return None
 
+        def read() -> messages.Fetched:
+            # An unsent reply keeps its value alive, even after a newer one has come.
+            scratch.need(self._sizes[name])
+            return self._values[name]
+
         return await self._queues.serve(
             self._queue,
             context,
             check,
-            lambda: self._values[name],
+            read,
             check_key=lambda: (name, request.newer_than),
         )
+
+
+def _decoded_bytes(leaf: Leaf) -> int:
+    """Beyond its data, which stays in the request's body."""
+    keys = sum(
+        _KEY_BYTES + 4 * len(key) if isinstance(key, str) else _KEY_BYTES for key in leaf.path
+    )
+    return _LEAF_BYTES * (1 if leaf.lengths is None else 2) + keys + _AXIS_BYTES * len(leaf.shape)
 
 
 class PublishedValue(NamedTuple):

@@ -59,7 +59,7 @@ class ActiveRequests:
         allowance.advance()
 
     def stop_waiting(self, context: Context) -> None:
-        self._waiting.remove(context)
+        self._waiting.discard(context)
         self.allowance.withdraw(context)
 
     def close(self) -> None:

@@ -6,7 +6,7 @@ import pytest
 from replayhub.protocol import messages
 from replayhub.protocol.data.arrays import pack, unpack
 from replayhub.protocol.data.values import Value
-from replayhub_server.core import kernels, work
+from replayhub_server.core import kernels, scratch
 from replayhub_server.core.buffer import Buffer
 from replayhub_server.core.change import ENDED
 from replayhub_server.core.config import parse_options, resolve
@@ -15,6 +15,7 @@ from replayhub_server.core.episodes.streams import CheckedStreams
 from replayhub_server.core.index.order_tree import OrderTree
 from replayhub_server.core.index.slots import Slots
 from replayhub_server.core.index.sum_tree import SumTree
+from replayhub_server.core.storing.costs import need_to_delete, need_to_write
 
 
 class Rig:
@@ -231,6 +232,17 @@ def test_the_pages_of_a_walk_share_one_pass_and_notice_a_removal(monkeypatch):
     assert rig.buffer.walk_page(messages.Walk(70, ids[69], first.newest)).size == first.size - 1
 
 
+def work_of(call, *arguments, **options):
+    """The rows that a call says it will work through."""
+    said = []
+    token = scratch.provider.set(lambda size, rows: said.append(rows))
+    try:
+        call(*arguments, **options)
+    finally:
+        scratch.provider.reset(token)
+    return sum(said)
+
+
 @pytest.mark.parametrize("sampler", ["uniform", "prioritized"])
 def test_a_sample_counts_as_much_work_only_while_it_has_an_index_to_build(sampler):
     rig = Rig(50_000, sampler=sampler)
@@ -238,32 +250,33 @@ def test_a_sample_counts_as_much_work_only_while_it_has_an_index_to_build(sample
     shapes = [{"sequence_length": 4}, {"whole_episodes": True}]
     shapes += [{"normalize": "buffer"}] * (sampler == "prioritized")
     for shape in shapes:
-        assert work.of_sample(rig.contents, rig.query(8, **shape)) > 50_000
-        rig.sample(8, **shape)
-        assert work.of_sample(rig.contents, rig.query(8, **shape)) < 500
+        assert work_of(rig.sample, 8, **shape) > 50_000
+        assert work_of(rig.sample, 8, **shape) < 500
     for length in (2, 3, 5, 6):
         rig.sample(8, sequence_length=length)
-    assert work.of_sample(rig.contents, rig.query(8, sequence_length=4)) > 50_000
-    assert work.of_sample(rig.contents, rig.query(256, normalize="batch")) == 256
+    assert work_of(rig.sample, 8, sequence_length=4) > 50_000
+    assert work_of(rig.sample, 256, normalize="batch") == 256
 
 
 def test_long_episodes_and_long_windows_count_as_much_work():
     rig = Rig(50_000)
     rig.store(50_000, ended=np.arange(50_000) == 49_999)
     rig.sample(1, whole_episodes=True)
-    assert work.of_sample(rig.contents, rig.query(1, whole_episodes=True)) >= 50_000
-    assert work.of_episodes(rig.contents, 1) >= 50_000
-    assert work.of_store(rig.contents, 10, 100) == work.of_delete(rig.contents, 10) == 10
+    assert work_of(rig.sample, 1, whole_episodes=True) >= 50_000
+    assert work_of(rig.buffer.reader.get_episodes, np.array([1]), None) >= 50_000
+    assert work_of(need_to_write, 10, 100, rig.contents) == 10
+    assert work_of(need_to_delete, 10, rig.contents) == 10
     rig.sample(1, sequence_length=30_000)
-    assert work.of_store(rig.contents, 10, 100) == work.of_delete(rig.contents, 10) > 10_000
+    assert work_of(need_to_write, 10, 100, rig.contents) > 10_000
+    assert work_of(need_to_delete, 10, rig.contents) > 10_000
 
 
 def test_a_large_item_that_evicts_many_small_ones_counts_as_much_work():
     rig = Rig(50_000, max_bytes=50_000)
     rig.store(25_000)
-    assert work.of_store(rig.contents, 1, 20_000) < 100
+    assert work_of(need_to_write, 1, 20_000, rig.contents) < 100
     rig.store(25_000)
-    assert work.of_store(rig.contents, 1, 20_000) > 20_000
+    assert work_of(need_to_write, 1, 20_000, rig.contents) > 20_000
 
 
 @pytest.mark.parametrize(("low", "high"), [(-1, 50_000), (-5, 50_000), (0, 2**17), (0, 2**63)])

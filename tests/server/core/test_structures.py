@@ -1,9 +1,8 @@
 import numpy as np
 import pytest
 
-from replayhub import ConflictError
 from replayhub_server.core import idempotency
-from replayhub_server.core.idempotency import CachedReply, IdempotencyLog, RequestKey
+from replayhub_server.core.idempotency import CachedReply, IdempotencyLog
 from replayhub_server.core.index.id_table import IdTable
 from replayhub_server.core.index.max_priority import MaxPriority
 from replayhub_server.core.index.order_tree import OrderTree
@@ -141,24 +140,3 @@ def test_the_idempotency_log_forgets_the_channels_that_were_silent_longest(monke
     for sequence, channel in enumerate("abcad"):
         log.remember(CachedReply(channel, sequence, "store", b"done"))
     assert [reply.channel for reply in log.save().replies] == ["c", "a", "d"]
-
-
-def test_a_retry_whose_reply_was_dropped_for_memory_fails_instead_of_acting_twice(monkeypatch):
-    monkeypatch.setattr(idempotency, "MAX_OUTCOME_BYTES", 2500)
-    log = IdempotencyLog()
-    for channel in "abc":
-        log.remember(CachedReply(channel, 1, "sample", bytes(1000)))
-    assert log.recall(RequestKey("b", 1), "sample") == bytes(1000)
-    with pytest.raises(ConflictError, match="took effect, but its reply was lost"):
-        log.recall(RequestKey("a", 1), "sample")
-
-
-def test_large_outcomes_expire_and_small_ones_stay(monkeypatch):
-    log = IdempotencyLog()
-    log.remember(CachedReply("learner", 1, "sample", bytes(1000)))
-    log.remember(CachedReply("actor", 1, "store", b"done"))
-    log.expire()
-    assert log.recall(RequestKey("learner", 1), "sample")
-    monkeypatch.setattr(idempotency, "OUTCOME_SECONDS", -1)
-    log.expire()
-    assert [reply.outcome for reply in log.save().replies] == [None, b"done"]

@@ -14,16 +14,19 @@ from replayhub.protocol.data.values import NO_ID
 from replayhub.protocol.errors import InvalidRequestError
 from replayhub.protocol.limits import MAX_REPLY_BYTES
 
+from .. import scratch
 from ..change import Change
 from ..contents import Contents
 from ..kernels import Ints, is_last
 from ..policies import randomness
 from ..policies.samplers import Draw, Sampler, unweighted
+from . import costs
 from .queries import Query, check_reply, query_for_get, query_of, step_bytes
 from .shaping import Shaper, goals, whole_episodes
 
 # `get_episodes` stops after the episode that takes its reply past this.
 _EPISODES_REPLY_BYTES = 16 << 20
+_BYTES_PER_SLOT = 32
 
 
 class PlannedSample(Struct):
@@ -49,6 +52,7 @@ class Reader:
         if needs_links and not contents.config.shard and (refusal := self._why_unlinked(query)):
             raise InvalidRequestError(refusal)
         if request.chosen is not None:
+            scratch.need(8 * request.chosen.data.nbytes)
             ids = unpack_as(request.chosen, "int64", "chosen")
             by_mass = contents.config.shard and contents.delivery.traits.by_mass
             if not by_mass or ids.shape != (request.n,) or not is_last(ids).all():
@@ -74,6 +78,8 @@ class Reader:
 
     def lacks_items(self, query: Query) -> str | None:
         """Why there are too few items to draw `query` now, or None if there are enough."""
+        if query.window is not None:
+            costs.need_to_index(self._contents, query)
         contents, reason = self._contents, self._lacks_items(query)
         if reason and contents.config.max_bytes and contents.counters.evicted:
             most = contents.config.max_bytes
@@ -110,6 +116,8 @@ class Reader:
 
     def shard_stats(self, query: Query, *, upcoming: bool = False) -> messages.ShardStats:
         """What this shard could give to `query`. With `upcoming`, also its next items."""
+        if upcoming:
+            costs.need_to_list(self._contents, query)
         contents, options, sampler = self._contents, query.options, self._sampler(query)
         population, traits = sampler.population, contents.delivery.traits
         if upcoming and traits.must_confirm and not query.request.follows_traits:
@@ -147,10 +155,14 @@ class Reader:
         """With `row_views`, the reply may hold `RowView`s, unless it must be kept for a retry."""
         contents, request = self._contents, query.request
         counters, n, hindsight = contents.counters, request.n, request.hindsight
+        row_views &= not contents.delivery.traits.consumes
+        shaper: Shaper | None = query.shapers.get(row_views)
+        if shaper is None or shaper.in_use or query.multi_step_option or query.window:
+            costs.need_to_sample(contents, query)
+        else:
+            scratch.need(shaper.nbytes)
         noise = self._sampling.read(counters.draws, 4 * n if hindsight else 2 * n)
         draw = self._sampler(query).draw(query.options, noise[: 2 * n] if hindsight else noise)
-        row_views &= not contents.delivery.traits.consumes
-        shaper: Shaper | None
         if request.whole_episodes:
             # Each episode is walked once, however often it was drawn.
             distinct, which = np.unique(draw.slots, return_inverse=True)
@@ -158,7 +170,7 @@ class Reader:
             self._check_reply(query, int(lengths.sum()))
             draw = whole_episodes(contents.episodes.links, draw, lengths)
             shaper = Shaper(contents, query, len(draw.slots), row_views=row_views)
-        elif (shaper := query.shapers.get(row_views)) is None or shaper.in_use:
+        elif shaper is None or shaper.in_use:
             shaper = Shaper(contents, query, n, row_views=row_views)
             # Larger arrays are sent without being copied, so they outlive the encoding.
             if shaper.nbytes < LARGE_BYTES:
@@ -169,9 +181,17 @@ class Reader:
         if hindsight is not None:
             rows.goals = goals(contents, hindsight, draw.slots, noise[2 * n :])
         change = contents.delivery.plan_draw(draw.slots, shaper.system, counters, steps, len(noise))
+        if change.persistent:
+            costs.need_to_keep(rows)
         return PlannedSample(change, rows, shaper.release)
 
+    def need_for_every_slot(self) -> None:
+        """For a call that picks or sorts the ids of the whole buffer."""
+        count = self._contents.slots.high_water
+        scratch.need(_BYTES_PER_SLOT * count, count)
+
     def plan_epoch(self) -> tuple[Change, Ints]:
+        self.need_for_every_slot()
         counters, ids = self._contents.counters, self._contents.slots.live_ids()
         randomness.shuffle(ids, self._shuffling.read(counters.epochs, len(ids)))
         return Change(replace(counters, epochs=counters.epochs + len(ids)), persistent=False), ids
@@ -185,7 +205,8 @@ class Reader:
     ) -> messages.Rows:
         slots = self._contents.slots.find(ids[ids != NO_ID])
         live = slots[slots >= 0]
-        rows = self._read(query_for_get(self._contents, fields, coded_frames), unweighted(live))
+        self._check_reply(query := query_for_get(self._contents, fields, coded_frames), len(live))
+        rows = self._read(query, unweighted(live))
         rows.stale = len(slots) - len(live)
         return rows
 
@@ -193,6 +214,7 @@ class Reader:
         """The id of the first step of each whole episode, oldest first."""
         contents, whole = self._contents, self._contents.episodes.whole
         contents.delivery.require("multi_step", "episodes()", contents.name)
+        self.need_for_every_slot()
         return np.sort(whole.ids[np.flatnonzero(whole.members[: whole.high_water])])
 
     def get_episodes(
@@ -206,6 +228,7 @@ class Reader:
         contents, links = self._contents, self._contents.episodes.links
         query = query_for_get(contents, fields, coded_frames)
         paths = query.paths
+        costs.need_to_find_episodes(contents, len(starts))
         if not is_last(starts).all():
             raise InvalidRequestError("the ids of the episodes to get must be distinct")
         slots = contents.slots.find(starts)
@@ -216,6 +239,7 @@ class Reader:
         count = int(np.searchsorted(sizes, _EPISODES_REPLY_BYTES)) + 1
         if contents.schema and contents.schema.variable:
             count = self._within_reply(slots[:count], lengths[:count], paths)
+        self._check_reply(query, int(lengths[:count].sum()))
         rows = self._read(query, whole_episodes(links, unweighted(slots[:count]), lengths[:count]))
         rows.episodes = messages.EpisodeRows(pack(lengths[:count]), contents.roles.reward)
         return rows
@@ -223,6 +247,7 @@ class Reader:
     def _within_reply(self, starts: Ints, lengths: Ints, paths: list[Path]) -> int:
         """How many of these episodes to send, by their values of variable length."""
         contents = self._contents
+        scratch.need(int(lengths.sum()) * 32 * (1 + contents.columns.layout.references))
         sizes = contents.columns.estimate_bytes(
             contents.episodes.links.chains(starts, lengths), paths
         )
@@ -230,12 +255,12 @@ class Reader:
         return min(int(np.searchsorted(totals, _EPISODES_REPLY_BYTES)) + 1, len(starts))
 
     def _read(self, query: Query, draw: Draw) -> messages.Rows:
-        self._check_reply(query, len(draw.slots))
         return Shaper(self._contents, query, len(draw.slots), row_views=False).shape(draw)[0]
 
     def _check_reply(self, query: Query, steps: int) -> None:
         if (schema := self._contents.schema) is not None:
             check_reply(schema, query.paths, steps, query.reply_limit)
+            costs.need_to_read(self._contents, query, steps)
 
 
 def _describe(query: Query) -> str:

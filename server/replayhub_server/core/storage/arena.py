@@ -6,6 +6,7 @@ import numpy as np
 
 from replayhub.protocol.data.dtypes import NDArrayAny
 
+from .. import scratch
 from ..change import Blobs
 from ..index.id_table import IdTable
 from ..index.population import in_chunks
@@ -96,6 +97,7 @@ class Arena:
     def read(self, handles: NDArrayAny) -> tuple[Ints, Bytes]:
         """The sizes of these blobs, and their bytes one after another."""
         sizes, (large, small) = self._sizes.array.take(handles), self._pools
+        scratch.need(int(sizes.sum(dtype=np.int64)))
         data = large.get(small, self._heads.array.take(handles, axis=0), sizes)
         return sizes.astype(np.int64), data
 

@@ -10,6 +10,7 @@ from replayhub.protocol.data.arrays import FrameTable, Patches, pack, unpack_own
 from replayhub.protocol.data.dtypes import NDArrayAny
 from replayhub.protocol.data.leaves import decode_table
 
+from .. import scratch
 from ..kernels import kernel
 from .arena import Arena
 from .pool import Bytes
@@ -65,6 +66,7 @@ def read_table(
     patches = Patches(pack(out[2, wholes:count]), data[end:].data) if count > wholes else None
     data = data[:end]
     if not sizes.all():
+        scratch.need(len(data))
         blank, position = _blank(frame_bytes), sizes.argmin()
         start, sizes[position] = sizes[:position].sum(), len(blank)
         data = np.concatenate([data[:start], blank, data[start:]])
@@ -74,7 +76,14 @@ def read_table(
 def read_raw(arena: Arena, handles: NDArrayAny, frame_bytes: int) -> tuple[Bytes, NDArrayAny]:
     """Rows of bytes, and the row of each handle."""
     table, positions = read_table(arena, handles, frame_bytes)
+    # The caller makes a frame for each handle of these rows.
+    scratch.need(_decoding_bytes(table, frame_bytes) + len(handles) * frame_bytes)
     return decode_table(table, frame_bytes), positions
+
+
+def _decoding_bytes(table: FrameTable, frame_bytes: int) -> int:
+    patched = table.patches.bases.shape[0] if table.patches else 0
+    return table.data.nbytes + (2 * table.sizes.shape[0] + 2 * patched) * frame_bytes
 
 
 def without_patches(table: FrameTable, frame_bytes: int) -> FrameTable:
@@ -85,6 +94,7 @@ def without_patches(table: FrameTable, frame_bytes: int) -> FrameTable:
     """
     if table.patches is None:
         return table
+    scratch.need(3 * _decoding_bytes(table, frame_bytes) // 2)
     sizes = unpack_owned(table.sizes)
     blocks = frames.leave_uncompressed(decode_table(table, frame_bytes)[len(sizes) :])
     sizes = np.append(sizes, np.full(len(blocks), blocks.shape[1]))

@@ -13,8 +13,9 @@ from msgspec import Struct
 from replayhub.protocol.commands import Command
 from replayhub.protocol.errors import ReplayHubError, StorageError, show_bytes
 
+from ...core import scratch
 from ...core.buffer import Buffer
-from ...core.change import Change
+from ...core.change import Change, Counters
 from ...core.config import Config
 from ...core.contents import MemoryNeeds, footprint
 from ...core.idempotency import CachedReply, IdempotencyLog, RequestKey, Revision
@@ -66,6 +67,7 @@ class BufferService:
         self.undone: list[tuple[int, int]] = []
         # For a shard: how many it has given out.
         self.seed_offsets = 0
+        self._most_unwritten = min(MAX_UNWRITTEN_BYTES, resources.requests.allowance.limit // 8)
         self._syncing = asyncio.Lock()
         self.samples = WaitQueue(f"no sample from {name!r}", self._samples_compete)
         self.stores = WaitQueue(f"no room in {name!r}", lambda: True)
@@ -73,7 +75,8 @@ class BufferService:
         # For a shard: learners who wait for the whole buffer. They hold up no other.
         self.shard_waits = WaitQueue(self.samples.lacking)
         queues = self._others, self.samples, self.shard_waits, self.stores
-        self.queues = WaitQueues(resources.requests, *queues)
+        self.queues = WaitQueues(resources.requests, *queues, before_job=self._detach_views)
+        self.on_loop = self.queues.worker.on_loop
 
     @property
     def buffer(self) -> Buffer:
@@ -83,6 +86,17 @@ class BufferService:
 
     async def idle(self) -> None:
         """Wait until no thread works on the buffer. That holds until the caller next yields."""
+        await self.queues.worker.idle()
+
+    def _detach_views(self) -> None:
+        """The loop sends row views, so a thread must not find any."""
+        if self.loaded is not None:
+            self.loaded.contents.columns.detach_views()
+
+    def adopt_log(self, log: IdempotencyLog) -> None:
+        """Replace the idempotency log with one that was loaded, or copied from it."""
+        self.kept.move(self.idempotency_log, log)
+        self.idempotency_log = log
 
     def _samples_compete(self) -> bool:
         # The limiter holds all samples alike, so under it they keep their order without this.
@@ -115,21 +129,20 @@ class BufferService:
             asyncio.get_running_loop().call_soon(self.queues.wake)
 
     def commit(self, change: Change, reply: CachedReply | None = None) -> None:
-        """The one way in which a request changes the buffer. It never yields."""
-        buffer = self.buffer
+        """The one way in which a request changes the buffer. No other request runs meanwhile."""
+        scratch.no_way_back()
+        buffer, budget = self.buffer, self.resources.budget
         if change.schema is not None:
             # Before its columns are made, which the machine might refuse in worse words.
-            self.resources.budget.check(
-                *self.reservation(buffer.config, MemoryNeeds(change.schema))
-            )
+            self.on_loop(budget.check, *self.reservation(buffer.config, MemoryNeeds(change.schema)))
         revision = self.next_revision() if change.persistent else None
-        before, recorded, reservation = buffer.contents.counters, False, None
+        before, recorded, reserved_before = buffer.contents.counters, False, None
 
         def record(needs: MemoryNeeds | None) -> None:
-            nonlocal recorded, reservation
+            nonlocal recorded, reserved_before
             if needs is not None:
                 reservation = self.reservation(buffer.config, needs)
-                self.resources.budget.check(*reservation)
+                reserved_before = self.on_loop(budget.reserve, *reservation)
             if revision:
                 self.journal.append(revision, change, reply)
             recorded = True
@@ -140,20 +153,26 @@ class BufferService:
             if recorded:
                 # Half of a change is neither served nor saved.
                 message = f"buffer {self.name!r} failed in the middle of a change ({error!r})"
-                self.unload(StorageError(f"{message}; restore it, or restart the server"))
+                fault = StorageError(f"{message}; restore it, or restart the server")
+                self.on_loop(self.unload, fault)
+            elif reserved_before is not None:
+                self.on_loop(budget.take_back, self, reserved_before)
             raise
+        self.on_loop(self._note, before, change, revision, reply)
+        if change.rows is not None and change.ids is None and (trim := buffer.storer.plan_trim()):
+            # The update itself has taken effect, and the next store would evict these too.
+            with contextlib.suppress(StorageError):
+                self.commit(trim)
+
+    def _note(
+        self, before: Counters, change: Change, revision: Revision | None, reply: CachedReply | None
+    ) -> None:
         self.change_count += 1
         self.activity.note(before, change)
         if revision:
             self.idempotency_log.advance(revision)
         if reply is not None:
             self.kept.remember(self.idempotency_log, reply)
-        if reservation is not None:
-            self.resources.budget.reserve(*reservation)
-        if change.rows is not None and change.ids is None and (trim := buffer.storer.plan_trim()):
-            # The update itself has taken effect, and the next store would evict these too.
-            with contextlib.suppress(StorageError):
-                self.commit(trim)
 
     def next_revision(self) -> Revision:
         return Revision(self.resources.boot, self.idempotency_log.latest.number + 1)
@@ -179,7 +198,7 @@ class BufferService:
     def blocks_writes(self) -> Blocked | None:
         """Rows that are overwritten during a snapshot wait in memory for the disk."""
         snapshot_cursor = None if self.pause else self.buffer.contents.snapshot_cursor
-        if snapshot_cursor and snapshot_cursor.unwritten_bytes > MAX_UNWRITTEN_BYTES:
+        if snapshot_cursor and snapshot_cursor.unwritten_bytes > self._most_unwritten:
             behind = show_bytes(snapshot_cursor.unwritten_bytes)
             return Blocked(f"a snapshot is {behind} behind, waiting for the disk")
         return self.pause

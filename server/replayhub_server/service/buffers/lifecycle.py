@@ -69,12 +69,15 @@ class BufferLifecycle:
             with reading(self.folder.path / META_FILE, service.name):
                 self.folder.open()
                 self.meta = self.folder.read_meta()
-            recovery = Recovery(self.folder, self.meta, self._reserve, self.problems)
+            recovery = Recovery(
+                self.folder, self.meta, self._reserve, self.problems, remember=service.kept.remember
+            )
             with storage_errors(f"load buffer {service.name!r}"):
-                buffer, service.idempotency_log = recovery.run()
+                buffer, idempotency_log = recovery.run()
         except (StorageError, MemoryLimitError, MemoryError) as error:
             self._give_up(explain(error))
             return
+        service.adopt_log(idempotency_log)
         service.resources.serials.skip_past(buffer.newest_id())
         self.snapshotter.newest, self.loaded_saved_at = recovery.base, recovery.saved_at
         self.start(self.meta, buffer)
@@ -144,7 +147,7 @@ class BufferLifecycle:
                 self._doing = f"in a {operation}"
                 outcome = await job()
                 if (kept := cached_reply(context.key, operation, outcome)) is not None:
-                    self.service.idempotency_log.remember(kept)
+                    self.service.kept.remember(self.service.idempotency_log, kept)
                 return outcome
 
         # Shutdown cancels slow handlers, and a job must not stop halfway.
@@ -165,11 +168,11 @@ class BufferLifecycle:
             with reading(source.path, service.name), source.path.open("rb") as file:
                 return snapshots.verify(file, meta.config.capacity)
 
-        def load() -> Buffer:
+        def load() -> tuple[Buffer, int]:
             with reading(source.path, service.name), source.path.open("rb") as file:
                 buffer, _ = snapshots.load(file, meta.config.capacity, lambda _: empty())
             buffer.configure(meta.config)
-            return buffer
+            return buffer, buffer.newest_id()
 
         def empty() -> Buffer:
             return Buffer(service.name, meta.config, meta.seed, schema)
@@ -178,6 +181,7 @@ class BufferLifecycle:
         needs = manifest.needs()
         schema = needs.schema or meta.schema
         reservation = service.reservation(meta.config, MemoryNeeds(schema, needs.arena_bytes))
+        await service.idle()
         service.resources.budget.check(*reservation)
         service.pause = Blocked(f"snapshot {source.entry.name} is being restored")
         idempotency_log = IdempotencyLog(service.idempotency_log.save())
@@ -192,15 +196,17 @@ class BufferLifecycle:
             service.queues.wake()
             raise
         # The old contents go first, so that a restore needs no memory for two copies.
-        service.loaded, service.idempotency_log = None, idempotency_log
+        await service.idle()
+        service.loaded = None
+        service.adopt_log(idempotency_log)
         service.note_restore(manifest.idempotency_log.revisions)
         try:
             service.resources.budget.reserve(*reservation)
-            buffer = await asyncio.to_thread(load)
+            buffer, newest_id = await asyncio.to_thread(load)
         except Exception as error:  # Whatever it was, requests must not stay paused.
             self._give_up(explain(error))
             raise
-        service.resources.serials.skip_past(buffer.newest_id())
+        service.resources.serials.skip_past(newest_id)
         service.journal.failure = self.loaded_saved_at = None
         self.start(meta, buffer)
         await self.snapshotter.prune()
@@ -210,7 +216,9 @@ class BufferLifecycle:
     async def clear(self, context: Context) -> Empty:
         service = self.service
         if service.loaded is not None:
-            service.commit_for(context, "clear", service.buffer.plan_clear(), Empty())
+            await service.queues.exclusively(
+                lambda: service.commit_for(context, "clear", service.buffer.plan_clear(), Empty())
+            )
         else:
             await self._start_over()
         service.problem_log = ProblemLog(new=False)
@@ -235,7 +243,7 @@ class BufferLifecycle:
         """With `as_created`, `exist_ok` compares with the new values from now on."""
         service, buffer = self.service, self.service.buffer
         config = amend(buffer.config, options)
-        buffer.check_config(config)
+        await service.queues.exclusively(lambda: buffer.check_config(config))
         meta = dataclasses.replace(self._meta(), config=config)
         if as_created:
             created = meta.created_config.model_dump() | {
@@ -248,9 +256,10 @@ class BufferLifecycle:
             with storage_errors(f"save the config of buffer {service.name!r}"):
                 await asyncio.to_thread(self.folder.write_meta, meta)
             self.meta = meta
-            buffer.configure(config)
+            await service.queues.exclusively(lambda: buffer.configure(config))
             service.change_count += 1
         finally:
+            await service.idle()
             if buffer.config.durability != "journal":
                 service.journal.rotate(None)
         service.queues.wake()

@@ -35,6 +35,11 @@ async def run(
         if context.shard is not None:
             lifecycle.check_is_shard(context.shard)
         service.note_lost_changes(context)
+        running = service.queues.in_job
+        if running and running.key and context.key and running.key.channel == context.key.channel:
+            # A retry must find out whether the first try took effect.
+            running.superseded = True
+            await service.idle()
         if handler := on_buffer.of.get(command):
             reply = await handler(service, request, context)
         else:

@@ -12,9 +12,9 @@ from .handlers import on_buffer
 @on_buffer(commands.GET)
 async def get(service: BufferService, request: messages.Get, context: Context) -> messages.Rows:
     """Read items by id, without counting them as sampled."""
-    ids, coded = read_ids(request.ids).reshape(-1), request.coded_frames
 
     def read() -> messages.Rows:
+        ids, coded = read_ids(request.ids).reshape(-1), request.coded_frames
         buffer, log = service.buffer, service.problem_log
         rows = buffer.reader.get(ids, request.fields, coded_frames=coded)
         rows.problems = log.check_ids(buffer.contents, ids, rows.ids.shape[0], rows.stale)
@@ -28,10 +28,12 @@ async def get_episodes(
     service: BufferService, request: messages.Get, context: Context
 ) -> messages.Rows:
     """Read the episodes that start at the first few of these ids, without sampling them."""
-    ids, coded = read_ids(request.ids).reshape(-1), request.coded_frames
-    return await service.when_ready(
-        context, lambda: service.buffer.reader.get_episodes(ids, request.fields, coded_frames=coded)
-    )
+
+    def read() -> messages.Rows:
+        ids, coded = read_ids(request.ids).reshape(-1), request.coded_frames
+        return service.buffer.reader.get_episodes(ids, request.fields, coded_frames=coded)
+
+    return await service.when_ready(context, read)
 
 
 @on_buffer(commands.SIZE)

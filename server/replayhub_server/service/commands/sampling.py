@@ -40,7 +40,7 @@ async def sample(
         service.problem_log.check_sample(buffer.contents, query, planned.rows)
         rows = service.commit_for(context, "sample", planned.change, planned.rows)
         context.after_encoding = planned.release
-        service.activity.age_tracker.sampled(rows.ids.data, clock())
+        service.on_loop(service.activity.age_tracker.sampled, rows.ids.data, clock())
         if buffer.contents.config.shard:
             rows.standing = buffer.reader.shard_stats(query)
         return rows

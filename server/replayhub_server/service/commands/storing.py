@@ -16,6 +16,7 @@ from replayhub.protocol.limits import SERIAL_BITS, too_large
 from ...core.buffer import Buffer
 from ...core.change import Change
 from ...core.episodes.streams import CheckedStreams
+from ...core.storing.costs import need_to_convert, need_to_store, need_to_write
 from ...core.storing.form import FittingRows
 from ...core.storing.storer import NewItems
 from ...monitoring.activity import clock
@@ -73,6 +74,10 @@ class _StoreOutcome(Struct):
     revision: int = 0
 
 
+def _is_linked(request: messages.Store) -> bool:
+    return request.episode or request.streams is not None
+
+
 def _streams(request: messages.Store, count: int) -> CheckedStreams | None:
     if not request.episode:
         return CheckedStreams.read(request.streams, count) if request.streams else None
@@ -87,8 +92,11 @@ def _new_items(buffer: Buffer, request: messages.Store, context: Context) -> New
     if not request.single and (values := buffer.storer.fitting_rows(request.items)):
         lead = request.items[0].shape[:1]
     else:
+        need_to_convert(request.items, buffer.contents)
         values = unpack_values(request.items)
         lead = () if request.single else (count_items(values),)
+    count = lead[0] if lead else 1
+    need_to_store(count, context.request_bytes, buffer.contents, linked=_is_linked(request))
     priorities = has_priority = None
     if request.priorities is not None:
         priorities = read_priorities(request.priorities, lead)
@@ -96,7 +104,6 @@ def _new_items(buffer: Buffer, request: messages.Store, context: Context) -> New
         has_priority = unpack(request.has_priority, "has_priority")
         if (has_priority.dtype, has_priority.shape) != (np.dtype(bool), lead) or priorities is None:
             raise InvalidRequestError(f"has_priority needs priorities, and bools of shape {lead}")
-    count = lead[0] if lead else 1
     if 8 * count > context.reply_limit:
         what = "the reply with these items' ids"
         raise too_large(what, 8 * count, context.reply_limit, "send msgpack")
@@ -181,14 +188,19 @@ class _PendingStore:
 
     def act(self) -> _StoreOutcome:
         service, buffer = self._service, self._service.buffer
+        # Its scratch space came with the check. The work depends on what the buffer holds now.
+        need_to_write(self._new_items.count, self._context.request_bytes, buffer.contents)
         count = buffer.storer.room(self._new_items)
         if not count and self._new_items.streams is None:
             return _StoreOutcome(0, 0)
-        if (shard := buffer.config.shard) is not None:
-            service.resources.serials.follow(self._request.after)
-        first_id = service.resources.serials.take(count) | (
-            shard.number << SERIAL_BITS if shard else 0
-        )
+        first_id = service.on_loop(self._take_ids, count)
         change, cursors = buffer.storer.plan(self._new_items, first_id, count)
         outcome = _StoreOutcome(first_id, count, cursors, service.idempotency_log.latest.number + 1)
         return service.commit_for(self._context, "store", change, outcome)
+
+    def _take_ids(self, count: int) -> int:
+        serials, shard = self._service.resources.serials, self._service.buffer.config.shard
+        if shard is None:
+            return serials.take(count)
+        serials.follow(self._request.after)
+        return serials.take(count) | shard.number << SERIAL_BITS

@@ -1,5 +1,7 @@
 """The commands that change or remove items by id."""
 
+import functools
+
 from replayhub.protocol import commands, messages
 from replayhub.protocol.data.leaves import unpack_values
 from replayhub.protocol.errors import InvalidRequestError, ReplayHubError
@@ -7,6 +9,7 @@ from replayhub.protocol.errors import InvalidRequestError, ReplayHubError
 from ...core.buffer import Buffer
 from ...core.change import Change
 from ...core.idempotency import CachedReply, RequestKey
+from ...core.storing.costs import need_to_update
 from ..buffers.buffer_service import BufferService
 from ..context import Context
 from .arguments import read_ids, read_priorities
@@ -38,9 +41,9 @@ async def delete(
     service: BufferService, request: messages.Delete, context: Context
 ) -> messages.Applied:
     """Remove items."""
-    ids = read_ids(request.ids).reshape(-1)
 
     def plan(buffer: Buffer) -> tuple[Change, messages.Applied]:
+        ids = read_ids(request.ids).reshape(-1)
         change, result = buffer.plan_delete(ids)
         log = service.problem_log
         result.problems = log.check_ids(buffer.contents, ids, result.applied, result.stale)
@@ -71,22 +74,22 @@ async def apply_numbered(
     service: BufferService, updates: messages.Riders, context: Context
 ) -> None:
     """A learner repeats each update until it is acknowledged, which keeps them in order."""
-
-    def apply() -> None:
-        for update in updates:
-            key = RequestKey(update.channel, update.sequence)
-            if service.idempotency_log.has_seen(key):
-                continue
-            try:
-                change = _plan_numbered(service, update)
-                service.commit(change, CachedReply(*key, "ride", b""))
-            except ReplayHubError as error:
-                error._rider = update.sequence
-                raise
+    for update in updates:
+        if not service.idempotency_log.has_seen(RequestKey(update.channel, update.sequence)):
+            apply = functools.partial(_apply_numbered, service, update)
+            await service.when_ready(context, apply, writes_rows=update.update is not None)
         context.changed = True
 
-    if updates:
-        await service.when_ready(context, apply, writes_rows=any(one.update for one in updates))
+
+def _apply_numbered(service: BufferService, update: messages.Rider) -> None:
+    key = RequestKey(update.channel, update.sequence)
+    try:
+        # Another request may have brought it while this one waited.
+        if not service.idempotency_log.has_seen(key):
+            service.commit(_plan_numbered(service, update), CachedReply(*key, "ride", b""))
+    except ReplayHubError as error:
+        error._rider = update.sequence
+        raise
 
 
 def _plan_numbered(service: BufferService, update: messages.Rider) -> Change:
@@ -110,6 +113,7 @@ def _plan_update(
     service: BufferService, request: messages.Update, channel: str | None = None
 ) -> tuple[Change, messages.Applied]:
     buffer, ids = service.buffer, read_ids(request.ids)
+    need_to_update(ids.size, request.fields, buffer.contents)
     plan = buffer.plan_update(ids, unpack_values(request.fields))
     service.problem_log.check_update(buffer.contents, ids, plan[1], channel)
     return plan

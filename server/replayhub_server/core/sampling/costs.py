@@ -1,0 +1,83 @@
+"""What it takes to draw and read rows, told in constant time. The arena asks for its own part.
+
+A request for few rows can cause the work of many, since an index may have to be built first.
+"""
+
+from replayhub.protocol import messages
+
+from .. import scratch
+from ..contents import Contents
+from .queries import Query
+
+# A step's slot, id, weight and the like; what it takes to draw a row; a step that a return sums.
+_PER_STEP, _PER_DRAW, _PER_REWARD = 64, 64, 28
+# To list a frame or a value of variable length.
+_PER_HANDLE = 64
+# To find a goal, or the end of an episode, in the skip list.
+_ROWS_PER_SEARCH = 16
+# `get_episodes` stops at 16 MiB, and a step takes over 40 bytes.
+_STEPS_IN_A_REPLY = 400_000
+
+
+def need_to_sample(contents: Contents, query: Query) -> None:
+    """The steps of whole episodes are asked for later, once they are counted."""
+    request = query.request
+    steps, size = request.n * (request.sequence_length or 1), _PER_DRAW * request.n
+    rows = steps * (request.n_step or 1)
+    if request.gamma is not None:
+        size += _PER_REWARD * rows + 40 * steps
+    if request.hindsight is not None or request.whole_episodes:
+        rows *= _ROWS_PER_SEARCH
+    if not request.whole_episodes:
+        size += _reply_bytes(contents, query, request.n, steps) * (2 if request.hindsight else 1)
+    scratch.need(size, rows)
+    need_to_index(contents, query, weighs=request.normalize == "buffer")
+
+
+def need_to_list(contents: Contents, query: Query) -> None:
+    """For a shard's next items."""
+    count = min(query.request.n, contents.slots.size)
+    scratch.need(2 * _PER_DRAW * count, count)
+    need_to_index(contents, query, weighs=query.request.normalize == "buffer")
+
+
+def need_to_index(contents: Contents, query: Query, *, weighs: bool = False) -> None:
+    slots = contents.slots
+    population = slots if query.window is None else contents.episodes.kept_starts(query.window)
+    if population is None:
+        built = False
+    elif contents.delivery.traits.by_mass:
+        built = population.has_tree("lightest" if weighs else "masses")
+    else:
+        built = population is slots or population.has_tree("occupancy")
+    if not built:
+        scratch.need(0, slots.high_water)
+
+
+def need_to_read(contents: Contents, query: Query, steps: int) -> None:
+    scratch.need(_reply_bytes(contents, query, steps, steps) + 36 * steps, steps)
+
+
+def need_to_find_episodes(contents: Contents, count: int) -> None:
+    """For `get_episodes`, whose reply ends with a whole episode."""
+    longest = contents.episodes.whole.longest
+    scratch.need(0, count * _ROWS_PER_SEARCH + min(count * longest, _STEPS_IN_A_REPLY + longest))
+
+
+def need_to_keep(rows: messages.Rows) -> None:
+    """For the copy of a reply that a retry would get."""
+    size = _PER_STEP * rows.ids.shape[0]
+    for leaf in rows.items:
+        size += leaf.data.nbytes + (leaf.lengths.data.nbytes if leaf.lengths else 0)
+        if table := leaf.frames and leaf.frames.table:
+            size += table.data.nbytes + (table.patches.data.nbytes if table.patches else 0)
+    scratch.need(size)
+
+
+def _reply_bytes(contents: Contents, query: Query, rows: int, steps: int) -> int:
+    size, gather = _PER_STEP * steps, contents.columns.gather
+    for group in query.groups:
+        handles = gather(group.indirect).row_bytes // 4 if group.indirect else 0
+        each = gather(group.plain).row_bytes + _PER_HANDLE * handles
+        size += each * (rows if group.first_only else steps)
+    return size

@@ -1,0 +1,24 @@
+"""Lets a call say what it is about to cost, so that whoever runs it can prepare for that."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+
+# A row is the work of drawing or storing one small item. This many bytes take about as long.
+BYTES_PER_ROW = 256
+# The service sets it around a call's check and plan.
+provider: ContextVar[Callable[[int, int], None] | None] = ContextVar("scratch", default=None)
+
+
+def need(size: int, rows: int = 0) -> None:
+    """The call is about to allocate `size` more bytes, and to work through `rows` more rows.
+
+    This may raise in order to run the call again, once there is memory or in a thread. So nothing
+    may have changed before it that the second run would change again.
+    """
+    if (provide := provider.get()) is not None:
+        provide(size, rows)
+
+
+def no_way_back() -> None:
+    """The call is changing its buffer, so it must not be run again."""
+    provider.set(None)

@@ -1,0 +1,221 @@
+"""A large call runs in a thread. Its own buffer waits for it, and nobody else does."""
+
+import asyncio
+import threading
+
+import numpy as np
+import pytest
+
+from in_process import in_process
+from replayhub import BufferNotFoundError, ServerUnavailableError, WaitTimeoutError
+from replayhub.protocol import commands
+from replayhub.protocol.data.arrays import unpack
+from replayhub.protocol.data.leaves import pack_tree
+from replayhub.protocol.messages import Delete, Sample, Store
+from replayhub_server.core.episodes.index import Episodes
+from replayhub_server.core.idempotency import RequestKey
+from replayhub_server.service.context import Context
+
+LARGE = 100_000
+
+
+def store(start, stop, **options):
+    return Store(pack_tree({("x",): np.arange(start, stop)}), **options)
+
+
+def values(rows):
+    return unpack(rows.items[0], "x").tolist()
+
+
+class Gate:
+    """While it is closed, a change in a thread stops halfway."""
+
+    def __init__(self):
+        self._open, self.reached = threading.Event(), 0
+        self._open.set()
+
+    def pass_through(self):
+        if threading.current_thread() is not threading.main_thread():
+            self.reached += 1
+            assert self._open.wait(30)
+
+    async def stop(self, call):
+        """Start a call, and return its task once it has stopped."""
+        self._open.clear()
+        before, task = self.reached, asyncio.create_task(call)
+        while self.reached == before:
+            assert not task.done(), "it did not run in a thread"
+            await asyncio.sleep(0.001)
+        return task
+
+    def open(self):
+        self._open.set()
+
+
+@pytest.fixture
+def gate(monkeypatch):
+    gate, apply = Gate(), Episodes.apply
+    monkeypatch.setattr(Episodes, "apply", lambda *given: (gate.pass_through(), apply(*given)))
+    yield gate
+    gate.open()
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(scenario, **options):
+        async def main():
+            async with in_process(tmp_path) as server:
+                await server.create("b", **{"capacity": 10 * LARGE} | options)
+                await asyncio.wait_for(scenario(server), 60)
+                assert server.hub.allowance.used == server.hub.allowance.kept.size
+
+        asyncio.run(main())
+
+    return run
+
+
+async def started(call):
+    task = asyncio.create_task(call)
+    for _ in range(5):
+        await asyncio.sleep(0)
+    return task
+
+
+def test_other_buffers_are_served_and_its_own_calls_see_all_of_it(run, gate):
+    async def scenario(server):
+        await server.create("other", capacity=10)
+        context = Context(RequestKey("c", 1))
+        large = await gate.stop(server.give(commands.STORE, store(0, LARGE), context))
+        await server.give(commands.STORE, store(0, 3), name="other")
+        assert (await server.give(commands.SIZE, name="other")).size == 3
+        assert "working on it" in server.hub.requests.progress("c")
+        size = await started(server.give(commands.SIZE))
+        assert not size.done()
+        gate.open()
+        assert (await size).size == (await large).ids.shape[0] == LARGE
+
+    run(scenario)
+
+
+def test_the_time_behind_a_large_call_is_not_part_of_a_timeout(run, gate):
+    async def scenario(server):
+        large = await gate.stop(server.give(commands.STORE, store(0, LARGE)))
+        served = await started(server.give(commands.SAMPLE, Sample(2), Context(timeout=0)))
+        lacking = await started(server.give(commands.SAMPLE, Sample(LARGE), Context(timeout=0)))
+        gate.open()
+        assert values(await served) == [0, 1]
+        with pytest.raises(WaitTimeoutError, match=f"holds {LARGE - 2} items"):
+            await lacking
+        await large
+
+    run(scenario, kind="queue")
+
+
+@pytest.mark.parametrize("first_try_left", [False, True])
+def test_a_call_that_is_sent_again_while_it_runs_takes_effect_once(run, gate, first_try_left):
+    async def scenario(server):
+        gone = asyncio.Event()
+        for number, command, request in [
+            (1, commands.STORE, store(0, 3 * LARGE)),
+            (2, commands.SAMPLE, Sample(LARGE)),
+        ]:
+            key = RequestKey("c", number)
+            first = await gate.stop(
+                server.give(command, request, Context(key, disconnected=gone.wait))
+            )
+            if first_try_left:
+                gone.set()
+            second = await started(server.give(command, request, Context(key)))
+            third = await started(server.give(command, request, Context(key)))
+            gate.open()
+            assert bytes((await first).ids.data) == bytes((await third).ids.data)
+            await asyncio.gather(second, return_exceptions=True)
+            gone.clear()
+        assert (await server.give(commands.SIZE)).size == 2 * LARGE
+
+    run(scenario, kind="queue")
+
+
+def test_a_large_call_whose_client_left_before_its_turn_does_nothing(run, gate):
+    async def scenario(server):
+        gone = asyncio.Event()
+        large = await gate.stop(server.give(commands.STORE, store(0, LARGE)))
+        left = await started(
+            server.give(commands.SAMPLE, Sample(LARGE), Context(disconnected=gone.wait))
+        )
+        gone.set()
+        with pytest.raises(ServerUnavailableError, match="the client left"):
+            await left
+        gate.open()
+        await large
+        assert (await server.give(commands.SIZE)).size == LARGE
+
+    run(scenario, kind="queue")
+
+
+def test_large_and_small_calls_keep_their_order_in_a_queue(run):
+    async def scenario(server):
+        sizes = [LARGE, 3, LARGE + 1, 1, 2 * LARGE, 5]
+        starts = np.cumsum([0, *sizes]).tolist()
+        samples = [await started(server.give(commands.SAMPLE, Sample(n))) for n in sizes[::-1]]
+        stores = map(store, starts, starts[1:])
+        await asyncio.gather(*(server.give(commands.STORE, request) for request in stores))
+        drawn = [x for sample in samples for x in values(await sample)]
+        assert drawn == list(range(starts[-1]))
+
+    run(scenario, kind="queue")
+
+
+def test_learners_with_large_batches_let_a_large_store_and_a_snapshot_through(run):
+    async def scenario(server):
+        async def learn():
+            while True:
+                await server.give(commands.SAMPLE, Sample(LARGE))
+
+        await server.give(commands.STORE, store(0, 10))
+        learners = [await started(learn()) for _ in range(3)]
+        await server.give(commands.STORE, store(0, LARGE))
+        assert (await server.give(commands.SNAPSHOT)).file_bytes > 8 * LARGE
+        for learner in learners:
+            assert learner.cancel()
+        await asyncio.gather(*learners, return_exceptions=True)
+
+    run(scenario)
+
+
+def test_waiting_windows_of_more_shapes_than_are_kept_still_time_out(run):
+    async def scenario(server):
+        for start in range(0, LARGE, 1000):
+            await server.give(commands.STORE, store(start, start + 1000, episode=True))
+        waits = [
+            server.give(commands.SAMPLE, Sample(1, sequence_length=n), Context(timeout=0.05))
+            for n in range(1001, 1009)
+        ]
+        for error in await asyncio.gather(*waits, return_exceptions=True):
+            assert isinstance(error, WaitTimeoutError)
+
+    run(scenario)
+
+
+def test_a_snapshot_a_restore_and_a_delete_wait_for_a_large_change(run, gate):
+    async def scenario(server):
+        ids = (await server.give(commands.STORE, store(0, LARGE))).ids
+        for follow, size in [
+            (lambda: server.give(commands.SNAPSHOT), 2 * LARGE),
+            (lambda: server.give(commands.RESTORE), 2 * LARGE),
+            (lambda: server.give(commands.CLEAR), 0),
+        ]:
+            large = await gate.stop(server.give(commands.STORE, store(0, LARGE)))
+            following = await started(follow())
+            gate.open()
+            await asyncio.gather(large, following)
+            assert (await server.give(commands.SIZE)).size == size
+        large = await gate.stop(server.give(commands.DELETE, Delete(ids)))
+        deleting = await started(server.hub.delete("b", Context()))
+        gate.open()
+        assert (await large).stale == LARGE
+        await deleting
+        with pytest.raises(BufferNotFoundError):
+            await server.give(commands.SIZE)
+
+    run(scenario, durability="journal")
