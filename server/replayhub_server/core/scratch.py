@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 
 # A row is the work of drawing or storing one small item. This many bytes take about as long.
-BYTES_PER_ROW = 256
+BYTES_PER_ROW = 1024
 # The service sets it around a call's check and plan.
 provider: ContextVar[Callable[[int, int], None] | None] = ContextVar("scratch", default=None)
 
@@ -17,6 +17,11 @@ def need(size: int, rows: int = 0) -> None:
     """
     if (provide := provider.get()) is not None:
         provide(size, rows)
+
+
+def of_one_pass(chosen: int, live: int) -> int:
+    """The trees choose a large share of the items in one pass over all of them, or by a sort."""
+    return 30 * live if chosen >= max(4096, live // 64) else 0
 
 
 def no_way_back() -> None:

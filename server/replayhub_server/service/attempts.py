@@ -12,8 +12,8 @@ _Result = TypeVar("_Result")
 
 # A call that is answered at once, and needs no more than this, is not charged for it.
 _UNCHARGED_BYTES = 256 << 10
-# From here on, a call takes over about 10 ms.
-_JOB_ROWS = 1 << 16
+# From here on, a call on a large buffer can take over 15 ms.
+_JOB_ROWS = 1 << 14
 
 
 class Blocked(NamedTuple):

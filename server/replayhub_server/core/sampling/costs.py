@@ -13,6 +13,8 @@ from .queries import Query
 _PER_STEP, _PER_DRAW, _PER_REWARD = 64, 64, 28
 # To list a frame or a value of variable length.
 _PER_HANDLE = 64
+# Draws without replacement cannot overlap their cache misses, and each changes the tree twice.
+_ROWS_PER_DISTINCT_DRAW = 3
 # To find a goal, or the end of an episode, in the skip list.
 _ROWS_PER_SEARCH = 16
 # `get_episodes` stops at 16 MiB, and a step takes over 40 bytes.
@@ -28,6 +30,10 @@ def need_to_sample(contents: Contents, query: Query) -> None:
         size += _PER_REWARD * rows + 40 * steps
     if request.hindsight is not None or request.whole_episodes:
         rows *= _ROWS_PER_SEARCH
+    order = contents.delivery.traits.order
+    if not query.options.replace and (order is None or order.column):
+        rows += request.n * _ROWS_PER_DISTINCT_DRAW
+        size += scratch.of_one_pass(request.n, contents.slots.size)
     if not request.whole_episodes:
         size += _reply_bytes(contents, query, request.n, steps) * (2 if request.hindsight else 1)
     scratch.need(size, rows)
@@ -37,7 +43,7 @@ def need_to_sample(contents: Contents, query: Query) -> None:
 def need_to_list(contents: Contents, query: Query) -> None:
     """For a shard's next items."""
     count = min(query.request.n, contents.slots.size)
-    scratch.need(2 * _PER_DRAW * count, count)
+    scratch.need(_PER_DRAW * count + scratch.of_one_pass(count, contents.slots.size), 4 * count)
     need_to_index(contents, query, weighs=query.request.normalize == "buffer")
 
 

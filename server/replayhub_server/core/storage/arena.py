@@ -10,7 +10,7 @@ from .. import scratch
 from ..change import Blobs
 from ..index.id_table import IdTable
 from ..index.population import in_chunks
-from ..kernels import Ints, Mask, is_last, tally
+from ..kernels import Ints, Mask, distinct, is_last, pieces, tally
 from .growable import GrowableArray
 from .pool import BlockPool, Bytes
 
@@ -104,7 +104,7 @@ class Arena:
     def blobs(self, handles: NDArrayAny) -> Blobs:
         """These blobs, and then the bases that they need."""
         bases = self.bases(handles)
-        needed = np.unique(bases[bases > 0])
+        needed = distinct(bases[bases > 0])
         numbers = np.zeros(len(handles) + len(needed), np.int64)
         numbers[: len(handles)] = (needed.searchsorted(bases) + len(handles) + 1) * (bases > 0)
         handles = np.concatenate([handles, needed])
@@ -132,8 +132,8 @@ class Arena:
     def _release(self, released: NDArrayAny, kept: Ints) -> tuple[Ints, Ints, Ints]:
         """The last three of an `ArenaPlan`'s arrays. The handles in `kept` gain references."""
         released = released[released > 0].astype(np.int64)
-        distinct, times = is_last(released), tally(released)
-        dropped, drops = released[distinct], times[distinct]
+        once, times = is_last(released), tally(released)
+        dropped, drops = released[once], times[once]
         unused = dropped[self.counts(dropped) == drops]
         last = is_last(np.concatenate([unused, kept]))
         return dropped, drops, unused[last[: len(unused)]]
@@ -156,9 +156,12 @@ class Arena:
         self._free(arena_plan.freed)
         handles[1:][fresh] = added = self._put(arena_plan.blobs, fresh)
         self._bases.array[added] = bases = handles[arena_plan.blobs.bases[fresh]]
-        for base in set(bases.tolist()) - {0}:
-            self._by_last_use[base] = self._by_last_use.pop(base, None)
-        np.add.at(self._counts.array, handles[1:], arena_plan.uses * (handles[1:] > 0))
+        for piece in pieces(len(bases)):
+            for base in set(bases[piece].tolist()) - {0}:
+                self._by_last_use[base] = self._by_last_use.pop(base, None)
+        uses = arena_plan.uses * (handles[1:] > 0)
+        for piece in pieces(len(uses)):
+            np.add.at(self._counts.array, handles[1:][piece], uses[piece])
         return handles
 
     def _free(self, handles: Ints) -> None:
@@ -167,8 +170,9 @@ class Arena:
             pool.release(chains, part)
         self._tally(-sizes, self._checks.array[handles])
         self._index.vacate(handles)
-        for base in self._by_last_use.keys() & handles.tolist():
-            del self._by_last_use[base]
+        for piece in pieces(len(handles) if self._by_last_use else 0):
+            for base in self._by_last_use.keys() & handles[piece].tolist():
+                del self._by_last_use[base]
         self._spare.array[self._spares : self._spares + len(handles)] = handles[::-1]
         self._spares += len(handles)
 

@@ -10,7 +10,7 @@ from replayhub.protocol.data.tree import Path
 
 from ..change import NO_BLOBS, Blobs, Change
 from ..gather import Gather
-from ..kernels import Ints, index_of, wraps_at
+from ..kernels import Ints, distinct, index_of, wraps_at
 from .arena import Arena, ArenaPlan
 from .layout import FieldArrays, StorageLayout
 from .row_views import RowView, min_viewed_rows
@@ -80,7 +80,7 @@ class Columns:
         rows = self.read(slots)
         if not self.layout.indirect:
             return rows, NO_BLOBS
-        handles = np.union1d(self.layout.blob_numbers(rows, len(slots)), [0])
+        handles = distinct(np.append(self.layout.blob_numbers(rows, len(slots)), 0))
         for path in self.layout.indirect:
             rows[path] = np.asarray(handles.searchsorted(rows[path]), np.int32)
         return rows, self.arena.blobs(handles[1:])

@@ -12,7 +12,7 @@ from replayhub.protocol.data.dtypes import NDArrayAny
 
 from ..change import Blobs
 from ..contents import Contents
-from ..kernels import Floats, Ints, Mask, kernel
+from ..kernels import Floats, Ints, Mask, distinct, kernel
 from ..policies.eviction import Noise
 from ..storage.arena import Arena
 
@@ -96,11 +96,11 @@ def _number_blobs(
 
     A name is a handle, or the negated number of a blob that only `new` has.
     """
-    distinct = np.unique(np.concatenate([named.ravel(), names, arena.bases(named.clip(0)).ravel()]))
-    handles, numbers = distinct.clip(0), -distinct[distinct < 0]
+    known = distinct(np.concatenate([named.ravel(), names, arena.bases(named.clip(0)).ravel()]))
+    handles, numbers = known.clip(0), -known[known < 0]
     sizes, bases = arena.sizes(handles), arena.bases(handles).astype(np.int64)
-    sizes[distinct < 0], bases[distinct < 0] = new.sizes[numbers - 1], names[new.bases[numbers - 1]]
-    blobs_of, bases = distinct.searchsorted(named), distinct.searchsorted(bases)
+    sizes[known < 0], bases[known < 0] = new.sizes[numbers - 1], names[new.bases[numbers - 1]]
+    blobs_of, bases = known.searchsorted(named), known.searchsorted(bases)
     return blobs_of, arena.counts(handles), sizes, bases
 
 

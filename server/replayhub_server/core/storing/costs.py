@@ -15,11 +15,10 @@ from ..contents import Contents
 _PER_ITEM, _PER_LINKED_ITEM = 56, 100
 # For a frame or a value of variable length: its hash, size and handle, and the arena's plan.
 _PER_BLOB = 200
-# Checking text makes Python strings of it. For a list, each may be an object of its own.
-_TEXT_FACTORS = {"str": 5, "bytes": 2}
+# Checking lists of text makes a Python object of each member.
 _LIST_FACTOR = 16
 # A frame is checked, compared with bases and packed, one at a time.
-_ROWS_PER_FRAME = 100
+_ROWS_PER_FRAME = 16
 # Following this many links takes as long as a row.
 _LINKS_PER_ROW = 16
 # To free a frame or a value of variable length.
@@ -33,6 +32,8 @@ def need_to_store(count: int, request_bytes: int, contents: Contents, *, linked:
     crowds = contents.slots.size + count > config.capacity and config.eviction != "oldest"
     if contents.eviction and (crowds or count > config.capacity):
         size += request_bytes * min(count, config.capacity) // count + 24 * count
+    if contents.eviction and (crowds or config.max_bytes):
+        size += scratch.of_one_pass(count, contents.slots.size)
     scratch.need(size, count)
 
 
@@ -79,8 +80,8 @@ def need_to_convert(leaves: Sequence[Leaf], contents: Contents) -> None:
             more, frames = _coded_frames(leaf, contents)
             size, rows = size + more, rows + frames
         elif leaf.lengths is not None:
-            factor = _LIST_FACTOR if leaf.dtype.endswith(LISTED) else _TEXT_FACTORS.get(leaf.dtype)
-            size += (factor or 2) * given + _PER_BLOB * leaf.lengths.data.nbytes // 8 + converted
+            factor = _LIST_FACTOR if leaf.dtype.endswith(LISTED) else 2
+            size += factor * given + _PER_BLOB * leaf.lengths.data.nbytes // 8 + converted
         elif _in_frames(leaf, contents):
             stacking = layout.stackings.get(leaf.path)
             frames = (

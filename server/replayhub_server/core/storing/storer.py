@@ -19,7 +19,7 @@ from replayhub.protocol.limits import check_item_size
 from ..change import NO_BLOBS, Blobs, Change, StepPositions
 from ..contents import Contents
 from ..episodes.streams import CheckedStreams, ends, link
-from ..kernels import Floats, Ints, Mask, is_last, is_run
+from ..kernels import Floats, Ints, Mask, distinct, is_last, is_run
 from ..policies import randomness
 from ..policies.eviction import DROP, Overflow
 from ..storage.arena import Arena
@@ -110,7 +110,7 @@ class Storer:
         if config.max_bytes and blobs.bases.any():
             # Stored bases cost nothing now, but must not be why the items could never fit alone.
             excess = math.prod(lead) * layout.plain_bytes + len(blobs.data) - config.max_bytes
-            if 0 < excess <= blobs.sizes[np.unique(blobs.bases[blobs.bases > 0]) - 1].sum():
+            if 0 < excess <= blobs.sizes[distinct(blobs.bases[blobs.bases > 0]) - 1].sum():
                 rows, blobs = layout.to_rows(columns, lead, Arena())
         return layout, rows, blobs
 
