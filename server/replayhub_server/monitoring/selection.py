@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ..core import scratch
 from ..core.index.population import in_chunks
 from ..core.index.slots import Slots
 from ..core.kernels import Floats, Ints, index_of
@@ -14,6 +15,7 @@ def at_random(slots: Slots, count: int, rng: np.random.Generator) -> Ints:
     """About `count` distinct live slots, at most, in random order. All, if there are no more."""
     ids = slots.ids[: slots.high_water]
     if slots.size <= 4 * count or slots.size < _DENSE * slots.high_water:
+        scratch.need(16 * slots.size, slots.high_water)
         return rng.permutation(np.flatnonzero(ids))[:count]
     guesses = np.unique(
         rng.integers(0, slots.high_water, (2 * count + 16) * slots.high_water // slots.size)
@@ -31,6 +33,7 @@ def highest(slots: Slots, count: int) -> Ints:
 
 def _largest(slots: Slots, keys: Ints | Floats, count: int) -> Ints:
     """Live slots by their keys, which are not negative. Among equals, any."""
+    scratch.need(0, slots.high_water)
     best = np.empty(0, np.int64)
     for chunk in in_chunks(slots.high_water):
         floor, part = keys[best[-1]] if len(best) == count else -1, index_of(chunk)
