@@ -28,6 +28,11 @@ class Proxy:
         """Hold that reply until `release` is set."""
         self._rules.append((request, "pass", self.release.wait))
 
+    def hang_up(self):
+        """End every open connection."""
+        for end in list(self._sockets):
+            _shut(end)
+
     def close(self):
         self.release.set()
         for end in (self._listener, *self._sockets):

@@ -1,11 +1,13 @@
 """An exception from a signal handler always arrives, and nothing is lost or doubled."""
 
+import ast
 import contextlib
 import functools
 import itertools
 import signal
 import socket
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -320,3 +322,23 @@ def test_any_form_of_handler_is_told_from_ordinary_code(handler):
             caught(lambda: signal.raise_signal(signal.SIGUSR1))
     finally:
         signal.signal(signal.SIGUSR1, usual)
+
+
+def test_no_finalizer_of_the_sdk_would_drop_an_interrupt():
+    for path in Path(replayhub.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            name = getattr(node, "name", None) or getattr(node, "attr", None)
+            assert name not in ("__del__", "finalize", "WeakSet", "WeakKeyDictionary"), path
+
+
+def test_an_interrupt_that_meets_a_dropped_iterator_of_a_lost_server_arrives(server):
+    with server.client(timeout=100) as client:
+        buffer = client.create_buffer("b", capacity=1)
+        batches = buffer.batches(1)
+        batches.update_priorities([buffer.add({"x": 0})], [2])
+        server.kill()
+        with alarm(0.2):
+            del batches
+            time.sleep(0)
+        with pytest.raises(ServerUnavailableError):
+            client.close()

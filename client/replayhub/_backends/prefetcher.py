@@ -3,7 +3,7 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from .._batch.batch import Batch
 from .._lifecycle import QUICK_CLOSE_SECONDS, on_fork
@@ -16,7 +16,6 @@ from .unfinished import CallState
 
 # A sample's outcome. Rows that need no decoding, relabelling or warning come as a finished batch.
 Drawn = Batch | messages.Rows
-_Result = TypeVar("_Result")
 
 DEFAULT_PREFETCH = 2
 MAX_PREFETCH = 32
@@ -64,19 +63,12 @@ class Prefetcher(ABC):
             raise StopIteration
         self.consumes = self._find_consumes()
 
-    def next(self) -> Drawn:
-        """Unless it consumes."""
-        return self._in_turn(self._next)
-
-    def consume(self, call: CallState) -> None:
-        """Go on with `call`, and set its result."""
-        self._in_turn(lambda: self._consume(call))
-
-    def _in_turn(self, fetch: Callable[[], _Result]) -> _Result:
+    def next(self, call: CallState | None = None) -> Drawn:
+        """If it consumes, it needs a `call`, whose result it also sets."""
         with self._next_lock:
             try:
                 if not self._closed:
-                    return fetch()
+                    return self._next() if call is None else self._consume(call)
             except unless_interrupt(ServerUnavailableError):
                 if not self._closed:
                     raise
@@ -132,7 +124,7 @@ class Prefetcher(ABC):
     def _next(self) -> Drawn: ...
 
     @abstractmethod
-    def _consume(self, call: CallState) -> None: ...
+    def _consume(self, call: CallState) -> Drawn: ...
 
     @abstractmethod
     def _find_consumes(self) -> bool: ...

@@ -46,7 +46,6 @@ class CallState(msgspec.Struct, eq=False):
         if (channel := self.channel) is None:
             self.transport = transport
             self.channel = channel = transport.prepare(request)
-            channel.send()
         else:
             channel.renew(request)
         return channel.finish()
@@ -82,7 +81,7 @@ class UnfinishedCalls:
     def sample(
         self,
         request: messages.Sample,
-        draw: Callable[[CallState], None],
+        draw: Callable[[CallState], object],
         to_batch: Callable[[Any], Batch],
     ) -> Batch:
         """A sample that consumes. `draw` sets the result, unless that is set already.

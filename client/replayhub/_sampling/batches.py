@@ -59,7 +59,7 @@ class Batches:
             if self._backend.unfinished.stores:
                 self._backend.unfinished.forget_store()
             return self._backend.unfinished.sample(
-                sampling.request, prefetcher.consume, sampling.batch
+                sampling.request, prefetcher.next, sampling.batch
             )
         except BaseException as error:
             prefetcher.interrupted |= is_interrupt(error)

@@ -65,15 +65,15 @@ class Channel:
         self._prepared_at = now
 
     def send(self) -> None:
-        """Never fails for want of a connection: `finish` deals with that."""
+        """Optional, since `finish` sends too. Never fails for want of a connection."""
         self._retry_timeout = 0
         try:
             self._send()
         except unless_interrupt(OSError):
             return
 
-    def start(self, request: PreparedRequest[Any], waited: float = 0) -> None:
-        self.prepare(request, waited)
+    def start(self, request: PreparedRequest[Any]) -> None:
+        self.prepare(request)
         self.send()
 
     def renew(self, request: PreparedRequest[Any]) -> None:

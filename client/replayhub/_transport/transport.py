@@ -38,10 +38,10 @@ class Transport:
         except unless_interrupt(IndexError):
             return Channel(self._address, self._policy, self._revisions)
 
-    def prepare(self, request: PreparedRequest[Any], waited: float = 0) -> Channel:
+    def prepare(self, request: PreparedRequest[Any]) -> Channel:
         """A channel that has numbered the request, but not sent it."""
         channel = self.acquire()
-        channel.prepare(request, waited)
+        channel.prepare(request)
         return channel
 
     def release(self, channel: Channel) -> None:
@@ -62,7 +62,7 @@ class Transport:
         """Like `call`, but returns the reply's body."""
         channel = self.acquire()
         try:
-            channel.start(request)
+            channel.prepare(request)
             return channel.finish(retry_timeout)
         finally:
             self.release(channel)

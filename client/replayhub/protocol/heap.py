@@ -6,10 +6,11 @@ anew, which halves the rate. Freeing one larger block ends that, and as it is ne
 costs nothing. Unlike mallopt, this leaves a user's own settings in force.
 """
 
-import contextlib
 import functools
 
 import numpy as np
+
+from .interrupts import unless_interrupt
 
 _MOST_BYTES = 31 << 20
 
@@ -21,5 +22,7 @@ def expect_churn(size: int) -> None:
 
 @functools.cache
 def _free_once(size: int) -> None:
-    with contextlib.suppress(MemoryError):
+    try:
         np.empty(size, np.uint8)
+    except unless_interrupt(MemoryError):
+        return

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .errors import InvalidRequestError
+from .interrupts import unless_interrupt
 
 # Low enough that the masses of the largest buffer still have a finite sum.
 MAX_MASS = 1e290
@@ -28,7 +29,7 @@ class MassRule:
         capped = priority if self.max_priority is None else min(priority, self.max_priority)
         try:
             fits = (capped + self.epsilon) ** self.alpha <= MAX_MASS
-        except OverflowError:
+        except unless_interrupt(OverflowError):
             fits = False
         if not fits:
             raise InvalidRequestError(

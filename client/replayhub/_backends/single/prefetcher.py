@@ -23,7 +23,8 @@ class _PendingRequest(Struct):
     channel: Channel
     # The number of the last update that it carries.
     last_update: int
-    sent_at: float
+    # When the learner asked for the batch during whose fetching this was sent.
+    asked_at: float
 
 
 class SinglePrefetcher(Prefetcher):
@@ -51,10 +52,14 @@ class SinglePrefetcher(Prefetcher):
     def _next(self) -> Drawn:
         asked_at = time.monotonic()
         while len(self._pending) <= self._ahead:
-            self._pending.append(pending := self._prepare(self._step + len(self._pending)))
+            self._pending.append(
+                pending := self._prepare(self._step + len(self._pending), asked_at)
+            )
             pending.channel.send()
         while (body := self._receive(asked_at)) is None:
-            self._pending.appendleft(self._prepare(self._step, time.monotonic() - asked_at))
+            self._pending.appendleft(
+                self._prepare(self._step, asked_at, time.monotonic() - asked_at)
+            )
         self._step += 1
         batch = self._skeletons.read(body)
         return self._decode(body) if batch is None else batch
@@ -72,16 +77,17 @@ class SinglePrefetcher(Prefetcher):
             message.beta = self._options.schedule(step)
         return self._endpoint.request(commands.SAMPLE, message, self._options.timeout), last
 
-    def _prepare(self, step: int, waited: float = 0) -> _PendingRequest:
+    def _prepare(self, step: int, asked_at: float, waited: float = 0) -> _PendingRequest:
         request, last = self._encode(step)
-        channel = self._endpoint.transport.prepare(request, waited)
-        return _PendingRequest(channel, last, time.monotonic())
+        channel = self._endpoint.transport.acquire()
+        channel.prepare(request, waited)
+        return _PendingRequest(channel, last, asked_at)
 
-    def _consume(self, call: CallState) -> None:
+    def _consume(self, call: CallState) -> Drawn:
         """Requests go one at a time, or a later one could take an earlier one's items."""
-        self._call, asked_at = call, time.monotonic()
+        self._call, asked_at, waited = call, time.monotonic(), 0.0
         while call.result is None:
-            request = self._request_for(call, time.monotonic() - asked_at)
+            request = self._request_for(call, asked_at, waited)
             if self._closed:
                 raise StopIteration
             try:
@@ -92,7 +98,7 @@ class SinglePrefetcher(Prefetcher):
             except unless_interrupt(WaitTimeoutError):
                 call.release()
                 self._updates.acknowledge(request.last_update)
-                if request.sent_at >= asked_at:
+                if request.asked_at == asked_at:
                     raise
             except unless_interrupt(ReplayHubError) as error:
                 call.release()
@@ -102,26 +108,28 @@ class SinglePrefetcher(Prefetcher):
                 self._updates.acknowledge(request.last_update)
                 batch = self._skeletons.read(body)
                 call.result = self._decode(body) if batch is None else batch
+            waited = time.monotonic() - asked_at
         # Only when asked for: a consumed batch that is never used is lost for good.
         if self._options.prefetch and not self._pending:
-            self._pending.append(pending := self._prepare(self._step + 1))
+            self._pending.append(pending := self._prepare(self._step + 1, asked_at))
             pending.channel.send()
         self._step += 1
+        drawn: Drawn = call.result
+        return drawn
 
-    def _request_for(self, call: CallState, waited: float) -> _PendingRequest:
+    def _request_for(self, call: CallState, asked_at: float, waited: float) -> _PendingRequest:
         """The one that the call has already, the one that was sent ahead, or a new one."""
         if call.channel is not None:
             call.channel.renew(self._encode(self._step)[0])
             # The reply may be an earlier attempt's, which acknowledges none of today's updates.
-            return _PendingRequest(call.channel, 0, time.monotonic())
+            return _PendingRequest(call.channel, 0, asked_at)
         call.transport = self._endpoint.transport
         if self._pending:
             request = self._pending[0]
             call.channel, self._pending = request.channel, deque()
         else:
-            request = self._prepare(self._step, waited)
+            request = self._prepare(self._step, asked_at, waited)
             call.channel = request.channel
-            request.channel.send()
         return request
 
     def _receive(self, asked_at: float) -> memoryview | None:
@@ -136,7 +144,7 @@ class SinglePrefetcher(Prefetcher):
             raise
         except unless_interrupt(WaitTimeoutError):
             self._complete(oldest)
-            if oldest.sent_at < asked_at:
+            if oldest.asked_at < asked_at:
                 return None
             raise
         except unless_interrupt(ReplayHubError) as error:

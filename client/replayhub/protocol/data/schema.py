@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import SchemaError, show, show_sizes, suggest
+from ..interrupts import unless_interrupt
 from ..limits import MAX_BODY_BYTES, check_count
 from .arrays import FieldSpec
 from .dtypes import name_of, unsupported
@@ -115,7 +116,7 @@ class Schema:
             try:
                 path = self.leaf(name)
                 stacking = _stacking(self.fields[path], axis)
-            except SchemaError as error:
+            except unless_interrupt(SchemaError) as error:
                 raise SchemaError(f"frames names {show(name)}, but {error}") from None
             found[path] = stacking
         return found

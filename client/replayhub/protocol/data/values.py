@@ -45,7 +45,7 @@ def to_value(value: Any, what: Path | str) -> Value:
         return Value(_explained(lambda: _text(value, kind), value, what, kind), "python")
     try:
         return Value(*_numbers(value, what, "text, bytes, a number"))
-    except SchemaError:
+    except unless_interrupt(SchemaError):
         shape, cells = _cells(value)
         if isinstance(value, list | tuple) and not cells:
             # Only empty rows, which NumPy cannot join if they differ in kind or are on a GPU.
@@ -242,5 +242,5 @@ def check_priorities(priorities: NDArray[np.float64]) -> float:
 def _argument(value: object, what: str) -> NDArrayAny:
     try:
         return to_array(value, what)
-    except SchemaError as error:
+    except unless_interrupt(SchemaError) as error:
         raise InvalidRequestError(str(error)) from None

@@ -66,9 +66,11 @@ class ShardedPrefetcher(Prefetcher):
     def _find_consumes(self) -> bool:
         return self._cache.current().shard_map.traits.consumes
 
-    def _consume(self, call: CallState) -> None:
+    def _consume(self, call: CallState) -> Drawn:
         if call.result is None:
             call.result = self._next(call)
+        drawn: Drawn = call.result
+        return drawn
 
     def _free_replies(self) -> None:
         for server in self._cache.servers:
