@@ -61,22 +61,27 @@ class Server:
     instead, which takes seconds, and has its own hash seed and an RSS that counts its libraries.
     """
 
-    def __init__(self, folder, *flags, prelude="", fresh=False):
+    def __init__(self, folder, *flags, prelude="", fresh=False, reimport=True):
         # Code to run in the server first, to lower a limit or to slow its disk.
         self.prelude = textwrap.dedent(prelude)
         self.data_dir = folder / "data"
         self.flags = list(flags)
-        self._fresh = fresh
+        # A prelude may have to patch a name before other modules copy it by importing it.
+        self._fresh, self._reimport = fresh, reimport and bool(prelude)
         self._output = folder / "server.out"
         self._log = folder / "server.log"
         self.port = 0
         self.process = None
         folder.mkdir(parents=True, exist_ok=True)
 
-    def start(self):
+    def launch(self):
+        """Start it, without waiting until it is ready."""
         self._output.write_text("")
         self._log.touch()
         self.process = self._launch()
+
+    def start(self):
+        self.launch()
         # Long enough to compile the kernels on a busy machine.
         until(lambda: "\n" in self._output.read_text() or self.process.poll() is not None, 150)
         line = self._output.read_text().partition("\n")[0]
@@ -89,8 +94,7 @@ class Server:
         serve = command("serve", "--port", self.port, "--data-dir", self.data_dir, *self.flags)
         code = f"{self.prelude}\nimport replayhub_server.__main__"
         if not self._fresh:
-            # A prelude must be able to patch a name before other modules copy it by importing it.
-            options = {"env": source_environment(), "reimport": bool(self.prelude)}
+            options = {"env": source_environment(), "reimport": self._reimport}
             return Forked(code, serve[3:], stdout=self._output, stderr=self._log, **options)
         if self.prelude:
             serve[1:3] = ["-c", code]

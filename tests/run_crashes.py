@@ -1,94 +1,151 @@
-"""Kill a journaling server at random while 4 writers and a learner use it, and count the items.
+"""Kill a journaling server at random under a mixed workload, and check it against a model.
 
-    python tests/run_crashes.py [--kills 50] [--seed 0]
+    python tests/run_crashes.py [--kills 1000] [--seed 0]
 
-The buffer is a queue, so the learner must receive every numbered item exactly once, each writer's
-in order. Timed snapshots run every half second, so that some kills land in one.
+crash_workloads.py has the clients: two that change episodes in every way, two writers and a
+learner on a queue, one that takes snapshots, and one that creates and deletes buffers. The first
+difference ends the run.
 """
 
 import argparse
-import multiprocessing
+import io
+import logging
+import os
 import random
+import re
 import sys
 import tempfile
+import textwrap
+import threading
 import time
+import traceback
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 
-import numpy as np
-
-import replayhub
+from crash_workloads import FRAMES, Episodes, Lifetimes, QueueLearner, Snapshots
 from harness import Server, until
 
-WRITERS = 4
+# Small buffers then take the ways of large ones: snapshots of many slices with changes between
+# them, changes made in a thread, records in several writes, and a journal of many segments.
+PRELUDE = """
+from replayhub_server.core import snapshot_cursor
+from replayhub_server.persistence import journal, records
+from replayhub_server.service import attempts
+from replayhub_server.service.buffers import snapshotter
+
+snapshot_cursor.SLICE_BYTES = 8192
+attempts._JOB_ROWS = 16
+journal._PIECES_FROM_BYTES, records._LARGE_BYTES = 4096, 512
+snapshotter._BUSY_BYTES = 20_000
+"""
 
 
-def write(queue: replayhub.Buffer, name: int, stop: Path) -> int:
-    """Returns how many items were acknowledged: `close` returns only once all are."""
-    count = 0
-    with queue.writer(batch_size=64 << name) as writer:
-        while not stop.exists():
-            for number in range(count, count + 100):
-                writer.add({"writer": name, "number": number, "echo": np.full(8, number)})
-            count += 100
-    return count
+class Runner:
+    """Runs a workload in a thread. That is a daemon, since it may wait for one that has failed."""
 
+    def __init__(self, workload, stop):
+        self.workload, self.steps, self.outcome = workload, 0, Future()
+        threading.Thread(target=self._run, args=(stop,), daemon=True).start()
 
-def learn(queue: replayhub.Buffer, drain: Path) -> list[tuple[int, int]]:
-    received: list[tuple[int, int]] = []
-    with queue.batches(100, timeout=0.5) as batches:
-        while True:
-            writers_done = drain.exists()
-            try:
-                batch = next(batches)
-            except replayhub.WaitTimeoutError:
-                if writers_done:
-                    return received
-                continue
-            if not (batch["echo"] == batch["number"][:, None]).all():
-                raise AssertionError("an item's fields do not belong together")
-            received += zip(batch["writer"].tolist(), batch["number"].tolist(), strict=True)
-
-
-def main(kills: int, seed: int, folder: Path) -> int:
-    rng = random.Random(seed)
-    server = Server(folder, "--snapshot-interval", 0.5).start()
-    queue = server.client().create_buffer("q", kind="queue", capacity=50_000, durability="journal")
-    with ProcessPoolExecutor(WRITERS + 1, multiprocessing.get_context("spawn")) as pool:
+    def _run(self, stop):
         try:
-            writers = [pool.submit(write, queue, name, folder / "stop") for name in range(WRITERS)]
-            learner = pool.submit(learn, queue, folder / "drain")
-            for kill in range(1, kills + 1):
-                before = queue.info()
-                until(lambda: queue.info().consumed > before.consumed)  # noqa: B023
-                time.sleep(rng.uniform(0, 1))
-                server.crash()
-                print(f"kill {kill} of {kills}: {queue.info().inserted:,} stored", file=sys.stderr)
-            (folder / "stop").touch()
-            counts = [writer.result() for writer in writers]
-            (folder / "drain").touch()
-            received, info = learner.result(), queue.info()
-        finally:
-            (folder / "stop").touch()
-            server.kill()
+            while not stop.is_set():
+                self.workload.step()
+                self.steps += 1
+            self.outcome.set_result(self.workload.finish())
+        except BaseException as error:
+            self.outcome.set_exception(error)
 
-    times = Counter(received)
-    lost = sum((name, n) not in times for name, count in enumerate(counts) for n in range(count))
-    duplicated = len(received) - len(times) + info.size
-    in_order = all(
-        [number for writer, number in received if writer == name] == list(range(count))
-        for name, count in enumerate(counts)
+
+def all_of(runners, condition):
+    """Wait until each runner meets the condition, and raise the error of any that fails."""
+
+    def met():
+        for runner in runners:
+            if runner.outcome.done():
+                runner.outcome.result()
+        return all(map(condition, runners))
+
+    until(met, 180)
+
+
+def kill_at_random(server, runners, rng):
+    """Yields where each kill fell, after it. The server is running again at the end."""
+    if rng.random() < 0.8:
+        before = {runner: runner.steps for runner in runners}
+        all_of(runners, lambda runner: runner.steps > before[runner])
+        time.sleep(rng.uniform(0, 0.3))
+    else:
+        # While the clients repeat their requests.
+        time.sleep(rng.uniform(0, 0.1))
+    server.kill()
+    saving = any(server.data_dir.glob("buffers/*/*.snapshot.partial"))
+    yield "in a snapshot" if saving else "while serving"
+    if rng.random() < 0.1:
+        server.launch()
+        time.sleep(rng.uniform(0, 0.2))
+        server.kill()
+        yield "at a start"
+    server.start()
+
+
+def run(kills, seed, folder, fault):
+    """Returns the kills and the acknowledged calls by kind. Raises at the first difference."""
+    rng, stop, killed = random.Random(seed), threading.Event(), Counter()
+    prelude = PRELUDE + textwrap.dedent(fault)
+    server = Server(folder, "--snapshot-interval", 0.2, prelude=prelude, reimport=False).start()
+    try:
+        ring = {"kind": "prioritized", "frames": FRAMES}
+        heap = {"eviction": "lowest_priority", "journal_sync": "always"}
+        learner = QueueLearner(server)
+        workloads = [
+            Episodes(server, "ring", [seed, 0], **ring),
+            Episodes(server, "heap", [seed, 1], **heap),
+            Snapshots(server, "ring", "heap", "queue"),
+            Lifetimes(server),
+            *(learner, *learner.writers),
+        ]
+        runners = [Runner(workload, stop) for workload in workloads]
+        while killed.total() < kills:
+            for where in kill_at_random(server, runners, rng):
+                killed[where] += 1
+                print(f"kill {killed.total()} of {kills}, {where}", file=sys.stderr)
+        stop.set()
+        all_of(runners, lambda runner: runner.outcome.done())
+        for runner in runners:
+            runner.outcome.result()
+    finally:
+        stop.set()
+        server.kill()
+    faults = re.search("Traceback|ERROR", server.log)
+    assert not faults, server.log[faults.start() :][:5000]
+    killed["of which tore a record"] = server.log.count("dropped the torn end")
+    return killed, sum((workload.done for workload in workloads), Counter())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--fault", default="", help="code that breaks the server, to test this test"
     )
-    print(f"kills {kills}, acknowledged {sum(counts):,}, lost {lost}, duplicated {duplicated}")
-    print(f"in order: {in_order}; problems reported: {info.problems}")
-    return 0 if in_order and not (lost or duplicated or info.problems) else 1
+    arguments = parser.parse_args()
+    warnings = io.StringIO()
+    logging.basicConfig(stream=warnings)
+    with tempfile.TemporaryDirectory() as folder:
+        results = run(arguments.kills, arguments.seed, Path(folder), arguments.fault)
+    assert "may have lost" not in warnings.getvalue(), warnings.getvalue()
+    for title, counts in zip(("kills", "acknowledged"), results, strict=True):
+        print(f"{title}: " + ", ".join(f"{name} {count:,}" for name, count in counts.items()))
+    print("nothing was lost, doubled or changed")
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=50)
-    parser.add_argument("--seed", type=int, default=0)
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as temporary:
-        sys.exit(main(arguments.kills, arguments.seed, Path(temporary)))
+    try:
+        main()
+    except BaseException:
+        traceback.print_exc()
+        # At an ordinary exit, the other clients would wait for the server that is gone.
+        os._exit(1)
