@@ -4,8 +4,10 @@ Hypothesis runs them in CI, and run_fuzzer.py runs them under atheris.
 """
 
 import contextlib
+import functools
 import io
 import math
+import re
 from pathlib import Path
 
 import msgpack
@@ -28,13 +30,12 @@ from replayhub_server.core.config import parse_options, resolve
 from replayhub_server.core.contents import MemoryNeeds, footprint
 from replayhub_server.core.episodes.streams import CheckedStreams
 from replayhub_server.core.idempotency import IdempotencyLog
-from replayhub_server.persistence import journal, snapshots
+from replayhub_server.persistence import journal, meta, snapshots
 from replayhub_server.persistence.records import DamagedError, NewerFormatError, record_head
 from replayhub_server.service.commands.arguments import read_priorities
 
 CONFIG = resolve(parse_options({"kind": "prioritized", "capacity": 5, "eviction": "random"})[0])
 FRAMES = CONFIG.model_copy(update={"frames": {"pixels": 0}, "max_bytes": 500})
-FIXTURE = next((Path(__file__).parent / "fixtures/format-1/buffers").glob("ring-*"))
 SHAPES = [{}, {"n_step": 2, "gamma": 0.5}, {"sequence_length": 2}, {"whole_episodes": True}]
 FILE_ERRORS = (DamagedError, NewerFormatError, MemoryLimitError)
 # Between the records of an input. The framing is added here, so that checksums stop no mutation.
@@ -42,7 +43,7 @@ SEPARATOR = b"<record>"
 
 
 def reserve(needs, config=CONFIG):
-    if footprint("ring", config, needs) > 1 << 20:
+    if footprint("ring", config, needs) > 16 << 20:
         raise MemoryLimitError("too large")
 
 
@@ -54,11 +55,13 @@ def new_buffer(needs, config=CONFIG):
 def exercise(buffer):
     """Whatever was accepted must leave a buffer that works."""
     ids = buffer.ids()
-    assert len(ids) == buffer.size <= CONFIG.capacity
+    assert len(ids) == buffer.size <= buffer.config.capacity
     rows = buffer.reader.get(ids)
     assert rows.stale == 0
     msgspec.msgpack.encode(rows)
     json_form.encode(rows)
+    for coding in (True, "patches"):
+        msgspec.msgpack.encode(buffer.reader.get(ids, coded_frames=coding))
     episodes = buffer.reader.get_episodes(buffer.reader.episode_starts(), None)
     assert np.isin(unpack(episodes.ids, "ids"), ids).all()
     for shape in SHAPES:
@@ -73,7 +76,18 @@ def exercise(buffer):
             assert np.isfinite(unpack(drawn.weights, "weights")).all()
 
 
-def read_request(data):
+def exercise_loaded(buffer):
+    """A start trusts the checksums for frames and text, since to decode all would take too long."""
+    try:
+        exercise(buffer)
+    except (UnicodeDecodeError, msgspec.DecodeError):
+        assert any(field.dtype in ("str", "bytes") for field in buffer.schema.fields.values())
+    except InvalidRequestError as error:
+        if not (buffer.config.frames and re.search("cannot be decoded|is bool", str(error))):
+            raise
+
+
+def read_store(data):
     buffer = new_buffer(MemoryNeeds(None), FRAMES if b"pixels" in data else CONFIG)
     with contextlib.suppress(InvalidRequestError, MemoryLimitError):
         body = memoryview(bytearray(data))
@@ -97,39 +111,62 @@ def framed(file_format, data):
     return file_format.head() + b"".join(records)
 
 
-def load_snapshot(content):
-    buffer, manifest = snapshots.load(io.BytesIO(content), CONFIG.capacity, new_buffer)
-    return buffer, IdempotencyLog(manifest.idempotency_log)
+class Fixture:
+    """A buffer of a released data folder: its config, its snapshot and the journal after that."""
+
+    def __init__(self, version, name):
+        folder = next(
+            (Path(__file__).parent / f"fixtures/format-{version}/buffers").glob(name + "-*")
+        )
+        self.config = meta.decode((folder / "buffer.json").read_bytes()).config
+        self.snapshot = next(folder.glob("*.snapshot")).read_bytes()
+        self.journal = next(folder.glob("*.journal")).read_bytes()
+
+    def reserve(self, needs):
+        reserve(needs, self.config)
+
+    def load(self, content):
+        make = functools.partial(new_buffer, config=self.config)
+        buffer, manifest = snapshots.load(io.BytesIO(content), self.config.capacity, make)
+        return buffer, IdempotencyLog(manifest.idempotency_log)
+
+
+# An input's first byte picks one. Between them they have episodes, text, frames and patches.
+FIXTURES = [Fixture(1, "ring"), Fixture(2, "ring"), Fixture(2, "arena"), Fixture(2, "film")]
+
+
+def opened(file_format, data):
+    """An input's fixture and file. Unless it has a head of its own, the framing is added."""
+    fixture, content = FIXTURES[sum(data[:1]) % len(FIXTURES)], data[1:]
+    return fixture, content if content[:8] == file_format.magic else framed(file_format, content)
 
 
 def read_snapshot(data):
-    size = None
-    for content in (data, framed(snapshots.FORMAT, data)):
-        try:
-            buffer, _ = load_snapshot(content)
-        except FILE_ERRORS:
-            continue
-        buffer.configure(CONFIG)
-        exercise(buffer)
-        size = buffer.size
-    return size
+    fixture, content = opened(snapshots.FORMAT, data)
+    try:
+        buffer, _ = fixture.load(content)
+    except FILE_ERRORS:
+        return None
+    buffer.configure(fixture.config)
+    exercise_loaded(buffer)
+    return buffer.size
 
 
 def read_journal(data):
-    for content in (data, framed(journal.FORMAT, data)):
-        replay = journal.Replay(*load_snapshot(SNAPSHOT), reserve)
-        with contextlib.suppress(*FILE_ERRORS):
-            list(replay.segment(io.BytesIO(content), follows_base=True))
-        exercise(replay.buffer)
+    fixture, content = opened(journal.FORMAT, data)
+    replay = journal.Replay(*fixture.load(fixture.snapshot), fixture.reserve)
+    with contextlib.suppress(*FILE_ERRORS):
+        list(replay.segment(io.BytesIO(content), follows_base=True))
+    exercise_loaded(replay.buffer)
     return replay.applied
 
 
-def unframed(file_format, content):
-    return SEPARATOR.join(file_format.read(io.BytesIO(content)))
+def inputs(file_format, contents):
+    """Each fixture's file without its framing, and the first one as it is."""
+    unframed = [SEPARATOR.join(file_format.read(io.BytesIO(content))) for content in contents]
+    return [b"\0" + contents[0], *(bytes([n]) + records for n, records in enumerate(unframed))]
 
 
-SNAPSHOT = next(FIXTURE.glob("*.snapshot")).read_bytes()
-JOURNAL = next(FIXTURE.glob("*.journal")).read_bytes()
 _LEAVES = [
     {"path": ["obs", 0], "dtype": "float16", "shape": [2, 2], "data": bytes(8)},
     {"path": ["reward"], "dtype": "int64", "shape": [2], "data": bytes(16), "origin": "python"},
@@ -148,8 +185,8 @@ _INDIRECT = {
 }
 # Each target, with valid inputs for mutations to start from.
 TARGETS = {
-    "request": (
-        read_request,
+    "store": (
+        read_store,
         [
             msgpack.packb({"items": _LEAVES, "priorities": [1.0, 2.0]}),
             msgpack.packb({"items": _LEAVES, "streams": _STREAMS}),
@@ -161,6 +198,6 @@ TARGETS = {
             b'"priorities": {"dtype": "uint8", "shape": [2], "data": "AQI="}}',
         ],
     ),
-    "snapshot": (read_snapshot, [unframed(snapshots.FORMAT, SNAPSHOT)]),
-    "journal": (read_journal, [unframed(journal.FORMAT, JOURNAL)]),
+    "snapshot": (read_snapshot, inputs(snapshots.FORMAT, [f.snapshot for f in FIXTURES])),
+    "journal": (read_journal, inputs(journal.FORMAT, [f.journal for f in FIXTURES])),
 }

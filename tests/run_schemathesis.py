@@ -1,9 +1,11 @@
 """Fuzz a private server through its OpenAPI page: python tests/run_schemathesis.py SECONDS."""
 
 import contextlib
+import itertools
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import replayhub
@@ -12,6 +14,7 @@ from harness import Server, numbered
 # A name that exists lets requests past the 404, and no request may wait.
 CONFIG = '[parameters]\n"path.name" = "b"\n"query.timeout" = 0\n'
 CHECKS = "not_a_server_error,content_type_conformance,response_schema_conformance"
+MEMORY_MIB = 1024
 
 
 def restock(client):
@@ -24,17 +27,30 @@ def restock(client):
         )
 
 
+def watch(server, client, fuzzer):
+    """Returns the most memory that the server was seen to take."""
+    peak, turns = 0, itertools.count()
+    while fuzzer.poll() is None:
+        if next(turns) % 40 == 0:
+            restock(client)
+        peak = max(peak, server.memory)
+        assert peak >> 20 < MEMORY_MIB, f"the server takes {peak >> 20} MiB"
+        time.sleep(0.05)
+    return peak
+
+
 def main(seconds, folder):
     (folder / "schemathesis.toml").write_text(CONFIG)
-    server = Server(folder, "--max-memory", "1GiB").start()
+    server = Server(folder, "--max-memory", "256MiB").start()
     command = ["schemathesis", "run", f"{server.url}/openapi.json", "--checks", CHECKS]
     command += ["--max-time", seconds, "--continue-on-failure", "--suppress-health-check", "all"]
     with server.client() as client, subprocess.Popen(command, cwd=folder) as fuzzer:
-        while fuzzer.poll() is None:
-            restock(client)
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                fuzzer.wait(2)
-    server.stop()
+        try:
+            peak = watch(server, client, fuzzer)
+        finally:
+            fuzzer.kill()
+            server.kill()
+    print(f"the server took at most {peak >> 20} MiB")
     if "Traceback" in server.log:
         sys.exit(server.log[server.log.index("Traceback") :][:10_000])
     return fuzzer.returncode

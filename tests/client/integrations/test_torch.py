@@ -187,7 +187,9 @@ def test_a_loader_pins_batches(make):
     assert batch.torch("cuda")["x"].tolist() == [5, 5]
 
 
-@pytest.mark.skipif(torch.cuda.is_available() or torch.backends.mps.is_available(), reason="has a GPU")
+@pytest.mark.skipif(
+    torch.cuda.is_available() or torch.backends.mps.is_available(), reason="has a GPU"
+)
 def test_without_a_gpu_torch_says_what_is_missing(make):
     buffer = make()
     batch = buffer.get([buffer.add({"x": 5})])

@@ -8,9 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import fuzz_targets
 import replayhub
-from fuzz_targets import JOURNAL, SNAPSHOT, TARGETS, load_snapshot
+from fuzz_mutations import mutate_value
+from fuzz_requests import MAX_MEMORY, SEEDS, Requests
+from fuzz_targets import TARGETS, Fixture
 from programs import ROOT
 from replayhub import Field
 from replayhub.datasets import _manifest
@@ -18,11 +19,15 @@ from replayhub_server.persistence import journal, meta, snapshots
 from replayhub_server.persistence.records import DamagedError, TornError
 
 FIXTURES = ROOT / "tests/fixtures"
+RING = Fixture(2, "ring")
+SNAPSHOT, JOURNAL = RING.snapshot, RING.journal
 
 
 @st.composite
 def mutations(draw, seeds):
     data = bytearray(draw(st.sampled_from(seeds)))
+    if draw(st.booleans()):
+        return mutate_value(bytes(data), draw(st.randoms(use_true_random=True)))
     for _ in range(draw(st.integers(1, 3))):
         start = draw(st.integers(0, len(data) - 1))
         piece = draw(st.binary(min_size=1, max_size=2))
@@ -43,18 +48,37 @@ def test_any_bytes_give_a_value_or_a_named_error(name):
     check()
 
 
+def test_any_bytes_on_a_connection_leave_the_server_working(start_server):
+    send = Requests(start_server("--max-memory", MAX_MEMORY), patience=30)
+    for seed in SEEDS:
+        if b"/empty/" in seed:
+            send.restock()
+        statuses = send(seed)
+        assert len(statuses) == 2 * len(seed.split(b"<request>")), seed
+        assert max(statuses) < 300, seed
+    send.patience = 0.02
+
+    @settings(max_examples=200)
+    @given(mutations(SEEDS))
+    def check(data):
+        send(data)
+
+    check()
+    send.restock()
+
+
 def test_every_damaged_or_missing_byte_of_a_snapshot_is_noticed():
     for position in range(len(SNAPSHOT)):
         flipped = bytearray(SNAPSHOT)
         flipped[position] ^= 1
         for content in (bytes(flipped), SNAPSHOT[:position]):
             with pytest.raises(DamagedError):
-                load_snapshot(content)
+                RING.load(content)
 
 
 def test_a_journal_cut_anywhere_is_torn_and_a_flip_before_its_last_record_is_damage():
     def replay(content):
-        run = journal.Replay(*load_snapshot(SNAPSHOT), fuzz_targets.reserve)
+        run = journal.Replay(*RING.load(SNAPSHOT), RING.reserve)
         ends = []
         try:
             ends.extend(run.segment(io.BytesIO(content), follows_base=True))

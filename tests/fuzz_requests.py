@@ -1,0 +1,199 @@
+"""Sends any bytes to a real server, which must answer or hang up, and go on working.
+
+An input is up to four requests for one connection, with `<request>` between them. Each is sent
+twice, so that the second finds its head known and its sample prepared. Marks stand for what a
+mutation could never get right: `<length>` is the body's length, `<key>` is the next request key,
+and `<id 000>` is an int64 id. What follows `<pause>` is sent in a later write.
+"""
+
+import contextlib
+import http.client
+import itertools
+import re
+import socket
+import time
+
+import msgspec
+import numpy as np
+
+from crash_workloads import FRAMES, SCHEMA, as_sent, columns_of
+from replayhub.protocol import messages as m
+from replayhub.protocol.data.arrays import Array, pack
+from replayhub.protocol.data.frames import Coder, Stacking, Stacks
+from replayhub.protocol.data.leaves import pack_values
+from replayhub.protocol.data.schema import Schema
+from replayhub.protocol.data.tree import flatten_item
+from replayhub.protocol.data.values import Value, to_values
+
+MAX_MEMORY = "128MiB"
+_INPUTS_PER_STOCK = 50
+_ID = re.compile(rb"<id (\d{3})>")
+_BUFFER = re.compile(rb"/v1/buffers/(\w+)")
+
+
+def goal_steps(count):
+    x = np.arange(count, dtype=np.float32)[:, None]
+    return {
+        "obs": {"achieved_goal": x, "desired_goal": x * 0},
+        "next_obs": {"achieved_goal": x + 1, "desired_goal": x * 0},
+        "reward": x[:, 0],
+        "terminated": np.arange(count) == count - 1,
+    }
+
+
+class Requests:
+    """`server` has a `port`, a `log` and a `client()`. A reply gets `patience` seconds to come."""
+
+    def __init__(self, server, patience):
+        self._server, self._client, self.patience = server, server.client(), patience
+        self._inputs, self._keys = itertools.count(), itertools.count(1)
+        self._ids = {}
+
+    def __call__(self, data):
+        """Returns the replies' statuses."""
+        if next(self._inputs) % _INPUTS_PER_STOCK == 0:
+            self.restock()
+        statuses = []
+        with (
+            socket.create_connection(("127.0.0.1", self._server.port)) as connection,
+            contextlib.suppress(OSError, http.client.HTTPException),
+        ):
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            connection.settimeout(self.patience)
+            for request in data.split(b"<request>")[:4]:
+                for _ in range(2):
+                    statuses.append(_exchange(connection, self._fill_in(request)))
+        log = self._server.log
+        assert "Traceback" not in log, log[log.index("Traceback") :]
+        assert 500 not in statuses, log[-2000:]
+        return statuses
+
+    def _fill_in(self, request):
+        named = _BUFFER.search(request)
+        ids = self._ids.get(named and named[1], self._ids[b"goals"])
+        request = _ID.sub(lambda match: ids[int(match[1]) % len(ids)].tobytes(), request)
+        request = request.replace(b"<key>", b"fuzz:%d" % next(self._keys))
+        body = request.partition(b"\r\n\r\n")[2].replace(b"<pause>", b"")
+        return request.replace(b"<length>", b"%d" % len(body))
+
+    def restock(self):
+        """Check that whatever was accepted can be read, and start again from known buffers."""
+        client = self._client
+        for info in client.buffers():
+            if info.name.encode() in self._ids and info.size < 1000:
+                buffer = client.buffer(info.name)
+                assert buffer.get(buffer.ids()).stale == 0
+            client.delete_buffer(info.name)
+        goals = client.create_buffer("goals", kind="prioritized", capacity=200, seed=0)
+        goals.add_episode(goal_steps(20))
+        film = client.create_buffer(
+            "film", capacity=200, schema=SCHEMA, frames=FRAMES, durability="journal", seed=0
+        )
+        # Enough frames for the server to learn a base, and to keep the later ones as patches.
+        for first in (0, 40):
+            film.add_episode(as_sent(columns_of(np.arange(first, first + 40))))
+        queue = client.create_buffer("queue", kind="queue", capacity=200)
+        queue.extend({"x": np.arange(100)})
+        client.create_buffer("empty", capacity=20, max_bytes=5000)
+        client.publish("weights", {"w": np.ones(3)})
+        self._ids = {buffer.name.encode(): buffer.ids()[::-1] for buffer in (goals, film, queue)}
+
+
+def _exchange(connection, request):
+    first, *rest = request.split(b"<pause>", 3)
+    connection.sendall(first)
+    for part in rest:
+        time.sleep(0.001)
+        connection.sendall(part)
+    with http.client.HTTPResponse(connection) as reply:
+        reply.begin()
+        reply.read()
+        return reply.status
+
+
+def _request(target, body=b"", method="POST"):
+    """With its headers in the SDK's order."""
+    kind = m.JSON if isinstance(body, bytes) else m.MSGPACK
+    head = (
+        f"{method} {target} HTTP/1.1\r\nhost: localhost\r\ncontent-type: {kind}\r\n"
+        f"{m.SENDER_HEADER}: fuzzer\r\n{m.KEY_HEADER}: <key>\r\n{m.REVISION_HEADER}: 1:2\r\n"
+        "content-length: <length>\r\n\r\n"
+    )
+    return head.encode() + (body if isinstance(body, bytes) else msgspec.msgpack.encode(body))
+
+
+def _call(name, verb, body=b""):
+    return _request(f"/v1/buffers/{name}/{verb}?timeout=0", body)
+
+
+def _ids(*places):
+    return Array("int64", (len(places),), memoryview(b"".join(b"<id %03d>" % p for p in places)))
+
+
+def _tree(columns):
+    return pack_values(to_values(flatten_item(columns)))
+
+
+def _film(*names):
+    """Two steps of these fields, with their frames coded as the SDK does it."""
+    columns = as_sent(columns_of(np.arange(80, 82)))
+    values = to_values({(name,): columns[name] for name in names})
+    if "obs" in names:
+        stacking = Stacking("uint8", (2, 16, 16), 0)
+        coded = Coder().code(columns["obs"], stacking)
+        values["obs",] = Value(Stacks.of(stacking, (2,), coded, {}), "array")
+    return pack_values(values)
+
+
+def _seeds():
+    priorities = m.UpdatePriorities(_ids(0, 1), pack(np.array([1.5, 2])))
+    update = m.Update(_ids(0, 1), _tree({"reward": np.ones(2, np.float32)}))
+    riders = (m.Rider("rider", 1, priorities), m.Rider("rider", 2, None, update))
+    cursors = m.Cursors(_ids(0), pack(np.array([3])), pack(np.zeros(1)))
+    streams = m.Streams(cursors, pack(np.zeros(2, np.int64)), pack(np.array([False, True])))
+    store = _call("goals", "store", m.Store(_tree(goal_steps(2)), [1.0, 2.0], streams=streams))
+    windows = {"sequence_length": 3, "pad": True, "n_step": 2, "gamma": 0.5}
+    schema = Schema.from_specs([m.FieldSpec(("x",), "int32", (None, 2))]).specs()
+    size = b"POST /v1/buffers/goals/size HTTP/1.1\r\nhost: localhost\r\n"
+    return [
+        store,
+        store[:-20] + b"<pause>" + store[-20:],
+        store[:30] + b"<pause>" + store[30:],
+        _call("goals", "store", m.Store(_tree(goal_steps(3)), episode=True)),
+        _call("film", "store", m.Store(_film(*SCHEMA))),
+        _call("queue", "store", m.Store(_tree({"x": np.arange(3)}), partial=True)),
+        _call("empty", "store", b'{"items": {"a": {"b": [[1, 2.5], [3]]}, "t": ["", "x"]}}'),
+        _call("empty", "schema", m.ProposeSchema(schema)),
+        _call("goals", "sample", m.Sample(4, 0.5, False, "buffer", ["reward"], riders)),
+        _call("goals", "sample", m.Sample(4, hindsight=m.HindsightOptions("final", 0.5, True))),
+        _call("goals", "sample", m.Sample(2, whole_episodes=True)),
+        _call("goals", "sample", b'{"n": 2, "sequence_length": 2, "first_only": ["obs"]}'),
+        _call("film", "sample", m.Sample(2, coded_frames="patches", stride=2, **windows)),
+        _call("film", "sample", m.Sample(2, coded_frames=True)),
+        _call("queue", "sample", m.Sample(2)),
+        _call("goals", "standing", m.Sample(2, replace=False, race=5)),
+        _call("goals", "update-priorities", priorities),
+        _call("goals", "ride", m.Ride(riders)),
+        _call("film", "update", m.Update(_ids(0, 1), _film("obs", "note")))
+        + b"<request>"
+        + _call("film", "get", m.Get(_ids(0, 1, 70), ["obs"], "patches")),
+        _call("film", "delete", m.Delete(_ids(5, 6))),
+        _call("goals", "get-episodes", m.Get(_ids(19))),
+        _call("goals", "walk", m.Walk(5, 1, 2**50)),
+        b"<request>".join(_call("film", verb) for verb in ("ids", "epoch", "episode-starts")),
+        b"<request>".join(_call("queue", v) for v in ("snapshot", "clear", "snapshots", "restore")),
+        _request("/v1/published/weights/publish", m.Publish(_tree({"w": np.ones(2)}))),
+        _request("/v1/published/weights/fetch?timeout=0", m.Fetch(1)),
+        _request("/v1/buffers/new?exist_ok=true", b'{"kind": "fifo", "capacity": 5}', "PUT"),
+        _request("/v1/buffers/goals", b'{"alpha": 0.5, "min_size": 2}', "PATCH"),
+        _request("/v1/buffers/film", method="GET"),
+        _request("/v1/channels/fuzz", method="GET"),
+        _request("/metrics", method="GET"),
+        size + b"transfer-encoding: chunked\r\n\r\n2\r\n{}\r\n0\r\n\r\n",
+        size + b"expect: 100-continue\r\ncontent-length: <length>\r\n\r\n<pause>{}",
+        size + b"connection: Upgrade\r\nupgrade: h2c\r\ncontent-length: <length>\r\n\r\n{}",
+    ]
+
+
+# Valid inputs, for mutations to start from.
+SEEDS = _seeds()
