@@ -236,6 +236,28 @@ def test_a_handler_can_wait_inside_a_wait(make, outer, inner):
     assert contents(buffer) == list(range(x + 1))
 
 
+@pytest.mark.also_on_shards
+def test_a_handler_can_flush_inside_the_sdks_other_calls(make):
+    buffer, other = make(capacity=10**4, durability="none"), make()
+    other.extend(numbered(0, 9))
+    added = itertools.count()
+    with buffer.writer(flush_interval=math.inf, timeout=20) as writer, other.batches(4) as batches:
+
+        def save():
+            writer.flush()
+            if position % 100 == 0:
+                buffer.snapshot()
+
+        for call in (lambda: buffer.sample(1), lambda: next(batches), buffer.info):
+            writer.add({"x": next(added)})
+            writer.flush()
+            for position in itertools.count(0, 5):
+                writer.add({"x": next(added)})
+                if not run_with_handler(call, position, save):
+                    break
+    assert contents(buffer) == list(range(next(added)))
+
+
 @contextlib.contextmanager
 def handling(handler):
     """The timer counts CPU time, and leaves the alarm to pytest's timeout."""
