@@ -11,7 +11,7 @@ import replayhub
 from harness import contents, numbered
 from nginx import Nginx, plain_config
 from programs import ROOT
-from replayhub import Field, InvalidRequestError
+from replayhub import Field, InvalidRequestError, datasets
 
 pytestmark = pytest.mark.also_on_shards
 
@@ -123,6 +123,15 @@ def test_calls_that_cannot_split_name_the_limit_and_store_nothing(make, proxied)
     assert len(buffer) == 0
     buffer.extend({name: column[:3] for name, column in items.items()})
     assert buffer.sample(64)["wide"].shape == (64, 200_000)
+
+
+def test_a_dataset_is_imported_in_pieces_that_fit(make, proxied, tmp_path):
+    source, (nginx, buffer) = make(), proxied(make())
+    source.add_episode({"x": np.arange(30), "wide": noise(30, 200_000)})
+    datasets.save(source, tmp_path / "steps.npz")
+    datasets.load(tmp_path / "steps.npz", buffer)
+    assert nginx.count(413)
+    assert episodes(buffer) == [list(range(30))]
 
 
 @pytest.mark.parametrize("call", ["sample", "batches"])

@@ -11,6 +11,7 @@ import time
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from queue import SimpleQueue
+from typing import ClassVar
 
 from ..protocol.errors import InvalidRequestError, ReplayHubError
 from .codec import Cells, Run
@@ -23,7 +24,7 @@ _END = slice(sys.maxsize, None)
 class _Wakeups(SimpleQueue[None]):
     """`wakeups[None] = None` puts an entry, without the call at which a handler could run."""
 
-    __setitem__ = SimpleQueue.put
+    __setitem__: ClassVar[Callable[..., None]] = SimpleQueue.put
 
 
 class Backlog:
@@ -83,6 +84,7 @@ class Backlog:
         batch = self.open
         batch.size += size
         self.open.cells[_END], self.open.count = cells, self.open.count + count
+        # Not `min`, which is a call.
         room, most = self._most_items + self.done - self.sealed, self._limits.batch_items - 1
         batch.unchecked = room if room < most else most
         if due < batch.due:

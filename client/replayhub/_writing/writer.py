@@ -289,13 +289,21 @@ class Writer:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is None:
-            self.close()
+        if error is not None:
+            self._close_quietly(closing_timeout(error))
             return
-        # The error that is on its way out matters more than one of ours.
+        try:
+            self.close()
+        except BaseException:
+            # After an interrupt too, the writer must not outlive its block.
+            self._close_quietly(None)
+            raise
+
+    def _close_quietly(self, timeout: float | None) -> None:
+        """The error that is on its way out matters more than one of ours."""
         self._closed = True
         if self._pipeline.ready is not None:
-            finish_quietly(self._pipeline.ready[1], closing_timeout(error))
+            finish_quietly(self._pipeline.ready[1], timeout)
 
     def __reduce__(self) -> Any:
         raise TypeError("a Writer cannot be pickled: pass its Buffer, and call writer() there")
