@@ -126,7 +126,7 @@ def test_calls_that_cannot_split_name_the_limit_and_store_nothing(make, proxied)
 
 
 def test_a_dataset_is_imported_in_pieces_that_fit(make, proxied, tmp_path):
-    source, (nginx, buffer) = make(), proxied(make())
+    source, (nginx, buffer) = make(), proxied(make(capacity=300))
     source.add_episode({"x": np.arange(30), "wide": noise(30, 200_000)})
     datasets.save(source, tmp_path / "steps.npz")
     datasets.load(tmp_path / "steps.npz", buffer)
