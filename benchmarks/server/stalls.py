@@ -11,7 +11,7 @@ import numpy as np
 import replayhub
 from machinery.common import private_server, report, say
 from machinery.options import OPTIONS
-from machinery.probe import longest_wait, probing
+from machinery.probe import PAUSE, longest_wait, probing
 from machinery.work import Columns
 
 SIZES = (100_000, 1_000_000) if OPTIONS.small else (1_000_000, 10_000_000)
@@ -21,6 +21,7 @@ MOST_TIME_RATIO, MOST_MEMORY_RATIO = 20, 15
 # Less counts as this much, since a ratio of such figures would be noise.
 LEAST_SECONDS, LEAST_BYTES = 0.02, 16 << 20
 _STEPS_IN_A_STORE = 100_000
+_AFTERMATH_SECONDS = 0.1
 
 # A name, and a call that returns whether its result is right.
 Calls = Iterator[tuple[str, Callable[[], bool]]]
@@ -140,12 +141,19 @@ def measure(size: int) -> dict[str, Cost]:
                 before, start = memory(server.pid, "VmRSS"), time.monotonic()
                 if not call():
                     raise AssertionError(f"{name} gave a wrong result")
-                measured[name] = start, time.monotonic(), memory(server.pid, "VmHWM") - before
+                end = time.monotonic()
+                # What the server still does after its answer counts for this call, not the next.
+                time.sleep(_AFTERMATH_SECONDS)
+                measured[name] = start, end, memory(server.pid, "VmHWM") - before
+                time.sleep(4 * PAUSE)
     return {
         name: Cost(
             end - start,
             max(peak, 0),
-            {kind: longest_wait(spans, start, end) for kind, spans in probes.items()},
+            {
+                kind: longest_wait(spans, start, end + _AFTERMATH_SECONDS)
+                for kind, spans in probes.items()
+            },
         )
         for name, (start, end, peak) in measured.items()
     }
