@@ -183,16 +183,6 @@ def is_last(values: Ints) -> Mask:
     return np.asarray(last == np.arange(len(values)))
 
 
-def least(keys: NDArray[Any], count: int) -> Mask:
-    """Which are the `count` least keys, in linear time. Among equals, the first ones."""
-    if count >= len(keys):
-        return np.ones(len(keys), np.bool_)
-    bound = np.partition(keys, count - 1)[count - 1]
-    chosen: Mask = keys < bound
-    chosen[np.flatnonzero(keys == bound)[: count - np.count_nonzero(chosen)]] = True
-    return chosen
-
-
 def distinct(values: NDArray[Any]) -> NDArray[Any]:
     """Like `np.unique`, whose hash table is many times slower and holds the interpreter's lock."""
     ordered = np.sort(values, axis=None)

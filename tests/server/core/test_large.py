@@ -12,6 +12,7 @@ from replayhub_server.core.change import ENDED
 from replayhub_server.core.config import parse_options, resolve
 from replayhub_server.core.episodes import skips
 from replayhub_server.core.episodes.streams import CheckedStreams
+from replayhub_server.core.index.max_priority import MaxPriority
 from replayhub_server.core.index.order_tree import OrderTree
 from replayhub_server.core.index.slots import Slots
 from replayhub_server.core.index.sum_tree import SumTree
@@ -312,3 +313,31 @@ def test_one_large_change_leaves_the_same_indexes_as_many_small_ones():
         return [(bytes(one.ids.data), bytes(one.weights.data)) for one in rows]
 
     assert draws(count) == draws(20_000)
+
+
+@pytest.fixture
+def announced():
+    """The rows of each `scratch.need`."""
+    rows = []
+    token = scratch.provider.set(lambda size, count: rows.append(count))
+    yield rows
+    scratch.provider.reset(token)
+
+
+def test_finding_the_largest_priority_after_all_have_fallen_is_announced_once(announced):
+    ids, slots = np.ones(600_000, np.int64), np.arange(600_000)
+    priority_max = MaxPriority(ids, np.zeros(600_000))
+    priority_max.assign(slots, np.ones(600_000))
+    assert (priority_max.largest(0), announced) == (1, [])
+    priority_max.assign(slots, slots / 2**20)
+    assert [priority_max.largest(0) for _ in range(2)] == [599_999 / 2**20] * 2
+    assert announced == [600_000]
+
+
+def test_a_search_that_gives_way_to_a_sort_is_announced(announced):
+    ring, scattered = np.roll(np.arange(1, 50_001), 7), np.arange(50_000) * 7 % 50_000 + 1
+    for ids, rows in ((ring, []), (scattered, [50_000])):
+        tree = OrderTree(ids, np.zeros(50_000), 0)
+        tree.refresh(np.arange(50_000))
+        assert ids[tree.first(10_000)].tolist() == list(range(1, 10_001))
+        assert announced == rows

@@ -2,10 +2,13 @@
 
 import numpy as np
 
+from .. import scratch
 from ..kernels import Floats, Ints, at, kernel
 
 # Two levels of this many keep a million slots' bounds within the processor's nearest caches.
 _WIDTH = 256
+# Looking at this many blocks takes a few milliseconds.
+_FEW_BLOCKS = 2048
 
 
 @kernel("void(f8[::1], f8[::1], f8[::1], i8[::1], f8[::1])")
@@ -28,9 +31,10 @@ def _argmax(values: Floats, start: int, most: int) -> int:
     return best
 
 
-@kernel("f8(f8[::1], f8[::1], f8[::1], i8[::1])")
-def _largest(upper: Floats, lower: Floats, priorities: Floats, ids: Ints) -> float:
-    while True:
+@kernel("f8(f8[::1], f8[::1], f8[::1], i8[::1], i8)")
+def _largest(upper: Floats, lower: Floats, priorities: Floats, ids: Ints, blocks: int) -> float:
+    """-1 without items, and infinite if that many blocks do not tell."""
+    for _ in range(blocks):
         group = _argmax(upper, 0, len(upper))
         if upper[group] < 0:
             return -1.0
@@ -43,6 +47,7 @@ def _largest(upper: Floats, lower: Floats, priorities: Floats, ids: Ints) -> flo
             return largest
         lower[block] = largest
         upper[group] = lower[_argmax(lower, group * _WIDTH, _WIDTH)]
+    return np.inf
 
 
 class MaxPriority:
@@ -61,5 +66,8 @@ class MaxPriority:
 
     def largest(self, default: float) -> float:
         """Of the live items' priorities."""
-        largest = _largest(*self._arrays, self._ids)
+        largest = _largest(*self._arrays, self._ids, _FEW_BLOCKS)
+        if largest == np.inf:
+            scratch.need(0, len(self._ids))
+            largest = _largest(*self._arrays, self._ids, len(self._ids))
         return default if largest < 0 else largest

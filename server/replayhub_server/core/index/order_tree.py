@@ -6,7 +6,8 @@ import numpy as np
 
 from replayhub.protocol.data.dtypes import NDArrayAny
 
-from ..kernels import FAN_OUT, Floats, Ints, kernel, least, level_starts
+from .. import scratch
+from ..kernels import FAN_OUT, Floats, Ints, kernel, level_starts
 
 # Items are ordered by (sign * key, id_sign * id). The leaves are the columns themselves; each
 # node above them holds the least such pair below it.
@@ -154,19 +155,28 @@ class OrderTree:
         # By age, one node may give a whole run of items. By key, each item takes a node.
         hopeless = count > self._most_nodes and self._sign
         taken = -1 if hopeless else _first(*self._tree, found, self._most_nodes)
-        return found[:taken] if taken >= 0 else self._first_by_sorting(count)
+        if taken >= 0:
+            return found[:taken]
+        scratch.need(0, len(self._ids))
+        return self._first_by_sorting(count)
 
     def _first_by_sorting(self, count: int) -> Ints:
         slots = np.flatnonzero(self._ids)
+        if self._sign:
+            slots = slots[self._column[slots] > self._floor]
+        if count < len(slots):
+            keys = self._keys_of(slots)
+            slots = slots[keys <= np.partition(keys, count - 1)[count - 1]]
         # A ring is two sorted runs, which the stable sort merges in one pass.
         slots = slots[self._ids[slots].argsort(kind="stable")[:: self._id_sign]]
-        if not self._sign:
-            return slots[:count]
-        slots = slots[self._column[slots] > self._floor]
-        keys = self._column[slots] * float(self._sign)
-        chosen = least(keys, count)
-        slots, keys = slots[chosen], keys[chosen]
-        return slots[keys.argsort(kind="stable")]
+        if self._sign:
+            slots = slots[self._keys_of(slots).argsort(kind="stable")]
+        return slots[:count]
+
+    def _keys_of(self, slots: Ints) -> NDArrayAny:
+        if self._sign:
+            return self._column[slots] * float(self._sign)
+        return self._ids[slots] * self._id_sign
 
     def first_key(self, default: float) -> float:
         key = float(self._keys[-1])

@@ -8,10 +8,10 @@ from ..kernels import (
     FAN_OUT,
     Floats,
     Ints,
+    Mask,
     aligned,
     at,
     kernel,
-    least,
     level_starts,
     pieces,
     prefetch,
@@ -113,6 +113,16 @@ def _descend_distinct(
     _assign(nodes, starts, found, masses)
 
 
+def _least(keys: Floats, count: int) -> Mask:
+    """Which are the `count` least keys, in linear time. Among equals, the first ones."""
+    if count >= len(keys):
+        return np.ones(len(keys), np.bool_)
+    bound = np.partition(keys, count - 1)[count - 1]
+    chosen: Mask = keys < bound
+    chosen[np.flatnonzero(keys == bound)[: count - np.count_nonzero(chosen)]] = True
+    return chosen
+
+
 class SumTree:
     """Masses by slot. `mass_of` says what they are; `refresh` keeps them current."""
 
@@ -165,7 +175,7 @@ class SumTree:
             # In logarithms: masses may be hundreds of orders of magnitude apart.
             np.log(np.maximum(part, 5e-324, out=part), out=part)
             part -= np.log(self.masses[slots[piece]])
-        chosen = least(keys, count)
+        chosen = _least(keys, count)
         return slots[chosen], keys[chosen]
 
     def _distinct(self, fractions: Floats) -> tuple[Ints, Floats]:

@@ -37,7 +37,9 @@ def walk_page(contents: Contents, request: messages.Walk) -> messages.Walked:
         count = min(4 * count, limit)
     page = links.chains(starts, np.diff(totals, prepend=0))
     page = page[ids[page] <= newest]
-    if not len(page) or not any(map(len, _rest(contents, listing, int(ids[page[-1]])))):
+    if len(page):
+        resumed, heads = _rest(contents, listing, int(ids[page[-1]]))
+    if not len(resumed) + len(heads):
         contents.episodes.listing = None
     return messages.Walked(pack(ids[page]), pack(_marks(links, page)), newest, listing.size)
 
@@ -62,8 +64,8 @@ def _listing(contents: Contents, newest: int | None) -> Listing:
     newest = highest if newest is None else check_count(newest, "newest", 0, _MAX_ID)
     wanted = (ids != 0) & (ids <= newest)
     heads = np.flatnonzero(wanted & _opens(episodes.links, slice(slots.high_water)))
-    heads = heads.astype(np.int32)[np.argsort(ids[heads], kind="stable")]
-    listing = Listing(newest, removed, int(np.count_nonzero(wanted)), heads)
+    by_age = heads.astype(np.int32)[np.argsort(ids[heads], kind="stable")]
+    listing = Listing(newest, removed, int(np.count_nonzero(wanted)), by_age)
     # Under a higher bound, later items would belong to it.
     episodes.listing = listing if newest <= highest else None
     return listing
