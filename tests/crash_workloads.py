@@ -52,8 +52,9 @@ def as_sent(columns):
 
 
 def remove_file(server, buffer, snapshot):
-    (path,) = server.files(buffer.name, f"{snapshot.name}.snapshot")
-    path.unlink()
+    paths = server.files(buffer.name, f"{snapshot.name}.snapshot")
+    assert paths, f"{snapshot.name} is gone: {buffer.info().problems}"
+    paths[0].unlink()
 
 
 class Workload:
