@@ -36,7 +36,7 @@ def _all_ids(reply: messages.Stored) -> NDArray[np.int64]:
 
 
 def _only_id(reply: messages.Stored) -> int:
-    return int(unpack_owned(reply.ids)[0])
+    return int.from_bytes(reply.ids.data, "little", signed=True)
 
 
 class _BufferOwner(Protocol):

@@ -126,7 +126,8 @@ class Channel:
         head = state.head(self._prepared_at or time.monotonic())
         self._phase, self._prepared_at = _MIDWAY, 0.0
         try:
-            self._connection.open()
+            if not self._connection.is_open:
+                self._connection.open()
             state.may_have_arrived = True
             self._connection.send(head, state.request.body, self._still_coming)
         except unless_interrupt(OSError):

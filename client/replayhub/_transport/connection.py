@@ -67,6 +67,7 @@ class ClientConnection:
         self._address = address
         self._silence = silence
         self._socket: socket.socket | None = None
+        self.is_open = False
         # Whether the descriptor can be written directly, as it cannot under TLS or on Windows.
         self._direct = False
         # The latest socket again, for when the connection is collected without being closed.
@@ -78,7 +79,7 @@ class ClientConnection:
             connected = self._address.connect(self._silence)
             self._latest[:] = [connected]
             self._direct = type(connected) is socket.socket and hasattr(os, "writev")
-            self._socket = connected
+            self._socket, self.is_open = connected, True
             expect_churn(_FIRST_READ)
         return connected
 
@@ -182,7 +183,7 @@ class ClientConnection:
 
     def abandon(self) -> None:
         """Let go of the socket without ending the connection, which a parent may still use."""
-        self._socket = None
+        self._socket, self.is_open = None, False
         _close_each(self._latest)
 
 

@@ -74,7 +74,8 @@ class ShardServer:
 
     def prepare(self, request: PreparedRequest[Any], *, once: bool = False) -> Channel:
         """Set `once` for a request that must not run twice, here and on another server."""
-        channel = self.transport.prepare(request)
+        channel = self.transport.acquire()
+        channel.prepare(request)
         if once:
             channel.close_if_ended()
         return channel

@@ -52,14 +52,12 @@ class SinglePrefetcher(Prefetcher):
     def _next(self) -> Drawn:
         asked_at = time.monotonic()
         while len(self._pending) <= self._ahead:
-            self._pending.append(
-                pending := self._prepare(self._step + len(self._pending), asked_at)
-            )
+            pending = self._prepare(self._step + len(self._pending), asked_at)
+            self._pending.append(pending)
             pending.channel.send()
         while (body := self._receive(asked_at)) is None:
-            self._pending.appendleft(
-                self._prepare(self._step, asked_at, time.monotonic() - asked_at)
-            )
+            waited = time.monotonic() - asked_at
+            self._pending.appendleft(self._prepare(self._step, asked_at, waited))
         self._step += 1
         batch = self._skeletons.read(body)
         return self._decode(body) if batch is None else batch
