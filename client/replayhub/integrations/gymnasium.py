@@ -283,8 +283,8 @@ def _has_autoreset(env: _Env) -> bool:
     return False
 
 
-# VectorWrapper takes type arguments only from Gymnasium 1.4 on.
-class RecordVector(_Copyable, VectorWrapper):  # type: ignore[type-arg]
+# Without type arguments, which VectorWrapper takes only from Gymnasium 1.4 on.
+class RecordVector(_Copyable, VectorWrapper):
     """A wrapper that stores each transition of a vector environment in a buffer.
 
     It works like `Record`, and keeps the episodes of the environments apart. It stores the same

@@ -174,7 +174,8 @@ def assert_same_samples(ours, theirs, env=None, *, count=32, rounded=()):
     assert len(wanted["rewards "]) == count
     for name in wanted:
         slack = 1e-6 if name.strip() in rounded else 0
-        np.testing.assert_allclose(got[name], wanted[name], 0, slack, err_msg=name, strict=True)
+        assert (got[name].dtype, got[name].shape) == (wanted[name].dtype, wanted[name].shape), name
+        np.testing.assert_allclose(got[name], wanted[name], 0, slack, err_msg=name)
 
 
 def normalizer(env, **options):

@@ -37,6 +37,7 @@ def trainer_for(replay, kind=Trainer, **options):
     env, policy = GymEnv("CartPole-v1"), QValueActor(nn.Linear(4, 2), action_space="one_hot")
     env.set_seed(0)
     loss = DQNLoss(policy, action_space="one_hot")
+    loss.make_value_estimator(gamma=0.99)
     options |= {
         "collector": Collector(
             env, policy, frames_per_batch=10, total_frames=30, auto_register_policy_transforms=False
