@@ -24,6 +24,8 @@ TEST_TOOLS = (
     *("httpx", "hypothesis", "msgpack", "pytest", "pytest-timeout", "pytest-xdist", "pyyaml"),
     *("scipy", "trustme"),
 )
+# What some extras' tests use besides, for environments and for the examples.
+MORE_TOOLS = {"torchrl": ["gymnasium"], "ray": ["gymnasium", "torch"], "datasets": ["gymnasium"]}
 _INTEGRATIONS = "tests/client/integrations"
 
 # What Python runs in each environment. An extra that is missing here is an error.
@@ -39,7 +41,11 @@ CHECKS: dict[str, tuple[str, ...]] = {
     "torch": (*PYTEST, f"{_INTEGRATIONS}/test_torch.py"),
     "gymnasium": (*PYTEST, f"{_INTEGRATIONS}/test_gymnasium.py"),
     "sb3": (*PYTEST, f"{_INTEGRATIONS}/test_sb3.py"),
-    "torchrl": (*PYTEST, f"{_INTEGRATIONS}/test_torchrl.py"),
+    "torchrl": (
+        *PYTEST,
+        f"{_INTEGRATIONS}/test_torchrl.py",
+        f"{_INTEGRATIONS}/test_torchrl_trainers.py",
+    ),
     "ray": (*PYTEST, f"{_INTEGRATIONS}/test_ray.py"),
     "datasets": (*PYTEST, "tests/client/datasets", "--ignore-glob=*minari*"),
     "docs": ("scripts/reference.py",),
@@ -93,7 +99,8 @@ def check(name: str, bounds: dict[str, Version], build_pins: Path, folder: Path)
     if list(ROOT.glob(f"client/replayhub/integrations/{name}*")):
         run(python, "-c", f"import replayhub.integrations.{name}", cwd=folder)
 
-    run(*install, "--constraint", write_pins(folder / "installed.txt", installed), *TEST_TOOLS)
+    pins = write_pins(folder / "installed.txt", installed)
+    run(*install, "--constraint", pins, *TEST_TOOLS, *MORE_TOOLS.get(name, ()))
     run(python, *CHECKS[name])
 
 
