@@ -166,8 +166,11 @@ class Links:
 
         Returns them, the slots that gained a next step, and those that `detach` returns.
         """
-        earlier, columns = find(positions.previous_ids), (self._previous_ids, self.numbers)
-        dirty, gained = _replace(*self._arrays, *columns, slots, *positions, earlier)
+        columns, (previous_ids, numbers, flags) = (self._previous_ids, self.numbers), positions
+        earlier = find(previous_ids)
+        dirty, gained = _replace(
+            *self._arrays, *columns, slots, previous_ids, numbers, flags, earlier
+        )
         self.in_streams += gained
         return dirty
 
