@@ -1,5 +1,6 @@
 """How long others wait during the largest calls, and what those cost at ten times the size."""
 
+import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -160,6 +161,9 @@ def measure(size: int) -> dict[str, Cost]:
 
 
 def run() -> bool:
+    # For the servers. glibc would otherwise keep one call's arrays of under 32 MiB for the next,
+    # whose memory would then look free in the smaller buffer alone.
+    os.environ.update(MALLOC_MMAP_THRESHOLD_=str(900_000), MALLOC_TRIM_THRESHOLD_=str(4 << 20))
     costs = []
     for size in SIZES:
         say(f"{size:,} items")
