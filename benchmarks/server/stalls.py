@@ -121,6 +121,13 @@ def by_priority(client: replayhub.Client, size: int, folder: Path) -> Calls:
     buffer = client.create_buffer("ordered", capacity=size, **options)
     buffer.extend(steps(0, size, size), priorities=np.random.default_rng(0).random(size))
     yield "99% by highest_priority", lambda: draws_nearly_all(buffer, size)
+    client.delete_buffer("ordered")
+
+
+def in_a_queue(client: replayhub.Client, size: int, folder: Path) -> Calls:
+    buffer = client.create_buffer("queue", kind="queue", capacity=size, durability="none")
+    buffer.extend(steps(0, size, size))
+    yield "99% from a queue", lambda: draws_nearly_all(buffer, size)
 
 
 def memory(pid: int, name: str) -> int:
@@ -135,7 +142,7 @@ def measure(size: int) -> dict[str, Cost]:
         private_server(data_dir=Path(folder, "data"), timeout=600) as (client, server),
         probing(client.url) as probes,
     ):
-        for calls in (in_one_episode, with_a_journal, by_priority):
+        for calls in (in_one_episode, with_a_journal, by_priority, in_a_queue):
             for name, call in calls(client, size, Path(folder)):
                 # Linux's way to start the peak again.
                 Path(f"/proc/{server.pid}/clear_refs").write_text("5")
