@@ -1,6 +1,7 @@
 """`launch` on a real cluster of two nodes. test_ray.py runs this file, in a network namespace."""
 
 import contextlib
+import inspect
 import itertools
 import re
 import socket
@@ -33,7 +34,9 @@ MEMORY = 2**30
 @pytest.fixture(scope="module", autouse=True)
 def cluster():
     assert [name for _, name in socket.if_nameindex() if is_up(name)] == ["lo"], "run test_ray.py"
-    cluster = Cluster(enable_token_auth=False)
+    # Older releases of Ray have no token, and no such option.
+    has_token = "enable_token_auth" in inspect.signature(Cluster).parameters
+    cluster = Cluster(**{"enable_token_auth": False} if has_token else {})
     for address in ADDRESSES:
         cluster.add_node(node_ip_address=address, memory=MEMORY, include_dashboard=False)
     ray.init(address=cluster.address)

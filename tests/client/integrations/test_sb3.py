@@ -593,6 +593,7 @@ def test_bad_arguments_are_refused_at_once(adapter, options, message):
 
 
 def test_sb3_warns_that_the_models_n_steps_does_not_reach_us(where):
+    pytest.importorskip("stable_baselines3", minversion="2.9.2", reason="older ones do not warn")
     remote = {"replay_buffer_class": RemoteReplayBuffer, "replay_buffer_kwargs": where}
     with pytest.warns(UserWarning, match="n_steps=3.* is ignored"):
         DQN("MlpPolicy", Random(VECTOR, CHOICE), n_steps=3, **remote)
