@@ -24,7 +24,7 @@ from replayhub.protocol.data.leaves import pack_values, unpack_values
 from replayhub.protocol.data.schema import count_items
 from replayhub.protocol.data.values import Value, to_values
 from replayhub_server.api import json_form
-from replayhub_server.api.gateway import decode_request
+from replayhub_server.api.decoding import decode_request
 from replayhub_server.core.buffer import Buffer
 from replayhub_server.core.config import parse_options, resolve
 from replayhub_server.core.contents import MemoryNeeds, footprint

@@ -3,10 +3,11 @@
 import os
 import struct
 from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from . import messages
 from .limits import MAX_BODY_BYTES, too_large
@@ -59,8 +60,33 @@ def encode_body(message: Struct) -> bytes | Pieces:
         replace(leaf, data=stand_in) if leaf.data.nbytes >= LARGE_BYTES else leaf
         for leaf in message.items
     ]
-    *befores, last = encode(replace(message, items=items)).split(encode(stand_in))
+    return _around(replace(message, items=items), stand_in, large)
+
+
+def encode_large_body(message: Struct, least: int) -> bytes | Pieces:
+    """Slower than `encode_body`, but it copies no array at all of `least` bytes or more."""
+    stand_in, large = memoryview(os.urandom(16)), []
+
+    def without_large(node: Any) -> Any:
+        if isinstance(node, Struct):
+            fields = asdict(node).items()
+            return replace(node, **{name: without_large(field) for name, field in fields})
+        if isinstance(node, dict):
+            return {name: without_large(entry) for name, entry in node.items()}
+        if isinstance(node, list | tuple) and node and isinstance(node[0], Struct):
+            return type(node)(map(without_large, node))
+        if getattr(node, "nbytes", 0) < least:
+            return node
+        large.append(node)
+        return stand_in
+
+    return _around(without_large(message), stand_in, large)
+
+
+def _around(message: Struct, stand_in: memoryview, large: list[memoryview]) -> bytes | Pieces:
+    encode = msgspec.msgpack.encode
+    *befores, last = encode(message).split(encode(stand_in))
     pieces: list[bytes | memoryview] = []
     for before, data in zip(befores, large, strict=True):
         pieces += [before + _BIN32.pack(0xC6, data.nbytes), data]
-    return Pieces([*pieces, last])
+    return Pieces([*pieces, last]) if pieces else last

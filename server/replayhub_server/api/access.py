@@ -32,13 +32,17 @@ class Access:
         self._read_token = _secret(settings.read_token)
 
     def check(self, headers: Headers, path: str, *, read_only: bool) -> None:
+        # Before the check of Origin, which browsers send for scripts, and which a proxy that
+        # changes Host makes look foreign.
+        if read_only and path.startswith(_OPEN_PREFIXES):
+            return
         if self._token is None:
             if b"origin" in headers:
                 _check_page(headers, headers[b"origin"])
             elif path.startswith(INSIDE_PREFIX):
                 _check_page(headers, b"//" + headers.get(b"host", b""))
             return
-        if read_only and (path in _OPEN_PATHS or path.startswith(_OPEN_PREFIXES)):
+        if read_only and path in _OPEN_PATHS:
             return
         scheme, _, given = headers.get(b"authorization", b"").partition(b" ")
         if scheme.lower() != b"bearer":

@@ -1,31 +1,34 @@
-"""A client's connection. Plain requests to the API get a short way to the app.
+"""A client's connection. It has one request at a time, from its head until its reply is sent.
 
 A command whose head the connection knows, and whose body came with it, is answered within the read
-that brought it. Other plain requests get a task and an ASGI exchange.
+that brought it. Any other request gets a task.
 
-uvicorn's way runs more Python for each, and copies a store's body four times. It gets the
-connection for good at the first request that is anything but plain: chunked, pipelined, malformed,
-or for a page. That handover uses classes which uvicorn does not document, so pyproject.toml caps
-its version.
+An ASGI server would run more Python for each, copy a store's body several times, and put no bound
+on pipelined requests or on unsent replies.
 """
 
 import asyncio
-import functools
+import contextlib
 import http
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable, Coroutine
+from time import monotonic
 from typing import Any, cast
 
-import numpy as np
-from starlette.types import Message
-from uvicorn import Config
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
-from uvicorn.server import ServerState
+from replayhub.protocol.errors import ReplayHubError
 
 from ..core.idempotency import RequestKey, Revision
-from . import sending
-from .gateway import Gateway, Reply
-from .heads import ENDING, Routes, plain_head
+from ..service.context import Context
+from ..service.errors import ClientLeftError
+from .gateway import Gateway
+from .heads import ENDING, Head, Routes, read_head
+from .incoming import Body, Incoming
+from .replies import Reply, refusal
+from .request import HttpRequest
+from .sending import ReplyWriter
 from .started import Started
+
+# A client that moves less than this has made no progress.
+PROGRESS_BYTES = 64 << 10
 
 _STATUS_LINES = {
     status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode()
@@ -36,118 +39,62 @@ _scratch_bytes = bytearray(64 << 10)
 _scratch = memoryview(_scratch_bytes)
 
 
-class _Exchange:
-    """One plain request and its reply, as ASGI's `receive` and `send`."""
-
-    def __init__(self, writer: sending.ReplyWriter, size: int, start: memoryview) -> None:
-        self._writer = writer
-        # Unlike a bytearray, it takes no memory until it is written, so a refusal costs none.
-        self._body: memoryview | None = np.empty(size, np.uint8).data
-        self._body[: len(start)] = start
-        self.missing = size - len(start)
-        self.answered = self.is_last = self._gone = False
-        self._head = b""
-        self._news: asyncio.Event | None = None
-
-    def space(self) -> memoryview:
-        """For the rest of the body, which is thrown away after an early refusal."""
-        return _scratch[: self.missing] if self._body is None else self._body[-self.missing :]
-
-    def arrived(self, count: int) -> None:
-        self.missing -= count
-        if self._news is not None and not self.missing:
-            self._news.set()
-
-    def end(self) -> None:
-        self._gone, self._body = True, None
-        if self._news is not None:
-            self._news.set()
-
-    async def receive(self) -> Message:
-        while not self._gone:
-            if self._body is not None and not self.missing:
-                body, self._body = self._body, None
-                return {"type": "http.request", "body": body}
-            self._news = self._news or asyncio.Event()
-            self._news.clear()
-            await self._news.wait()
-        return {"type": "http.disconnect"}
-
-    async def send(self, message: Message) -> None:
-        if message["type"] == "http.response.start":
-            # Sent alone, the head would wake the client, which could only wait again.
-            lines = [b"%s: %s\r\n" % header for header in message["headers"]]
-            ending = b"connection: close\r\n\r\n" if self.is_last else b"\r\n"
-            self._head = b"".join([_STATUS_LINES[message["status"]], *lines, ending])
-            return
-        assert not message.get("more_body"), "the API's replies are whole, and say their length"
-        self._writer.write(self._head, message["body"])
-        # Not before: half of a reply must end the connection.
-        self.answered = True
-        self.end()
-
-
 class Connection(asyncio.BufferedProtocol):
-    def __init__(self, config: Config, server_state: ServerState, **more: Any) -> None:
-        self._gateway = cast(Gateway, config.app)
-        self._state = server_state
-        self._make_general = functools.partial(HttpToolsProtocol, config, server_state, **more)
-        self._general: HttpToolsProtocol | None = None
-        self._exchange: _Exchange | None = None
-        # What came before the last request was answered.
-        self._early = b""
-        self._congested = False
-        self._lost = asyncio.Event()
+    def __init__(
+        self,
+        gateway: Gateway,
+        spawn: Callable[[Coroutine[Any, Any, None]], object],
+        on_lost: Callable[["Connection"], None],
+        on_configured: Callable[[], None],
+    ) -> None:
+        self._gateway, self._allowance = gateway, gateway.allowance
+        self._spawn, self._on_lost, self._on_configured = spawn, on_lost, on_configured
+        # For a connection that the server has no room for: makes the error for its one request.
+        self.turned_away: Callable[[], Exception] | None = None
+        # None while it has a request.
+        self.idle_since: float | None = monotonic()
+        self.made = self.used = self.is_last = self._dropped = False
+        # Of a request that is being read or run in a task.
+        self._context: Context | None = None
+        # Of the newest reply, until that is known to have arrived.
+        self._key: RequestKey | None = None
+        # While the server holds a part of that reply: frees its share of the allowance.
+        self._release: Callable[[], None] | None = None
+        # The seconds that the server has waited for the client since it had moved `_mark` bytes.
+        self.stalled_for = 0.0
+        self._mark: int | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._writer = sending.ReplyWriter(self._transport)
-        self._state.connections.add(self)  # type: ignore[arg-type]
+        self._incoming, self._writer = Incoming(self._transport), ReplyWriter(self._transport)
+        # So it is paused for as long as the transport holds anything.
+        self._transport.set_write_buffer_limits(1, 0)
         self._scope: dict[str, Any] = {
             "type": "http",
-            "extensions": {sending.TAKES_PIECES: {}},
             "scheme": "https" if transport.get_extra_info("sslcontext") else "http",
             "client": (transport.get_extra_info("peername") or ())[:2] or None,
+            "server": (transport.get_extra_info("sockname") or ())[:2] or None,
         }
         self._routes = Routes(self._scope, self._gateway.route_of)
+        self._disconnected = self._incoming.ended.wait
+        self.made = True
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        exchange = self._exchange
-        return exchange.space() if exchange and exchange.missing else _scratch
+        return self._incoming.space or _scratch
 
     def buffer_updated(self, nbytes: int) -> None:
-        exchange = self._exchange
-        if exchange and exchange.missing:
-            exchange.arrived(nbytes)
-        elif self._general is not None:
-            self._general.data_received(bytes(_scratch[:nbytes]))
-        elif exchange and (self._early or not exchange.answered):
-            # Reading goes on, or a request that waits would not learn that its client has left.
-            self._early += _scratch[:nbytes]
-            if len(self._early) > len(_scratch):
-                self._transport.pause_reading()
-        elif self._congested or not self._start(nbytes):
-            self._hand_over(bytes(_scratch[:nbytes]))
+        if self.idle_since is None:
+            if self._incoming.space is None:
+                self._incoming.add(_scratch[:nbytes])
+            else:
+                self._incoming.filled(nbytes)
+        elif self.turned_away or not self._run_known(nbytes):
+            self._incoming.add(_scratch[:nbytes])
+            self._go_on_in_task(None)
 
-    def _start(self, size: int) -> bool:
-        """Serve the request that the first `size` bytes of the scratch space begin, if plain."""
+    def _run_known(self, size: int) -> bool:
+        """Run the command in the scratch space, if it has come whole and has a route."""
         end = _scratch_bytes.find(b"\r\n\r\n", 0, size) + 4
-        if end <= 4:
-            return False
-        if self._run_known(end, size):
-            return True
-        head = plain_head(_scratch[:end], self._scope)
-        if head is None or size - end > head.body_bytes:
-            return False
-        try:
-            exchange = _Exchange(self._writer, head.body_bytes, _scratch[end:size])
-        except MemoryError:
-            return False
-        self._in_task(exchange, self._gateway(head.scope, exchange.receive, exchange.send))
-        return True
-
-    def _run_known(self, end: int, size: int) -> bool:
-        """Run a command that has come whole, if it has a route. Its head stops at `end`."""
         if (ending := ENDING.search(_scratch_bytes, 0, end)) is None:
             return False
         channel, sequence, boot, number, length = ending.groups()
@@ -159,75 +106,161 @@ class Connection(asyncio.BufferedProtocol):
             RequestKey(channel.decode(), int(sequence)),
             Revision(int(boot), int(number)) if boot else None,
             size - end,
-            self._lost.wait,
+            self._disconnected,
         )
-        self._exchange = None
         answering = self._gateway.answer(route, context, memoryview(_scratch_bytes[end:size]))
         try:
             awaited = answering.send(None)
         except StopIteration as done:
-            reply = done.value
-            self._writer.write(_STATUS_LINES[reply.status] + reply.headers + b"\r\n", reply.body)
+            self._send(context, done.value)
+            if self._release is None:
+                self.idle_since, self.used = monotonic(), True
+            else:
+                self._go_on_in_task(None)
         else:
-            exchange = _Exchange(self._writer, 0, _scratch[:0])
-            self._in_task(exchange, self._send_later(Started(answering, awaited), exchange))
+            self._go_on_in_task(self._send_later(context, Started(answering, awaited)))
         return True
 
-    @staticmethod
-    async def _send_later(reply: Awaitable[Reply], exchange: _Exchange) -> None:
-        await (await reply).send(exchange.send)
+    async def _send_later(self, context: Context, reply: Awaitable[Reply]) -> None:
+        done = await reply
+        # The requests behind one whose client has left must not consume anything.
+        self.is_last |= done.status >= 400 and self._incoming.ended.is_set()
+        self._send(context, done)
 
-    def _in_task(self, exchange: _Exchange, work: Awaitable[None]) -> None:
-        self._exchange = exchange
-        task = asyncio.create_task(self._serve(exchange, work))
-        self._state.tasks.add(task)
-        task.add_done_callback(self._state.tasks.discard)
+    def _send(self, context: Context, reply: Reply) -> None:
+        ending = b"connection: close\r\n\r\n" if self.is_last else b"\r\n"
+        self._key = context.key
+        if self._writer.write(_STATUS_LINES[reply.status] + reply.headers + ending, reply.body):
+            self._release = self._gateway.unsent.hold(context, len(reply.body), reply.shared)
+            self._allowance.kept.set_unsent(self._key, True)
+            self.stalled_for, self._mark = 0, None
+        elif context.held:
+            self._allowance.resize(context, 0)
 
-    async def _serve(self, exchange: _Exchange, work: Awaitable[None]) -> None:
+    def _go_on_in_task(self, begun: Awaitable[None] | None) -> None:
+        self.idle_since, self.used = None, True
+        self._spawn(self._serve(begun))
+
+    async def _serve(self, begun: Awaitable[None] | None) -> None:
+        """Until no request is pending."""
         try:
-            await work
+            if begun is not None:
+                await begun
+            await self._drain()
+            while self._has_request():
+                await self._exchange()
+                if self._incoming.pending:
+                    # Other clients get a turn between pipelined requests.
+                    await asyncio.sleep(0)
+            if not self.is_last and not self._incoming.ended.is_set():
+                self.idle_since = monotonic()
+                self._incoming.resume()
+        except ClientLeftError:
+            pass
         finally:
-            if exchange.is_last or not exchange.answered:
+            if self.idle_since is None:
                 self._transport.close()
-            elif self._early and self._exchange is exchange and not self._transport.is_closing():
-                self._transport.resume_reading()
-                self._hand_over(self._early)
 
-    def _hand_over(self, data: bytes) -> None:
-        self._state.connections.discard(self)
-        self._exchange, self._early, self._general = None, b"", self._make_general()
-        self._general.connection_made(self._transport)
-        if self._congested:
-            self._general.pause_writing()
-        self._general.data_received(data)
+    def _has_request(self) -> bool:
+        pending = self._incoming.pending
+        # Some clients end a body with a line break that its length leaves out.
+        if pending.startswith((b"\r", b"\n")):
+            pending[:] = pending.lstrip(b"\r\n")
+        return bool(pending) and not self.is_last and not self._transport.is_closing()
+
+    async def _exchange(self) -> None:
+        self.stalled_for, self._mark = 0, None
+        try:
+            head = await read_head(self._incoming, self._scope)
+        except ReplayHubError as error:
+            self.is_last = True
+            self._send(context := Context(), refusal(error, context))
+            await self._linger()
+            return
+        body = Body(self._incoming, self._transport, head.body_bytes, head.expects_continue)
+        request = HttpRequest(head.scope, self._disconnected)
+        await self._send_later(request.context, self._respond(request, head, body))
+        await self._drain()
+        if not self.is_last:
+            await body.skip()
+        elif body.unread or self._incoming.pending:
+            await self._linger()
+
+    async def _respond(self, request: HttpRequest, head: Head, body: Body) -> Reply:
+        self._context = request.context
+        reply = await self._gateway.respond(request, body, self.turned_away)
+        self._context = None
+        if self.turned_away or not head.keep_alive or not body.can_be_skipped:
+            self.is_last = True
+        if head.scope["method"] == "HEAD":
+            reply.body = b""
+        elif request.options:
+            self._on_configured()
+        return reply
+
+    async def _drain(self) -> None:
+        if (release := self._release) is not None:
+            try:
+                await self._writer.drain()
+            finally:
+                self._release = None
+                release()
+            self._allowance.kept.set_unsent(self._key, self._dropped)
+
+    async def _linger(self) -> None:
+        """To close with bytes unread would reset the connection, and the reply could be lost."""
+        await self._drain()
+        if not self._transport.is_closing() and self._transport.can_write_eof():
+            with contextlib.suppress(OSError):
+                self._transport.write_eof()
+        while True:
+            await self._incoming.some(len(_scratch))
 
     def pause_writing(self) -> None:
-        self._congested = True
-        if self._general is not None:
-            self._general.pause_writing()
+        self._writer.writable.clear()
 
     def resume_writing(self) -> None:
-        self._congested = False
-        if self._general is not None:
-            self._general.resume_writing()
+        self._writer.writable.set()
 
     def eof_received(self) -> bool:
-        """A client may end its half right behind a request, which gets one turn to answer."""
-        asyncio.get_running_loop().call_soon(self._transport.close)
+        """A client may end its half right behind a request. Unless that waits, it is answered."""
+        self._incoming.end()
         # TLS has no halves.
-        return bool(self._scope["scheme"] == "http")
+        return self.idle_since is None and self._scope["scheme"] == "http"
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._state.connections.discard(self)
-        self._lost.set()
-        if self._general is not None:
-            self._general.connection_lost(exc)
-        elif self._exchange is not None:
-            self._exchange.end()
+        self._incoming.end()
+        self._writer.writable.set()
+        if not self._dropped:
+            self._allowance.kept.set_unsent(self._key, False)
+        self._on_lost(self)
 
-    def shutdown(self) -> None:
-        """uvicorn calls this when the server stops."""
-        if self._exchange is None or self._exchange.answered:
-            self._transport.close()
-        else:
-            self._exchange.is_last = True
+    @property
+    def holds_memory(self) -> bool:
+        return self._release is not None or bool(self._context and self._context.held)
+
+    def note_time(self, seconds: float) -> None:
+        """Count these seconds against the client if the server waits for it, and it is stalled."""
+        if self.idle_since is not None:
+            self._note_delivery()
+        elif self._release or self._incoming.awaited or self._transport.is_closing():
+            moved = self._incoming.received - self._writer.undelivered()
+            if self._mark is not None and moved - self._mark < PROGRESS_BYTES:
+                self.stalled_for += seconds
+                return
+            self.stalled_for, self._mark = 0, moved
+            return
+        self.stalled_for, self._mark = 0, None
+
+    def _note_delivery(self) -> None:
+        """A socket takes several MiB, so a reply that was written whole may not have arrived."""
+        if self._key is not None:
+            unsent = self._writer.undelivered() > 0
+            self._allowance.kept.set_unsent(self._key, unsent)
+            self._key = self._key if unsent else None
+
+    def drop(self) -> None:
+        """Without a word, which a client would take for the reply to its next request."""
+        self._note_delivery()
+        self._dropped = True
+        self._transport.abort()

@@ -1,70 +1,55 @@
 """The front of the app. It checks access, and passes each command to the service."""
 
 import asyncio
-import contextlib
 import re
 import time
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Scope
 
-from replayhub.protocol.bodies import Pieces, encode_body
-from replayhub.protocol.commands import COMMANDS, STORE, Command
+from replayhub.protocol import messages
+from replayhub.protocol.bodies import LARGE_BYTES, Pieces, encode_body, encode_large_body
+from replayhub.protocol.commands import COMMANDS, FETCH, STORE
 from replayhub.protocol.errors import (
     InvalidRequestError,
     ReplayHubError,
-    WaitTimeoutError,
     show,
     suggest,
     with_status,
 )
 from replayhub.protocol.heap import expect_churn
-from replayhub.protocol.limits import MAX_BODY_BYTES, MAX_JSON_BYTES
-from replayhub.protocol.messages import JSON, MSGPACK
+from replayhub.protocol.limits import MAX_JSON_BYTES
 
 from ..service.commands import dispatch
 from ..service.context import Context
-from ..service.errors import ClientLeftError, explain
 from ..service.hub import Hub
-from . import json_form, management, sending
-from .access import Access
+from . import asgi, json_form, management
+from .access import INSIDE_PREFIX, STATIC_PREFIX, Access
+from .bodies import read_body
+from .decoding import MSGPACK_MAPS, decode_request, msgpack_cost
+from .incoming import Body
 from .pages.lazy import Pages
-from .request import HttpRequest, Route, reply_headers
-from .statuses import WrongMethodError, error_headers, error_reply
+from .replies import JSON_TYPE, MSGPACK_TYPE, Reply, refusal, reply_headers
+from .request import HttpRequest, Route
+from .statuses import WrongMethodError
 from .traffic import Traffic
 from .turns import StoreTurns
+from .unsent import UnsentReplies
 
 _COMMAND_PATH = re.compile(r"/v1/(buffers|published)/(.*)/([^/]*)", re.DOTALL)
-_JSON, _MSGPACK = JSON.encode(), MSGPACK.encode()
-_MSGPACK_MAPS = frozenset((*range(0x80, 0x90), 0xDE, 0xDF))
-_DECODERS = {command: msgspec.msgpack.Decoder(command.request) for command in COMMANDS.values()}
-
-
-class Reply(msgspec.Struct):
-    status: int
-    # Whole lines.
-    headers: bytes
-    body: bytes | Pieces
-    # For the metrics.
-    error_code: str | None = None
-
-    async def send(self, send: Send) -> None:
-        headers = [tuple(line.split(b": ", 1)) for line in self.headers.splitlines()]
-        await send({"type": "http.response.start", "status": self.status, "headers": headers})
-        await send({"type": "http.response.body", "body": self.body})
-
-
-def _refusal(error: BaseException, context: Context) -> Reply:
-    refusal = explain(error)
-    status, body = error_reply(refusal)
-    headers = error_headers(status, refusal) + reply_headers(context, _JSON, len(body))
-    # A learner that closes its iterator leaves requests behind, and the clients of shards wait in
-    # short turns. Neither is a fault.
-    expected = isinstance(error, ClientLeftError) or (
-        context.shard is not None and isinstance(error, WaitTimeoutError)
-    )
-    return Reply(status, headers, body, None if expected else refusal.code)
+# These are answered even on a connection that the server has no room for.
+_CHECKS = ("/healthz", "/v1/channels/")
+# A body up to this size is decoded at once, and what that takes is not charged.
+_SMALL_JSON_BYTES, _SMALL_MSGPACK_BYTES = 8 << 10, 64 << 10
+# A call that holds more than this may have a reply that takes long to encode.
+_LARGE_CALL_BYTES = 1 << 20
+_WITH_ARRAYS = (messages.Rows, messages.IdsReply, messages.Walked)
+# Arrays as JSON take about this many times their size.
+_JSON_GROWTH = 6
+# These pages are put together in memory: the script of /docs, and images of stored items.
+_LARGE_PAGES, _PAGE_BYTES = (STATIC_PREFIX, INSIDE_PREFIX), 1 << 20
 
 
 class Gateway:
@@ -73,60 +58,57 @@ class Gateway:
     def __init__(self, hub: Hub, access: Access) -> None:
         self._hub = hub
         self._access = access
+        self.allowance, self.unsent = hub.allowance, UnsentReplies(hub.allowance)
         self._traffic, self._store_turns = Traffic(), StoreTurns()
         self._pages = Pages(hub, self._traffic)
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return
-        http, started = HttpRequest(scope, receive), time.perf_counter()
+    async def respond(
+        self, http: HttpRequest, body: Body, turned_away: Callable[[], Exception] | None
+    ) -> Reply:
+        """For any request. It raises nothing, and the caller frees what the context then holds."""
+        started, context = time.perf_counter(), http.context
         try:
-            if (route := self._admit(http, scope)) is None:
-                reply = await self._manage(http, scope, receive, send)
-            else:
-                await http.read_body(MAX_BODY_BYTES, "send fewer items at a time")
-                reply = await self._run(route, http.context, http.body)
+            if turned_away and not http.scope["path"].startswith(_CHECKS):
+                raise turned_away()
+            route = self._admit(http)
+            # Already, so that a client whose body waits for room can ask why.
+            self._hub.requests.enter(context)
+            data = await read_body(body, http, route, self.allowance)
+            context.request_bytes = len(data)
+            reply = await (self._run(route, context, data) if route else self._manage(http, data))
         except (Exception, asyncio.CancelledError) as error:
-            reply = _refusal(error, http.context)
-        self._hub.allowance.resize(http.context, 0)
-        error_code = reply.error_code if reply else http.error_code
-        self._traffic.note(http.route_label, time.perf_counter() - started, error_code)
-        if reply is None:
-            return
-        takes_pieces = sending.TAKES_PIECES in scope.get("extensions", ())
-        if isinstance(reply.body, Pieces) and not takes_pieces:
-            reply.body = sending.join(reply.body.parts)
-        await reply.send(send)
+            reply = refusal(error, context)
+        self._hub.requests.leave(context)
+        self._traffic.note(http.route_label, time.perf_counter() - started, reply.error_code)
+        return reply
 
     def route_of(self, scope: Scope) -> Route | None:
         """None unless a request with this head is for a command, and may give it."""
         try:
-            return self._admit(HttpRequest(scope, _no_body), scope)
+            return self._admit(HttpRequest(scope, Context().disconnected))
         except ReplayHubError:
             return None
 
     async def answer(self, route: Route, context: Context, body: memoryview) -> Reply:
-        """For a request whose route is known. It raises nothing."""
+        """Like `respond`, for a request whose route is known and whose body has come."""
         started = time.perf_counter()
         try:
             reply = await self._run(route, context, body)
         except (Exception, asyncio.CancelledError) as error:
-            reply = _refusal(error, context)
-        if context.held:
-            self._hub.allowance.resize(context, 0)
+            reply = refusal(error, context)
         self._traffic.note(route.command.verb, time.perf_counter() - started, reply.error_code)
         return reply
 
-    def _admit(self, http: HttpRequest, scope: Scope) -> Route | None:
+    def _admit(self, http: HttpRequest) -> Route | None:
         """Check a request's head. Returns its route, if it is for a command."""
-        method, path = scope["method"], scope["path"]
+        method, path = http.method, http.scope["path"]
         parts = _COMMAND_PATH.fullmatch(path)
         command = COMMANDS.get((parts[1], parts[3])) if parts else None
         if command:
             http.route_label = command.verb
         elif path.startswith("/v1/"):
             http.route_label = "manage"
-        read_only = command.read_only if command else method in ("GET", "HEAD")
+        read_only = command.read_only if command else method == "GET"
         self._access.check(http.headers, path, read_only=read_only)
         http.read_headers()
         if parts and command:
@@ -139,63 +121,79 @@ class Gateway:
             raise with_status(404, InvalidRequestError(message))
         return None
 
-    async def _manage(
-        self, http: HttpRequest, scope: Scope, receive: Receive, send: Send
-    ) -> Reply | None:
-        """None if FastAPI has sent the reply."""
-        method, path = scope["method"], scope["path"]
-        await http.read_body(MAX_JSON_BYTES, "management calls are small")
-        self._hub.requests.enter(http.context)
-        try:
-            if (found := management.match(path)) is not None:
-                routes, name = found
-                if method not in routes:
-                    raise WrongMethodError(path, routes)
-                reply = await routes[method].handler(self._hub, name, http)
-                body = msgspec.json.encode(reply) + b"\n"
-                return Reply(http.status, reply_headers(http.context, _JSON, len(body)), body)
-            app = await self._pages.app()
-            # FastAPI answers a failure, which logs it, and then raises it again.
-            with contextlib.suppress(Exception):
-                await app({**scope, "http": http}, receive, send)
-            return None
-        finally:
-            self._hub.requests.leave(http.context)
+    async def _manage(self, http: HttpRequest, body: memoryview) -> Reply:
+        path, context = http.scope["path"], http.context
+        if (found := management.match(path)) is None:
+            if path.startswith(_LARGE_PAGES):
+                await self.allowance.take(context, _PAGE_BYTES, "the page")
+            return await asgi.reply_of(await self._pages.app(), http)
+        routes, name = found
+        if (route := routes.get(http.method)) is None:
+            raise WrongMethodError(path, routes)
+        if route.body:
+            http.options = await self._from_json(context, body, json_form.parse_object)
+        text = msgspec.json.encode(await route.handler(self._hub, name, http)) + b"\n"
+        return Reply(http.status, reply_headers(context, JSON_TYPE, len(text)), text)
 
     async def _run(self, route: Route, context: Context, body: memoryview) -> Reply:
-        # A client that has ended its half is cut off after one turn. Without a key, it could not
-        # learn whether its store took effect.
-        if route.command is STORE and context.key and (turn := self._store_turns.take()):
+        command = route.command
+        # Without a key, a client that is cut off meanwhile could not repeat its store.
+        if command is STORE and context.key and (turn := self._store_turns.take()):
             await turn
-        # `curl -d` labels JSON as a form, so go by the content: no JSON text starts like a map.
-        binary = route.says_msgpack or (bool(body) and body[0] in _MSGPACK_MAPS)
-        request = decode_request(route.command, body, binary)
-        context.takes_row_views = binary
-        if not binary:
-            context.reply_limit = MAX_JSON_BYTES
-        reply = await dispatch.run(self._hub, route.command, route.name, request, context)
-        encoded = encode_body(reply) if binary else json_form.encode(reply)
+        if not (route.says_msgpack or (body and body[0] in MSGPACK_MAPS)):
+            return await self._run_json(route, context, body)
+        if len(body) > _SMALL_MSGPACK_BYTES and (cost := msgpack_cost(command, body)) > LARGE_BYTES:
+            context.request_bytes += cost
+            await self.allowance.take(context, context.request_bytes, "the decoded request")
+        request = decode_request(command, body, True)
+        context.takes_row_views = True
+        reply = await dispatch.run(self._hub, command, route.name, request, context)
+        shared = None
+        if context.held < _LARGE_CALL_BYTES and command is not FETCH:
+            encoded = encode_body(reply)
+        else:
+            # A reply's smaller arrays may be used again once it is encoded.
+            encoded = encode_large_body(reply, LARGE_BYTES if context.after_encoding else 4096)
+            if command is FETCH and _mostly_views(encoded):
+                shared = route.name, reply.version
         if context.after_encoding is not None:
             context.after_encoding()
         expect_churn(length := len(encoded))
-        return Reply(200, reply_headers(context, _MSGPACK if binary else _JSON, length), encoded)
+        return Reply(200, reply_headers(context, MSGPACK_TYPE, length), encoded, None, shared)
+
+    async def _run_json(self, route: Route, context: Context, body: memoryview) -> Reply:
+        command = route.command
+        request = await self._from_json(
+            context, body, lambda text: decode_request(command, text, False)
+        )
+        if len(body) > _SMALL_JSON_BYTES:
+            # The text, and arrays with 8 bytes for each number, which took at least two in it.
+            context.request_bytes = min(5 * len(body), context.held)
+            self.allowance.resize(context, context.request_bytes)
+        context.reply_limit = MAX_JSON_BYTES
+        context.reply_growth = _JSON_GROWTH if command.reply in _WITH_ARRAYS else 0
+        reply = await dispatch.run(self._hub, command, route.name, request, context)
+        if command is FETCH:
+            # Nothing has been consumed, so it can still wait for room.
+            size = min(sum(leaf.data.nbytes for leaf in reply.value), MAX_JSON_BYTES)
+            await self.allowance.take(context, _JSON_GROWTH * size, "the reply as JSON")
+        if context.held > LARGE_BYTES:
+            encoded = await json_form.in_thread(json_form.encode, reply)
+        else:
+            encoded = json_form.encode(reply)
+        if context.after_encoding is not None:
+            context.after_encoding()
+        return Reply(200, reply_headers(context, JSON_TYPE, len(encoded)), encoded)
+
+    async def _from_json(
+        self, context: Context, body: memoryview, decode: Callable[[memoryview], Any]
+    ) -> Any:
+        if len(body) <= _SMALL_JSON_BYTES:
+            return decode(body)
+        await self.allowance.take(context, json_form.decoding_cost(bytes(body)), "the JSON body")
+        return await json_form.in_thread(decode, body)
 
 
-async def _no_body() -> Message:
-    raise AssertionError("only the head is read")
-
-
-def decode_request(command: Command[Any, Any], body: memoryview, binary: bool) -> Any:
-    try:
-        if binary:
-            return _DECODERS[command].decode(body or b"\x80")
-        return json_form.decode(body, command.request)
-    except msgspec.ValidationError as error:
-        form = "msgpack" if binary else "JSON"
-        fields = ", ".join(command.request.__struct_fields__) or "no arguments"
-        raise InvalidRequestError(
-            f"the body is not a {form} {command.verb} request, which takes {fields}: "
-            f"{show(str(error))[1:-1]}"
-        ) from None
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise InvalidRequestError(f"the body is not valid msgpack or text: {error}") from None
+def _mostly_views(body: bytes | Pieces) -> bool:
+    parts = body.parts if isinstance(body, Pieces) else [body]
+    return 8 * sum(len(part) for part in parts if isinstance(part, bytes)) < len(body)

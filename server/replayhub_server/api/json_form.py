@@ -1,35 +1,61 @@
 """JSON bodies, for curl: the same messages, with arrays as lists of numbers."""
 
+import asyncio
 import base64
 import json
 import math
-from typing import Any
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
 from msgspec import Struct
 
 from replayhub.protocol import messages
+from replayhub.protocol.bodies import LARGE_BYTES, Pieces
 from replayhub.protocol.data.arrays import Array, Leaf, WireShape, pack, unpack
-from replayhub.protocol.data.dtypes import DTYPE_NAMES, cast, dtype_named, is_float, unsupported
+from replayhub.protocol.data.dtypes import (
+    DTYPE_NAMES,
+    NDArrayAny,
+    cast,
+    dtype_named,
+    is_float,
+    unsupported,
+)
 from replayhub.protocol.data.leaves import pack_leaf, pack_values, unpack_reply
 from replayhub.protocol.data.ragged import LISTED, TEXT_NAMES, Ragged
-from replayhub.protocol.data.tree import flatten
+from replayhub.protocol.data.tree import check_paths, flatten
 from replayhub.protocol.data.values import to_array, to_value
 from replayhub.protocol.errors import InvalidRequestError, SchemaError, show
-from replayhub.protocol.limits import MAX_AXES, MAX_JSON_BYTES, too_large
+from replayhub.protocol.limits import MAX_AXES, MAX_FIELDS, MAX_JSON_BYTES, too_large
 
 _TREES = {messages.Store: "items", messages.Update: "fields", messages.Publish: "value"}
 _ARRAYS = ("ids", "priorities", "has_priority")
+_PIECE_NUMBERS = 1 << 14
 # JSON has no such numbers.
 _SPECIAL = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
+# Large bodies take turns here. More threads would only slow the event loop more.
+_thread = ThreadPoolExecutor(1, "json")
+_Result = TypeVar("_Result")
 
-def parse_object(body: memoryview) -> dict[str, Any]:
-    if len(body) > MAX_JSON_BYTES:
-        raise too_large("a JSON body", len(body), MAX_JSON_BYTES, "send msgpack")
+
+async def in_thread(work: Callable[..., _Result], *arguments: object) -> _Result:
+    return await asyncio.get_running_loop().run_in_executor(_thread, work, *arguments)
+
+
+def decoding_cost(text: bytes) -> int:
+    """About the most memory that the objects of this JSON take while they become arrays."""
+    containers, values = text.count(b"[") + text.count(b"{"), text.count(b",") + text.count(b":")
+    return 6 * len(text) + 512 * containers + 72 * values + 96 * text.count(b'"')
+
+
+def parse_object(body: memoryview | bytes) -> dict[str, Any]:
     try:
-        content = json.loads(bytes(body)) if body else {}
+        # In a thread, the parser lets the event loop run only when it calls a Python function.
+        content = json.loads(bytes(body) or b"{}", parse_int=_integer, parse_float=_float)
     except (ValueError, RecursionError) as error:
         raise InvalidRequestError(f"the body is neither a msgpack map nor JSON: {error}") from None
     if not isinstance(content, dict):
@@ -37,7 +63,16 @@ def parse_object(body: memoryview) -> dict[str, Any]:
     return content
 
 
-def decode(body: memoryview, kind: type[messages.Request]) -> messages.Request:
+def _integer(text: str) -> int:
+    return int(text)
+
+
+def _float(text: str) -> float:
+    return float(text)
+
+
+def read(body: memoryview | bytes, kind: type[messages.Request]) -> dict[str, Any]:
+    """The request with its arrays packed, ready to be converted to `kind`."""
     content = parse_object(body)
     if (key := _TREES.get(kind)) in content:
         content[key] = _tree(content[key])
@@ -46,14 +81,14 @@ def decode(body: memoryview, kind: type[messages.Request]) -> messages.Request:
             content[name] = _array(content[name], name)
         elif isinstance(content.get(name), list):
             content[name] = pack(to_array(_numbers(content[name]), name))
-    return msgspec.convert(content, kind)
+    return content
 
 
 def _tree(tree: Any) -> Any:
     if isinstance(tree, dict):
-        values = {
-            path: to_value(_numbers_or_text(leaf), path) for path, leaf in flatten(tree).items()
-        }
+        if len(leaves := flatten(tree)) > MAX_FIELDS:
+            check_paths(leaves)
+        values = {path: to_value(_numbers_or_text(leaf), path) for path, leaf in leaves.items()}
         return pack_values(values)
     if isinstance(tree, list):
         return [_leaf(leaf) if isinstance(leaf, dict) else leaf for leaf in tree]
@@ -119,7 +154,7 @@ def _numbers_or_text(data: Any) -> Any:
     return data if has_text(numbers, 0) else numbers
 
 
-def encode(reply: Struct) -> bytes:
+def encode(reply: Struct) -> bytes | Pieces:
     arrays: list[tuple[dict[str, Any], Array]] = []
 
     def convert(value: object) -> object:
@@ -140,6 +175,8 @@ def encode(reply: Struct) -> bytes:
     content = convert(reply)
     if (size := sum(array.data.nbytes for _, array in arrays)) > MAX_JSON_BYTES:
         raise too_large("the data of this JSON reply", size, MAX_JSON_BYTES, "ask in msgpack")
+    stand_in = os.urandom(16).hex()
+    lists: list[list[bytes]] = []
     for fields, array in arrays:
         if isinstance(array, Leaf) and array.dtype in TEXT_NAMES:
             text = unpack_reply([array])[array.path]
@@ -147,12 +184,24 @@ def encode(reply: Struct) -> bytes:
             fields.update(shape=text.lengths.shape, data=text.cells())
             del fields["lengths"]
         else:
-            fields["data"] = _flat_list(array)
-    return msgspec.json.encode(content) + b"\n"
+            fields["data"] = [msgspec.Raw(f"{stand_in}{len(lists):08}{stand_in}")]
+            lists.append(_numbers_as_text(array))
+    parts: list[bytes] = []
+    for place, part in enumerate((msgspec.json.encode(content) + b"\n").split(stand_in.encode())):
+        parts += lists[int(part)] if place % 2 else [part]
+    return Pieces(parts) if size >= LARGE_BYTES else b"".join(parts)
 
 
-def _flat_list(packed: Array) -> list[Any]:
-    array = unpack(packed, "the reply").reshape(-1)
+def _numbers_as_text(packed: Array) -> list[bytes]:
+    """In pieces, since a Python number takes many times the room of its text."""
+    array, pieces = unpack(packed, "the reply").reshape(-1), []
+    for start in range(0, len(array), _PIECE_NUMBERS):
+        text = msgspec.json.encode(_flat_list(array[start : start + _PIECE_NUMBERS]))
+        pieces.append(b"," * bool(start) + text[1:-1])
+    return pieces
+
+
+def _flat_list(array: NDArrayAny) -> list[Any]:
     if not is_float(array.dtype):
         return list(array.tolist())
     with np.errstate(invalid="ignore"):

@@ -14,7 +14,6 @@ from replayhub.protocol.errors import InvalidRequestError, show
 from ..service.buffers.info import describe_buffer
 from ..service.buffers.lifecycle import BufferLifecycle
 from ..service.hub import Hub
-from . import json_form
 from .request import HttpRequest
 
 _BOOL = TypeAdapter(bool)
@@ -25,7 +24,9 @@ class Health(Struct):
     version: str
 
 
-def _info(lifecycle: BufferLifecycle, http: HttpRequest) -> messages.Info:
+async def _info(lifecycle: BufferLifecycle, http: HttpRequest) -> messages.Info:
+    # So that it never shows half of a large change.
+    await lifecycle.service.idle()
     lifecycle.service.note_lost_changes(http.context)
     return describe_buffer(lifecycle)
 
@@ -48,10 +49,9 @@ async def create_buffer(hub: Hub, name: str, http: HttpRequest) -> messages.Info
         exist_ok = given is not None and _BOOL.validate_python(given)
     except ValidationError:
         raise InvalidRequestError(f"exist_ok is {show(given)}, but must be true or false") from None
-    options = json_form.parse_object(http.body)
-    lifecycle, created = await hub.create(name, options, http.context, exist_ok=exist_ok)
+    lifecycle, created = await hub.create(name, http.options, http.context, exist_ok=exist_ok)
     http.status = 201 if created else 200
-    return _info(lifecycle, http)
+    return await _info(lifecycle, http)
 
 
 async def buffer_info(hub: Hub, name: str, http: HttpRequest) -> messages.Info:
@@ -59,16 +59,16 @@ async def buffer_info(hub: Hub, name: str, http: HttpRequest) -> messages.Info:
     if http.parameter("timeout") == "":
         raise InvalidRequestError("timeout is empty, but must be a number of seconds")
     http.read_timeout(default=0)
-    return _info(await hub.wait_for(name, http.context), http)
+    return await _info(await hub.wait_for(name, http.context), http)
 
 
 async def configure_buffer(hub: Hub, name: str, http: HttpRequest) -> messages.Info:
     """Change some of a buffer's options."""
-    options, lifecycle = json_form.parse_object(http.body), hub.find(name)
+    options, lifecycle = http.options, hub.find(name)
     await lifecycle.run_once(
         http.context, "configure", messages.Empty, lambda: lifecycle.configure(options)
     )
-    return _info(lifecycle, http)
+    return await _info(lifecycle, http)
 
 
 async def delete_buffer(hub: Hub, name: str, http: HttpRequest) -> messages.Empty:

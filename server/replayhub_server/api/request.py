@@ -7,15 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import parse_qsl
 
-from starlette.types import Receive, Scope
+from starlette.types import Scope
 
 from replayhub.protocol.commands import Command
 from replayhub.protocol.errors import InvalidRequestError, show
-from replayhub.protocol.limits import check_seconds, too_large
+from replayhub.protocol.limits import check_seconds
 from replayhub.protocol.messages import (
     CHANNEL_PATTERN,
     KEY_HEADER,
-    LOST_HEADER,
     REVISION_HEADER,
     SENDER_HEADER,
     SHARD_HEADER,
@@ -24,15 +23,12 @@ from replayhub.protocol.messages import (
 from ..core.idempotency import RequestKey, Revision
 from ..monitoring.words import printable
 from ..service.context import DEFAULT_TIMEOUT, Context
-from ..service.errors import ClientLeftError
 
 KEY_PATTERN = f"({CHANNEL_PATTERN}):([0-9]{{1,18}})"
 REVISION_PATTERN = "([0-9]{1,19}):([0-9]{1,18})"
 _KEY, _REVISION = re.compile(KEY_PATTERN.encode()), re.compile(REVISION_PATTERN.encode())
 _KEY_HEADER, _REVISION_HEADER = KEY_HEADER.encode(), REVISION_HEADER.encode()
 _SENDER_HEADER, _SHARD_HEADER = SENDER_HEADER.encode(), SHARD_HEADER.encode()
-_LOST_LINE = f"{LOST_HEADER}: %d:%d\r\n".encode()
-_REVISION_LINE = f"{REVISION_HEADER}: %d:%d\r\n".encode()
 
 
 # Clients send the same few query strings over and over.
@@ -48,12 +44,6 @@ def _timeout(query: bytes) -> float | None:
 @functools.lru_cache(maxsize=1024)
 def _sender(name: bytes) -> str:
     return printable(name.decode(errors="replace"))
-
-
-async def _disconnected(receive: Receive) -> None:
-    """Returns when the connection closes. uvicorn does not cancel a handler for that."""
-    while (await receive())["type"] != "http.disconnect":
-        pass
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,18 +71,20 @@ class Route:
 
 
 class HttpRequest:
-    def __init__(self, scope: Scope, receive: Receive) -> None:
-        self._receive = receive
+    def __init__(self, scope: Scope, disconnected: Callable[[], Awaitable[object]]) -> None:
+        self.scope = scope
+        # A reply to HEAD is that to GET, and the connection leaves out its body.
+        self.method: str = "GET" if scope["method"] == "HEAD" else scope["method"]
         self._query: bytes = scope["query_string"]
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
-        self.body = memoryview(b"")
+        # The body of a management request that takes one.
+        self.options: dict[str, Any] = {}
         # The status of a reply that is no error.
         self.status = 200
         # For the metrics.
         self.route_label = "other"
         self.error_code: str | None = None
-        # Not a method of self: that cycle would keep the body until the next GC.
-        self.context = context = Context(disconnected=functools.partial(_disconnected, receive))
+        self.context = context = Context(disconnected=disconnected)
         context.shard = self.headers.get(_SHARD_HEADER)
         if name := self.headers.get(_SENDER_HEADER):
             context.sender = _sender(name[:100])
@@ -121,29 +113,3 @@ class HttpRequest:
             self.read_timeout()
         context, says_msgpack = self.context, b"msgpack" in self.headers.get(b"content-type", b"")
         return Route(command, name, says_msgpack, context.shard, context.timeout, context.sender)
-
-    async def read_body(self, limit: int, advice: str) -> None:
-        size = int(self.headers.get(b"content-length", 0))
-        body = bytearray()
-        # A chunked body does not say its size, so check as it grows.
-        while max(size, len(body)) <= limit:
-            message = await self._receive()
-            if message["type"] == "http.disconnect":
-                raise ClientLeftError("the client left")
-            # A view is the whole body, in memory of its own.
-            if isinstance(part := message["body"], memoryview):
-                self.body, self.context.request_bytes = part, size
-                return
-            body += part
-            if not message.get("more_body") and len(body) <= limit:
-                self.body, self.context.request_bytes = memoryview(body), len(body)
-                return
-        raise too_large("the body", max(size, len(body)), limit, advice)
-
-
-def reply_headers(context: Context, content_type: bytes, length: int) -> bytes:
-    """As lines."""
-    lines = b"content-type: %b\r\ncontent-length: %d\r\n" % (content_type, length)
-    if context.lost and context.seen:
-        lines += _LOST_LINE % context.seen
-    return lines + _REVISION_LINE % context.acknowledged if context.acknowledged else lines

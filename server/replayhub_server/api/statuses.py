@@ -11,7 +11,7 @@ class WrongMethodError(InvalidRequestError):
     """The path exists, but takes other methods."""
 
     def __init__(self, path: str, allowed: Iterable[str]) -> None:
-        self.allowed = ", ".join(allowed)
+        self.allowed = ", ".join("GET, HEAD" if method == "GET" else method for method in allowed)
         super().__init__(f"{show(path)} takes {self.allowed}")
 
 

@@ -1,14 +1,16 @@
-"""Plain requests take a short way, and all others uvicorn's. A client cannot tell."""
+"""A connection serves requests of every form, one at a time."""
 
 import json
 import signal
 import socket
+import subprocess
 
 import msgpack
 import numpy as np
 import pytest
 
 from harness import contents, until, waiting
+from programs import require
 from wire import Wire
 
 LARGE = np.random.default_rng(0).bytes(3 << 20)
@@ -259,3 +261,112 @@ def test_management_routes_check_their_paths_and_parameters(client, connect, lin
     body = '{"capacity": 9}'
     sent = f"{line} HTTP/1.1\r\nhost: here\r\ncontent-length: {len(body)}\r\n\r\n{body}"
     assert connect().status(sent.encode()) == status
+
+
+def chunked(verb, *chunks, end=b"0\r\n\r\n"):
+    start = f"POST /v1/buffers/b/{verb} HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n".encode()
+    return start + b"".join(b"%x;note\r\n%b\r\n" % (len(one), one) for one in chunks) + end
+
+
+def test_a_chunked_request_may_be_cut_anywhere_and_followed_by_others(buffer, connect):
+    wire, data = (
+        connect(),
+        chunked("store", b'{"items": ', b'{"x": [7]}}', end=b"0\r\na: b\r\n\r\n"),
+    )
+    for cut in range(1, len(data)):
+        wire.send(data[:cut])
+        assert len(buffer) == 0
+        wire.send(data[cut:] + b"\r\n" + request("clear", {}))
+        assert (len(json.loads(wire.reply()[1])["ids"]["data"]), wire.status()) == (1, 200)
+
+
+def test_a_large_chunked_body_is_whole(buffer, connect):
+    body = large_store().partition(b"\r\n\r\n")[2]
+    assert connect().status(chunked("store", body[:70_001], body[70_001:])) == 200
+    assert buffer.sample(1)["x"].tobytes() == LARGE
+
+
+@pytest.mark.parametrize("end", [b"-1\r\n", b"1\r\nab\r\n0\r\n\r\n", b"0x0\r\n\r\n", b"1" * 40_000])
+def test_a_broken_chunk_ends_the_connection(buffer, connect, end):
+    wire, data = connect(), chunked("store", b'{"items": {"x": [7]}}', end=end)
+    assert (wire.status(data + store(1)), wire.has_ended(), len(buffer)) == (400, True, 0)
+
+
+UPGRADE = ("Connection: Upgrade, HTTP2-Settings", "Upgrade: h2c", "HTTP2-Settings: AAMAAABkAAQ")
+
+
+@pytest.mark.parametrize("more", [(), ("Expect: 100-continue",), ("replayhub-key: a:1",)])
+def test_an_offer_to_upgrade_is_declined_and_its_body_is_read(buffer, connect, more):
+    wire, data = connect(), store(1, *UPGRADE, *more)
+    wire.send(data[:-5])
+    assert len(buffer) == 0
+    if "Expect" in "".join(more):
+        assert wire.status() == 100
+    assert (wire.status(data[-5:]), wire.status(store(2, *UPGRADE))) == (200, 200)
+    assert contents(buffer) == [1, 2]
+
+
+def test_curl_may_ask_for_http2(client):
+    buffer = client.create_buffer("b", kind="prioritized", capacity=2)
+    curl = [require("curl"), "-fsS", "--noproxy", "*", "--http2", "-X", "PATCH"]
+    subprocess.run([*curl, "-d", '{"alpha": 0.1}', f"{client.url}/v1/buffers/b"], check=True)
+    assert buffer.info().config["alpha"] == 0.1
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        head("/v1/buffers/b/clear", 2),
+        head("/v1/buffers/b/clear", 9, *UPGRADE) + b"{}",
+        head("/v1/buffers/b/clear", 9, version="1.0") + b"{}",
+        chunked("clear", b"{}", end=b""),
+    ],
+    ids=range(4),
+)
+def test_a_body_that_is_cut_short_is_never_acted_on(buffer, connect, data):
+    buffer.add({"x": 1})
+    wire = connect()
+    wire.send(data)
+    wire.socket.shutdown(socket.SHUT_WR)
+    assert (wire.reply()[0], wire.has_ended(), len(buffer)) == (503, True, 1)
+
+
+def test_a_client_that_asks_first_is_refused_without_being_invited(buffer, connect):
+    wire = connect()
+    assert wire.status(head("/v1/buffers/b/smaple", 9, "Expect: 100-continue")) == 404
+    assert wire.has_ended()
+
+
+def test_a_client_that_ends_its_half_gets_a_reply_that_takes_a_while(buffer, connect):
+    wire = connect()
+    wire.send(request("snapshot", {}))
+    wire.socket.shutdown(socket.SHUT_WR)
+    assert (wire.reply()[0], wire.has_ended()) == (200, True)
+
+
+@pytest.mark.parametrize(
+    "path",
+    ["/healthz", "/v1/buffers", "/v1/buffers/b", "/metrics", "/docs", "/", "/watch/overview"],
+)
+def test_head_works_wherever_get_does(buffer, connect, path):
+    wire = connect()
+    wire.send(f"HEAD {path} HTTP/1.1\r\n\r\nGET /healthz HTTP/1.1\r\n\r\n".encode())
+    assert wire.reply(has_body=False)[0] == 200
+    assert int(wire.headers["content-length"]) > 0
+    assert json.loads(wire.reply()[1])["status"] == "ok"
+
+
+@pytest.mark.parametrize(
+    ("lines", "words"),
+    [
+        (["x: " + "y" * (1 << 20)], b"limit of 32,768 bytes"),
+        ([f"x{number}: y" for number in range(127)], b"more than 128 headers"),
+    ],
+    ids=["long", "many"],
+)
+def test_a_head_has_limits(buffer, connect, lines, words):
+    wire = connect()
+    assert wire.status(store(1, *lines[1:])) == 200
+    wire.send(store(2, *lines))
+    status, body = wire.reply()
+    assert (status, words in body, wire.has_ended(), contents(buffer)) == (431, True, True, [1])

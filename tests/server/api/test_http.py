@@ -12,6 +12,7 @@ import pytest
 
 from programs import require
 from replayhub.protocol.limits import MAX_BODY_BYTES, MAX_JSON_BYTES
+from wire import Wire
 
 
 @pytest.fixture
@@ -92,8 +93,17 @@ def test_curl_stores_and_samples_json_without_a_content_type(web, shared_server)
         ({"items": [leaf(), leaf(path=["obs", "a"])]}, "all strings"),
         ({"items": [leaf(path=[])]}, "must start with a string"),
         ({"items": [leaf(path=[0])]}, "must start with a string"),
-        ({"items": [leaf(path=["a"] * 17)]}, "length <= 16"),
-        (b"\x81\xa5items\xdd\xff\xff\xff\xff", "length <= 4096"),
+        (
+            {"items": [leaf(path=["a"] * 17)]},
+            "17 levels of nesting in 'items[0].path', but the limit is 16",
+        ),
+        (
+            b"\x81\xa5items\xdd\xff\xff\xff\xff",
+            "over 4,096 fields in 'items', but the limit is 4,096",
+        ),
+        ({"items": [leaf()] * 4097}, "there are 4,097 fields in 'items', but the limit is 4,096"),
+        ({"items": [leaf(shape=[1] * 17)]}, "17 axes in 'items[0].shape', but the limit is 16"),
+        ({"items": [leaf()], "priorities": [1] * (2**20 + 1)}, "1,048,577 priorities"),
         (b"\x81\xa5items" + b"\x91" * 100_000, "Expected `object`"),
         ({"items": [leaf()], "priorities": [1, float("nan")]}, "priority 1 is nan"),
     ],
@@ -216,3 +226,64 @@ def test_large_and_small_fields_in_one_reply_are_plain_msgpack(web):
     web.post("/v1/buffers/large/store", content=msgpack.packb({"items": items}))
     reply = web.post("/v1/buffers/large/sample", content=msgpack.packb({"n": 1}))
     assert msgpack.unpackb(reply.content)["items"] == items
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "body"),
+    [
+        ("POST", "b/store", {"items": {f"f{n}": [1] for n in range(4097)}}),
+        ("POST", "b/sample", {"n": 1, "fields": ["x"] * 4097}),
+        ("POST", "b/schema", {"schema": [{"path": ["x"], "dtype": "bool"}] * 4097}),
+    ],
+    ids=range(3),
+)
+def test_one_field_too_many_is_counted_in_json_too(web, method, path, body):
+    message = refusal(web.request(method, f"/v1/buffers/{path}", json=body))
+    assert "4,097 fields" in message
+    assert "4,096" in message
+
+
+@pytest.mark.parametrize(
+    ("path", "label", "size", "start", "words"),
+    [
+        ("buffers/b/store", "application/json", 500 << 20, b"", "a JSON body is 500 MiB"),
+        ("buffers/b/store", "text/plain", 500 << 20, b"{", "a JSON body is 500 MiB"),
+        (
+            "buffers/b/ids",
+            "text/plain",
+            4194305,
+            b" ",
+            "4,194,305 bytes, but the limit is 4,194,304",
+        ),
+        (
+            "buffers/b/store",
+            "",
+            2**30 + 1,
+            b"",
+            "1,073,741,825 bytes, but the limit is 1,073,741,824",
+        ),
+        ("published/p/publish", "", 11 * 10**8, b"", "limit is 1 GiB: publish the value in parts"),
+    ],
+    ids=range(5),
+)
+def test_a_declared_size_is_refused_at_once(web, shared_server, path, label, size, start, words):
+    head = f"POST /v1/{path} HTTP/1.1\r\ncontent-type: {label}\r\ncontent-length: {size}\r\n\r\n"
+    with Wire(shared_server) as wire:
+        wire.send(head.encode() + start)
+        status, body = wire.reply()
+    assert status == 413
+    assert words in body.decode()
+
+
+def test_large_msgpack_may_be_labelled_as_json(web):
+    body = {"items": [leaf(dtype="uint8", shape=[1, 5 << 20], data=bytes(5 << 20))]}
+    assert post(web, "store", body, headers={"content-type": "application/json"}).status_code == 200
+
+
+def test_large_json_comes_back_as_it_was_sent(web):
+    numbers = np.random.default_rng(0).integers(-999, 999, (2, 50_000)) / 4
+    items = {"x": numbers.tolist(), "none": [[], []], "word": ["a", "b"]}
+    ids = web.post("/v1/buffers/b/store", json={"items": items}).json()["ids"]["data"]
+    rows = web.post("/v1/buffers/b/get", json={"ids": ids}).json()
+    assert [leaf["data"] for leaf in rows["items"]] == [numbers.ravel().tolist(), [], ["a", "b"]]
+    assert rows["ids"]["data"] == ids

@@ -12,6 +12,10 @@ from replayhub_server.api import sending
 from replayhub_server.core.storage.row_views import RowView
 
 
+class Protocol(asyncio.Protocol):
+    """It takes attributes, as its base does not."""
+
+
 @pytest.mark.parametrize("new_loop", [asyncio.new_event_loop, uvloop.new_event_loop])
 @pytest.mark.parametrize("earlier", [0, 8 << 20])
 @pytest.mark.parametrize(("count", "width"), [(3, 10), (3000, 10), (3000, 4099)])
@@ -22,13 +26,16 @@ def test_every_byte_comes_once_and_in_order(new_loop, earlier, count, width):
 
     async def exchange(ours, theirs):
         loop = asyncio.get_running_loop()
-        transport, _ = await loop.connect_accepted_socket(asyncio.Protocol, ours)
+        transport, protocol = await loop.connect_accepted_socket(Protocol, ours)
+        writer = sending.ReplyWriter(transport)
+        protocol.pause_writing, protocol.resume_writing = writer.writable.clear, writer.writable.set
         transport.write(bytes(earlier))
         # The socket has room again before the transport can know.
         received = bytearray(theirs.recv(1 << 20) if earlier else b"")
-        sending.ReplyWriter(transport).write(b"head", Pieces([RowView(column, slots), b"tail"]))
+        writer.write(b"head", Pieces([RowView(column, slots), b"tail"]))
         column[:] = 0
-        transport.close()
+        draining = asyncio.create_task(writer.drain())
+        draining.add_done_callback(lambda _: transport.close())
         theirs.setblocking(False)
         while more := await loop.sock_recv(theirs, 1 << 20):
             received += more

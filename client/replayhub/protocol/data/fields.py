@@ -1,6 +1,5 @@
 """One field of a schema, and the rules by which a column fits it."""
 
-import contextlib
 import math
 import numbers
 from collections.abc import Iterable
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import SchemaError, show
+from ..interrupts import unless_interrupt
 from ..limits import MAX_AXES, MAX_BODY_BYTES
 from .dtypes import DTYPE_NAMES, NDArrayAny, cast, dtype_named, is_float, name_of, unsupported
 from .frames import Stacks
@@ -221,9 +221,11 @@ class Fitting:
         item = column.shape[len(lead) :]
         if column.shape[: len(lead)] == lead and len(item) == len(field.shape):
             wider = [n if n == m else None for n, m in zip(field.shape, item, strict=True)]
-            with contextlib.suppress(SchemaError):
+            try:
                 message += (
                     f"; for rows of any length, create the buffer with {Field(field.dtype, wider)} "
                     "for this field in its schema"
                 )
+            except unless_interrupt(SchemaError):
+                pass
         return SchemaError(message)

@@ -1,5 +1,6 @@
 """Trees of columns as lists of leaves, and back."""
 
+import codecs
 import math
 from collections.abc import Iterable, Mapping
 
@@ -27,6 +28,8 @@ from .frames import Stacking, Stacks
 from .ragged import LISTED, TEXT_NAMES, Ragged
 from .tree import Path, label
 from .values import Column, Value
+
+_TEXT_PIECE_BYTES = 1 << 20
 
 
 def pack_leaf(path: Path, column: NDArrayAny | Ragged, origin: Origin = "array") -> Leaf:
@@ -97,13 +100,21 @@ def _ragged(leaf: Leaf) -> Ragged:
         if text.endswith(LISTED):
             ragged.cells()
         elif text == "str":
-            str(values.data, "utf-8")
+            _check_utf8(values.data)
             ends = ragged.lengths.cumsum()
             if (values[ends[ends < len(values)]] >> 6 == 2).any():
                 raise ValueError("a string starts in the middle of a character")
     except unless_interrupt(ValueError) as error:
         raise InvalidRequestError(f"{name} is not valid {text}: {error}") from None
     return ragged
+
+
+def _check_utf8(data: memoryview) -> None:
+    """In pieces, since a string can take four times the room of its UTF-8."""
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    for start in range(0, len(data), _TEXT_PIECE_BYTES):
+        stop = start + _TEXT_PIECE_BYTES
+        decoder.decode(bytes(data[start:stop]), final=stop >= len(data))
 
 
 def _check_bools(table: dict[bytes, int], index: NDArrayAny, frame_bytes: int, path: Path) -> None:

@@ -208,7 +208,8 @@ def to_ids(ids: object) -> NDArray[np.int64]:
     check_count(array.size, "the number of ids", least=0)
     if array.size and (array.dtype.kind not in "iu" or array.dtype.itemsize < 8):
         raise InvalidRequestError(
-            f"ids have dtype {array.dtype}, but must be int64: any other type has lost bits"
+            f"ids have dtype {array.dtype}, but must be int64: any other type has lost bits, which "
+            "casting back does not restore; keep batch.ids as it comes, out of JAX and other casts"
         )
     if array.dtype.kind == "u":
         array = np.minimum(array, np.uint64(2**63 - 1))
