@@ -79,3 +79,15 @@ def test_the_options_of_a_buffer_keep_their_names_and_defaults(release_urls, cli
     by_default.configure(**{name: config[name] for name in CHANGEABLE})
     for buffer in (by_default, spelled_out):
         assert {name: buffer.info().config[name] for name in config} == config
+
+
+@pytest.mark.parametrize("count", [1, 2], ids=["one", "shards"])
+def test_the_releases_sdk_does_not_notice_that_idle_connections_are_closed(
+    release, start_server, tmp_path, count
+):
+    prelude = """
+        from replayhub_server.api import listener
+        listener.IDLE_SECONDS, listener.SWEEP_SECONDS = 0.3, 0.05
+    """
+    urls = ",".join(start_server(prelude=prelude).url for _ in range(count))
+    release.run("use_after_pauses", urls, cwd=tmp_path)

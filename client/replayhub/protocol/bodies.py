@@ -65,22 +65,24 @@ def encode_body(message: Struct) -> bytes | Pieces:
 
 def encode_large_body(message: Struct, least: int) -> bytes | Pieces:
     """Slower than `encode_body`, but it copies no array at all of `least` bytes or more."""
-    stand_in, large = memoryview(os.urandom(16)), []
+    stand_in = memoryview(os.urandom(16))
+    large: list[memoryview] = []
+    return _around(_without_large(message, least, stand_in, large), stand_in, large)
 
-    def without_large(node: Any) -> Any:
-        if isinstance(node, Struct):
-            fields = asdict(node).items()
-            return replace(node, **{name: without_large(field) for name, field in fields})
-        if isinstance(node, dict):
-            return {name: without_large(entry) for name, entry in node.items()}
-        if isinstance(node, list | tuple) and node and isinstance(node[0], Struct):
-            return type(node)(map(without_large, node))
-        if getattr(node, "nbytes", 0) < least:
-            return node
-        large.append(node)
-        return stand_in
 
-    return _around(without_large(message), stand_in, large)
+# Not a closure, which would refer to itself and keep the arrays until the next GC.
+def _without_large(node: Any, least: int, stand_in: memoryview, large: list[memoryview]) -> Any:
+    more = least, stand_in, large
+    if isinstance(node, Struct):
+        return replace(node, **_without_large(asdict(node), *more))
+    if isinstance(node, dict):
+        return {name: _without_large(entry, *more) for name, entry in node.items()}
+    if isinstance(node, list | tuple) and node and isinstance(node[0], Struct):
+        return type(node)(_without_large(entry, *more) for entry in node)
+    if getattr(node, "nbytes", 0) < least:
+        return node
+    large.append(node)
+    return stand_in
 
 
 def _around(message: Struct, stand_in: memoryview, large: list[memoryview]) -> bytes | Pieces:

@@ -180,6 +180,8 @@ class Connection(asyncio.BufferedProtocol):
         body = Body(self._incoming, self._transport, head.body_bytes, head.expects_continue)
         request = HttpRequest(head.scope, self._disconnected)
         await self._send_later(request.context, self._respond(request, head, body))
+        # Its memory is no longer charged, and the rest may take long.
+        del request
         await self._drain()
         if not self.is_last:
             await body.skip()

@@ -154,25 +154,26 @@ def _numbers_or_text(data: Any) -> Any:
     return data if has_text(numbers, 0) else numbers
 
 
+def _plain(value: object, arrays: list[tuple[dict[str, Any], Array]]) -> object:
+    """Structs as dicts. Each array is also listed in `arrays`, with its dict."""
+    if isinstance(value, list):
+        return [_plain(entry, arrays) for entry in value]
+    if isinstance(value, dict):
+        return {name: _plain(entry, arrays) for name, entry in value.items()}
+    if not isinstance(value, Struct):
+        return value
+    fields = {name: _plain(field, arrays) for name, field in msgspec.structs.asdict(value).items()}
+    if isinstance(value, Array):
+        arrays.append((fields, value))
+        for name, default in (("origin", "array"), ("lengths", None), ("frames", None)):
+            if fields.get(name, ...) == default:
+                del fields[name]
+    return fields
+
+
 def encode(reply: Struct) -> bytes | Pieces:
     arrays: list[tuple[dict[str, Any], Array]] = []
-
-    def convert(value: object) -> object:
-        if isinstance(value, list):
-            return [convert(entry) for entry in value]
-        if isinstance(value, dict):
-            return {name: convert(entry) for name, entry in value.items()}
-        if not isinstance(value, Struct):
-            return value
-        fields = {name: convert(field) for name, field in msgspec.structs.asdict(value).items()}
-        if isinstance(value, Array):
-            arrays.append((fields, value))
-            for name, default in (("origin", "array"), ("lengths", None), ("frames", None)):
-                if fields.get(name, ...) == default:
-                    del fields[name]
-        return fields
-
-    content = convert(reply)
+    content = _plain(reply, arrays)
     if (size := sum(array.data.nbytes for _, array in arrays)) > MAX_JSON_BYTES:
         raise too_large("the data of this JSON reply", size, MAX_JSON_BYTES, "ask in msgpack")
     stand_in = os.urandom(16).hex()

@@ -19,7 +19,12 @@ from wire import Wire
 MIB = 1 << 20
 # The health check also tells what the allowance holds.
 PRELUDE = """
+    import gc
+
     from replayhub_server.api import listener, management
+
+    # A reply or a body must be freed at once, not whenever cycles are next collected.
+    gc.disable()
 
     listener.SWEEP_SECONDS, listener.STALLED_WHEN_CROWDED_SECONDS = 0.05, 0.3
 
@@ -153,16 +158,21 @@ def test_replies_that_nobody_reads_stay_within_the_allowance(site, form):
 
 @pytest.mark.parametrize("form", ["length", "chunked"])
 def test_bodies_that_stop_halfway_give_way_to_a_healthy_one(site, background, form):
-    buffer = wide_buffer(site)
+    buffer, before = wide_buffer(site), site.memory
     start = head("store", 20 * MIB)
     if form == "chunked":
         start = start.replace(b"content-length: 20971520", b"transfer-encoding: chunked")
         start += b"%x\r\n" % (20 * MIB)
-    sends = [background(site.connect(start).send, bytes(15 * MIB)) for _ in range(6)]
+    sends = [background(site.connect(start).send, bytes(15 * MIB)) for _ in range(10)]
     until(lambda: site.health()["held"] >= 30 * MIB)
     buffer.extend({"x": np.ones((16, MIB), np.uint8)})
-    until(lambda: site.health()["held"] > 64 * MIB or all(send.done() for send in sends))
-    assert site.health()["held"] <= 64 * MIB
+
+    def all_sent():
+        assert site.health()["held"] <= 64 * MIB
+        assert site.memory - before < 128 * MIB
+        return all(send.done() for send in sends)
+
+    until(all_sent)
     assert len(buffer) == 17
 
 
