@@ -1,16 +1,16 @@
 """The framing that snapshots and journals share: a versioned header, then checksummed records."""
 
 import io
-import os
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import msgspec
-from msgspec.structs import astuple
 from xxhash import xxh3_64
 from xxhash import xxh3_64_intdigest as checksum
+
+from replayhub.protocol.bodies import encode_large_body
 
 # Both are followed by their own checksum, so that damage is never read as a length or a version.
 _FILE_HEAD = struct.Struct("<8sQ")
@@ -19,7 +19,6 @@ _SEAL = struct.Struct("<Q")
 HEAD_BYTES = 24
 # Values of this size are written from where they are. msgpack gives them its longest header.
 _LARGE_BYTES = 1 << 16
-_BIN32 = struct.Struct(">BI")
 
 
 class DamagedError(Exception):
@@ -53,33 +52,12 @@ def record_pieces(content: msgspec.Struct) -> list[bytes | memoryview]:
 
     The encoder would hold the GIL while it copied them, and they would take their memory twice.
     """
-    # New each time, so that no stored value can be made to look like it.
-    stand_in = os.urandom(16)
-    large: list[bytes | memoryview] = []
-    encode = msgspec.msgpack.encode
-    *befores, last = encode(_without_large(content, stand_in, large)).split(encode(stand_in))
-    pieces: list[bytes | memoryview] = []
-    for before, value in zip(befores, large, strict=True):
-        pieces += [before + _BIN32.pack(0xC6, len(value)), value]
-    pieces.append(last)
+    body = encode_large_body(content, _LARGE_BYTES)
+    pieces = [body] if isinstance(body, bytes) else body.parts
     digest = xxh3_64()
     for piece in pieces:
         digest.update(piece)
     return [_sealed(_RECORD_HEAD.pack(sum(map(len, pieces)), digest.intdigest())), *pieces]
-
-
-def _without_large(value: Any, stand_in: bytes, large: list[bytes | memoryview]) -> Any:
-    """A copy with `stand_in` for each large value. Those go to `large`, in the encoder's order."""
-    if isinstance(value, msgspec.Struct):
-        return type(value)(*_without_large(list(astuple(value)), stand_in, large))
-    if isinstance(value, list):
-        return [_without_large(one, stand_in, large) for one in value]
-    if isinstance(value, dict):
-        return {key: _without_large(one, stand_in, large) for key, one in value.items()}
-    if isinstance(value, bytes | memoryview) and len(value) >= _LARGE_BYTES:
-        large.append(value)
-        return stand_in
-    return value
 
 
 @dataclass(frozen=True)

@@ -46,9 +46,10 @@ class ActiveRequests:
         context = self._by_channel.get(channel)
         return None if context is None else context.progress()
 
-    def start_waiting(self, context: Context) -> None:
+    def start_waiting(self, context: Context, *, for_job: bool = False) -> None:
+        """A call that only needs a job is never refused for the crowd, which may wait for it."""
         self._check_open()
-        if len(self._waiting) >= MAX_WAITERS:
+        if len(self._waiting) >= MAX_WAITERS and not for_job:
             raise OverloadedError(f"{MAX_WAITERS} requests are waiting already, which is the limit")
         allowance = self.allowance
         if context.held < context.request_bytes:

@@ -141,7 +141,7 @@ class WaitQueues:
         outcome = asyncio.get_running_loop().create_future()
         waiter = Waiter(context, check, act, check_key(), result, timeout, outcome, context.sender)
         try:
-            self._requests.start_waiting(context)
+            self._requests.start_waiting(context, for_job=result is NEEDS_JOB)
             waited: _Result = await self._wait(queue, context, waiter)
             return waited
         finally:

@@ -219,3 +219,21 @@ def test_a_snapshot_a_restore_and_a_delete_wait_for_a_large_change(run, gate):
             await server.give(commands.SIZE)
 
     run(scenario, durability="journal")
+
+
+@pytest.mark.parametrize("snapshot", [False, True])
+def test_a_large_draw_from_a_queue_is_answered_again_after_a_restart(tmp_path, snapshot):
+    async def scenario():
+        for first in (True, False):
+            async with in_process(tmp_path) as server:
+                if first:
+                    await server.create("b", kind="queue", capacity=LARGE, durability="journal")
+                    await server.give(commands.STORE, store(0, LARGE))
+                context = Context(RequestKey("c", 1), timeout=0)
+                rows = await server.give(commands.SAMPLE, Sample(LARGE), context)
+                assert values(rows) == list(range(LARGE))
+                assert server.hub.allowance.kept.size > 8 * LARGE
+                if snapshot:
+                    await server.give(commands.SNAPSHOT)
+
+    asyncio.run(scenario())

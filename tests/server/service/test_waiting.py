@@ -197,7 +197,7 @@ def test_waiters_hold_no_threads_and_are_limited(server):
         assert psutil.Process(server.process.pid).num_threads() <= threads + 2
         with raw_sample(server, "b") as extra:
             assert b" 429 " in extra.recv(100)
-        buffer.add({"x": 1})
+        buffer.extend(numbered(0, 100_000))
         assert all(b" 200 " in connection.recv(100) for connection in crowd)
     finally:
         for connection in crowd:

@@ -132,8 +132,7 @@ def goals(
 
 def whole_episodes(links: Links, draw: Draw, lengths: Ints) -> Draw:
     """Every step of the episodes that start at these slots, each with its episode's weight."""
-    return Draw(
-        links.chains(draw.slots, lengths),
-        np.repeat(draw.probabilities, lengths),
-        np.repeat(draw.weights, lengths),
-    )
+    slots = links.chains(draw.slots, lengths)
+    # Not np.repeat, which holds the GIL.
+    episodes = lengths.cumsum().searchsorted(np.arange(len(slots)), "right")
+    return Draw(slots, draw.probabilities[episodes], draw.weights[episodes])

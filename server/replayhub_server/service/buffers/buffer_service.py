@@ -5,11 +5,13 @@ import contextlib
 import math
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
+import numpy as np
 from msgspec import Struct
 
+from replayhub.protocol.bodies import LARGE_BYTES, Pieces, encode_large_body
 from replayhub.protocol.commands import Command
 from replayhub.protocol.errors import ReplayHubError, StorageError, show_bytes
 
@@ -181,9 +183,8 @@ class BufferService:
         self, context: Context, operation: str, change: Change, outcome: _Outcome
     ) -> _Outcome:
         """Commit on behalf of a request, keeping its outcome for a retry if the change lasts."""
-        self.commit(
-            change, cached_reply(context.key, operation, outcome) if change.persistent else None
-        )
+        key = context.key if change.persistent else None
+        self.commit(change, cached_reply(key, operation, outcome, large=self.queues.worker.busy))
         context.changed |= change.persistent
         return outcome
 
@@ -253,5 +254,14 @@ class BufferService:
                 await asyncio.to_thread(self.journal.sync)
 
 
-def cached_reply(key: RequestKey | None, operation: str, outcome: Struct) -> CachedReply | None:
-    return None if key is None else CachedReply(*key, operation, msgspec.msgpack.encode(outcome))
+def cached_reply(
+    key: RequestKey | None, operation: str, outcome: Struct, *, large: bool = False
+) -> CachedReply | None:
+    if key is None:
+        return None
+    body = encode_large_body(outcome, LARGE_BYTES) if large else msgspec.msgpack.encode(outcome)
+    if isinstance(body, Pieces):
+        # Unlike the encoder and `bytes.join`, NumPy copies without the GIL.
+        joined = np.concatenate([np.frombuffer(part, np.uint8) for part in body.parts])
+        body = cast(bytes, joined.data)
+    return CachedReply(*key, operation, body)

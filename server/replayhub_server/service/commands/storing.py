@@ -1,5 +1,7 @@
 """The commands that add items, and the schema that they must fit."""
 
+import asyncio
+
 import numpy as np
 from msgspec import Struct
 
@@ -16,6 +18,7 @@ from replayhub.protocol.limits import SERIAL_BITS, too_large
 from ...core.buffer import Buffer
 from ...core.change import Change
 from ...core.episodes.streams import CheckedStreams
+from ...core.kernels import Ints
 from ...core.storing.costs import need_to_convert, need_to_store, need_to_write
 from ...core.storing.form import FittingRows
 from ...core.storing.storer import NewItems
@@ -25,6 +28,9 @@ from ..context import Context
 from ..waiting import Blocked
 from .arguments import read_priorities
 from .handlers import on_buffer
+
+# The loop would take over 10 ms to write them.
+_MANY_IDS = 1 << 20
 
 
 @on_buffer(commands.PROPOSE_SCHEMA)
@@ -56,7 +62,7 @@ async def store(
         with writer:
             stored = await service.queues.serve(service.stores, context, pending.check, pending.act)
         writer.stored(stored.count, clock())
-    ids = pack(np.arange(stored.first_id, stored.first_id + stored.count, dtype=np.int64))
+    ids = pack(await asyncio.to_thread(stored.ids) if stored.count > _MANY_IDS else stored.ids())
     buffer = service.loaded
     fill = buffer.storer.fill() if buffer and buffer.config.shard else None
     if request.streams is None:
@@ -72,6 +78,9 @@ class _StoreOutcome(Struct):
     count: int
     cursors: messages.Cursors | None = None
     revision: int = 0
+
+    def ids(self) -> Ints:
+        return np.arange(self.first_id, self.first_id + self.count, dtype=np.int64)
 
 
 def _is_linked(request: messages.Store) -> bool:
