@@ -79,9 +79,10 @@ def _without_large(node: Any, least: int, stand_in: memoryview, large: list[memo
         return {name: _without_large(entry, *more) for name, entry in node.items()}
     if isinstance(node, list | tuple) and node and isinstance(node[0], Struct):
         return type(node)(_without_large(entry, *more) for entry in node)
-    if (len(node) if isinstance(node, bytes) else getattr(node, "nbytes", 0)) < least:
+    data = memoryview(node) if isinstance(node, bytes) else node
+    if getattr(data, "nbytes", 0) < least:
         return node
-    large.append(node)
+    large.append(data)
     return stand_in
 
 
