@@ -19,6 +19,8 @@ if sys.platform == "linux":
     import fcntl
     import termios
 
+# A quick reader would keep the loop in `write` for the whole of a larger reply.
+_DIRECT_BYTES = MAX_VIEWED_BYTES + (1 << 20)
 # The most that a transport gets at a time. TLS makes copies of it, and keeps their room.
 _SLICE_BYTES, _TLS_SLICE_BYTES = 2 << 20, 256 << 10
 
@@ -49,8 +51,7 @@ class ReplyWriter:
             return False
         rest: list[bytes | memoryview]
         rest = [head, body] if isinstance(body, bytes) else _views((head, *body.parts))
-        # A quick reader would keep the loop here for the whole of a larger one.
-        if self._direct and len(body) <= MAX_VIEWED_BYTES and not transport.get_write_buffer_size():
+        if self._direct and len(body) <= _DIRECT_BYTES and not transport.get_write_buffer_size():
             try:
                 while rest:
                     drop_sent(rest, os.writev(self._socket, rest[:MOST_PARTS]))
