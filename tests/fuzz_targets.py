@@ -24,7 +24,7 @@ from replayhub.protocol.data.leaves import pack_values, unpack_values
 from replayhub.protocol.data.schema import count_items
 from replayhub.protocol.data.values import Value, to_values
 from replayhub_server.api import json_form
-from replayhub_server.api.decoding import decode_request
+from replayhub_server.api.decoding import decode_request, msgpack_cost
 from replayhub_server.core.buffer import Buffer
 from replayhub_server.core.config import parse_options, resolve
 from replayhub_server.core.contents import MemoryNeeds, footprint
@@ -91,6 +91,7 @@ def read_store(data):
     buffer = new_buffer(MemoryNeeds(None), FRAMES if b"pixels" in data else CONFIG)
     with contextlib.suppress(InvalidRequestError, MemoryLimitError):
         body = memoryview(bytearray(data))
+        assert msgpack_cost(STORE, body) >= 0
         request = decode_request(STORE, body, data[:1] != b"{")
         values = unpack_values(request.items)
         lead = () if request.single else (count_items(values),)
