@@ -183,9 +183,9 @@ class Connection(asyncio.BufferedProtocol):
         # Its memory is no longer charged, and the rest may take long.
         del request
         await self._drain()
-        if not self.is_last:
+        if not self.is_last or body.has_come:
             await body.skip()
-        elif body.unread or self._incoming.pending:
+        if self.is_last and (body.unread or self._incoming.pending):
             await self._linger()
 
     async def _respond(self, request: HttpRequest, head: Head, body: Body) -> Reply:

@@ -164,6 +164,7 @@ class Body:
         left = (self.size or 0) if self.unread else 0
         while left:
             left -= len(await self._incoming.some(left))
+        self.unread = False
 
 
 def _chunk_size(line: bytes) -> int:
