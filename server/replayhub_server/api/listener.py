@@ -103,7 +103,7 @@ class Listener:
             connection.turned_away = None if has_room else self._turn_away
             self._connections[connection] = accepted
             self._spawn(self._open(connection, accepted))
-            # A descriptor is free only a turn after its connection was dropped.
+            # A burst of new clients must not hold up the others.
             if len(self._connections) % _SPARE_CONNECTIONS == 0:
                 await asyncio.sleep(0)
 
