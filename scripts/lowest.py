@@ -25,7 +25,11 @@ TEST_TOOLS = (
     *("scipy", "trustme"),
 )
 # What some extras' tests use besides, for environments and for the examples.
-MORE_TOOLS = {"torchrl": ["gymnasium"], "ray": ["gymnasium", "torch"], "datasets": ["gymnasium"]}
+MORE_TOOLS = {
+    "torchrl": ["gymnasium"],
+    "ray": ["gymnasium", "torch"],
+    "datasets": ["gymnasium", "torch"],
+}
 _INTEGRATIONS = "tests/client/integrations"
 
 # What Python runs in each environment. An extra that is missing here is an error.
