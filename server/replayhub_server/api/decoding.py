@@ -41,7 +41,12 @@ def decode_request(command: Command[Any, Any], body: memoryview, binary: bool) -
         if binary:
             return _DECODERS[command].decode(body or b"\x80")
         content = json_form.read(body, command.request)
-        return msgspec.convert(content, command.request)
+        request = msgspec.convert(content, command.request)
+        # Requests are compared and saved as msgpack, which has no huge integers or lone surrogates.
+        msgspec.msgpack.encode(request)
+        return request
+    except OverflowError:
+        raise InvalidRequestError("the body has an integer that does not fit in 64 bits") from None
     except _MALFORMED as error:
         raise _explain(error, command, content, "msgpack" if binary else "JSON") from None
 
