@@ -106,6 +106,12 @@ def _tidy(doc: pdoc.doc.Doc[Any]) -> None:
         doc.own_members.sort(key=_rank)
         doc.members = {member.name: member for member in doc.own_members}
     elif isinstance(doc, pdoc.doc.Class):
+        # Nor does any page show a private base class.
+        doc.inherited_members = {
+            base: members
+            for base, members in doc.inherited_members.items()
+            if not base[1].startswith("_")
+        }
         doc.bases = [
             ("replayhub", name, name)
             if _PRIVATE_NAME.match(module)
