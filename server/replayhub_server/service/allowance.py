@@ -35,6 +35,8 @@ class Allowance:
         self._wants: dict[Context, _Want] = {}
         self._arrivals = itertools.count(1)
         self._advancing = False
+        # The most that requests have held since the hub last reset this.
+        self.peak = 0
         self.kept = KeptReplies(limit // 4, self.advance)
 
     @property
@@ -121,6 +123,7 @@ class Allowance:
         """Hold exactly `size`, without waiting: for memory that is freed, or in use already."""
         before, context.held = context.held, size
         self._held += size - before
+        self.peak = max(self.peak, self._held)
         self._held_by_small += size * (size <= self._small) - before * (before <= self._small)
         if size:
             self._holders.add(context)

@@ -32,7 +32,7 @@ from .allowance import Allowance
 from .buffers.buffer_service import BufferService, Resources
 from .buffers.lifecycle import BufferLifecycle
 from .context import Context
-from .memory import MemoryBudget, default_allowance
+from .memory import MemoryBudget, default_allowance, return_freed_memory
 from .published import PublishedValues
 from .requests import ActiveRequests
 from .settings import Settings
@@ -41,6 +41,7 @@ from .waiting import Blocked, WaitQueue, WaitQueues
 log = logging.getLogger("replayhub")
 
 MAX_BUFFERS = 1024
+_WORTH_RETURNING = 32 << 20
 
 
 class Hub:
@@ -173,8 +174,7 @@ class Hub:
             if self._data.serials.running_low:
                 self._start_task("serials", asyncio.to_thread(self._data.serials.renew))
             self._sync_journals()
-            self.allowance.kept.expire()
-            self.allowance.advance()
+            self._tidy_allowance()
             # One at a time, which bounds the memory that they take.
             if self._automatic and "snapshots" not in self._tasks:
                 self._start_task("snapshots", self._take_due_snapshots(interval))
@@ -188,6 +188,14 @@ class Hub:
         """A timer's own loop variables would keep a deleted buffer's memory while it sleeps."""
         for lifecycle in self.lifecycles.values():
             visit(lifecycle.service)
+
+    def _tidy_allowance(self) -> None:
+        allowance = self.allowance
+        allowance.kept.expire()
+        allowance.advance()
+        if allowance.peak - allowance.used > max(allowance.peak // 2, _WORTH_RETURNING):
+            allowance.peak = 0
+            self._start_task("memory", asyncio.to_thread(return_freed_memory))
 
     def _sync_journals(self) -> None:
         snapshotters = [lifecycle.snapshotter for lifecycle in self.lifecycles.values()]

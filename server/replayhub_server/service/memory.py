@@ -1,6 +1,8 @@
 """The memory budget. A buffer reserves its full size as soon as that is known."""
 
 import contextlib
+import ctypes
+import platform
 from pathlib import Path
 
 import psutil
@@ -57,6 +59,12 @@ def default_allowance(max_memory: int) -> int:
     # A limit beyond the machine's memory says nothing about what is left.
     left = max(spare - _INTERPRETER_BYTES, spare // 2) if spare > 0 else machine // 10
     return max(min(max_memory, left), _LEAST_ALLOWANCE)
+
+
+def return_freed_memory() -> None:
+    """glibc would keep what each thread has freed, although only that thread could use it."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def available_memory(
