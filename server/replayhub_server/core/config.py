@@ -20,6 +20,7 @@ from pydantic import (
 from replayhub.protocol.data.arrays import FieldSpecs
 from replayhub.protocol.data.schema import Schema
 from replayhub.protocol.errors import InvalidRequestError, SchemaError, show, suggest
+from replayhub.protocol.limits import MAX_FIELDS
 from replayhub.protocol.mass import MassRule
 from replayhub.protocol.options import Durability, JournalSync
 
@@ -143,6 +144,8 @@ def parse_options(options: Mapping[str, Any]) -> tuple[Config, Schema | None]:
     """Check each option alone. `model_fields_set` of the result says which were given."""
     others = dict(options)
     specs = others.pop("schema", None)
+    if isinstance(specs, list) and len(specs) > MAX_FIELDS:
+        raise SchemaError(f"the schema has {len(specs):,} fields, but the limit is {MAX_FIELDS:,}")
     try:
         schema = None if specs is None else Schema.from_specs(msgspec.convert(specs, FieldSpecs))
     except (msgspec.ValidationError, UnicodeError) as error:

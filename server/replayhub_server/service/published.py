@@ -1,5 +1,6 @@
 """Named trees of arrays, such as a policy's weights. Only the newest of each is kept."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -46,7 +47,7 @@ class PublishedValues:
         # A copy may arrive after that of a newer value.
         if name not in self._values or self._values[name].version < reply.version:
             what = f"published value {name!r}"
-            size = context.request_bytes + sum(map(_decoded_bytes, request.value))
+            size = _kept_bytes(request.value)
             self._resources.budget.reserve((self, name), size, what)
             self._sizes[name] = size
             self._values[name] = messages.Fetched(reply.version, request.value)
@@ -90,8 +91,14 @@ class PublishedValues:
         )
 
 
-def _decoded_bytes(leaf: Leaf) -> int:
-    """Beyond its data, which stays in the request's body."""
+def _kept_bytes(leaves: Sequence[Leaf]) -> int:
+    """A leaf's data is a view, which keeps all of the request's body alive."""
+    arrays = [array for leaf in leaves for array in (leaf, leaf.lengths) if array is not None]
+    bodies = {id(array.data.obj): memoryview(array.data.obj).nbytes for array in arrays}
+    return sum(bodies.values()) + sum(map(_object_bytes, leaves))
+
+
+def _object_bytes(leaf: Leaf) -> int:
     keys = sum(
         _KEY_BYTES + 4 * len(key) if isinstance(key, str) else _KEY_BYTES for key in leaf.path
     )

@@ -234,8 +234,9 @@ def test_large_and_small_fields_in_one_reply_are_plain_msgpack(web):
         ("POST", "b/store", {"items": {f"f{n}": [1] for n in range(4097)}}),
         ("POST", "b/sample", {"n": 1, "fields": ["x"] * 4097}),
         ("POST", "b/schema", {"schema": [{"path": ["x"], "dtype": "bool"}] * 4097}),
+        ("PUT", "c", {"capacity": 1, "schema": [{"path": ["x"], "dtype": "bool"}] * 4097}),
     ],
-    ids=range(3),
+    ids=range(4),
 )
 def test_one_field_too_many_is_counted_in_json_too(web, method, path, body):
     message = refusal(web.request(method, f"/v1/buffers/{path}", json=body))
