@@ -110,7 +110,10 @@ def test_linked_steps_that_do_not_follow_on_are_named(make, named, reader):
     [
         ("obs", "next_obs", {"frames": {"obs": 0, "next_obs": 0}}),
         ("s", "next_s", {}),
+        ("observation", "next_obs", {}),
         ("state", "end_state", {"roles": {"next": ["end_state"]}}),
+        ("s", "s2", {"roles": {"next": ["s2"]}}),
+        ("image", "new_image", {"roles": {"next": ["new_image"]}}),
     ],
 )
 def test_a_jump_is_found_in_frames_and_under_other_names(make, named, quiet, state, after, options):
@@ -129,6 +132,13 @@ def test_a_jump_is_found_in_frames_and_under_other_names(make, named, quiet, sta
     assert quiet(buffer)
     store(np.array([0, 1, 2, 4, 5]))
     assert f"{after!r} is not the next step's {state!r}" in named(buffer)
+
+
+def test_any_difference_between_numbered_states_is_a_jump(make, named):
+    buffer = make()
+    buffer.add_episode(episode_of(np.array([0, 40, 1, 41]), np.array([40, 0, 41, 1])))
+    buffer.sample(8, **N_STEP)
+    assert "at 1 of 3 links" in named(buffer)
 
 
 def test_resets_without_an_end_are_found_among_more_steps_than_are_checked(make, named):
@@ -152,9 +162,17 @@ def not_finite(walk):
     return episode_of(walk[:-1], walk[1:])
 
 
+def read_twice(walk):
+    noise = np.random.default_rng(1).integers(-2, 3, (2, *walk.shape))
+    before, after = (100 * walk + noise).astype(np.int16)
+    return episode_of(before[:-1], after[1:])
+
+
 @pytest.mark.parametrize(
     "build",
     [
+        read_twice,
+        lambda walk: read_twice(walk[:, 0]),
         normalised,
         not_finite,
         lambda walk: episode_of(walk[:-1].astype(np.float16), walk[1:]),
@@ -163,11 +181,31 @@ def not_finite(walk):
         lambda walk: episode_of(walk[:-1] * 0, walk[1:] * 0),
         lambda walk: episode_of(list(map(str, walk[:-1])), list(map(str, walk[1:]))),
     ],
-    ids=["normalised", "not finite", "rounded", "scaled", "recurrent", "still", "text"],
+    ids=[
+        "sensors",
+        "one sensor",
+        "normalised",
+        "not finite",
+        "rounded",
+        "scaled",
+        "recurrent",
+        "still",
+        "text",
+    ],
 )
 def test_steps_that_follow_on_give_no_warning(make, quiet, build):
     buffer = make(capacity=1500)
     buffer.add_episode(build(np.random.default_rng(0).normal(size=(300, 4)).cumsum(0)))
+    buffer.sample(8, **N_STEP)
+    assert quiet(buffer)
+
+
+def test_a_next_field_is_not_compared_with_one_that_merely_starts_alike(make, quiet):
+    buffer, times = make(roles={"next": ["s2", "discount"]}), np.arange(9.0)
+    ends = times == 8
+    buffer.add_episode(
+        {"s": times, "s2": times + 1, "reward": times, "done": ends, "d": -times, "discount": times}
+    )
     buffer.sample(8, **N_STEP)
     assert quiet(buffer)
 

@@ -5,6 +5,7 @@ difference is a *jump* only if it is large beside what one step changes, and jum
 only if they outnumber the small differences.
 """
 
+import re
 import time
 from collections import Counter
 
@@ -26,7 +27,10 @@ _MOST_LINKS, _MOST_FIELDS, _MOST_NUMBERS = 2048, 16, 1 << 17
 _BURST = 8
 # A jump is above this share of the mean change in one step.
 _JUMP = 0.5
-_OBSERVATIONS = ("obs", "observation", "observations", "state", "states", "pixels")
+_SPELLINGS = ("obs", "observation", "observations")
+_OBSERVATIONS = (*_SPELLINGS, "state", "states", "pixels")
+# What sets a later value's name apart: next_obs, new_obs, obs_next, s2, s_prime, s_ and so on.
+_LATER = re.compile(r"^(next|new)_?|_?(next|new|prime|tp1|2|_)$")
 
 
 class JumpFinder:
@@ -125,10 +129,11 @@ def _counterparts(after: Path) -> list[Path]:
     name, rest = str(after[0]), after[1:]
     if name == "next" and rest:
         return [rest]
-    if name.startswith("next_"):
-        return [(name.removeprefix("next_"), *rest)]
-    # `roles` named it: obs2, new_obs, state_next and so on.
-    return [(usual, *rest) for usual in _OBSERVATIONS if usual in name]
+    stem = _LATER.sub("", name, count=1)
+    names = [stem, *(_SPELLINGS if stem in _SPELLINGS else ())]
+    if not name.startswith("next_"):
+        names += [usual for usual in _OBSERVATIONS if usual in name]
+    return [(one, *rest) for one in names]
 
 
 @np.errstate(all="ignore")
@@ -148,6 +153,9 @@ def _compare(
         for array in arrays
     )
     gaps = _distances(end, resumed)
+    # A state's number has no scale. A sensor that is read twice differs at most links.
+    if dtype.kind == "i" and start.shape[1] == 1 and 2 * np.count_nonzero(gaps) < len(gaps):
+        return gaps > 0, gaps > 0
     return gaps > 0, gaps > _JUMP * _distances(start, end).mean()
 
 
