@@ -13,8 +13,8 @@ from ._batch.batch import Batch, batch_of, split_episodes
 from ._options import ChangeableOptions
 from ._results import BufferInfo, Snapshot, UpdateResult, info_of, snapshot_of, update_result
 from ._sampling.batches import Batches
-from ._sampling.epoch import one_pass
 from ._sampling.options import FieldNames, SampleOptions, Sampling, field_names
+from ._sampling.passes import over_episodes, over_items
 from ._sampling.priorities import pair_priorities, priority_update
 from ._suspect import report_ignored, report_temporary, report_values
 from ._writing.writer import Writer
@@ -487,15 +487,14 @@ class Buffer:
         self._backend.warn(reply.problems)
         coding = self._backend.frame_coding()
 
-        def read(starts: NDArray[np.int64]) -> Iterator[Batch]:
-            while len(starts):
-                request = messages.Get(pack(starts[:_EPISODES_PER_CALL]), names, coding)
-                rows = self._backend.call(commands.GET_EPISODES, request)
-                assert rows.episodes is not None
-                starts = starts[rows.episodes.lengths.shape[0] :]
-                yield from split_episodes(batch_of(rows), rows.episodes)
+        def read(starts: NDArray[np.int64]) -> tuple[NDArray[np.int64], tuple[Batch, ...]]:
+            request = messages.Get(pack(starts[:_EPISODES_PER_CALL]), names, coding)
+            rows = self._backend.call(commands.GET_EPISODES, request)
+            assert rows.episodes is not None
+            episodes = split_episodes(batch_of(rows), rows.episodes)
+            return starts[rows.episodes.lengths.shape[0] :], tuple(episodes)
 
-        return read(unpack_owned(reply.ids))
+        return over_episodes(unpack_owned(reply.ids), read)
 
     def epoch(
         self,
@@ -533,7 +532,7 @@ class Buffer:
                 f"last is {show(last)}, but must be 'short', 'merge' or 'drop'"
             )
         order = unpack_owned(self._backend.call(commands.EPOCH, _NO_ARGUMENTS).ids)
-        return one_pass(order, lambda ids: self.get(ids, fields=names), n, last)
+        return over_items(order, lambda ids: self.get(ids, fields=names), n, last)
 
     def update_priorities(self, ids: Any, priorities: Any) -> UpdateResult:
         """Set the priorities of items. If an id is listed twice, its last value wins.

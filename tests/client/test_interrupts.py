@@ -106,6 +106,42 @@ def test_a_queue_loses_nothing_wherever_it_is_interrupted(make, how, kind):
     assert stored - len(got) - len(queue) in ((0, 3) if how == "prefetch" else (0,))
 
 
+@pytest.mark.parametrize("how", ["short", "merge", "drop", "episodes"])
+def test_a_pass_goes_on_wherever_it_is_interrupted(make, how):
+    buffer, interrupter = make(), Interrupter(TimeoutError)
+    for start in range(0, 21, 7):
+        buffer.add_episode(numbered(start, start + 7))
+    sizes = {"short": [8, 8, 5], "merge": [8, 13], "drop": [8, 8], "episodes": [7, 7, 7]}[how]
+    for place in itertools.count(0, 7):
+        batches, got = buffer.episodes() if how == "episodes" else buffer.epoch(8, how), []
+        if not interrupter.at_place(place, functools.partial(got.extend, batches)):
+            break
+        got.extend(batches)
+        assert list(map(len, got)) == sizes
+        assert len({x for batch in got for x in batch["x"].tolist()}) == sum(sizes)
+    assert interrupter.count > 10
+
+
+def test_a_pass_that_has_ended_or_was_closed_asks_the_server_nothing(make, client):
+    buffer = make()
+    buffer.add_episode(numbered(0, 21))
+    ended, closed = buffer.epoch(8, "drop"), buffer.episodes()
+    assert len(list(ended)) == 2
+    closed.close()
+    client.delete_buffer(buffer.name)
+    assert (next(ended, None), next(closed, None)) == (None, None)
+
+
+def test_an_interrupt_arrives_while_a_value_is_quoted_for_an_error(make):
+    class Interrupted:
+        def __repr__(self):
+            time.sleep(60)
+
+    buffer = make()
+    with alarm(0.2):
+        buffer.add({"x": Interrupted()})
+
+
 def test_a_with_block_that_is_interrupted_leaves_the_batch_ahead_to_the_next(make):
     queue = make("queue")
     queue.extend(numbered(0, 8))

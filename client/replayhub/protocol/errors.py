@@ -228,7 +228,18 @@ def on_shard(url: str, error: _Error) -> _Error:
     return error
 
 
-_short = reprlib.Repr()
+class _ShortRepr(reprlib.Repr):
+    def repr_instance(self, x: object, level: int) -> str:
+        """reprlib's own swallows an interrupt, and an array's `repr` takes long."""
+        try:
+            text = repr(x)
+        except unless_interrupt(Exception):
+            return f"<{type(x).__name__}>"
+        kept = (self.maxother - 3) // 2
+        return text if len(text) <= self.maxother else f"{text[:kept]}...{text[-kept:]}"
+
+
+_short = _ShortRepr()
 _short.maxstring = _short.maxother = 140
 
 
