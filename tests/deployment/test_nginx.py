@@ -125,6 +125,34 @@ def test_calls_that_cannot_split_name_the_limit_and_store_nothing(make, proxied)
     assert buffer.sample(64)["wide"].shape == (64, 200_000)
 
 
+@pytest.mark.parametrize("options", [{}, {"max_times_sampled": 1000}])
+def test_a_learners_updates_are_sent_in_requests_that_fit(make, proxied, options):
+    direct = make(capacity=300, **options)
+    ids = direct.extend({"h": np.zeros((60, 12_000), np.uint8)})
+    nginx, buffer = proxied(direct)
+    with buffer.batches(2) as batches:
+        for step in range(1, 11):
+            next(batches)
+            for rows in (ids[:30], ids[30:]) * 3:
+                batches.update(rows, {"h": np.full((30, 12_000), step, np.uint8)})
+    assert nginx.count(413) < 20
+    assert (direct.get(ids)["h"] == 10).all()
+
+
+def test_an_update_that_is_too_large_by_itself_does_not_stop_the_learner(make, proxied):
+    direct = make("prioritized")
+    ids = direct.extend({"h": np.zeros((2, 1_500_000), np.uint8)})
+    _, buffer = proxied(direct)
+    with buffer.batches(1, fields=[]) as batches:
+        batches.update(ids[:1], {"h": np.ones((1, 1_500_000), np.uint8)})
+        batches.update_priorities(ids, [3, 3])
+        with pytest.raises(InvalidRequestError, match=f"update was dropped.*{NAMES_THE_LIMIT}"):
+            list(itertools.islice(batches, 50))
+        assert len(list(itertools.islice(batches, 5))) == 5
+    stored = direct.get(ids)
+    assert (stored.priorities.tolist(), stored["h"].any()) == ([3, 3], False)
+
+
 def test_a_dataset_is_imported_in_pieces_that_fit(make, proxied, tmp_path):
     source, (nginx, buffer) = make(), proxied(make(capacity=300))
     source.add_episode({"x": np.arange(30), "wide": noise(30, 200_000)})

@@ -100,7 +100,7 @@ class SinglePrefetcher(Prefetcher):
                     raise
             except unless_interrupt(ReplayHubError) as error:
                 call.release()
-                if self._updates.note_error(error):
+                if self._updates.note_error(error, request.last_update):
                     raise
             else:
                 self._updates.acknowledge(request.last_update)
@@ -147,7 +147,7 @@ class SinglePrefetcher(Prefetcher):
             raise
         except unless_interrupt(ReplayHubError) as error:
             self._drop_pending()
-            if self._updates.note_error(error):
+            if self._updates.note_error(error, oldest.last_update):
                 raise
             return None
         self._complete(oldest)

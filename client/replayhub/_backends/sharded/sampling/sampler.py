@@ -185,7 +185,7 @@ class ShardedSampler:
             reply = None
             self._stats.changed(shard)
         except unless_interrupt(ReplayHubError) as error:
-            if updates is None or updates.note_error(error):
+            if updates is None or updates.note_error(error, part.last_update):
                 raise self._shard_map.error_from(shard, error) from None
             return None
         if updates is not None:
