@@ -1,5 +1,6 @@
 """/metrics. Values are read at each scrape, so a deleted buffer leaves no series behind."""
 
+import asyncio
 import itertools
 import time
 from collections.abc import Callable, Iterator
@@ -123,6 +124,16 @@ class _Collector(Collector):
         yield from (latency, errors)
 
 
+class _Read(Collector):
+    """Values that have been read, which a thread may encode."""
+
+    def __init__(self) -> None:
+        self.families: list[Metric] = []
+
+    def collect(self) -> Iterator[Metric]:
+        return iter(self.families)
+
+
 def registry_of(hub: Hub, traffic: Traffic) -> CollectorRegistry:
     registry = CollectorRegistry()
     registry.register(_Collector(hub, traffic))
@@ -134,4 +145,10 @@ def registry_of(hub: Hub, traffic: Traffic) -> CollectorRegistry:
 async def metrics(request: Request) -> Response:
     """For Prometheus."""
     encode, content_type = choose_encoder(request.headers.get("accept", ""))
-    return Response(encode(request.app.state.metrics), headers={"content-type": content_type})
+    # With a thousand buffers, all of it takes some tenths of a second.
+    read = _Read()
+    for family in request.app.state.metrics.collect():
+        read.families.append(family)
+        await asyncio.sleep(0)
+    text = await asyncio.to_thread(encode, read)
+    return Response(text, headers={"content-type": content_type})
