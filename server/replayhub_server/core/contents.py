@@ -1,7 +1,7 @@
 """What a buffer holds, and the one function that changes it."""
 
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from .index import slots
 from .index.slots import Slots
 from .policies.eviction import Eviction
 from .policies.samplers import Sampler
+from .prepared import Prepared
 from .snapshot_cursor import SnapshotCursor
 from .storage.columns import Columns
 from .storage.layout import StorageLayout
@@ -49,9 +50,8 @@ class Contents:
         self.columns = Columns(StorageLayout(name, schema, config), config.capacity)
         self.roles = self.columns.layout.roles
         self.delivery = config.delivery()
-        # What readers work out once for each kind of request. It is emptied whenever the config,
-        # the schema or the arrays are replaced.
-        self.prepared: dict[Hashable, Any] = {}
+        # It is emptied whenever the config, the schema or the arrays are replaced.
+        self.prepared = Prepared()
         self.slots, self.episodes, self.sampler, self.eviction = self._empty_index()
 
     def _empty_index(self) -> tuple[Slots, Episodes, Sampler, Eviction | None]:

@@ -86,6 +86,16 @@ def test_trees_of_many_small_arrays_fill_max_memory_and_no_more(server):
     assert len(client.fetch("tree9").value) == 4096
 
 
+def test_many_buffers_keep_a_bounded_number_of_arrays_for_their_replies(server):
+    client = server.client()
+    buffers = [client.create_buffer(f"b{n}", capacity=1, durability="none") for n in range(40)]
+    with growing_at_most(server, LIMIT // 2):
+        for value, buffer in enumerate(buffers):
+            buffer.add({"x": np.full(1000, value, np.uint8)})
+            for count in range(200, 212):
+                assert (buffer.sample(count)["x"] == value).all()
+
+
 def test_the_memory_of_large_calls_goes_back_to_the_system(start_server):
     server = start_server()
     buffer = server.client().create_buffer("b", capacity=9)

@@ -9,7 +9,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from replayhub.protocol import messages
-from replayhub.protocol.bodies import LARGE_BYTES
 from replayhub.protocol.data.schema import Schema
 from replayhub.protocol.data.tree import Path, dotted
 from replayhub.protocol.errors import InvalidRequestError, SchemaError
@@ -32,10 +31,7 @@ GOAL_FIELDS: tuple[Path, ...] = (
     ("next_obs", "desired_goal"),
     ("next_obs", "achieved_goal"),
 )
-
-
-# A learner repeats one request. A shard gets it with a few dozen batch sizes.
-_MAX_QUERIES, _MAX_KEY_BYTES, _MAX_KEPT_BYTES = 128, 4096, 4 << 20
+_MAX_KEY_BYTES = 4096
 
 
 class FieldGroup(NamedTuple):
@@ -66,9 +62,8 @@ class Query(Struct):
     first_only: list[Path] = msgspec.field(default_factory=list)
     # All of `paths`, except a reward that `n_step` sums.
     groups: list[FieldGroup] = msgspec.field(default_factory=list)
-    # The reader's `Shaper`s for it, with and without row views, and about what one holds.
+    # The reader's `Shaper`s for it, with and without row views.
     shapers: dict[bool, Any] = msgspec.field(default_factory=dict)
-    kept_bytes: int = 0
 
 
 def query_of(request: messages.Sample, contents: Contents, reply_limit: int) -> Query:
@@ -79,10 +74,8 @@ def query_of(request: messages.Sample, contents: Contents, reply_limit: int) -> 
     query: Query | None = prepared.get(key)
     if query is None:
         query = _make_query(steady, contents, reply_limit)
-        kept_bytes = sum(other.kept_bytes for other in prepared.values())
-        if len(prepared) >= _MAX_QUERIES or kept_bytes > _MAX_KEPT_BYTES:
-            prepared.clear()
         if len(key[0]) <= _MAX_KEY_BYTES:
+            prepared.charge(len(query.paths))
             prepared[key] = query
     beta = query.options.beta if request.beta is None else request.beta
     if not 0 <= beta < math.inf:
@@ -129,8 +122,6 @@ def _make_query(request: messages.Sample, contents: Contents, reply_limit: int) 
         if query.first_only:
             check_reply(schema, query.paths, request.n, reply_limit)
         query.groups = _groups(query, contents.columns.layout)
-        steps = request.n * (request.sequence_length or 1)
-        query.kept_bytes = min(steps * step_bytes(schema, query.paths), LARGE_BYTES)
     return query
 
 

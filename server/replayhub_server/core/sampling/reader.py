@@ -174,6 +174,8 @@ class Reader:
             shaper = Shaper(contents, query, n, row_views=row_views)
             # Larger arrays are sent without being copied, so they outlive the encoding.
             if shaper.nbytes < LARGE_BYTES:
+                if row_views not in query.shapers:
+                    contents.prepared.charge(len(query.paths), shaper.nbytes)
                 query.shapers[row_views] = shaper
         rows, steps = shaper.shape(draw)
         if request.whole_episodes:
