@@ -52,6 +52,9 @@ class Allowance:
         """Whether a request waits for room."""
         return bool(self._wants)
 
+    def is_wanted_by(self, context: Context) -> bool:
+        return context in self._wants
+
     def check(self, size: int, what: str) -> None:
         """Refuse what could never fit."""
         if size > self.largest:

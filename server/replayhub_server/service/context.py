@@ -54,7 +54,7 @@ class Context(Struct, eq=False):
     after_encoding: Callable[[], None] | None = None
     # While the request waits: ends the wait with an error.
     cancel: Callable[[ReplayHubError], None] | None = None
-    # Whether it waits for what only another client can bring, such as items or room for them.
+    # Whether its wait cannot end by itself: it or the first in its line lacks items or memory.
     blocked: Callable[[], bool] = bool
     # Whether a later request of its channel has come.
     superseded: bool = False

@@ -59,9 +59,13 @@ class WaitQueue:
         """The waiters that no earlier one holds up."""
         return self.waiters[: 1 if self.ordered() else None]
 
+    def leader(self, waiter: Waiter) -> Waiter:
+        """The one who must be served before it can be: the first in line, or else itself."""
+        return self.waiters[0] if self.ordered() and self.waiters else waiter
+
     def is_blocked(self, waiter: Waiter) -> bool:
         """Whether it waits for what only another client can bring."""
-        blocked = (self.waiters[0] if self.ordered() and self.waiters else waiter).blocked
+        blocked = self.leader(waiter).blocked
         return blocked is not None and not blocked.busy
 
     def reason(self, waiter: Waiter) -> str:
@@ -271,7 +275,9 @@ class WaitQueues:
         loop, progress = asyncio.get_running_loop(), context.progress
         context.cancel = lambda error: self._end_wait(queue, waiter, error)
         context.progress = lambda: f"{queue.lacking} yet: {queue.reason(waiter)}"
-        context.blocked = lambda: queue.is_blocked(waiter)
+        context.blocked = lambda: (
+            queue.is_blocked(waiter) or self._allowance.is_wanted_by(queue.leader(waiter).context)
+        )
         queue.waiters.append(waiter)
         # A sample that starts to wait can release a store, which may in turn serve it.
         self.wake()

@@ -10,8 +10,8 @@ from in_process import in_process
 from replayhub import ConflictError, InvalidRequestError
 from replayhub.protocol import commands
 from replayhub.protocol.data.leaves import pack_tree
-from replayhub.protocol.messages import Sample, Store
-from replayhub_server.core.idempotency import CachedReply, IdempotencyLog, RequestKey
+from replayhub.protocol.messages import Sample, Store, Stored
+from replayhub_server.core.idempotency import MAX_CHANNELS, CachedReply, IdempotencyLog, RequestKey
 from replayhub_server.service import kept_replies, memory
 from replayhub_server.service.allowance import Allowance
 from replayhub_server.service.context import Context
@@ -124,6 +124,24 @@ def test_stores_that_wait_for_a_learner_give_way_to_its_sample(tmp_path):
             assert first.ids.shape == (8,)
             assert [type(error) for error in later] == [OverloadedError] * 2
             assert (await server.give(commands.SIZE)).size == 8
+
+    asyncio.run(scenario())
+
+
+def test_stores_in_line_give_way_to_the_first_if_it_waits_for_their_memory(tmp_path):
+    async def scenario():
+        async with in_process(tmp_path, max_in_flight=32 * MIB) as server:
+            field = {"path": ["x"], "dtype": "float32", "shape": [MIB]}
+            await server.create("b", capacity=9, schema=[field])
+            # Its conversion needs room beside its body.
+            request = Store(pack_tree({("x",): np.zeros((1, MIB))}))
+            contexts = [Context(request_bytes=8 * MIB) for _ in range(3)]
+            for context in contexts:
+                await server.hub.allowance.take(context, 8 * MIB, "the body")
+            stores = [server.give(commands.STORE, request, context) for context in contexts]
+            ends = await asyncio.wait_for(asyncio.gather(*stores, return_exceptions=True), 30)
+            assert [type(end) for end in ends] == [Stored, Stored, OverloadedError]
+            assert (await server.give(commands.SIZE)).size == 2
 
     asyncio.run(scenario())
 
