@@ -58,6 +58,7 @@ class Connection(asyncio.BufferedProtocol):
         self._context: Context | None = None
         # Of the newest reply, until that is known to have arrived.
         self._key: RequestKey | None = None
+        self._unsent = False
         # While the server holds a part of that reply: frees its share of the allowance.
         self._release: Callable[[], None] | None = None
         # The seconds that the server has waited for the client since it had moved `_mark` bytes.
@@ -129,13 +130,18 @@ class Connection(asyncio.BufferedProtocol):
 
     def _send(self, context: Context, reply: Reply) -> None:
         ending = b"connection: close\r\n\r\n" if self.is_last else b"\r\n"
+        # Behind a proxy, the next request may be another channel's.
+        if self._unsent:
+            self._set_unsent(False)
         self._key = context.key
         if self._writer.write(_STATUS_LINES[reply.status] + reply.headers + ending, reply.body):
             self._release = self._gateway.unsent.hold(context, len(reply.body), reply.shared)
-            self._allowance.kept.set_unsent(self._key, True)
+            self._set_unsent(True)
             self.stalled_for, self._mark = 0, None
         elif context.held:
             self._allowance.resize(context, 0)
+            if context.changed and not self._transport.is_closing():
+                self._note_delivery()
 
     def _go_on_in_task(self, begun: Awaitable[None] | None) -> None:
         self.idle_since, self.used = None, True
@@ -207,7 +213,8 @@ class Connection(asyncio.BufferedProtocol):
             finally:
                 self._release = None
                 release()
-            self._allowance.kept.set_unsent(self._key, self._dropped)
+            if not self._transport.is_closing():
+                self._note_delivery()
 
     async def _linger(self) -> None:
         """To close with bytes unread would reset the connection, and the reply could be lost."""
@@ -234,7 +241,7 @@ class Connection(asyncio.BufferedProtocol):
         self._incoming.end()
         self._writer.writable.set()
         if not self._dropped:
-            self._allowance.kept.set_unsent(self._key, False)
+            self._set_unsent(False)
         self._on_lost(self)
 
     @property
@@ -243,9 +250,10 @@ class Connection(asyncio.BufferedProtocol):
 
     def note_time(self, seconds: float) -> None:
         """Count these seconds against the client if the server waits for it, and it is stalled."""
-        if self.idle_since is not None:
+        if self._release is None and not self._transport.is_closing():
             self._note_delivery()
-        elif self._release or self._incoming.awaited or self._transport.is_closing():
+        waits = self._release or self._incoming.awaited or self._transport.is_closing()
+        if waits and self.idle_since is None:
             moved = self._incoming.received - self._writer.undelivered()
             if self._mark is not None and moved - self._mark < PROGRESS_BYTES:
                 self.stalled_for += seconds
@@ -257,9 +265,12 @@ class Connection(asyncio.BufferedProtocol):
     def _note_delivery(self) -> None:
         """A socket takes several MiB, so a reply that was written whole may not have arrived."""
         if self._key is not None:
-            unsent = self._writer.undelivered() > 0
-            self._allowance.kept.set_unsent(self._key, unsent)
-            self._key = self._key if unsent else None
+            self._set_unsent(self._writer.undelivered() > 0)
+            self._key = self._key if self._unsent else None
+
+    def _set_unsent(self, unsent: bool) -> None:
+        self._unsent = unsent
+        self._allowance.kept.set_unsent(self._key, unsent)
 
     def drop(self) -> None:
         """Without a word, which a client would take for the reply to its next request."""

@@ -1,14 +1,16 @@
-"""Bounds the large replies that all buffers together keep for retries."""
+"""Bounds the replies that all buffers together keep for retries."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
-from ..core.idempotency import CachedReply, IdempotencyLog, RequestKey
+from ..core.idempotency import MAX_CHANNELS, CachedReply, IdempotencyLog, RequestKey
 
 KEPT_SECONDS = 600
 # For this long after its sending began, an unsent reply is kept even if other calls must wait.
 UNSENT_SECONDS = 60
+# What a log holds for a channel whose reply is not large.
+_CHANNEL_BYTES = 1024
 
 
 @dataclass(slots=True)
@@ -28,6 +30,8 @@ class KeptReplies:
         self._share, self._on_freed = share, on_freed
         # By channel, oldest first.
         self._kept: dict[str, _Kept] = {}
+        # The channels with a request in progress, whose reply has yet to reach its connection.
+        self.in_progress: Container[str] = ()
 
     def remember(self, log: IdempotencyLog, reply: CachedReply) -> None:
         """Put any reply in a log."""
@@ -51,10 +55,13 @@ class KeptReplies:
     def _add(self, log: IdempotencyLog, reply: CachedReply) -> None:
         size = len(reply.outcome or b"")
         if self.size + size > self._share:
-            sent = {channel: kept.size for channel, kept in self._kept.items() if not kept.unsent}
+            sent = {name: one.size for name, one in self._kept.items() if not self._is_unsent(name)}
             self._free(sum(sent.values()) + size - self._share, list(sent))
         self._kept[reply.channel] = _Kept(log, reply.sequence, size, time.monotonic())
         self.size += size
+
+    def _is_unsent(self, channel: str) -> bool:
+        return self._kept[channel].unsent or channel in self.in_progress
 
     def set_unsent(self, key: RequestKey | None, unsent: bool) -> None:
         """A reply is unsent while its client is slow to read it, or was cut off for that."""
@@ -63,7 +70,9 @@ class KeptReplies:
             and (kept := self._kept.get(key.channel))
             and kept.sequence == key.sequence
         ):
-            kept.unsent = unsent
+            was_unsent, kept.unsent = kept.unsent, unsent
+            if was_unsent and not unsent:
+                self._on_freed()
 
     def acknowledge(self, key: RequestKey) -> None:
         """A channel's next request shows that it has the reply to the last."""
@@ -84,14 +93,14 @@ class KeptReplies:
         """An unsent reply stays, since a learner may pause for any time with a prefetched batch."""
         oldest = time.monotonic() - KEPT_SECONDS
         for channel, kept in list(self._kept.items()):
-            if kept.since < oldest and not kept.unsent:
+            if kept.since < oldest and not self._is_unsent(channel):
                 self.forget(channel)
 
     def free(self, size: int) -> None:
         """Drop the replies that are least likely to be asked for, because a call needs room."""
         oldest, kept = time.monotonic() - UNSENT_SECONDS, self._kept
-        channels = [name for name, one in kept.items() if not one.unsent or one.since < oldest]
-        self._free(size, sorted(channels, key=lambda name: kept[name].unsent))
+        channels = [name for name in kept if not self._is_unsent(name) or kept[name].since < oldest]
+        self._free(size, sorted(channels, key=self._is_unsent))
 
     def _free(self, size: int, channels: list[str]) -> None:
         goal = self.size - size

@@ -17,6 +17,7 @@ class ActiveRequests:
     def __init__(self, allowance: Allowance) -> None:
         self.allowance = allowance
         self._by_channel: dict[str, Context] = {}
+        allowance.kept.in_progress = self._by_channel
         self._waiting: set[Context] = set()
         self._closed = False
 

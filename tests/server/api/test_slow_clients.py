@@ -234,6 +234,22 @@ def test_a_queues_batch_outlives_the_connection_that_did_not_read_it(impatient, 
     until(lambda: True not in impatient.health()["unsent"])
 
 
+@pytest.mark.parametrize("count", [2, 6], ids=["in the socket", "in the server"])
+def test_batches_that_are_drawn_together_are_all_kept_until_they_are_read(impatient, count):
+    """Together they pass the share of the replies that have been sent."""
+    learners = 18 // count
+    queue = wide_buffer(impatient, 0, kind="queue")
+    keys = [f"replayhub-key: t{count}-{number}:1" for number in range(learners)]
+    samples = [request("sample", {"n": count}, key) for key in keys]
+    for number, sample in enumerate(samples):
+        impatient.connect(sample)
+        waiting(queue, number + 1)
+    queue.extend({"x": np.arange(18, dtype=np.uint8).repeat(MIB).reshape(18, MIB)})
+    until(lambda: len(queue) == 0 and impatient.health()["held"] == 0)
+    replies = [msgpack.unpackb(impatient.connect(sample).reply()[1]) for sample in samples]
+    assert b"".join(rows["items"][0]["data"][::MIB] for rows in replies) == bytes(range(18))
+
+
 def test_a_reply_whose_client_left_counts_as_sent(site):
     wide_buffer(site, 12, kind="queue")
     wire = site.connect(request("sample", {"n": 12}, "replayhub-key: left:1"))
