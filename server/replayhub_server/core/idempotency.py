@@ -100,6 +100,14 @@ class IdempotencyLog:
         if len(self._replies) > MAX_CHANNELS:
             self._replies.popitem(last=False)
 
+    @property
+    def channel_count(self) -> int:
+        return len(self._replies)
+
+    def keep_newest(self, count: int) -> None:
+        while len(self._replies) > count:
+            self._replies.popitem(last=False)
+
     def drop_outcome(self, key: RequestKey) -> None:
         """Free a request's outcome, and remember only that it took effect."""
         reply = self._replies.get(key.channel)

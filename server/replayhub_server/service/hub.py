@@ -192,6 +192,8 @@ class Hub:
     def _tidy_allowance(self) -> None:
         allowance = self.allowance
         allowance.kept.expire()
+        logs = [lifecycle.service.idempotency_log for lifecycle in self.lifecycles.values()]
+        allowance.kept.bound_channels(logs)
         allowance.advance()
         if allowance.peak - allowance.used > max(allowance.peak // 2, _WORTH_RETURNING):
             allowance.peak = 0

@@ -96,6 +96,15 @@ class KeptReplies:
             if kept.since < oldest and not self._is_unsent(channel):
                 self.forget(channel)
 
+    def bound_channels(self, logs: Sequence[IdempotencyLog]) -> None:
+        """Small replies get a share of the same size. The longest logs lose their oldest."""
+        counts, each = [log.channel_count for log in logs], MAX_CHANNELS
+        most = max(self._share // _CHANNEL_BYTES, 2 * MAX_CHANNELS)
+        while sum(min(count, each) for count in counts) > most:
+            each -= each // 16 + 1
+        for log in logs:
+            log.keep_newest(each)
+
     def free(self, size: int) -> None:
         """Drop the replies that are least likely to be asked for, because a call needs room."""
         oldest, kept = time.monotonic() - UNSENT_SECONDS, self._kept

@@ -146,6 +146,19 @@ def test_stores_in_line_give_way_to_the_first_if_it_waits_for_their_memory(tmp_p
     asyncio.run(scenario())
 
 
+def test_all_buffers_together_remember_a_bounded_number_of_channels():
+    logs = [IdempotencyLog() for _ in range(4)]
+    for log, count in zip(logs, [MAX_CHANNELS] * 3 + [1000], strict=True):
+        for number in range(count):
+            log.remember(CachedReply(str(number), 1, "store", b"done"))
+    Allowance(GIB).kept.bound_channels(logs)
+    assert [log.channel_count for log in logs] == [MAX_CHANNELS] * 3 + [1000]
+    Allowance(64 * MIB).kept.bound_channels(logs)
+    assert 30_000 < sum(log.channel_count for log in logs) <= 2 * MAX_CHANNELS
+    assert logs[0].has_seen(RequestKey(str(MAX_CHANNELS - 1), 1))
+    assert logs[3].channel_count == 1000
+
+
 def test_replies_that_all_queues_keep_share_one_bound(tmp_path):
     async def scenario():
         async with in_process(tmp_path, max_in_flight=32 * MIB) as server:
