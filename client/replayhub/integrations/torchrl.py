@@ -22,6 +22,7 @@ import torch
 from tensordict import TensorDictBase
 
 from .. import Batch, Buffer, InvalidRequestError, SchemaError
+from .._backends.size_limit import is_too_large
 from .._sampling.options import SampleOptions, Sampling
 from ..protocol.data.dtypes import NDArrayAny
 from ..protocol.data.tree import Path, dotted, flatten
@@ -65,6 +66,11 @@ class RemoteReplayBuffer:
 
     # A multi-process collector fills a buffer that lacks this with made-up steps, to allocate it.
     _storage = None
+    # These are not set in __init__, since older pickles lack them.
+    # The inserts that `write_count` leaves out.
+    _uncounted = 0
+    # The steps in one request, each of which may need a stream. Lowered when one is too large.
+    _most_rows = MAX_STREAMS
 
     def __init__(
         self,
@@ -120,8 +126,6 @@ class RemoteReplayBuffer:
         self._trajectories = Trajectories(buffer)
         self._surplus: set[Path] = set()
         self._samples = 0
-        # The inserts that `write_count` leaves out.
-        self._uncounted = 0
         # When the server was last asked, and its answer.
         self._counted: tuple[float, int] | None = None
 
@@ -185,6 +189,8 @@ class RemoteReplayBuffer:
     def extend(self, data: Any) -> torch.Tensor:
         """Store steps. A call with up to 65,536 steps stores all of them or none.
 
+        If a proxy or the server refuses a request as too large, the steps go in several.
+
         Args:
             data: A TensorDict whose last batch axis is time. If it has the `priority_key`, that
                 sets the priorities. Steps whose `("collector", "mask")` is false are not stored.
@@ -219,15 +225,22 @@ class RemoteReplayBuffer:
         real = np.arange(count)
         if (mask := data.get(_MASK, None)) is not None:
             real = real[to_array(mask, _MASK).reshape(count, -1).any(axis=1)]
-        # Each step may need a stream of its own.
-        for start in range(0, len(real), MAX_STREAMS):
-            rows = slice(start, start + MAX_STREAMS)
+        start = 0
+        while size := min(len(real) - start, self._most_rows):
+            rows = slice(start, start + size)
             part = rows if mask is None else real[rows]
-            index[part] = self._store_rows(
-                {path: column[part] for path, column in columns.items()},
-                None if priorities is None else priorities[part],
-                keys[part],
-            )
+            try:
+                index[part] = self._store_rows(
+                    {path: column[part] for path, column in columns.items()},
+                    None if priorities is None else priorities[part],
+                    keys[part],
+                )
+            except unless_interrupt(InvalidRequestError) as error:
+                if size == 1 or not is_too_large(error):
+                    raise
+                self._most_rows = size // 2
+            else:
+                start += size
         if not data.is_locked:
             data.set("index", torch.tensor(index).reshape(shape))
         return torch.from_numpy(index)

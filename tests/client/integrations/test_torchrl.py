@@ -9,7 +9,8 @@ from tensordict import NonTensorStack, TensorDict
 from tensordict.nn import TensorDictParams
 from torch import nn
 
-from replayhub import InvalidRequestError, SchemaError, WaitTimeoutError
+from nginx import Nginx, plain_config
+from replayhub import Client, InvalidRequestError, SchemaError, WaitTimeoutError
 from replayhub.integrations import torchrl as integration
 from replayhub.integrations.torchrl import RemoteReplayBuffer
 
@@ -278,6 +279,23 @@ def test_a_store_may_hold_more_trajectories_than_a_request_has_streams(make):
     data = walk(0, count)[torch.arange(count).flip(0)]
     index = RemoteReplayBuffer(buffer).extend(data)
     assert buffer.get(index)["observation"][:, 0].tolist() == list(range(count))[::-1]
+
+
+def test_steps_go_in_pieces_that_fit_nginx_and_stay_linked(make, shared_server, tmp_path):
+    direct, data = make(), torch.stack([walk(0, 10, 0), walk(50, 60, 1)])
+    data["wide"] = torch.ones(2, 10, 40_000)
+    nginx = Nginx(tmp_path / "nginx", plain_config([shared_server.url]))
+    try:
+        with Client(f"{nginx.url}/0") as outside:
+            ids = RemoteReplayBuffer(outside.buffer(direct.name)).extend(data)
+            with pytest.raises(InvalidRequestError, match="client_max_body_size"):
+                RemoteReplayBuffer(outside.buffer(make().name)).extend(
+                    walk(0, 2).set("wide", torch.ones(2, 400_000))
+                )
+    finally:
+        nginx.stop()
+    assert ids.tolist() == direct.ids().tolist()
+    assert reach(direct) == [10] * 10 + [60] * 10
 
 
 def test_windows_have_a_time_axis_a_mask_and_a_priority_for_each_step(make):
