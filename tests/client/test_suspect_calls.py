@@ -93,12 +93,12 @@ def test_a_problem_is_heard_in_the_middle_of_a_run_and_only_by_its_caller(
     assert buffer.info().problems == []
 
 
-@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.parametrize("reader", [*READERS, "episodes"])
 def test_linked_steps_that_do_not_follow_on_are_named(make, named, reader):
     buffer = make()
     ids = buffer.add_episode(steps([3, 4, 20, 21]))
     for _ in range(3):
-        READERS[reader](buffer)
+        READERS.get(reader, replayhub.Buffer.episodes)(buffer)
     assert "at 1 of 3 links" in named(buffer)
     assert f"{ids[1]} and {ids[2]}" in named(buffer)
     buffer.delete(ids)

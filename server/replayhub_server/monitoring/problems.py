@@ -35,7 +35,7 @@ class ProblemLog:
         """Without those that have been cured."""
         if contents.counters.episodes_ended:
             self._found.pop(ENDLESS, None)
-        if STAND_ALONE in self._found and not self.check_episodes(contents):
+        if STAND_ALONE in self._found and not self._check_stand_alone(contents):
             del self._found[STAND_ALONE]
         ongoing = (self._jumps.current(contents), self._stale_run.problem)
         return [*self._found.values(), *filter(None, ongoing), *self._reported.values()]
@@ -47,6 +47,10 @@ class ProblemLog:
 
     def check_episodes(self, contents: Contents) -> Problems:
         """For a call that reads linked steps."""
+        problems, jump = self._check_stand_alone(contents), self._jumps.check(contents)
+        return (*problems, jump) if jump else problems
+
+    def _check_stand_alone(self, contents: Contents) -> Problems:
         count = contents.slots.size - contents.episodes.links.in_streams
         if not count:
             return ()
@@ -56,11 +60,9 @@ class ProblemLog:
         return (known,)
 
     def check_query(self, contents: Contents, query: Query) -> Problems:
-        if not (query.multi_step_option or query.window):
-            return ()
-        problems = self.check_episodes(contents)
-        jump = self._jumps.check(contents) if query.multi_step_option else None
-        return (*problems, jump) if jump else problems
+        if query.multi_step_option:
+            return self.check_episodes(contents)
+        return self._check_stand_alone(contents) if query.window else ()
 
     def check_sample(self, contents: Contents, query: Query, rows: messages.Rows) -> None:
         """Adds what it finds to `rows`."""
