@@ -81,6 +81,11 @@ def local(*, timeout: float = 60, **settings: Unpack[ServerSettings]) -> Client:
         client = Client(server.url, token=settings.get("token"), timeout=timeout, verify=False)
         client._context.owned_servers = server
         client._context.temporary_files = server.temporary
+        if server.temporary and (settings.get("snapshot_interval") or "keep_snapshots" in settings):
+            client._context.warn_once(
+                "local() ignores snapshot_interval and keep_snapshots without a data_dir, and its "
+                "buffers are lost when it stops; pass data_dir= to keep them"
+            )
         if server.temporary and settings.get("config"):
             for info in client._backend.infos():
                 if info.config.get("durability") == "journal":

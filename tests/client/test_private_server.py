@@ -201,3 +201,11 @@ def test_saving_into_a_temporary_folder_warns_once_for_each_buffer(kept, tmp_pat
     named = [message.split("'")[1] for message in caplog.messages if "pass data_dir=" in message]
     assert named == ([] if kept else ["declared", "created", "configured", "saved"])
     assert len(caplog.messages) == len(named)
+
+
+@pytest.mark.parametrize(
+    ("settings", "warnings"), [({"snapshot_interval": 5}, 1), ({"snapshot_interval": 0}, 0)]
+)
+def test_timed_snapshots_without_a_folder_are_said_to_be_ignored(settings, warnings, caplog):
+    replayhub.local(**settings).close()
+    assert caplog.text.count("ignores snapshot_interval") == len(caplog.messages) == warnings

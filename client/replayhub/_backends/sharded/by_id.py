@@ -132,7 +132,7 @@ def merge_by_age(
     replies = shard_map.ask_all(command, request).values()
     ids = np.concatenate([view(reply.ids) for reply in replies])
     return messages.IdsReply(
-        pack(ids[np.argsort(ids & SERIAL_MASK, kind="stable")]),
+        pack(ids[(ids & SERIAL_MASK).argsort(kind="stable")]),
         merge(shard_map.name, (reply.problems for reply in replies)),
     )
 

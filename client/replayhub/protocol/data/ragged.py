@@ -72,7 +72,7 @@ class Ragged:
             start = totals[: chosen.start or 0].sum()
             values = self.values[start : start + totals[chosen].sum()]
         else:
-            values = self.values[np.repeat(chosen, totals)]
+            values = self.values[chosen.repeat(totals)]
         return Ragged(values, lengths[chosen], self.text)
 
     def cells(self) -> list[Any]:
