@@ -42,8 +42,13 @@ CHECKS: dict[str, tuple[str, ...]] = {
         "tests/server/persistence/test_journal.py",
         "tests/server/monitoring/test_metrics.py",
     ),
-    # That test expects the words of a newer torch's own error.
-    "torch": (*PYTEST, f"{_INTEGRATIONS}/test_torch.py", "-k", "not torch_says_what_is_missing"),
+    "torch": (
+        *PYTEST,
+        f"{_INTEGRATIONS}/test_torch.py",
+        "tests/client/test_published.py",
+        # That test expects the words of a newer torch's own error.
+        *("-k", "not torch_says_what_is_missing"),
+    ),
     "gymnasium": (*PYTEST, f"{_INTEGRATIONS}/test_gymnasium.py"),
     "sb3": (*PYTEST, f"{_INTEGRATIONS}/test_sb3.py"),
     "torchrl": (

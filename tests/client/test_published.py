@@ -26,6 +26,13 @@ def test_each_leaf_comes_back_as_the_kind_of_thing_it_was(client):
     assert client.fetch("bare").value.tolist() == [0, 1, 2]
 
 
+def test_large_arrays_come_back_whole(client):
+    rng = np.random.default_rng(0)
+    value = {f"w{size}": rng.random(size) for size in (5, 300_000, 7, 1_000_000)}
+    client.publish("large", value)
+    np.testing.assert_equal(client.fetch("large").value, value)
+
+
 def test_fetch_waits_for_a_newer_version(client, background):
     assert client.fetch("policy", timeout=0) is None
     first = client.publish("policy", {"w": 1})
