@@ -2,6 +2,7 @@
 
 import functools
 import time
+from tempfile import TemporaryDirectory
 
 import replayhub
 from machinery.common import alternate, items, private_server, ratio, report
@@ -26,7 +27,7 @@ def rate(buffer: replayhub.Buffer) -> float:
 
 
 def run() -> bool:
-    with private_server() as (client, _):
+    with TemporaryDirectory() as data, private_server(data_dir=data) as (client, _):
         buffers = {
             mode: client.create_buffer(f"b{i}", kind="prioritized", capacity=100_000, **options)
             for i, (mode, options) in enumerate(MODES.items())

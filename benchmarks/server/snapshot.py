@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -43,7 +44,11 @@ def measure(extra_bytes: int, n: int, **options: Any) -> bool:
 
     capacity = PAYLOAD // (ITEM_BYTES + extra_bytes)
     print(f"  {capacity:,} items of {ITEM_BYTES + extra_bytes:,} bytes, batches of {n}, {options}")
-    with private_server() as (client, server), ThreadPoolExecutor(1) as pool:
+    with (
+        TemporaryDirectory() as data,
+        private_server(data_dir=data) as (client, server),
+        ThreadPoolExecutor(1) as pool,
+    ):
         buffer = client.create_buffer("big", kind="prioritized", capacity=capacity, **options)
         block = columns(capacity // 500 + 1)
         for _ in range(500):
@@ -56,6 +61,8 @@ def measure(extra_bytes: int, n: int, **options: Any) -> bool:
         elapsed = time.monotonic() - started
         if saving.result().file_bytes < 0.99 * PAYLOAD:
             raise AssertionError("the snapshot is smaller than the buffer")
+        # Or the server would save it again as it stops.
+        client.delete_buffer("big")
     return all(
         [
             report("  snapshot, seconds", elapsed),
