@@ -12,6 +12,7 @@ from replayhub.protocol.errors import CannotListenError, InvalidRequestError
 
 from ..service import config_file
 from ..service.hub import Hub
+from ..service.memory import share_one_heap
 from ..service.settings import Settings
 from .access import Access
 from .gateway import Gateway
@@ -34,6 +35,7 @@ def serve(
     automatic_snapshots: bool = True,
 ) -> bool:
     """Serve until `stop` is requested. Returns whether everything was saved on the way out."""
+    share_one_heap()
     declarations = config_file.read(settings.config) if settings.config else []
     hub = Hub(settings, automatic_snapshots=automatic_snapshots)
     listener = Listener(hub, Gateway(hub, Access(settings)), _tls(settings))

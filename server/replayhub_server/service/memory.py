@@ -14,6 +14,7 @@ _DEFAULT_SHARE = 0.8
 _INTERPRETER_BYTES = 256 << 20
 # With less, a server with a tiny --max-memory would refuse ordinary calls.
 _LEAST_ALLOWANCE = 32 << 20
+_M_ARENA_MAX = -8
 
 
 class MemoryBudget:
@@ -61,8 +62,14 @@ def default_allowance(max_memory: int) -> int:
     return max(min(max_memory, left), _LEAST_ALLOWANCE)
 
 
-def return_freed_memory() -> None:
+def share_one_heap() -> None:
     """glibc would keep what each thread has freed, although only that thread could use it."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+
+
+def return_freed_memory() -> None:
+    """By itself, glibc gives back only the end of its heap."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 

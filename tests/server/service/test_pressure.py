@@ -96,6 +96,19 @@ def test_many_buffers_keep_a_bounded_number_of_arrays_for_their_replies(server):
                 assert (buffer.sample(count)["x"] == value).all()
 
 
+def test_large_calls_in_many_threads_reuse_each_others_memory(start_server, background):
+    server = start_server("--max-memory", LIMIT, fresh=True)
+    buffers = [server.client().create_buffer(f"b{n}", capacity=1) for n in range(12)]
+    for buffer in buffers:
+        buffer.add({"x": np.ones(MIB, np.uint8)})
+
+    def learn(buffer):
+        return sum(len(buffer.sample(16 + step)) for step in range(8))
+
+    with growing_at_most(server, 3 * LIMIT // 2):
+        assert {one.result() for one in [background(learn, one) for one in buffers]} == {156}
+
+
 def test_the_memory_of_large_calls_goes_back_to_the_system(start_server):
     server = start_server()
     buffer = server.client().create_buffer("b", capacity=9)
