@@ -22,6 +22,7 @@ from replayhub.protocol.errors import (
 from replayhub.protocol.heap import expect_churn
 from replayhub.protocol.limits import MAX_JSON_BYTES
 
+from ..service.buffers.buffer_service import VIEW_BYTES
 from ..service.commands import dispatch
 from ..service.context import Context
 from ..service.hub import Hub
@@ -153,7 +154,9 @@ class Gateway:
             encoded = encode_body(reply)
         else:
             # A reply's smaller arrays may be used again once it is encoded.
-            encoded = encode_large_body(reply, LARGE_BYTES if context.after_encoding else 4096)
+            encoded = encode_large_body(
+                reply, LARGE_BYTES if context.after_encoding else VIEW_BYTES
+            )
             if command is FETCH and _mostly_views(encoded):
                 shared = route.name, reply.version
         if context.after_encoding is not None:

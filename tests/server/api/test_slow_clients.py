@@ -156,6 +156,17 @@ def test_replies_that_nobody_reads_stay_within_the_allowance(site, form):
     assert buffer.sample(20)["x"].shape == (20, MIB)
 
 
+def test_an_unread_reply_of_many_fields_is_held_once(tmp_path):
+    with running(tmp_path, PRELUDE) as site, site.client() as client:
+        buffer = client.create_buffer("b", capacity=1)
+        buffer.add({f"x{n}": np.ones(1000, np.uint8) for n in range(200)})
+        before = site.memory
+        wire = site.connect(request("sample", {"n": 250}))
+        until(lambda: is_readable(wire))
+        assert site.memory - before < 64 * MIB
+        assert len(wire.reply()[1]) > 50_000_000
+
+
 @pytest.mark.parametrize("form", ["length", "chunked"])
 def test_bodies_that_stop_halfway_give_way_to_a_healthy_one(site, background, form):
     buffer, before = wide_buffer(site), site.memory

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from replayhub.protocol.data.leaves import pack_tree
 from replayhub.protocol.messages import Delete, Sample, Store
 from replayhub_server.core.episodes.index import Episodes
 from replayhub_server.core.idempotency import RequestKey
+from replayhub_server.service.commands import dispatch
 from replayhub_server.service.context import Context
 
 LARGE = 100_000
@@ -149,6 +151,34 @@ def test_a_large_call_whose_client_left_before_its_turn_does_nothing(run, gate):
         gate.open()
         await large
         assert (await server.give(commands.SIZE)).size == LARGE
+
+    run(scenario, kind="queue")
+
+
+def test_a_call_that_waits_does_not_keep_the_reply_of_the_one_that_it_came_behind(run, gate):
+    async def scenario(server):
+        await server.give(commands.STORE, store(0, LARGE))
+        large = await gate.stop(server.give(commands.SAMPLE, Sample(LARGE)))
+        lacking = await started(server.give(commands.SAMPLE, Sample(1)))
+        gate.open()
+        arrays = weakref.ref((await large).items[0].data.obj)
+        del large
+        while arrays() is not None:
+            await asyncio.sleep(0.001)
+        await server.give(commands.STORE, store(7, 8))
+        assert values(await lacking) == [7]
+
+    run(scenario, kind="queue")
+
+
+def test_a_large_reply_that_is_asked_for_again_is_charged_like_the_first(run):
+    async def scenario(server):
+        await server.give(commands.STORE, store(0, LARGE))
+        await server.give(commands.SAMPLE, Sample(LARGE), Context(RequestKey("c", 1)))
+        retry = Context(RequestKey("c", 1))
+        await dispatch.run(server.hub, commands.SAMPLE, "b", Sample(LARGE), retry)
+        assert retry.held > 40 * LARGE
+        server.hub.allowance.resize(retry, 0)
 
     run(scenario, kind="queue")
 

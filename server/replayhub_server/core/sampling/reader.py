@@ -30,11 +30,14 @@ _BYTES_PER_SLOT = 32
 
 
 class PlannedSample(Struct):
-    """The arrays of `change` and `rows` stay as they are until `release` is called, if ever."""
+    """The arrays of `change` and `rows` stay as they are until `release` is called, if ever.
+
+    It is None if they are too large to be used again.
+    """
 
     change: Change
     rows: messages.Rows
-    release: Callable[[], None]
+    release: Callable[[], None] | None
 
 
 class Reader:
@@ -185,7 +188,7 @@ class Reader:
         change = contents.delivery.plan_draw(draw.slots, shaper.system, counters, steps, len(noise))
         if change.persistent:
             costs.need_to_keep(rows)
-        return PlannedSample(change, rows, shaper.release)
+        return PlannedSample(change, rows, shaper.release if shaper.nbytes < LARGE_BYTES else None)
 
     def need_for_every_slot(self) -> None:
         """For a call that picks or sorts the ids of the whole buffer."""

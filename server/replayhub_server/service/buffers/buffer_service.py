@@ -36,6 +36,8 @@ _Result = TypeVar("_Result")
 MAX_UNWRITTEN_BYTES = 128 << 20
 # How many restores writers are told of.
 _MAX_UNDONE = 8
+# Encoding a large reply copies no array of this size or more, since it may have thousands.
+VIEW_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -194,6 +196,9 @@ class BufferService:
         if outcome is None:
             return None
         context.changed = True
+        if len(outcome) > max(context.held, LARGE_BYTES):
+            # Its reply keeps these bytes alive, and is encoded as that of a large call.
+            self.resources.requests.allowance.resize(context, len(outcome))
         return msgspec.msgpack.decode(outcome, type=kind)
 
     def blocks_writes(self) -> Blocked | None:
@@ -259,7 +264,7 @@ def cached_reply(
 ) -> CachedReply | None:
     if key is None:
         return None
-    body = encode_large_body(outcome, LARGE_BYTES) if large else msgspec.msgpack.encode(outcome)
+    body = encode_large_body(outcome, VIEW_BYTES) if large else msgspec.msgpack.encode(outcome)
     if isinstance(body, Pieces):
         # Unlike the encoder and `bytes.join`, NumPy copies without the GIL.
         joined = np.concatenate([np.frombuffer(part, np.uint8) for part in body.parts])
