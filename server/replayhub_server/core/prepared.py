@@ -19,6 +19,12 @@ _charged = 0
 class Prepared(dict[Hashable, Any]):
     """One buffer's. It may be emptied at any moment, which costs one slower request."""
 
+    def clear(self) -> None:
+        """A sample that waits holds its query, whose shapers would keep the buffer's arrays."""
+        for query in list(self.values()):
+            query.shapers.clear()
+        super().clear()
+
     def charge(self, fields: int, array_bytes: int = 0) -> None:
         """For what is about to be kept here, or in one of the entries."""
         global _charged

@@ -162,7 +162,9 @@ class Hub:
             raise
         del self.lifecycles[name]
         self.allowance.kept.forget_log(service.idempotency_log)
+        free = service.set_aside()
         service.unload(BufferNotFoundError(f"buffer {name!r} was deleted"))
+        await asyncio.to_thread(free)
         await asyncio.to_thread(self._data.purge, lifecycle.folder)
         log.info("buffer %r: deleted", name)
 

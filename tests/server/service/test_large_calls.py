@@ -171,6 +171,27 @@ def test_a_call_that_waits_does_not_keep_the_reply_of_the_one_that_it_came_behin
     run(scenario, kind="queue")
 
 
+@pytest.mark.parametrize("call", ["delete", "restore"])
+def test_discarded_contents_are_freed_in_a_thread_although_a_learner_waits(run, call):
+    async def scenario(server):
+        await server.give(commands.STORE, store(0, 10))
+        await server.give(commands.SAMPLE, Sample(10))
+        await server.give(commands.SNAPSHOT)
+        learner = await started(server.give(commands.SAMPLE, Sample(10)))
+        threads, service = [], server.hub.find("b").service
+        weakref.finalize(
+            service.buffer.contents.columns, lambda: threads.append(threading.current_thread())
+        )
+        await (
+            server.hub.delete("b", Context()) if call == "delete" else server.give(commands.RESTORE)
+        )
+        assert [thread is threading.main_thread() for thread in threads] == [False]
+        learner.cancel()
+        await asyncio.gather(learner, return_exceptions=True)
+
+    run(scenario, kind="queue")
+
+
 def test_a_large_reply_that_is_asked_for_again_is_charged_like_the_first(run):
     async def scenario(server):
         await server.give(commands.STORE, store(0, LARGE))

@@ -132,6 +132,13 @@ class BufferService:
         with contextlib.suppress(RuntimeError):
             asyncio.get_running_loop().call_soon(self.queues.wake)
 
+    def set_aside(self) -> Callable[[], None]:
+        """Stop serving the buffer. Returns what frees it, which can take too long for the loop."""
+        if self.loaded is not None:
+            self.loaded.contents.prepared.clear()
+        aside, self.loaded = [self.loaded], None
+        return aside.clear
+
     def commit(self, change: Change, reply: CachedReply | None = None) -> None:
         """The one way in which a request changes the buffer. No other request runs meanwhile."""
         scratch.no_way_back()

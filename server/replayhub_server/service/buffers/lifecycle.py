@@ -197,11 +197,12 @@ class BufferLifecycle:
             raise
         # The old contents go first, so that a restore needs no memory for two copies.
         await service.idle()
-        service.loaded = None
+        free = service.set_aside()
         service.adopt_log(idempotency_log)
         service.note_restore(manifest.idempotency_log.revisions)
         try:
             service.resources.budget.reserve(*reservation)
+            await asyncio.to_thread(free)
             buffer, newest_id = await asyncio.to_thread(load)
         except Exception as error:  # Whatever it was, requests must not stay paused.
             self._give_up(explain(error))
