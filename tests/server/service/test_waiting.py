@@ -109,7 +109,7 @@ def test_one_thread_with_a_tight_limiter_makes_progress_or_hears_why_not(make):
         buffer.extend(numbered(0, 32), timeout=0)
         buffer.sample(32, timeout=0)
     buffer.extend(numbered(0, 40), timeout=0)
-    with pytest.raises(WaitTimeoutError, match="waits for samples: sampling is 8 items behind"):
+    with pytest.raises(WaitTimeoutError, match="samples: sampling is 8 items behind samples_per"):
         buffer.add({"x": 0}, timeout=0.01)
     info = buffer.info()
     assert (info.inserted, info.sampled) == (361, 352)

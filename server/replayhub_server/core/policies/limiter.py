@@ -28,7 +28,9 @@ class Limiter:
 
     def why_samples_wait(self, counters: Counters) -> str | None:
         if self._ratio and (balance := self._balance(counters)) < -self._tolerance:
-            return self._explain(f"sampling is {-balance:,.10g} items ahead", "inserts", counters)
+            return self._explain(
+                f"sampling is {-balance:,.10g} items ahead of", "inserts", counters
+            )
         return None
 
     def why_stores_wait(self, counters: Counters) -> str | None:
@@ -42,7 +44,7 @@ class Limiter:
 
     def _explain(self, state: str, wanted: str, counters: Counters) -> str:
         return (
-            f"the limiter waits for {wanted}: {state} of samples_per_insert={self._ratio:g}, "
+            f"the limiter waits for {wanted}: {state} samples_per_insert={self._ratio:g}, "
             f"past the tolerance of {self._tolerance:g} "
             f"({counters.inserted} inserted, {counters.sampled} sampled)"
         )
