@@ -324,6 +324,19 @@ def test_idle_connections_leave_descriptors_for_files_and_for_others(tmp_path, t
         assert site.log.count("limit of 256 open files") == 1
 
 
+def test_snapshots_of_many_buffers_at_once_fit_the_descriptors_that_are_kept(tmp_path):
+    slow_disk = "; import os, time; os.fsync = lambda file: time.sleep(0.01)"
+    with running(tmp_path, FEW_FILES + slow_disk) as site, site.client() as client:
+        paths = [f"/v1/buffers/b{number}/snapshot" for number in range(100)]
+        for number in range(100):
+            client.create_buffer(f"b{number}", capacity=1).add({"x": number})
+        wires = [site.connect(HEALTH) for _ in range(190)]
+        assert {wire.status() for wire in wires} == {200}
+        for wire, path in zip(wires, paths, strict=False):
+            wire.send(request(path, {}))
+        assert {wire.status() for wire in wires[:100]} == {200}
+
+
 def test_when_all_connections_are_busy_the_others_are_told_why(tmp_path):
     with running(tmp_path, FEW_FILES) as site, site.client() as client:
         queue = client.create_buffer("b", kind="queue", capacity=999)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import math
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
 import msgspec
@@ -34,6 +34,8 @@ _Outcome = TypeVar("_Outcome", bound=Struct)
 _Result = TypeVar("_Result")
 
 MAX_UNWRITTEN_BYTES = 128 << 20
+# Each holds an open file, and rows that wait for the disk.
+MAX_SNAPSHOTS_AT_ONCE = 8
 # How many restores writers are told of.
 _MAX_UNDONE = 8
 # Encoding a large reply copies no array of this size or more, since it may have thousands.
@@ -48,6 +50,9 @@ class Resources:
     serials: Serials
     budget: MemoryBudget
     requests: ActiveRequests
+    snapshot_turns: asyncio.Semaphore = field(
+        default_factory=lambda: asyncio.Semaphore(MAX_SNAPSHOTS_AT_ONCE)
+    )
 
 
 class BufferService:

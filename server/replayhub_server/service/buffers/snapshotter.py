@@ -110,6 +110,10 @@ class Snapshotter:
 
     async def snapshot(self, reason: str, *, journal: bool = False) -> SnapshotEntry:
         """Save one instant. With `journal`, changes from that instant on are journaled."""
+        async with self.service.resources.snapshot_turns:
+            return await self._snapshot(reason, journal=journal)
+
+    async def _snapshot(self, reason: str, *, journal: bool) -> SnapshotEntry:
         service, started = self.service, time.monotonic()
         await service.idle()
         # Nothing yields from here until the cursor exists.
