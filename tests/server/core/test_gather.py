@@ -43,3 +43,11 @@ def test_a_prepared_reply_does_not_keep_cleared_columns_alive():
         assert columns() is None
     finally:
         gc.enable()
+
+
+def test_ever_new_choices_of_fields_keep_a_bounded_number_of_gathers():
+    schema = Schema({(f"x{number}",): Field("uint8", ()) for number in range(300)})
+    columns = Buffer("b", Config(capacity=1), 0, schema).contents.columns
+    paths = tuple(schema.fields)
+    gathers = [weakref.ref(columns.gather(paths[start:])) for start in range(100)]
+    assert 0 < sum(gather() is not None for gather in gathers) < 12

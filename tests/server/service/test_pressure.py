@@ -86,6 +86,14 @@ def test_trees_of_many_small_arrays_fill_max_memory_and_no_more(server):
     assert len(client.fetch("tree9").value) == 4096
 
 
+def test_buffers_of_many_small_fields_fill_max_memory_and_no_more(server):
+    client, item = server.client(), {f"x{n}": np.float32(0) for n in range(4096)}
+    with growing_at_most(server, LIMIT), pytest.raises(MemoryLimitError):  # noqa: PT012
+        for number in range(64):
+            client.create_buffer(f"b{number}", capacity=1, durability="none").add(item)
+    assert len(client.buffer("b9")) == 1
+
+
 def test_many_buffers_keep_a_bounded_number_of_arrays_for_their_replies(server):
     client = server.client()
     buffers = [client.create_buffer(f"b{n}", capacity=1, durability="none") for n in range(40)]

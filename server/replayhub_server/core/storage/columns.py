@@ -17,7 +17,8 @@ from .row_views import RowView, min_viewed_rows
 
 # A frame that is shared more widely than a stack's frames are may still be alone in a slice.
 _USUAL_SHARERS = 8
-_MAX_GATHERS = 256
+# The gathers that are kept cover this many columns, and each column this many more times.
+_GATHERED_COLUMNS, _GATHERS_PER_COLUMN = 1024, 4
 
 
 class Columns:
@@ -30,6 +31,7 @@ class Columns:
             for path, field in layout.columns.items()
         }
         self._gathers: dict[tuple[Path, ...], Gather] = {}
+        self._gathered = 0
         self._views: weakref.WeakSet[RowView] = weakref.WeakSet()
 
     def read(self, slots: Ints, paths: Iterable[Path] | None = None) -> FieldArrays:
@@ -44,8 +46,9 @@ class Columns:
 
     def gather(self, paths: tuple[Path, ...]) -> Gather:
         if (gather := self._gathers.get(paths)) is None:
-            if len(self._gathers) >= len(self._arrays) + _MAX_GATHERS:
-                self._gathers.clear()
+            self._gathered += len(paths)
+            if self._gathered > _GATHERED_COLUMNS + _GATHERS_PER_COLUMN * len(self._arrays):
+                self._gathers, self._gathered = {}, len(paths)
             gather = self._gathers[paths] = Gather([self._arrays[path] for path in paths])
         return gather
 

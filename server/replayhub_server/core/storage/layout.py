@@ -22,6 +22,8 @@ from .arena import Arena
 from .patcher import Patcher, sample_bytes
 
 FieldArrays = dict[Path, NDArrayAny]
+# A field's Python objects. Those of an ordinary schema are little beside the buffer's own.
+_FIELD_BYTES, _UNCHARGED_FIELDS = 1024, 64
 
 
 class StorageLayout:
@@ -65,7 +67,8 @@ class StorageLayout:
             promised = most if self.schema.variable else min(most, capacity * self.frame_bytes)
             arena_bytes = max(arena_bytes, promised)
         samples = sum(map(sample_bytes, self._patchers))
-        return int(plain) + capacity * 4 * self.references + arena_bytes + samples
+        fields = _FIELD_BYTES * max(len(self.columns) - _UNCHARGED_FIELDS, 0)
+        return int(plain) + capacity * 4 * self.references + arena_bytes + samples + fields
 
     def to_rows(
         self, columns: Mapping[Path, Column], lead: Shape, arena: Arena
