@@ -1,5 +1,6 @@
 """The JSON routes that create, describe, configure and delete buffers, and the health check."""
 
+import asyncio
 import re
 from collections.abc import Awaitable, Callable, Mapping
 from typing import NamedTuple
@@ -38,7 +39,12 @@ async def health(hub: Hub, name: str, http: HttpRequest) -> Health:
 
 async def list_buffers(hub: Hub, name: str, http: HttpRequest) -> messages.InfoList:
     """Describe every buffer."""
-    infos = [describe_buffer(hub.lifecycles[name]) for name in sorted(hub.lifecycles)]
+    infos = []
+    for one in sorted(hub.lifecycles):
+        if lifecycle := hub.lifecycles.get(one):
+            infos.append(describe_buffer(lifecycle))
+            # A thousand of them take over a tenth of a second.
+            await asyncio.sleep(0)
     return messages.InfoList(infos, hub.boot)
 
 

@@ -12,7 +12,9 @@ from replayhub import BufferNotFoundError, ServerUnavailableError, WaitTimeoutEr
 from replayhub.protocol import commands
 from replayhub.protocol.data.arrays import unpack
 from replayhub.protocol.data.leaves import pack_tree
-from replayhub.protocol.messages import Delete, Sample, Store
+from replayhub.protocol.data.schema import Schema
+from replayhub.protocol.messages import Delete, Get, Sample, Store
+from replayhub_server.api.management import list_buffers
 from replayhub_server.core.episodes.index import Episodes
 from replayhub_server.core.idempotency import RequestKey
 from replayhub_server.service.commands import dispatch
@@ -202,6 +204,35 @@ def test_a_large_reply_that_is_asked_for_again_is_charged_like_the_first(run):
         server.hub.allowance.resize(retry, 0)
 
     run(scenario, kind="queue")
+
+
+def test_a_long_list_of_fields_is_looked_up_in_a_thread(run, gate, monkeypatch):
+    select, names = Schema.select, [f"x{number}" for number in range(200)]
+    monkeypatch.setattr(Schema, "select", lambda *given: (gate.pass_through(), select(*given))[1])
+
+    async def scenario(server):
+        items = pack_tree({(name,): np.arange(1) for name in names})
+        ids = (await server.give(commands.STORE, Store(items))).ids
+        for command, request in [
+            (commands.SAMPLE, Sample(1, fields=names[1:])),
+            (commands.GET, Get(ids, fields=names[1:])),
+        ]:
+            call = await gate.stop(server.give(command, request))
+            gate.open()
+            assert len((await call).items) == 199
+
+    run(scenario)
+
+
+def test_listing_buffers_lets_other_calls_in_between(run):
+    async def scenario(server):
+        for name in "cdefghij":
+            await server.create(name, capacity=1)
+        listing = await started(list_buffers(server.hub, "", None))
+        await server.give(commands.STORE, store(0, 1), name="j")
+        assert [info.size for info in (await listing).buffers] == [0] * 8 + [1]
+
+    run(scenario)
 
 
 def test_large_and_small_calls_keep_their_order_in_a_queue(run):
