@@ -59,6 +59,11 @@ class Attempts:
             scratch.provider.reset(token)
             self._context = None
 
+    @property
+    def share_of_turn(self) -> float:
+        """The last try's work, where 1 is the most that the loop does without a break."""
+        return (self._rows + self._bytes // scratch.BYTES_PER_ROW) / _JOB_ROWS
+
     def _need(self, size: int, rows: int) -> None:
         self._bytes = size = self._bytes + size
         self._rows = rows = self._rows + rows

@@ -94,7 +94,10 @@ class WaitQueues:
         self._requests, self._allowance = requests, requests.allowance
         self._queues = queues
         self.worker = Worker(before_job)
-        self._attempt = Attempts(self._allowance, self.worker, self.wake).run
+        self._attempts = Attempts(self._allowance, self.worker, self.wake)
+        self._attempt = self._attempts.run
+        # The work done for waiters in this turn of the loop. From 1 on, the rest wait for the next.
+        self._spent = 0.0
         # Whose call the worker runs.
         self.in_job: Context | None = None
         self._wakes = 0
@@ -168,11 +171,15 @@ class WaitQueues:
         return (await ended).result()
 
     def _serve_waiters(self) -> None:
-        if self.worker.busy:
+        if self.worker.busy or self._spent >= 1:
             return
+        self._spent = 0
         large: dict[Waiter, WaitQueue] = {}
         while any(self._advance(queue, large) for queue in self._queues if queue.waiters):
             self._wakes += 1
+            if self._spent >= 1:
+                self._take_break()
+                break
             large.clear()
         for waiter, queue in list(self._overdue.items()):
             self._expire(queue, waiter)
@@ -180,6 +187,20 @@ class WaitQueues:
         if large:
             waiter = min(large, key=lambda one: max(one.since, one.last_job[0]))
             self._start_call(large[waiter], waiter)
+
+    def _take_break(self) -> None:
+        """One store can release hundreds of samples, which together are a large call."""
+
+        def go_on() -> None:
+            self._spent = 0
+            self.wake()
+
+        asyncio.get_running_loop().call_soon(go_on)
+        # Their reasons may be out of date, and must not end them in a timeout.
+        in_line = _in_line()
+        for queue in self._queues:
+            for waiter in queue.waiters:
+                waiter.blocked = in_line
 
     def _advance(self, queue: WaitQueue, large: dict[Waiter, WaitQueue]) -> bool:
         """Serve those who can be served now, and list those who need a job in `large`.
@@ -213,6 +234,9 @@ class WaitQueues:
                 waiter.outcome.set_result(result)
             queue.remove(waiter)
             served = True
+            self._spent += self._attempts.share_of_turn
+            if self._spent >= 1:
+                break
         return served
 
     def _try(self, waiter: Waiter) -> Any:

@@ -13,7 +13,7 @@ from replayhub.protocol import commands
 from replayhub.protocol.data.arrays import unpack
 from replayhub.protocol.data.leaves import pack_tree
 from replayhub.protocol.data.schema import Schema
-from replayhub.protocol.messages import Delete, Get, Sample, Store
+from replayhub.protocol.messages import Delete, Get, Ride, Rider, Sample, Store, UpdatePriorities
 from replayhub_server.api.management import list_buffers
 from replayhub_server.core.episodes.index import Episodes
 from replayhub_server.core.idempotency import RequestKey
@@ -233,6 +233,38 @@ def test_listing_buffers_lets_other_calls_in_between(run):
         assert [info.size for info in (await listing).buffers] == [0] * 8 + [1]
 
     run(scenario)
+
+
+@pytest.mark.parametrize("kind", ["uniform", "queue"])
+def test_a_store_that_releases_a_crowd_lets_other_calls_in_between(run, kind):
+    async def scenario(server):
+        crowd = [await started(server.give(commands.SAMPLE, Sample(300))) for _ in range(100)]
+        service = server.hub.find("b").service
+        storing = asyncio.create_task(server.give(commands.STORE, store(0, 30_001)))
+        while not (drawn := service.buffer.counters.sampled):
+            await asyncio.sleep(0)
+        assert drawn < 30_000
+        last = await server.give(commands.SAMPLE, Sample(1), Context(timeout=0))
+        await storing
+        xs = [x for sample in crowd for x in values(await sample)] + values(last)
+        assert xs == list(range(30_001)) if kind == "queue" else len(xs) == 30_001
+
+    run(scenario, kind=kind)
+
+
+def test_a_request_with_many_updates_lets_other_calls_in_between(run):
+    async def scenario(server):
+        ids = (await server.give(commands.STORE, store(0, 5000))).ids
+        update = UpdatePriorities(ids, [2.0] * 5000)
+        riders = [Rider("u", n, update_priorities=update) for n in range(1, 31)]
+        context = Context(request_bytes=30 * ids.data.nbytes)
+        ride = await started(server.give(commands.APPLY_UPDATES, Ride(riders), context))
+        buffer = server.hub.find("b").service.buffer
+        assert 0 < buffer.counters.priority_updates < 30 * 5000
+        await ride
+        assert buffer.counters.priority_updates == 30 * 5000
+
+    run(scenario, kind="prioritized")
 
 
 def test_large_and_small_calls_keep_their_order_in_a_queue(run):

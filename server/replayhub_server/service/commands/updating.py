@@ -1,5 +1,6 @@
 """The commands that change or remove items by id."""
 
+import asyncio
 import functools
 
 from replayhub.protocol import commands, messages
@@ -14,6 +15,9 @@ from ..buffers.buffer_service import BufferService
 from ..context import Context
 from .arguments import read_ids, read_priorities
 from .handlers import on_buffer
+
+# Each update of a larger request may be small, but together they would hold up other calls.
+_LONG_RIDE_BYTES = 1 << 20
 
 
 @on_buffer(commands.UPDATE_PRIORITIES)
@@ -78,6 +82,8 @@ async def apply_numbered(
         if not service.idempotency_log.has_seen(RequestKey(update.channel, update.sequence)):
             apply = functools.partial(_apply_numbered, service, update)
             await service.when_ready(context, apply, writes_rows=update.update is not None)
+            if context.request_bytes > _LONG_RIDE_BYTES:
+                await asyncio.sleep(0)
         context.changed = True
 
 
