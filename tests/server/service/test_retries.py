@@ -79,8 +79,10 @@ def test_retried_management_calls_take_effect_once(flaky, proxy, client):
     assert proxy.faults == 6
 
 
-def test_a_writer_loses_and_repeats_nothing_when_replies_are_lost(flaky, proxy, background):
-    queue = flaky.create_buffer("q", kind="queue", capacity=10)
+def test_a_writer_loses_and_repeats_nothing_when_replies_are_lost(client, proxy, background):
+    # One request may meet all the faults in a row, and its pauses then add up.
+    patient = replayhub.Client(proxy.url, timeout=90)
+    queue = patient.create_buffer("q", kind="queue", capacity=10)
     for _ in range(20):
         proxy.drop(b"/store")
         proxy.drop(b"/sample")
