@@ -12,8 +12,7 @@ from replayhub import BufferNotFoundError, ServerUnavailableError, WaitTimeoutEr
 from replayhub.protocol import commands
 from replayhub.protocol.data.arrays import unpack
 from replayhub.protocol.data.leaves import pack_tree
-from replayhub.protocol.data.schema import Schema
-from replayhub.protocol.messages import Delete, Get, Ride, Rider, Sample, Store, UpdatePriorities
+from replayhub.protocol.messages import Delete, Ride, Rider, Sample, Store, UpdatePriorities
 from replayhub_server.api.management import list_buffers
 from replayhub_server.core.episodes.index import Episodes
 from replayhub_server.core.idempotency import RequestKey
@@ -204,24 +203,6 @@ def test_a_large_reply_that_is_asked_for_again_is_charged_like_the_first(run):
         server.hub.allowance.resize(retry, 0)
 
     run(scenario, kind="queue")
-
-
-def test_a_long_list_of_fields_is_looked_up_in_a_thread(run, gate, monkeypatch):
-    select, names = Schema.select, [f"x{number}" for number in range(200)]
-    monkeypatch.setattr(Schema, "select", lambda *given: (gate.pass_through(), select(*given))[1])
-
-    async def scenario(server):
-        items = pack_tree({(name,): np.arange(1) for name in names})
-        ids = (await server.give(commands.STORE, Store(items))).ids
-        for command, request in [
-            (commands.SAMPLE, Sample(1, fields=names[1:])),
-            (commands.GET, Get(ids, fields=names[1:])),
-        ]:
-            call = await gate.stop(server.give(command, request))
-            gate.open()
-            assert len((await call).items) == 199
-
-    run(scenario)
 
 
 def test_listing_buffers_lets_other_calls_in_between(run):

@@ -96,10 +96,7 @@ class Schema:
         return [FieldSpec(path, field.dtype, field.shape) for path, field in self.fields.items()]
 
     def select(self, names: Iterable[str | Path] | None) -> list[Path]:
-        if names is None:
-            return list(self.fields)
-        chosen = {path for name in names for path in select(self.fields, name)}
-        return [path for path in self.fields if path in chosen]
+        return list(self.fields) if names is None else select(self.fields, *names)
 
     def leaf(self, name: str | Path) -> Path:
         """The one field that has this name, which may be dotted."""

@@ -105,16 +105,26 @@ def check_paths(paths: Collection[Path]) -> None:
             )
 
 
-def select(paths: Collection[Path], name: str | Path) -> list[Path]:
-    """The paths at or under `name`, which is dotted or a tuple. A literal key goes first."""
-    prefix = (name,) if isinstance(name, str) else name
-    if found := [path for path in paths if path[: len(prefix)] == prefix]:
-        return found
-    nodes = {path[:end]: None for path in paths for end in range(1, len(path) + 1)}
-    wanted = dotted(prefix)
-    matches = [node for node in nodes if dotted(node) == wanted]
+def select(paths: Collection[Path], *names: str | Path) -> list[Path]:
+    """The paths at or under any of the names, each dotted or a tuple. A literal key goes first."""
+    nodes = {path[:end]: None for path in paths for end in range(len(path) + 1)}
+    by_text: dict[str, list[Path]] = {}
+    chosen = set()
+    for name in names:
+        node: Path = (name,) if isinstance(name, str) else name
+        if node not in nodes:
+            if not by_text:
+                for other in filter(None, nodes):
+                    by_text.setdefault(dotted(other), []).append(other)
+            node = _only_match(dotted(node), by_text)
+        chosen.add(node)
+    return [path for path in paths if any(path[:end] in chosen for end in range(len(path) + 1))]
+
+
+def _only_match(wanted: str, by_text: dict[str, list[Path]]) -> Path:
+    matches = by_text.get(wanted)
     if not matches:
-        raise SchemaError(f"there is no field {show(wanted)}{suggest(wanted, map(dotted, nodes))}")
+        raise SchemaError(f"there is no field {show(wanted)}{suggest(wanted, by_text)}")
     if len(matches) > 1:
         raise SchemaError(f"field {show(wanted)} may mean any of {show(matches)}: give the tuple")
-    return select(paths, matches[0])
+    return matches[0]

@@ -14,7 +14,6 @@ from replayhub.protocol.data.tree import Path, dotted
 from replayhub.protocol.errors import InvalidRequestError, SchemaError
 from replayhub.protocol.limits import MAX_REPLY_BYTES, MAX_STEPS, check_count, too_large
 
-from .. import scratch
 from ..config import Config
 from ..contents import Contents
 from ..episodes.roles import Roles
@@ -90,16 +89,9 @@ def query_for_get(
     """For rows that are not drawn."""
     request = messages.Sample(0, coded_frames=coded_frames)
     query = Query(DrawOptions(0, 0, False, "none", False), request, MAX_REPLY_BYTES)
-    query.paths = _select(contents.schema, fields) if contents.schema else []
+    query.paths = contents.schema.select(fields) if contents.schema else []
     query.groups = _groups(query, contents.columns.layout)
     return query
-
-
-def _select(schema: Schema, names: messages.FieldNames | None) -> list[Path]:
-    if names:
-        # Each name may be compared with every field.
-        scratch.need(0, 2 * len(names) * len(schema.fields))
-    return schema.select(names)
 
 
 def step_bytes(schema: Schema, paths: list[Path]) -> int:
@@ -118,9 +110,9 @@ def _make_query(request: messages.Sample, contents: Contents, reply_limit: int) 
     query = Query(_draw_options(request, name, config, delivery), request, reply_limit)
     _shape(query, name, config, delivery)
     if schema is not None:
-        query.paths = _select(schema, request.fields)
+        query.paths = schema.select(request.fields)
         if request.first_only is not None:
-            query.first_only = _select(schema, request.first_only)
+            query.first_only = schema.select(request.first_only)
         if query.multi_step_option or request.gamma is not None or request.sequence_length:
             _check_fields(query, name, schema, contents.roles)
         every_step = query.paths
