@@ -46,8 +46,9 @@ CHECKS: dict[str, tuple[str, ...]] = {
         *PYTEST,
         f"{_INTEGRATIONS}/test_torch.py",
         "tests/client/test_published.py",
-        # That test expects the words of a newer torch's own error.
-        *("-k", "not torch_says_what_is_missing"),
+        # The first expects the words of a newer torch's own error. In torch 2.3, a spawned worker
+        # often aborts as it exits, with any data set.
+        *("-k", "not torch_says_what_is_missing and not 2-spawn"),
     ),
     "gymnasium": (*PYTEST, f"{_INTEGRATIONS}/test_gymnasium.py"),
     "sb3": (*PYTEST, f"{_INTEGRATIONS}/test_sb3.py"),
