@@ -29,13 +29,12 @@ from harness import Server, until
 # Small buffers then take the ways of large ones: snapshots of many slices with changes between
 # them, changes made in a thread, records in several writes, and a journal of many segments.
 PRELUDE = """
-from replayhub_server.core import snapshot_cursor
+from replayhub_server.core import scratch, snapshot_cursor
 from replayhub_server.persistence import journal, records
-from replayhub_server.service import attempts
 from replayhub_server.service.buffers import snapshotter
 
 snapshot_cursor.SLICE_BYTES = 8192
-attempts._JOB_ROWS = 16
+scratch.JOB_ROWS = 16
 journal._PIECES_FROM_BYTES, records._LARGE_BYTES = 4096, 512
 snapshotter._BUSY_BYTES = 20_000
 """

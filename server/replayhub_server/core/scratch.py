@@ -5,6 +5,8 @@ from contextvars import ContextVar
 
 # A row is the work of drawing or storing one small item. This many bytes take about as long.
 BYTES_PER_ROW = 1024
+# From here on, a call on a large buffer can take over 15 ms, and so runs in a thread.
+JOB_ROWS = 1 << 14
 # The service sets it around a call's check and plan.
 provider: ContextVar[Callable[[int, int], None] | None] = ContextVar("scratch", default=None)
 
@@ -17,6 +19,11 @@ def need(size: int, rows: int = 0) -> None:
     """
     if (provide := provider.get()) is not None:
         provide(size, rows)
+
+
+def need_thread() -> None:
+    """The call is about to wait for the disk. Like `need`, this may run it again."""
+    need(0, JOB_ROWS)
 
 
 def of_one_pass(chosen: int, live: int) -> int:

@@ -49,9 +49,13 @@ class Serials:
         self._following = True
         self._next = max(self._next, _clock(), min(after + 1, _clock() + _MAX_SKEW))
 
+    def lacks(self, count: int) -> bool:
+        """Whether `take` would wait for the disk."""
+        return self._next + count > self._reserved
+
     def take(self, count: int) -> int:
         """The first of `count` consecutive serials."""
-        if self._next + count > self._reserved:
+        if self.lacks(count):
             self.renew(count)
         self._next += count
         return self._next - count

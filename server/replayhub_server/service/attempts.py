@@ -12,8 +12,6 @@ _Result = TypeVar("_Result")
 
 # A call that is answered at once, and needs no more than this, is not charged for it.
 _UNCHARGED_BYTES = 256 << 10
-# From here on, a call on a large buffer can take over 15 ms.
-_JOB_ROWS = 1 << 14
 
 
 class Blocked(NamedTuple):
@@ -62,7 +60,7 @@ class Attempts:
     @property
     def share_of_turn(self) -> float:
         """The last try's work, where 1 is the most that the loop does without a break."""
-        return (self._rows + self._bytes // scratch.BYTES_PER_ROW) / _JOB_ROWS
+        return (self._rows + self._bytes // scratch.BYTES_PER_ROW) / scratch.JOB_ROWS
 
     def _need(self, size: int, rows: int) -> None:
         self._bytes = size = self._bytes + size
@@ -72,7 +70,7 @@ class Attempts:
         # Any number of waiting calls may be served before the first reply is sent.
         if size > _UNCHARGED_BYTES or context.cancel or self._allowance.full:
             self._worker.on_loop(self._take, context, size)
-        if rows + size // scratch.BYTES_PER_ROW >= _JOB_ROWS and not self._worker.busy:
+        if rows + size // scratch.BYTES_PER_ROW >= scratch.JOB_ROWS and not self._worker.busy:
             raise _PutOffError(NEEDS_JOB)
 
     def _take(self, context: Context, size: int) -> None:

@@ -16,6 +16,7 @@ from replayhub.protocol.messages import Delete, Ride, Rider, Sample, Store, Upda
 from replayhub_server.api.management import list_buffers
 from replayhub_server.core.episodes.index import Episodes
 from replayhub_server.core.idempotency import RequestKey
+from replayhub_server.persistence.serials import Serials
 from replayhub_server.service.commands import dispatch
 from replayhub_server.service.context import Context
 
@@ -96,6 +97,39 @@ def test_other_buffers_are_served_and_its_own_calls_see_all_of_it(run, gate):
         assert not size.done()
         gate.open()
         assert (await size).size == (await large).ids.shape[0] == LARGE
+
+    run(scenario)
+
+
+@pytest.mark.parametrize("count", [3, 2_000_000])
+def test_a_store_that_outruns_the_reserved_ids_waits_for_the_disk_in_a_thread(
+    run, monkeypatch, count
+):
+    threads, write = [], Serials._write
+
+    def noting(serials, value):
+        threads.append(threading.current_thread())
+        write(serials, value)
+
+    async def scenario(server):
+        serials = server.hub.find("b").service.resources.serials
+        serials.take(serials._reserved - serials._next - 2)
+        last = serials.take(1)
+        monkeypatch.setattr(Serials, "_write", noting)
+        ids = unpack((await server.give(commands.STORE, store(0, count))).ids, "ids")
+        assert len(ids) == count
+        assert ids[0] > last
+        assert threads
+        assert threading.main_thread() not in threads
+
+    run(scenario)
+
+
+def test_a_writers_largest_store_of_plain_items_needs_no_thread(run, gate):
+    async def scenario(server):
+        await server.give(commands.STORE, store(0, 1))
+        await server.give(commands.STORE, store(1, 25_000))
+        assert ((await server.give(commands.SIZE)).size, gate.reached) == (25_000, 0)
 
     run(scenario)
 

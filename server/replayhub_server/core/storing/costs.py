@@ -21,6 +21,8 @@ _LIST_FACTOR = 16
 _ROWS_PER_FRAME = 16
 # Following this many links takes as long as a row.
 _LINKS_PER_ROW = 16
+# So does storing this many in neighbouring slots. A thread would slow a writer's stores by a third.
+_ITEMS_IN_ORDER_PER_ROW = 4
 # To free a frame or a value of variable length.
 _PER_HANDLE = 64
 
@@ -34,7 +36,19 @@ def need_to_store(count: int, request_bytes: int, contents: Contents, *, linked:
         size += request_bytes * min(count, config.capacity) // count + 24 * count
     if contents.eviction and (crowds or config.max_bytes):
         size += scratch.of_one_pass(count, contents.slots.size)
-    scratch.need(size, count)
+    scratch.need(size, 0 if _stores_in_order(contents) else count)
+
+
+def _stores_in_order(contents: Contents) -> bool:
+    """Whether a store fills neighbouring slots, and nothing but their columns."""
+    by_age = contents.eviction is None or contents.config.eviction == "oldest"
+    return by_age and not contents.columns.layout.indirect and not contents.config.max_bytes
+
+
+def need_to_add(count: int, size: int, contents: Contents) -> None:
+    if _stores_in_order(contents) and not contents.episodes.window_steps:
+        count //= _ITEMS_IN_ORDER_PER_ROW
+    need_to_write(count, size, contents)
 
 
 def need_to_write(count: int, size: int, contents: Contents) -> None:

@@ -15,11 +15,12 @@ from replayhub.protocol.data.values import Value
 from replayhub.protocol.errors import ConflictError, InvalidRequestError, UntypedShardError
 from replayhub.protocol.limits import SERIAL_BITS, too_large
 
+from ...core import scratch
 from ...core.buffer import Buffer
 from ...core.change import Change
 from ...core.episodes.streams import CheckedStreams
 from ...core.kernels import Ints
-from ...core.storing.costs import need_to_convert, need_to_store, need_to_write
+from ...core.storing.costs import need_to_add, need_to_convert, need_to_store
 from ...core.storing.form import FittingRows
 from ...core.storing.storer import NewItems
 from ...monitoring.activity import clock
@@ -198,10 +199,13 @@ class _PendingStore:
     def act(self) -> _StoreOutcome:
         service, buffer = self._service, self._service.buffer
         # Its scratch space came with the check. The work depends on what the buffer holds now.
-        need_to_write(self._new_items.count, self._context.request_bytes, buffer.contents)
+        need_to_add(self._new_items.count, self._context.request_bytes, buffer.contents)
         count = buffer.storer.room(self._new_items)
         if not count and self._new_items.streams is None:
             return _StoreOutcome(0, 0)
+        if (serials := service.resources.serials).lacks(count):
+            scratch.need_thread()
+            serials.renew(count)
         first_id = service.on_loop(self._take_ids, count)
         change, cursors = buffer.storer.plan(self._new_items, first_id, count)
         outcome = _StoreOutcome(first_id, count, cursors, service.idempotency_log.latest.number + 1)
