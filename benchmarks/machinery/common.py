@@ -1,5 +1,6 @@
 """What the benchmarks share: the items, a server to measure, the rounds, and the report."""
 
+import logging
 import statistics
 import sys
 from collections.abc import Callable, Iterator
@@ -15,6 +16,11 @@ from machinery.work import items as items
 # Many short rounds, because a shared machine's speed drifts from one second to the next.
 ROUNDS = 25
 T = TypeVar("T")
+
+# The items' observations are random numbers, so that warning is right but says nothing new.
+logging.getLogger("replayhub").addFilter(
+    lambda record: "do not follow on" not in record.getMessage()
+)
 
 
 def say(text: str) -> None:
