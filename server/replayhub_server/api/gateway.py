@@ -62,6 +62,7 @@ class Gateway:
         self.allowance, self.unsent = hub.allowance, UnsentReplies(hub.allowance)
         self._traffic, self._store_turns = Traffic(), StoreTurns()
         self._pages = Pages(hub, self._traffic)
+        self._longest_reply = 0
 
     async def respond(
         self, http: HttpRequest, body: Body, turned_away: Callable[[], Exception] | None
@@ -161,7 +162,9 @@ class Gateway:
                 shared = route.name, reply.version
         if context.after_encoding is not None:
             context.after_encoding()
-        expect_churn(length := len(encoded))
+        if (length := len(encoded)) > self._longest_reply:
+            self._longest_reply = length
+            expect_churn(length)
         return Reply(200, reply_headers(context, MSGPACK_TYPE, length), encoded, None, shared)
 
     async def _run_json(self, route: Route, context: Context, body: memoryview) -> Reply:

@@ -51,10 +51,12 @@ class ReplyWriter:
             return False
         rest: list[bytes | memoryview]
         rest = [head, body] if isinstance(body, bytes) else _views((head, *body.parts))
-        if self._direct and len(body) <= _DIRECT_BYTES and not transport.get_write_buffer_size():
+        size = len(body)
+        if self._direct and size <= _DIRECT_BYTES and not transport.get_write_buffer_size():
             try:
-                while rest:
-                    drop_sent(rest, os.writev(self._socket, rest[:MOST_PARTS]))
+                unsent = len(head) + size
+                while unsent := unsent - (sent := os.writev(self._socket, rest[:MOST_PARTS])):
+                    drop_sent(rest, sent)
                 return False
             except OSError:
                 pass  # The socket is full. If it has failed, the transport will find that.

@@ -7,6 +7,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from replayhub.protocol.errors import ConflictError
+from replayhub.protocol.messages import Rider
 
 from .change import Count
 
@@ -74,7 +75,7 @@ class IdempotencyLog:
     def includes(self, revision: Revision) -> bool:
         return self._last_of_boot.get(revision.boot, -1) >= revision.number
 
-    def has_seen(self, key: RequestKey) -> bool:
+    def has_seen(self, key: RequestKey | Rider) -> bool:
         reply = self._replies.get(key.channel)
         return reply is not None and reply.sequence >= key.sequence
 

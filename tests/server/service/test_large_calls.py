@@ -134,6 +134,29 @@ def test_a_writers_largest_store_of_plain_items_needs_no_thread(run, gate):
     run(scenario)
 
 
+@pytest.mark.parametrize("numbered", [False, True])
+def test_a_small_update_waits_for_a_large_call_and_then_releases_a_sample(run, gate, numbered):
+    async def scenario(server):
+        first = unpack((await server.give(commands.STORE, store(0, 2, priorities=[0, 0]))).ids, "")
+
+        def update(place, priority, sequence):
+            request = UpdatePriorities([int(first[place])], [priority])
+            if not numbered:
+                return server.give(commands.UPDATE_PRIORITIES, request)
+            return server.give(commands.APPLY_UPDATES, Ride((Rider("c", sequence, request),)))
+
+        sample = await started(server.give(commands.SAMPLE, Sample(1)))
+        await update(1, 2.0, 1)
+        assert values(await sample) == [1]
+        large = await gate.stop(server.give(commands.STORE, store(0, LARGE)))
+        behind = await started(update(0, 3.0, 2))
+        assert not behind.done()
+        gate.open()
+        await asyncio.gather(large, behind)
+
+    run(scenario, kind="prioritized", epsilon=0)
+
+
 def test_the_time_behind_a_large_call_is_not_part_of_a_timeout(run, gate):
     async def scenario(server):
         large = await gate.stop(server.give(commands.STORE, store(0, LARGE)))

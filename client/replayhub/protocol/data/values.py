@@ -22,6 +22,7 @@ _Result = TypeVar("_Result")
 
 # Pads arrays of ids. Every call ignores it.
 NO_ID = -1
+_USUAL_DTYPES = frozenset(map(np.dtype, ("int64", "float64", "float32")))
 
 
 class Value(NamedTuple):
@@ -241,6 +242,8 @@ def check_priorities(priorities: NDArray[np.float64]) -> float:
 
 
 def _argument(value: object, what: str) -> NDArrayAny:
+    if type(value) is np.ndarray and value.dtype in _USUAL_DTYPES and value.ndim <= MAX_AXES:
+        return value
     try:
         return to_array(value, what)
     except unless_interrupt(SchemaError) as error:

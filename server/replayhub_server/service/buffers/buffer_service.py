@@ -174,7 +174,10 @@ class BufferService:
             elif reserved_before is not None:
                 self.on_loop(budget.take_back, self, reserved_before)
             raise
-        self.on_loop(self._note, before, change, revision, reply)
+        if self.queues.worker.busy:
+            self.on_loop(self._note, before, change, revision, reply)
+        else:
+            self._note(before, change, revision, reply)
         if change.rows is not None and change.ids is None and (trim := buffer.storer.plan_trim()):
             # The update itself has taken effect, and the next store would evict these too.
             with contextlib.suppress(StorageError):

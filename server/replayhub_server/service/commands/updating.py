@@ -9,7 +9,7 @@ from replayhub.protocol.errors import InvalidRequestError, ReplayHubError
 
 from ...core.buffer import Buffer
 from ...core.change import Change
-from ...core.idempotency import CachedReply, RequestKey
+from ...core.idempotency import CachedReply
 from ...core.storing.costs import need_to_update
 from ..buffers.buffer_service import BufferService
 from ..context import Context
@@ -18,6 +18,8 @@ from .handlers import on_buffer
 
 # Each update of a larger request may be small, but together they would hold up other calls.
 _LONG_RIDE_BYTES = 1 << 20
+# The priorities in a request of this size take neither a thread nor memory worth charging.
+_LIGHT_BYTES = 32 << 10
 
 
 @on_buffer(commands.UPDATE_PRIORITIES)
@@ -25,9 +27,16 @@ async def update_priorities(
     service: BufferService, request: messages.UpdatePriorities, context: Context
 ) -> messages.Applied:
     """Set priorities. Ids that are gone count as stale."""
-    return await service.change_once(
-        context, commands.UPDATE_PRIORITIES, lambda _: _plan_priorities(service, request)
-    )
+    command = commands.UPDATE_PRIORITIES
+    if not _may_skip_queue(service, context):
+        return await service.change_once(
+            context, command, lambda _: _plan_priorities(service, request)
+        )
+    applied = service.recall(context, command.verb, messages.Applied)
+    if applied is None:
+        applied = service.commit_for(context, command.verb, *_plan_priorities(service, request))
+        service.queues.wake()
+    return applied
 
 
 @on_buffer(commands.UPDATE)
@@ -79,20 +88,36 @@ async def apply_numbered(
 ) -> None:
     """A learner repeats each update until it is acknowledged, which keeps them in order."""
     for update in updates:
-        if not service.idempotency_log.has_seen(RequestKey(update.channel, update.sequence)):
-            apply = functools.partial(_apply_numbered, service, update)
+        if service.idempotency_log.has_seen(update):
+            pass
+        elif update.update is None and _may_skip_queue(service, context):
+            _apply_numbered(service, update)
+            service.queues.wake()
+        else:
+            apply = functools.partial(_apply_unless_seen, service, update)
             await service.when_ready(context, apply, writes_rows=update.update is not None)
             if context.request_bytes > _LONG_RIDE_BYTES:
                 await asyncio.sleep(0)
         context.changed = True
 
 
+def _may_skip_queue(service: BufferService, context: Context) -> bool:
+    """For a request's priorities. The queue would cost a learner 3% of its rate."""
+    return context.request_bytes < _LIGHT_BYTES and not (
+        service.pause or service.queues.worker.busy or context.superseded
+    )
+
+
+def _apply_unless_seen(service: BufferService, update: messages.Rider) -> None:
+    """Another request may have brought it while this one waited."""
+    if not service.idempotency_log.has_seen(update):
+        _apply_numbered(service, update)
+
+
 def _apply_numbered(service: BufferService, update: messages.Rider) -> None:
-    key = RequestKey(update.channel, update.sequence)
+    reply = CachedReply(update.channel, update.sequence, "ride", b"")
     try:
-        # Another request may have brought it while this one waited.
-        if not service.idempotency_log.has_seen(key):
-            service.commit(_plan_numbered(service, update), CachedReply(*key, "ride", b""))
+        service.commit(_plan_numbered(service, update), reply)
     except ReplayHubError as error:
         error._rider = update.sequence
         raise
