@@ -102,7 +102,7 @@ async def apply_numbered(
 
 
 def _may_skip_queue(service: BufferService, context: Context) -> bool:
-    """For a request's priorities. The queue would cost a learner 3% of its rate."""
+    """For a request's priorities. The queue would slow each step of a learner."""
     return context.request_bytes < _LIGHT_BYTES and not (
         service.pause or service.queues.worker.busy or context.superseded
     )
