@@ -78,6 +78,9 @@ def exercise(buffer):
 
 def exercise_loaded(buffer):
     """A start trusts the checksums for frames and text, since to decode all would take too long."""
+    # A few packed bytes can stand for frames of any size, which the limits on replies then refuse.
+    if buffer.config.frames and buffer.schema and buffer.schema.item_bytes > 64 << 10:
+        return
     try:
         exercise(buffer)
     except (UnicodeDecodeError, msgspec.DecodeError):
