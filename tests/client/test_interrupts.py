@@ -132,6 +132,18 @@ def test_a_pass_that_has_ended_or_was_closed_asks_the_server_nothing(make, clien
     assert (next(ended, None), next(closed, None)) == (None, None)
 
 
+def test_an_interrupt_arrives_while_another_exception_is_being_handled(make):
+    buffer = make()
+
+    def call():
+        try:
+            raise LookupError
+        except LookupError:
+            buffer.info()
+
+    Interrupter(KeyboardInterrupt).everywhere(call)
+
+
 def test_an_interrupt_arrives_while_a_value_is_quoted_for_an_error(make):
     class Interrupted:
         def __repr__(self):

@@ -38,26 +38,15 @@ _USUAL_HEAD = re.compile(
 
 
 class _ParsedReply:
-    """llhttp calls the `on_*` methods."""
+    """llhttp calls the `on_*` functions. They run no Python, where it could lose an interrupt."""
 
     def __init__(self) -> None:
         self.headers: dict[bytes, bytes] = {}
         self.pieces: list[bytes] = []
-        self.length: int | None = None
-        self.complete = False
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        self.headers[name.lower()] = value
-
-    def on_headers_complete(self) -> None:
-        if b"content-length" in self.headers:
-            self.length = int(self.headers[b"content-length"])
-
-    def on_body(self, piece: bytes) -> None:
-        self.pieces.append(piece)
-
-    def on_message_complete(self) -> None:
-        self.complete = True
+        self.complete: set[str] = set()
+        self.on_header, self.on_body = self.headers.__setitem__, self.pieces.append
+        self.on_headers_complete = functools.partial(self.complete.add, "head")
+        self.on_message_complete = functools.partial(self.complete.add, "body")
 
 
 class ClientConnection:
@@ -154,20 +143,19 @@ class ClientConnection:
         while True:
             try:
                 parser.feed_data(data)
-            except httptools.HttpParserCallbackError as error:
-                # Our callbacks raise nothing of their own, so it wraps an interrupt.
-                raise error.__context__ or error from None
             except (httptools.HttpParserError, httptools.HttpParserUpgrade):
                 raise ConnectionError("the reply is not HTTP") from None
-            if reply.complete or reply.length is not None:
+            headers = {name.lower(): value for name, value in reply.headers.items()}
+            length = headers.get(b"content-length")
+            if "body" in reply.complete or ("head" in reply.complete and length is not None):
                 break
             data = _read(connected, connected.recv, _FIRST_READ, still_coming)
         body = memoryview(b"".join(reply.pieces))
-        if reply.length is not None and not reply.complete:
-            body = _read_rest(connected, body, reply.length, still_coming)
-        if reply.headers.get(b"connection", b"").lower() == b"close":
+        if length is not None and "body" not in reply.complete:
+            body = _read_rest(connected, body, int(length), still_coming)
+        if headers.get(b"connection", b"").lower() == b"close":
             self.close()
-        return parser.get_status_code(), reply.headers, body
+        return parser.get_status_code(), headers, body
 
     def interrupt(self) -> None:
         """End the connection, also for a thread that is blocked on it."""
