@@ -23,6 +23,7 @@ from replayhub.protocol.data.frames import Coder, Stacking, Stacks
 from replayhub.protocol.data.leaves import pack_values, unpack_values
 from replayhub.protocol.data.schema import count_items
 from replayhub.protocol.data.values import Value, to_values
+from replayhub.protocol.limits import MAX_JSON_BYTES
 from replayhub_server.api import json_form
 from replayhub_server.api.decoding import decode_request, msgpack_cost
 from replayhub_server.core.buffer import Buffer
@@ -58,8 +59,9 @@ def exercise(buffer):
     assert len(ids) == buffer.size <= buffer.config.capacity
     rows = buffer.reader.get(ids)
     assert rows.stale == 0
-    msgspec.msgpack.encode(rows)
-    json_form.encode(rows)
+    encoded = msgspec.msgpack.encode(rows)
+    if len(encoded) < MAX_JSON_BYTES // 2:
+        json_form.encode(rows)
     for coding in (True, "patches"):
         msgspec.msgpack.encode(buffer.reader.get(ids, coded_frames=coding))
     episodes = buffer.reader.get_episodes(buffer.reader.episode_starts(), None)
