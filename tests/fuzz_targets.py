@@ -60,7 +60,7 @@ def exercise(buffer):
     rows = buffer.reader.get(ids)
     assert rows.stale == 0
     encoded = msgspec.msgpack.encode(rows)
-    if len(encoded) < MAX_JSON_BYTES // 2:
+    if len(encoded) <= MAX_JSON_BYTES:
         json_form.encode(rows)
     for coding in (True, "patches"):
         msgspec.msgpack.encode(buffer.reader.get(ids, coded_frames=coding))
