@@ -46,6 +46,7 @@ def _stores_in_order(contents: Contents) -> bool:
 
 
 def need_to_add(count: int, size: int, contents: Contents) -> None:
+    """`need_to_write` for new items, which are cheaper where they are stored in order."""
     if _stores_in_order(contents) and not contents.episodes.window_steps:
         count //= _ITEMS_IN_ORDER_PER_ROW
     need_to_write(count, size, contents)
