@@ -7,6 +7,7 @@ from typing import Any, Generic, Literal, TypeVar
 from msgspec import Struct
 
 from . import messages as m
+from . import rollouts as r
 
 _Request = TypeVar("_Request", bound=m.Request)
 _Reply = TypeVar("_Reply", bound=Struct)
@@ -97,6 +98,15 @@ SNAPSHOTS = Command(
 )
 RESTORE = Command("restore", m.Restore, m.SnapshotEntry, Routing.RESTORE_SNAPSHOT_SET)
 
+TAKE = Command("take", r.Take, m.Rows, Routing.ONE_SHARD, waits=True)
+ACK = Command("ack", r.Ack, m.Empty, Routing.ONE_SHARD)
+RELEASE = Command("release", r.Release, m.Empty, Routing.ONE_SHARD)
+RENEW = Command("renew", r.Renew, r.Renewed, Routing.ONE_SHARD)
+TAKE_STEP = Command("take-step", r.TakeStep, m.Rows, Routing.ONE_SHARD, waits=True)
+COMMIT_STEP = Command("commit-step", r.CommitStep, m.Empty, Routing.ONE_SHARD)
+DROPPED = Command("dropped", r.ListDrops, r.Drops, Routing.ONE_SHARD, read_only=True)
+
+TAKE_STATS = Command("take-standing", r.Take, m.ShardStats, Routing.ONE_SHARD)
 SHARD_STATS = Command("standing", m.Sample, m.ShardStats, Routing.ONE_SHARD)
 SHOW_WAIT = Command("await", m.Await, m.Empty, Routing.ONE_SHARD, waits=True)
 FILL = Command("fill", m.Request, m.Fill, Routing.ONE_SHARD, read_only=True)

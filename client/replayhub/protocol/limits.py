@@ -23,6 +23,16 @@ MAX_STEPS = (1 << 16) - 1
 # How many episodes' returns and lengths a buffer reports.
 RECENT_EPISODES = 100
 
+MAX_LATE_FIELDS = 32
+# Of a group's key, if it is text.
+MAX_GROUP_KEY_BYTES = 1 << 16
+# For one buffer at a time.
+MAX_LEASES = 1 << 16
+MAX_LEASE_SECONDS = 7 * 86400
+# The log of drops keeps this many, and fewer if their keys are long.
+MAX_DROPS = 1 << 16
+MAX_DROP_KEY_BYTES = 16 << 20
+
 # An id is a shard's number above a serial.
 SERIAL_BITS = 53
 SERIAL_MASK = (1 << SERIAL_BITS) - 1

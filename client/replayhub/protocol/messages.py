@@ -31,10 +31,12 @@ CHANNEL_PATTERN = "[A-Za-z0-9_-]{1,64}"
 
 Ids = Array | Annotated[list[int], Meta(max_length=MAX_JSON_NUMBERS)]
 Priorities = Array | Annotated[list[float], Meta(max_length=MAX_JSON_NUMBERS)]
-FieldNames = Annotated[list[str | WirePath], Meta(max_length=MAX_FIELDS)]
+FieldName = str | WirePath
+FieldNames = Annotated[list[FieldName], Meta(max_length=MAX_FIELDS)]
 Serial = Annotated[int, Meta(ge=0, le=SERIAL_MASK)]
 Strategy = Literal["future", "final", "episode"]
 Normalize = Literal["batch", "buffer", "none"]
+DropReason = Literal["stale", "timeout", "equal", "undeliverable"]
 # How a reply sends frames: decoded, as a table of LZ4 blocks, or as one that may have patches too.
 FrameCoding = bool | Literal["patches"]
 
@@ -74,6 +76,10 @@ class Store(Request):
     Items whose `has_priority` is false get the buffer's initial priority. With `partial`, a
     blocking buffer takes as many of the first items as it has room for. With `episode`, the
     items are one whole episode. A shard gives ids whose serials are above `after`.
+
+    `items` may leave out late fields. For a late field that only some items have, `missing` has a
+    bool for each item, and the values where it is true are ignored. With `partial` and `any_order`,
+    items whose group has reserved a slot are stored even if earlier ones find no room.
     """
 
     items: Tree
@@ -84,6 +90,8 @@ class Store(Request):
     streams: Streams | None = None
     episode: bool = False
     after: Serial = 0
+    missing: Tree | None = None
+    any_order: bool = False
 
 
 class UpdatePriorities(Request):
@@ -229,6 +237,8 @@ class Ridden(Struct, omit_defaults=True):
 class IdsReply(Struct, omit_defaults=True):
     ids: Array
     problems: Problems = ()
+    # In an epoch, each run of this many ids is one group.
+    group_size: int = 1
 
 
 class Walked(Struct):
@@ -304,6 +314,8 @@ class Stored(Struct, omit_defaults=True):
     fill: Fill | None = None
     # If the store has streams. Null from older servers.
     history: History | None = None
+    # With `any_order`, if the items that were stored are not the first ones: a bool for each item.
+    accepted: Array | None = None
 
 
 class Goals(Struct):
@@ -322,6 +334,18 @@ class EpisodeRows(Struct):
 
     lengths: Array
     reward: WirePath | None
+
+
+class Share(Struct):
+    """The rows are one rank's share of a step.
+
+    `part_rows` (int64) has the row numbers of each part in turn, and `part_sizes` how many each
+    has. `total_tokens` is over all ranks, and null without `balance`.
+    """
+
+    part_rows: Array
+    part_sizes: Array
+    total_tokens: int | None
 
 
 # The attributes of `Rows` that are arrays with one entry for each row, or null.
@@ -356,6 +380,11 @@ class Rows(Struct, omit_defaults=True):
     standing: ShardStats | None = None
     # By name, the system columns that replies carry and that have no attribute above.
     system_columns: dict[str, Array] | None = None
+    # For each of the buffer's late fields, a bool for each row: whether it lacks the field.
+    missing: Tree | None = None
+    # From `take`: the name of the lease.
+    lease: str | None = None
+    share: Share | None = None
 
     def arrays(self) -> dict[str, Array]:
         """Every array with one entry for each row, by name, other than the items' columns."""
@@ -462,6 +491,40 @@ FIRST_SAMPLERS: Mapping[str, DrawOrder | None] = {
 }
 
 
+class Versions(Struct):
+    """The spread of the items' versions.
+
+    `counts` has pairs of a version and how many items have it, from the lowest version on. It is
+    empty if there are very many versions or items.
+    """
+
+    lowest: int
+    highest: int
+    counts: list[tuple[int, int]]
+
+
+class RolloutInfo(Struct):
+    """Where a buffer's items stand. Without `group_by`, each item counts as a full group."""
+
+    # Groups that lack members; full ones that lack a late field; and those that can be drawn.
+    open_groups: int
+    unscored_groups: int
+    ready_groups: int
+    # For each late field, by its dotted name: how many items lack it.
+    missing: dict[str, int]
+    # The slots that open groups hold for their other members.
+    reserved: int
+    # Of `take`, with or without `missing`.
+    leases: int
+    leased_items: int
+    # The steps that are fixed and not committed, their items, and the newest committed step.
+    steps: int
+    step_items: int
+    committed_step: int | None
+    # Null without items, or without a version field.
+    versions: Versions | None
+
+
 class Info(Struct):
     """A buffer's state. Times are in seconds since 1970."""
 
@@ -499,6 +562,11 @@ class Info(Struct):
     sends_patches: bool = False
     # Those of `problems` that are about calls, and not about the buffer's files or servers.
     suspect_calls: Problems = ()
+    # How many drops there have been for each reason, and how many items they removed in all.
+    dropped: dict[str, int] = {}
+    dropped_items: int = 0
+    # Null until the buffer has groups, late fields or `min_version`, or has had a lease or a step.
+    rollouts: RolloutInfo | None = None
 
     def faults(self) -> list[str]:
         """The rest of `problems`."""
