@@ -4,7 +4,7 @@ import math
 from typing import Annotated, Literal
 
 import numpy as np
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from ..errors import InvalidRequestError, show
 from ..interrupts import unless_interrupt
@@ -71,12 +71,19 @@ class Leaf(Array):
     frames: Frames | None = None
 
 
-class FieldSpec(Struct, forbid_unknown_fields=True):
-    """One field of a schema. An axis of null may have any length."""
+class FieldSpec(Struct, forbid_unknown_fields=True, omit_defaults=True):
+    """One field of a schema. An axis of null may have any length.
+
+    A store may leave out a field that is `late`.
+    """
 
     path: WirePath
     dtype: str
-    shape: Annotated[tuple[_Length | None, ...], Meta(max_length=MAX_AXES)] = ()
+    # A default that comes from a factory is not omitted.
+    shape: Annotated[tuple[_Length | None, ...], Meta(max_length=MAX_AXES)] = field(
+        default_factory=tuple
+    )
+    late: bool = False
 
 
 Tree = Annotated[list[Leaf], Meta(max_length=MAX_FIELDS)]

@@ -13,7 +13,7 @@ from ..interrupts import unless_interrupt
 from ..limits import MAX_AXES, MAX_BODY_BYTES
 from .dtypes import DTYPE_NAMES, NDArrayAny, cast, dtype_named, is_float, name_of, unsupported
 from .frames import Stacks
-from .ragged import LISTED, TEXT_TYPES, Ragged, nest
+from .ragged import JSON, LISTED, TEXT_TYPES, Ragged, nest
 from .tree import Path, label
 from .values import Column, Value
 
@@ -26,15 +26,18 @@ class Field:
     """The dtype and shape of one field of one item, for the `schema` of a buffer.
 
     `Field("float32", (17,))` is a vector, `Field("int32", (None,))` is a row of tokens of any
-    length, and `Field("str")` is a string.
+    length, `Field("str")` is a string, and `Field("json")` is any JSON value.
 
     Args:
         dtype: A NumPy or PyTorch dtype, or its name: `"bool"`, `"int8"` to `"int64"`, `"uint8"` to
             `"uint64"`, `"float16"` to `"float64"`, or `"bfloat16"`. For text and blobs, `"str"` or
-            `"bytes"`. The attribute holds the name.
+            `"bytes"`. For dicts and lists such as chat messages, `"json"`, which takes no shape.
+            The attribute holds the name.
         shape: The shape in one item, without a batch axis. One axis may be `None`, for any length;
             in text, only the last. A single number is the length of a vector. The attribute holds a
             tuple. Defaults to `()`, a scalar.
+        late: Whether a store may leave the field out, for `update` to fill it. An item is not drawn
+            until all of its late fields are filled. Defaults to `False`.
 
     Raises:
         SchemaError: The dtype is not supported, or the shape is not allowed.
@@ -42,17 +45,26 @@ class Field:
 
     dtype: str
     shape: tuple[Any, ...]
+    # The default also serves pickles that were made before this attribute existed.
+    late: bool = False
 
-    def __init__(self, dtype: Any, shape: Iterable[int | None] | int = ()) -> None:
+    def __init__(
+        self, dtype: Any, shape: Iterable[int | None] | int = (), *, late: bool = False
+    ) -> None:
+        if not isinstance(late, bool | np.bool_):
+            raise SchemaError(f"a Field has late={show(late)}, but it must be True or False")
+        object.__setattr__(self, "late", bool(late))
         object.__setattr__(self, "dtype", _dtype_name(dtype))
         object.__setattr__(self, "shape", _shape(shape))
+        if self.dtype == JSON and self.shape:
+            raise SchemaError(f"{self} is not allowed: json has no shape, since a list is JSON too")
         if self.dtype in TEXT_TYPES and None in self.shape[:-1]:
             raise SchemaError(f"{self} is not allowed: of text, only the last axis may be None")
         if is_variable(self) and 0 in self.shape:
             raise SchemaError(f"{self} is not allowed: it has an axis of length 0")
 
     def __repr__(self) -> str:
-        return f"Field({self.dtype!r}, {self.shape})"
+        return f"Field({self.dtype!r}, {self.shape}{', late=True' if self.late else ''})"
 
 
 def _dtype_name(dtype: Any) -> str:
@@ -200,8 +212,8 @@ class Fitting:
             raise SchemaError(
                 f"{label(self.path)} has the value {lost}, but buffer {self.buffer!r} stores "
                 f"{field.dtype}, which cannot hold it; create the buffer with "
-                f"{Field(wider, field.shape)} for this field in its schema, or store a NumPy "
-                f"{wider} first"
+                f"{Field(wider, field.shape, late=field.late)} for this field in its schema, "
+                f"or store a NumPy {wider} first"
             )
         return result
 
@@ -222,8 +234,9 @@ class Fitting:
         if column.shape[: len(lead)] == lead and len(item) == len(field.shape):
             wider = [n if n == m else None for n, m in zip(field.shape, item, strict=True)]
             try:
+                advised = Field(field.dtype, wider, late=field.late)
                 message += (
-                    f"; for rows of any length, create the buffer with {Field(field.dtype, wider)} "
+                    f"; for rows of any length, create the buffer with {advised} "
                     "for this field in its schema"
                 )
             except unless_interrupt(SchemaError):

@@ -12,10 +12,12 @@ from numpy.typing import NDArray
 
 from .dtypes import NDArrayAny, name_of
 
-TEXT_TYPES: dict[str, type] = {"str": str, "bytes": bytes}
+# Each cell of this dtype is one JSON document, in UTF-8. An empty cell is null.
+JSON = "json"
+TEXT_TYPES: dict[str, type] = {"str": str, "bytes": bytes, JSON: object}
 # Marks a text dtype whose cells are lists. Each such cell is one msgpack array.
 LISTED = "[]"
-TEXT_NAMES = (*TEXT_TYPES, *(name + LISTED for name in TEXT_TYPES))
+TEXT_NAMES = (*TEXT_TYPES, "str" + LISTED, "bytes" + LISTED)
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +33,8 @@ class Ragged:
     def of_text(cls, cells: Sequence[Any], shape: tuple[int, ...], text: str) -> "Ragged":
         if text.endswith(LISTED):
             cells = list(map(msgspec.msgpack.encode, cells))
+        elif text == JSON:
+            cells = list(map(msgspec.json.encode, cells))
         elif text == "str":
             cells = list(map(str.encode, cells))
         lengths = np.fromiter(map(len, cells), np.int64, len(cells)).reshape(shape)
@@ -84,6 +88,9 @@ class Ragged:
         if self.text.endswith(LISTED):
             decode = msgspec.msgpack.Decoder(list[kind]).decode  # type: ignore[valid-type]
             return [decode(data[start:stop]) if stop > start else [] for start, stop in edges]
+        if self.text == JSON:
+            load = msgspec.json.decode
+            return [load(data[start:stop]) if stop > start else None for start, stop in edges]
         if kind is str:
             return [str(data[start:stop], "utf-8") for start, stop in edges]
         return [bytes(data[start:stop]) for start, stop in edges]

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..errors import SchemaError, show, show_sizes, suggest
 from ..interrupts import unless_interrupt
-from ..limits import MAX_BODY_BYTES, check_count
+from ..limits import MAX_BODY_BYTES, MAX_LATE_FIELDS, check_count
 from .arrays import FieldSpec
 from .dtypes import name_of, unsupported
 from .fields import FIELD_DTYPES, Field, Fitting, Shape, first_field, fixed_bytes, is_variable
@@ -25,6 +25,13 @@ class Schema:
             raise SchemaError("an item is a dict, so every field's path must start with a string")
         self.fields = dict(fields)
         self.variable = [path for path, field in fields.items() if is_variable(field)]
+        self.late = [path for path, field in fields.items() if field.late]
+        if len(self.late) > MAX_LATE_FIELDS:
+            raise SchemaError(
+                f"{len(self.late):,} fields are late, but the limit is {MAX_LATE_FIELDS}"
+            )
+        if len(self.late) == len(fields):
+            raise SchemaError("every field is late, but a store needs at least one that is not")
         self.field_bytes = {path: fixed_bytes(field) for path, field in fields.items()}
         self.item_bytes = sum(self.field_bytes.values())
         # Of the fields that have a fixed shape.
@@ -58,7 +65,7 @@ class Schema:
                 raise SchemaError(f"{label(spec.path)} is in the schema twice")
             if spec.dtype not in FIELD_DTYPES:
                 raise unsupported(label(spec.path), spec.dtype, FIELD_DTYPES)
-            fields[spec.path] = Field(spec.dtype, spec.shape)
+            fields[spec.path] = Field(spec.dtype, spec.shape, late=spec.late)
         return cls(fields)
 
     @classmethod
@@ -93,7 +100,10 @@ class Schema:
         return tree
 
     def specs(self) -> list[FieldSpec]:
-        return [FieldSpec(path, field.dtype, field.shape) for path, field in self.fields.items()]
+        return [
+            FieldSpec(path, field.dtype, field.shape, field.late)
+            for path, field in self.fields.items()
+        ]
 
     def select(self, names: Iterable[str | Path] | None) -> list[Path]:
         return list(self.fields) if names is None else select(self.fields, *names)
@@ -119,10 +129,16 @@ class Schema:
         return found
 
     def conform(self, values: Mapping[Path, Value], lead: Shape, buffer: str) -> dict[Path, Column]:
-        """Whole items with the leading axes `lead`, in the fields' order and dtypes."""
+        """Items with the leading axes `lead`, in the fields' order and dtypes.
+
+        Late fields that `values` leaves out are left out of the result too.
+        """
+        paths: Iterable[Path] = self.fields
         if values.keys() != self.fields.keys():
-            raise self._other_fields(values, buffer)
-        return {path: self.fit(path, values[path].column, lead, buffer) for path in self.fields}
+            paths = [path for path, f in self.fields.items() if path in values or not f.late]
+            if values.keys() != set(paths):
+                raise self._other_fields(values, buffer)
+        return {path: self.fit(path, values[path].column, lead, buffer) for path in paths}
 
     def conform_some(
         self, values: Mapping[Path, Value], lead: Shape, buffer: str
@@ -153,9 +169,9 @@ class Schema:
                 if alike := [other for other in missing if dotted(other) == dotted(path)]:
                     hint = f"; its path is {show(path)}, and the buffer's is {show(alike[0])}"
                 return SchemaError(f"{label(path)} is not a field of buffer {buffer!r}{hint}")
+        needed = next(path for path in missing if path not in self.late)
         return SchemaError(
-            f"{label(missing[0])} is missing, "
-            f"but buffer {buffer!r} stores it as {self.fields[missing[0]]}"
+            f"{label(needed)} is missing, but buffer {buffer!r} stores it as {self.fields[needed]}"
         )
 
 
