@@ -79,9 +79,9 @@ class FieldSpec(Struct, forbid_unknown_fields=True, omit_defaults=True):
 
     path: WirePath
     dtype: str
-    # A default that comes from a factory is not omitted.
+    # A default that comes from a function is not omitted, so the shape is always sent.
     shape: Annotated[tuple[_Length | None, ...], Meta(max_length=MAX_AXES)] = field(
-        default_factory=tuple
+        default_factory=lambda: ()
     )
     late: bool = False
 
