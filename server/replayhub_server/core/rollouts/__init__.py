@@ -1,0 +1,1 @@
+"""Groups, late fields, leases, steps and drops."""
