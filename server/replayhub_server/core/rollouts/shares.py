@@ -90,7 +90,7 @@ def _fill_evenly(ordered: Ints, packed: Ints, parts: int, max_tokens: int) -> In
 def _by_owner(order: Ints, owners: Ints) -> Ints:
     unsorted = np.empty_like(owners)
     unsorted[order] = owners
-    return np.argsort(unsorted, kind="stable").astype(np.int64, copy=False)
+    return np.asarray(np.argsort(unsorted, kind="stable"), np.int64)
 
 
 def _count_ways(count: int, each: int) -> int:
