@@ -23,6 +23,11 @@ MAX_STEPS = (1 << 16) - 1
 # How many episodes' returns and lengths a buffer reports.
 RECENT_EPISODES = 100
 
+# Of one value of a json field: its dicts and lists inside each other, and a number's digits.
+MAX_JSON_DEPTH = 64
+MAX_JSON_DIGITS = 200
+MAX_JSON_VALUE_BYTES = 16 << 20
+
 MAX_LATE_FIELDS = 32
 # Of a group's key, if it is text.
 MAX_GROUP_KEY_BYTES = 1 << 16

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ..errors import InvalidRequestError, SchemaError, show
 from ..interrupts import unless_interrupt
 from ..limits import MAX_BODY_BYTES, MAX_ITEMS, too_large
-from . import frames, patches
+from . import frames, json_cells, patches
 from .arrays import (
     Array,
     Frames,
@@ -25,7 +25,7 @@ from .arrays import (
 )
 from .dtypes import DTYPE_NAMES, NDArrayAny, name_of
 from .frames import Stacking, Stacks
-from .ragged import LISTED, TEXT_NAMES, Ragged
+from .ragged import JSON, LISTED, TEXT_NAMES, Ragged
 from .tree import Path, label
 from .values import Column, Value
 
@@ -99,6 +99,9 @@ def _ragged(leaf: Leaf) -> Ragged:
     try:
         if text.endswith(LISTED):
             ragged.cells()
+        elif text == JSON:
+            _check_utf8(values.data)
+            json_cells.check(values.data, ragged.lengths)
         elif text == "str":
             _check_utf8(values.data)
             ends = ragged.lengths.cumsum()

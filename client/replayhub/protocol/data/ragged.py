@@ -10,9 +10,10 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from . import json_cells
 from .dtypes import NDArrayAny, name_of
+from .tree import Path
 
-# Each cell of this dtype is one JSON document, in UTF-8. An empty cell is null.
 JSON = "json"
 TEXT_TYPES: dict[str, type] = {"str": str, "bytes": bytes, JSON: object}
 # Marks a text dtype whose cells are lists. Each such cell is one msgpack array.
@@ -30,11 +31,13 @@ class Ragged:
     text: str = ""
 
     @classmethod
-    def of_text(cls, cells: Sequence[Any], shape: tuple[int, ...], text: str) -> "Ragged":
+    def of_text(
+        cls, cells: Sequence[Any], shape: tuple[int, ...], text: str, what: Path | str = ()
+    ) -> "Ragged":
         if text.endswith(LISTED):
             cells = list(map(msgspec.msgpack.encode, cells))
         elif text == JSON:
-            cells = list(map(msgspec.json.encode, cells))
+            cells = [json_cells.encode(cell, what) for cell in cells]
         elif text == "str":
             cells = list(map(str.encode, cells))
         lengths = np.fromiter(map(len, cells), np.int64, len(cells)).reshape(shape)
@@ -89,8 +92,7 @@ class Ragged:
             decode = msgspec.msgpack.Decoder(list[kind]).decode  # type: ignore[valid-type]
             return [decode(data[start:stop]) if stop > start else [] for start, stop in edges]
         if self.text == JSON:
-            load = msgspec.json.decode
-            return [load(data[start:stop]) if stop > start else None for start, stop in edges]
+            return [json_cells.decode(data[start:stop]) for start, stop in edges]
         if kind is str:
             return [str(data[start:stop], "utf-8") for start, stop in edges]
         return [bytes(data[start:stop]) for start, stop in edges]

@@ -12,8 +12,25 @@ from .arrays import FieldSpec
 from .dtypes import name_of, unsupported
 from .fields import FIELD_DTYPES, Field, Fitting, Shape, first_field, fixed_bytes, is_variable
 from .frames import Stacking
+from .ragged import JSON
 from .tree import Path, check_paths, dotted, flatten_item, label, select, unflatten
-from .values import Column, Value
+from .values import Column, Value, to_json, to_value, to_values
+
+
+class JsonPaths:
+    """The paths by which a caller can name a json field: its own, and the dotted ones."""
+
+    def __init__(self, fields: Mapping[Path, Field]) -> None:
+        self._fields = fields
+        self._names = {dotted(path) for path, field in fields.items() if field.dtype == JSON}
+
+    def __bool__(self) -> bool:
+        return bool(self._names)
+
+    def __contains__(self, path: Any) -> bool:
+        if (field := self._fields.get(path)) is not None:
+            return field.dtype == JSON
+        return dotted(path) in self._names
 
 
 class Schema:
@@ -25,6 +42,7 @@ class Schema:
             raise SchemaError("an item is a dict, so every field's path must start with a string")
         self.fields = dict(fields)
         self.variable = [path for path, field in fields.items() if is_variable(field)]
+        self.json = JsonPaths(self.fields)
         self.late = [path for path, field in fields.items() if field.late]
         if len(self.late) > MAX_LATE_FIELDS:
             raise SchemaError(
@@ -173,6 +191,16 @@ class Schema:
         return SchemaError(
             f"{label(needed)} is missing, but buffer {buffer!r} stores it as {self.fields[needed]}"
         )
+
+
+def item_values(item: object, schema: Schema | None, batch_axes: int) -> dict[Path, Value]:
+    """A caller's dict of fields as columns. Only the schema can tell JSON from nested fields."""
+    if schema is None or not schema.json:
+        return to_values(flatten_item(item))
+    return {
+        path: to_json(leaf, path, batch_axes) if path in schema.json else to_value(leaf, path)
+        for path, leaf in flatten_item(item, schema.json).items()
+    }
 
 
 def _stacking(field: Field, axis: int | None) -> Stacking:

@@ -1,6 +1,6 @@
 """Nested dicts and tuples, and their flat form: one value per path."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,19 +24,20 @@ def describe(what: Path | str) -> str:
     return what if isinstance(what, str) else label(what)
 
 
-def flatten(tree: object) -> dict[Path, Any]:
+def flatten(tree: object, whole: Container[Path] = ()) -> dict[Path, Any]:
+    """The values at the paths in `whole` are leaves even if they are dicts or tuples."""
     leaves: dict[Path, Any] = {}
-    _walk(tree, (), leaves)
+    _walk(tree, (), leaves, whole)
     return leaves
 
 
-def flatten_item(item: object) -> dict[Path, Any]:
+def flatten_item(item: object, whole: Container[Path] = ()) -> dict[Path, Any]:
     if not isinstance(item, Mapping):
         raise SchemaError(f"items must be a dict of fields, but came as {type(item).__name__}")
-    return flatten(item)
+    return flatten(item, whole)
 
 
-def _walk(node: object, path: Path, leaves: dict[Path, Any]) -> None:
+def _walk(node: object, path: Path, leaves: dict[Path, Any], whole: Container[Path]) -> None:
     children: Iterable[tuple[str | int, object]]
     if isinstance(node, Mapping):
         for key in node.keys():  # noqa: SIM118 - iterating a TensorDict gives rows, not keys
@@ -53,10 +54,10 @@ def _walk(node: object, path: Path, leaves: dict[Path, Any]) -> None:
         raise SchemaError(f"{label(path)} is nested more than {MAX_DEPTH} deep")
     for key, child in children:
         # Asking whether something is a Mapping is slow.
-        if type(child) is np.ndarray:
+        if type(child) is np.ndarray or (whole and (*path, key) in whole):
             leaves[*path, key] = child
         else:
-            _walk(child, (*path, key), leaves)
+            _walk(child, (*path, key), leaves, whole)
 
 
 def _check_key(key: object, parent: Path) -> None:

@@ -1,5 +1,6 @@
 """Users' values (arrays, tensors, lists, scalars, text) as columns."""
 
+import struct
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -13,7 +14,7 @@ from ..limits import MAX_AXES, check_count
 from .arrays import Origin
 from .dtypes import NDArrayAny, cast, dtype_named, name_of, unsupported
 from .frames import Stacks
-from .ragged import LISTED, Ragged
+from .ragged import JSON, LISTED, Ragged
 from .tree import Path, describe
 
 Column = NDArrayAny | Ragged | Stacks
@@ -23,6 +24,9 @@ _Result = TypeVar("_Result")
 # Pads arrays of ids. Every call ignores it.
 NO_ID = -1
 _USUAL_DTYPES = frozenset(map(np.dtype, ("int64", "float64", "float32")))
+_NOT_CONVERTED = (ValueError, TypeError, RuntimeError, OverflowError)
+# From this length on, `struct` reads a list of numbers sooner than NumPy does.
+_LONG_LIST = 64
 
 
 class Value(NamedTuple):
@@ -44,15 +48,14 @@ def to_value(value: Any, what: Path | str) -> Value:
     if isinstance(first := _first(value), str | bytes):
         kind = "str" if isinstance(first, str) else "bytes"
         return Value(_explained(lambda: _text(value, kind), value, what, kind), "python")
-    try:
+    if not _is_uneven(value) and (numbers := _regular(value)) is not None:
+        return Value(*numbers)
+    shape, cells = _cells(value)
+    if isinstance(value, list | tuple) and not cells:
+        # Only empty rows, which NumPy cannot join if they differ in kind or are on a GPU.
+        return Value(np.empty(shape), "python")
+    if not cells or not all(map(_is_sequence, cells)):
         return Value(*_numbers(value, what, "text, bytes, a number"))
-    except unless_interrupt(SchemaError):
-        shape, cells = _cells(value)
-        if isinstance(value, list | tuple) and not cells:
-            # Only empty rows, which NumPy cannot join if they differ in kind or are on a GPU.
-            return Value(np.empty(shape), "python")
-        if not cells or not all(map(_is_sequence, cells)):
-            raise
     if any(map(_is_uneven, cells)):
         raise SchemaError(
             f"{describe(what)} is {show(value)}, but only one axis may vary in length"
@@ -61,6 +64,32 @@ def to_value(value: Any, what: Path | str) -> Value:
     joined = _explained(lambda: _join([row for row, _ in rows]), value, what, "rows of numbers")
     lengths = np.fromiter(map(len, cells), np.int64, len(cells)).reshape(shape)
     return Value(Ragged(joined, lengths), rows[0][1])
+
+
+def to_json(value: Any, what: Path | str, batch_axes: int) -> Value:
+    """The value of a json field, or with `batch_axes` that many levels of lists of them."""
+    shape: tuple[int, ...] = ()
+    cells = [value]
+    for _ in range(batch_axes):
+        if not all(map(_is_sequence, cells)) or len(set(map(len, cells))) > 1:
+            raise SchemaError(
+                f"{describe(what)} is {show(value)}, but must be "
+                f"{'a list' if batch_axes == 1 else 'lists'} with one JSON value for each item"
+            )
+        shape += (len(cells[0]) if cells else 0,)
+        cells = [member for cell in cells for member in cell]
+    return Value(Ragged.of_text(cells, shape, JSON, what), "python")
+
+
+def _regular(value: object) -> _Numbers | None:
+    """None unless it is an array that can be stored. Saying why costs more than a whole store."""
+    try:
+        array, origin = _convert(value)
+    except unless_interrupt(*_NOT_CONVERTED):
+        return None
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    return (array, origin) if name_of(array.dtype) and array.ndim <= MAX_AXES else None
 
 
 def to_array(value: object, what: Path | str) -> NDArrayAny:
@@ -72,7 +101,7 @@ def _explained(
 ) -> _Result:
     try:
         return convert()
-    except unless_interrupt(ValueError, TypeError, RuntimeError, OverflowError) as error:
+    except unless_interrupt(*_NOT_CONVERTED) as error:
         raise SchemaError(f"{describe(what)} is not {wanted}: {show(value)} ({error})") from None
 
 
@@ -143,7 +172,9 @@ def _text(value: Any, kind: str) -> Ragged:
 def _join(rows: list[NDArrayAny]) -> NDArrayAny:
     if len({row.shape[1:] for row in rows}) != 1:
         raise ValueError("only one axis may vary in length")
-    dtype = np.result_type(*{row.dtype for row in rows})
+    if len(dtypes := {row.dtype for row in rows}) == 1:
+        return np.concatenate(rows)
+    dtype = np.result_type(*dtypes)
     if dtype.kind == "f" and all(row.dtype.kind in "biu" for row in rows):
         # NumPy's answer to int64 beside uint64.
         dtype = np.dtype(np.uint64 if min(row.min(initial=0) for row in rows) >= 0 else np.int64)
@@ -167,7 +198,7 @@ def _from_list(values: Any) -> _Numbers:
     first = _first(values)
     if _is_tensor(first) or _is_masked(first):
         return _join([_convert(value)[0][None] for value in values]), "tensor"
-    array = np.asarray(values)
+    array = _from_numbers(values)
     if array.dtype == np.float64 and (large := np.abs(array) >= 2.0**53).any():
         # NumPy makes floats of a list that mixes int64 with uint64 or with floats.
         exact = np.asarray(values, dtype=object)
@@ -179,6 +210,21 @@ def _from_list(values: Any) -> _Numbers:
         ):
             raise ValueError("no dtype holds all of its numbers exactly")
     return array, "python" if _is_python_number(first) else "array"
+
+
+def _from_numbers(values: Any) -> NDArrayAny:
+    """Like `np.asarray`, in a third of the time for a row of tokens or log probabilities."""
+    if len(values) >= _LONG_LIST and (kind := type(values[0])) in (int, float):
+        code = "q" if kind is int else "d"
+        try:
+            # The sum shows what `struct` would turn into a float unasked, such as a complex number.
+            if kind is int or type(sum(values)) is float:
+                array = np.empty(len(values), np.int64 if kind is int else np.float64)
+                struct.Struct(f"{len(values)}{code}").pack_into(array.data, 0, *values)
+                return array
+        except unless_interrupt(struct.error, *_NOT_CONVERTED):
+            pass
+    return np.asarray(values)
 
 
 def _is_python_number(value: object) -> bool:
