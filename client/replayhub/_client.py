@@ -19,6 +19,7 @@ from ._results import BufferInfo, Published, info_of
 from ._state_dicts import attach_metadata, detach_metadata
 from ._suspect import report_ignored
 from ._transport.address import Address, Verify
+from ._transport.waiting import BLOCKING
 from .protocol import commands, messages
 from .protocol.data.arrays import Leaf
 from .protocol.data.leaves import pack_values, unpack_reply
@@ -66,6 +67,8 @@ class Client:
         InvalidRequestError: The url, the token or the timeout is malformed.
     """
 
+    _waiting = BLOCKING
+
     def __init__(
         self,
         url: str | Sequence[str] | None = None,
@@ -77,8 +80,9 @@ class Client:
         if url is None:
             url = os.environ.get("REPLAYHUB_URL") or DEFAULT_URL
         secret = token or os.environ.get("REPLAYHUB_TOKEN") or None
-        addresses = [Address(one, secret, verify) for one in _urls(url)]
-        self._context = ClientContext([one.url for one in addresses], check_seconds(timeout))
+        addresses = [Address(one, secret, verify, self._waiting) for one in _urls(url)]
+        urls = [one.url for one in addresses]
+        self._context = ClientContext(urls, check_seconds(timeout), self._waiting)
         self._backend = _backend_for(self._context, addresses)
         # A token from the environment stays out of pickles.
         self._arguments = {"url": self.url, "token": token, "timeout": timeout, "verify": verify}
@@ -381,14 +385,17 @@ class Client:
             WaitTimeoutError: Nothing newer was published within a timeout above 0.
             ReplayHubError: One of the errors of any call to the server, which `Client` lists.
         """
-        message = messages.Fetch(check_count(newer_than, "newer_than", 0, 2**63 - 1))
         wait = self._context.resolve_timeout(timeout)
         try:
-            reply = self._backend.call(commands.FETCH, check_name(name, "published"), message, wait)
+            return self._fetch(name, newer_than, wait)
         except unless_interrupt(WaitTimeoutError):
             if wait == 0:
                 return None
             raise
+
+    def _fetch(self, name: str, newer_than: int, wait: float) -> Published:
+        message = messages.Fetch(check_count(newer_than, "newer_than", 0, 2**63 - 1))
+        reply = self._backend.call(commands.FETCH, check_name(name, "published"), message, wait)
         value = unflatten({leaf.path: _as_published(leaf) for leaf in reply.value})
         return Published(value=attach_metadata(value), version=reply.version)
 

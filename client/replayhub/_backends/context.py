@@ -5,6 +5,7 @@ from typing import Protocol
 
 from .._collection import WeakMembers
 from .._lifecycle import Flushable, flush_at_exit
+from .._transport.waiting import Waiting
 from ..protocol.limits import check_seconds
 from ..protocol.problems import Problem
 
@@ -24,8 +25,8 @@ class OwnedServers(Protocol):
 
 
 class ClientContext:
-    def __init__(self, urls: list[str], timeout: float) -> None:
-        self.urls, self.timeout = urls, timeout
+    def __init__(self, urls: list[str], timeout: float, waiting: Waiting) -> None:
+        self.urls, self.timeout, self.waiting = urls, timeout, waiting
         # The open writers and iterators, which the client finishes when it closes.
         self.flushables: WeakMembers[Flushable] = WeakMembers()
         self.owned_servers: OwnedServers | None = None

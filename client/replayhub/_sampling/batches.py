@@ -44,7 +44,8 @@ class Batches:
         self._prefetcher = self._backend.prefetcher(sampling.request, options)
         self._schema: Schema | None = None
         # For a loop that is left without `with`.
-        when_collected(self, functools.partial(finish_quietly, self._prefetcher))
+        finish = functools.partial(finish_quietly, self._prefetcher)
+        when_collected(self, self._backend.context.waiting.finalizer(finish))
 
     def __iter__(self) -> Self:
         return self

@@ -1,6 +1,5 @@
 """Where a server is, and how to be let in."""
 
-import _socket
 import os
 import socket
 from functools import cached_property
@@ -10,6 +9,7 @@ from urllib.parse import quote, urlsplit
 from ..protocol.errors import AuthError, InvalidRequestError, naming_server, show
 from ..protocol.interrupts import unless_interrupt
 from ..protocol.limits import check_token
+from .waiting import BLOCKING, Waiting
 
 if TYPE_CHECKING:
     import ssl
@@ -18,14 +18,17 @@ Verify = bool | str | os.PathLike[str]
 
 
 class Address:
-    def __init__(self, url: object, token: str | None, verify: Verify) -> None:
+    def __init__(
+        self, url: object, token: str | None, verify: Verify, waiting: Waiting = BLOCKING
+    ) -> None:
+        self.waiting = waiting
         try:
             if not isinstance(url, str) or not url.isprintable() or " " in url:
                 raise ValueError
             parts = urlsplit(url if "://" in url else f"http://{url}")
-            self._secure = parts.scheme == "https"
+            self.secure = parts.scheme == "https"
             self._host = parts.hostname or ""
-            self._port = parts.port or (443 if self._secure else 80)
+            self._port = parts.port or (443 if self.secure else 80)
             host, self._encoded_host = parts.netloc.encode("idna"), self._host.encode("idna")
             if parts.scheme not in ("http", "https") or not self._host or parts.query:
                 raise ValueError
@@ -51,26 +54,25 @@ class Address:
         connected = self._reach(timeout)
         try:
             connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            return self._start_tls(connected) if self._secure else connected
+            return self._start_tls(connected) if self.secure else connected
         except BaseException:
             connected.close()
             raise
 
     def _reach(self, timeout: float) -> socket.socket:
-        """`socket`'s own `create_connection` and `getaddrinfo` can swallow an interrupt."""
-        *others, last = _socket.getaddrinfo(self._encoded_host, self._port, 0, _socket.SOCK_STREAM)
+        *others, last = self.waiting.resolve(self._encoded_host, self._port)
         for family, *_, target in others:
             try:
-                return _connect(family, target, timeout)
+                return self.waiting.connect(family, target, timeout)
             except unless_interrupt(OSError):
                 continue
-        return _connect(last[0], last[-1], timeout)
+        return self.waiting.connect(last[0], last[-1], timeout)
 
     def _start_tls(self, connected: socket.socket) -> socket.socket:
         import ssl
 
         try:
-            return self._tls.wrap_socket(connected, server_hostname=self._host)
+            return self.waiting.start_tls(connected, self._tls, self._host)
         except unless_interrupt(ssl.SSLCertVerificationError) as error:
             message = (
                 f"the certificate of {self.url} is not trusted ({error.verify_message}); "
@@ -90,14 +92,3 @@ class Address:
         if self._verify is False:
             context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         return context
-
-
-def _connect(family: int, target: tuple[object, ...], timeout: float) -> socket.socket:
-    connected = socket.socket(family, socket.SOCK_STREAM)
-    try:
-        connected.settimeout(timeout)
-        connected.connect(target)
-        return connected
-    except BaseException:
-        connected.close()
-        raise

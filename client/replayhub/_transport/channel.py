@@ -50,8 +50,8 @@ class Channel:
         self.reply: memoryview | None = None
         self._prepared_at = 0.0
         self._retry_timeout: float | None = 0
-        # Ends the pause before a retry. An interrupt could leave an Event's lock held.
-        self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
+        # Ends the pause before a retry.
+        self._wake = self._address.waiting.queue()
 
     def prepare(self, request: PreparedRequest[Any], waited: float = 0) -> None:
         """Number a request without sending it, so that its owner can first note the channel.
@@ -79,7 +79,7 @@ class Channel:
     def renew(self, request: PreparedRequest[Any]) -> None:
         """Take up an unfinished request for a call that asks for the same. It keeps its number."""
         self.close()
-        self.aborted, self._wake, self._prepared_at = False, queue.SimpleQueue(), 0.0
+        self.aborted, self._wake, self._prepared_at = False, self._address.waiting.queue(), 0.0
         self._state.renew(request, time.monotonic())
 
     def finish(self, retry_timeout: float | None = None) -> memoryview:

@@ -55,6 +55,7 @@ class ClientConnection:
     def __init__(self, address: Address, silence: float) -> None:
         self._address = address
         self._silence = silence
+        self._peek = address.waiting.peek
         self._socket: socket.socket | None = None
         self.is_open = False
         # Whether the descriptor can be written directly, as it cannot under TLS or on Windows.
@@ -67,19 +68,19 @@ class ClientConnection:
         if (connected := self._socket) is None:
             connected = self._address.connect(self._silence)
             self._latest[:] = [connected]
-            self._direct = type(connected) is socket.socket and hasattr(os, "writev")
+            self._direct = not self._address.secure and hasattr(os, "writev")
             self._socket, self.is_open = connected, True
             expect_churn(_FIRST_READ)
         return connected
 
     def close_if_ended(self) -> None:
         """Nothing comes on an idle connection but its end."""
-        if self._socket is not None and _peek(self._socket, 0) is not None:
+        if self._socket is not None and self._peek(self._socket, 0) is not None:
             self.close()
 
     def has_reply(self) -> bool:
         """After a failed `send`: whether the server has answered without reading all of it."""
-        return self._socket is not None and bool(_peek(self._socket, 0))
+        return self._socket is not None and bool(self._peek(self._socket, 0))
 
     def send(
         self, head: bytes, body: bytes | Pieces, still_coming: Callable[[], bool] = lambda: False
@@ -125,12 +126,12 @@ class ClientConnection:
         """Read one reply. After each spell of silence, `still_coming` says whether to go on."""
         if (connected := self._socket) is None:
             raise ConnectionError("the connection was closed")
-        first = _read(connected, connected.recv, _FIRST_READ, still_coming)
+        first = self._read(connected, connected.recv, _FIRST_READ, still_coming)
         if head := _USUAL_HEAD.match(first):
             digits, revision = head.groups()
             body, length = memoryview(first)[head.end() :], int(digits)
             if len(body) < length:
-                body = _read_rest(connected, body, length, still_coming)
+                body = self._read_rest(connected, body, length, still_coming)
             if len(body) == length:
                 return 200, {_REVISION: revision} if revision else {}, body
         return self._parse(connected, first, still_coming)
@@ -149,13 +150,48 @@ class ClientConnection:
             length = headers.get(b"content-length")
             if "body" in reply.complete or ("head" in reply.complete and length is not None):
                 break
-            data = _read(connected, connected.recv, _FIRST_READ, still_coming)
+            data = self._read(connected, connected.recv, _FIRST_READ, still_coming)
         body = memoryview(b"".join(reply.pieces))
         if length is not None and "body" not in reply.complete:
-            body = _read_rest(connected, body, int(length), still_coming)
+            body = self._read_rest(connected, body, int(length), still_coming)
         if headers.get(b"connection", b"").lower() == b"close":
             self.close()
         return parser.get_status_code(), headers, body
+
+    def _read_rest(
+        self,
+        connected: socket.socket,
+        start: memoryview,
+        length: int,
+        still_coming: Callable[[], bool],
+    ) -> memoryview:
+        """The whole body. It goes straight into the memory that large arrays will be views of."""
+        expect_churn(length)
+        body = np.empty(length, np.uint8).data
+        body[: len(start)] = start
+        rest = body[len(start) :]
+        while rest:
+            rest = rest[self._read(connected, connected.recv_into, rest, still_coming) :]
+        return body
+
+    def _read(
+        self,
+        connected: socket.socket,
+        receive: Callable[[_Argument], _Result],
+        argument: _Argument,
+        still_coming: Callable[[], bool],
+    ) -> _Result:
+        while True:
+            try:
+                if result := receive(argument):
+                    return result
+                raise ConnectionError("the connection was closed")
+            except unless_interrupt(TimeoutError) as error:
+                # With an errno it is the kernel giving up on the connection, not our timer.
+                if error.errno or not (
+                    still_coming() or self._peek(connected, _LAST_CHANCE_SECONDS)
+                ):
+                    raise TimeoutError("no reply came") from None
 
     def interrupt(self) -> None:
         """End the connection, also for a thread that is blocked on it."""
@@ -178,46 +214,3 @@ class ClientConnection:
 def _close_each(sockets: list[socket.socket]) -> None:
     for connected in sockets:
         connected.close()
-
-
-def _peek(connected: socket.socket, seconds: float) -> bytes | None:
-    """The next byte, which stays unread. It is empty at the end, and None if nothing comes."""
-    usual = connected.gettimeout()
-    try:
-        try:
-            connected.settimeout(seconds)
-            return socket.socket.recv(connected, 1, socket.MSG_PEEK)
-        finally:
-            connected.settimeout(usual)
-    except unless_interrupt(OSError) as error:
-        return None if isinstance(error, BlockingIOError | TimeoutError) else b""
-
-
-def _read_rest(
-    connected: socket.socket, start: memoryview, length: int, still_coming: Callable[[], bool]
-) -> memoryview:
-    """The whole body. It goes straight into the memory that large arrays will be views of."""
-    expect_churn(length)
-    body = np.empty(length, np.uint8).data
-    body[: len(start)] = start
-    rest = body[len(start) :]
-    while rest:
-        rest = rest[_read(connected, connected.recv_into, rest, still_coming) :]
-    return body
-
-
-def _read(
-    connected: socket.socket,
-    receive: Callable[[_Argument], _Result],
-    argument: _Argument,
-    still_coming: Callable[[], bool],
-) -> _Result:
-    while True:
-        try:
-            if result := receive(argument):
-                return result
-            raise ConnectionError("the connection was closed")
-        except unless_interrupt(TimeoutError) as error:
-            # With an errno it is the kernel giving up on the connection, not our timer.
-            if error.errno or not (still_coming() or _peek(connected, _LAST_CHANCE_SECONDS)):
-                raise TimeoutError("no reply came") from None

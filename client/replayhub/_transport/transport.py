@@ -27,7 +27,8 @@ class Transport:
         self._idle: deque[Channel] = deque()
         self.after_fork()
         on_fork(self)
-        when_collected(self, functools.partial(_free_replies, self._idle, policy))
+        free = functools.partial(_free_replies, self._idle, policy)
+        when_collected(self, address.waiting.finalizer(free))
 
     def after_fork(self) -> None:
         self._closes_at_exit = False

@@ -6,7 +6,7 @@ Errors are returned rather than caught, since a signal handler may raise one of 
 import math
 import time
 from collections.abc import Callable
-from queue import Empty, SimpleQueue
+from queue import Empty
 
 from .._backends.base import BufferBackend
 from .._lifecycle import QUICK_CLOSE_SECONDS, on_fork
@@ -94,7 +94,7 @@ class SendQueue:
     def _wait(self, satisfied: Callable[[], bool], timeout: float) -> ReplayHubError | None:
         """Gives the backlog's failure if there is one, or else why the wait was in vain."""
         backlog, loop, deadline = self.backlog, self._loop, time.monotonic() + timeout
-        waiter: SimpleQueue[None] = SimpleQueue()
+        waiter = self._backend.context.waiting.queue()
         try:
             loop.waiters.add(waiter)
             backlog.wake_sender()

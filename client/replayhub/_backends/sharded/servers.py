@@ -130,4 +130,4 @@ def wait_for_any(servers: list[ShardServer], timeout: float | None = None) -> No
             raise ServerUnavailableError(reason)
         if (waited := time.monotonic() - started) >= context.resolve_timeout(timeout):
             raise gave_up("; ".join(str(server.lost) for server in servers), waited)
-        time.sleep(_PROBE_SECONDS)
+        context.waiting.sleep(_PROBE_SECONDS)

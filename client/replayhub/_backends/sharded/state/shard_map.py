@@ -105,7 +105,7 @@ class ShardMap:
     ) -> dict[RemoteShard, ReplyT]:
         """One reply or more."""
         while not (replies := self.ask(command, dict.fromkeys(self.live(), message), every=False)):
-            time.sleep(_POLL_SECONDS)
+            self.servers[0].context.waiting.sleep(_POLL_SECONDS)
         return replies
 
     def new_generator(self) -> np.random.Generator:
@@ -148,7 +148,7 @@ def find(servers: list[ShardServer], name: str, wait: float) -> tuple[ShardMap, 
             foreign = urls and any(server.url not in urls for server in lacking)
             if time.monotonic() - started >= (min(wait, _GRACE_SECONDS) if foreign else wait):
                 raise
-        time.sleep(_POLL_SECONDS)
+        servers[0].context.waiting.sleep(_POLL_SECONDS)
 
 
 def _shards_of(outcomes: Iterable[object]) -> list[messages.Shard]:
