@@ -75,7 +75,7 @@ def cut_into_parts(lengths: Ints, max_tokens: int, rank: int) -> tuple[Ints, Int
 
 def _fill_evenly(ordered: Ints, packed: Ints, parts: int, max_tokens: int) -> Ints:
     """The owners for exactly that many parts. `packed` keeps the limit with as many or fewer."""
-    owners = _place(ordered[None], parts, most_rows=len(ordered))[0]
+    owners: Ints = _place(ordered[None], parts, most_rows=len(ordered))[0]
     if _even_out(ordered, owners, parts, may_move=True).max() <= max_tokens:
         return owners
     # The limit is tight. Evening out never raises the largest sum, so start from what keeps it.
@@ -90,7 +90,7 @@ def _fill_evenly(ordered: Ints, packed: Ints, parts: int, max_tokens: int) -> In
 def _by_owner(order: Ints, owners: Ints) -> Ints:
     unsorted = np.empty_like(owners)
     unsorted[order] = owners
-    return np.asarray(np.argsort(unsorted, kind="stable"), np.int64)
+    return np.argsort(unsorted, kind="stable")
 
 
 def _count_ways(count: int, each: int) -> int:
