@@ -16,7 +16,7 @@ from ._batch.batch import Batch, concat
 from ._buffer import Buffer
 from ._client import Client
 from ._local import local
-from ._results import BufferInfo, Published, Snapshot, UpdateResult
+from ._results import BufferInfo, Drop, Published, Snapshot, UpdateResult
 from ._sampling.batches import Batches
 from ._sampling.hindsight import Hindsight
 from ._sampling.schedules import linear
@@ -45,6 +45,7 @@ __all__ = [
     "BufferNotFoundError",
     "Client",
     "ConflictError",
+    "Drop",
     "Field",
     "Hindsight",
     "InvalidRequestError",

@@ -10,8 +10,20 @@ from numpy.typing import NDArray
 from ._backends.base import Backend
 from ._backends.prefetcher import MAX_PREFETCH
 from ._batch.batch import Batch, batch_of, split_episodes
+from ._leasing import requests
+from ._leasing.lease import take
+from ._leasing.renewer import Renewer
 from ._options import ChangeableOptions
-from ._results import BufferInfo, Snapshot, UpdateResult, info_of, snapshot_of, update_result
+from ._results import (
+    BufferInfo,
+    Drop,
+    Snapshot,
+    UpdateResult,
+    drops_of,
+    info_of,
+    snapshot_of,
+    update_result,
+)
 from ._sampling.batches import Batches
 from ._sampling.options import FieldNames, SampleOptions, Sampling, field_names
 from ._sampling.passes import over_episodes, over_items
@@ -21,8 +33,8 @@ from ._writing.writer import Writer
 from .protocol import commands, messages
 from .protocol.data.arrays import pack, unpack_owned
 from .protocol.data.schema import count_items
-from .protocol.data.tree import Path, flatten_item
-from .protocol.data.values import to_ids, to_priorities, to_values
+from .protocol.data.tree import Path
+from .protocol.data.values import Value, to_ids, to_priorities
 from .protocol.errors import InvalidRequestError, show
 from .protocol.limits import check_count
 
@@ -43,6 +55,7 @@ class _BufferOwner(Protocol):
     """What a buffer needs of its `Client`, whose module imports this one."""
 
     _backend: Backend
+    _renewer: Renewer
 
     @property
     def url(self) -> str: ...
@@ -74,7 +87,7 @@ class Buffer:
     """
 
     def __init__(self, client: _BufferOwner, name: str) -> None:
-        self._client = client
+        self._client, self._renewer = client, client._renewer
         self._backend = client._backend.buffer(name)
 
     @property
@@ -123,9 +136,13 @@ class Buffer:
             MemoryLimitError: The buffer does not fit under the server's memory limit.
             ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
         """
-        request = messages.Store(self._backend.pack(to_values(flatten_item(item)), 0), single=True)
-        priorities = None if priority is None else to_priorities(priority, ())
-        return self._store(request, priorities, timeout, _only_id)
+
+        def store(values: dict[Path, Value]) -> int:
+            request = messages.Store(self._backend.pack(values, 0), single=True)
+            priorities = None if priority is None else to_priorities(priority, ())
+            return self._store(request, priorities, timeout, _only_id)
+
+        return self._backend.with_values(item, 0, store)
 
     def extend(
         self, items: Mapping[str, Any], priorities: Any = None, *, timeout: float | None = None
@@ -191,11 +208,13 @@ class Buffer:
     def _store_columns(
         self, items: Mapping[str, Any], priorities: Any, timeout: float | None, *, episode: bool
     ) -> NDArray[np.int64]:
-        values = to_values(flatten_item(items))
-        lead = (count_items(values),)
-        given = None if priorities is None else to_priorities(priorities, lead)
-        request = messages.Store(self._backend.pack(values, 1), episode=episode)
-        return self._store(request, given, timeout, _all_ids)
+        def store(values: dict[Path, Value]) -> NDArray[np.int64]:
+            lead = (count_items(values),)
+            given = None if priorities is None else to_priorities(priorities, lead)
+            request = messages.Store(self._backend.pack(values, 1), episode=episode)
+            return self._store(request, given, timeout, _all_ids)
+
+        return self._backend.with_values(items, 1, store)
 
     def _store(
         self,
@@ -267,7 +286,7 @@ class Buffer:
         sampler.
 
         Args:
-            n: How many rows the batch has.
+            n: How many rows the batch has. With `group_by`, how many groups.
             beta: The exponent of the prioritized sampler's importance weights. By default, the
                 buffer's `beta`.
             timeout: How many seconds to wait for enough items, or for the limiter. By default, the
@@ -305,7 +324,7 @@ class Buffer:
                 stored.
 
         Returns:
-            A `Batch` of `n` rows.
+            A `Batch` of `n` rows, or of the rows of `n` groups, group by group.
 
         Raises:
             WaitTimeoutError: The buffer could not supply the batch in time. The message says why.
@@ -354,7 +373,7 @@ class Buffer:
         sampler.
 
         Args:
-            n: How many rows each batch has.
+            n: How many rows each batch has. With `group_by`, how many groups.
             prefetch: How many batches to request ahead, from 0 to 32. Such a batch is drawn before
                 your latest updates are applied. Pass 0 if the buffer's `seed` must repeat the draws
                 exactly. By default 2, or 0 if sampling removes items, as in a queue. There, any
@@ -506,10 +525,11 @@ class Buffer:
         """Make one shuffled pass over the items. This does not count as sampling.
 
         The pass covers the items that the buffer holds at this call, and skips any that are removed
-        before they are read. Every weight and probability is 1.
+        before they are read. It leaves out those that could not be drawn, such as the members of a
+        group that is not ready. Every weight and probability is 1.
 
         Args:
-            n: How many rows each batch has.
+            n: How many rows each batch has. With `group_by`, how many groups.
             last: What to do with the items that are left over at the end. Defaults to `"short"`.
 
                 - `"short"`: return them as a smaller batch.
@@ -531,8 +551,151 @@ class Buffer:
             raise InvalidRequestError(
                 f"last is {show(last)}, but must be 'short', 'merge' or 'drop'"
             )
-        order = unpack_owned(self._backend.call(commands.EPOCH, _NO_ARGUMENTS).ids)
-        return over_items(order, lambda ids: self.get(ids, fields=names), n, last)
+        reply = self._backend.call(commands.EPOCH, _NO_ARGUMENTS)
+        order, rows = unpack_owned(reply.ids), n * reply.group_size
+        return over_items(order, lambda ids: self.get(ids, fields=names), rows, last)
+
+    def take(
+        self,
+        n: int,
+        *,
+        lease: float = 60,
+        missing: str | Path | None = None,
+        partial: bool = False,
+        fields: FieldNames | None = None,
+        timeout: float | None = None,
+    ) -> Batch:
+        """Lease a batch from a queue. Its items come back unless you ack it.
+
+        ```python
+        with queue.take(32) as batch:  # Acks at the end, or releases on an exception.
+            learn(batch)
+        ```
+
+        The items stay in the buffer, hidden from other draws and counted against its capacity,
+        until `Batch.ack` consumes them or `Batch.release` returns them to the front. A background
+        thread renews the lease for as long as you refer to the batch, or to one made from it.
+
+        Closing the client, or the end of the process, releases the batch. If you pickle it, as a
+        `DataLoader` worker does, it is not released then: the process that loads it renews it too,
+        and can ack it. A take that fails or is interrupted leaves no items leased.
+
+        Args:
+            n: How many items to take. With `group_by` and without `missing`, how many groups.
+            lease: How many seconds after the last word from this process the items come back, as
+                they must if it is killed. Defaults to `60`.
+            missing: A late field, as a dotted name or a tuple of keys. The batch then has single
+                items that lack this field, oldest first, for you to fill with `update`. This works
+                in any kind of buffer, and is no draw: it ignores `min_size` and the limiter, and
+                the ack consumes nothing. By default, the batch has items that are ready.
+            partial: Whether to return up to `n` as soon as there is one. Defaults to `False`.
+            fields: The fields to return: one name, or a list of keys, dotted names such as
+                `"obs.camera"`, or tuples of keys. By default, all of them.
+            timeout: How many seconds to wait for enough items. By default, the client's timeout.
+
+        Returns:
+            A `Batch` to ack or release, or to use in a `with` block.
+
+        Raises:
+            WaitTimeoutError: The buffer could not supply the batch in time. The message says why.
+            InvalidRequestError: The buffer could never supply `n`, or without `missing` it does not
+                consume and block as a queue does.
+            SchemaError: `fields` names a field that the buffer does not have, or `missing` names
+                one that is not late.
+            ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
+        """
+        names, coding = self._field_names(fields), self._backend.frame_coding()
+        request = requests.take_request(n, lease, missing, partial, names, coding)
+        return take(self, request, self._backend.context.resolve_timeout(timeout))
+
+    def take_step(
+        self,
+        step: int,
+        n: int,
+        *,
+        rank: int = 0,
+        world_size: int = 1,
+        balance: str | Path | None = None,
+        max_tokens: int | None = None,
+        fields: FieldNames | None = None,
+        timeout: float | None = None,
+    ) -> Batch:
+        """Get one rank's share of a training step, from a queue on one server.
+
+        ```python
+        share = queue.take_step(step, 64, rank=rank, world_size=8, balance="tokens")
+        learn(share)
+        queue.commit_step(step)  # Once a checkpoint holds this step.
+        ```
+
+        The first call for a step fixes its items. Every later call, from any process and with any
+        `world_size`, shares out the same ones until `commit_step` frees them. So a trainer that
+        resumes from a checkpoint replays the steps after it exactly.
+
+        Args:
+            step: The step's number, from 0.
+            n: How many items the step has, over all ranks. With `group_by`, how many groups.
+            rank: Whose share to return, from 0 to `world_size - 1`. Defaults to `0`.
+            world_size: How many ranks there are. It must divide `n`, since each rank gets equally
+                many items or whole groups. Defaults to `1`.
+            balance: A field of variable length, such as the tokens. The sums of its lengths are
+                made as even as may be between the ranks. By default, lengths are ignored.
+            max_tokens: With `balance`, cuts the share into `Batch.parts`, each of which is a single
+                row or has lengths that sum to at most this. By default, there is one part.
+            fields: The fields to return: one name, or a list of keys, dotted names such as
+                `"obs.camera"`, or tuples of keys. By default, all of them.
+            timeout: How many seconds to wait for enough items. By default, the client's timeout.
+
+        Returns:
+            A `Batch` whose rows come group by group, with `parts` and `total_tokens`.
+
+        Raises:
+            WaitTimeoutError: The buffer could not fill the step in time. The message says why.
+            ConflictError: The step is committed, was fixed with another `n`, or could never fill
+                because the steps that are not committed hold too many items.
+            InvalidRequestError: The arguments do not fit together, the buffer does not consume and
+                block as a queue does, or it has shards.
+            SchemaError: `fields` or `balance` names a field that the buffer does not have.
+            ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
+        """
+        names, coding = self._field_names(fields), self._backend.frame_coding()
+        request = requests.step_request(
+            step, n, rank, world_size, balance, max_tokens, names, coding
+        )
+        wait = self._backend.context.resolve_timeout(timeout)
+        rows = self._backend.call(commands.TAKE_STEP, request, wait)
+        self._backend.warn(rows.problems)
+        return batch_of(rows)
+
+    def commit_step(self, step: int) -> None:
+        """Consume the items of all steps up to this one, which can then not be taken again.
+
+        Call it once a checkpoint holds the step. Committing a step again is harmless.
+
+        Args:
+            step: The newest step that will not have to be replayed.
+
+        Raises:
+            InvalidRequestError: The buffer does not consume and block as a queue does, or it has
+                shards.
+            ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
+        """
+        self._backend.call(commands.COMMIT_STEP, requests.commit_request(step))
+
+    def dropped(self, after: int = 0) -> list[Drop]:
+        """List the groups or items that the buffer has dropped, among its last 65,536 drops.
+
+        Args:
+            after: Lists only the drops with a higher `number`. Pass that of the last one that you
+                have seen. Defaults to `0`.
+
+        Returns:
+            A `Drop` for each, oldest first.
+
+        Raises:
+            ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
+        """
+        return drops_of(self._backend.call(commands.DROPPED, requests.drops_request(after)))
 
     def update_priorities(self, ids: Any, priorities: Any) -> UpdateResult:
         """Set the priorities of items. If an id is listed twice, its last value wins.
@@ -597,7 +760,7 @@ class Buffer:
         return batch_of(rows)
 
     def update(self, ids: Any, fields: Mapping[str, Any]) -> UpdateResult:
-        """Overwrite some fields of stored items. If an id is listed twice, its last value wins.
+        """Overwrite or fill fields of stored items. If an id is listed twice, its last value wins.
 
         Args:
             ids: The items' ids, as a list or as an int64 array or tensor of any shape. The id -1
@@ -611,13 +774,17 @@ class Buffer:
 
         Raises:
             SchemaError: A field does not fit the buffer's schema, or is an end flag such as
-                `terminated`, which cannot be changed.
+                `terminated` of a step in an episode, which cannot be changed.
             MemoryLimitError: The new values do not fit under the server's memory limit.
             ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
         """
-        wanted, values = to_ids(ids), to_values(flatten_item(fields))
-        request = messages.Update(pack(wanted), self._backend.pack(values, wanted.ndim))
-        return self._result(self._backend.call(commands.UPDATE, request))
+        wanted = to_ids(ids)
+
+        def update(values: dict[Path, Value]) -> messages.Applied:
+            request = messages.Update(pack(wanted), self._backend.pack(values, wanted.ndim))
+            return self._backend.call(commands.UPDATE, request)
+
+        return self._result(self._backend.with_values(fields, wanted.ndim, update))
 
     def delete(self, ids: Any) -> UpdateResult:
         """Remove items. An episode that loses a step no longer counts as whole.
@@ -695,6 +862,12 @@ class Buffer:
 
                 - `"second"`: about once a second.
                 - `"always"`: before each change is acknowledged.
+            group_timeout: With `group_by`, how many seconds after its first member a group that is
+                not ready is dropped.
+            min_version: Drops the items whose `version` field is below this integer, now and as
+                they arrive. A group is judged once it is full, by its lowest version. Leased items
+                are judged when they come back, and those fixed in a step never. `None` means no
+                limit.
 
         Raises:
             InvalidRequestError: An option is unknown, is fixed when a buffer is created, has a

@@ -13,6 +13,7 @@ from ._backends.context import ClientContext
 from ._backends.single.backend import SingleBackend
 from ._batch.tensors import import_torch, to_tensor
 from ._buffer import Buffer
+from ._leasing.renewer import Renewer
 from ._lifecycle import closing_timeout, run_each
 from ._options import BufferOptions, wire_options
 from ._results import BufferInfo, Published, info_of
@@ -84,6 +85,7 @@ class Client:
         urls = [one.url for one in addresses]
         self._context = ClientContext(urls, check_seconds(timeout), self._waiting)
         self._backend = _backend_for(self._context, addresses)
+        self._renewer = Renewer(self._context)
         # A token from the environment stays out of pickles.
         self._arguments = {"url": self.url, "token": token, "timeout": timeout, "verify": verify}
 
@@ -115,7 +117,8 @@ class Client:
     def close(self) -> None:
         """Flush and close the client's writers and iterators, and close its connections.
 
-        If the client came from `local`, its private server stops too.
+        Batches from `Buffer.take` that are not acked yet are released, unless they were pickled for
+        another process. If the client came from `local`, its private server stops too.
 
         Raises:
             ReplayHubError: A writer or an iterator could not send what it held. A writer gives up
@@ -202,15 +205,27 @@ class Client:
                 `prefetch=0`. `None` means a random seed. Defaults to `None`.
             schema: The items' fields, as a dict that is nested like an item and has a `Field` in
                 place of each value. By default, the first insert decides the schema.
-            roles: Which fields are the reward, the end flags and the next state, if they do not
-                have the usual names:
+            roles: Which fields are the reward, the end flags, the next state and the version, if
+                they do not have the usual names:
                 `{"reward": "r", "truncated": "info.timeout", "next": ["end_state"]}`. The keys are
-                `reward`, `terminated`, `truncated` and `next`. A role that you leave out goes to
-                the field of its own name. `done` also ends an episode, and fields named `next_*`
-                also belong to the next state. Defaults to `None`.
+                `reward`, `terminated`, `truncated`, `next` and `version`. A role that you leave out
+                goes to the field of its own name. `done` also ends an episode, and fields named
+                `next_*` also belong to the next state. Defaults to `None`.
             frames: The image fields whose frames are compressed and stored only once. It maps each
                 field's dotted name to the axis along which its frames are stacked, or to `None` for
                 a single image: `{"obs": 0, "next_obs": 0}`. Defaults to `None`.
+            group_by: The dotted name of an integer or text field. Items with the same value there
+                form a *group*, which is drawn, evicted and dropped whole, and only drawn once it is
+                full and its late fields are filled. The `n` of a sample then counts groups, and its
+                rows come group by group. It cannot be used with shards or a reservoir.
+                Defaults to `None`.
+            group_size: How many members make a group full. The next item with the same value starts
+                a new group. Give it together with `group_by`. Defaults to `None`.
+            drop_if_equal: The dotted name of a field, such as the reward. A group that becomes
+                ready is dropped if all of its members have the same value there.
+                Defaults to `None`.
+            max_deliveries: Drops an item, with its group, once it has come back from this many
+                leases of `Buffer.take`. `None` means no limit. Defaults to `None`.
             min_size: Sampling waits until the buffer holds this many items. Defaults to `1`.
             samples_per_insert: Sets a limiter, which makes the learners or the actors wait,
                 whichever side is ahead, so that this many items are sampled for each item that is
@@ -246,6 +261,12 @@ class Client:
 
                 - `"second"`: about once a second.
                 - `"always"`: before each change is acknowledged.
+            group_timeout: With `group_by`, how many seconds after its first member a group that is
+                not ready is dropped. Defaults to `3600`.
+            min_version: Drops the items whose `version` field is below this integer, now and as
+                they arrive. A group is judged once it is full, by its lowest version. Leased items
+                are judged when they come back, and those fixed in a step never. `None` means no
+                limit. Defaults to `None`.
 
         Returns:
             The new buffer, or with `exist_ok` the existing one.

@@ -12,7 +12,7 @@ import msgspec
 
 from ._transport.requests import plain_value
 from .protocol.data.schema import Schema
-from .protocol.data.tree import dotted
+from .protocol.data.tree import Path, dotted
 from .protocol.options import Durability, EvictionName, JournalSync, SamplerName
 
 FilePath = str | os.PathLike[str]
@@ -32,6 +32,8 @@ class ChangeableOptions(TypedDict, total=False):
     stratified: bool
     durability: Durability
     journal_sync: JournalSync
+    group_timeout: float
+    min_version: int | None
 
 
 class BufferOptions(ChangeableOptions, total=False):
@@ -46,6 +48,10 @@ class BufferOptions(ChangeableOptions, total=False):
     roles: Mapping[str, Any] | None
     # Keys are dotted names or tuples, but a union here would refuse a dict[str, int].
     frames: Mapping[Any, int | None] | None
+    group_by: str | Path | None
+    group_size: int | None
+    drop_if_equal: str | Path | None
+    max_deliveries: int | None
 
 
 class ServerSettings(TypedDict, total=False):
@@ -65,7 +71,7 @@ class ServerSettings(TypedDict, total=False):
 
 
 def wire_options(options: BufferOptions) -> dict[str, Any]:
-    """A copy in which `schema` and `frames` have the form that the server reads."""
+    """A copy in which the schema and the names of fields have the form that the server reads."""
     result: dict[str, Any] = dict(options)
     if (schema := options.get("schema")) is not None:
         result["schema"] = msgspec.to_builtins(Schema.from_tree(schema).specs())
@@ -74,4 +80,7 @@ def wire_options(options: BufferOptions) -> dict[str, Any]:
             dotted(name) if isinstance(name, tuple) else name: plain_value("frames", axis)
             for name, axis in frames.items()
         }
+    for option in ("group_by", "drop_if_equal"):
+        if isinstance(name := result.get(option), tuple):
+            result[option] = dotted(name)
     return result

@@ -6,17 +6,23 @@ change that, but `inspect.getsource` could then no longer find the class.
 
 import copyreg
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from .protocol.data import ragged
 
-_CLASSES: dict[str, type] = {}
+_CLASSES: dict[str, Any] = {}
 
 
 def pickle_by_name(cls: type) -> None:
     """Make pickles of the class's objects name only the class, and not its module."""
     _CLASSES[cls.__name__] = cls
     copyreg.pickle(cls, _reduce)
+
+
+def construct_by(name: str, make: Callable[..., object]) -> None:
+    """For a class whose own `__reduce__` gives `construct` this name."""
+    _CLASSES[name] = make
 
 
 def _reduce(value: Any) -> tuple[Any, ...]:

@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, get_args
 
-from .protocol import messages
+from .protocol import messages, rollouts
 from .protocol.data.schema import Schema
 
 
@@ -57,8 +57,27 @@ class Published:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Drop:
+    """A group, or a single item, that a buffer has dropped, as `Buffer.dropped` lists it.
+
+    Attributes:
+        number: Later drops have higher numbers. Pass it as `after` to list only those.
+        key: The group's value in the field `group_by`. Without groups, the item's id.
+        reason: `"stale"` for a version below `min_version`, `"timeout"` for a group that was not
+            ready within `group_timeout`, `"equal"` for `drop_if_equal`, or `"undeliverable"` for
+            `max_deliveries`.
+    """
+
+    number: int
+    key: int | str
+    reason: messages.DropReason
+
+
+@dataclass(frozen=True, kw_only=True)
 class BufferInfo:
     """A buffer's state at one instant, from `Buffer.info` or `Client.buffers`.
+
+    In a buffer without `group_by`, each item counts as a full group.
 
     Attributes:
         name: The buffer's name.
@@ -90,6 +109,23 @@ class BufferInfo:
         waiting: Sentences that say which requests are waiting, and for what.
         problems: Sentences that describe any trouble with the buffer's files or its shards, and any
             call that worked but very likely did not do what was meant.
+        dropped: How many drops there have been for each of the four reasons that `Drop` lists.
+        dropped_items: How many items those drops removed.
+        open_groups: How many groups still lack members.
+        unscored_groups: How many full groups still lack a late field.
+        ready_groups: How many groups are full and filled, and neither leased nor fixed in a step.
+        missing: For each late field, by its dotted name, how many items lack it.
+        reserved_slots: How much of the capacity the open groups hold for their other members.
+        leases: How many batches from `take` are neither acked nor released yet.
+        leased_items: How many items those batches hold.
+        fixed_steps: How many steps `take_step` has fixed that are not committed yet.
+        fixed_items: How many items those steps hold.
+        committed_step: The newest step that was committed, or `None`.
+        version_range: The lowest and the highest version of the items. It is `None` without items
+            or a version field, and in a buffer that uses no groups, late fields, `min_version`,
+            leases or steps.
+        version_counts: How many items have each of those versions. It is empty if there are very
+            many versions or items.
     """
 
     name: str
@@ -116,6 +152,25 @@ class BufferInfo:
     last_snapshot: Snapshot | None
     waiting: list[str]
     problems: list[str]
+    dropped: dict[str, int]
+    dropped_items: int
+    open_groups: int
+    unscored_groups: int
+    ready_groups: int
+    missing: dict[str, int]
+    reserved_slots: int
+    leases: int
+    leased_items: int
+    fixed_steps: int
+    fixed_items: int
+    committed_step: int | None
+    version_range: tuple[int, int] | None
+    version_counts: dict[int, int]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # An earlier release's pickle has no counts of drops and rollouts.
+        plain = _drop_counts({}, 0) | _rollout_counts(plain_rollouts(state["size"]))
+        vars(self).update(plain | state)
 
 
 def update_result(reply: messages.Applied) -> UpdateResult:
@@ -131,8 +186,43 @@ def snapshot_of(entry: messages.SnapshotEntry) -> Snapshot:
     )
 
 
+def drops_of(reply: rollouts.Drops) -> list[Drop]:
+    return [Drop(number=drop.number, key=drop.key, reason=drop.reason) for drop in reply.drops]
+
+
+def plain_rollouts(size: int) -> messages.RolloutInfo:
+    """What it means that a buffer of this size reports none."""
+    return messages.RolloutInfo(0, 0, size, {}, 0, 0, 0, 0, 0, None, None)
+
+
+def _drop_counts(by_reason: dict[str, int], items: int) -> dict[str, Any]:
+    every_reason = dict.fromkeys(get_args(messages.DropReason), 0) | by_reason
+    return {"dropped": every_reason, "dropped_items": items}
+
+
+def _rollout_counts(counts: messages.RolloutInfo) -> dict[str, Any]:
+    versions = counts.versions
+    return {
+        "open_groups": counts.open_groups,
+        "unscored_groups": counts.unscored_groups,
+        "ready_groups": counts.ready_groups,
+        "missing": counts.missing,
+        "reserved_slots": counts.reserved,
+        "leases": counts.leases,
+        "leased_items": counts.leased_items,
+        "fixed_steps": counts.steps,
+        "fixed_items": counts.step_items,
+        "committed_step": counts.committed_step,
+        "version_range": None if versions is None else (versions.lowest, versions.highest),
+        "version_counts": {} if versions is None else dict(versions.counts),
+    }
+
+
 def info_of(info: messages.Info) -> BufferInfo:
-    values = {name: getattr(info, name) for name in BufferInfo.__dataclass_fields__}
+    values = _drop_counts(info.dropped, info.dropped_items)
+    values |= _rollout_counts(info.rollouts or plain_rollouts(info.size))
+    for name in BufferInfo.__dataclass_fields__.keys() - values.keys():
+        values[name] = getattr(info, name)
     values.update(
         schema=None if info.schema is None else Schema.from_specs(info.schema).tree(),
         recent_returns=[math.nan if total is None else total for total in info.recent_returns],

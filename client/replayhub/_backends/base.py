@@ -9,17 +9,25 @@ from typing import Any, Protocol, TypeVar
 
 from .._transport.requests import ReplyT, RequestT, get_request
 from .._transport.transport import Transport
-from ..protocol import commands, messages
+from ..protocol import commands, messages, rollouts
 from ..protocol.commands import Command
 from ..protocol.data.arrays import Leaf
 from ..protocol.data.leaves import pack_values
-from ..protocol.data.schema import Schema
+from ..protocol.data.ragged import JSON
+from ..protocol.data.schema import Schema, item_values
 from ..protocol.data.tree import Path
 from ..protocol.data.values import Value
-from ..protocol.errors import ConflictError, ReplayHubError, ServerUnavailableError, show
+from ..protocol.errors import (
+    ConflictError,
+    ReplayHubError,
+    SchemaError,
+    ServerUnavailableError,
+    show,
+)
 from ..protocol.interrupts import unless_interrupt
 from ..protocol.problems import Problem, Problems
 from .acknowledged import AcknowledgedStores
+from .claims import Claim
 from .context import ClientContext
 from .prefetcher import Drawn, Prefetcher, PrefetchOptions
 from .size_limit import SizeLimit
@@ -67,6 +75,8 @@ class BufferBackend(ABC):
         # The buffer's `frames` as last heard. It only saves work: the server codes plain frames.
         self.frames: Mapping[str, int | None] | None = None
         self._sends_patches: bool | None = None
+        # The schema as last heard, if it has json fields.
+        self._json_schema: Schema | None = None
 
     def call(
         self, command: Command[RequestT, ReplyT], request: RequestT, wait: float | None = None
@@ -102,6 +112,18 @@ class BufferBackend(ABC):
         """Like `call`, but what needs no further work may come as a batch."""
 
     @abstractmethod
+    def call_once(self, command: Command[RequestT, ReplyT], request: RequestT) -> ReplyT:
+        """For renewals and releases, which the caller repeats: it waits for no lost server."""
+
+    @abstractmethod
+    def take(self, request: rollouts.Take, wait: float, claims: list[Claim]) -> messages.Rows:
+        """If it raises, the caller must release `claims`; otherwise, those that have a channel."""
+
+    @abstractmethod
+    def ack(self, request: rollouts.Ack, call: CallState) -> None:
+        """It goes on with `call`, so that a repeat gets the answer of an ack that has run."""
+
+    @abstractmethod
     def configure(self, options: Mapping[str, Any]) -> None: ...
 
     @abstractmethod
@@ -131,6 +153,8 @@ class BufferBackend(ABC):
     def note(self, info: messages.Info) -> None:
         self.frames, self._sends_patches = info.config.get("frames"), info.sends_patches
         self.consumes = bool(info.config) and info.traits().consumes
+        has_json = any(spec.dtype == JSON for spec in info.schema or ())
+        self._json_schema = Schema.from_specs(info.schema or []) if has_json else None
 
     def frame_coding(self) -> messages.FrameCoding:
         """The best that the servers have. A handle that was unpickled has yet to ask them."""
@@ -163,6 +187,30 @@ class BufferBackend(ABC):
         """Give the buffer this schema, unless it has one. Returns the one that it has then."""
         reply = self.call(commands.PROPOSE_SCHEMA, messages.ProposeSchema(schema.specs()))
         return Schema.from_specs(reply.schema)
+
+    def with_values(
+        self, item: object, batch_axes: int, send: Callable[[dict[Path, Value]], _Result]
+    ) -> _Result:
+        """Give `send` a caller's fields as columns.
+
+        Only the schema tells a json field from nested ones. A wrong guess is always refused, so a
+        handle that was unpickled, or whose buffer was made anew, asks for the schema only then.
+        """
+        known = self._json_schema
+        try:
+            return send(item_values(item, known, batch_axes))
+        except unless_interrupt(SchemaError):
+            if not self._learns_other_json(known):
+                raise
+        return send(item_values(item, self._json_schema, batch_axes))
+
+    def _learns_other_json(self, known: Schema | None) -> bool:
+        try:
+            self.info()
+        except unless_interrupt(ReplayHubError):
+            return False
+        before, now = (set(own.json if own else ()) for own in (known, self._json_schema))
+        return before != now
 
     def pack(self, values: Mapping[Path, Value], batch_axes: int) -> list[Leaf]:
         """Items or some of their fields, with the frames coded."""

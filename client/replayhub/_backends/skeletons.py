@@ -156,6 +156,8 @@ def _is_plain(rows: messages.Rows) -> bool:
     """Whether it is arrays of equally many rows, and says nothing else that a caller must hear."""
     if rows.goals or rows.episodes or rows.warnings or rows.unsaved is not None or rows.stale:
         return False
+    if rows.missing or rows.lease is not None or rows.share is not None:
+        return False
     return not any(leaf.lengths or leaf.frames for leaf in rows.items) and all(
         array.shape[:1] == rows.ids.shape
         and 0 < array.data.nbytes == math.prod(array.shape) * dtype_named(array.dtype).itemsize

@@ -2,8 +2,8 @@
 
 import itertools
 import numbers
-from collections.abc import Callable, ItemsView, Iterable, KeysView, Sequence, ValuesView
-from typing import TYPE_CHECKING, Any, Literal, NoReturn
+from collections.abc import Callable, ItemsView, Iterable, KeysView, Mapping, Sequence, ValuesView
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +17,10 @@ from ..protocol.data.tree import Path, dotted, flatten, label, select, unflatten
 from ..protocol.data.values import to_array
 from ..protocol.errors import InvalidRequestError, SchemaError, show
 from ..protocol.interrupts import unless_interrupt
+from .leases import Borrowed, Lease, borrow, refuse
+from .missing import MissingMasks
 from .padding import pad
+from .selection import pick, row_numbers
 from .tensors import import_torch, to_device, to_tensor
 
 # These stay in NumPy when the rest becomes tensors.
@@ -25,15 +28,18 @@ _IDS = ("ids", "step_ids")
 
 
 class Batch:
-    """Rows of items, as `Buffer.sample`, `Buffer.batches` and `Buffer.get` return them.
+    """Rows of items, as `Buffer.sample`, `Buffer.batches`, `Buffer.take` and others return them.
 
     `batch["obs"]` is a field or a group of fields, with one row for each item. Name a nested field
     as `batch["obs.joints"]` or `batch["obs", "joints"]`. An unknown name raises `KeyError`, and
-    `name in batch` tests for one. Fields are NumPy arrays, except that text and rows of variable
-    length are lists. The arrays are writable, and no later call changes them.
+    `name in batch` tests for one. Fields are NumPy arrays, except that text, JSON and rows of
+    variable length are lists. The arrays are writable, and no later call changes them.
 
     `len(batch)` is the number of rows. Iterating over a batch raises `TypeError`. In a batch of
     windows, `ids`, `priorities` and `times_sampled` are those of each window's first step.
+
+    A batch from `Buffer.take` holds a lease, which `ack` or `release` ends. A `with` block acks at
+    its end, or releases if an exception ends it, unless you have done either already.
 
     Attributes:
         data: All of the fields, nested as they were stored. If `fields` left out a member of a
@@ -55,9 +61,16 @@ class Batch:
             Otherwise `None`.
         is_first: For windows, bools in the shape of `mask` that are true where a step is the first
             of its episode. Otherwise `None`.
+        parts: For a share from `take_step`, its micro-batches: a list of int64 arrays of row
+            numbers, to pass to `select`. Every rank has equally many. Otherwise `None`.
+        total_tokens: For a share from `take_step` with `balance`, the sum of that field's lengths
+            over the shares of all ranks. Otherwise `None`.
     """
 
-    __slots__ = ("data", "stale", "_episode", "_forms", "_system_columns", *messages.PER_ROW_ARRAYS)
+    __slots__ = (
+        *("data", "stale", "parts", "total_tokens", *messages.PER_ROW_ARRAYS),
+        *("_episode", "_forms", "_system_columns", "_missing", "_lease"),
+    )
 
     data: dict[str, Any]
     ids: NDArray[np.int64]
@@ -70,20 +83,27 @@ class Batch:
     mask: Any
     step_ids: Any
     is_first: Any
+    parts: Any
+    total_tokens: Any
     # For one whole episode: the path of its reward, which is empty if it has none.
     _episode: Path | None
     # For each field that comes as a list: an empty column, which tells its dtype and shape.
     _forms: dict[Path, Ragged]
     # The server's other arrays with one entry for each row, which read as attributes too.
     _system_columns: dict[str, Any]
+    # For each late field, which rows lack it. None without late fields.
+    _missing: dict[Path, Any] | None
+    _lease: Lease | Borrowed | None
 
     # Hidden from type checkers, which would otherwise accept any misspelt attribute.
     if not TYPE_CHECKING:
 
         def __getattr__(self, name):
+            # A batch may have been pickled before these attributes existed.
             if name == "_system_columns":
-                # The batch was pickled before this attribute existed.
                 return {}
+            if name in ("parts", "total_tokens", "_missing", "_lease"):
+                return None
             if name in self._system_columns:
                 return self._system_columns[name]
             raise AttributeError(f"'Batch' object has no attribute {name!r}", name=name, obj=self)
@@ -122,6 +142,72 @@ class Batch:
         fields = (f"{dotted(path)}: {_kind(self, path, c)}" for path, c in _leaves(self).items())
         return f"<Batch of {len(self)} rows; {', '.join(fields)}>"
 
+    def __enter__(self) -> Self:
+        _own_lease(self)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        _own_lease(self).leave(error)
+
+    @property
+    def missing(self) -> Mapping[str, Any]:
+        """For each of the buffer's late fields, a bool for each row: true if it lacks the field.
+
+        There, the field itself holds zeros, an empty row or `None`. The keys are dotted names.
+        """
+        return MissingMasks(self._missing or {})
+
+    def ack(self) -> None:
+        """End the lease of a batch from `Buffer.take`, and consume its items.
+
+        After a take with `missing`, the items stay in the buffer. A second `ack` does nothing. If
+        the call is interrupted, or the server does not answer, you can repeat it.
+
+        Raises:
+            ConflictError: The lease has ended, because it ran out or was released. Its items may
+                have gone to another taker.
+            InvalidRequestError: The batch is not from `take`, or was made by `select` or `concat`.
+            ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
+        """
+        _own_lease(self).ack()
+
+    def release(self) -> None:
+        """End the lease of a batch from `Buffer.take`, and return its items to their places.
+
+        They keep their ids. If the lease has ended already, this does nothing.
+
+        Raises:
+            InvalidRequestError: The batch is not from `take`, or was made by `select` or `concat`.
+            ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
+        """
+        _own_lease(self).release()
+
+    def select(self, rows: Any) -> "Batch":
+        """Pick some of the rows, such as one of a share's `parts`.
+
+        Args:
+            rows: A slice, row numbers, or a mask with a bool for each row. Numbers and masks may be
+                lists, arrays or tensors. Negative numbers count from the end.
+
+        Returns:
+            A new `Batch` of those rows, in that order, without `parts`. Its arrays are copies, but
+            its lists hold the same objects as this batch's. It keeps this batch's lease alive, but
+            cannot end it.
+
+        Raises:
+            InvalidRequestError: `rows` is none of these, a number is out of range, or the mask has
+                another length than the batch.
+        """
+        numbers = row_numbers(rows, len(self))
+        batch = _map(self, lambda column: pick(column, numbers))
+        batch.stale, batch.parts, batch._episode, batch._lease = (
+            0,
+            None,
+            None,
+            borrow([self._lease]),
+        )
+        return batch
+
     def keys(self) -> KeysView[str]:
         """List the fields, as a dict does.
 
@@ -158,8 +244,9 @@ class Batch:
                 Defaults to `"cpu"`.
 
         Returns:
-            A new `Batch`. Its `ids` and `step_ids` are still NumPy arrays, its text is still text,
-            and its rows of variable length are lists of tensors.
+            A new `Batch` with the same lease, if any. Its `ids`, `step_ids` and `parts` are still
+            NumPy arrays, its text and JSON are as they were, and its rows of variable length are
+            lists of tensors.
 
         Raises:
             ModuleNotFoundError: PyTorch is not installed.
@@ -260,6 +347,12 @@ class Batch:
         return to_tensor(result, import_torch()).to(column.device)
 
 
+def _own_lease(batch: Batch) -> Lease:
+    if batch._lease is None or isinstance(batch._lease, Borrowed):
+        refuse(batch._lease)
+    return batch._lease
+
+
 def _leaves(batch: Batch) -> dict[Path, Any]:
     leaves = flatten(batch.data) if batch.data else {}
     return {path: column for path, column in leaves.items() if column is not None}
@@ -281,7 +374,10 @@ def _each_array(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def walk(node: Any) -> Any:
         if isinstance(node, list):
             return list(map(walk, node))
-        return node if isinstance(node, str | bytes) else convert(node)
+        if isinstance(node, dict):
+            return {key: walk(child) for key, child in node.items()}
+        # The rest is text, or a part of a JSON value.
+        return convert(node) if hasattr(node, "dtype") else node
 
     return walk
 
@@ -296,7 +392,8 @@ def _map(batch: Batch, convert: Callable[[Any], Any], except_for: tuple[str, ...
 
     result = Batch()
     result.data, result.stale, result._episode = walk(batch.data), batch.stale, batch._episode
-    result._forms = batch._forms
+    result._forms, result._lease, result._missing = batch._forms, batch._lease, walk(batch._missing)
+    result.parts, result.total_tokens = batch.parts, batch.total_tokens
     for name in messages.PER_ROW_ARRAYS:
         column = getattr(batch, name)
         setattr(result, name, column if column is None or name in except_for else convert(column))
@@ -326,6 +423,7 @@ def assemble(
     ) = row_arrays
     batch.data, batch.stale, batch._episode = data, stale, None
     batch._forms, batch._system_columns = {}, system_columns
+    batch.parts = batch.total_tokens = batch._missing = batch._lease = None
     return batch
 
 
@@ -348,6 +446,12 @@ def batch_of(
     if adjust is not None:
         adjust(items, batch.discounts)
     batch.data = unflatten(items)
+    if rows.missing:
+        batch._missing = unpack_reply(rows.missing)
+    if (share := rows.share) is not None:
+        ends = unpack_owned(share.part_sizes).cumsum()
+        batch.parts = np.split(unpack_owned(share.part_rows), ends)[:-1]
+        batch.total_tokens = share.total_tokens
     return batch
 
 
@@ -371,7 +475,8 @@ def concat(batches: Iterable[Batch]) -> Batch:
         batches: One or more batches with the same fields, either all of arrays or all of tensors.
 
     Returns:
-        A new `Batch` that shares no memory with the others.
+        A new `Batch` that shares no memory with the others. It keeps their leases alive, but cannot
+        end them, and it has no `parts`.
 
     Raises:
         InvalidRequestError: `batches` is empty, or holds something other than batches.
@@ -398,7 +503,24 @@ def concat(batches: Iterable[Batch]) -> Batch:
         if all(name in part._system_columns for part in parts)
     }
     joined.stale, joined._episode = sum(part.stale for part in parts), None
+    joined._missing, joined._lease = _join_missing(parts), borrow([part._lease for part in parts])
+    joined.parts = joined.total_tokens = None
     return joined
+
+
+def _join_missing(parts: list[Batch]) -> dict[Path, Any] | None:
+    """A batch from a buffer in which the field is not late has it in every row."""
+
+    def mask(part: Batch, path: Path) -> Any:
+        if part._missing and path in part._missing:
+            return part._missing[path]
+        if isinstance(part.weights, np.ndarray):
+            return np.zeros(len(part), np.bool_)
+        return part.weights.new_zeros(len(part)).bool()
+
+    late = dict.fromkeys(path for part in parts for path in part._missing or ())
+    masks = {path: [mask(part, path) for part in parts] for path in late}
+    return {path: _join(parts, own, (), "missing") for path, own in masks.items()} or None
 
 
 def _join(parts: list[Batch], columns: list[Any], path: Path, what: str) -> Any:

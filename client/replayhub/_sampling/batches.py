@@ -10,9 +10,8 @@ from .._collection import when_collected
 from .._lifecycle import closing_timeout, finish_quietly
 from ..protocol import messages
 from ..protocol.data.arrays import pack
-from ..protocol.data.schema import Schema
-from ..protocol.data.tree import flatten_item
-from ..protocol.data.values import Value, check_priorities, to_ids, to_values
+from ..protocol.data.schema import Schema, item_values
+from ..protocol.data.values import Value, check_priorities, to_ids
 from ..protocol.interrupts import is_interrupt
 from .options import Sampling, check_beta
 from .priorities import pair_priorities, priority_update
@@ -105,11 +104,12 @@ class Batches:
             ReplayHubError: The server refused an earlier update, or a request met one of the errors
                 that `Buffer` lists.
         """
-        wanted, values = to_ids(ids), to_values(flatten_item(fields))
-        if self._schema is None:
-            if (specs := self._backend.usable_info().schema) is None:
-                return  # A buffer without a schema has no items.
+        wanted = to_ids(ids)
+        if self._schema is None and (specs := self._backend.usable_info().schema) is not None:
             self._schema = Schema.from_specs(specs)
+        values = item_values(fields, self._schema, wanted.ndim)
+        if self._schema is None:
+            return  # A buffer without a schema has no items.
         rows = self._schema.conform_some(values, wanted.shape, self._backend.name)
         leaves = self._backend.pack(
             {p: Value(column, "array") for p, column in rows.items()}, wanted.ndim

@@ -14,6 +14,7 @@ from typing import Any
 from msgspec import Struct
 
 from ..protocol.errors import (
+    InvalidRequestError,
     ServerUnavailableError,
     WaitTimeoutError,
     decode_error,
@@ -195,6 +196,11 @@ class RetryState:
         error = decode_error(status, body)
         if isinstance(error, WaitTimeoutError):
             return restate_timeout(error, self.request.wait or 0)
+        if status == 404 and str(error).startswith("there is no call "):
+            return InvalidRequestError(
+                f"the server at {self._policy.url} is older than this SDK, and has no call "
+                f"{self.request.target.rpartition('/')[2]!r}: upgrade the server"
+            )
         return error
 
     def on_progress(self, reason: str, now: float) -> None:

@@ -30,7 +30,7 @@ DEFINITIONS = {
     "replayhub._batch.batch": ["Batch"],
     "replayhub._buffer": ["Buffer"],
     "replayhub._client": ["Client"],
-    "replayhub._results": ["BufferInfo", "Published", "Snapshot", "UpdateResult"],
+    "replayhub._results": ["BufferInfo", "Drop", "Published", "Snapshot", "UpdateResult"],
     "replayhub._sampling.batches": ["Batches"],
     "replayhub._sampling.hindsight": ["Hindsight"],
     "replayhub._writing.writer": ["Writer"],
@@ -65,6 +65,7 @@ def objects(client, make):
         *(client, buffer, buffer.get(ids), buffer.snapshot(), buffer.info()),
         *(buffer.delete(ids), client.fetch("pickled-names"), replayhub.Field("int32", (None,))),
         *(replayhub.Hindsight(operator.eq, ratio=0.5), replayhub.linear(0, 1, 2)),
+        replayhub.Drop(number=1, key="prompt", reason="stale"),
         *(PUBLIC[name]("the message") for name in ERRORS),
     ]
 

@@ -4,11 +4,12 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
 from ..._transport.requests import ReplyT, RequestT, configure_request
-from ...protocol import messages
+from ...protocol import commands, messages, rollouts
 from ...protocol.commands import Command
 from ...protocol.errors import BufferNotFoundError, ReplayHubError
 from ...protocol.interrupts import unless_interrupt
 from ..base import BufferBackend, StoreDispatcher
+from ..claims import Claim
 from ..context import ClientContext
 from ..prefetcher import Drawn, Prefetcher, PrefetchOptions
 from ..unfinished import CallState, UnfinishedCalls
@@ -59,6 +60,15 @@ class ShardedBufferBackend(BufferBackend):
             return ShardedSampler(state.shard_map, state.stats, state.skeletons).draw(request, wait)
 
         return self._with_state(draw)
+
+    def call_once(self, command: Command[RequestT, ReplyT], request: RequestT) -> ReplyT:
+        return self._call(command, request, None)
+
+    def take(self, request: rollouts.Take, wait: float, claims: list[Claim]) -> messages.Rows:
+        return self._call(commands.TAKE, request, wait)
+
+    def ack(self, request: rollouts.Ack, call: CallState) -> None:
+        self._call(commands.ACK, request, None)
 
     def _fetch_info(self) -> messages.Info:
         return self._with_state(ShardedState.info)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from ...protocol import messages
 from ...protocol.data.arrays import Array, Leaf, bytes_of, pack
 from ...protocol.data.dtypes import NDArrayAny, dtype_named
+from ...protocol.data.ragged import TEXT_NAMES
 from ...protocol.data.tree import Path
 from ...protocol.errors import ConflictError
 from . import frame_tables
@@ -20,9 +21,7 @@ Ints = NDArray[np.int64]
 
 def view(array: Array) -> NDArrayAny:
     """Of an array that this SDK or a server made. Text is seen as bytes."""
-    dtype = (
-        np.dtype(np.uint8) if array.dtype.startswith(("str", "bytes")) else dtype_named(array.dtype)
-    )
+    dtype = np.dtype(np.uint8) if array.dtype in TEXT_NAMES else dtype_named(array.dtype)
     return np.frombuffer(array.data, dtype).reshape(array.shape)
 
 

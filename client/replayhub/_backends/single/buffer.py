@@ -5,9 +5,10 @@ from typing import Any
 
 from ..._transport.requests import ReplyT, RequestT, configure_request, decode, info_request
 from ..._transport.transport import Transport
-from ...protocol import commands, messages
+from ...protocol import commands, messages, rollouts
 from ...protocol.commands import Command
 from ..base import BufferBackend, StoreDispatcher
+from ..claims import Claim
 from ..context import ClientContext
 from ..endpoint import BufferEndpoint
 from ..prefetcher import Drawn, Prefetcher, PrefetchOptions
@@ -45,6 +46,15 @@ class SingleBufferBackend(BufferBackend):
         body = self._transport.exchange(self._endpoint.request(commands.SAMPLE, request, wait))
         batch = self._skeletons.read(body)
         return self._skeletons.decode(body) if batch is None else batch
+
+    def call_once(self, command: Command[RequestT, ReplyT], request: RequestT) -> ReplyT:
+        return self._transport.call(self._endpoint.request(command, request), retry_timeout=0)
+
+    def take(self, request: rollouts.Take, wait: float, claims: list[Claim]) -> messages.Rows:
+        return Claim.prepare(self._endpoint, request, wait, claims).finish(claims)
+
+    def ack(self, request: rollouts.Ack, call: CallState) -> None:
+        call.exchange(self._transport, self._endpoint.request(commands.ACK, request))
 
     def _fetch_info(self) -> messages.Info:
         return self._transport.call(info_request(self.name))

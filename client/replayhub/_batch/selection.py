@@ -1,0 +1,43 @@
+"""The argument of `Batch.select`, as row numbers."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..protocol.data.values import to_array
+from ..protocol.errors import InvalidRequestError, SchemaError, show
+from ..protocol.interrupts import unless_interrupt
+
+
+def row_numbers(rows: Any, count: int) -> NDArray[np.int64]:
+    """`count` is how many rows there are to choose from. Negative numbers count from the end."""
+    try:
+        chosen = np.arange(count)[rows] if isinstance(rows, slice) else to_array(rows, "rows")
+    except unless_interrupt(SchemaError, TypeError, ValueError):
+        chosen = None
+    if chosen is None or chosen.ndim != 1 or (chosen.size and chosen.dtype.kind not in "biu"):
+        raise InvalidRequestError(
+            f"rows is {show(rows)}, but must be a slice, a list or 1-D array of row numbers, "
+            "or a mask with a bool for each row"
+        )
+    if chosen.dtype.kind == "b":
+        if len(chosen) != count:
+            raise InvalidRequestError(
+                f"the mask has {len(chosen)} entries, but the batch has {count} rows"
+            )
+        return np.flatnonzero(chosen)
+    for number in (int(chosen.min()), int(chosen.max())) if chosen.size else ():
+        if not -count <= number < count:
+            raise InvalidRequestError(
+                f"there is no row {number} in a batch of {count} rows: "
+                "select takes row numbers, not ids"
+            )
+    return chosen.astype(np.int64)
+
+
+def pick(column: Any, numbers: NDArray[np.int64]) -> Any:
+    """Of an array, a tensor or a list."""
+    if isinstance(column, list):
+        return [column[number] for number in numbers.tolist()]
+    return column[numbers]
