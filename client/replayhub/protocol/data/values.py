@@ -43,6 +43,8 @@ def to_value(value: Any, what: Path | str) -> Value:
     """A field's value: an array, text, or lists of either whose lengths differ along one axis."""
     if type(value) is np.ndarray and name_of(value.dtype) and value.ndim <= MAX_AXES:
         return Value(value, "array")
+    if type(value) is list and (usual := _usual_rows(value)) is not None:
+        return usual
     if isinstance(value, np.ndarray) and value.dtype.kind in "OUST":
         value = value.tolist()
     if isinstance(first := _first(value), str | bytes):
@@ -64,6 +66,26 @@ def to_value(value: Any, what: Path | str) -> Value:
     joined = _explained(lambda: _join([row for row, _ in rows]), value, what, "rows of numbers")
     lengths = np.fromiter(map(len, cells), np.int64, len(cells)).reshape(shape)
     return Value(Ragged(joined, lengths), rows[0][1])
+
+
+def _usual_rows(rows: list[Any]) -> Value | None:
+    """A shortcut for a list of vectors of one type and dtype, whose lengths differ."""
+    origin: Origin = "array"
+    if not rows or getattr(rows[0], "ndim", 0) != 1 or len(set(map(type, rows))) > 1:
+        return None
+    try:
+        if _is_tensor(rows[0]):
+            rows, origin = list(map(_from_tensor, rows)), "tensor"
+        if type(rows[0]) is not np.ndarray or len(set(lengths := list(map(len, rows)))) == 1:
+            return None
+        values = np.concatenate(rows, casting="no")
+    except unless_interrupt(*_NOT_CONVERTED):
+        return None
+    return (
+        Value(Ragged(values, np.array(lengths, np.int64)), origin)
+        if name_of(values.dtype)
+        else None
+    )
 
 
 def to_json(value: Any, what: Path | str, batch_axes: int) -> Value:
@@ -219,9 +241,8 @@ def _from_numbers(values: Any) -> NDArrayAny:
         try:
             # The sum shows what `struct` would turn into a float unasked, such as a complex number.
             if kind is int or type(sum(values)) is float:
-                array = np.empty(len(values), np.int64 if kind is int else np.float64)
-                struct.Struct(f"{len(values)}{code}").pack_into(array.data, 0, *values)
-                return array
+                data = struct.Struct(f"{len(values)}{code}").pack(*values)
+                return np.frombuffer(data, np.int64 if kind is int else np.float64).copy()
         except unless_interrupt(struct.error, *_NOT_CONVERTED):
             pass
     return np.asarray(values)
