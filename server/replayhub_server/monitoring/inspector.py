@@ -8,7 +8,7 @@ import numpy as np
 
 from replayhub.protocol.data.dtypes import NDArrayAny
 from replayhub.protocol.data.fields import Field, fixed_bytes, is_variable, ragged_of, unit_bytes
-from replayhub.protocol.data.ragged import LISTED, TEXT_TYPES, Ragged
+from replayhub.protocol.data.ragged import JSON, LISTED, TEXT_TYPES, Ragged
 from replayhub.protocol.data.tree import Path, dotted
 from replayhub.protocol.errors import InvalidRequestError, show_bytes, with_status
 
@@ -169,6 +169,10 @@ def _numbers(array: NDArrayAny) -> str:
 
 def _lines(column: Ragged) -> Iterator[str]:
     """One for each cell, until there is more than can be shown."""
+    if column.text == JSON:
+        # As it is stored, since only its start is shown. A character takes up to four bytes.
+        yield column.values[: 4 * _CHARACTERS + 4].tobytes().decode(errors="ignore") or "null"
+        return
     lengths = column.lengths.ravel()[: _CHARACTERS + 2]
     shown = 0
     for cell in Ragged(column.values, lengths, column.text).cells():

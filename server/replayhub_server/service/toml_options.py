@@ -44,17 +44,22 @@ def _by_dotted_name(table: dict[str, Any], path: Path) -> dict[str, Any]:
 def _fields(node: Any, path: Path) -> Any:
     if isinstance(node, list):
         return tuple(_fields(child, (*path, n)) for n, child in enumerate(node))
-    if isinstance(node, dict) and not (isinstance(node.get("dtype"), str) or _has_axes(node)):
+    if isinstance(node, dict) and not _is_field(node):
         return {key: _fields(child, (*path, key)) for key, child in node.items()}
     field = dict(node) if isinstance(node, dict) else {"dtype": node}
     try:
         dtype, shape = field.pop("dtype", None), field.pop("shape", [])
+        late = field.pop("late", False)
         for key in field:
-            raise SchemaError(f"a field has a dtype and a shape, but no {show(key)}")
-        return Field(dtype, [_none(n) for n in shape] if isinstance(shape, list) else shape)
+            raise SchemaError(f"a field has a dtype, a shape and late, but no {show(key)}")
+        axes = [_none(n) for n in shape] if isinstance(shape, list) else shape
+        return Field(dtype, axes, late=late)
     except SchemaError as error:
         raise SchemaError(f"{show('schema.' + dotted(path))}: {error}") from None
 
 
-def _has_axes(node: dict[str, Any]) -> bool:
-    return isinstance(shape := node.get("shape"), list) and any(isinstance(n, int) for n in shape)
+def _is_field(node: dict[str, Any]) -> bool:
+    """Other tables hold fields, which may have any of these names."""
+    shape = node.get("shape")
+    has_axes = isinstance(shape, list) and any(isinstance(n, int) for n in shape)
+    return has_axes or isinstance(node.get("dtype"), str) or isinstance(node.get("late"), bool)

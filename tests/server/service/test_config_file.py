@@ -24,6 +24,8 @@ frames = { obs.camera = "none" }
 obs.camera = { dtype = "uint8", shape = [8, 8] }
 tokens = { dtype = "int32", shape = ["none"] }
 pair = ["bool", "str"]
+late = "json"
+reward = { dtype = "float32", late = true }
 """
 
 
@@ -45,6 +47,8 @@ def test_declared_buffers_are_created_kept_and_configured(start_server, tmp_path
         "obs": {"camera": Field("uint8", (8, 8))},
         "tokens": Field("int32", (None,)),
         "pair": (Field("bool"), Field("str")),
+        "late": Field("json"),
+        "reward": Field("float32", late=True),
     }
     client.buffer("pong").extend(numbered(0, 3))
     path.write_text(FILE.replace("min_size = 2", "min_size = 3"), "utf-8")
@@ -114,7 +118,8 @@ def test_files_from_windows_editors(tmp_path, encoding):
         ("[buffers.pong]", "[buffers.pong.v5]", "needs quotes: [buffers.'pong.v5']"),
         ("[buffers.pong]", '[buffers."a/b"]', "buffer name 'a/b'"),
         ('"int32"', '"int33"', "'schema.tokens': a Field has"),
-        ("shape = [8, 8]", "shap = [8, 8]", "'schema.obs.camera': a field has a dtype and a shape"),
+        ("late = true", 'late = "yes"', "'schema.reward': a Field has late='yes'"),
+        ("shape = [8, 8]", "shap = [8, 8]", "'schema.obs.camera': a field has a dtype, a shape"),
         ("{ obs.camera", "{ obs.cam", "frames names 'obs.cam'"),
         ("min_size = 2", "seed = 2020-01-01", "option 'seed'"),
     ],
