@@ -7,6 +7,7 @@ import pytest
 
 import replayhub
 from harness import contents
+from replayhub import Field
 
 CHANGEABLE = (
     *("min_size", "samples_per_insert", "tolerance", "alpha", "beta", "epsilon", "max_priority"),
@@ -24,6 +25,24 @@ def test_the_releases_sdk_works_against_todays_servers(release, client, tmp_path
 @pytest.mark.parametrize("client", ["one", "shards"], indirect=True)
 def test_the_releases_sdk_reads_frames_that_are_kept_as_patches(release, client, tmp_path):
     assert float(release.run("use_patched_frames", client.url, cwd=tmp_path)) > 40
+
+
+@pytest.mark.parametrize("client", ["one", "shards"], indirect=True)
+def test_the_releases_sdk_lists_buffers_with_late_or_json_fields_but_does_not_misread_them(
+    release, client, tmp_path
+):
+    if not release.is_first:
+        pytest.skip("later releases know these fields")
+    new_fields = {"late": Field("float32", late=True), "json": Field("json")}
+    for name, field in new_fields.items():
+        client.create_buffer(name, capacity=9, schema={"x": Field("int64"), "y": field})
+    client.create_buffer("plain", capacity=9).extend({"x": [1, 2, 3]})
+
+    release.run("use_beside_new_fields", client.url, *new_fields, cwd=tmp_path)
+    for name, field in new_fields.items():
+        info = client.buffer(name).info()
+        assert (info.schema["y"], info.size, info.config["alpha"]) == (field, 0, 0.6)
+        assert info.problems == []
 
 
 def test_todays_sdk_asks_for_no_patches_if_one_shard_is_of_the_release(

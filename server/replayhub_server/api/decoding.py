@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 
 from replayhub.protocol.commands import COMMANDS, Command
+from replayhub.protocol.data.schema import Schema
 from replayhub.protocol.errors import InvalidRequestError, show
 from replayhub.protocol.limits import MAX_FIELDS, MAX_JSON_NUMBERS, MAX_RIDERS
 
@@ -35,12 +36,15 @@ _ENTRIES = {
 _FIELDS = ("fields", ": join small arrays into larger ones")
 
 
-def decode_request(command: Command[Any, Any], body: memoryview, binary: bool) -> Any:
+def decode_request(
+    command: Command[Any, Any], body: memoryview, binary: bool, schema: Schema | None = None
+) -> Any:
+    """In JSON, only the buffer's schema can tell the value of a json field from nested fields."""
     content: Any = body
     try:
         if binary:
             return _DECODERS[command].decode(body or b"\x80")
-        content = json_form.read(body, command.request)
+        content = json_form.read(body, command.request, schema)
         request = msgspec.convert(content, command.request)
         # Requests are compared and saved as msgpack, which has no huge integers or lone surrogates.
         msgspec.msgpack.encode(request)

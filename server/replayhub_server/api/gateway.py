@@ -12,6 +12,7 @@ from starlette.types import Scope
 from replayhub.protocol import messages
 from replayhub.protocol.bodies import LARGE_BYTES, Pieces, encode_body, encode_large_body
 from replayhub.protocol.commands import COMMANDS, FETCH, STORE
+from replayhub.protocol.data.schema import Schema
 from replayhub.protocol.errors import (
     InvalidRequestError,
     ReplayHubError,
@@ -23,10 +24,11 @@ from replayhub.protocol.heap import expect_churn
 from replayhub.protocol.limits import MAX_JSON_BYTES
 
 from ..service.buffers.buffer_service import VIEW_BYTES
+from ..service.buffers.info import schema_of
 from ..service.commands import dispatch
 from ..service.context import Context
 from ..service.hub import Hub
-from . import asgi, json_form, management
+from . import asgi, first_sdk, json_form, management
 from .access import INSIDE_PREFIX, STATIC_PREFIX, Access
 from .bodies import read_body
 from .decoding import MSGPACK_MAPS, decode_request, msgpack_cost
@@ -137,8 +139,14 @@ class Gateway:
         text = msgspec.json.encode(await route.handler(self._hub, name, http)) + b"\n"
         return Reply(http.status, reply_headers(context, JSON_TYPE, len(text)), text)
 
+    def _schema(self, route: Route) -> Schema | None:
+        for_buffer = route.command.collection == "buffers"
+        return schema_of(self._hub.lifecycles.get(route.name)) if for_buffer else None
+
     async def _run(self, route: Route, context: Context, body: memoryview) -> Reply:
         command = route.command
+        if first_sdk.is_caller(context, route.has_user_agent):
+            first_sdk.check_can_use(route.name, self._schema(route))
         # Without a key, a client that is cut off meanwhile could not repeat its store.
         if command is STORE and context.key and (turn := self._store_turns.take()):
             await turn
@@ -168,9 +176,9 @@ class Gateway:
         return Reply(200, reply_headers(context, MSGPACK_TYPE, length), encoded, None, shared)
 
     async def _run_json(self, route: Route, context: Context, body: memoryview) -> Reply:
-        command = route.command
+        command, schema = route.command, self._schema(route)
         request = await self._from_json(
-            context, body, lambda text: decode_request(command, text, False)
+            context, body, lambda text: decode_request(command, text, False, schema)
         )
         if len(body) > _SMALL_JSON_BYTES:
             # The text, and arrays with 8 bytes for each number, which took at least two in it.

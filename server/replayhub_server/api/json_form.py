@@ -5,7 +5,7 @@ import base64
 import json
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -25,13 +25,18 @@ from replayhub.protocol.data.dtypes import (
     unsupported,
 )
 from replayhub.protocol.data.leaves import pack_leaf, pack_values, unpack_reply
-from replayhub.protocol.data.ragged import LISTED, TEXT_NAMES, Ragged
-from replayhub.protocol.data.tree import check_paths, flatten
-from replayhub.protocol.data.values import to_array, to_value
+from replayhub.protocol.data.ragged import JSON, LISTED, TEXT_NAMES, TEXT_TYPES, Ragged
+from replayhub.protocol.data.schema import Schema
+from replayhub.protocol.data.tree import Path, check_paths, flatten
+from replayhub.protocol.data.values import to_array, to_json, to_value
 from replayhub.protocol.errors import InvalidRequestError, SchemaError, show
-from replayhub.protocol.limits import MAX_AXES, MAX_FIELDS, MAX_JSON_BYTES, too_large
+from replayhub.protocol.limits import MAX_AXES, MAX_FIELDS, MAX_JSON_BYTES, MAX_RIDERS, too_large
 
 _TREES = {messages.Store: "items", messages.Update: "fields", messages.Publish: "value"}
+_RIDING: dict[str, type[messages.Request]] = {
+    "update": messages.Update,
+    "update_priorities": messages.UpdatePriorities,
+}
 _ARRAYS = ("ids", "priorities", "has_priority")
 _PIECE_NUMBERS = 1 << 14
 # JSON has no such numbers.
@@ -71,24 +76,53 @@ def _float(text: str) -> float:
     return float(text)
 
 
-def read(body: memoryview | bytes, kind: type[messages.Request]) -> dict[str, Any]:
+def read(
+    body: memoryview | bytes, kind: type[messages.Request], schema: Schema | None
+) -> dict[str, Any]:
     """The request with its arrays packed, ready to be converted to `kind`."""
     content = parse_object(body)
-    if (key := _TREES.get(kind)) in content:
-        content[key] = _tree(content[key])
+    _pack(content, kind, schema)
+    # Converting refuses what has another form, and says why.
+    riders = content.get("riders")
+    for rider in riders[:MAX_RIDERS] if isinstance(riders, list) else ():
+        for name, inner_kind in _RIDING.items():
+            if isinstance(rider, dict) and isinstance(rider.get(name), dict):
+                _pack(rider[name], inner_kind, schema)
+    return content
+
+
+def _pack(content: dict[str, Any], kind: type[messages.Request], schema: Schema | None) -> None:
     for name in _ARRAYS:
         if isinstance(content.get(name), dict):
             content[name] = _array(content[name], name)
         elif isinstance(content.get(name), list):
             content[name] = pack(to_array(_numbers(content[name]), name))
-    return content
+    if (key := _TREES.get(kind)) in content:
+        json_paths = schema.json if schema and schema.json else ()
+        content[key] = _tree(content[key], json_paths, _batch_axes(content))
+    if kind is messages.Store and "missing" in content:
+        content["missing"] = _tree(content["missing"])
 
 
-def _tree(tree: Any) -> Any:
+def _batch_axes(content: dict[str, Any]) -> int:
+    """Of a store, or of an update whose ids are packed."""
+    ids = content.get("ids")
+    shape = ids.get("shape") if isinstance(ids, dict) else getattr(ids, "shape", None)
+    if isinstance(shape, list | tuple):
+        return min(len(shape), MAX_AXES)
+    return 0 if content.get("single") is True else 1
+
+
+def _tree(tree: Any, json_paths: Container[Path] = (), batch_axes: int = 1) -> Any:
     if isinstance(tree, dict):
-        if len(leaves := flatten(tree)) > MAX_FIELDS:
+        if len(leaves := flatten(tree, json_paths)) > MAX_FIELDS:
             check_paths(leaves)
-        values = {path: to_value(_numbers_or_text(leaf), path) for path, leaf in leaves.items()}
+        values = {
+            path: to_json(leaf, path, batch_axes)
+            if path in json_paths
+            else to_value(_numbers_or_text(leaf), path)
+            for path, leaf in leaves.items()
+        }
         return pack_values(values)
     if isinstance(tree, list):
         return [_leaf(leaf) if isinstance(leaf, dict) else leaf for leaf in tree]
@@ -106,12 +140,15 @@ def _leaf(given: dict[str, Any]) -> dict[str, Any]:
 
 def _text(given: dict[str, Any], what: str) -> dict[str, Any]:
     """Text as a reply has it: a flat list of cells, and the shape that they make."""
-    text, kind = given["dtype"], bytes if given["dtype"].startswith("bytes") else str
+    text = given["dtype"]
+    kind = Any if text == JSON else TEXT_TYPES[text.removesuffix(LISTED)]
     cell_type: Any = list[kind] if text.endswith(LISTED) else kind  # type: ignore[valid-type]
     try:
         cells = msgspec.convert(given.get("data"), list[cell_type])
         shape = msgspec.convert(given.get("shape", [len(cells)]), WireShape)
-        leaf = pack_leaf((), Ragged.of_text(cells, shape, text))
+        leaf = pack_leaf((), Ragged.of_text(cells, shape, text, what))
+    except SchemaError:
+        raise
     except ValueError as error:
         raise SchemaError(f"{what} is not a list of {text} that fills its shape: {error}") from None
     return {**given, "shape": leaf.shape, "data": leaf.data, "lengths": leaf.lengths}
@@ -182,7 +219,7 @@ def encode(reply: Struct) -> bytes | Pieces:
         if isinstance(array, Leaf) and array.dtype in TEXT_NAMES:
             text = unpack_reply([array])[array.path]
             assert isinstance(text, Ragged)
-            fields.update(shape=text.lengths.shape, data=text.cells())
+            fields.update(shape=text.lengths.shape, data=_cells(text))
             del fields["lengths"]
         else:
             fields["data"] = [msgspec.Raw(f"{stand_in}{len(lists):08}{stand_in}")]
@@ -191,6 +228,14 @@ def encode(reply: Struct) -> bytes | Pieces:
     for place, part in enumerate((msgspec.json.encode(content) + b"\n").split(stand_in.encode())):
         parts += lists[int(part)] if place % 2 else [part]
     return Pieces(parts) if size >= LARGE_BYTES else b"".join(parts)
+
+
+def _cells(text: Ragged) -> list[Any]:
+    if text.text != JSON:
+        return text.cells()
+    # They were checked when they were stored, and as objects they would take many times the room.
+    cells = Ragged(text.values, text.lengths, "bytes").cells()
+    return [msgspec.Raw(cell or b"null") for cell in cells]
 
 
 def _numbers_as_text(packed: Array) -> list[bytes]:

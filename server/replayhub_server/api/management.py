@@ -12,9 +12,10 @@ from replayhub import __version__
 from replayhub.protocol import messages
 from replayhub.protocol.errors import InvalidRequestError, show
 
-from ..service.buffers.info import describe_buffer
+from ..service.buffers.info import describe_buffer, schema_of
 from ..service.buffers.lifecycle import BufferLifecycle
 from ..service.hub import Hub
+from . import first_sdk
 from .request import HttpRequest
 
 _BOOL = TypeAdapter(bool)
@@ -25,9 +26,15 @@ class Health(Struct):
     version: str
 
 
+def _check_can_use(lifecycle: BufferLifecycle, http: HttpRequest) -> None:
+    if first_sdk.is_caller(http.context, http.has_user_agent):
+        first_sdk.check_can_use(lifecycle.service.name, schema_of(lifecycle))
+
+
 async def _info(lifecycle: BufferLifecycle, http: HttpRequest) -> messages.Info:
     # So that it never shows half of a large change.
     await lifecycle.service.idle()
+    _check_can_use(lifecycle, http)
     lifecycle.service.note_lost_changes(http.context)
     return describe_buffer(lifecycle)
 
@@ -43,6 +50,8 @@ async def list_buffers(hub: Hub, name: str, http: HttpRequest) -> messages.InfoL
     for one in sorted(hub.lifecycles):
         if lifecycle := hub.lifecycles.get(one):
             infos.append(describe_buffer(lifecycle))
+            if first_sdk.is_caller(http.context, http.has_user_agent):
+                first_sdk.hide_schema(infos[-1], schema_of(lifecycle))
             # A thousand of them take over a tenth of a second.
             await asyncio.sleep(0)
     return messages.InfoList(infos, hub.boot)
@@ -71,6 +80,7 @@ async def buffer_info(hub: Hub, name: str, http: HttpRequest) -> messages.Info:
 async def configure_buffer(hub: Hub, name: str, http: HttpRequest) -> messages.Info:
     """Change some of a buffer's options."""
     options, lifecycle = http.options, hub.find(name)
+    _check_can_use(lifecycle, http)
     await lifecycle.run_once(
         http.context, "configure", messages.Empty, lambda: lifecycle.configure(options)
     )

@@ -57,6 +57,7 @@ class Route:
     shard: bytes | None
     timeout: float
     sender: str
+    has_user_agent: bool
 
     def context(
         self,
@@ -77,6 +78,7 @@ class HttpRequest:
         self.method: str = "GET" if scope["method"] == "HEAD" else scope["method"]
         self._query: bytes = scope["query_string"]
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        self.has_user_agent = b"user-agent" in self.headers
         # The body of a management request that takes one.
         self.options: dict[str, Any] = {}
         # The status of a reply that is no error.
@@ -112,4 +114,12 @@ class HttpRequest:
         if command.waits:
             self.read_timeout()
         context, says_msgpack = self.context, b"msgpack" in self.headers.get(b"content-type", b"")
-        return Route(command, name, says_msgpack, context.shard, context.timeout, context.sender)
+        return Route(
+            command,
+            name,
+            says_msgpack,
+            context.shard,
+            context.timeout,
+            context.sender,
+            self.has_user_agent,
+        )

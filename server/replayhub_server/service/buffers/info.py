@@ -1,16 +1,25 @@
 """What `info()` reports."""
 
+from replayhub.protocol.data.schema import Schema
 from replayhub.protocol.messages import Info, Shard
 
 from ...core.change import Counters
 from .lifecycle import BufferLifecycle
 
 
+def schema_of(lifecycle: BufferLifecycle | None) -> Schema | None:
+    if lifecycle is None:
+        return None
+    if buffer := lifecycle.service.loaded:
+        return buffer.schema
+    return lifecycle.meta.schema if lifecycle.meta else None
+
+
 def describe_buffer(lifecycle: BufferLifecycle) -> Info:
     """Works for a buffer that could not be loaded too: `problems` then says why."""
     service, meta, buffer = lifecycle.service, lifecycle.meta, lifecycle.service.loaded
     counters = buffer.counters if buffer else Counters()
-    schema = buffer.schema if buffer else meta and meta.schema
+    schema = schema_of(lifecycle)
     fault = service.pause.reason if service.pause else None if buffer else str(service.fault)
     problems = [fault, service.journal.failure, lifecycle.snapshotter.problem, *lifecycle.problems]
     suspect = service.problem_log.current(buffer.contents) if buffer else []
