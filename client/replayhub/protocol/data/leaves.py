@@ -77,25 +77,32 @@ def unpack_values(leaves: Iterable[Leaf]) -> dict[Path, Value]:
     return values
 
 
-def _lengths(packed: Array, total: int, what: str) -> NDArray[np.int64]:
-    lengths = unpack_as(packed, "int64", what)
-    # With these bounds the sum cannot overflow.
-    in_range = total < 1 << 32 and ((lengths >= 0) & (lengths <= total)).all()
-    if not in_range or lengths.size > MAX_ITEMS or lengths.sum() != total:
+def _lengths(packed: Array, total: int, what: str, path: Path) -> NDArray[np.int64]:
+    """`what` they are of the field. Its name is only formatted for an error."""
+    if packed.dtype == "int64" and packed.data.nbytes == 8 * math.prod(packed.shape):
+        lengths = unpack(packed, path).copy()
+    else:
+        lengths = unpack_as(packed, "int64", f"{what} of {label(path)}")
+    # Negative numbers are large as uint64. With these bounds the sum cannot overflow.
+    unsigned = lengths.view(np.uint64)
+    longest = unsigned.item(unsigned.argmax()) if lengths.size else 0
+    if not longest <= total < 1 << 32 or lengths.size > MAX_ITEMS or lengths.sum() != total:
         raise InvalidRequestError(
-            f"{what} must be at most {MAX_ITEMS:,} numbers, none negative, that add up to {total}"
+            f"{what} of {label(path)} must be at most {MAX_ITEMS:,} numbers, none negative, "
+            f"that add up to {total}"
         )
     return lengths
 
 
 def _ragged(leaf: Leaf) -> Ragged:
-    name, text = label(leaf.path), leaf.dtype if leaf.dtype in TEXT_NAMES else ""
+    text = leaf.dtype if leaf.dtype in TEXT_NAMES else ""
     if leaf.lengths is None or not leaf.shape or (text and len(leaf.shape) > 1):
         raise InvalidRequestError(
-            f"{name} needs lengths, and a shape that starts with their sum; text has no other axis"
+            f"{label(leaf.path)} needs lengths, and a shape that starts with their sum; "
+            "text has no other axis"
         )
     values = unpack(Array("uint8" if text else leaf.dtype, leaf.shape, leaf.data), leaf.path)
-    ragged = Ragged(values, _lengths(leaf.lengths, len(values), f"the lengths of {name}"), text)
+    ragged = Ragged(values, _lengths(leaf.lengths, len(values), "the lengths", leaf.path), text)
     try:
         if text.endswith(LISTED):
             ragged.cells()
@@ -108,7 +115,7 @@ def _ragged(leaf: Leaf) -> Ragged:
             if (values[ends[ends < len(values)]] >> 6 == 2).any():
                 raise ValueError("a string starts in the middle of a character")
     except unless_interrupt(ValueError) as error:
-        raise InvalidRequestError(f"{name} is not valid {text}: {error}") from None
+        raise InvalidRequestError(f"{label(leaf.path)} is not valid {text}: {error}") from None
     return ragged
 
 
@@ -147,7 +154,7 @@ class _Tables:
                 "the first must have the table, and no other"
             )
         if coding.table is not None:
-            self._by_size[size] = self._read(coding.table, size, name)
+            self._by_size[size] = self._read(coding.table, size, leaf.path)
         table, index = self._by_size[size], unpack_as(leaf, "int32", f"the positions of {name}")
         if index.shape[-1:] != (stacking.depth,) or ((index < 0) | (index >= len(table))).any():
             raise InvalidRequestError(
@@ -158,12 +165,13 @@ class _Tables:
             _check_bools(table, index, size, leaf.path)
         return Stacks(stacking, index, table)
 
-    def _read(self, table: FrameTable, frame_bytes: int, name: str) -> dict[bytes, int]:
+    def _read(self, table: FrameTable, frame_bytes: int, path: Path) -> dict[bytes, int]:
+        name = label(path)
         if table.patches is not None:
             raise InvalidRequestError(
                 f"the table of {name} has patches, which only a reply may have"
             )
-        sizes = _lengths(table.sizes, table.data.nbytes, f"the sizes of the frames of {name}")
+        sizes = _lengths(table.sizes, table.data.nbytes, "the sizes of the frames", path)
         self._raw_bytes += sizes.size * frame_bytes
         if self._raw_bytes > MAX_BODY_BYTES:
             what = "the request's frames, decoded,"

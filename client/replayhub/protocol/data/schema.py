@@ -12,7 +12,7 @@ from .arrays import FieldSpec
 from .dtypes import name_of, unsupported
 from .fields import FIELD_DTYPES, Field, Fitting, Shape, first_field, fixed_bytes, is_variable
 from .frames import Stacking
-from .ragged import JSON
+from .ragged import JSON, Ragged
 from .tree import Path, check_paths, dotted, flatten_item, label, select, unflatten
 from .values import Column, Value, to_json, to_value, to_values
 
@@ -175,6 +175,12 @@ class Schema:
             type(column) is np.ndarray
             and column.shape == lead + field.shape
             and name_of(column.dtype) == field.dtype
+        ):
+            return column
+        if (
+            type(column) is Ragged
+            and column.shape == lead + field.shape
+            and column.dtype_name == field.dtype
         ):
             return column
         return Fitting(path, field, lead, buffer).fit(column)
