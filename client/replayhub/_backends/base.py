@@ -117,7 +117,7 @@ class BufferBackend(ABC):
 
     @abstractmethod
     def take(self, request: rollouts.Take, wait: float, claims: list[Claim]) -> messages.Rows:
-        """If it raises, the caller must release `claims`; otherwise, those that have a channel."""
+        """If it raises, the caller must release `claims`; otherwise, those not in the batch."""
 
     @abstractmethod
     def ack(self, request: rollouts.Ack, call: CallState) -> None:

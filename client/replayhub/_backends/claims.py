@@ -1,5 +1,7 @@
 """The requests of a take that may have leased items, so that a take which fails can undo them."""
 
+from collections.abc import Callable
+
 import msgspec
 
 from .._transport.channel import Channel
@@ -16,6 +18,8 @@ class Claim(msgspec.Struct, eq=False):
     endpoint: BufferEndpoint
     name: str
     channel: Channel | None
+    # Whether its rows have come, and are a part of the take's batch.
+    in_batch: bool = False
 
     @classmethod
     def prepare(
@@ -27,17 +31,24 @@ class Claim(msgspec.Struct, eq=False):
         claims.append(claim := cls(endpoint, request.name, channel))
         return claim
 
-    def finish(self, claims: "list[Claim]", retry_timeout: float | None = None) -> messages.Rows:
+    def send(self) -> None:
+        assert self.channel is not None
+        self.channel.send()
+
+    def finish(
+        self, claims: "list[Claim]", finish: Callable[[Channel], memoryview] = Channel.finish
+    ) -> messages.Rows:
         """A take that certainly leased nothing is removed from `claims`."""
         channel = self.channel
         assert channel is not None
         try:
-            body = channel.finish(retry_timeout)
+            body = finish(channel)
         except unless_interrupt(ReplayHubError):
             if not channel.outcome_unknown:
                 claims.remove(self)
                 self._free_channel()
             raise
+        self.in_batch = True
         self._free_channel()
         return decode(body, messages.Rows)
 

@@ -44,7 +44,7 @@ def take(
         batch = read(rows)
         batch._lease = lease
         for claim in claims:
-            if claim.channel is not None:
+            if not claim.in_batch:
                 # A shard that fell silent may have leased items that are no part of the batch.
                 renewer.release_by(claim.release, request.lease)
         return batch

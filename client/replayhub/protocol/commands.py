@@ -18,10 +18,17 @@ class Routing(enum.Enum):
 
     # The SDK's own question to one shard. The whole buffer refuses it.
     ONE_SHARD = enum.auto()
+    # It needs the whole buffer on one server.
+    ONE_SERVER = enum.auto()
     # New rows go to the shards that have room.
     PLACE_ROWS = enum.auto()
     # The batch is split by the shards' masses, or by the sampler's order.
     SPLIT_DRAW = enum.auto()
+    SPLIT_TAKE = enum.auto()
+    # To the shards that gave the lease's rows. Only ACK_BY_LEASE waits for a lost shard.
+    ACK_BY_LEASE = enum.auto()
+    RELEASE_BY_LEASE = enum.auto()
+    RENEW_BY_LEASE = enum.auto()
     # Each id goes to the shard that gave it. Only REPRIORITIZE_BY_ID skips a lost shard.
     REPRIORITIZE_BY_ID = enum.auto()
     REWRITE_BY_ID = enum.auto()
@@ -34,6 +41,8 @@ class Routing(enum.Enum):
     MERGE_BY_AGE = enum.auto()
     MERGE_SHUFFLED = enum.auto()
     MERGE_PAGES = enum.auto()
+    # Every shard is asked, and their drops are merged by their clocks.
+    MERGE_DROPS = enum.auto()
     # Every shard makes the change, once all of them answer.
     CHANGE_ALL = enum.auto()
     # Shard 0 decides, and the others follow it.
@@ -98,13 +107,13 @@ SNAPSHOTS = Command(
 )
 RESTORE = Command("restore", m.Restore, m.SnapshotEntry, Routing.RESTORE_SNAPSHOT_SET)
 
-TAKE = Command("take", r.Take, m.Rows, Routing.ONE_SHARD, waits=True)
-ACK = Command("ack", r.Ack, m.Empty, Routing.ONE_SHARD)
-RELEASE = Command("release", r.Release, m.Empty, Routing.ONE_SHARD)
-RENEW = Command("renew", r.Renew, r.Renewed, Routing.ONE_SHARD)
-TAKE_STEP = Command("take-step", r.TakeStep, m.Rows, Routing.ONE_SHARD, waits=True)
-COMMIT_STEP = Command("commit-step", r.CommitStep, m.Empty, Routing.ONE_SHARD)
-DROPPED = Command("dropped", r.ListDrops, r.Drops, Routing.ONE_SHARD, read_only=True)
+TAKE = Command("take", r.Take, m.Rows, Routing.SPLIT_TAKE, waits=True)
+ACK = Command("ack", r.Ack, m.Empty, Routing.ACK_BY_LEASE)
+RELEASE = Command("release", r.Release, m.Empty, Routing.RELEASE_BY_LEASE)
+RENEW = Command("renew", r.Renew, r.Renewed, Routing.RENEW_BY_LEASE)
+TAKE_STEP = Command("take-step", r.TakeStep, m.Rows, Routing.ONE_SERVER, waits=True)
+COMMIT_STEP = Command("commit-step", r.CommitStep, m.Empty, Routing.ONE_SERVER)
+DROPPED = Command("dropped", r.ListDrops, r.Drops, Routing.MERGE_DROPS, read_only=True)
 
 TAKE_STATS = Command("take-standing", r.Take, m.ShardStats, Routing.ONE_SHARD)
 SHARD_STATS = Command("standing", m.Sample, m.ShardStats, Routing.ONE_SHARD)

@@ -87,5 +87,7 @@ class Drop(Struct, frozen=True):
     reason: DropReason
 
 
-class Drops(Struct):
+class Drops(Struct, omit_defaults=True):
     drops: list[Drop]
+    # From a shard, which numbers drops by its clock: every later drop has a higher number.
+    now: int = 0

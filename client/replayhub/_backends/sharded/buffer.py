@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
 from ..._transport.requests import ReplyT, RequestT, configure_request
-from ...protocol import commands, messages, rollouts
+from ...protocol import messages, rollouts
 from ...protocol.commands import Command
 from ...protocol.errors import BufferNotFoundError, ReplayHubError
 from ...protocol.interrupts import unless_interrupt
@@ -13,9 +13,11 @@ from ..claims import Claim
 from ..context import ClientContext
 from ..prefetcher import Drawn, Prefetcher, PrefetchOptions
 from ..unfinished import CallState, UnfinishedCalls
+from . import leases
 from .routing import ROUTES, store_rows
 from .sampling.prefetcher import ShardedPrefetcher
 from .sampling.sampler import ShardedSampler
+from .sampling.taker import ShardedTaker
 from .servers import call_each
 from .state.sharded_state import ShardedState, StateCache
 from .storing.dispatcher import ShardedDispatcher
@@ -65,10 +67,13 @@ class ShardedBufferBackend(BufferBackend):
         return self._call(command, request, None)
 
     def take(self, request: rollouts.Take, wait: float, claims: list[Claim]) -> messages.Rows:
-        return self._call(commands.TAKE, request, wait)
+        def take(state: ShardedState) -> messages.Rows:
+            return ShardedTaker(state.shard_map, state.stats, request, claims).take(wait)
+
+        return self._with_state(take)
 
     def ack(self, request: rollouts.Ack, call: CallState) -> None:
-        self._call(commands.ACK, request, None)
+        leases.ack(self._cache.current().shard_map, request, call)
 
     def _fetch_info(self) -> messages.Info:
         return self._with_state(ShardedState.info)

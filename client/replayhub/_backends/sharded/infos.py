@@ -1,21 +1,28 @@
 """Several shards' infos and snapshots, as one buffer's."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Mapping
+from typing import TypeVar
 
 from msgspec.structs import replace
 
+from ..._results import plain_rollouts
 from ...protocol.limits import RECENT_EPISODES
-from ...protocol.messages import Info, SnapshotEntry
+from ...protocol.messages import Info, RolloutInfo, SnapshotEntry, Versions
 from ...protocol.problems import ENDLESS, merge
 from .servers import ShardServer
+
+_Key = TypeVar("_Key")
 
 # The name of each shard's newest snapshot, where those were not taken together.
 NEWEST = "newest"
 _SUMMED = (
     *("size", "memory_bytes", "raw_bytes", "stored_bytes", "inserted", "sampled", "evicted"),
     *("deleted", "consumed", "priority_updates", "stale_updates", "episodes", "episodes_ended"),
+    "dropped_items",
 )
+_SUMMED_ROLLOUTS = ("open_groups", "unscored_groups", "ready_groups", "leases", "leased_items")
 
 
 def whole_info(infos: Mapping[ShardServer, Info], lost: Iterable[ShardServer]) -> Info:
@@ -49,8 +56,45 @@ def whole_info(infos: Mapping[ShardServer, Info], lost: Iterable[ShardServer]) -
         problems=problems + faults + [problem.sentence for problem in suspect],
         suspect_calls=suspect,
         shard=None,
+        dropped=_add_up(info.dropped for info in parts),
+        rollouts=_whole_rollouts(parts),
         # A shard that is lost may come back as an older server.
         sends_patches=all(info.sends_patches for info in parts) and not problems,
+    )
+
+
+def _add_up(tallies: Iterable[Mapping[_Key, int]]) -> dict[_Key, int]:
+    total: Counter[_Key] = Counter()
+    for tally in tallies:
+        total.update(tally)
+    return dict(total)
+
+
+def _whole_rollouts(parts: list[Info]) -> RolloutInfo | None:
+    """A lease counts once for each shard that gave it rows."""
+    if not any(info.rollouts for info in parts):
+        return None
+    each = [info.rollouts or plain_rollouts(info.size) for info in parts]
+    return replace(
+        each[0],
+        **{name: sum(getattr(own, name) for own in each) for name in _SUMMED_ROLLOUTS},
+        missing=_add_up(own.missing for own in each),
+        versions=_whole_versions(
+            [own.versions for own, info in zip(each, parts, strict=True) if info.size]
+        ),
+    )
+
+
+def _whole_versions(spreads: list[Versions | None]) -> Versions | None:
+    """What one shard with items cannot tell is unknown for the whole buffer."""
+    known = [spread for spread in spreads if spread is not None]
+    if not known or len(known) < len(spreads):
+        return None
+    counted = all(spread.counts for spread in known)
+    return Versions(
+        min(spread.lowest for spread in known),
+        max(spread.highest for spread in known),
+        sorted(_add_up(dict(spread.counts) for spread in known).items()) if counted else [],
     )
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
-from ...protocol import commands, messages
+from ...protocol import commands, messages, rollouts
 from ...protocol.commands import Command, Routing
 from ...protocol.data.arrays import pack
 from ...protocol.data.leaves import unpack_values
@@ -21,9 +21,10 @@ from ...protocol.data.values import NO_ID
 from ...protocol.errors import InvalidRequestError, ReplayHubError, show, suggest
 from ...protocol.interrupts import is_interrupt, unless_interrupt
 from ..unfinished import CallState
-from . import by_id, infos
+from . import by_id, drops, infos, leases
 from .rows import count_of, view
 from .sampling.sampler import ShardedSampler
+from .sampling.taker import ShardedTaker
 from .state.shard_map import ShardMap
 from .state.sharded_state import ShardedState
 from .storing.store import ShardedStore
@@ -34,6 +35,15 @@ _Route = Callable[[ShardedState, _Command, Any, float], Struct]
 
 def _refuse(state: ShardedState, command: _Command, request: Struct, wait: float) -> NoReturn:
     raise InvalidRequestError(f"{command.verb!r} is a call to one shard, not to a whole buffer")
+
+
+def _refuse_shards(
+    state: ShardedState, command: _Command, request: Struct, wait: float
+) -> NoReturn:
+    raise InvalidRequestError(
+        f"{command.verb.replace('-', '_')} cannot work in buffer {state.shard_map.name!r}, because "
+        "it has shards: use a buffer on one server, or take()"
+    )
 
 
 def _place_rows(
@@ -80,6 +90,18 @@ def _split_draw(
     return ShardedSampler(state.shard_map, state.stats, skeletons=None).draw(request, wait)
 
 
+def _split_take(state: ShardedState, command: _Command, request: rollouts.Take, wait: float) -> Any:
+    """If it fails, what it has leased comes back only when the lease runs out."""
+    return ShardedTaker(state.shard_map, state.stats, request, claims=[]).take(wait)
+
+
+def _ack_by_lease(
+    state: ShardedState, command: _Command, request: rollouts.Ack, wait: float
+) -> Any:
+    leases.ack(state.shard_map, request, CallState())
+    return messages.Empty()
+
+
 def _reprioritize_by_id(
     state: ShardedState, command: _Command, request: messages.UpdatePriorities, wait: float
 ) -> messages.Applied:
@@ -100,9 +122,14 @@ def _rewrite_by_id(
         state.info()
     if state.schema is None:
         return messages.Applied(0, int(np.count_nonzero(by_id.ids_of(request.ids) != NO_ID)))
-    shape = request.ids.shape  # type: ignore[union-attr]
+    shape, late = request.ids.shape, state.schema.late  # type: ignore[union-attr]
     state.schema.conform_some(unpack_values(request.fields), shape, state.shard_map.name)
-    return by_id.change(state.shard_map, command, request, every=True)
+    try:
+        return by_id.change(state.shard_map, command, request, every=True)
+    finally:
+        # A late field makes items drawable, and a new version may drop them.
+        if late or state.shard_map.config.get("min_version") is not None:
+            state.stats.all_changed()
 
 
 @contextlib.contextmanager
@@ -179,24 +206,30 @@ def _restore_snapshot_set(
     return infos.whole_snapshot(saved[name])
 
 
-def _reading(read: Callable[[ShardMap, _Command, Any], Struct]) -> _Route:
-    """For a read that never waits, and needs only to know where the shards are."""
-    return lambda state, command, request, wait: read(state.shard_map, command, request)
+def _with_map(call: Callable[[ShardMap, _Command, Any], Struct]) -> _Route:
+    """For a call that never waits, and needs only to know where the shards are."""
+    return lambda state, command, request, wait: call(state.shard_map, command, request)
 
 
 ROUTES: dict[Routing, _Route] = {
     Routing.ONE_SHARD: _refuse,
+    Routing.ONE_SERVER: _refuse_shards,
     Routing.PLACE_ROWS: _place_rows,
     Routing.SPLIT_DRAW: _split_draw,
+    Routing.SPLIT_TAKE: _split_take,
+    Routing.ACK_BY_LEASE: _ack_by_lease,
+    Routing.RELEASE_BY_LEASE: _with_map(leases.release),
+    Routing.RENEW_BY_LEASE: _with_map(leases.renew),
     Routing.REPRIORITIZE_BY_ID: _reprioritize_by_id,
     Routing.REWRITE_BY_ID: _rewrite_by_id,
     Routing.REMOVE_BY_ID: _remove_by_id,
-    Routing.READ_BY_ID: _reading(by_id.read),
-    Routing.READ_EPISODES: _reading(by_id.read_episodes),
+    Routing.READ_BY_ID: _with_map(by_id.read),
+    Routing.READ_EPISODES: _with_map(by_id.read_episodes),
     Routing.SUM: _sum,
-    Routing.MERGE_BY_AGE: _reading(by_id.merge_by_age),
-    Routing.MERGE_SHUFFLED: _reading(by_id.merge_shuffled),
-    Routing.MERGE_PAGES: _reading(by_id.merge_pages),
+    Routing.MERGE_BY_AGE: _with_map(by_id.merge_by_age),
+    Routing.MERGE_SHUFFLED: _with_map(by_id.merge_shuffled),
+    Routing.MERGE_PAGES: _with_map(by_id.merge_pages),
+    Routing.MERGE_DROPS: _with_map(drops.merge),
     Routing.CHANGE_ALL: _change_all,
     Routing.FIRST_DECIDES: _first_decides,
     Routing.SAVE_SNAPSHOT_SET: _save_snapshot_set,

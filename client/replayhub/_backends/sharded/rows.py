@@ -98,6 +98,8 @@ def join(parts: Sequence[messages.Rows], order: Ints) -> messages.Rows:
     for name in arrays[0]:
         column = np.concatenate([view(own[name]) for own in arrays])
         rows.set_array(name, pack(column.take(order, axis=0)))
+    if first.missing is not None:
+        rows.missing = _join_trees([part.missing or [] for part in parts], order)
     if first.goals is not None:
         goals = [part.goals for part in parts if part.goals]
         starts = np.array([0, *(part.ids.shape[0] for part in parts[:-1])]).cumsum()

@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from msgspec.structs import replace
@@ -34,6 +34,8 @@ log = logging.getLogger("replayhub")
 _LONGEST_PAUSE = 0.1
 _PROBLEMS = attrgetter("problems")
 _Reply = messages.Rows | ShardReply
+_Request = TypeVar("_Request", bound=messages.Sample)
+_Attempt = Callable[[messages.Sample, bool], Drawn | str | None]
 
 
 class PendingSample(NamedTuple):
@@ -86,11 +88,21 @@ class ShardedSampler:
         call: CallState | None = None,
     ) -> Drawn:
         """`check` may raise, to end the wait. `call` holds what an interrupt must not lose."""
-        started = time.monotonic()
-        notices, pause, afresh = WaitNotices(started), 0.002, False
-        attempt: Callable[[messages.Sample, bool], Drawn | str | None] = self._attempt
+        attempt: _Attempt = self._attempt
         if self._traits.consumes:
             attempt = functools.partial(self._consume, call or CallState())
+        return self._repeat(attempt, request, timeout, check)
+
+    def _repeat(
+        self,
+        attempt: _Attempt,
+        request: messages.Sample,
+        timeout: float,
+        check: Callable[[], None] = lambda: None,
+    ) -> Drawn:
+        """An attempt gives the rows, the reason to wait, or None to be made again at once."""
+        started = time.monotonic()
+        notices, pause, afresh = WaitNotices(started), 0.002, False
         while not isinstance(outcome := attempt(request, afresh), Drawn):
             check()
             now = time.monotonic()
@@ -124,32 +136,46 @@ class ShardedSampler:
 
         Each part is added to `call` before it leaves.
         """
-        if by_keys := self._uses_exponential_keys(request):
-            request = replace(request, race=int(self._stats.rng().integers(2**63)))
+        request = self._with_race(request)
         all_stats = self._stats.current(request, afresh=afresh)
         if reason := self._stats.lack(all_stats, request.n):
             return reason
-        each = list(all_stats.values())
+        pending = PendingSample(request, all_stats, [], time.monotonic())
+        asked, once = self._split(request, all_stats), self._traits.consumes
+        for shard, share in zip(all_stats, splitting.shares(list(all_stats.values())), strict=True):
+            if (own := asked.get(shard)) is not None:
+                carried, last = self._updates[shard].unacknowledged() if self._updates else ((), 0)
+                own.riders = carried
+                message = shard.endpoint.request(commands.SAMPLE, own, 0)
+                channel = shard.server.prepare(message, once=once)
+                pending.parts.append(part := SamplePart(shard, channel, share, last))
+                if call is not None:
+                    call.parts += (part,)
+                channel.send()
+        return pending
+
+    def _with_race(self, request: _Request) -> _Request:
+        if not self._uses_exponential_keys(request):
+            return request
+        return replace(request, race=int(self._stats.rng().integers(2**63)))
+
+    def _split(
+        self, request: _Request, all_stats: dict[RemoteShard, messages.ShardStats]
+    ) -> dict[RemoteShard, _Request]:
+        """A request for each shard that is to give rows."""
+        each, by_keys = list(all_stats.values()), self._uses_exponential_keys(request)
         if by_keys or not self._traits.random:
             chosen = splitting.first_ids(each, request.n, self._traits.order)
             counts = [len(ids) for ids in chosen]
         else:
             counts = splitting.counts(each, request.n, self._stats.rng())
-        pending = PendingSample(request, all_stats, [], time.monotonic())
-        shares, once = splitting.shares(each), self._traits.consumes
+        asked = {}
         for place, shard in enumerate(all_stats):
             if counts[place]:
-                carried, last = self._updates[shard].unacknowledged() if self._updates else ((), 0)
-                own = replace(request, n=counts[place], riders=carried)
+                asked[shard] = own = replace(request, n=counts[place])
                 if by_keys:
                     own.chosen = pack(chosen[place])
-                message = shard.endpoint.request(commands.SAMPLE, own, 0)
-                channel = shard.server.prepare(message, once=once)
-                pending.parts.append(part := SamplePart(shard, channel, shares[place], last))
-                if call is not None:
-                    call.parts += (part,)
-                channel.send()
-        return pending
+        return asked
 
     def receive(self, pending: PendingSample) -> Drawn | None:
         """None if a shard could not give its part. What the others gave would be a biased batch."""

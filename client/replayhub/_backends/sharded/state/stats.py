@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from ...._collection import when_collected
 from ...._lifecycle import on_fork
 from ...._transport.channel import Channel
-from ....protocol import commands, messages
+from ....protocol import commands, messages, rollouts
 from ....protocol.errors import InvalidRequestError
 from ...unfinished import CallState
 from ..rows import join
@@ -150,6 +150,13 @@ class StatsCache:
                 current = {shard: current[shard] for shard in live if shard in current}
             if current:
                 return current
+
+    def for_take(self, request: rollouts.Take) -> dict[RemoteShard, messages.ShardStats]:
+        """Like `current`, but not kept: no sample may use those of the items that lack a field."""
+        asked = replace(request, follows_traits=self._shard_map.traits.must_confirm)
+        replies = self._shard_map.ask_live(commands.TAKE_STATS, asked)
+        self._sizes |= {shard: stats.size for shard, stats in replies.items()}
+        return replies
 
     def lack(self, all_stats: dict[RemoteShard, messages.ShardStats], n: int) -> str | None:
         """Why `n` cannot be drawn. A lost shard still counts toward min_size."""
