@@ -79,7 +79,8 @@ class Store(Request):
 
     `items` may leave out late fields. For a late field that only some items have, `missing` has a
     bool for each item, and the values where it is true are ignored. With `partial` and `any_order`,
-    items whose group has reserved a slot are stored even if earlier ones find no room.
+    items whose group has reserved a slot are stored even if earlier ones find no room. With
+    `reserved_only` too, no other item is stored, and the request never waits for room.
     """
 
     items: Tree
@@ -92,6 +93,7 @@ class Store(Request):
     after: Serial = 0
     missing: Tree | None = None
     any_order: bool = False
+    reserved_only: bool = False
 
 
 class UpdatePriorities(Request):

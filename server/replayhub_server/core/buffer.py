@@ -1,7 +1,7 @@
 """A buffer: contents, a reader, a storer, a limiter, and the planning of changes by id."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 
 import numpy as np
 from msgspec import Struct
@@ -11,18 +11,24 @@ from replayhub.protocol import messages
 from replayhub.protocol.data.schema import Schema
 from replayhub.protocol.data.tree import Path, label
 from replayhub.protocol.data.values import NO_ID, Value, check_priorities
-from replayhub.protocol.errors import SchemaError
+from replayhub.protocol.errors import ConflictError, SchemaError
 from replayhub.protocol.limits import check_item_size
 
-from .change import Blobs, Change, Counters
+from .change import Blobs, Change, Counters, RolloutChange
 from .config import Config
 from .contents import Contents
 from .kernels import Floats, Ints, find_last, kernel
+from .rollouts.report import rollout_info, version_spread
+from .rollouts.tracker import IN_STEP, Tracker
 from .sampling.reader import Reader
 from .sampling.walk import walk_page
 from .storage.layout import FieldArrays
+from .storage.rollout_fields import find_rollout_fields
 from .storing.costs import need_to_delete
 from .storing.storer import Storer
+from .taking.drops import plan_judged
+from .taking.leases import Leases
+from .taking.steps import Steps
 
 
 class _Matches(Struct):
@@ -79,6 +85,8 @@ class Buffer:
         self._limiter = config.limiter()
         self.contents = Contents(name, config, schema, self._limiter.start())
         self.reader, self.storer = Reader(self.contents, seed), Storer(self.contents, seed)
+        self.leases = Leases(self.contents, self.reader)
+        self.steps = Steps(self.contents, self.reader)
         self.apply = self.contents.apply
 
     @property
@@ -110,11 +118,23 @@ class Buffer:
 
     def check_config(self, config: Config) -> None:
         config.mass_rule.check(self.contents.slots.priority_max.largest(default=0.0))
+        find_rollout_fields(config, self.schema)
 
     def configure(self, config: Config) -> None:
         self._limiter = config.limiter()
         self.contents.configure(config)
         self.apply(Change(self._limiter.adopt(self.counters)))
+
+    def rollout_info(self, *, versions: bool = True) -> messages.RolloutInfo | None:
+        """A thread may be changing the buffer meanwhile. `versions` takes a pass over the items."""
+        contents = self.contents
+        if (tracker := contents.tracker) is None:
+            return None
+        return rollout_info(tracker, contents.holds, version_spread(tracker) if versions else None)
+
+    def plan_follow_up(self) -> Change | None:
+        """What earlier changes have made necessary: drops, and evictions to fit `max_bytes`."""
+        return plan_judged(self.contents) or self.storer.plan_trim()
 
     def why_stores_wait(self) -> str | None:
         contents = self.contents
@@ -145,18 +165,36 @@ class Buffer:
     ) -> tuple[Change, messages.Applied]:
         found = self._find_last(ids.reshape(-1))
         given = self.schema.conform_some(values, ids.shape, self.name) if self.schema else {}
-        for path in given.keys() & self.contents.roles.flags:
-            raise SchemaError(
-                f"{label(path)} ends episodes, so it cannot be updated; a writer's end_episode() "
-                "ends one after its last step was added"
-            )
-        columns = self.contents.columns
+        self._check_updatable(given.keys(), found.slots)
+        columns, tracker = self.contents.columns, self.contents.tracker
         rows, blobs = columns.layout.to_rows(given, ids.shape, columns.arena)
         rows = {path: column[found.indexes] for path, column in rows.items()}
         self._check_sizes(found.slots, rows, blobs)
         counters = replace(self.counters, stale_updates=self.counters.stale_updates + found.stale)
         change = Change(counters, found.slots, rows=rows, blobs=blobs)
+        if tracker and (filled := sum(map(tracker.fields.bit, rows))):
+            missing = tracker.missing[found.slots]
+            change.rollouts = RolloutChange(missing ^ missing & filled)
         return change, messages.Applied(found.applied, found.stale)
+
+    def _check_updatable(self, paths: Set[Path], slots: Ints) -> None:
+        contents, layout = self.contents, self.contents.columns.layout
+        for path in paths & set(contents.roles.flags):
+            # Where items complete later, nothing reads their links.
+            if not layout.completes_later and contents.episodes.links.flags[slots].any():
+                raise SchemaError(
+                    f"{label(path)} ends episodes, so it cannot be updated in a writer's steps; "
+                    "its end_episode() ends one after its last step was added"
+                )
+        if (key := layout.rollout_fields.key) and key in paths:
+            raise SchemaError(f"{label(key)} is the key of group_by, so it cannot be updated")
+        for step in contents.holds.steps.values():
+            balanced = step.balance and step.balance in paths and step.balance in layout.indirect
+            if balanced and np.isin(contents.slots.ids[slots], step.rows.ids).any():
+                raise ConflictError(
+                    f"{label(step.balance or ())} cannot be updated in an item of step "
+                    f"{step.number}, whose ranks got their shares by its lengths"
+                )
 
     def _check_sizes(self, slots: Ints, rows: FieldArrays, blobs: Blobs) -> None:
         """An item that grew past `max_bytes` would push out every other, and then itself."""
@@ -170,11 +208,23 @@ class Buffer:
     def plan_delete(self, ids: Ints) -> tuple[Change, messages.Applied]:
         need_to_delete(len(ids), self.contents)
         found = self._find_last(ids)
-        count = len(found.slots)
-        counters = replace(self.counters, deleted=self.counters.deleted + count)
+        count, removed = len(found.slots), found.slots
+        if tracker := self.contents.tracker:
+            self._refuse_items_in_steps(tracker, removed)
+            removed = tracker.whole_groups(removed)
+        counters = replace(self.counters, deleted=self.counters.deleted + len(removed))
         # An id given twice is gone by its second turn.
         result = messages.Applied(count, found.stale + found.applied - count)
-        return Change(counters, removed=found.slots), result
+        return Change(counters, removed=removed), result
+
+    def _refuse_items_in_steps(self, tracker: Tracker, slots: Ints) -> None:
+        if len(fixed := slots[tracker.states[tracker.groups.first_of(slots)] == IN_STEP]):
+            item, steps = self.contents.slots.ids[fixed[0]], self.contents.holds.steps.values()
+            number = next(step.number for step in steps if item in step.rows.ids)
+            raise ConflictError(
+                f"item {item} cannot be deleted, because it is fixed in step {number} of buffer "
+                f"{self.name!r}; commit_step() frees it"
+            )
 
     def plan_clear(self) -> Change:
         counters = replace(self.counters, deleted=self.counters.deleted + self.size)

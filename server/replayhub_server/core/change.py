@@ -9,10 +9,12 @@ from msgspec import Meta, Struct, field
 from replayhub.protocol.data.dtypes import NDArrayAny
 from replayhub.protocol.data.schema import Schema
 from replayhub.protocol.data.tree import Path
+from replayhub.protocol.rollouts import Drop
 
 from .kernels import Floats, Ints, index_of
 
-Count = Annotated[int, Meta(ge=0, le=2**62)]
+MAX_STEP = 2**62
+Count = Annotated[int, Meta(ge=0, le=MAX_STEP)]
 
 
 class Counters(Struct, frozen=True, omit_defaults=True):
@@ -34,6 +36,20 @@ class Counters(Struct, frozen=True, omit_defaults=True):
     limiter_origin: float = 0.0
     # `inserted` at the last `clear`, under eviction rules that count the items seen since.
     inserted_at_clear: Count = 0
+    # A drop is of one group, or without groups of one item.
+    dropped_stale: Count = 0
+    dropped_timeout: Count = 0
+    dropped_equal: Count = 0
+    dropped_undeliverable: Count = 0
+    dropped_items: Count = 0
+
+    def drops(self) -> dict[str, int]:
+        return {
+            "stale": self.dropped_stale,
+            "timeout": self.dropped_timeout,
+            "equal": self.dropped_equal,
+            "undeliverable": self.dropped_undeliverable,
+        }
 
 
 # A step's flags.
@@ -72,6 +88,52 @@ class EpisodeSummary(NamedTuple):
     length: Count
 
 
+class HeldRows(NamedTuple):
+    """The items of a lease or a step, group by group, and what their draw said of them."""
+
+    ids: Ints
+    probabilities: Floats
+    weights: NDArrayAny
+
+
+class Lease(Struct, eq=False):
+    name: str
+    seconds: float
+    # The position among the late fields of the one that it is to fill, if it is no draw.
+    late: int | None
+    rows: HeldRows
+    # Set when it is applied or renewed, and never saved.
+    deadline: float = 0.0
+
+
+class Step(Struct, eq=False):
+    """A training step, which has nothing to do with the steps of an episode."""
+
+    number: int
+    # The field by whose lengths its first caller had it shared out.
+    balance: Path | None
+    rows: HeldRows
+
+
+class RolloutChange(Struct, eq=False):
+    """What a Change does to late fields, leases, steps and the log of drops."""
+
+    # For each of the Change's slots, a bit for each late field that its item lacks.
+    missing: NDArrayAny | None = None
+    leases: Sequence[Lease] = ()
+    steps: Sequence[Step] = ()
+    # The leases that end, and whether that counts towards their items' `max_deliveries`.
+    ended: Sequence[str] = ()
+    returned: bool = False
+    # The steps up to this one end.
+    committed: int | None = None
+    drops: Sequence[Drop] = ()
+
+    @property
+    def new_holds(self) -> list[Lease | Step]:
+        return [*self.leases, *self.steps]
+
+
 class Change(Struct, eq=False):
     """A planned mutation. It holds final values, so that replaying it decides nothing."""
 
@@ -96,6 +158,7 @@ class Change(Struct, eq=False):
     # Whether it is journaled and gets a revision. False where only statistics and random state
     # change, which a crash may take back.
     persistent: bool = True
+    rollouts: RolloutChange | None = None
 
     @property
     def where(self) -> Ints | slice:

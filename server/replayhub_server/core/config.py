@@ -24,7 +24,7 @@ from replayhub.protocol.limits import MAX_FIELDS
 from replayhub.protocol.mass import MassRule
 from replayhub.protocol.options import Durability, JournalSync
 
-from .episodes.roles import RoleNames
+from .episodes.roles import FieldName, RoleNames
 from .policies.delivery import DeliveryPolicy
 from .policies.eviction import EVICTIONS
 from .policies.limiter import Limiter
@@ -50,6 +50,8 @@ CHANGEABLE = (
     "stratified",
     "durability",
     "journal_sync",
+    "group_timeout",
+    "min_version",
 )
 
 
@@ -86,6 +88,7 @@ _Count = Annotated[int, Field(ge=1, le=2**30), BeforeValidator(_number)]
 _Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
 _Ratio = Annotated[float, Field(gt=0, le=1e12), BeforeValidator(_number)]
+_Version = Annotated[int, Field(ge=-(2**63), lt=2**63), BeforeValidator(_number)]
 _Seed = Annotated[int, Field(ge=0, lt=2**64), BeforeValidator(_number)]
 
 
@@ -119,6 +122,12 @@ class Config(BaseModel):
     stratified: StrictBool = True
     durability: Durability = "snapshot"
     journal_sync: JournalSync = "second"
+    group_by: FieldName | None = None
+    group_size: _Count | None = None
+    group_timeout: _Positive = 3600.0
+    drop_if_equal: FieldName | None = None
+    min_version: _Version | None = None
+    max_deliveries: _Count | None = None
     shard: ShardOptions | None = None
 
     @property
@@ -214,6 +223,29 @@ def describe(error: ValidationError, noun: str) -> str:
     return f"{noun} {name!r} is {show(first['input'])}, but {rule}"
 
 
+def _check_groups(config: Config, delivery: DeliveryPolicy) -> None:
+    size, capacity = config.group_size, config.capacity
+    if config.group_by is None:
+        for name in ("group_size", "group_timeout", "drop_if_equal"):
+            if (value := getattr(config, name)) != Config.model_fields[name].default:
+                raise InvalidRequestError(f"{name}={show(value)} needs group_by")
+        return
+    delivery.require("groups", "group_by")
+    if config.shard:
+        problem = "group_by cannot work across shards, since a group must be whole on one server"
+    elif size is None:
+        problem = f"group_by={show(config.group_by)} needs group_size"
+    elif size > capacity:
+        problem = f"a group of group_size={size} can never fit capacity={capacity}"
+    elif delivery.traits.blocks and capacity >= config.min_size > capacity - capacity % size:
+        problem = f"min_size={config.min_size} is above what whole groups of {size} can fill"
+    elif size == 1 and config.drop_if_equal is not None:
+        problem = "drop_if_equal with group_size=1 would drop every group"
+    else:
+        return
+    raise InvalidRequestError(problem)
+
+
 def _check(config: Config) -> Config:
     ratio, most = config.samples_per_insert, config.max_times_sampled
     delivery = config.delivery()
@@ -223,6 +255,7 @@ def _check(config: Config) -> Config:
         delivery.require("max_bytes", "max_bytes")
     if most:
         delivery.require("max_times_sampled", delivery.consuming_option)
+    _check_groups(config, delivery)
     if config.min_size > config.whole_capacity:
         problem = f"min_size={config.min_size} is above capacity={config.whole_capacity}"
     elif config.shard and ratio:

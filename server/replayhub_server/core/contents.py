@@ -7,7 +7,7 @@ import numpy as np
 
 from replayhub.protocol.data.schema import Schema
 
-from .change import Change, Counters
+from .change import Change, Counters, RolloutChange
 from .config import Config
 from .episodes import index as episodes
 from .episodes.index import Episodes
@@ -16,6 +16,10 @@ from .index.slots import Slots
 from .policies.eviction import Eviction
 from .policies.samplers import Sampler
 from .prepared import Prepared
+from .rollouts.drop_log import DropLog
+from .rollouts.holds import Holds
+from .rollouts.saved import SavedRollouts
+from .rollouts.tracker import Tracker, tracker_bytes
 from .snapshot_cursor import SnapshotCursor
 from .storage.columns import Columns
 from .storage.layout import StorageLayout
@@ -26,6 +30,8 @@ class MemoryNeeds(NamedTuple):
 
     schema: Schema | None
     arena_bytes: int = 0
+    # Whether it has a tracker even if its options ask for none, as it does after a lease.
+    tracked: bool = False
 
 
 # Its argument is the buffer's new memory needs, or None if the change leaves them as they are.
@@ -36,7 +42,14 @@ def footprint(name: str, config: Config, needs: MemoryNeeds) -> int:
     """The most memory that a buffer can take once it is full, unless its arena grows."""
     per_slot = slots.bytes_per_slot() + episodes.BYTES_PER_SLOT
     items = StorageLayout(name, needs.schema, config).footprint(needs.arena_bytes)
+    if needs.tracked or _asks_for_tracker(config, needs.schema):
+        late_fields = len(needs.schema.late) if needs.schema else 0
+        items += tracker_bytes(config, late_fields, config.capacity)
     return config.capacity * per_slot + items
+
+
+def _asks_for_tracker(config: Config, schema: Schema | None) -> bool:
+    return bool(config.group_by or config.min_version is not None or (schema and schema.late))
 
 
 class Contents:
@@ -53,17 +66,71 @@ class Contents:
         # It is emptied whenever the config, the schema or the arrays are replaced.
         self.prepared = Prepared()
         self.slots, self.episodes, self.sampler, self.eviction = self._empty_index()
+        self.holds, self.drop_log = Holds(), DropLog()
+        self.tracker: Tracker | None = None
+        if _asks_for_tracker(config, schema):
+            self._track()
 
     def _empty_index(self) -> tuple[Slots, Episodes, Sampler, Eviction | None]:
         empty = Slots(self.config.capacity, self.config.mass_rule)
         index = Episodes(empty)
         return empty, index, self.delivery.sampler(empty, index), self.delivery.eviction(empty)
 
+    def _track(self, saved: SavedRollouts | None = None) -> None:
+        """From now on, draw and evict among what a tracker offers."""
+        tracker = Tracker(self.slots, self.columns, self.config)
+        if saved and saved.missing is not None and saved.returns is not None:
+            used = len(saved.missing)
+            tracker.missing[:used], tracker.returns[:used] = saved.missing, saved.returns
+        tracker.scan(self.holds)
+        self.sampler = self.delivery.sampler(tracker.ready, self.episodes)
+        if tracker.firsts is not None:
+            self.eviction = self.delivery.eviction(tracker.firsts)
+        self.tracker = tracker
+
+    def start_loading(self) -> None:
+        """A snapshot's blocks come in any order, which no tracker could follow."""
+        self.tracker = None
+
+    def finish_loading(self, saved: SavedRollouts) -> None:
+        self.episodes.finish_loading()
+        self.holds.apply(saved.change)
+        self.drop_log.extend(saved.change.drops)
+        held = saved.missing is not None or self.holds.leases or self.holds.steps
+        if held or _asks_for_tracker(self.config, self.schema):
+            self._track(saved)
+
+    def restart_clocks(self) -> None:
+        """Nobody could renew a lease or complete a group while the buffer was being loaded."""
+        for name in self.holds.leases:
+            self.holds.renew(name)
+        if self.tracker:
+            self.tracker.restart_clocks()
+
+    def save_rollouts(self) -> SavedRollouts:
+        """As they are now. Later changes do not reach the result."""
+        holds, used = self.holds, self.slots.high_water
+        change = RolloutChange(
+            leases=list(holds.leases.values()),
+            steps=list(holds.steps.values()),
+            committed=holds.committed,
+            drops=self.drop_log.all(),
+        )
+        if (tracker := self.tracker) is None:
+            return SavedRollouts(change)
+        return SavedRollouts(change, tracker.missing[:used].copy(), tracker.returns[:used].copy())
+
+    @property
+    def needs(self) -> MemoryNeeds:
+        return MemoryNeeds(self.schema, self.columns.arena.memory_bytes, self.tracker is not None)
+
     @property
     def memory_bytes(self) -> int:
         layout, index = self.columns.layout, slots.bytes_per_slot() + self.episodes.bytes_per_slot
         per_slot = index + layout.plain_bytes + 4 * layout.references
-        return self.slots.high_water * per_slot + self.columns.arena.memory_bytes
+        used, late_fields = self.slots.high_water, len(layout.rollout_fields.late)
+        tracked = tracker_bytes(self.config, late_fields, used) if self.tracker else 0
+        return used * per_slot + tracked + self.columns.arena.memory_bytes
 
     @property
     def raw_bytes(self) -> int:
@@ -86,22 +153,36 @@ class Contents:
             columns = Columns(StorageLayout(self.name, schema, self.config), self.config.capacity)
         empty = self._empty_index() if change.cleared else None
         arena_plan, needs = columns.plan(change), None
-        if columns is not self.columns or (
-            arena_plan and arena_plan.memory_bytes != columns.arena.memory_bytes
+        rollouts, replaced = change.rollouts, columns is not self.columns
+        first_hold = rollouts and not self.tracker and rollouts.new_holds
+        if (
+            replaced
+            or first_hold
+            or (arena_plan and arena_plan.memory_bytes != columns.arena.memory_bytes)
         ):
-            needs = MemoryNeeds(schema, (arena_plan or columns.arena).memory_bytes)
+            tracked = bool(first_hold or (self.tracker and not change.cleared))
+            needs = MemoryNeeds(schema, (arena_plan or columns.arena).memory_bytes, tracked)
         before_apply(needs)
-        if columns is not self.columns:
+        if replaced:
             self.schema, self.roles, self.columns = schema, columns.layout.roles, columns
             self.prepared.clear()
         if empty is not None:
             self.slots, self.episodes, self.sampler, self.eviction = empty
+            self.holds, self.tracker = Holds(), None
+        if first_hold or (replaced and (self.tracker or _asks_for_tracker(self.config, schema))):
+            self._track()
         if change.ended is not None and self.roles.truncated is not None:
             columns.write(change.ended, {self.roles.truncated: np.ones((), np.uint8)})
         if change.rows is not None or arena_plan is not None:
             columns.apply(change, arena_plan)
         self.slots.apply(change)
         self.episodes.apply(change)
+        if rollouts is not None:
+            self.drop_log.extend(rollouts.drops)
+        if self.tracker or rollouts:
+            ended = self.holds.apply(rollouts) if rollouts else ()
+            if self.tracker:
+                self.tracker.apply(change, ended)
         self.counters = change.counters
 
     def configure(self, config: Config) -> None:
@@ -110,6 +191,10 @@ class Contents:
         if config.mass_rule != before:
             self.slots.set_mass_rule(config.mass_rule)
             self.episodes.set_mass_rule(config.mass_rule)
+        if self.tracker:
+            self.tracker.configure(config)
+        elif _asks_for_tracker(config, self.schema):
+            self._track()
 
     def start_snapshot(self) -> SnapshotCursor:
         self.snapshot_cursor = SnapshotCursor(

@@ -21,7 +21,10 @@ from ..core.change import Blobs, Change, Counters, EpisodeSummary, StepPositions
 from ..core.kernels import is_last
 from ..core.storage.layout import FieldArrays, StorageLayout
 from ..core.system_columns import SYSTEM_COLUMNS, TIMES_SAMPLED
+from . import rollouts
+from .checks import column, require
 from .records import DamagedError
+from .rollouts import StoredRollouts
 
 
 class _StoredPositions(Struct, forbid_unknown_fields=True):
@@ -54,10 +57,12 @@ class StoredChange(Struct, tag="change", omit_defaults=True, forbid_unknown_fiel
     blobs: _StoredBlobs | None = None
     # By name, those that are newer than `times_sampled`, which keeps its place in the format.
     system_columns: dict[str, Array] | None = None
+    # From format 3 on.
+    rollouts: StoredRollouts | None = None
 
 
 def to_stored(change: Change) -> StoredChange:
-    system = {name: pack(column) for name, column in change.system.items()} if change.system else {}
+    system = {name: pack(values) for name, values in change.system.items()} if change.system else {}
     return StoredChange(
         change.counters,
         pack(change.slots),
@@ -73,6 +78,7 @@ def to_stored(change: Change) -> StoredChange:
         tuple(change.finished),
         _StoredBlobs(*map(pack, change.blobs)) if len(change.blobs.sizes) else None,
         system or None,
+        None if change.rollouts is None else rollouts.to_stored(change.rollouts),
     )
 
 
@@ -90,23 +96,23 @@ def from_stored(stored: StoredChange, buffer: Buffer) -> Change:
     change = Change(stored.counters, slots, cleared=stored.cleared, finished=stored.finished)
     index = buffer.contents.slots
     if stored.schema is not None:
-        _require(buffer.schema is None, "a second schema")
+        require(buffer.schema is None, "a second schema")
         change.schema = Schema.from_specs(stored.schema)
     schema = change.schema or buffer.schema
     if stored.ids is not None:
-        change.ids = ids = _column(stored.ids, "int64", len(slots))
-        _require(schema is not None and stored.priorities is not None, "incomplete items")
-        _require(bool(((ids > 0) & (ids & SERIAL_MASK < 2**52)).all()), "an id out of range")
-        _require(bool(is_last(ids).all()) and not (index.find(ids) >= 0).any(), "an id used twice")
-        _require(bool(is_last(slots).all()), "two items in one slot")
+        change.ids = ids = column(stored.ids, "int64", len(slots))
+        require(schema is not None and stored.priorities is not None, "incomplete items")
+        require(bool(((ids > 0) & (ids & SERIAL_MASK < 2**52)).all()), "an id out of range")
+        require(bool(is_last(ids).all()) and not (index.find(ids) >= 0).any(), "an id used twice")
+        require(bool(is_last(slots).all()), "two items in one slot")
         change.positions = _positions(stored.positions, ids) if stored.positions else None
     if stored.ended is not None:
         change.ended = _slots(stored.ended, buffer)
-        _require(bool(index.ids[change.ended].all()), "an end without an item")
+        require(bool(index.ids[change.ended].all()), "an end without an item")
     if stored.priorities is not None:
-        change.priorities = _column(stored.priorities, "float64", len(slots))
+        change.priorities = column(stored.priorities, "float64", len(slots))
         check_priorities(change.priorities)
-        _require(
+        require(
             change.ids is not None or bool(index.ids[slots].all()), "a priority without an item"
         )
     change.system = _system(stored, len(slots))
@@ -119,42 +125,46 @@ def from_stored(stored: StoredChange, buffer: Buffer) -> Change:
         if stored.blobs is not None:
             change.blobs = _blobs(stored.blobs)
         change.rows = _rows(stored.rows, layout, change.blobs, len(slots))
-        _require(bool(is_last(slots).all()), "two rows for one slot")
+        require(bool(is_last(slots).all()), "two rows for one slot")
     if stored.removed is not None:
         change.removed = _slots(stored.removed, buffer)
-        _require(bool(index.ids[change.removed].all()), "the removal of an item that is not there")
+        require(bool(index.ids[change.removed].all()), "the removal of an item that is not there")
         touched = np.concatenate([change.removed, slots]) if stored.rows else change.removed
-        _require(bool(is_last(touched).all()), "a slot that it changes twice")
-    _require(
+        require(bool(is_last(touched).all()), "a slot that it changes twice")
+    require(
         not stored.cleared or not (len(slots) or stored.removed or stored.ended),
         "writes in a clear",
     )
+    if stored.rollouts is not None:
+        require(not stored.cleared, "writes in a clear")
+        change.rollouts = rollouts.from_stored(stored.rollouts, buffer.contents, change)
+    rollouts.check_groups_stay_whole(change, buffer.contents)
     return change
 
 
 def _system(stored: StoredChange, count: int) -> dict[str, NDArrayAny] | None:
     packed = dict(stored.system_columns or {})
-    _require(TIMES_SAMPLED not in packed, "a column out of its place")
+    require(TIMES_SAMPLED not in packed, "a column out of its place")
     if stored.times_sampled is not None:
         packed[TIMES_SAMPLED] = stored.times_sampled
     system = {}
-    for name, column in packed.items():
-        _require(name in SYSTEM_COLUMNS, f"an unknown column {show(name)}")
-        system[name] = _column(column, SYSTEM_COLUMNS[name].dtype, count)
+    for name, values in packed.items():
+        require(name in SYSTEM_COLUMNS, f"an unknown column {show(name)}")
+        system[name] = column(values, SYSTEM_COLUMNS[name].dtype, count)
         # An order tree would never give such an item.
-        _require(bool(np.isfinite(system[name]).all()), f"a value of {name} that is not finite")
+        require(bool(np.isfinite(system[name]).all()), f"a value of {name} that is not finite")
     return system or None
 
 
 def _blobs(stored: _StoredBlobs) -> Blobs:
-    sizes = _column(stored.sizes, "int64", stored.sizes.data.nbytes // 8)
-    _require(bool(((sizes >= 0) & (sizes < 2**31)).all()), "a size out of range")
-    hashes = _column(stored.hashes, "int64", len(sizes), 2)
-    bases = _column(stored.bases, "int64", len(sizes)) if stored.bases else np.zeros_like(sizes)
-    _require(bool(((bases >= 0) & (bases <= len(sizes))).all()), "a patch without its base")
+    sizes = column(stored.sizes, "int64", stored.sizes.data.nbytes // 8)
+    require(bool(((sizes >= 0) & (sizes < 2**31)).all()), "a size out of range")
+    hashes = column(stored.hashes, "int64", len(sizes), 2)
+    bases = column(stored.bases, "int64", len(sizes)) if stored.bases else np.zeros_like(sizes)
+    require(bool(((bases >= 0) & (bases <= len(sizes))).all()), "a patch without its base")
     used = bases[bases > 0] - 1
-    _require(bool(sizes[used].all()) and not bases[used].any(), "a base that is not a whole frame")
-    return Blobs(hashes, sizes, _column(stored.data, "uint8", int(sizes.sum())), bases)
+    require(bool(sizes[used].all()) and not bases[used].any(), "a base that is not a whole frame")
+    return Blobs(hashes, sizes, column(stored.data, "uint8", int(sizes.sum())), bases)
 
 
 def _rows(leaves: Tree, layout: StorageLayout, blobs: Blobs, count: int) -> FieldArrays:
@@ -166,36 +176,26 @@ def _rows(leaves: Tree, layout: StorageLayout, blobs: Blobs, count: int) -> Fiel
         rows[leaf.path] = row = unpack(leaf, leaf.path)
         if leaf.path not in layout.indirect:
             continue
-        _require(bool(((row >= 0) & (row <= len(blobs.sizes))).all()), "a missing blob")
+        require(bool(((row >= 0) & (row <= len(blobs.sizes))).all()), "a missing blob")
         if layout.schema and leaf.path not in layout.stackings:
             used, unit = row[row > 0] - 1, unit_bytes(layout.schema.fields[leaf.path])
             whole = not (blobs.sizes[used] % unit).any() and not blobs.hashes[used].any()
-            _require(whole and not blobs.bases[used].any(), "a misshapen value")
+            require(whole and not blobs.bases[used].any(), "a misshapen value")
     return rows
 
 
 def _positions(stored: _StoredPositions, ids: NDArrayAny) -> StepPositions:
     positions = StepPositions(
-        _column(stored.previous_ids, "int64", len(ids)),
-        _column(stored.numbers, "int32", len(ids)),
-        _column(stored.flags, "uint8", len(ids)),
+        column(stored.previous_ids, "int64", len(ids)),
+        column(stored.numbers, "int32", len(ids)),
+        column(stored.flags, "uint8", len(ids)),
     )
     # Links then form no loop.
-    _require(bool((positions.previous_ids < ids).all()), "a step that follows a later one")
+    require(bool((positions.previous_ids < ids).all()), "a step that follows a later one")
     return positions
 
 
 def _slots(packed: Array, buffer: Buffer) -> NDArrayAny:
-    slots = _column(packed, "int64", packed.data.nbytes // 8)
-    _require(bool(((slots >= 0) & (slots < buffer.config.capacity)).all()), "a slot out of range")
+    slots = column(packed, "int64", packed.data.nbytes // 8)
+    require(bool(((slots >= 0) & (slots < buffer.config.capacity)).all()), "a slot out of range")
     return slots
-
-
-def _column(packed: Array, dtype: str, *shape: int) -> NDArrayAny:
-    _require((packed.dtype, packed.shape) == (dtype, shape), "a misshapen column")
-    return np.array(unpack(packed, "a column"))
-
-
-def _require(condition: bool, otherwise: str) -> None:
-    if not condition:
-        raise DamagedError(f"a record has {otherwise}")

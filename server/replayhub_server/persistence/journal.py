@@ -21,7 +21,7 @@ from ..core.idempotency import CachedReply, IdempotencyLog, Revision, SavedIdemp
 from . import changes, disk
 from .records import DamagedError, RecordFormat, record_head, record_pieces
 
-FORMAT = RecordFormat(b"RHUBJRNL", version=2)
+FORMAT = RecordFormat(b"RHUBJRNL", version=3)
 # A smaller record is quicker to copy and write at once than to write in pieces.
 _PIECES_FROM_BYTES = 1 << 20
 

@@ -14,7 +14,7 @@ from ..core.idempotency import RequestKey
 from .changes import as_damage
 from .records import NewerFormatError
 
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,7 @@ class Recovery:
 
     def make_buffer(self, needs: MemoryNeeds) -> Buffer:
         schema = needs.schema or self.meta.schema
-        self.reserve(MemoryNeeds(schema, needs.arena_bytes))
+        self.reserve(needs._replace(schema=schema))
         return Buffer(self.folder.name, self.meta.config, self.meta.seed, schema)
 
     def _load_base(self) -> tuple[int, Replay]:

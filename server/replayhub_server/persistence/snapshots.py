@@ -17,10 +17,11 @@ from ..core.buffer import Buffer
 from ..core.change import Change, Count, Counters, EpisodeSummary
 from ..core.contents import MemoryNeeds
 from ..core.idempotency import CachedReply, SavedIdempotencyLog
-from . import changes, disk
+from . import changes, disk, rollouts
 from .records import DamagedError, RecordFormat, record_head, record_pieces
+from .rollouts import StoredRollouts
 
-FORMAT = RecordFormat(b"RHUBSNAP", version=2)
+FORMAT = RecordFormat(b"RHUBSNAP", version=3)
 # Syncing as we go keeps the kernel's backlog short, which would otherwise stall journal writes.
 _SYNC_BYTES = 16 << 20
 
@@ -34,10 +35,13 @@ class SnapshotManifest(Struct, tag="manifest", forbid_unknown_fields=True):
     saved_at: float
     recent: tuple[EpisodeSummary, ...] = ()
     arena_bytes: Count = 0
+    # From format 3 on.
+    rollouts: StoredRollouts | None = None
 
     def needs(self) -> MemoryNeeds:
         schema = None if self.schema is None else Schema.from_specs(self.schema)
-        return MemoryNeeds(schema, self.arena_bytes)
+        tracked = self.rollouts is not None and self.rollouts.missing is not None
+        return MemoryNeeds(schema, self.arena_bytes, tracked)
 
 
 class _LargeReply(Struct, tag="receipt"):
@@ -124,11 +128,13 @@ def load(
     with changes.as_damage():
         manifest, blocks = _open(file, capacity)
         buffer = make_buffer(manifest.needs())
+        buffer.contents.start_loading()
         for block in blocks:
             buffer.apply(changes.from_stored(block, buffer))
-    if buffer.size != manifest.size:
-        raise DamagedError(f"it has {buffer.size} items, and its manifest says {manifest.size}")
-    buffer.contents.episodes.finish_loading()
+        if buffer.size != manifest.size:
+            raise DamagedError(f"it has {buffer.size} items, and its manifest says {manifest.size}")
+        saved = rollouts.saved_from_stored(manifest.rollouts, buffer.contents)
+    buffer.contents.finish_loading(saved)
     buffer.apply(Change(manifest.counters, finished=manifest.recent))
     return buffer, manifest
 
@@ -154,6 +160,8 @@ def _blocks(
             idempotency_log.replies.append(block.reply)
         elif block.schema is not None:
             raise DamagedError("a block has a schema of its own")
+        elif block.rollouts is not None or block.cleared:
+            raise DamagedError("a block has more than items")
         else:
             yield block
     raise DamagedError("it has no end mark")

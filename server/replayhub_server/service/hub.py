@@ -161,6 +161,7 @@ class Hub:
             service.queues.wake()
             raise
         del self.lifecycles[name]
+        service.upkeep.stop()
         self.allowance.kept.forget_log(service.idempotency_log)
         free = service.set_aside()
         service.unload(BufferNotFoundError(f"buffer {name!r} was deleted"))
@@ -172,6 +173,7 @@ class Hub:
         """Sync journals each second, take timed snapshots, and lease serials ahead of need."""
         interval = self._settings.snapshot_interval
         while True:
+            self._for_each(lambda service: service.upkeep.check())
             await asyncio.sleep(min(max(interval, 0.05), 1) if interval else 1)
             if self._data.serials.running_low:
                 self._start_task("serials", asyncio.to_thread(self._data.serials.renew))
@@ -231,6 +233,7 @@ class Hub:
 
     async def close(self) -> bool:
         """Save what has changed. Returns whether all of it was saved."""
+        self._for_each(lambda service: service.upkeep.stop())
         await asyncio.gather(*self._tasks.values(), return_exceptions=True)
         saved = True
         for lifecycle in list(self.lifecycles.values()):

@@ -9,7 +9,7 @@ from replayhub.protocol.data.schema import Schema
 from replayhub.protocol.data.tree import Path, dotted, label
 from replayhub.protocol.errors import InvalidRequestError, SchemaError, show
 
-_Name = StrictStr | Annotated[tuple[StrictStr | StrictInt, ...], Field(min_length=1)]
+FieldName = StrictStr | Annotated[tuple[StrictStr | StrictInt, ...], Field(min_length=1)]
 _FLAG_NAMES = ("terminated", "truncated", "done")
 # How multi-agent libraries name a dict of flags, one of which may be given a role.
 _FLAG_GROUPS = ("terminateds", "truncateds", "dones", "terminations", "truncations")
@@ -20,10 +20,11 @@ class RoleNames(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    reward: _Name | None = None
-    terminated: _Name | None = None
-    truncated: _Name | None = None
-    next: StrictStr | tuple[_Name, ...] | None = None
+    reward: FieldName | None = None
+    terminated: FieldName | None = None
+    truncated: FieldName | None = None
+    next: StrictStr | tuple[FieldName, ...] | None = None
+    version: FieldName | None = None
 
 
 @dataclass(frozen=True)

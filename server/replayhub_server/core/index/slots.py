@@ -8,7 +8,7 @@ from replayhub.protocol.messages import DrawOrder
 
 from ..change import Change
 from ..gather import Gather
-from ..kernels import Ints, by_address
+from ..kernels import Floats, Ints, by_address
 from ..system_columns import SYSTEM_COLUMNS, system_bytes
 from .id_table import IdTable
 from .max_priority import MaxPriority
@@ -28,24 +28,16 @@ def bytes_per_slot() -> int:
     return ids_and_priorities + id_table + three_sum_trees + order_trees + system_bytes()
 
 
-class Slots(Population):
-    """All live items. They never move, and any slot may be empty."""
+class Items(Population):
+    """The slots where `ids` is not zero, which can also be put in order."""
 
-    def __init__(self, capacity: int, rule: MassRule) -> None:
-        self.table = IdTable(capacity)
-        self.find, ids = self.table.find, self.table.ids
-        super().__init__(ids, ids, np.zeros(capacity, np.float64), rule)
-        declared = SYSTEM_COLUMNS.items()
-        self.system = {name: np.zeros(capacity, column.dtype) for name, column in declared}
-        # What each request needs of the declarations, looked up once.
-        self.in_replies = [name for name, column in declared if column.in_replies]
-        self._defaults = [(self.system[name], column.default) for name, column in declared]
+    def __init__(
+        self, ids: Ints, priorities: Floats, system: dict[str, NDArrayAny], rule: MassRule
+    ) -> None:
+        super().__init__(ids, ids, priorities, rule)
+        self.system = system
         self._order_trees: dict[DrawOrder, OrderTree] = {}
         self._system_trees: list[tuple[str, OrderTree]] = []
-        self.numbers = Gather([ids, self.priorities, *self.system.values()])
-        self.priority_max = MaxPriority(ids, self.priorities)
-        # The empty slots below `high_water`, from the first removal on.
-        self._holes: SumTree | None = None
 
     def column(self, name: str) -> NDArrayAny:
         """The priorities or a system column, by the name that it has in a reply."""
@@ -55,6 +47,45 @@ class Slots(Population):
         ids = self.ids[: self.high_water]
         # A ring is two sorted runs, which the stable sort merges in one pass.
         return np.sort(ids[ids != 0], kind="stable")
+
+    def order_tree(self, order: DrawOrder) -> OrderTree:
+        """The live items in this order. The tree is built once, and kept current from then on."""
+        if (tree := self._order_trees.get(order)) is not None:
+            return tree
+        assert len(self._order_trees) < MAX_ORDER_TREES, "the memory bound allows no more"
+        name = order.column
+        # Without a column, only ids count. They only increase, so they are the items' ages.
+        sign = 0 if name is None else -1 if order.descending else 1
+        keys = self.column(name or "priorities")
+        tree = OrderTree(self.ids, keys, sign, newest_first=order.newest_first)
+        self._order_trees[order] = self._keep_current(tree, by_priority=name == "priorities")
+        if name in self.system:
+            self._system_trees.append((name, tree))
+        return tree
+
+    def refresh_system(self, change: Change) -> None:
+        """For its system columns, where the same items are there as before."""
+        for name, tree in self._system_trees:
+            if change.system and name in change.system:
+                tree.refresh(by_address(change.slots), same_items=True)
+
+
+class Slots(Items):
+    """All live items. They never move, and any slot may be empty."""
+
+    def __init__(self, capacity: int, rule: MassRule) -> None:
+        self.table = IdTable(capacity)
+        self.find, ids = self.table.find, self.table.ids
+        declared = SYSTEM_COLUMNS.items()
+        system = {name: np.zeros(capacity, column.dtype) for name, column in declared}
+        super().__init__(ids, np.zeros(capacity, np.float64), system, rule)
+        # What each request needs of the declarations, looked up once.
+        self.in_replies = [name for name, column in declared if column.in_replies]
+        self._defaults = [(self.system[name], column.default) for name, column in declared]
+        self.numbers = Gather([ids, self.priorities, *self.system.values()])
+        self.priority_max = MaxPriority(ids, self.priorities)
+        # The empty slots below `high_water`, from the first removal on.
+        self._holes: SumTree | None = None
 
     def newest_id(self) -> int:
         return int(self.ids[: self.high_water].max(initial=0))
@@ -88,9 +119,8 @@ class Slots(Population):
             for name, values in change.system.items():
                 self.system[name][slots] = values
             # New items refresh every tree below.
-            for name, tree in self._system_trees:
-                if name in change.system and change.ids is None:
-                    tree.refresh(by_address(slots), same_items=True)
+            if self._system_trees and change.ids is None:
+                self.refresh_system(change)
         if change.priorities is not None:
             self.priority_max.assign(slots, change.priorities)
             if change.ids is None:
@@ -113,18 +143,3 @@ class Slots(Population):
         if self._holes.positive != self.high_water - self.size:
             self._fill(self._holes)
         return self._holes
-
-    def order_tree(self, order: DrawOrder) -> OrderTree:
-        """The live items in this order. The tree is built once, and kept current from then on."""
-        if (tree := self._order_trees.get(order)) is not None:
-            return tree
-        assert len(self._order_trees) < MAX_ORDER_TREES, "the memory bound allows no more"
-        name = order.column
-        # Without a column, only ids count. They only increase, so they are the items' ages.
-        sign = 0 if name is None else -1 if order.descending else 1
-        keys = self.column(name or "priorities")
-        tree = OrderTree(self.ids, keys, sign, newest_first=order.newest_first)
-        self._order_trees[order] = self._keep_current(tree, by_priority=name == "priorities")
-        if name in self.system:
-            self._system_trees.append((name, tree))
-        return tree

@@ -9,7 +9,7 @@ from replayhub.protocol.messages import FIRST_SAMPLERS, DeliveryTraits
 from ..change import Change, Counters
 from ..episodes.index import Episodes
 from ..episodes.windows import Window
-from ..index.slots import Slots
+from ..index.slots import Items
 from ..kernels import Ints, tally
 from ..system_columns import SYSTEM_COLUMNS, TIMES_SAMPLED
 from .eviction import EVICTIONS, Eviction
@@ -56,11 +56,11 @@ class DeliveryPolicy:
         where = "" if buffer is None else f" of buffer {buffer!r}"
         raise InvalidRequestError(f"{option} cannot work with {rule}{where}: {reason}")
 
-    def sampler(self, slots: Slots, episodes: Episodes, window: Window | None = None) -> Sampler:
+    def sampler(self, slots: Items, episodes: Episodes, window: Window | None = None) -> Sampler:
         """A sampler over the items that can be drawn: alone, or as the start of `window`."""
         return self._sampler(slots if window is None else episodes.window_starts(window))
 
-    def eviction(self, slots: Slots) -> Eviction | None:
+    def eviction(self, slots: Items) -> Eviction | None:
         """None if stores wait for room."""
         return self._eviction(slots) if self._eviction else None
 

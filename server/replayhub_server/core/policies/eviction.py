@@ -11,7 +11,7 @@ from msgspec import Struct
 from replayhub.protocol.messages import DrawOrder
 
 from ..change import Counters
-from ..index.slots import Slots
+from ..index.slots import Items
 from ..kernels import Floats, Ints, kernel
 from .randomness import RandomSequence
 from .rules import Feature, Rule, register
@@ -62,13 +62,13 @@ class Eviction(Rule, ABC):
     # A rule that never calls `Overflow.seen` may turn this off. Its files then lack the counter.
     counts_seen: ClassVar[bool] = True
 
-    def __init__(self, slots: Slots) -> None:
+    def __init__(self, slots: Items) -> None:
         self.slots = slots
 
     @classmethod
     def why_unsupported(cls, feature: Feature) -> str | None:
         reason = super().why_unsupported(feature)
-        if feature == "max_bytes" and cls.rank is Eviction.rank:
+        if feature in ("max_bytes", "groups") and cls.rank is Eviction.rank:
             return reason or "it evicts exactly one item for each new one"
         return reason
 
@@ -81,9 +81,9 @@ class Eviction(Rule, ABC):
         """
 
     def rank(self, count: int, priorities: Floats, noise: Noise) -> Ranking:
-        """For `max_bytes`: `count` of the stored items, and new ones with these priorities.
+        """For `max_bytes` and groups: `count` stored items, and new ones with these priorities.
 
-        A rule that leaves this method out is refused together with `max_bytes`.
+        A rule that leaves this method out is refused together with those.
         """
         raise NotImplementedError
 
@@ -99,7 +99,7 @@ EVICTIONS: dict[str, type[Eviction] | None] = {}
 class EvictOldest(Eviction):
     counts_seen = False
 
-    def __init__(self, slots: Slots) -> None:
+    def __init__(self, slots: Items) -> None:
         super().__init__(slots)
         self._tree = slots.order_tree(DrawOrder())
 
@@ -149,7 +149,7 @@ def _displace(slots: Ints, stored: Floats, arriving: Floats) -> Ints:
 class EvictLowestPriority(Eviction):
     counts_seen = False
 
-    def __init__(self, slots: Slots) -> None:
+    def __init__(self, slots: Items) -> None:
         super().__init__(slots)
         self._tree = slots.order_tree(DrawOrder("priorities"))
 

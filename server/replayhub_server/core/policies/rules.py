@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal, TypeVar
 
 # "windows" are the draws that choose among runs of steps: `sequence_length` and `sample_episodes`.
 # "multi_step" draws read several steps each: `n_step` or windows above 1, episodes and hindsight.
-Feature = Literal["shards", "max_bytes", "max_times_sampled", "windows", "multi_step"]
+Feature = Literal["shards", "max_bytes", "max_times_sampled", "windows", "multi_step", "groups"]
 
 
 class Rule:

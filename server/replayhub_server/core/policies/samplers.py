@@ -11,7 +11,7 @@ from replayhub.protocol.mass import LOG_MAX_WEIGHT
 from replayhub.protocol.messages import DrawOrder, Normalize
 
 from ..index.population import Population
-from ..index.slots import Slots
+from ..index.slots import Items
 from ..index.sum_tree import SumTree
 from ..kernels import Floats, Ints, at, kernel
 from ..system_columns import SYSTEM_COLUMNS, TIMES_SAMPLED
@@ -146,7 +146,7 @@ class Ordered(Sampler):
 
     def __init__(self, population: Population) -> None:
         super().__init__(population)
-        assert isinstance(population, Slots), "windows were refused"
+        assert isinstance(population, Items), "windows were refused"
         self._tree = population.order_tree(self.order)
 
     @classmethod

@@ -24,7 +24,8 @@ _STEPS_IN_A_REPLY = 400_000
 def need_to_sample(contents: Contents, query: Query) -> None:
     """The steps of whole episodes are asked for later, once they are counted."""
     request = query.request
-    steps, size = request.n * (request.sequence_length or 1), _PER_DRAW * request.n
+    count = request.n * query.group_size
+    steps, size = count * (request.sequence_length or 1), _PER_DRAW * count
     rows = steps * (request.n_step or 1)
     if request.gamma is not None:
         size += _PER_REWARD * rows + 40 * steps
@@ -35,7 +36,7 @@ def need_to_sample(contents: Contents, query: Query) -> None:
         rows += request.n * _ROWS_PER_DISTINCT_DRAW
         size += scratch.of_one_pass(request.n, contents.slots.size)
     if not request.whole_episodes:
-        size += _reply_bytes(contents, query, request.n, steps) * (2 if request.hindsight else 1)
+        size += _reply_bytes(contents, query, count, steps) * (2 if request.hindsight else 1)
     scratch.need(size, rows)
     need_to_index(contents, query, weighs=request.normalize == "buffer")
 
@@ -48,14 +49,14 @@ def need_to_list(contents: Contents, query: Query) -> None:
 
 
 def need_to_index(contents: Contents, query: Query, *, weighs: bool = False) -> None:
-    slots = contents.slots
-    population = slots if query.window is None else contents.episodes.kept_starts(query.window)
+    slots, window = contents.slots, query.window
+    population = contents.episodes.kept_starts(window) if window else contents.sampler.population
     if population is None:
         built = False
     elif contents.delivery.traits.by_mass:
         built = population.has_tree("lightest" if weighs else "masses")
     else:
-        built = population is slots or population.has_tree("occupancy")
+        built = window is None or population.has_tree("occupancy")
     if not built:
         scratch.need(0, slots.high_water)
 

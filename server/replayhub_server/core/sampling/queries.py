@@ -64,6 +64,8 @@ class Query(Struct):
     groups: list[FieldGroup] = msgspec.field(default_factory=list)
     # The reader's `Shaper`s for it, with and without row views.
     shapers: dict[bool, Any] = msgspec.field(default_factory=dict)
+    # How many rows each of the `n` draws gives.
+    group_size: int = 1
 
 
 def query_of(request: messages.Sample, contents: Contents, reply_limit: int) -> Query:
@@ -84,14 +86,27 @@ def query_of(request: messages.Sample, contents: Contents, reply_limit: int) -> 
 
 
 def query_for_get(
-    contents: Contents, fields: messages.FieldNames | None, coded_frames: messages.FrameCoding
+    contents: Contents,
+    fields: messages.FieldNames | None,
+    coded_frames: messages.FrameCoding,
+    reply_limit: int = MAX_REPLY_BYTES,
 ) -> Query:
     """For rows that are not drawn."""
     request = messages.Sample(0, coded_frames=coded_frames)
-    query = Query(DrawOptions(0, 0, False, "none", False), request, MAX_REPLY_BYTES)
+    query = Query(DrawOptions(0, 0, False, "none", False), request, reply_limit)
     query.paths = contents.schema.select(fields) if contents.schema else []
     query.groups = _groups(query, contents.columns.layout)
     return query
+
+
+def query_for_draw(contents: Contents, n: int) -> Query:
+    """For rows that are not read."""
+    return _start_query(messages.Sample(n), contents, MAX_REPLY_BYTES)
+
+
+def _start_query(request: messages.Sample, contents: Contents, reply_limit: int) -> Query:
+    options = _draw_options(request, contents.name, contents.config, contents.delivery)
+    return Query(options, request, reply_limit, group_size=contents.config.group_size or 1)
 
 
 def step_bytes(schema: Schema, paths: list[Path]) -> int:
@@ -107,8 +122,10 @@ def check_reply(schema: Schema, paths: list[Path], steps: int, limit: int) -> No
 def _make_query(request: messages.Sample, contents: Contents, reply_limit: int) -> Query:
     name, config, delivery = contents.name, contents.config, contents.delivery
     schema = contents.schema
-    query = Query(_draw_options(request, name, config, delivery), request, reply_limit)
+    query = _start_query(request, contents, reply_limit)
     _shape(query, name, config, delivery)
+    if option := query.multi_step_option or (query.window and f"stride={request.stride}"):
+        require_links_usable(contents, option)
     if schema is not None:
         query.paths = schema.select(request.fields)
         if request.first_only is not None:
@@ -118,11 +135,19 @@ def _make_query(request: messages.Sample, contents: Contents, reply_limit: int) 
         every_step = query.paths
         if query.first_only:
             every_step = [path for path in query.paths if path not in query.first_only]
-        check_reply(schema, every_step, request.n * (request.sequence_length or 1), reply_limit)
+        rows = request.n * query.group_size
+        check_reply(schema, every_step, rows * (request.sequence_length or 1), reply_limit)
         if query.first_only:
-            check_reply(schema, query.paths, request.n, reply_limit)
+            check_reply(schema, query.paths, rows, reply_limit)
         query.groups = _groups(query, contents.columns.layout)
     return query
+
+
+def require_links_usable(contents: Contents, option: str) -> None:
+    """Refuse an option that reads linked steps, where some of those may not be ready."""
+    if contents.columns.layout.completes_later:
+        what = "group_by" if contents.config.group_by else "the late fields"
+        _refuse_pair(option, f"{what} of buffer {contents.name!r}")
 
 
 def _groups(query: Query, layout: StorageLayout) -> list[FieldGroup]:
@@ -152,9 +177,12 @@ def _draw_options(
             f"replace=True cannot work in buffer {name!r}: its {option} never repeats"
         )
     replaces = config.replace if request.replace is None else request.replace
-    if not replaces and n > config.whole_capacity:
+    if size := config.group_size:
+        check_count(n * size, "the number of items in the batch")
+    if not replaces and n * (size or 1) > config.whole_capacity:
+        things = f"groups of {size}" if size else "items"
         raise InvalidRequestError(
-            f"a batch of {n} distinct items can never be drawn from buffer {name!r}, "
+            f"a batch of {n} distinct {things} can never be drawn from buffer {name!r}, "
             f"whose capacity is {config.whole_capacity}"
         )
     return DrawOptions(n, config.beta, replaces, request.normalize, config.stratified)

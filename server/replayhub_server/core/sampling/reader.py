@@ -11,7 +11,7 @@ from replayhub.protocol.bodies import LARGE_BYTES
 from replayhub.protocol.data.arrays import pack, unpack_as
 from replayhub.protocol.data.tree import Path
 from replayhub.protocol.data.values import NO_ID
-from replayhub.protocol.errors import InvalidRequestError
+from replayhub.protocol.errors import ConflictError, InvalidRequestError
 from replayhub.protocol.limits import MAX_REPLY_BYTES
 
 from .. import scratch
@@ -20,8 +20,10 @@ from ..contents import Contents
 from ..kernels import Ints, is_last
 from ..policies import randomness
 from ..policies.samplers import Draw, Sampler, unweighted
+from ..rollouts.report import counted, describe_the_rest, unit_of
+from ..rollouts.tracker import Tracker
 from . import costs
-from .queries import Query, check_reply, query_for_get, query_of, step_bytes
+from .queries import Query, check_reply, query_for_get, query_of, require_links_usable, step_bytes
 from .shaping import Shaper, goals, whole_episodes
 
 # `get_episodes` stops after the episode that takes its reply past this.
@@ -54,6 +56,10 @@ class Reader:
         needs_links = query.multi_step_option or query.window
         if needs_links and not contents.config.shard and (refusal := self._why_unlinked(query)):
             raise InvalidRequestError(refusal)
+        if needs_links and (contents.holds.leases or contents.holds.steps):
+            raise ConflictError(
+                f"stride cannot work while buffer {contents.name!r} has leases or uncommitted steps"
+            )
         if request.chosen is not None:
             scratch.need(8 * request.chosen.data.nbytes)
             ids = unpack_as(request.chosen, "int64", "chosen")
@@ -84,6 +90,8 @@ class Reader:
         if query.window is not None:
             costs.need_to_index(self._contents, query)
         contents, reason = self._contents, self._lacks_items(query)
+        if reason and contents.tracker:
+            reason += describe_the_rest(contents.tracker, contents.holds, contents.counters)
         if reason and contents.config.max_bytes and contents.counters.evicted:
             most = contents.config.max_bytes
             reason += (
@@ -103,8 +111,14 @@ class Reader:
             and not ((chosen >= 0) & (sampler.population.masses.masses[chosen] > 0)).all()
         ):
             return "some of the chosen items cannot be drawn any more"
-        drawable = sampler.drawable()
-        if drawable >= (1 if wanted.replace else wanted.n):
+        drawable, needed = sampler.drawable(), 1 if wanted.replace else wanted.n
+        if (tracker := contents.tracker) and (query.window or query.multi_step_option):
+            # Linked steps are read without asking the tracker.
+            if tracker.must_drop:
+                return "its stale items could not be dropped yet"
+        elif tracker and drawable < needed:
+            return _lacks_ready(tracker, drawable, needed)
+        if drawable >= needed:
             return None
         count, things = size, f"{size} items"
         if query.window is not None:
@@ -166,6 +180,8 @@ class Reader:
             scratch.need(shaper.nbytes)
         noise = self._sampling.read(counters.draws, 4 * n if hindsight else 2 * n)
         draw = self._sampler(query).draw(query.options, noise[: 2 * n] if hindsight else noise)
+        if query.group_size > 1:
+            draw = self._whole_groups(draw)
         if request.whole_episodes:
             # Each episode is walked once, however often it was drawn.
             distinct, which = np.unique(draw.slots, return_inverse=True)
@@ -174,7 +190,7 @@ class Reader:
             draw = whole_episodes(contents.episodes.links, draw, lengths)
             shaper = Shaper(contents, query, len(draw.slots), row_views=row_views)
         elif shaper is None or shaper.in_use:
-            shaper = Shaper(contents, query, n, row_views=row_views)
+            shaper = Shaper(contents, query, len(draw.slots), row_views=row_views)
             # Larger arrays are sent without being copied, so they outlive the encoding.
             if shaper.nbytes < LARGE_BYTES:
                 if row_views not in query.shapers:
@@ -190,16 +206,48 @@ class Reader:
             costs.need_to_keep(rows)
         return PlannedSample(change, rows, shaper.release if shaper.nbytes < LARGE_BYTES else None)
 
+    def draw(self, query: Query) -> tuple[Draw, int]:
+        """The rows of a sample of single steps, and how many random numbers they took."""
+        costs.need_to_list(self._contents, query)
+        noise = self._sampling.read(self._contents.counters.draws, 2 * query.options.n)
+        draw = self._contents.sampler.draw(query.options, noise)
+        return self._whole_groups(draw) if query.group_size > 1 else draw, len(noise)
+
+    def _whole_groups(self, firsts: Draw) -> Draw:
+        assert self._contents.tracker is not None
+        groups = self._contents.tracker.groups
+        scratch.need(32 * len(firsts.slots) * groups.size)
+        probabilities, weights = firsts.probabilities, firsts.weights
+        members = groups.members(firsts.slots)
+        return Draw(members, probabilities.repeat(groups.size), weights.repeat(groups.size))
+
+    def read(self, query: Query, draw: Draw, *, as_drawn: bool = False) -> messages.Rows:
+        """With `as_drawn`, the system columns have the values that a draw would leave."""
+        contents = self._contents
+        self._check_reply(query, len(draw.slots))
+        shaper = Shaper(contents, query, len(draw.slots), row_views=False)
+        rows = shaper.shape(draw)[0]
+        if as_drawn:
+            contents.delivery.plan_draw(draw.slots, shaper.system, contents.counters, 0, 0)
+        return rows
+
     def need_for_every_slot(self) -> None:
         """For a call that picks or sorts the ids of the whole buffer."""
         count = self._contents.slots.high_water
         scratch.need(_BYTES_PER_SLOT * count, count)
 
     def plan_epoch(self) -> tuple[Change, Ints]:
+        """The items that can be drawn, group by group."""
         self.need_for_every_slot()
-        counters, ids = self._contents.counters, self._contents.slots.live_ids()
+        counters, slots, tracker = (
+            self._contents.counters,
+            self._contents.slots,
+            self._contents.tracker,
+        )
+        ids = (tracker.ready if tracker else slots).live_ids()
         randomness.shuffle(ids, self._shuffling.read(counters.epochs, len(ids)))
-        return Change(replace(counters, epochs=counters.epochs + len(ids)), persistent=False), ids
+        change = Change(replace(counters, epochs=counters.epochs + len(ids)), persistent=False)
+        return change, slots.ids[tracker.groups.members(slots.find(ids))] if tracker else ids
 
     def get(
         self,
@@ -210,8 +258,7 @@ class Reader:
     ) -> messages.Rows:
         slots = self._contents.slots.find(ids[ids != NO_ID])
         live = slots[slots >= 0]
-        self._check_reply(query := query_for_get(self._contents, fields, coded_frames), len(live))
-        rows = self._read(query, unweighted(live))
+        rows = self.read(query_for_get(self._contents, fields, coded_frames), unweighted(live))
         rows.stale = len(slots) - len(live)
         return rows
 
@@ -219,6 +266,7 @@ class Reader:
         """The id of the first step of each whole episode, oldest first."""
         contents, whole = self._contents, self._contents.episodes.whole
         contents.delivery.require("multi_step", "episodes()", contents.name)
+        require_links_usable(contents, "episodes()")
         self.need_for_every_slot()
         return np.sort(whole.ids[np.flatnonzero(whole.members[: whole.high_water])])
 
@@ -245,7 +293,8 @@ class Reader:
         if contents.schema and contents.schema.variable:
             count = self._within_reply(slots[:count], lengths[:count], paths)
         self._check_reply(query, int(lengths[:count].sum()))
-        rows = self._read(query, whole_episodes(links, unweighted(slots[:count]), lengths[:count]))
+        draw = whole_episodes(links, unweighted(slots[:count]), lengths[:count])
+        rows = Shaper(contents, query, len(draw.slots), row_views=False).shape(draw)[0]
         rows.episodes = messages.EpisodeRows(pack(lengths[:count]), contents.roles.reward)
         return rows
 
@@ -259,13 +308,16 @@ class Reader:
         totals = np.concatenate([[0], sizes.cumsum()])[lengths.cumsum()]
         return min(int(np.searchsorted(totals, _EPISODES_REPLY_BYTES)) + 1, len(starts))
 
-    def _read(self, query: Query, draw: Draw) -> messages.Rows:
-        return Shaper(self._contents, query, len(draw.slots), row_views=False).shape(draw)[0]
-
     def _check_reply(self, query: Query, steps: int) -> None:
         if (schema := self._contents.schema) is not None:
             check_reply(schema, query.paths, steps, query.reply_limit)
             costs.need_to_read(self._contents, query, steps)
+
+
+def _lacks_ready(tracker: Tracker, drawable: int, needed: int) -> str:
+    ready = counted(tracker.ready.size, f"ready {unit_of(tracker)}")
+    some = "" if drawable == tracker.ready.size else f", {drawable} with a priority above 0,"
+    return f"it has {ready}{some} and needs {needed:,}"
 
 
 def _describe(query: Query) -> str:

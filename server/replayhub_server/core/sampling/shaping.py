@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from replayhub.protocol import messages
 from replayhub.protocol.data.arrays import Leaf, pack
+from replayhub.protocol.data.leaves import pack_tree
 from replayhub.protocol.data.tree import Path
 from replayhub.protocol.data.values import NO_ID
 
@@ -35,6 +36,8 @@ class Shaper:
         request, self._paths, self._limit = query.request, query.paths, query.reply_limit
         self._length, self._crosses = request.sequence_length, request.cross_episodes
         self._coded = request.coded_frames
+        self._late = columns.layout.rollout_fields.late
+        self._missing = contents.tracker.missing if contents.tracker and self._late else None
         # From a reply until `release`.
         self.in_use = False
 
@@ -75,6 +78,9 @@ class Shaper:
         self.in_use = True
         self._arrays.fill(draw)
         steps, rows = draw.slots, replace(self._rows)
+        if self._missing is not None:
+            bits = self._missing[steps]
+            rows.missing = pack_tree({p: bits & 1 << n != 0 for n, p in enumerate(self._late)})
         if self._length is not None:
             steps = self._links.walk(steps, self._length, cross_episodes=self._crosses)
         last = steps if self._returns is None else self._returns.fill(steps)

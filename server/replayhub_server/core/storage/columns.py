@@ -38,6 +38,10 @@ class Columns:
         chosen = self._arrays if paths is None else paths
         return {path: self.take(path, slots) for path in chosen}
 
+    def array(self, path: Path) -> NDArrayAny:
+        """The column itself, to be read only."""
+        return self._arrays[path]
+
     def take(self, path: Path, slots: Ints) -> NDArrayAny:
         """A slot of -1 is padding, and gives zeros."""
         column, gather = self._arrays[path], self.gather((path,))

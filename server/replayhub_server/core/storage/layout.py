@@ -20,6 +20,7 @@ from ..config import Config
 from ..episodes.roles import find_roles
 from .arena import Arena
 from .patcher import Patcher, sample_bytes
+from .rollout_fields import find_rollout_fields
 
 FieldArrays = dict[Path, NDArrayAny]
 # A field's Python objects. Those of an ordinary schema are little beside the buffer's own.
@@ -32,6 +33,9 @@ class StorageLayout:
     def __init__(self, name: str, schema: Schema | None, config: Config) -> None:
         self.name, self.schema, self._config = name, schema, config
         self.roles = find_roles(config.roles, schema)
+        self.rollout_fields = find_rollout_fields(config, schema)
+        # Whether an item may have to wait for a late field, or for the rest of its group.
+        self.completes_later = bool(config.group_by or self.rollout_fields.late)
         self.stackings = schema.stackings(config.frames) if schema else {}
         for path in self.stackings.keys() & {self.roles.reward, *self.roles.flags}:
             raise SchemaError(

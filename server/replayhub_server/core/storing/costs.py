@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from replayhub.protocol.data.arrays import Leaf
 from replayhub.protocol.data.dtypes import DTYPE_NAMES, dtype_named, is_float
 from replayhub.protocol.data.frames import Stacking
-from replayhub.protocol.data.ragged import LISTED
+from replayhub.protocol.data.ragged import JSON, LISTED
+from replayhub.protocol.limits import MAX_JSON_VALUE_BYTES
 
 from .. import scratch
 from ..contents import Contents
@@ -17,12 +18,16 @@ _PER_ITEM, _PER_LINKED_ITEM = 56, 100
 _PER_BLOB = 200
 # Checking lists of text makes a Python object of each member.
 _LIST_FACTOR = 16
+# Each json value is parsed.
+_JSON_BYTES_PER_ROW = 128
 # A frame is checked, compared with bases and packed, one at a time.
 _ROWS_PER_FRAME = 16
 # Following this many links takes as long as a row.
 _LINKS_PER_ROW = 16
 # So does storing this many in neighbouring slots. A thread would slow a writer's stores by a third.
 _ITEMS_IN_ORDER_PER_ROW = 4
+# A tracker judges an item, and keeps trees of its own.
+_ROWS_PER_TRACKED = 2
 # To free a frame or a value of variable length.
 _PER_HANDLE = 64
 
@@ -42,7 +47,8 @@ def need_to_store(count: int, request_bytes: int, contents: Contents, *, linked:
 def _stores_in_order(contents: Contents) -> bool:
     """Whether a store fills neighbouring slots, and nothing but their columns."""
     by_age = contents.eviction is None or contents.config.eviction == "oldest"
-    return by_age and not contents.columns.layout.indirect and not contents.config.max_bytes
+    simple = not (contents.columns.layout.indirect or contents.config.max_bytes or contents.tracker)
+    return by_age and simple
 
 
 def need_to_add(count: int, size: int, contents: Contents) -> None:
@@ -78,7 +84,10 @@ def need_to_delete(count: int, contents: Contents) -> None:
 
 
 def _rows_to_change(count: int, contents: Contents) -> int:
-    """Each step that comes or goes changes the windows that reach it."""
+    """Each step that comes or goes changes the windows that reach it, or its group."""
+    if contents.tracker:
+        members = min(count * contents.tracker.groups.size, count + contents.slots.size)
+        count = _ROWS_PER_TRACKED * members
     if not (steps := contents.episodes.window_steps):
         return count
     return count + min(count * steps, 4 * contents.slots.high_water) // _LINKS_PER_ROW
@@ -97,6 +106,9 @@ def need_to_convert(leaves: Sequence[Leaf], contents: Contents) -> None:
         elif leaf.lengths is not None:
             factor = _LIST_FACTOR if leaf.dtype.endswith(LISTED) else 2
             size += factor * given + _PER_BLOB * leaf.lengths.data.nbytes // 8 + converted
+            if leaf.dtype == JSON:
+                rows += given // _JSON_BYTES_PER_ROW + leaf.lengths.data.nbytes // 8
+                size += 4 * min(given, MAX_JSON_VALUE_BYTES)
         elif _in_frames(leaf, contents):
             stacking = layout.stackings.get(leaf.path)
             frames = (

@@ -1,10 +1,10 @@
 """Checks new items, and plans which slots they take and which items are evicted."""
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from msgspec import Struct
 from msgspec.structs import replace
 
 from replayhub.protocol import messages
@@ -14,42 +14,29 @@ from replayhub.protocol.data.schema import Schema
 from replayhub.protocol.data.tree import Path
 from replayhub.protocol.data.values import Value, check_priorities
 from replayhub.protocol.errors import InvalidRequestError, SchemaError
-from replayhub.protocol.limits import check_item_size
+from replayhub.protocol.limits import MAX_DROPS, check_item_size
 
-from ..change import NO_BLOBS, Blobs, Change, StepPositions
+from .. import scratch
+from ..change import NO_BLOBS, Blobs, Change, RolloutChange, StepPositions
 from ..contents import Contents
 from ..episodes.streams import CheckedStreams, ends, link
 from ..kernels import Floats, Ints, Mask, distinct, is_last, is_run
 from ..policies import randomness
 from ..policies.eviction import DROP, Overflow
+from ..rollouts.drop_log import record_drops
+from ..rollouts.keys import new_keys
+from ..rollouts.tracker import is_below
 from ..storage.arena import Arena
 from ..storage.layout import FieldArrays, StorageLayout
 from .byte_limit import NewItemSizes, added_bytes, displace
 from .form import FittingRows, Form
+from .group_eviction import displace_groups, groups_over_limit
+from .new_items import NewItems, fill_late_fields
 
 # Each eviction by size has its own range of the random sequence.
 _NOISE_PER_EVICTION = 1 << 40
+_BYTES_PER_KEY = 256
 _NO_SLOTS = np.empty(0, np.int64)
-
-
-class NewItems(Struct):
-    """Items that have been checked and wait to be stored."""
-
-    layout: StorageLayout
-    count: int
-    rows: FieldArrays
-    blobs: Blobs
-    priorities: Floats | None
-    has_priority: Mask | None
-    streams: CheckedStreams | None
-
-    def sizes(self, count: int | None = None) -> NewItemSizes:
-        numbers = self.layout.blob_numbers(self.rows, self.count)[:count]
-        return NewItemSizes(self.layout.plain_bytes, numbers, self.blobs)
-
-    def bytes_alone(self) -> int:
-        """What the items would take in an empty buffer."""
-        return int(added_bytes(self.sizes(), None)[-1])
 
 
 class Storer:
@@ -74,20 +61,32 @@ class Storer:
         priorities: Floats | None = None,
         has_priority: Mask | None = None,
         streams: CheckedStreams | None = None,
+        masks: Mapping[Path, Mask] | None = None,
     ) -> NewItems:
-        """Check columns with the leading axis `lead`, or one item if that is empty."""
+        """Check columns with the leading axis `lead`, or one item if that is empty.
+
+        `masks` say which items lack a late field that is among the columns.
+        """
         contents, config, count = self._contents, self._contents.config, math.prod(lead)
         rows: FieldArrays
         if isinstance(values, FittingRows):
             layout, rows, blobs = contents.columns.layout, values, NO_BLOBS
         else:
             layout, rows, blobs = self._convert(values, lead)
+        missing = keys = None
+        if (layout.completes_later or masks) and count:
+            missing = fill_late_fields(layout, rows, count, masks or {})
+            if config.group_by:
+                scratch.need(_BYTES_PER_KEY * count, count)
+                keys = new_keys(layout, rows, blobs)
         if config.max_bytes and count:
             sizes = layout.raw_bytes + layout.variable_bytes(rows, blobs, count)
             check_item_size(int(sizes.max()), config.max_bytes, contents.name)
         if priorities is not None:
             contents.slots.rule.check(check_priorities(priorities))
-        new_items = NewItems(layout, count, rows, blobs, priorities, has_priority, streams)
+        new_items = NewItems(
+            layout, count, rows, blobs, priorities, has_priority, streams, missing, keys
+        )
         if streams and streams.whole:
             self._check_episode(new_items)
         return new_items
@@ -169,15 +168,18 @@ class Storer:
         change.blobs, ended, cursors = new_items.blobs, 0, None
         if new_items.streams is not None:
             roles, links = new_items.layout.roles, contents.episodes.links
+            if roles.reward in new_items.layout.rollout_fields.late:
+                # An episode's return would lack the rewards that come later.
+                roles = dataclasses.replace(roles, reward=None)
             linked = link(new_items.streams, rows, (first_id, count), roles, contents.slots, links)
             change.positions, change.ended = linked.positions, linked.ended
             change.finished, ended, cursors = linked.finished, linked.episodes, linked.cursors
-        if contents.config.max_bytes and contents.eviction and count:
-            change.slots, kept, change.removed, evicted = self._room_by_size(new_items, priorities)
+        if contents.tracker and count:
+            kept, evicted = self._place_tracked(change, new_items, ids, priorities)
         else:
-            change.slots, kept, evicted = self._room_by_count(priorities)
+            kept, evicted = self._place(change, new_items, priorities)
         change.counters = replace(
-            contents.counters,
+            change.counters,
             inserted=contents.counters.inserted + count,
             evicted=contents.counters.evicted + evicted,
             episodes_ended=contents.counters.episodes_ended + ended,
@@ -193,6 +195,60 @@ class Storer:
         elif contents.schema is None:
             change.schema = new_items.layout.schema
         return change, cursors
+
+    def _place(
+        self, change: Change, new_items: NewItems, priorities: Floats
+    ) -> tuple[Mask | None, int]:
+        """Sets the change's slots and removals, for as many items as there are priorities.
+
+        Returns which of those stay (None for all), and how many items are evicted.
+        """
+        contents = self._contents
+        if not (
+            contents.eviction and (new_items.keys or contents.config.max_bytes) and len(priorities)
+        ):
+            change.slots, kept, evicted = self._room_by_count(priorities)
+            return kept, evicted
+        if new_items.keys:
+            victims, kept = displace_groups(contents, new_items.keys, priorities, self._noise)
+        else:
+            sizes = new_items.sizes(len(priorities))
+            victims, kept = displace(contents, sizes, priorities, self._noise)
+        staying = int(np.count_nonzero(kept))
+        vacant = contents.slots.vacant(max(staying - len(victims), 0))
+        change.slots = np.concatenate([victims[:staying], vacant])
+        change.removed = victims[staying:] if len(victims) > staying else None
+        return None if staying == len(kept) else kept, len(victims) + len(kept) - staying
+
+    def _place_tracked(
+        self, change: Change, new_items: NewItems, ids: Ints, priorities: Floats
+    ) -> tuple[Mask | None, int]:
+        """Like `_place`. Single items that are stale already are dropped, and so evict nothing."""
+        count, rollouts = len(ids), RolloutChange()
+        if (stale := self._stale_on_arrival(new_items, count)) is None:
+            kept, evicted = self._place(change, new_items, priorities)
+        else:
+            kept, gone = ~stale, ids[stale]
+            fresh = new_items.select(np.pad(kept, (0, new_items.count - count)))
+            staying, evicted = self._place(change, fresh, priorities[kept])
+            kept[kept] = True if staying is None else staying
+            change.counters, rollouts.drops = record_drops(
+                change.counters, "stale", len(gone), len(gone), gone[-MAX_DROPS:].tolist()
+            )
+        if new_items.missing is not None:
+            rollouts.missing = new_items.missing[:count][slice(None) if kept is None else kept]
+        if rollouts.drops or rollouts.missing is not None:
+            change.rollouts = rollouts
+        return kept, evicted
+
+    def _stale_on_arrival(self, new_items: NewItems, count: int) -> Mask | None:
+        least, fields = self._contents.config.min_version, new_items.layout.rollout_fields
+        if least is None or fields.version is None or new_items.keys:
+            return None
+        stale = is_below(new_items.rows[fields.version][:count], least)
+        if new_items.missing is not None:
+            stale &= new_items.missing[:count] & fields.bit(fields.version) == 0
+        return stale if stale.any() else None
 
     def _room_by_count(self, priorities: Floats) -> tuple[Ints, Mask | None, int]:
         """The slots of the new items that stay, a mask of those (None for all), and evictions."""
@@ -210,37 +266,22 @@ class Storer:
         kept = is_last(slots) & (slots != DROP)
         return (slots, None, overflow.count) if kept.all() else (slots[kept], kept, overflow.count)
 
-    def _room_by_size(
-        self, new_items: NewItems, priorities: Floats
-    ) -> tuple[Ints, Mask | None, Ints | None, int]:
-        """Like `_room_by_count`, and the slots that are left empty."""
-        victims, kept = self._displace(new_items.sizes(len(priorities)), priorities)
-        staying = int(np.count_nonzero(kept))
-        vacant = self._contents.slots.vacant(max(staying - len(victims), 0))
-        return (
-            np.concatenate([victims[:staying], vacant]),
-            None if staying == len(kept) else kept,
-            victims[staying:] if len(victims) > staying else None,
-            len(victims) + len(kept) - staying,
-        )
-
-    def _displace(self, new: NewItemSizes, priorities: Floats) -> tuple[Ints, Mask]:
-        contents = self._contents
-        position = contents.counters.evicted * _NOISE_PER_EVICTION
-        return displace(
-            contents, new, priorities, lambda n: self._evicting_by_size.read(position, n)
-        )
+    def _noise(self, count: int) -> Floats:
+        position = self._contents.counters.evicted * _NOISE_PER_EVICTION
+        return self._evicting_by_size.read(position, count)
 
     def plan_trim(self) -> Change | None:
-        """Evict what no longer fits `max_bytes`, after an update has made items larger."""
+        """Evict what no longer fits `max_bytes`, after an update, or a store of groups."""
         contents, layout = self._contents, self._contents.columns.layout
         limit = contents.config.max_bytes or math.inf
         if not contents.eviction or contents.stored_bytes <= limit:
             return None
-        no_items = NewItemSizes(
-            layout.plain_bytes, np.empty((0, layout.references), np.int32), NO_BLOBS
-        )
-        victims, _ = self._displace(no_items, np.empty(0))
+        if contents.config.group_by:
+            victims = groups_over_limit(contents, int(contents.stored_bytes - limit), self._noise)
+        else:
+            no_blobs = np.empty((0, layout.references), np.int32)
+            no_items = NewItemSizes(layout.plain_bytes, no_blobs, NO_BLOBS)
+            victims, _ = displace(contents, no_items, np.empty(0), self._noise)
         counters = replace(contents.counters, evicted=contents.counters.evicted + len(victims))
         return Change(counters, removed=victims)
 

@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from replayhub.protocol.bodies import LARGE_BYTES, Pieces, encode_large_body
 from replayhub.protocol.commands import Command
-from replayhub.protocol.errors import ReplayHubError, StorageError, show_bytes
+from replayhub.protocol.errors import MemoryLimitError, ReplayHubError, StorageError, show_bytes
 
 from ...core import scratch
 from ...core.buffer import Buffer
@@ -29,6 +29,7 @@ from ..context import Context
 from ..memory import MemoryBudget
 from ..requests import ActiveRequests
 from ..waiting import Blocked, WaitQueue, WaitQueues
+from .upkeep import Upkeep
 
 _Outcome = TypeVar("_Outcome", bound=Struct)
 _Result = TypeVar("_Result")
@@ -79,13 +80,17 @@ class BufferService:
         self._most_unwritten = min(MAX_UNWRITTEN_BYTES, resources.requests.allowance.limit // 8)
         self._syncing = asyncio.Lock()
         self.samples = WaitQueue(f"no sample from {name!r}", self._samples_compete)
-        self.stores = WaitQueue(f"no room in {name!r}", lambda: True)
+        # Neither is ordered: a step that is fixed, or another late field, must not wait its turn.
+        self.steps = WaitQueue(f"no step from {name!r}")
+        self.late = WaitQueue(f"nothing to fill in {name!r}")
+        self.stores = WaitQueue(f"no room in {name!r}", self._stores_keep_order)
         self._others = WaitQueue(f"no answer from {name!r}")
         # For a shard: learners who wait for the whole buffer. They hold up no other.
         self.shard_waits = WaitQueue(self.samples.lacking)
-        queues = self._others, self.samples, self.shard_waits, self.stores
+        queues = self._others, self.steps, self.samples, self.late, self.shard_waits, self.stores
         self.queues = WaitQueues(resources.requests, *queues, before_job=self._detach_views)
         self.on_loop = self.queues.worker.on_loop
+        self.upkeep = Upkeep(self.queues, self._unless_paused, self.commit)
 
     @property
     def buffer(self) -> Buffer:
@@ -110,6 +115,14 @@ class BufferService:
     def _samples_compete(self) -> bool:
         # The limiter holds all samples alike, so under it they keep their order without this.
         return bool(self.loaded and self.loaded.contents.delivery.traits.consumes)
+
+    def _stores_keep_order(self) -> bool:
+        """Where groups reserve slots, a store into those passes the others."""
+        tracker = self.loaded and self.loaded.contents.tracker
+        return not (tracker and tracker.reserves_slots)
+
+    def _unless_paused(self) -> Buffer | None:
+        return None if self.pause else self.loaded
 
     def reservation(self, config: Config, needs: MemoryNeeds) -> tuple[object, int, str]:
         """The arguments with which to ask the budget for a buffer of this size."""
@@ -178,10 +191,27 @@ class BufferService:
             self.on_loop(self._note, before, change, revision, reply)
         else:
             self._note(before, change, revision, reply)
-        if change.rows is not None and change.ids is None and (trim := buffer.storer.plan_trim()):
-            # The update itself has taken effect, and the next store would evict these too.
+        if buffer.contents.tracker or (change.rows is not None and change.ids is None):
+            self._follow_up(buffer)
+
+    def _follow_up(self, buffer: Buffer) -> None:
+        if change := buffer.plan_follow_up():
+            # The request itself has taken effect. The next change or the upkeep tries again.
             with contextlib.suppress(StorageError):
-                self.commit(trim)
+                self.commit(change)
+
+    def configure(self, config: Config) -> None:
+        """As a job. Items that are stale under the new config are dropped before it ends."""
+        buffer = self.buffer
+        tracked = buffer.contents.tracker
+        buffer.configure(config)
+        if buffer.contents.tracker is not tracked:
+            # It was checked before the config was saved.
+            with contextlib.suppress(MemoryLimitError):
+                reservation = self.reservation(config, buffer.contents.needs)
+                self.on_loop(self.resources.budget.reserve, *reservation)
+        self._follow_up(buffer)
+        self.on_loop(self.upkeep.schedule)
 
     def _note(
         self, before: Counters, change: Change, revision: Revision | None, reply: CachedReply | None
@@ -190,6 +220,8 @@ class BufferService:
         self.activity.note(before, change)
         if revision:
             self.idempotency_log.advance(revision)
+            if self.loaded and self.loaded.contents.tracker:
+                self.upkeep.schedule()
         if reply is not None:
             self.kept.remember(self.idempotency_log, reply)
 

@@ -59,4 +59,7 @@ def describe_buffer(lifecycle: BufferLifecycle) -> Info:
         delivery=meta.config.delivery().traits if meta else None,
         sends_patches=True,
         suspect_calls=tuple(suspect),
+        dropped=counters.drops(),
+        dropped_items=counters.dropped_items,
+        rollouts=buffer.rollout_info() if buffer else None,
     )

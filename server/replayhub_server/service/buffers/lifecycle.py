@@ -60,6 +60,7 @@ class BufferLifecycle:
         path = self.folder.segment_path(self.folder.next_number()) if journaled else None
         self.service.journal.rotate(path)
         self.snapshotter.mark_saved()
+        buffer.contents.restart_clocks()
         self.service.queues.wake()
 
     def load(self) -> None:
@@ -180,7 +181,7 @@ class BufferLifecycle:
         manifest = await asyncio.to_thread(verify)
         needs = manifest.needs()
         schema = needs.schema or meta.schema
-        reservation = service.reservation(meta.config, MemoryNeeds(schema, needs.arena_bytes))
+        reservation = service.reservation(meta.config, needs._replace(schema=schema))
         await service.idle()
         service.resources.budget.check(*reservation)
         service.pause = Blocked(f"snapshot {source.entry.name} is being restored")
@@ -210,6 +211,7 @@ class BufferLifecycle:
         service.resources.serials.skip_past(newest_id)
         service.journal.failure = self.loaded_saved_at = None
         self.start(meta, buffer)
+        await service.upkeep.run()
         await self.snapshotter.prune()
         log.info("buffer %r: restored %s", service.name, source.entry.name)
         return source.entry
@@ -245,6 +247,9 @@ class BufferLifecycle:
         service, buffer = self.service, self.service.buffer
         config = amend(buffer.config, options)
         await service.queues.exclusively(lambda: buffer.check_config(config))
+        if config.min_version is not None and buffer.contents.tracker is None:
+            await service.idle()
+            service.resources.budget.check(*service.reservation(config, buffer.contents.needs))
         meta = dataclasses.replace(self._meta(), config=config)
         if as_created:
             created = meta.created_config.model_dump() | {
@@ -254,10 +259,11 @@ class BufferLifecycle:
         try:
             if config.durability == "journal" and not service.journal.active:
                 await self.snapshotter.snapshot("journal", journal=True)
-            with storage_errors(f"save the config of buffer {service.name!r}"):
-                await asyncio.to_thread(self.folder.write_meta, meta)
+            if meta != self.meta:
+                with storage_errors(f"save the config of buffer {service.name!r}"):
+                    await asyncio.to_thread(self.folder.write_meta, meta)
             self.meta = meta
-            await service.queues.exclusively(lambda: buffer.configure(config))
+            await service.queues.exclusively(lambda: service.configure(config))
             service.change_count += 1
         finally:
             await service.idle()
@@ -265,7 +271,9 @@ class BufferLifecycle:
                 service.journal.rotate(None)
         service.queues.wake()
         changed = ", ".join(f"{option}={getattr(config, option)!r}" for option in options)
-        log.info("buffer %r: configured %s", service.name, changed or "nothing")
+        # Each rank of a trainer sets it at every step.
+        level = logging.DEBUG if options.keys() == {"min_version"} else logging.INFO
+        log.log(level, "buffer %r: configured %s", service.name, changed or "nothing")
         return Empty()
 
 

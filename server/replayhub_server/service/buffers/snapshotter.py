@@ -11,7 +11,7 @@ from replayhub.protocol.messages import SnapshotEntry
 from ...core.change import Change
 from ...core.contents import Contents
 from ...core.snapshot_cursor import SnapshotCursor
-from ...persistence import snapshots
+from ...persistence import rollouts, snapshots
 from ...persistence.disk import storage_errors
 from ...persistence.folder import BufferFolder
 from .buffer_service import BufferService
@@ -127,6 +127,7 @@ class Snapshotter:
             saved_at=time.time(),
             recent=tuple(buffer.contents.episodes.recent),
             arena_bytes=buffer.contents.columns.arena.live_bytes,
+            rollouts=rollouts.saved_to_stored(buffer.contents.save_rollouts()),
         )
         if journal or service.journal.active:
             service.journal.rotate(self.folder.segment_path(number))

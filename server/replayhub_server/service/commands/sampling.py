@@ -68,6 +68,6 @@ async def epoch(
 
     def plan(buffer: Buffer) -> tuple[Change, messages.IdsReply]:
         change, order = buffer.reader.plan_epoch()
-        return change, messages.IdsReply(pack(order))
+        return change, messages.IdsReply(pack(order), group_size=buffer.config.group_size or 1)
 
     return await service.change_once(context, commands.EPOCH, plan)

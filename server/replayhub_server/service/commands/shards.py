@@ -1,6 +1,6 @@
 """What the SDK asks one shard in order to use several as one buffer."""
 
-from replayhub.protocol import commands, messages
+from replayhub.protocol import commands, messages, rollouts
 
 from ...monitoring.words import printable
 from ..buffers.buffer_service import BufferService
@@ -20,6 +20,19 @@ async def shard_stats(
         stats = reader.shard_stats(query := reader.query(request), upcoming=True)
         stats.problems = service.problem_log.check_query(service.buffer.contents, query)
         return stats
+
+    return await service.when_ready(context, tell)
+
+
+@on_buffer(commands.TAKE_STATS)
+async def take_stats(
+    service: BufferService, request: rollouts.Take, context: Context
+) -> messages.ShardStats:
+    """Tell what a shard could give to this take, without leasing it."""
+
+    def tell() -> messages.ShardStats:
+        leases = service.buffer.leases
+        return leases.shard_stats(leases.query(request, context.reply_limit))
 
     return await service.when_ready(context, tell)
 

@@ -6,29 +6,30 @@ import numpy as np
 from msgspec import Struct
 
 from replayhub.protocol import commands, messages
-from replayhub.protocol.data.arrays import pack, unpack
+from replayhub.protocol.data.arrays import Array, Tree, pack, unpack
 from replayhub.protocol.data.fields import Shape
 from replayhub.protocol.data.leaves import unpack_values
 from replayhub.protocol.data.schema import Schema, count_items
 from replayhub.protocol.data.tree import Path
 from replayhub.protocol.data.values import Value
-from replayhub.protocol.errors import ConflictError, InvalidRequestError, UntypedShardError
+from replayhub.protocol.errors import InvalidRequestError, UntypedShardError
 from replayhub.protocol.limits import SERIAL_BITS, too_large
 
 from ...core import scratch
 from ...core.buffer import Buffer
 from ...core.change import Change
 from ...core.episodes.streams import CheckedStreams
-from ...core.kernels import Ints
+from ...core.kernels import Ints, Mask
 from ...core.storing.costs import need_to_add, need_to_convert, need_to_store
 from ...core.storing.form import FittingRows
-from ...core.storing.storer import NewItems
+from ...core.storing.new_items import NewItems
 from ...monitoring.activity import clock
 from ..buffers.buffer_service import BufferService
 from ..context import Context
 from ..waiting import Blocked
 from .arguments import read_priorities
 from .handlers import on_buffer
+from .room import Room, wanted_by_draws
 
 # The loop would take over 10 ms to write them.
 _MANY_IDS = 1 << 20
@@ -67,18 +68,19 @@ async def store(
     buffer = service.loaded
     fill = buffer.storer.fill() if buffer and buffer.config.shard else None
     if request.streams is None:
-        return messages.Stored(ids, None, fill)
+        return messages.Stored(ids, None, fill, None, stored.accepted)
     history = messages.History(service.created_at, stored.revision, service.undone)
-    return messages.Stored(ids, stored.cursors, fill, history)
+    return messages.Stored(ids, stored.cursors, fill, history, stored.accepted)
 
 
-class _StoreOutcome(Struct):
+class _StoreOutcome(Struct, omit_defaults=True):
     """What is kept for a retry, which is smaller than the reply."""
 
     first_id: int
     count: int
     cursors: messages.Cursors | None = None
     revision: int = 0
+    accepted: Array | None = None
 
     def ids(self) -> Ints:
         return np.arange(self.first_id, self.first_id + self.count, dtype=np.int64)
@@ -121,7 +123,14 @@ def _new_items(buffer: Buffer, request: messages.Store, context: Context) -> New
     # It may have lost the one that the other shards have, and these rows could imply another.
     if context.shard is not None and buffer.schema is None and count:
         raise UntypedShardError(f"this shard of buffer {buffer.name!r} has no schema")
-    return buffer.storer.prepare(values, lead, priorities, has_priority, streams)
+    masks = None if request.missing is None else _masks(request.missing, lead)
+    return buffer.storer.prepare(values, lead, priorities, has_priority, streams, masks)
+
+
+def _masks(leaves: Tree, lead: Shape) -> dict[Path, Mask]:
+    if any((leaf.dtype, leaf.shape) != ("bool", lead) for leaf in leaves):
+        raise InvalidRequestError(f"missing must have bools of shape {lead} for each late field")
+    return {leaf.path: unpack(leaf, leaf.path).reshape(-1) for leaf in leaves}
 
 
 class _PendingStore:
@@ -129,9 +138,10 @@ class _PendingStore:
 
     def __init__(self, service: BufferService, request: messages.Store, context: Context) -> None:
         self._service, self._request, self._context = service, request, context
-        self._partial = request.partial
         self._checked_under: object = None
         self._new_items: NewItems
+        # Which of them have a slot, in a buffer with groups where some have none.
+        self._admitted: Mask | None = None
 
     def check(self) -> Blocked | None:
         service = self._service
@@ -147,68 +157,32 @@ class _PendingStore:
             return None
         if blocked := service.blocks_writes():
             return blocked
-        needed = 1 if self._partial else self._new_items.count
-        if needed > buffer.storer.room(self._new_items):
-            return self._lack_of_room(needed)
-        if (reason := buffer.why_stores_wait()) and not self._sample_lacking_items():
+        if buffer.contents.eviction is None:
+            room = Room(service, self._request, self._context, self._new_items)
+            self._admitted = room.admitted
+            return room.lack()
+        if (reason := buffer.why_stores_wait()) and not wanted_by_draws(service):
             return Blocked(reason)
         return None
-
-    def _lack_of_room(self, needed: int) -> Blocked:
-        buffer = self._service.buffer
-        name, size, capacity = buffer.name, buffer.size, buffer.config.capacity
-        if needed > capacity:
-            raise InvalidRequestError(
-                f"a store of {needed} items can never fit buffer {name!r}, which has a capacity "
-                f"of {capacity} and evicts nothing; store fewer at a time, or use writer()"
-            )
-        wanted = self._sample_lacking_items(willing_to_wait=True)
-        if size + needed <= capacity:
-            return self._lack_of_bytes(wanted)
-        if wanted and not self._partial and self._context.timeout:
-            raise ConflictError(
-                f"buffer {name!r} is jammed: with {size} items and a capacity of {capacity}, a "
-                f"store of {needed} waits for room while a sample of {wanted} waits for items; "
-                "raise the capacity, or use writer(), which splits its batches to fit"
-            )
-        return Blocked(f"it holds {size} of {capacity} items and the store needs room for {needed}")
-
-    def _lack_of_bytes(self, wanted: int) -> Blocked:
-        buffer = self._service.buffer
-        most, size = buffer.config.max_bytes or 0, self._new_items.bytes_alone()
-        if size > most and not self._partial:
-            raise InvalidRequestError(
-                f"a store of {size:,} bytes can never fit buffer {buffer.name!r}, which has "
-                f"max_bytes={most:,} and evicts nothing; store fewer at a time, or use writer()"
-            )
-        state = f"its {buffer.size} items take {buffer.contents.stored_bytes:,} bytes of {most:,}"
-        if wanted and self._context.timeout:
-            raise ConflictError(
-                f"buffer {buffer.name!r} is jammed: {state}, and a store waits for room while a "
-                f"sample of {wanted} waits for items; raise max_bytes, or sample fewer at a time"
-            )
-        return Blocked(f"{state} (max_bytes), which leaves too little for the store")
-
-    def _sample_lacking_items(self, *, willing_to_wait: bool = False) -> int:
-        """The size of a waiting sample that lacks items, or else 0."""
-        for waiter in self._service.samples.eligible():
-            if waiter.blocked and waiter.blocked.wanted and (waiter.timeout or not willing_to_wait):
-                return waiter.blocked.wanted
-        return 0
 
     def act(self) -> _StoreOutcome:
         service, buffer = self._service, self._service.buffer
         # Its scratch space came with the check. The work depends on what the buffer holds now.
         need_to_add(self._new_items.count, self._context.request_bytes, buffer.contents)
-        count = buffer.storer.room(self._new_items)
-        if not count and self._new_items.streams is None:
+        new_items, admitted = self._new_items, self._admitted
+        if admitted is not None:
+            new_items = new_items.select(admitted)
+        count = buffer.storer.room(new_items)
+        if not count and new_items.streams is None:
             return _StoreOutcome(0, 0)
         if (serials := service.resources.serials).lacks(count):
             scratch.need_thread()
             serials.renew(count)
         first_id = service.on_loop(self._take_ids, count)
-        change, cursors = buffer.storer.plan(self._new_items, first_id, count)
+        change, cursors = buffer.storer.plan(new_items, first_id, count)
         outcome = _StoreOutcome(first_id, count, cursors, service.idempotency_log.latest.number + 1)
+        if admitted is not None and not admitted[:count].all():
+            outcome.accepted = pack(admitted & (admitted.cumsum() <= count))
         return service.commit_for(self._context, "store", change, outcome)
 
     def _take_ids(self, count: int) -> int:
