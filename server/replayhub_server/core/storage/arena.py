@@ -19,6 +19,7 @@ _LARGE, _SMALL = 256, 32
 # An upper bound: its hash (16), count (8), size (4), two chains (8), base (4) and place in the
 # free list (4), and two cells of the index (16).
 _ENTRY_BYTES = 60
+_NONE = np.empty(0, np.int64)
 
 
 class ArenaPlan(NamedTuple):
@@ -113,13 +114,16 @@ class Arena:
     def plan(self, blobs: Blobs, referred: NDArrayAny, released: NDArrayAny) -> ArenaPlan:
         """`referred` has numbers of `blobs`, counted from 1, and `released` has handles."""
         uses = np.bincount(referred, minlength=len(blobs.sizes) + 1)[1:]
-        found = self.find(blobs.hashes)
-        # A frame that is here already stays in the form that it has, and so needs no other base.
-        uses += np.bincount(blobs.bases[(uses > 0) & (found == 0)], minlength=len(uses) + 1)[1:]
-        found *= uses > 0
-        fresh = (uses > 0) & (found == 0) & (blobs.sizes > 0)
+        if _has_frames(blobs):
+            found = self.find(blobs.hashes)
+            # A frame that is here already stays in the form that it has, and needs no other base.
+            uses += np.bincount(blobs.bases[(uses > 0) & (found == 0)], minlength=len(uses) + 1)[1:]
+            found *= uses > 0
+            fresh = (uses > 0) & (found == 0) & (blobs.sizes > 0)
+        else:
+            found, fresh = np.zeros(len(uses), np.int64), np.logical_and(uses, blobs.sizes)
         dropped, drops, freed = self._release(released, found)
-        if (bases := self.bases(freed)).any():
+        if self._by_last_use and (bases := self.bases(freed)).any():
             dropped, drops, freed = self._release(np.concatenate([released, bases]), found)
         high_water = self._high_water + max(
             int(np.count_nonzero(fresh)) - self._spares - len(freed), 0
@@ -131,6 +135,8 @@ class Arena:
 
     def _release(self, released: NDArrayAny, kept: Ints) -> tuple[Ints, Ints, Ints]:
         """The last three of an `ArenaPlan`'s arrays. The handles in `kept` gain references."""
+        if not np.count_nonzero(released):
+            return _NONE, _NONE, _NONE
         released = released[released > 0].astype(np.int64)
         once, times = is_last(released), tally(released)
         dropped, drops = released[once], times[once]
@@ -152,8 +158,9 @@ class Arena:
     def apply(self, arena_plan: ArenaPlan) -> Ints:
         """Returns the handle for each number: 0, then one for each of the blobs."""
         handles, fresh = np.concatenate([[0], arena_plan.found]), arena_plan.fresh
-        self._counts.array[arena_plan.dropped] -= arena_plan.drops
-        self._free(arena_plan.freed)
+        if len(arena_plan.dropped):
+            self._counts.array[arena_plan.dropped] -= arena_plan.drops
+            self._free(arena_plan.freed)
         handles[1:][fresh] = added = self._put(arena_plan.blobs, fresh)
         self._bases.array[added] = bases = handles[arena_plan.blobs.bases[fresh]]
         for piece in pieces(len(bases)):
@@ -185,6 +192,8 @@ class Arena:
         keys, checks = blobs.hashes[chosen].T.copy()
         self._sizes.array[handles], self._checks.array[handles] = sizes, checks
         self._tally(sizes, checks)
+        if not np.count_nonzero(keys):
+            return handles
         # Of two frames whose hashes differ only in their second half, one goes unshared.
         indexed = (keys != 0) & is_last(keys) & (self._index.find(keys) < 0)
         self._index.occupy(handles[indexed], keys[indexed])
@@ -202,6 +211,11 @@ class Arena:
     def _tally(self, sizes: Ints, checks: Ints) -> None:
         self.stored_bytes += int(sizes.sum())
         self.variable_bytes += int(sizes[checks == 0].sum())
+
+
+def _has_frames(blobs: Blobs) -> bool:
+    """Values of variable length have no hash and no base."""
+    return bool(np.count_nonzero(blobs.hashes))
 
 
 def _split(sizes: Ints) -> tuple[Ints, Ints]:
