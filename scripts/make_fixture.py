@@ -5,9 +5,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import httpx
 import numpy as np
 
 import replayhub
+from replayhub import Field
 from replayhub.datasets import _manifest
 from replayhub_server.persistence import journal, meta, snapshots
 
@@ -67,6 +69,62 @@ def fill(client: replayhub.Client) -> None:
     film.extend({"obs": frames[40:]})
 
 
+def fill_rollouts(client: replayhub.Client) -> None:
+    """The same state twice, at other prompts and steps: in a snapshot, and in the journal."""
+    queue = client.create_buffer(
+        "rollouts",
+        kind="queue",
+        capacity=40,
+        durability="journal",
+        group_by="prompt",
+        group_size=2,
+        drop_if_equal="reward",
+        min_version=1,
+        max_deliveries=2,
+        schema={
+            "prompt": Field("str"),
+            "version": Field("int64"),
+            "tokens": Field("int32", (None,)),
+            "chat": Field("json"),
+            "reward": Field("float32", late=True),
+        },
+    )
+
+    def store(prompt: str, *rewards: float | None, version: int = 1) -> None:
+        for n, reward in enumerate(rewards):
+            rollout = {"prompt": prompt, "version": version, "tokens": [n] * (n + 1)}
+            scored = {} if reward is None else {"reward": reward}
+            queue.add({**rollout, "chat": [{"é": prompt, "n": n}, None], **scored})
+
+    def call(verb: str, **body: object) -> None:
+        """Not through the SDK, which would give a lease back when its batch is collected."""
+        url = f"{client.url}/v1/buffers/rollouts/{verb}"
+        httpx.post(url, json=body, trust_env=False).raise_for_status()
+
+    for turn in (0, 1):
+        store(f"equal {turn}", 1, 1)
+        store(f"stale {turn}", 0, 1, version=0)
+        store(f"acked {turn}", 0, 1)
+        queue.take(1).ack()
+        if turn == 0:
+            store("committed", 0, 1)
+            queue.take_step(0, 1)
+            queue.commit_step(0)
+        store(f"in step {turn}", 0, 1)
+        queue.take_step(turn + 1, 1, balance="tokens")
+        store(f"leased {turn}", 0, 1)
+        # Once more, and it is undeliverable.
+        queue.take(1).release()
+        call("take", n=1, name=f"plain-{turn}", lease=3600)
+        store(f"unscored {turn}", None, None)
+        call("take", n=2, missing="reward", name=f"scoring-{turn}", lease=3600)
+        queue.update(queue.ids()[-2:-1], {"reward": [0.5]})
+        store(f"open {turn}", 0)
+        if turn == 0:
+            queue.snapshot()
+    store("ready", 0, 1)
+
+
 def copy_running(folder: str | Path, target: Path) -> None:
     """As a crash would leave it: shutdown trims the journal."""
     shutil.copytree(folder, target, ignore=shutil.ignore_patterns("lock"))
@@ -75,6 +133,7 @@ def copy_running(folder: str | Path, target: Path) -> None:
 def one_server(target: Path) -> None:
     with tempfile.TemporaryDirectory() as folder, replayhub.local(data_dir=folder) as client:
         fill(client)
+        fill_rollouts(client)
         copy_running(folder, target)
 
 
