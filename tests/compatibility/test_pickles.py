@@ -102,6 +102,8 @@ def test_a_sample_keeps_what_it_has_for_each_row(load):
 def test_a_batch_of_variable_lengths_and_text_still_pads_and_joins(load, live):
     batch = load("variable")
     assert_steps(batch, range(4))
+    assert_steps(batch.select([3, 1]), [3, 1])
+    assert (batch.missing, batch.parts) == ({}, None)
     tokens, mask = batch.padded("tokens", -1)
     assert_same(tokens, np.array([[-1, -1, -1], [1, -1, -1], [2, 3, -1], [3, 4, 5]], np.int32))
     assert_same(mask, tokens != -1)
@@ -144,6 +146,7 @@ def test_results_keep_their_values(load, live):
     info, snapshot, summary = load("info"), load("snapshot"), load("summary")
     assert (type(info), info.size, info.schema) == (replayhub.BufferInfo, 12, steps.SCHEMA)
     assert (info.recent_returns, info.last_snapshot) == ([3, 18, 24], snapshot)
+    assert (info.dropped["stale"], info.ready_groups, info.committed_step) == (0, 12, None)
     assert live.buffer("steps").snapshots() == [snapshot]
     assert (load("update").applied, load("update").stale) == (2, 0)
     version, published = load("published")

@@ -1,5 +1,6 @@
 """A release's SDK against today's servers, and today's SDK against the release's."""
 
+import functools
 import json
 
 import httpx
@@ -73,6 +74,41 @@ def test_todays_sdk_works_against_the_releases_servers(today, release_urls, coun
     url = ",".join(release_urls[:count])
     unused = json.loads(today.run("use_sdk", url, "--older-server", cwd=tmp_path))
     assert "Buffer.sample" not in unused
+
+
+@pytest.mark.parametrize("count", [1, 2], ids=["one", "shards"])
+def test_what_the_releases_server_lacks_asks_for_an_upgrade(release, release_urls, count):
+    if not release.is_first:
+        pytest.skip("only the first release has no rollouts")
+    with replayhub.Client(release_urls[:count]) as client:
+        queue = client.create_buffer("lacking", kind="queue", capacity=10)
+        queue.extend({"x": [1, 2]})
+        create = functools.partial(client.create_buffer, "new", capacity=4)
+        x, late = replayhub.Field("int8"), replayhub.Field("int8", late=True)
+        calls = {
+            "call 'take": lambda: queue.take(1),
+            "call 'dropped'": queue.dropped,
+            "option 'min_version'": lambda: queue.configure(min_version=1),
+            "option 'group_by'": lambda: create(group_by="x", group_size=2),
+            "option 'max_deliveries'": lambda: create(max_deliveries=2),
+            "role 'version'": lambda: create(roles={"version": "x"}),
+            "late fields": lambda: create(schema={"x": x, "y": late}),
+            "json fields": lambda: create(schema={"x": replayhub.Field("json")}),
+        }
+        if count == 1:
+            calls["call 'take-step'"] = lambda: queue.take_step(0, 1)
+            calls["call 'commit-step'"] = lambda: queue.commit_step(0)
+        for lack, call in calls.items():
+            with pytest.raises(
+                replayhub.InvalidRequestError, match=f"no {lack}.*upgrade the server$"
+            ):
+                call()
+        with pytest.raises(replayhub.InvalidRequestError, match="did you mean 'min_size'"):
+            queue.configure(min_sise=1)
+        info = queue.info()
+        client.delete_buffer("lacking")
+    assert info.dropped == {"stale": 0, "timeout": 0, "equal": 0, "undeliverable": 0}
+    assert (info.size, info.ready_groups, info.leases) == (2, 2, 0)
 
 
 def test_a_timeout_from_the_releases_server_shows_its_message(release_urls):

@@ -23,6 +23,7 @@ from ..protocol.errors import (
     restate_timeout,
 )
 from ..protocol.messages import KEY_HEADER, REVISION_HEADER, SENDER_HEADER, Empty
+from .older_servers import advise_upgrade
 from .requests import PreparedRequest
 from .revisions import RevisionTracker
 
@@ -198,11 +199,8 @@ class RetryState:
         error = decode_error(status, body)
         if isinstance(error, WaitTimeoutError):
             return restate_timeout(error, self.request.wait or 0)
-        if status == 404 and str(error).startswith("there is no call "):
-            return InvalidRequestError(
-                f"the server at {self._policy.url} is older than this SDK, and has no call "
-                f"{self.request.target.rpartition('/')[2]!r}: upgrade the server"
-            )
+        if isinstance(error, InvalidRequestError):
+            return advise_upgrade(error, self._policy.url)
         return error
 
     def on_progress(self, reason: str, now: float) -> None:
