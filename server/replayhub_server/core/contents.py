@@ -66,7 +66,7 @@ class Contents:
         # It is emptied whenever the config, the schema or the arrays are replaced.
         self.prepared = Prepared()
         self.slots, self.episodes, self.sampler, self.eviction = self._empty_index()
-        self.holds, self.drop_log = Holds(), DropLog()
+        self.holds, self.drop_log = Holds(), DropLog(by_clock=config.shard is not None)
         self.tracker: Tracker | None = None
         if _asks_for_tracker(config, schema):
             self._track()

@@ -1,6 +1,7 @@
 """The latest drops."""
 
 import itertools
+import time
 from collections import deque
 from collections.abc import Sequence
 
@@ -14,9 +15,19 @@ from ..change import Counters
 
 
 class DropLog:
-    def __init__(self) -> None:
+    """A shard numbers its drops `by_clock`, so that a client can merge the shards' logs."""
+
+    def __init__(self, *, by_clock: bool = False) -> None:
         self._drops: deque[Drop] = deque()
         self._key_bytes = 0
+        self._by_clock, self._now = by_clock, 0
+
+    def now(self) -> int:
+        """With `by_clock`, the microsecond that every later drop's number will be above."""
+        if self._by_clock:
+            newest = self._drops[-1].number if self._drops else 0
+            self._now = max(self._now, newest, time.time_ns() // 1000)
+        return self._now
 
     def extend(self, drops: Sequence[Drop]) -> None:
         self._drops += drops
@@ -37,11 +48,16 @@ def key_bytes(drop: Drop) -> int:
 
 
 def record_drops(
-    counters: Counters, reason: DropReason, count: int, items: int, last_keys: Sequence[int | str]
+    log: DropLog,
+    counters: Counters,
+    reason: DropReason,
+    count: int,
+    items: int,
+    last_keys: Sequence[int | str],
 ) -> tuple[Counters, list[Drop]]:
     """For `count` drops of `items` in all. Only the last MAX_DROPS of them need a key."""
     by_reason = counters.drops()
-    first = sum(by_reason.values()) + count - len(last_keys) + 1
+    first = max(sum(by_reason.values()) + count - len(last_keys), log.now()) + 1
     counters = replace(
         counters,
         **{f"dropped_{reason}": by_reason[reason] + count},

@@ -232,8 +232,9 @@ class Storer:
             fresh = new_items.select(np.pad(kept, (0, new_items.count - count)))
             staying, evicted = self._place(change, fresh, priorities[kept])
             kept[kept] = True if staying is None else staying
+            log, keys = self._contents.drop_log, gone[-MAX_DROPS:].tolist()
             change.counters, rollouts.drops = record_drops(
-                change.counters, "stale", len(gone), len(gone), gone[-MAX_DROPS:].tolist()
+                log, change.counters, "stale", len(gone), len(gone), keys
             )
         if new_items.missing is not None:
             rollouts.missing = new_items.missing[:count][slice(None) if kept is None else kept]

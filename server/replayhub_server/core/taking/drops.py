@@ -35,5 +35,7 @@ def _drop(contents: Contents, tracker: Tracker, firsts: Ints, reason: DropReason
     logged = firsts[ids[firsts].argsort(kind="stable")[-MAX_DROPS:]]
     keys = ids[logged].tolist() if path is None else shown_keys(contents.columns, path, logged)
     members = tracker.groups.members(firsts)
-    counters, drops = record_drops(contents.counters, reason, len(firsts), len(members), keys)
+    counters, drops = record_drops(
+        contents.drop_log, contents.counters, reason, len(firsts), len(members), keys
+    )
     return Change(counters, removed=members, rollouts=RolloutChange(drops=drops))
