@@ -52,9 +52,12 @@ class Interrupter:
 
         return self._run(lambda: sys.setprofile(profile), call, lambda: sys.setprofile(None))
 
-    def everywhere(self, call, before=lambda: None, after=lambda: None):
-        """Interrupt `call` at its first place, then at its second, until it has no more."""
-        for place in itertools.count():
+    def everywhere(self, call, before=lambda: None, after=lambda: None, every=1):
+        """Interrupt `call` at its first place, then at its second, until it has no more.
+
+        A call with very many places can be interrupted at only `every` nth one.
+        """
+        for place in itertools.count(0, every):
             before()
             if not self.at_place(place, call):
                 assert place > 10

@@ -209,8 +209,7 @@ class BufferBackend(ABC):
             self.info()
         except unless_interrupt(ReplayHubError):
             return False
-        before, now = (set(own.json if own else ()) for own in (known, self._json_schema))
-        return before != now
+        return self._json_schema != known
 
     def pack(self, values: Mapping[Path, Value], batch_axes: int) -> list[Leaf]:
         """Items or some of their fields, with the frames coded."""
