@@ -133,6 +133,9 @@ def render(names: list[str]) -> dict[str, str]:
     pdoc.render.configure(docformat="google", show_source=False)
     # This replaces a macro of pdoc's template, for which any text means yes.
     pdoc.render.env.globals["is_public"] = lambda doc: "yes" if _is_public(doc) else ""
+    for name in replayhub.__all__:
+        # Some are imported on first use, and pdoc sees only those that are there.
+        getattr(replayhub, name)
     modules = {name: pdoc.doc.Module.from_name(name) for name in names}
     for name, module in modules.items():
         module.submodules = [modules[n] for n in names if n.rpartition(".")[0] == name]
@@ -145,10 +148,10 @@ def render(names: list[str]) -> dict[str, str]:
 
 def _public_names(module: str) -> Iterator[str]:
     """Found without pdoc, so that its omissions show."""
-    namespace = vars(importlib.import_module(module))
-    for name in namespace.get("__all__", ()):
+    namespace = importlib.import_module(module)
+    for name in getattr(namespace, "__all__", ()):
         yield name
-        if inspect.isclass(cls := namespace[name]):
+        if inspect.isclass(cls := getattr(namespace, name)):
             members = [*vars(cls), *inspect.get_annotations(cls)]
             yield from (f"{name}.{member}" for member in members if not member.startswith("_"))
 

@@ -2,7 +2,7 @@
 
 Connect to a server with `Client`, or start a private one with `local`. `Client.create_buffer`
 returns a `Buffer`. Actors store steps through `Buffer.writer`, and learners read them through
-`Buffer.batches`.
+`Buffer.batches`. `AsyncClient` has the same calls as coroutines.
 
 The names exported here are the public interface. Everything else may change.
 """
@@ -37,6 +37,11 @@ from .protocol.errors import (
 )
 
 __all__ = [
+    "AsyncBatch",
+    "AsyncBatches",
+    "AsyncBuffer",
+    "AsyncClient",
+    "AsyncWriter",
     "AuthError",
     "Batch",
     "Batches",
@@ -68,7 +73,7 @@ __all__ = [
 # Pickles of objects and functions then name no private module. Those of errors, and of classes
 # themselves, do: when one of those modules moves, `_pickled_names` must keep its old name.
 for _name in __all__:
-    _value = globals()[_name]
+    _value = globals().get(_name)
     if isinstance(_value, FunctionType):
         _value.__module__ = __name__
     elif isinstance(_value, type) and not issubclass(_value, Exception):
@@ -76,10 +81,30 @@ for _name in __all__:
 
 if TYPE_CHECKING:
     from . import datasets as datasets
+    from ._async.batches import AsyncBatches
+    from ._async.buffer import AsyncBuffer
+    from ._async.client import AsyncClient
+    from ._async.leases import AsyncBatch
+    from ._async.writer import AsyncWriter
 else:
+    _ASYNC_MODULES = {
+        "AsyncBatch": "leases",
+        "AsyncBatches": "batches",
+        "AsyncBuffer": "buffer",
+        "AsyncClient": "client",
+        "AsyncWriter": "writer",
+    }
+
+    def __dir__():
+        return [*globals(), *_ASYNC_MODULES]
 
     def __getattr__(name):
-        # On first use, so that actors and the command line do not pay for it.
+        # On first use, so that actors and the command line do not pay for them.
         if name == "datasets":
             return importlib.import_module(f"{__name__}.{name}")
+        if name in _ASYNC_MODULES:
+            # This one first, since it names the classes for pickles.
+            importlib.import_module(f"{__name__}._async.client")
+            module = importlib.import_module(f"{__name__}._async.{_ASYNC_MODULES[name]}")
+            return globals().setdefault(name, getattr(module, name))
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -5,6 +5,7 @@ change that, but `inspect.getsource` could then no longer find the class.
 """
 
 import copyreg
+import importlib
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -33,13 +34,20 @@ def _reduce(value: Any) -> tuple[Any, ...]:
     return blank, (cls.__name__,), *state
 
 
+def _find(name: str) -> Any:
+    if name not in _CLASSES:
+        # Those of the asynchronous client are imported on first use.
+        importlib.import_module("replayhub._async.client")
+    return _CLASSES[name]
+
+
 def construct(name: str, *arguments: Any) -> Any:
-    return _CLASSES[name](*arguments)
+    return _find(name)(*arguments)
 
 
 def blank(name: str) -> Any:
     """An object without attributes, which unpickling then fills in."""
-    return object.__new__(_CLASSES[name])
+    return object.__new__(_find(name))
 
 
 # A Batch with fields of variable length holds a `Ragged`.

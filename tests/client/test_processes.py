@@ -54,15 +54,17 @@ def finish(process):
 
 def test_the_public_names_are_pinned():
     assert " ".join(replayhub.__all__) == (
-        "AuthError Batch Batches Buffer BufferInfo BufferNotFoundError Client ConflictError Field "
-        "Hindsight InvalidRequestError MemoryLimitError Published ReplayHubError SchemaError "
-        "ServerUnavailableError Snapshot StorageError UpdateResult WaitTimeoutError Writer "
-        "__version__ concat linear local"
+        "AsyncBatch AsyncBatches AsyncBuffer AsyncClient AsyncWriter "
+        "AuthError Batch Batches Buffer BufferInfo BufferNotFoundError Client ConflictError Drop "
+        "Field Hindsight InvalidRequestError MemoryLimitError Published ReplayHubError "
+        "SchemaError ServerUnavailableError Snapshot StorageError UpdateResult WaitTimeoutError "
+        "Writer __version__ concat linear local"
     )
 
 
 def test_importing_the_sdk_loads_nothing_heavy(program):
-    heavy = "{'replayhub_server', 'fastapi', 'numba', 'torch', 'pydantic', 'ml_dtypes'}"
+    heavy = {"replayhub_server", "fastapi", "numba", "torch", "pydantic", "ml_dtypes"}
+    heavy |= {"asyncio", "greenlet"}
     assert finish(program(f"print(sorted({heavy} & set(sys.modules)))")) == "[]\n"
 
 

@@ -70,6 +70,8 @@ class BufferBackend(ABC):
 
     def __init__(self, context: ClientContext, name: str, unfinished: UnfinishedCalls) -> None:
         self.context, self.name, self.unfinished = context, name, unfinished
+        # Its options as last heard. A handle that was unpickled has yet to ask.
+        self.config: Mapping[str, Any] | None = None
         # Whether its samples remove items, as last heard.
         self.consumes = False
         # The buffer's `frames` as last heard. It only saves work: the server codes plain frames.
@@ -151,6 +153,7 @@ class BufferBackend(ABC):
         return info
 
     def note(self, info: messages.Info) -> None:
+        self.config = info.config
         self.frames, self._sends_patches = info.config.get("frames"), info.sends_patches
         self.consumes = bool(info.config) and info.traits().consumes
         has_json = any(spec.dtype == JSON for spec in info.schema or ())
@@ -188,6 +191,10 @@ class BufferBackend(ABC):
         reply = self.call(commands.PROPOSE_SCHEMA, messages.ProposeSchema(schema.specs()))
         return Schema.from_specs(reply.schema)
 
+    def values(self, item: object, batch_axes: int) -> dict[Path, Value]:
+        """A caller's fields as columns, by the schema as last heard."""
+        return item_values(item, self._json_schema, batch_axes)
+
     def with_values(
         self, item: object, batch_axes: int, send: Callable[[dict[Path, Value]], _Result]
     ) -> _Result:
@@ -202,7 +209,7 @@ class BufferBackend(ABC):
         except unless_interrupt(SchemaError):
             if not self._learns_other_json(known):
                 raise
-        return send(item_values(item, self._json_schema, batch_axes))
+        return send(self.values(item, batch_axes))
 
     def _learns_other_json(self, known: Schema | None) -> bool:
         try:

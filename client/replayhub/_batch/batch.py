@@ -390,7 +390,7 @@ def _map(batch: Batch, convert: Callable[[Any], Any], except_for: tuple[str, ...
             return tuple(map(walk, node))
         return None if node is None else convert(node)
 
-    result = Batch()
+    result = object.__new__(type(batch))
     result.data, result.stale, result._episode = walk(batch.data), batch.stale, batch._episode
     result._forms, result._lease, result._missing = batch._forms, batch._lease, walk(batch._missing)
     result.parts, result.total_tokens = batch.parts, batch.total_tokens

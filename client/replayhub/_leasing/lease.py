@@ -109,6 +109,9 @@ class Lease:
         self._renewer.release(self._renewal, unseen=unseen)
         self._outcome = "released"
 
+    def stop_renewing(self) -> None:
+        self._renewer.stop(self._renewal)
+
     def leave(self, error: BaseException | None) -> None:
         """At the end of a `with` block. An exception is neither hidden nor held up for long."""
         if self._outcome is not None:

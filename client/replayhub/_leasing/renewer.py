@@ -20,6 +20,7 @@ from .._backends.context import ClientContext
 from .._lifecycle import QUICK_CLOSE_SECONDS, on_fork
 from ..protocol import commands, rollouts
 from ..protocol.errors import ReplayHubError, ServerUnavailableError
+from ..protocol.interrupts import unless_interrupt
 from ..protocol.limits import MAX_LEASES
 
 log = logging.getLogger("replayhub")
@@ -30,7 +31,6 @@ _SHORTEST_INTERVAL = 0.002
 _RETRY_SECONDS = 0.5
 # A loop that acks each batch before it takes the next must not start a thread each time.
 _IDLE_SECONDS = 5.0
-_POLL_SECONDS = 0.001
 
 
 class Renewal(msgspec.Struct, eq=False):
@@ -56,6 +56,8 @@ class _Release(msgspec.Struct, eq=False):
     deadline: float
     # 0 until the first attempt has ended.
     due: float = 0
+    # Each gets an entry when an attempt ends.
+    waiters: set[SimpleQueue[None]] = set()
 
 
 class Renewer:
@@ -98,10 +100,15 @@ class Renewer:
         if not self._releases:
             return
         self._run_by(0)
-        deadline = time.monotonic() + seconds
+        deadline, waiter = time.monotonic() + seconds, self._context.waiting.queue()
         for release in self._releases.copy():
-            while not release.due and time.monotonic() < deadline:
-                self._context.waiting.sleep(_POLL_SECONDS)
+            if not release.due:
+                release.waiters.add(waiter)
+            while not release.due and (left := deadline - time.monotonic()) > 0:
+                try:
+                    waiter.get(timeout=None if left == math.inf else left)
+                except unless_interrupt(Empty):
+                    return
 
     def finish(self, timeout: float | None = None) -> None:
         """The client closes, or the process exits, so nobody here will ack."""
@@ -164,6 +171,8 @@ class Renewer:
             if not again or now > release.deadline:
                 self._releases.discard(release)
             release.due = now + _RETRY_SECONDS
+            for waiter in release.waiters.copy():
+                waiter.put(None)
 
     def _send_renewals(self) -> None:
         now = time.monotonic()

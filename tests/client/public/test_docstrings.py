@@ -17,7 +17,7 @@ import replayhub.integrations
 from docstrings import NOT_STATED, arguments, choices, entries, section, stated_default
 
 # Users get the other classes' objects from calls, so their constructors are not public.
-CONSTRUCTED = (replayhub.Client, replayhub.Field, replayhub.Hindsight)
+CONSTRUCTED = (replayhub.AsyncClient, replayhub.Client, replayhub.Field, replayhub.Hindsight)
 INTEGRATIONS = [
     f"integrations.{module.name}"
     for module in pkgutil.iter_modules(replayhub.integrations.__path__)
@@ -89,8 +89,12 @@ def test_each_module_has_a_docstring_that_stands_alone(module):
 @pytest.mark.parametrize("name", SURFACE)
 def test_the_source_is_found_and_has_a_docstring_that_stands_alone(name):
     (definition,) = ast.parse(textwrap.dedent(inspect.getsource(SURFACE[name]))).body
-    assert definition.name == name.rpartition(".")[2]
-    assert ast.get_docstring(definition)
+    if name.startswith("Async") and "." in name:
+        # It takes its docstring from its blocking twin.
+        assert SURFACE[name].__doc__
+    else:
+        assert definition.name == name.rpartition(".")[2]
+        assert ast.get_docstring(definition)
     assert not re.search(r"docs/|\.md\b", pydoc.render_doc(SURFACE[name]))
 
 
@@ -106,7 +110,7 @@ def test_each_argument_is_explained_with_its_default_and_its_choices(name):
         assert all(f'`"{choice}"`' in text for choice in literals(annotation)), key
         assert not choices(text) or choices(text).keys() == literals(annotation), key
         # `configure` has no defaults: an option that is left out keeps its value.
-        if default is not inspect.Parameter.empty and name != "Buffer.configure":
+        if default is not inspect.Parameter.empty and not name.endswith("Buffer.configure"):
             assert re.search(r"Defaults to|By default", text), key
             if isinstance(default, int | float | str | tuple):
                 assert stated_default(text) == default, key

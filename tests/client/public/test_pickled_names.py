@@ -4,6 +4,7 @@ When one of these modules moves, keep its old name in `replayhub/_pickled_names.
 name here beside the old one.
 """
 
+import asyncio
 import copy
 import importlib
 import io
@@ -27,6 +28,11 @@ OBJECTS = {
 # What pickles of the classes and functions themselves name.
 DEFINITIONS = {
     "replayhub": ["concat", "linear", "local"],
+    "replayhub._async.batches": ["AsyncBatches"],
+    "replayhub._async.buffer": ["AsyncBuffer"],
+    "replayhub._async.client": ["AsyncClient"],
+    "replayhub._async.leases": ["AsyncBatch"],
+    "replayhub._async.writer": ["AsyncWriter"],
     "replayhub._batch.batch": ["Batch"],
     "replayhub._buffer": ["Buffer"],
     "replayhub._client": ["Client"],
@@ -56,12 +62,21 @@ def load(data):
     return Recorder(io.BytesIO(data)).load(), named
 
 
+async def asynchronous_objects(url, queue):
+    queue.add({"x": 0})
+    async with replayhub.AsyncClient(url) as client:
+        buffer = await client.buffer(queue.name)
+        async with buffer.take(1) as batch:
+            return client, buffer, batch
+
+
 @pytest.fixture
 def objects(client, make):
     buffer = make()
     ids = buffer.extend({"tokens": [[1], [2, 3]], "text": ["a", "b"]})
     client.publish("pickled-names", 1)
     return [
+        *asyncio.run(asynchronous_objects(client.url, make("queue"))),
         *(client, buffer, buffer.get(ids), buffer.snapshot(), buffer.info()),
         *(buffer.delete(ids), client.fetch("pickled-names"), replayhub.Field("int32", (None,))),
         *(replayhub.Hindsight(operator.eq, ratio=0.5), replayhub.linear(0, 1, 2)),
@@ -73,7 +88,8 @@ def objects(client, make):
 @pytest.mark.parametrize("protocol", range(pickle.HIGHEST_PROTOCOL + 1))
 def test_objects_are_pickled_by_names_that_do_not_move(objects, protocol):
     classes = {value for value in PUBLIC.values() if isinstance(value, type)}
-    assert classes - set(map(type, objects)) == {replayhub.Batches, replayhub.Writer}
+    unpicklable = {cls.__name__ for cls in classes - set(map(type, objects))}
+    assert unpicklable == {"AsyncBatches", "AsyncWriter", "Batches", "Writer"}
     loaded, named = load(pickle.dumps(objects, protocol))
     assert named == pairs(OBJECTS)
     for twins in (loaded, copy.deepcopy(objects), map(copy.copy, objects)):
