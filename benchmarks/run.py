@@ -14,7 +14,7 @@ import msgspec
 
 from machinery import BENCHMARKS, ROOT, chart, figures, isolation
 from machinery.options import SLOW_PEERS, VARIABLE, Options
-from peers import reverb_install
+from peers import reverb_install, transfer_queue_install
 
 SPEED = (
     "learner",
@@ -31,6 +31,7 @@ SPEED = (
 )
 NAMES = (
     *SPEED,
+    "rollouts",
     "actors",
     "watching",
     "journal",
@@ -41,7 +42,11 @@ NAMES = (
     "datasets_memory",
     "datasets_growth",
 )
-WITH_REVERB = {"learner", "writers", "pixels"}
+# The peers that need an install of their own, and the benchmarks that use each.
+INSTALLED = {
+    "Reverb": (reverb_install, {"learner", "writers", "pixels"}),
+    "TransferQueue": (transfer_queue_install, {"rollouts"}),
+}
 RESULTS = ROOT / "build" / "bench"
 
 
@@ -60,7 +65,9 @@ def parse() -> argparse.Namespace:
         choices=(*SLOW_PEERS, "release"),
         help="leave out a peer",
     )
-    parser.add_argument("--quick", action="store_true", help="leave out both Ray and Reverb")
+    parser.add_argument(
+        "--quick", action="store_true", help="leave out Ray, Reverb and TransferQueue"
+    )
     parser.add_argument("--rounds", type=int, help="instead of each benchmark's own number")
     parser.add_argument("--small", action="store_true", help="run `stalls` at a tenth of its sizes")
     arguments = parser.parse_intermixed_args()
@@ -80,14 +87,15 @@ def prepare(names: list[str], without: list[str]) -> tuple[list[str], list[str]]
     try:
         prefix = isolation.prefix()
     except OSError as error:
-        print(f"Leaving out Ray and Reverb: there is no network namespace for them ({error})")
+        print(f"Leaving out Ray, Reverb and TransferQueue: there is no network namespace ({error})")
         return [], [*without, *SLOW_PEERS]
-    if "reverb" not in without and WITH_REVERB.intersection(names):
-        try:
-            reverb_install.ensure()
-        except (OSError, subprocess.CalledProcessError) as error:
-            print(f"Leaving out Reverb, which could not be installed: {error}")
-            return prefix, [*without, "reverb"]
+    for peer, (install, users) in INSTALLED.items():
+        if peer.lower() not in without and users.intersection(names):
+            try:
+                install.ensure()
+            except (OSError, subprocess.CalledProcessError) as error:
+                print(f"Leaving out {peer}, which could not be installed: {error}")
+                without = [*without, peer.lower()]
     return prefix, without
 
 
@@ -114,13 +122,14 @@ def main() -> int:
     versions = ", ".join(f"{name} {version(name)}" for name in ("numpy", "numba", "cpprb", "ray"))
     heading = (
         f"{os.cpu_count()} cores of {processor()}, Python {platform.python_version()}, "
-        f"{versions}, reverb {reverb_install.VERSION}"
+        f"{versions}, reverb {reverb_install.VERSION}, "
+        f"TransferQueue {transfer_queue_install.VERSION}"
     )
     print(heading)
     prefix, without = prepare(arguments.names, arguments.without)
     RESULTS.mkdir(parents=True, exist_ok=True)
     # A peer that could not run leaves targets unmeasured, which is no pass.
-    compared = WITH_REVERB.intersection(arguments.names)
+    compared = any(users.intersection(arguments.names) for _, users in INSTALLED.values())
     table, panels, passed = [heading], [], not compared or set(without) == set(arguments.without)
     for name in arguments.names:
         record = RESULTS / f"{name}.jsonl"

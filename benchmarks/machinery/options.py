@@ -5,7 +5,7 @@ import os
 import msgspec
 
 VARIABLE = "BENCHMARK_OPTIONS"
-SLOW_PEERS = ("ray", "reverb")
+SLOW_PEERS = ("ray", "reverb", "transferqueue")
 
 
 class Options(msgspec.Struct):

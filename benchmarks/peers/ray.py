@@ -1,4 +1,4 @@
-"""cpprb in a Ray actor, with calls in flight as `batches()` has."""
+"""A local Ray cluster, and cpprb in an actor of it, with calls in flight as `batches()` has."""
 
 import contextlib
 import os
@@ -6,7 +6,9 @@ import tempfile
 from collections import deque
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from machinery import BENCHMARKS, isolation
 from machinery.loops import Learner, OpenLearner, step_rate
@@ -36,17 +38,21 @@ class Replay:
 
 
 @contextlib.contextmanager
-def actor(capacity: int) -> Iterator[Any]:
+def cluster(*import_paths: Path, **options: Any) -> Iterator[None]:
     isolation.require()
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     # By default its workers yield the CPU to every other process.
     os.environ.update(RAY_worker_niceness="0")
-    # Ray's workers inherit it, and import this module by its name.
-    paths = [str(BENCHMARKS), os.environ.get("PYTHONPATH")]
+    # Ray's workers inherit it, and import the actors' modules by their names.
+    paths = [str(BENCHMARKS), os.environ.get("PYTHONPATH"), *map(str, import_paths)]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    import ray
+    with (
+        tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True) as folder,
+        # Ray keeps settings and a token in the home folder.
+        mock.patch.dict(os.environ, HOME=folder),
+    ):
+        import ray
 
-    with tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True) as folder:
         # "local" never joins a cluster that is running already.
         ray.init(
             "local",
@@ -55,13 +61,22 @@ def actor(capacity: int) -> Iterator[Any]:
             log_to_driver=False,
             object_store_memory=256 << 20,
             _temp_dir=folder,
+            **options,
         )
         try:
-            handle = ray.remote(enable_task_events=False)(Replay).remote(capacity)
-            ray.get(handle.start_count.remote())
-            yield handle
+            yield
         finally:
             ray.shutdown()
+
+
+@contextlib.contextmanager
+def actor(capacity: int) -> Iterator[Any]:
+    with cluster():
+        import ray
+
+        handle = ray.remote(enable_task_events=False)(Replay).remote(capacity)
+        ray.get(handle.start_count.remote())
+        yield handle
 
 
 @contextlib.contextmanager

@@ -120,3 +120,34 @@ def test_a_wait_counts_for_each_call_that_it_overlaps(benchmarks):
     assert longest_wait(spans, 18, 19) == 2
     with pytest.raises(AssertionError, match="too early"):
         longest_wait(spans, 30, 50)
+
+
+@pytest.mark.parametrize("way", ["Leases", "Steps"])
+def test_rollouts_are_timed_from_a_worker_process_until_they_are_removed(benchmarks, client, way):
+    ours = benchmarks("client.rollouts")
+    store = getattr(ours, way)(*ours.create(client, "b"))
+    with benchmarks("machinery.rollouts").pipeline() as pipeline:
+        assert pipeline.seconds(store, 8, 64, 256, thorough=True) > 0
+    info = client.buffer("b").info()
+    assert (info.size, info.consumed) == (0, 256)
+
+
+def test_the_check_of_rollouts_finds_each_fault(benchmarks):
+    rollouts = benchmarks("machinery.rollouts")
+
+    def batch(numbers):
+        return {name: [rows[n] for n in numbers] for name, rows in rollouts.rows().items()}
+
+    sound = batch(range(8, 24))
+    assert rollouts.check(sound, 16, thorough=True).tolist() == list(range(8, 24))
+    for faulty, message in [
+        (batch(range(8)), "wrong size"),
+        (batch(range(4, 20)), "mixes groups"),
+        (sound | {"mask": sound["mask"][::-1]}, "not as it was sent"),
+        (sound | {"logprobs": [row[::-1] for row in sound["logprobs"]]}, "not as it was sent"),
+    ]:
+        with pytest.raises(AssertionError, match=message):
+            rollouts.check(faulty, 16, thorough=True)
+    rollouts.confirm(np.array([2, 0, 1]), 3)
+    with pytest.raises(AssertionError, match="lost, or came twice"):
+        rollouts.confirm(np.array([2, 0, 0]), 3)
