@@ -8,13 +8,14 @@ import msgspec
 from replayhub.protocol import commands
 from replayhub.protocol.data.tree import dotted
 from replayhub.protocol.errors import show_bytes
-from replayhub.protocol.messages import Info, Request, SnapshotEntry
+from replayhub.protocol.messages import Info, Request, RolloutInfo, SnapshotEntry
 
-from ..monitoring.words import duration
+from ..monitoring.words import duration, span
 from .options import Json, Name, Token, Url, connect, existing, is_counted
 from .terminal import fill, number, plain, show, show_json, table
 
 NO_BUFFERS = "There are no buffers yet. Make one with: replayhub create NAME --capacity 100000"
+_LISTED_VERSIONS = 8
 _SAMPLER_OPTIONS = ("alpha", "beta", "epsilon", "stratified")
 
 
@@ -52,7 +53,10 @@ def info(name: Name, url: Url = None, token: Token = None, as_json: Json = False
         snapshots = buffer._backend.call(commands.SNAPSHOTS, Request()).snapshots
     if as_json:
         return show_json({**msgspec.structs.asdict(state), "snapshots": snapshots})
-    fields = [(dotted(field.path), field.dtype, field.shape) for field in state.schema or ()]
+    fields = [
+        (dotted(field.path), field.dtype + ", late" * field.late, field.shape)
+        for field in state.schema or ()
+    ]
     saved = [(s.name, show_bytes(s.file_bytes), _age(s)) for s in snapshots]
     no_fields = "The first write sets the fields." if is_counted(state) else "No fields are known."
     return show(
@@ -83,10 +87,33 @@ def _counts(i: Info) -> Iterator[tuple[str, str]]:
     yield "memory", show_bytes(i.memory_bytes) + ratio
     yield "inserted", f"{i.inserted:,}"
     yield "sampled", f"{i.sampled:,}"
-    yield "removed", f"{i.evicted:,} evicted, {i.consumed:,} consumed, {i.deleted:,} deleted"
+    removed = f"{i.evicted:,} evicted, {i.consumed:,} consumed, {i.deleted:,} deleted"
+    yield "removed", removed + (f", {i.dropped_items:,} dropped" if i.rollouts else "")
     yield "updates", f"{i.priority_updates:,} priorities set, {i.stale_updates:,} stale"
     episodes = f"{i.episodes:,} whole, {i.episodes_ended:,} ended"
     yield "episodes", episodes + _returns(i.recent_returns)
+    if i.rollouts:
+        yield from _rollouts(i, i.rollouts)
+
+
+def _rollouts(i: Info, r: RolloutInfo) -> Iterator[tuple[str, str]]:
+    full = f"{r.unscored_groups:,} unscored, {r.ready_groups:,} ready"
+    if i.config.get("group_by"):
+        yield "groups", f"{r.open_groups:,} open, {full}"
+    else:
+        yield "progress", full
+    if r.missing:
+        yield "missing", ", ".join(f"{name} in {n:,} items" for name, n in r.missing.items())
+    yield "leases", f"{r.leases:,}, with {r.leased_items:,} items"
+    last = "none" if r.committed_step is None else r.committed_step
+    yield "steps", f"{r.steps:,} uncommitted, with {r.step_items:,} items; last committed: {last}"
+    yield "drops", ", ".join(f"{count:,} {reason}" for reason, count in i.dropped.items())
+    if r.versions:
+        counts = r.versions.counts
+        listed = ", ".join(f"{n:,} of {version}" for version, n in counts[-_LISTED_VERSIONS:])
+        which = "the newest items" if len(counts) > _LISTED_VERSIONS else "items"
+        spread = span(r.versions.lowest, r.versions.highest)
+        yield "versions", spread + (f"; {which}: {listed}" if listed else "")
 
 
 def _returns(recent: list[float | None]) -> str:

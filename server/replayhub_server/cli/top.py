@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from replayhub import Client, ServerUnavailableError
 from replayhub.protocol.errors import show_bytes
 
-from ..monitoring.reports import BufferSummary, Overview
-from ..monitoring.words import duration
+from ..monitoring.reports import BufferSummary, Overview, RolloutSummary
+from ..monitoring.words import duration, span
 from .options import Json, Token, Url, connect
 from .report import NO_BUFFERS
 from .terminal import console, fill, number, plain, show, show_json, table
@@ -24,6 +24,10 @@ if TYPE_CHECKING:
 _HEADERS = (
     *("BUFFER", ">ITEMS", ">FULL", ">MEMORY", ">STORED/S", ">SAMPLED/S"),
     *(">RATIO", ">RETURN", ">WRITERS"),
+)
+_ROLLOUT_HEADERS = (
+    *("BUFFER", ">OPEN", ">UNSCORED", ">READY", ">LEASES", ">STEPS"),
+    *("VERSIONS", "DROPS"),
 )
 _PERIOD_SECONDS = 1
 _SUMMED = ("size", "capacity", "memory_bytes", "store_rate", "sample_rate", "writers")
@@ -90,6 +94,36 @@ def _whole(shards: list[BufferSummary]) -> BufferSummary:
         kind=shards[0].kind.partition(",")[0],
         replay_ratio=sums["sample_rate"] / sums["store_rate"] if sums["store_rate"] else None,
         smoothed_return=sum(returns) / len(returns) if returns else None,
+        rollouts=_whole_rollouts([shard.rollouts for shard in shards if shard.rollouts]),
+    )
+
+
+def _whole_rollouts(shards: list[RolloutSummary]) -> RolloutSummary | None:
+    if not shards:
+        return None
+    dropped: Counter[str] = Counter()
+    for shard in shards:
+        dropped.update(shard.dropped)
+    ends = [end for shard in shards for end in (shard.lowest_version, shard.highest_version)]
+    versions = [end for end in ends if end is not None]
+    counts = ("open", "unscored", "ready", "leases", "steps")
+    return replace(
+        shards[0],
+        **{name: sum(getattr(shard, name) for shard in shards) for name in counts},
+        dropped=dict(dropped),
+        lowest_version=min(versions, default=None),
+        highest_version=max(versions, default=None),
+    )
+
+
+def _rollout_row(name: str, r: RolloutSummary) -> tuple[str, ...]:
+    lowest, highest = r.lowest_version, r.highest_version
+    return (
+        name,
+        f"{r.open:,}" if r.grouped else "-",
+        *(f"{count:,}" for count in (r.unscored, r.ready, r.leases, r.steps)),
+        "-" if lowest is None or highest is None else span(lowest, highest),
+        ", ".join(f"{count:,} {reason}" for reason, count in r.dropped.items() if count) or "none",
     )
 
 
@@ -110,7 +144,9 @@ def _screen(client: Client) -> "Group":
         for b in buffers
     ]
     states = [Text(plain(f"{b.name}: {b.sentence}"), _STYLES[b.state]) for b in buffers]
-    body = [table(_HEADERS, rows), Text(), *states] if rows else [Text(NO_BUFFERS)]
+    rollouts = [_rollout_row(b.name, b.rollouts) for b in buffers if b.rollouts]
+    more = [table(_ROLLOUT_HEADERS, rollouts), Text()] if rollouts else []
+    body = [table(_HEADERS, rows), Text(), *more, *states] if rows else [Text(NO_BUFFERS)]
     return Group(*titles, Text(), *body)
 
 

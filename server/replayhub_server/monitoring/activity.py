@@ -35,6 +35,8 @@ class Activity:
     def __init__(self) -> None:
         self.stored = self.sampled = self.evicted = self.episodes = 0
         self.priority_updates = self.stale_updates = 0
+        # The drops by reason, and the items that they removed.
+        self.drops, self.dropped_items = Counters().drops(), 0
         self.stored_at: float | None = None
         self.sampled_at: float | None = None
         self.smoothed_return: float | None = None
@@ -47,6 +49,8 @@ class Activity:
 
     def note(self, before: Counters, change: Change) -> None:
         after = change.counters
+        if after.dropped_items != before.dropped_items:
+            self._note_drops(before, after)
         if drawn := after.sampled - before.sampled:
             self.sampled += drawn
             self.sampled_at = clock()
@@ -62,6 +66,12 @@ class Activity:
         self.stale_updates += after.stale_updates - before.stale_updates
         if change.finished:
             self._note_returns([total for total, _ in change.finished if total is not None])
+
+    def _note_drops(self, before: Counters, after: Counters) -> None:
+        self.dropped_items += after.dropped_items - before.dropped_items
+        earlier = before.drops()
+        for reason, count in after.drops().items():
+            self.drops[reason] += count - earlier[reason]
 
     def _note_returns(self, totals: list[float]) -> None:
         now, seen, smoothed = clock(), self._returns_seen, self.smoothed_return

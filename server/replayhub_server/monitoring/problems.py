@@ -9,9 +9,11 @@ from typing import TypeVar
 from replayhub.protocol import messages
 from replayhub.protocol.problems import ENDLESS, STAND_ALONE, Problem, Problems, stand_alone
 
+from ..core.buffer import Buffer
 from ..core.contents import Contents
 from ..core.kernels import Ints
 from ..core.sampling.queries import Query
+from .drop_run import DropRun
 from .jumps import JumpFinder
 from .stale_ids import StaleRun, narrowing
 from .words import printable
@@ -30,14 +32,17 @@ class ProblemLog:
         self._reported: dict[str, Problem] = {}
         self._by_channel: dict[str, Problems] = {}
         self._jumps, self._stale_run = JumpFinder(), StaleRun(new=new)
+        self.drop_run = DropRun(new=new)
 
-    def current(self, contents: Contents) -> list[Problem]:
+    def current(self, buffer: Buffer) -> list[Problem]:
         """Without those that have been cured."""
+        contents = buffer.contents
+        self.drop_run.check(buffer)
         if contents.counters.episodes_ended:
             self._found.pop(ENDLESS, None)
         if STAND_ALONE in self._found and not self._check_stand_alone(contents):
             del self._found[STAND_ALONE]
-        ongoing = (self._jumps.current(contents), self._stale_run.problem)
+        ongoing = (self._jumps.current(contents), self._stale_run.problem, self.drop_run.problem)
         return [*self._found.values(), *filter(None, ongoing), *self._reported.values()]
 
     def report(self, request: messages.Report) -> None:

@@ -15,6 +15,23 @@ Span = Literal["recent", "run"]
 Order = Literal["newest", "random", "priority"]
 
 
+class RolloutSummary(Struct):
+    """`open`, `unscored`, `ready` and `dropped` count groups if it is `grouped`, or else items."""
+
+    grouped: bool
+    open: int
+    unscored: int
+    ready: int
+    leases: int
+    # Those that are fixed and not committed.
+    steps: int
+    # By reason.
+    dropped: dict[str, int]
+    # Null without versions, and for a buffer so large that finding them would hold up its calls.
+    lowest_version: int | None
+    highest_version: int | None
+
+
 class BufferSummary(Struct):
     name: str
     kind: str
@@ -33,6 +50,8 @@ class BufferSummary(Struct):
     sentence: str
     # If not, its contents are unknown rather than empty, and the sentence says why.
     loaded: bool
+    # Null where `Info.rollouts` is.
+    rollouts: RolloutSummary | None = None
 
 
 class Overview(Struct):
@@ -145,6 +164,8 @@ class FieldPreview(Struct):
     text: str | None = None
     picture: Picture | None = None
     note: str | None = None
+    # A late field that is not filled yet has neither picture nor text.
+    missing: bool = False
 
 
 class EpisodePosition(Struct):

@@ -46,12 +46,15 @@ class StaleRun:
         # The counters before the run.
         self._before = Counters()
         self._calls = self._live = self._stale = 0
+        self._excused = 0
 
     def check(self, contents: Contents, live: int, stale: int) -> Problem | None:
         counters = contents.counters
         if not (live or stale):
             return None
-        if stale >= 9 * live:
+        if stale and self._excused + stale <= _unfilled_at_most(contents):
+            self._excused += stale
+        elif stale >= 9 * live:
             if not self._calls:
                 self._live = self._stale = 0
             self._calls += 1
@@ -79,5 +82,12 @@ class StaleRun:
         )
 
 
+def _unfilled_at_most(contents: Contents) -> int:
+    """Each late field of a removed item may still be sent, however long after the removal."""
+    counters = contents.counters
+    late = sum(field.late for field in contents.schema.fields.values()) if contents.schema else 0
+    return late * (counters.evicted + counters.deleted + counters.dropped_items)
+
+
 def _removed(counters: Counters) -> int:
-    return counters.evicted + counters.deleted + counters.consumed
+    return counters.evicted + counters.deleted + counters.consumed + counters.dropped_items

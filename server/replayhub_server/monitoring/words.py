@@ -8,6 +8,10 @@ def duration(seconds: float) -> str:
     return f"{seconds:.0f} s" if seconds >= 1 else "under 1 s"
 
 
+def span(lowest: int, highest: int) -> str:
+    return str(lowest) if lowest == highest else f"{lowest} to {highest}"
+
+
 def printable(text: str) -> str:
     """A client's text, made safe for logs and terminals."""
     return "".join(c if c.isprintable() else "?" for c in text)

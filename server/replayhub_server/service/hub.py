@@ -255,6 +255,8 @@ class Hub:
 def _tick(service: BufferService) -> None:
     buffer = service.loaded
     service.activity.tick(*((buffer.size, buffer.contents.memory_bytes) if buffer else (0, 0)))
+    if buffer:
+        service.problem_log.drop_run.check(buffer)
 
 
 def check_same(

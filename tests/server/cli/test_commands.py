@@ -13,8 +13,9 @@ import pytest
 
 from harness import command, contents, flip_byte, numbered, steps, until
 from programs import source_environment
-from replayhub import Field, InvalidRequestError
+from replayhub import Client, Field, InvalidRequestError
 from replayhub_server.cli import main, options
+from rollout_scene import SCHEMA, grouped_queue, set_scene, store
 
 
 @pytest.fixture
@@ -197,3 +198,38 @@ def test_top_is_live_in_a_terminal_and_outlasts_the_server(server):
             top.kill()
             os.close(ours)
             os.close(theirs)
+
+
+def test_info_and_top_show_rollouts_only_where_there_are_some(cli, client, make):
+    plain = make()
+    assert "lease" not in (cli("info", plain.name) + cli("top")).lower()
+    with set_scene(grouped_queue(client)):
+        info, top = (
+            [" ".join(line.split()) for line in cli(*arguments).splitlines()]
+            for arguments in (["info", "rollouts"], ["top"])
+        )
+    assert set(info) >= {
+        "removed 0 evicted, 2 consumed, 0 deleted, 26 dropped",
+        "groups 5 open, 4 unscored, 3 ready",
+        "missing <b>reward in 8 items",
+        "leases 1, with 2 items",
+        "steps 2 uncommitted, with 4 items; last committed: 0",
+        "drops 6 stale, 0 timeout, 7 equal, 0 undeliverable",
+        "versions 10 to 12; items: 6 of 10, 6 of 11, 13 of 12",
+        "<b>reward float32, late ()",
+    }
+    header = top.index("BUFFER OPEN UNSCORED READY LEASES STEPS VERSIONS DROPS")
+    assert top[header + 1 : header + 3] == ["rollouts 5 4 3 1 2 10 to 12 6 stale, 7 equal", ""]
+
+
+def test_top_adds_up_the_rollouts_of_shards(shared_shards, capsys):
+    urls = [server.url for server in shared_shards]
+    with Client(urls) as client:
+        buffer = client.create_buffer("r", capacity=300, schema=SCHEMA, min_version=1)
+        try:
+            for version in range(30):
+                store(buffer, [version], version, rewards=(0, 1) if version % 3 else None)
+            assert main.run(["top", "--url", ",".join(urls)]) == 0
+        finally:
+            client.delete_buffer("r")
+    assert "r - 18 40 0 0 1 to 29 2 stale" in " ".join(capsys.readouterr().out.split())

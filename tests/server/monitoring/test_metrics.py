@@ -9,6 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from harness import numbered, until, waiting
 from programs import require
 from replayhub import SchemaError
+from rollout_scene import grouped_queue, set_scene, store
 
 
 def scrape(server):
@@ -102,3 +103,56 @@ def test_every_counter_is_there_before_its_first_event(server):
         assert httpx.get(f"{server.url}/{path}", trust_env=False).status_code == 404
     new = series(server).keys() - before.keys()
     assert not [key for key in new if key[0].endswith(("_total", "_count", "_sum", "_bucket"))]
+
+
+def test_rollouts_have_series_of_their_own_whose_counters_never_fall(server, background):
+    client = server.client()
+    buffer = grouped_queue(client, "r")
+    client.create_buffer("plain", capacity=4)
+    buffer.snapshot()
+    before = series(server)
+    assert before["drops_total", "r", "stale"] == before["dropped_items_total", "r"] == 0
+    assert before["wait_seconds_total", "r", "take_step"] == 0
+    assert not [key for key in before if "plain" in key and re.search("drop|lease|take", str(key))]
+
+    leased = set_scene(buffer)
+    waiters = [
+        background(buffer.take, 4),
+        background(buffer.take_step, 3, 4),
+        background(buffer.take, 9, missing="<b>reward"),
+    ]
+    until(lambda: len(buffer.info().waiting) == 3)
+    expected = {
+        **{("groups", "r", state): n for state, n in (("open", 5), ("unscored", 4), ("ready", 3))},
+        **{("waiting_requests", "r", call): 1 for call in ("sample", "take_step", "take_missing")},
+        ("missing_items", "r", "<b>reward"): 8,
+        ("leases", "r"): 1,
+        ("leased_items", "r"): 2,
+        ("uncommitted_steps", "r"): 2,
+        ("uncommitted_items", "r"): 4,
+        ("committed_step", "r"): 0,
+        ("lowest_version", "r"): 10,
+        ("highest_version", "r"): 12,
+    }
+    totals = {
+        ("drops_total", "r", "stale"): 6,
+        ("drops_total", "r", "equal"): 7,
+        ("drops_total", "r", "timeout"): 0,
+        ("dropped_items_total", "r"): 26,
+        ("stored_items_total", "r"): 53,
+    }
+    assert series(server).items() >= (expected | totals).items()
+    check = [require("promtool"), "check", "metrics"]
+    checked = subprocess.run(check, input=scrape(server), text=True, capture_output=True)
+    assert (checked.returncode, checked.stdout + checked.stderr) == (0, "")
+
+    store(buffer, range(100, 105), version=12)
+    store(buffer, [200], version=12, rewards=None, members=1)
+    for batch in (leased, waiters[0].result(), waiters[2].result()):
+        batch.release()
+    waiters[1].result()
+    counters = {key: n for key, n in series(server).items() if key[0].endswith("_total")}
+    buffer.restore()
+    after = series(server)
+    assert after["groups", "r", "open"] == 0
+    assert [key for key, n in counters.items() if after[key] < n] == []

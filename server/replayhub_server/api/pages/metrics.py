@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector
@@ -14,6 +14,7 @@ from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
 from replayhub import __version__
+from replayhub.protocol.messages import RolloutInfo
 
 from ...monitoring.activity import clock
 from ...service.buffers.lifecycle import BufferLifecycle
@@ -76,6 +77,36 @@ _PER_BUFFER: list[
     (Counter, "stale_updates", "Updates of items that were gone.", _done("stale_updates")),
 ]
 
+# For each name, its description and its labels other than the buffer.
+_ROLLOUT_GAUGES = {
+    "groups": ("Groups that are open, unscored or ready.", "state"),
+    "missing_items": ("Items that lack a late field.", "field"),
+    "leases": ("Leases that have not ended.",),
+    "leased_items": ("Items that leases hold.",),
+    "uncommitted_steps": ("Steps that are fixed and not committed.",),
+    "uncommitted_items": ("Items that uncommitted steps hold.",),
+    "committed_step": ("The newest committed step.",),
+    "lowest_version": ("The lowest version of an item.",),
+    "highest_version": ("The highest version of an item.",),
+}
+
+
+def _rollout_values(info: RolloutInfo) -> Iterator[tuple[str, list[str], int]]:
+    yield "groups", ["open"], info.open_groups
+    yield "groups", ["unscored"], info.unscored_groups
+    yield "groups", ["ready"], info.ready_groups
+    for field, count in info.missing.items():
+        yield "missing_items", [field], count
+    yield "leases", [], info.leases
+    yield "leased_items", [], info.leased_items
+    yield "uncommitted_steps", [], info.steps
+    yield "uncommitted_items", [], info.step_items
+    if info.committed_step is not None:
+        yield "committed_step", [], info.committed_step
+    if info.versions:
+        yield "lowest_version", [], info.versions.lowest
+        yield "highest_version", [], info.versions.highest
+
 
 class _Collector(Collector):
     def __init__(self, hub: Hub, traffic: Traffic) -> None:
@@ -96,16 +127,42 @@ class _Collector(Collector):
                 if (value := read(lifecycle)) is not None:
                     family.add_metric([buffer], value)
             yield family
-        yield from self._waits()
+        rollouts = yield from self._rollouts()
+        yield from self._waits(rollouts)
         yield from self._requests()
 
-    def _waits(self) -> Iterator[Metric]:
+    def _rollouts(self) -> Generator[Metric, None, set[str]]:
+        """Returns the names of the buffers that have these series."""
+        gauges = {
+            name: Gauge(f"replayhub_{name}", about, labels=["buffer", *labels])
+            for name, (about, *labels) in _ROLLOUT_GAUGES.items()
+        }
+        drops = Counter("replayhub_drops", "Groups dropped.", labels=["buffer", "reason"])
+        items = Counter("replayhub_dropped_items", "Items dropped.", labels=["buffer"])
+        found = set()
+        for buffer, lifecycle in self._hub.lifecycles.items():
+            loaded, activity = lifecycle.service.loaded, lifecycle.service.activity
+            info = loaded.rollout_info() if loaded else None
+            for name, labels, value in _rollout_values(info) if info else ():
+                gauges[name].add_metric([buffer, *labels], value)
+            # A restore can take the gauges away, but not what has been counted.
+            if info or activity.dropped_items:
+                found.add(buffer)
+                items.add_metric([buffer], activity.dropped_items)
+                for reason, count in activity.drops.items():
+                    drops.add_metric([buffer, reason], count)
+        yield from (*gauges.values(), drops, items)
+        return found
+
+    def _waits(self, with_rollouts: set[str]) -> Iterator[Metric]:
         labels, now = ["buffer", "call"], clock()
         waiting = Gauge("replayhub_waiting_requests", "Requests that wait now.", labels=labels)
         waited = Counter("replayhub_wait_seconds", "Time that requests have waited.", labels=labels)
         for buffer, lifecycle in self._hub.lifecycles.items():
             service = lifecycle.service
             sides = {"sample": (service.samples, service.shard_waits), "store": (service.stores,)}
+            if buffer in with_rollouts:
+                sides |= {"take_step": (service.steps,), "take_missing": (service.late,)}
             for call, queues in sides.items():
                 waiting.add_metric([buffer, call], sum(len(queue.waiters) for queue in queues))
                 waited.add_metric([buffer, call], sum(queue.waited(now) for queue in queues))

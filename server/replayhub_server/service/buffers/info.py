@@ -22,7 +22,7 @@ def describe_buffer(lifecycle: BufferLifecycle) -> Info:
     schema = schema_of(lifecycle)
     fault = service.pause.reason if service.pause else None if buffer else str(service.fault)
     problems = [fault, service.journal.failure, lifecycle.snapshotter.problem, *lifecycle.problems]
-    suspect = service.problem_log.current(buffer.contents) if buffer else []
+    suspect = service.problem_log.current(buffer) if buffer else []
     problems += [problem.sentence for problem in suspect]
     # A copy, since a call in a thread may add to it.
     recent = tuple(buffer.contents.episodes.recent) if buffer else ()

@@ -3,10 +3,11 @@
 import math
 import re
 
+from ...core.buffer import Buffer
 from ...core.config import Config
 from ...monitoring import priorities
 from ...monitoring.activity import clock
-from ...monitoring.reports import BufferSummary, Detail, Saving, Span, State
+from ...monitoring.reports import BufferSummary, Detail, RolloutSummary, Saving, Span, State
 from ...monitoring.words import duration
 from ..waiting import WaitQueue
 from .buffer_service import BufferService
@@ -16,6 +17,8 @@ from .lifecycle import BufferLifecycle
 # Who has been silent for longer than this has stopped.
 QUIET_SECONDS = 10
 _LISTED_WRITERS = 200
+# Finding the versions takes a pass over the items, and every buffer is summarized each second.
+_MOST_SCANNED = 1 << 18
 
 
 def summarize(lifecycle: BufferLifecycle) -> BufferSummary:
@@ -34,6 +37,23 @@ def summarize(lifecycle: BufferLifecycle) -> BufferSummary:
         state=state,
         sentence=sentence,
         loaded=buffer is not None,
+        rollouts=_rollouts(buffer) if buffer else None,
+    )
+
+
+def _rollouts(buffer: Buffer) -> RolloutSummary | None:
+    if (info := buffer.rollout_info(versions=buffer.size <= _MOST_SCANNED)) is None:
+        return None
+    return RolloutSummary(
+        grouped=buffer.config.group_by is not None,
+        open=info.open_groups,
+        unscored=info.unscored_groups,
+        ready=info.ready_groups,
+        leases=info.leases,
+        steps=info.steps,
+        dropped=buffer.counters.drops(),
+        lowest_version=info.versions.lowest if info.versions else None,
+        highest_version=info.versions.highest if info.versions else None,
     )
 
 
@@ -74,17 +94,22 @@ def _state(lifecycle: BufferLifecycle) -> tuple[State, str]:
         for queue, *words in (
             (service.samples, "learner", "a batch"),
             (service.shard_waits, "learner", "a batch"),
+            (service.steps, "learner", "a step"),
+            (service.late, "worker", "items to fill in"),
             (service.stores, "writer", "room"),
         )
         if queue.waiters
     ]
     if waits:
         sentence = "; and ".join(waits)
+        # It is the likely reason for the wait.
+        if dropping := service.problem_log.drop_run.problem:
+            sentence += f". Also, {dropping.sentence}"
         return "waiting", f"{sentence[0].upper()}{sentence[1:]}."
     if problem := lifecycle.snapshotter.problem:
         return "problem", f"Nobody is waiting, but {problem}."
     state, sentence = _traffic(service)
-    if suspect := service.problem_log.current(service.buffer.contents):
+    if suspect := service.problem_log.current(service.buffer):
         first = suspect[0].sentence
         return "problem", f"{sentence} But {first}{'' if first.endswith('?') else '.'}"
     return state, sentence

@@ -18,6 +18,9 @@ const scientific = (x, digits) => x.toExponential(digits - 1).replace(/\.?0*e\+?
 export const count = whole;
 export const plural = (n, noun) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
 
+/** A version or a step. JavaScript has rounded one that is beyond 2 ** 53. */
+export const serial = (n) => (Number.isSafeInteger(n) ? String(n) : `about ${scientific(n, 6)}`);
+
 export function number(x) {
   if (x === null) return NONE;
   if (extreme(x)) return scientific(x, 3);

@@ -6,6 +6,7 @@ import { gauges } from "./gauges.js";
 import { glimpse } from "./glimpse.js";
 import { snippet, switcher } from "./parts.js";
 import { optionsCard, savingCard, schemaCard, writersCard } from "./records.js";
+import { rolloutCards } from "./rollouts.js";
 
 const SPAN_NOTES = {
   recent: "The last 10 minutes and 600 episodes, at most",
@@ -24,10 +25,10 @@ export function activityTab(name) {
       '    writer.add({"obs": obs, "action": action, "reward": reward})',
     ),
   );
-  const charts = gauges();
+  const [rollouts, charts] = [rolloutCards(), gauges()];
   const pair = [glimpse(name), writersCard()];
   const records = [schemaCard(), savingCard(), optionsCard()];
-  const cards = [...charts, ...pair, ...records];
+  const cards = [rollouts, ...charts, ...pair, ...records];
   const grid = (selector, members) =>
     h(
       selector,
@@ -35,6 +36,7 @@ export function activityTab(name) {
     );
   const traffic = h(
     "div.stack",
+    rollouts.element,
     h("div.toolbar", spans.element, spanNote),
     grid("div.gauges", charts),
     grid("div.pair", pair),

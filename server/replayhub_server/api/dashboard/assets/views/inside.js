@@ -89,7 +89,8 @@ export function insideTab(name) {
 
 function pick({ id, priority, age, fields }, onclick) {
   const [first] = byInterest(fields);
-  const preview = first.picture ? null : (first.text ?? first.note).slice(0, PREVIEW_CHARACTERS);
+  const text = first.missing ? `${first.name} is missing` : (first.text ?? first.note);
+  const preview = first.picture ? null : text.slice(0, PREVIEW_CHARACTERS);
   const button = h(
     "button",
     { type: "button", value: id, onclick },

@@ -20,17 +20,18 @@ export function fieldList(fields) {
 
 // By its type, so that a field stays in its place from one step to the next.
 function isShort({ name, dtype, shape: axes }) {
-  return !axes.length && !["str", "bytes"].includes(dtype) && name.length <= SHORT_CHARACTERS;
+  return !axes.length && !["str", "bytes", "json"].includes(dtype) && name.length <= SHORT_CHARACTERS;
 }
 
 function fieldEntry(field) {
-  const { name, dtype, shape: axes, text, picture, note } = field;
+  const { name, dtype, shape: axes, text, picture, note, missing } = field;
   const type = axes.length ? `${dtype} ${shape(axes)}` : dtype;
   return h(
     isShort(field) ? "div" : "div.wide",
     h("dt", h("bdi", name), " ", h("span.type", type)),
     h(
       "dd",
+      missing && h("p.muted", "missing"),
       picture && filmstrip(field),
       text === "" ? h("p.muted", "empty") : text && h("pre.stored", marked(text)),
       note && h("p.muted", note),

@@ -5,6 +5,7 @@ import { h, keyedList, setHidden, setText } from "../dom.js";
 import { bytes, count, duration, number, plural } from "../format.js";
 import { activityLink } from "../routes.js";
 import { facts, snippet, status } from "./parts.js";
+import { rolloutNumbers } from "./rollouts.js";
 
 export function overviewView() {
   const server = h("p.muted");
@@ -38,16 +39,20 @@ export function overviewView() {
 
 function bufferRow({ name }) {
   const [kind, state, numbers] = [h("span.chip"), status(), facts(".numbers")];
+  const rollouts = facts(".numbers");
   const [held, level] = [h("span"), h("span.level")];
   const meter = h("div.meter", held, h("span.track", { "aria-hidden": true }, level));
   const title = h("h2", h("a", { href: activityLink(name) }, name));
+  const heading = h("div.heading", title, kind, meter);
   return {
-    element: h("li.card", h("div.heading", title, kind, meter), state.element, numbers.element),
+    element: h("li.card", heading, state.element, numbers.element, rollouts.element),
     update(summary) {
       state.update(summary);
       setText(kind, summary.kind);
       for (const part of [meter, numbers.element]) setHidden(part, !summary.loaded);
+      setHidden(rollouts.element, !summary.rollouts);
       if (!summary.loaded) return;
+      if (summary.rollouts) rollouts.update(rolloutNumbers(summary.rollouts));
       setText(held, `${count(summary.size)} of ${plural(summary.capacity, "item")}`);
       level.style.width = `${Math.ceil((100 * summary.size) / summary.capacity)}%`;
       numbers.update({

@@ -48,7 +48,8 @@ export function schemaCard() {
       const fingerprint = JSON.stringify(schema);
       if (fingerprint === shown) return;
       shown = fingerprint;
-      list.update((schema ?? []).map((f) => [f.path.join("."), f.dtype, shape(f.shape)]));
+      const type = (field) => field.dtype + (field.late ? ", late" : "");
+      list.update((schema ?? []).map((f) => [f.path.join("."), type(f), shape(f.shape)]));
       setHidden(list.element, !schema);
       setHidden(note, schema);
     },
