@@ -33,6 +33,7 @@ NAMES = (
     *SPEED,
     "rollouts",
     "actors",
+    "async_adds",
     "watching",
     "journal",
     "snapshot",

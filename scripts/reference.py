@@ -26,6 +26,8 @@ FOLDER = pathlib.Path(__file__).resolve().parents[1] / "build/reference"
 
 # What a newcomer looks for first. The other names follow, and the errors come last.
 _FIRST = ["Client", "local", "Buffer", "Writer", "Batches", "Batch", "load", "save"]
+# With these, the asynchronous calls take their docstrings from the blocking ones.
+_COPYING_DOCS = ("@documented_as(", "@with_arguments_of(")
 _PRIVATE_NAME = re.compile(r"\breplayhub(?:\.\w+)*?\.(?:_[a-zA-Z]|protocol\b)[\w.]*")
 _ARRAY = re.compile(r"numpy\.ndarray\[(?:tuple\[[^]]*\]|[\w.]+), numpy\.dtype\[([\w.]+)\]\]")
 # pdoc needs our own prefix to make a link.
@@ -102,6 +104,8 @@ def _tidy(doc: pdoc.doc.Doc[Any]) -> None:
         doc.members = {member.name: member for member in doc.own_members}
         for member in filter(_is_public, doc.own_members):
             _tidy(member)
+    if isinstance(doc, pdoc.doc.Class | pdoc.doc.Function):
+        doc.decorators = [text for text in doc.decorators if not text.startswith(_COPYING_DOCS)]
     if isinstance(doc, pdoc.doc.Module):
         doc.own_members.sort(key=_rank)
         doc.members = {member.name: member for member in doc.own_members}
@@ -117,6 +121,7 @@ def _tidy(doc: pdoc.doc.Doc[Any]) -> None:
             if _PRIVATE_NAME.match(module)
             else (module, name, text.partition("[")[0].removeprefix("builtins."))
             for module, name, text in doc.bases
+            if not name.startswith("_")
         ]
     elif isinstance(doc, pdoc.doc.Variable):
         doc.annotation = _readable(doc.annotation)

@@ -746,8 +746,8 @@ class Buffer:
                 `"obs.camera"`, or tuples of keys. By default, all of them.
 
         Returns:
-            A `Batch` of the items in the order of `ids`, in which every weight and probability is
-            1. It leaves out the items that are gone, and counts them in its `stale`.
+            A `Batch` of the items in the order of `ids`, in which every weight and probability
+            is 1. It leaves out the items that are gone, and counts them in its `stale`.
 
         Raises:
             SchemaError: `fields` names a field that the buffer does not have.
