@@ -101,6 +101,9 @@ class Inspector:
 
     def _show(self, path: Path, field: Field, slot: Ints) -> FieldPreview:
         shown = FieldPreview(dotted(path), field.dtype, list(field.shape))
+        if not len(self._filled(path, slot)):
+            shown.missing = True
+            return shown
         if (size := int(self._sizes(path, slot)[0])) > self._budget:
             shown.note = f"{show_bytes(size)} is too large to show"
             return shown
@@ -118,7 +121,8 @@ class Inspector:
 
     def fields(self) -> FieldReport:
         slots = selection.at_random(self._slots, STATS_ITEMS, self._rng)
-        sizes = {path: self._sizes(path, slots) * _effort(f) for path, f in self._fields.items()}
+        filled = {path: self._filled(path, slots) for path in self._fields}
+        sizes = {p: self._sizes(p, filled[p]) * _effort(f) for p, f in self._fields.items()}
         stats = {}
         # The small fields first, so that what they leave of the budget goes to the large.
         for done, path in enumerate(sorted(sizes, key=lambda path: sizes[path].sum())):
@@ -128,8 +132,15 @@ class Inspector:
             stats[path] = FieldStats(dotted(path), field.dtype, list(field.shape), count)
             if count:
                 self._budget -= int(totals[count - 1])
-                _measure(self._read(path, slots[:count]), stats[path])
+                _measure(self._read(path, filled[path][:count]), stats[path])
         return FieldReport([stats[path] for path in self._fields])
+
+    def _filled(self, path: Path, slots: Ints) -> Ints:
+        """Without the items that lack this late field, whose zeros are no values."""
+        tracker = self._buffer.contents.tracker
+        if tracker is None or not self._fields[path].late:
+            return slots
+        return np.asarray(slots[tracker.missing[slots] & tracker.fields.bit(path) == 0])
 
     def _sizes(self, path: Path, slots: Ints) -> Ints:
         sizes = np.full(len(slots), fixed_bytes(self._fields[path]))

@@ -231,3 +231,17 @@ def test_a_page_under_an_outside_name_cannot_look_inside_a_tokenless_server(make
     refusal = web.get(path, headers={"host": "page.example"})
     assert (refusal.status_code, "by its IP address" in refusal.text) == (403, True)
     assert web.get(path, headers={"host": "localhost:8000"}).status_code == 200
+
+
+def test_json_is_shown_as_text_and_a_missing_value_is_not_counted_as_zero(make, inspect):
+    late = {"reward": Field("float32", late=True), "notes": Field("json", late=True)}
+    buffer = make(schema={"chat": Field("json"), **late})
+    buffer.extend({"chat": [[{"role": "é"}], "é" * 9000], "reward": [2, 4]})
+    buffer.add({"chat": None})
+    unscored, long, short = map(shown, inspect(buffer, "items")["items"])
+    assert (short["chat"]["text"], unscored["chat"]["text"]) == ('[{"role":"é"}]', "null")
+    assert (long["chat"]["text"], bool(long["chat"]["note"])) == ('"' + "é" * 1999, True)
+    assert (unscored["reward"]["missing"], unscored["reward"]["text"]) == (True, None)
+    assert not short["reward"]["missing"]
+    stats = shown(inspect(buffer, "fields"))
+    assert (stats["reward"]["mean"], stats["notes"]["looked_at"]) == (3, 0)
