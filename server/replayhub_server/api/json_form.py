@@ -211,7 +211,9 @@ def _plain(value: object, arrays: list[tuple[dict[str, Any], Array]]) -> object:
 def encode(reply: Struct) -> bytes | Pieces:
     arrays: list[tuple[dict[str, Any], Array]] = []
     content = _plain(reply, arrays)
-    if (size := sum(array.data.nbytes for _, array in arrays)) > MAX_JSON_BYTES:
+    size = sum(array.data.nbytes for _, array in arrays)
+    # A batch was measured before it was drawn. Refusing it now would lose what it has consumed.
+    if size > MAX_JSON_BYTES and not isinstance(reply, messages.Rows):
         raise too_large("the data of this JSON reply", size, MAX_JSON_BYTES, "ask in msgpack")
     stand_in = os.urandom(16).hex()
     lists: list[list[bytes]] = []

@@ -6,6 +6,7 @@ import sys
 
 import httpx
 import msgpack
+import numpy as np
 import pytest
 
 from programs import ROOT, environment, run
@@ -166,6 +167,15 @@ def test_a_batch_that_is_too_large_for_json_is_not_leased_or_consumed(call, clie
     for verb in ("take", "sample"):
         assert "limit is 4 MiB" in call.refused(verb, '{"n": 2}')
     assert len(client.buffer("b").take(2, timeout=0).ids) == 2
+
+
+def test_a_batch_that_was_consumed_is_not_refused_afterwards(call, client):
+    call.web.delete("b")
+    queue = client.create_buffer("b", kind="queue", capacity=1)
+    # Each is within the limit of a JSON reply, and their sum is not.
+    queue.add({"fixed": np.zeros(1 << 17), "text": "x" * (7 << 19)})
+    reply = call.web.post("b/sample", json={"n": 1})
+    assert (reply.status_code, len(queue)) in ((200, 0), (413, 1))
 
 
 def test_openapi_describes_the_calls_and_fields(client):
