@@ -9,6 +9,7 @@ and `<id 000>` is an int64 id. What follows `<pause>` is sent in a later write.
 import contextlib
 import http.client
 import itertools
+import json
 import re
 import socket
 import time
@@ -17,11 +18,13 @@ import msgspec
 import numpy as np
 
 from crash_workloads import FRAMES, SCHEMA, as_sent, columns_of
+from replayhub import Field
 from replayhub.protocol import messages as m
+from replayhub.protocol import rollouts as r
 from replayhub.protocol.data.arrays import Array, pack
 from replayhub.protocol.data.frames import Coder, Stacking, Stacks
 from replayhub.protocol.data.leaves import pack_values
-from replayhub.protocol.data.schema import Schema
+from replayhub.protocol.data.schema import Schema, item_values
 from replayhub.protocol.data.tree import flatten_item
 from replayhub.protocol.data.values import Value, to_values
 
@@ -38,6 +41,22 @@ def goal_steps(count):
         "next_obs": {"achieved_goal": x + 1, "desired_goal": x * 0},
         "reward": x[:, 0],
         "terminated": np.arange(count) == count - 1,
+    }
+
+
+ROLLOUT = {
+    "key": Field("int64"),
+    "chat": Field("json"),
+    "tokens": Field("int32", (None,)),
+    "reward": Field("float32", late=True),
+}
+
+
+def rollout_rows(count):
+    return {
+        "key": [n // 2 for n in range(count)],
+        "chat": [[{"text": 'a"[', "score": 1e100}, None]] * count,
+        "tokens": [[7] * (n % 3) for n in range(count)],
     }
 
 
@@ -94,9 +113,16 @@ class Requests:
             film.add_episode(as_sent(columns_of(np.arange(first, first + 40))))
         queue = client.create_buffer("queue", kind="queue", capacity=200)
         queue.extend({"x": np.arange(100)})
+        rollouts = client.create_buffer(
+            "rollouts", kind="queue", capacity=200, group_by="key", group_size=2, schema=ROLLOUT
+        )
+        rollouts.extend({**rollout_rows(40), "reward": np.arange(40)})
+        rollouts.extend(rollout_rows(6))
         client.create_buffer("empty", capacity=20, max_bytes=5000)
         client.publish("weights", {"w": np.ones(3)})
-        self._ids = {buffer.name.encode(): buffer.ids()[::-1] for buffer in (goals, film, queue)}
+        self._ids = {
+            buffer.name.encode(): buffer.ids()[::-1] for buffer in (goals, film, queue, rollouts)
+        }
 
 
 def _exchange(connection, request):
@@ -143,6 +169,25 @@ def _film(*names):
         coded = Coder().code(columns["obs"], stacking)
         values["obs",] = Value(Stacks.of(stacking, (2,), coded, {}), "array")
     return pack_values(values)
+
+
+def _rollout_seeds():
+    def calls(*pairs):
+        return b"<request>".join(_call("rollouts", verb, body) for verb, body in pairs)
+
+    rows = {**rollout_rows(2), "reward": [0, 1]}
+    leaves = pack_values(item_values(rows, Schema.from_tree(ROLLOUT), 1))
+    store = m.Store(leaves, partial=True, missing=_tree({"reward": [True, False]}), any_order=True)
+    scores = m.Update(_ids(0, 1), _tree({"reward": [1.0, 2.0]}))
+    step = r.TakeStep(1, 4, 1, 2, "tokens", 3)
+    return [
+        calls(("store", store), ("store", json.dumps({"items": rows}).encode())),
+        calls(
+            ("take", r.Take(2, name="a")), ("renew", r.Renew(["a"])), ("release", r.Release("a"))
+        ),
+        calls(("take", r.Take(2, missing="reward", partial=True, name="b")), ("update", scores)),
+        calls(("take-step", step), ("commit-step", r.CommitStep(1)), ("dropped", r.ListDrops(0))),
+    ]
 
 
 def _seeds():
@@ -196,4 +241,4 @@ def _seeds():
 
 
 # Valid inputs, for mutations to start from.
-SEEDS = _seeds()
+SEEDS = _seeds() + _rollout_seeds()

@@ -21,6 +21,7 @@ from replayhub.protocol.commands import STORE
 from replayhub.protocol.data.arrays import unpack
 from replayhub.protocol.data.frames import Coder, Stacking, Stacks
 from replayhub.protocol.data.leaves import pack_values, unpack_values
+from replayhub.protocol.data.ragged import TEXT_TYPES
 from replayhub.protocol.data.schema import count_items
 from replayhub.protocol.data.values import Value, to_values
 from replayhub.protocol.limits import MAX_JSON_BYTES
@@ -64,8 +65,9 @@ def exercise(buffer):
         json_form.encode(rows)
     for coding in (True, "patches"):
         msgspec.msgpack.encode(buffer.reader.get(ids, coded_frames=coding))
-    episodes = buffer.reader.get_episodes(buffer.reader.episode_starts(), None)
-    assert np.isin(unpack(episodes.ids, "ids"), ids).all()
+    if buffer.config.group_by is None and not (buffer.schema and buffer.schema.late):
+        episodes = buffer.reader.get_episodes(buffer.reader.episode_starts(), None)
+        assert np.isin(unpack(episodes.ids, "ids"), ids).all()
     for shape in SHAPES:
         try:
             query = buffer.reader.query(messages.Sample(3, normalize="buffer", **shape))
@@ -86,7 +88,7 @@ def exercise_loaded(buffer):
     try:
         exercise(buffer)
     except (UnicodeDecodeError, msgspec.DecodeError):
-        assert any(field.dtype in ("str", "bytes") for field in buffer.schema.fields.values())
+        assert any(field.dtype in TEXT_TYPES for field in buffer.schema.fields.values())
     except InvalidRequestError as error:
         if not (buffer.config.frames and re.search("cannot be decoded|is bool", str(error))):
             raise
@@ -137,8 +139,9 @@ class Fixture:
         return buffer, IdempotencyLog(manifest.idempotency_log)
 
 
-# An input's first byte picks one. Between them they have episodes, text, frames and patches.
+# An input's first byte picks one. They have episodes, text, frames, patches and rollouts.
 FIXTURES = [Fixture(1, "ring"), Fixture(2, "ring"), Fixture(2, "arena"), Fixture(2, "film")]
+FIXTURES.append(Fixture(3, "rollouts"))
 
 
 def opened(file_format, data):
