@@ -38,6 +38,9 @@ def test_the_releases_sdk_lists_buffers_with_late_or_json_fields_but_does_not_mi
     for name, field in new_fields.items():
         client.create_buffer(name, capacity=9, schema={"x": Field("int64"), "y": field})
     client.create_buffer("plain", capacity=9).extend({"x": [1, 2, 3]})
+    if "," not in client.url:
+        grouped = client.create_buffer("grouped", capacity=9, group_by="x", group_size=2)
+        grouped.extend({"x": [1, 2, 1]})
 
     release.run("use_beside_new_fields", client.url, *new_fields, cwd=tmp_path)
     for name, field in new_fields.items():

@@ -4,15 +4,19 @@ It cannot decode a schema that has late or json fields, and would take an unfill
 """
 
 import re
+from typing import Any
 
-from replayhub.protocol.data.schema import Schema
+from replayhub.protocol.commands import EPOCH, Command
 from replayhub.protocol.errors import InvalidRequestError
 from replayhub.protocol.messages import Info
 
+from ..service.buffers.info import schema_of
+from ..service.buffers.lifecycle import BufferLifecycle
 from ..service.context import Context
 
 _SENDER, _CHANNEL = re.compile(r"[\w.-]*/\d+"), re.compile("[0-9a-f]{24}")
-_TOO_OLD = "has late or json fields, which this client's replayhub is too old for: upgrade it"
+_TOO_OLD = "which this client's replayhub is too old for: upgrade it"
+_NEW_FIELDS = f"has late or json fields, {_TOO_OLD}"
 
 
 def is_caller(context: Context, has_user_agent: bool) -> bool:
@@ -25,17 +29,25 @@ def is_caller(context: Context, has_user_agent: bool) -> bool:
     )
 
 
-def _is_too_new(schema: Schema | None) -> bool:
+def _has_new_fields(lifecycle: BufferLifecycle) -> bool:
+    schema = schema_of(lifecycle)
     return schema is not None and bool(schema.late or schema.json)
 
 
-def check_can_use(name: str, schema: Schema | None) -> None:
-    if _is_too_new(schema):
-        raise InvalidRequestError(f"buffer {name!r} {_TOO_OLD}")
+def check_can_use(lifecycle: BufferLifecycle) -> None:
+    if _has_new_fields(lifecycle):
+        raise InvalidRequestError(f"buffer {lifecycle.service.name!r} {_NEW_FIELDS}")
 
 
-def hide_schema(info: Info, schema: Schema | None) -> None:
+def check_command(command: Command[Any, Any], lifecycle: BufferLifecycle) -> None:
+    check_can_use(lifecycle)
+    # It would cut the epoch's ids into batches wherever it likes.
+    if command is EPOCH and lifecycle.meta and lifecycle.meta.config.group_by is not None:
+        raise InvalidRequestError(f"buffer {lifecycle.service.name!r} has groups, {_TOO_OLD}")
+
+
+def hide_schema(info: Info, lifecycle: BufferLifecycle) -> None:
     """For the list of all buffers, where one such schema would make the whole reply unreadable."""
-    if _is_too_new(schema):
+    if _has_new_fields(lifecycle):
         info.schema = None
-        info.problems.append(f"it {_TOO_OLD}")
+        info.problems.append(f"it {_NEW_FIELDS}")

@@ -12,7 +12,6 @@ from starlette.types import Scope
 from replayhub.protocol import messages
 from replayhub.protocol.bodies import LARGE_BYTES, Pieces, encode_body, encode_large_body
 from replayhub.protocol.commands import COMMANDS, FETCH, STORE
-from replayhub.protocol.data.schema import Schema
 from replayhub.protocol.errors import (
     InvalidRequestError,
     ReplayHubError,
@@ -25,6 +24,7 @@ from replayhub.protocol.limits import MAX_JSON_BYTES
 
 from ..service.buffers.buffer_service import VIEW_BYTES
 from ..service.buffers.info import schema_of
+from ..service.buffers.lifecycle import BufferLifecycle
 from ..service.commands import dispatch
 from ..service.context import Context
 from ..service.hub import Hub
@@ -139,14 +139,14 @@ class Gateway:
         text = msgspec.json.encode(await route.handler(self._hub, name, http)) + b"\n"
         return Reply(http.status, reply_headers(context, JSON_TYPE, len(text)), text)
 
-    def _schema(self, route: Route) -> Schema | None:
+    def _buffer(self, route: Route) -> BufferLifecycle | None:
         for_buffer = route.command.collection == "buffers"
-        return schema_of(self._hub.lifecycles.get(route.name)) if for_buffer else None
+        return self._hub.lifecycles.get(route.name) if for_buffer else None
 
     async def _run(self, route: Route, context: Context, body: memoryview) -> Reply:
         command = route.command
-        if first_sdk.is_caller(context, route.has_user_agent):
-            first_sdk.check_can_use(route.name, self._schema(route))
+        if first_sdk.is_caller(context, route.has_user_agent) and (buffer := self._buffer(route)):
+            first_sdk.check_command(command, buffer)
         # Without a key, a client that is cut off meanwhile could not repeat its store.
         if command is STORE and context.key and (turn := self._store_turns.take()):
             await turn
@@ -176,7 +176,7 @@ class Gateway:
         return Reply(200, reply_headers(context, MSGPACK_TYPE, length), encoded, None, shared)
 
     async def _run_json(self, route: Route, context: Context, body: memoryview) -> Reply:
-        command, schema = route.command, self._schema(route)
+        command, schema = route.command, schema_of(self._buffer(route))
         request = await self._from_json(
             context, body, lambda text: decode_request(command, text, False, schema)
         )

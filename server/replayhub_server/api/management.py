@@ -12,7 +12,7 @@ from replayhub import __version__
 from replayhub.protocol import messages
 from replayhub.protocol.errors import InvalidRequestError, show
 
-from ..service.buffers.info import describe_buffer, schema_of
+from ..service.buffers.info import describe_buffer
 from ..service.buffers.lifecycle import BufferLifecycle
 from ..service.hub import Hub
 from . import first_sdk
@@ -28,7 +28,7 @@ class Health(Struct):
 
 def _check_can_use(lifecycle: BufferLifecycle, http: HttpRequest) -> None:
     if first_sdk.is_caller(http.context, http.has_user_agent):
-        first_sdk.check_can_use(lifecycle.service.name, schema_of(lifecycle))
+        first_sdk.check_can_use(lifecycle)
 
 
 async def _info(lifecycle: BufferLifecycle, http: HttpRequest) -> messages.Info:
@@ -51,7 +51,7 @@ async def list_buffers(hub: Hub, name: str, http: HttpRequest) -> messages.InfoL
         if lifecycle := hub.lifecycles.get(one):
             infos.append(describe_buffer(lifecycle))
             if first_sdk.is_caller(http.context, http.has_user_agent):
-                first_sdk.hide_schema(infos[-1], schema_of(lifecycle))
+                first_sdk.hide_schema(infos[-1], lifecycle)
             # A thousand of them take over a tenth of a second.
             await asyncio.sleep(0)
     return messages.InfoList(infos, hub.boot)

@@ -14,6 +14,12 @@ with replayhub.Client(url, timeout=20) as client:
     assert infos["plain"].schema == {"x": replayhub.Field("int64")}
     assert set(client.buffer("plain").sample(8)["x"]) <= {1, 2, 3}
 
+    if "grouped" in infos:
+        grouped = client.buffer("grouped")
+        assert grouped.sample(2)["x"].tolist() == [1] * 4
+        with pytest.raises(replayhub.InvalidRequestError, match=r"has groups.*upgrade"):
+            next(iter(grouped.epoch(1)))
+
     for name in too_new:
         assert infos[name].schema is None
         assert "upgrade" in infos[name].problems[0]
@@ -31,4 +37,4 @@ with replayhub.Client(url, timeout=20) as client:
 
 command = [sys.executable, "-P", "-m", "replayhub_server", "ls", "--url", url, "--json"]
 listed = subprocess.run(command, capture_output=True, check=True).stdout
-assert [info["name"] for info in json.loads(listed)] == sorted(["plain", *too_new])
+assert [info["name"] for info in json.loads(listed)] == list(infos)
