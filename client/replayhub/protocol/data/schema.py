@@ -222,7 +222,9 @@ def count_items(values: Mapping[Path, Value]) -> int:
     """The length of the leading axis, on which all columns must agree."""
     if not values:
         raise SchemaError("items must have at least one field")
-    first, count = next((path, value.column.shape[:1]) for path, value in values.items())
+    # Not from a generator: closing an unfinished one would swallow an interrupt.
+    first = next(iter(values))
+    count = values[first].column.shape[:1]
     for path, value in values.items():
         if (rows := value.column.shape[:1]) in ((), (None,)):
             raise SchemaError(
