@@ -37,6 +37,8 @@ class Backlog:
         self.open = WriteBatch(number=0)
         # How many items and batches were ever sealed, and how many of them are stored or dropped.
         self.sealed = self.sealed_batches = self.done = self.done_batches = 0
+        # How many sealed batches may wait. Where items leave out of order, the sender moves it.
+        self.most_batches = limits.backlog
         # A failed send that no caller has heard of yet.
         self.failure: ReplayHubError | None = None
         self.closed = False
@@ -53,7 +55,7 @@ class Backlog:
         if self.failure or self.closed:
             return False
         if self._limits.max_backlog is None:
-            return self.sealed_batches - self.done_batches < self._limits.backlog
+            return self.sealed_batches - self.done_batches < self.most_batches
         held = self.sealed + self.open.count - self.done
         return held + count <= self._most_items or held <= 0
 

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..protocol.data.dtypes import NDArrayAny, dtype_named
-from ..protocol.data.fields import Field, cell_shape, ragged_of
+from ..protocol.data.fields import Field, cell_shape, fixed_bytes, ragged_of
 from ..protocol.data.frames import Coder, Stacking, Stacks
 from ..protocol.data.ragged import Ragged
 from ..protocol.data.values import Column
@@ -18,6 +19,7 @@ Cell = Any
 # Gives the cell of the items from `start` to `stop`.
 Slicer = Callable[[int, int], Cell]
 Tables = dict[int, dict[bytes, int]]
+Mask = NDArray[np.bool_]
 
 
 class ColumnBuilder(Protocol):
@@ -34,6 +36,19 @@ class ColumnBuilder(Protocol):
 
     def column(self, cell: Cell, start: int, stop: int, tables: Tables) -> Column:
         """Some of a cell's items, to be sent."""
+
+    def blank(self) -> Cell:
+        """What stands in for the value of one item that lacks the field."""
+
+    def sizes(self, cell: Cell, count: int) -> NDArrayAny | int:
+        """The bytes of each of a cell's `count` items."""
+
+    def select(self, cell: Cell, chosen: Mask) -> Cell: ...
+
+
+def select_bytes(cell: bytes, chosen: Mask) -> bytes:
+    """Some items of a cell in which all have the same size."""
+    return np.frombuffer(cell, np.uint8).reshape(len(chosen), -1)[chosen].tobytes()
 
 
 class PlainBuilder:
@@ -62,6 +77,15 @@ class PlainBuilder:
             values = values.view(np.uint8) != 0
         return values.reshape(stop - start, *self._shape)
 
+    def blank(self) -> bytes:
+        return bytes(self._values * self._dtype.itemsize)
+
+    def sizes(self, cell: bytes, count: int) -> int:
+        return len(cell) // count
+
+    def select(self, cell: bytes, chosen: Mask) -> bytes:
+        return select_bytes(cell, chosen)
+
 
 class VariableBuilder:
     """A cell is the bytes of the values, and those of their lengths."""
@@ -79,15 +103,31 @@ class VariableBuilder:
         return len(cell[0])
 
     def split(self, column: Ragged, count: int) -> tuple[Slicer, NDArrayAny]:
-        sizes = column.cell_bytes().reshape(count, -1).sum(axis=1)
+        sizes = _item_bytes(column, count)
         return lambda start, stop: self.cell(column.rows(1, slice(start, stop))), sizes
 
     def join(self, cells: list[tuple[bytes, bytes]]) -> tuple[bytes, bytes]:
         return b"".join(cell[0] for cell in cells), b"".join(cell[1] for cell in cells)
 
     def column(self, cell: tuple[bytes, bytes], start: int, stop: int, tables: Tables) -> Column:
+        return self._ragged(cell).rows(1, slice(start, stop))
+
+    def blank(self) -> tuple[bytes, bytes]:
+        return b"", bytes(fixed_bytes(self._field))
+
+    def sizes(self, cell: tuple[bytes, bytes], count: int) -> NDArrayAny:
+        return _item_bytes(self._ragged(cell), count)
+
+    def select(self, cell: tuple[bytes, bytes], chosen: Mask) -> tuple[bytes, bytes]:
+        return self.cell(self._ragged(cell).rows(1, chosen))
+
+    def _ragged(self, cell: tuple[bytes, bytes]) -> Ragged:
         lengths = np.frombuffer(cell[1], np.int64).reshape(-1, *cell_shape(self._field))
-        return ragged_of(self._field, cell[0], lengths).rows(1, slice(start, stop))
+        return ragged_of(self._field, cell[0], lengths)
+
+
+def _item_bytes(column: Ragged, count: int) -> NDArrayAny:
+    return np.asarray(column.cell_bytes().reshape(count, -1).sum(axis=1))
 
 
 class FramesBuilder:
@@ -108,8 +148,7 @@ class FramesBuilder:
 
     def split(self, column: NDArrayAny, count: int) -> tuple[Slicer, NDArrayAny]:
         coded, depth = self.cell(column), self._depth
-        sizes = np.fromiter(map(len, coded), np.int64, len(coded)).reshape(count, depth).sum(axis=1)
-        return lambda start, stop: coded[start * depth : stop * depth], sizes
+        return lambda start, stop: coded[start * depth : stop * depth], self.sizes(coded, count)
 
     def join(self, cells: list[list[bytes]]) -> list[bytes]:
         return list(itertools.chain.from_iterable(cells))
@@ -117,3 +156,13 @@ class FramesBuilder:
     def column(self, cell: list[bytes], start: int, stop: int, tables: Tables) -> Column:
         coded = cell[start * self._depth : stop * self._depth]
         return Stacks.of(self._stacking, (stop - start,), coded, tables)
+
+    def blank(self) -> list[bytes]:
+        return self.cell(np.zeros(self._stacking.shape, dtype_named(self._stacking.dtype)))
+
+    def sizes(self, cell: list[bytes], count: int) -> NDArrayAny:
+        each = np.fromiter(map(len, cell), np.int64, len(cell))
+        return np.asarray(each.reshape(count, self._depth).sum(axis=1))
+
+    def select(self, cell: list[bytes], chosen: Mask) -> list[bytes]:
+        return list(itertools.compress(cell, chosen.repeat(self._depth).tolist()))

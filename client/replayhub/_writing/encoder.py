@@ -8,6 +8,8 @@ steps are:
     v = item[key]
     return [v.tobytes() if type(v) is ndarray and v.dtype is dtype and v.shape == shape
             else convert(v, path)]
+
+If the schema has late fields, one more cell follows, which says which of them the item lacks.
 """
 
 import struct
@@ -18,12 +20,14 @@ import numpy as np
 
 from ..protocol.data.dtypes import NDArrayAny, dtype_named
 from ..protocol.data.fields import Field, is_variable
-from ..protocol.data.schema import Schema
-from ..protocol.data.tree import Path, flatten_item
-from ..protocol.data.values import to_value, to_values
+from ..protocol.data.ragged import TEXT_TYPES
+from ..protocol.data.schema import Schema, item_values
+from ..protocol.data.tree import Path
+from ..protocol.data.values import to_json, to_value
 from ..protocol.interrupts import unless_interrupt
 from ..protocol.limits import MAX_ITEMS
 from .column_builders import Cell, ColumnBuilder, PlainBuilder
+from .late_fields import LateFields, pack_bits
 
 Encoder = Callable[[Any], list[Cell]]
 Matcher = Callable[[Any], list[NDArrayAny] | None]
@@ -57,10 +61,14 @@ def function(item):
 
 
 class _Source:
-    """The start of a function: steps that put each field of an item into a variable."""
+    """The start of a function: steps that put each field of an item into a variable.
+
+    That of a late field which its dict lacks is `absent`.
+    """
 
     def __init__(self, schema: Schema, **names: object) -> None:
         self._names: dict[str, Any] = {"unless_interrupt": unless_interrupt, **names}
+        self._names["absent"] = object()
         self._steps: list[str] = []
         self.fields: list[tuple[str, Path, Field]] = []
         self._follow(schema.tree(), "item", ())
@@ -73,11 +81,18 @@ class _Source:
         if isinstance(node, Field):
             self.fields.append((given, path, node))
             return
+        children = node if isinstance(node, dict) else dict(enumerate(node))
+        late = [k for k, c in children.items() if isinstance(c, Field) and c.late]
+        late = late if isinstance(node, dict) else []
+        length = str(len(node)) + "".join(f" - ({self.name(k)} not in {given})" for k in late)
         other_kind = f"type({given}) is not {self.name(type(node))}"
-        self._steps.append(f"if {other_kind} or len({given}) != {len(node)}: raise LookupError")
-        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
-            value = f"v{len(self._steps)}"
-            self._steps.append(f"{value} = {given}[{self.name(key)}]")
+        self._steps.append(f"if {other_kind} or len({given}) != {length}: raise LookupError")
+        if len(late) == len(node):
+            self._steps.append(f"if not {given}: raise LookupError")
+        for key, child in children.items():
+            value, index = f"v{len(self._steps)}", self.name(key)
+            lookup = f".get({index}, absent)" if key in late else f"[{index}]"
+            self._steps.append(f"{value} = {given}{lookup}")
             self._follow(child, value, (*path, key))
 
     def compile(self, template: str, **parts: str) -> Callable[[Any], Any]:
@@ -105,22 +120,33 @@ def matcher_of(schema: Schema) -> Matcher:
     )
 
 
-def encoder_of(schema: Schema, builders: Mapping[Path, ColumnBuilder], buffer: str) -> Encoder:
+def encoder_of(
+    schema: Schema, builders: Mapping[Path, ColumnBuilder], late: LateFields, buffer: str
+) -> Encoder:
     """Where type, dtype and shape match, that is all the checking there is."""
 
     def general(item: Any) -> list[Cell]:
-        rows = schema.conform(to_values(flatten_item(item)), (), buffer)
-        return [builders[path].cell(column) for path, column in rows.items()]
+        rows = schema.conform(item_values(item, schema, 0), (), buffer)
+        cells = [b.cell(rows[p]) if p in rows else late.blanks[p] for p, b in builders.items()]
+        return cells + late.cells(rows, 1)
 
     def convert(value: Any, path: Path) -> Cell:
         if isinstance(value, Mapping | tuple):
             raise LookupError
         return builders[path].cell(schema.fit(path, to_value(value, path).column, (), buffer))
 
-    source, cells = _Source(schema, general=general, convert=convert, struct=struct), []
+    def convert_json(value: Any, path: Path) -> Cell:
+        return builders[path].cell(to_json(value, path, 0).column)
+
+    source, cells = _Source(schema, general=general, struct=struct), []
     for value, path, field in source.fields:
         quick = _quick_copies(field, builders[path], value, source.name)
-        cells.append(" ".join([*quick, f"convert({value}, {source.name(path)})"]))
+        if field.late:
+            quick.insert(0, f"{source.name(late.blanks[path])} if {value} is absent else")
+        slow = source.name(convert_json if path in schema.json else convert)
+        cells.append(" ".join([*quick, f"{slow}({value}, {source.name(path)})"]))
+    if bits := [f"({v} is absent) * {late.bits[p]}" for v, p, f in source.fields if f.late]:
+        cells.append(f"{source.name(pack_bits)}({' + '.join(bits)})")
     return source.compile(_ENCODE, cells=", ".join(cells))
 
 
@@ -134,7 +160,10 @@ def _quick_copies(
 ) -> list[str]:
     """Each is `<cell> if <condition> else`."""
     if is_variable(field):
-        return []
+        if field.shape != (None,) or field.dtype in (*TEXT_TYPES, "bool"):
+            return []
+        cell = f"({value}.tobytes(), {name(struct.Struct('<q').pack)}(len({value})))"
+        return [f"{cell} if {_is_array(value, field, name)} and {value}.ndim == 1 else"]
     dtype, copies = dtype_named(field.dtype), []
     if not field.shape and field.dtype in _STRUCT_CODES:
         kinds: dict[str, tuple[type, ...]] = {"b": (bool,), "f": (float, np.float64)}

@@ -6,10 +6,12 @@ import logging
 import math
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
+from .._backends.base import BufferBackend
 from ..protocol.errors import InvalidRequestError, ReplayHubError
 from ..protocol.heap import expect_churn
 from .backlog import Backlog
@@ -23,19 +25,20 @@ log = logging.getLogger("replayhub")
 _RETRY_SECONDS = 0.1
 
 
-class SendLoop:
-    """Batches leave in order. After a failure nothing is sent until a caller has heard of it."""
+class SendLoop(ABC):
+    """After a failure nothing is sent until a caller has heard of it."""
+
+    # What a caller who waits for room in the backlog should know.
+    when_full = ""
 
     def __init__(
-        self, backlog: Backlog, sender: Sender, codec: RowCodec, limits: BatchLimits
+        self, backlog: Backlog, backend: BufferBackend, codec: RowCodec, limits: BatchLimits
     ) -> None:
-        self._backlog, self._sender, self._codec, self._limits = backlog, sender, codec, limits
-        self.dispatcher = sender.dispatcher
+        self._backlog, self._codec, self._limits = backlog, codec, limits
+        self.dispatcher = backend.dispatcher()
         # The first batch that is not in `_sealed` yet.
         self._uncollected = backlog.open
         self._sealed: deque[WriteBatch] = deque()
-        # The items of the batches that are sent or dropped.
-        self._finished_items = 0
         # Each gets an entry when something has changed.
         self.waiters: set[SimpleQueue[None]] = set()
         self.stopped = self.writer_dropped = False
@@ -56,7 +59,7 @@ class SendLoop:
         """Give up what is unsent."""
         # First, since a thread that has stopped lends its channel to other calls.
         if not self.stopped and (self.is_sending or self.deferred()):
-            self.dispatcher.abort()
+            self._abort()
         self._backlog.closed = self.stopped = True
         self._backlog.wake_sender()
         self._notify()
@@ -64,6 +67,48 @@ class SendLoop:
     def _notify(self) -> None:
         for waiter in self.waiters.copy():
             waiter.put(None)
+
+    def _abort(self) -> None:
+        self.dispatcher.abort()
+
+    @abstractmethod
+    def _run(self) -> None: ...
+
+    def _collect(self) -> None:
+        while (following := (batch := self._uncollected).next) is not None:
+            following.number = batch.number + batch.batches
+            self._uncollected, batch.next = following, None
+            if batch.batches:
+                self._sealed.append(batch)
+            else:
+                self._sealed[-1].absorb(batch)
+
+    def _stop_for_dropped_writer(self) -> None:
+        if failure := self._backlog.failure:
+            log.error("%s; a dropped writer gave up %d items", failure, self._backlog.held)
+        self.stop()
+
+    def _sleep(self, seconds: float) -> None:
+        """Until something changes, or for `seconds` if that is a time to come."""
+        with contextlib.suppress(Empty):
+            self._backlog.wakeups.get(timeout=seconds if 0 < seconds < math.inf else None)
+
+
+class OrderedLoop(SendLoop):
+    """Batches leave in order."""
+
+    def __init__(
+        self,
+        backlog: Backlog,
+        backend: BufferBackend,
+        codec: RowCodec,
+        limits: BatchLimits,
+        streams: int,
+    ) -> None:
+        super().__init__(backlog, backend, codec, limits)
+        self._sender = Sender(backend, self.dispatcher, codec, streams)
+        # The items of the batches that are sent or dropped.
+        self._finished_items = 0
 
     def _run(self) -> None:
         while (send := self._next()) is not None:
@@ -80,9 +125,7 @@ class SendLoop:
                 self._collect()
             idle = not self._sealed and not self.deferred()
             if dropped and not backlog.closed and (failure or idle):
-                if failure:
-                    log.error("%s; a dropped writer gave up %d items", failure, backlog.held)
-                self.stop()
+                self._stop_for_dropped_writer()
                 break
             if self._sealed and not failure:
                 self._join_backlog(0)
@@ -92,18 +135,8 @@ class SendLoop:
                 if now >= retry_at:
                     return self._retry_deferred
                 left = min(left, retry_at - now)
-            with contextlib.suppress(Empty):
-                backlog.wakeups.get(timeout=left if 0 < left < math.inf else None)
+            self._sleep(left)
         return None
-
-    def _collect(self) -> None:
-        while (following := (batch := self._uncollected).next) is not None:
-            following.number = batch.number + batch.batches
-            self._uncollected, batch.next = following, None
-            if batch.batches:
-                self._sealed.append(batch)
-            else:
-                self._sealed[-1].absorb(batch)
 
     def _join_backlog(self, position: int) -> WriteBatch:
         sealed, batch = self._sealed, self._sealed[position]
@@ -115,14 +148,13 @@ class SendLoop:
     def _send(self) -> None:
         batch = self._sealed[0]
         expect_churn(batch.size)
-        failure = _attempt(lambda: self._sender.send(batch, self._prepare_next))
+        failure = attempt(lambda: self._sender.send(batch, self._prepare_next))
         if self.stopped:
             return
         finished = failure is None or is_final(failure)
         if failure is not None and finished:
             self._sender.drop()
-            lost = batch.count - batch.stored
-            failure = type(failure)(f"{failure}; the writer dropped those {lost} items")
+            failure = with_dropped(failure, batch.count - batch.stored)
         if finished:
             self._finished_items += self._sealed.popleft().count
         failure = self._record(failure)
@@ -144,7 +176,7 @@ class SendLoop:
         self._notify()
 
     def _retry_deferred(self) -> None:
-        self._record(_attempt(self.dispatcher.retry_deferred))
+        self._record(attempt(self.dispatcher.retry_deferred))
         self._notify()
 
     def _record(self, failure: ReplayHubError | None) -> ReplayHubError | None:
@@ -158,7 +190,7 @@ class SendLoop:
         self._backlog.done = self._finished_items + stored - self.deferred()
 
 
-def _attempt(send: Callable[[], None]) -> ReplayHubError | None:
+def attempt(send: Callable[[], None]) -> ReplayHubError | None:
     try:
         send()
     except ReplayHubError as error:
@@ -166,6 +198,10 @@ def _attempt(send: Callable[[], None]) -> ReplayHubError | None:
     except Exception as error:  # Otherwise the thread would die, and callers wait for ever.
         return ReplayHubError(f"the writer failed: {error!r}")
     return None
+
+
+def with_dropped(failure: ReplayHubError, count: int) -> ReplayHubError:
+    return type(failure)(f"{failure}; the writer dropped those {count} items")
 
 
 def is_final(failure: ReplayHubError | None) -> bool:

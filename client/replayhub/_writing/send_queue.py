@@ -3,6 +3,7 @@
 Errors are returned rather than caught, since a signal handler may raise one of the same class.
 """
 
+import logging
 import math
 import time
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from queue import Empty
 
 from .._backends.base import BufferBackend
 from .._lifecycle import QUICK_CLOSE_SECONDS, on_fork
+from .._transport.retry import WaitNotices
 from ..protocol.errors import (
     InvalidRequestError,
     ReplayHubError,
@@ -19,9 +21,11 @@ from ..protocol.errors import (
 from ..protocol.interrupts import unless_interrupt
 from .backlog import Backlog, closed_error
 from .codec import RowCodec
-from .send_loop import SendLoop, is_final
-from .sender import Sender
+from .grouped.loop import GroupedLoop
+from .send_loop import OrderedLoop, is_final
 from .write_batch import BatchLimits
+
+log = logging.getLogger("replayhub")
 
 
 class SendQueue:
@@ -30,7 +34,8 @@ class SendQueue:
     ) -> None:
         self._backend, self._limits = backend, limits
         self.backlog = Backlog(backend.name, limits, self._wait_for_room)
-        self._loop = SendLoop(self.backlog, Sender(backend, codec, streams), codec, limits)
+        loop = OrderedLoop if limits.group_by is None else GroupedLoop
+        self._loop = loop(self.backlog, backend, codec, limits, streams)
         # How many batches were done when a caller last ran out of patience.
         self._interrupted_at: int | None = None
         # What `close` has yet to raise.
@@ -53,7 +58,7 @@ class SendQueue:
             return False
 
         if not backlog.closed:
-            self._raise(self._wait(ready, self._limits.timeout))
+            self._raise(self._wait(ready, self._limits.timeout, self._loop.when_full))
         if backlog.closed:
             raise closed_error(self._backend.name)
 
@@ -91,9 +96,15 @@ class SendQueue:
             return ServerUnavailableError(str(error))
         return error
 
-    def _wait(self, satisfied: Callable[[], bool], timeout: float) -> ReplayHubError | None:
-        """Gives the backlog's failure if there is one, or else why the wait was in vain."""
-        backlog, loop, deadline = self.backlog, self._loop, time.monotonic() + timeout
+    def _wait(
+        self, satisfied: Callable[[], bool], timeout: float, advice: str = ""
+    ) -> ReplayHubError | None:
+        """Gives the backlog's failure if there is one, or else why the wait was in vain.
+
+        A long wait logs the `advice`, since by default no timeout would ever show it.
+        """
+        backlog, loop, started = self.backlog, self._loop, time.monotonic()
+        deadline, notices = started + timeout, WaitNotices(started)
         waiter = self._backend.context.waiting.queue()
         try:
             loop.waiters.add(waiter)
@@ -106,8 +117,12 @@ class SendQueue:
                     return InvalidRequestError(f"{message} {backlog.held} items")
                 if done or failure:
                     return failure
-                if (left := deadline - time.monotonic()) <= 0:
-                    return self._timed_out(timeout)
+                if (left := deadline - (now := time.monotonic())) <= 0:
+                    return WaitTimeoutError(self._explain(timeout, advice))
+                if advice:
+                    left = min(left, 1.0)
+                    if notices.is_due(now):
+                        log.warning("waiting: %s", self._explain(round(now - started), advice))
                 try:
                     waiter.get(timeout=None if left == math.inf else left)
                 except unless_interrupt(Empty):
@@ -118,12 +133,11 @@ class SendQueue:
         finally:
             loop.waiters.discard(waiter)
 
-    def _timed_out(self, timeout: float) -> WaitTimeoutError:
+    def _explain(self, seconds: float, advice: str) -> str:
         loop, name, held = self._loop, self._backend.name, self.backlog.held
         reason = loop.dispatcher.explain() if loop.is_sending else loop.dispatcher.deferred()[1]
-        return WaitTimeoutError(
-            f"after {timeout:g} s the writer of buffer {name!r} holds {held} items: {reason}"
-        )
+        said = f"after {seconds:g} s the writer of buffer {name!r} holds {held} items: {reason}"
+        return f"{said}; {advice}" if advice else said
 
     def close(self, timeout: float, *, while_moving: bool = False) -> None:
         """Send everything, or say how many items were given up.

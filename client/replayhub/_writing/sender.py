@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .._backends.base import BufferBackend
+from .._backends.base import BufferBackend, StoreDispatcher
 from .._backends.size_limit import is_too_large
 from .._cursors import StreamCursors
 from ..protocol import commands, messages
@@ -19,7 +19,7 @@ from .write_batch import WriteBatch
 log = logging.getLogger("replayhub")
 
 
-class _BatchColumns:
+class BatchColumns:
     """A batch as columns."""
 
     def __init__(self, batch: WriteBatch, codec: RowCodec, streams: int) -> None:
@@ -37,14 +37,23 @@ class _BatchColumns:
                 self.end_previous[stream] = True
 
 
+def warn_of_loss(backend: BufferBackend, loss: Problem) -> None:
+    """Not `backend.report`, which would keep quiet about the next restore."""
+    log.warning("%s", loss.sentence)
+    with contextlib.suppress(ReplayHubError):
+        backend.call(commands.REPORT, messages.Report(loss.cause, loss.sentence))
+
+
 class Sender:
     """Used by one thread. A request whose outcome is unknown is sent again as it was."""
 
-    def __init__(self, backend: BufferBackend, codec: RowCodec, streams: int) -> None:
+    def __init__(
+        self, backend: BufferBackend, dispatcher: StoreDispatcher, codec: RowCodec, streams: int
+    ) -> None:
         self._backend, self._codec, self._streams = backend, codec, streams
-        self.dispatcher = backend.dispatcher()
+        self.dispatcher = dispatcher
         self._cursors = StreamCursors.new(streams)
-        self._prepared: _BatchColumns | None = None
+        self._prepared: BatchColumns | None = None
         # The request whose outcome is unknown, and how many rows it has.
         self._unanswered: tuple[int, messages.Store] | None = None
         self._request_rows = 0
@@ -52,7 +61,7 @@ class Sender:
     def send(self, batch: WriteBatch, on_sent: Callable[[], None]) -> None:
         """Send the batch, or the rest of it if the last call failed."""
         if self._prepared is None:
-            self._prepared = _BatchColumns(batch, self._codec, self._streams)
+            self._prepared = BatchColumns(batch, self._codec, self._streams)
             self._request_rows = batch.count
             if batch.cuts:
                 self._cursors = self._cursors.cut(list(batch.cuts))
@@ -66,7 +75,7 @@ class Sender:
                 self._prepared = None
                 return
 
-    def _start(self, prepared: _BatchColumns, batch: WriteBatch) -> None:
+    def _start(self, prepared: BatchColumns, batch: WriteBatch) -> None:
         start, size_limit = batch.stored, self.dispatcher.size_limit
         rows, message = size_limit.fit(
             min(self._request_rows, batch.count - start),
@@ -75,7 +84,7 @@ class Sender:
         self.dispatcher.start(message)
         self._unanswered = rows, message
 
-    def _finish(self, prepared: _BatchColumns, batch: WriteBatch) -> None:
+    def _finish(self, prepared: BatchColumns, batch: WriteBatch) -> None:
         assert self._unanswered is not None
         rows, message = self._unanswered
         try:
@@ -95,7 +104,7 @@ class Sender:
             return
         self._unanswered = None
         if loss := self.dispatcher.acknowledged.take_loss():
-            self._warn(loss)
+            warn_of_loss(self._backend, loss)
         if reply.cursors is not None:
             self._cursors = StreamCursors(reply.cursors)
         prepared.end_previous[:] = False
@@ -103,19 +112,13 @@ class Sender:
         # A full queue takes a few at a time; offering all each time would cost their square.
         self._request_rows = max(2 * reply.ids.shape[0], 64)
 
-    def _warn(self, loss: Problem) -> None:
-        """Not `backend.report`, which would keep quiet about the next restore."""
-        log.warning("%s", loss.sentence)
-        with contextlib.suppress(ReplayHubError):
-            self._backend.call(commands.REPORT, messages.Report(loss.cause, loss.sentence))
-
-    def _skip_row(self, prepared: _BatchColumns, batch: WriteBatch) -> None:
+    def _skip_row(self, prepared: BatchColumns, batch: WriteBatch) -> None:
         row, cursors = batch.stored, self._cursors
         unlink = cursors.restart if prepared.last[row] else cursors.cut
         self._cursors = unlink(prepared.stream_of[row])
         batch.stored += 1
 
-    def _message(self, prepared: _BatchColumns, start: int, stop: int) -> messages.Store:
+    def _message(self, prepared: BatchColumns, start: int, stop: int) -> messages.Store:
         message = self._codec.store_request(prepared.columns, start, stop)
         message.streams = messages.Streams(
             self._cursors.message,

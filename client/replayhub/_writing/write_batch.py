@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..protocol import messages
+from ..protocol.data.tree import Path
 from .codec import Cells, RowCodec
 
 BATCH_BYTES = 8 << 20
@@ -65,6 +66,8 @@ class BatchLimits(NamedTuple):
     max_backlog: int | None
     interval: float
     timeout: float
+    # The key's field, if items may pass each other to complete their groups.
+    group_by: Path | None
 
     @classmethod
     def of(
@@ -87,6 +90,7 @@ class BatchLimits(NamedTuple):
         if max_backlog is not None:
             # One half can fill while the other is on its way.
             batch_size = min(batch_size, (max_backlog + 1) // 2)
+        key = info.config.get("group_by")
         return cls(
             batch_items=min(batch_size, most),
             request_items=most,
@@ -95,6 +99,7 @@ class BatchLimits(NamedTuple):
             max_backlog=max_backlog,
             interval=interval,
             timeout=timeout,
+            group_by=codec.schema.leaf(key) if key and info.traits().blocks else None,
         )
 
     def may_join(self, first: WriteBatch, later: WriteBatch) -> bool:

@@ -3,7 +3,8 @@
 import enum
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -12,18 +13,13 @@ from .._backends.base import BufferBackend
 from .._backends.write_steps import NO_SAFE_PRIORITY, adopt_schema, check_masses
 from .._collection import when_collected
 from .._lifecycle import closing_timeout, finish_quietly, on_fork
+from ..protocol import messages
 from ..protocol.data.dtypes import NDArrayAny
 from ..protocol.data.fields import Shape
 from ..protocol.data.ragged import Ragged
-from ..protocol.data.schema import count_items
-from ..protocol.data.tree import Path, flatten_item, label
-from ..protocol.data.values import (
-    Column,
-    Value,
-    to_array,
-    to_priorities,
-    to_values,
-)
+from ..protocol.data.schema import Schema, count_items, item_values
+from ..protocol.data.tree import Path, label
+from ..protocol.data.values import Column, Value, to_array, to_priorities
 from ..protocol.errors import InvalidRequestError, SchemaError
 from ..protocol.limits import MAX_STREAMS, check_count, check_seconds
 from .backlog import closed_error
@@ -70,6 +66,9 @@ class Writer:
     steps of one environment form a *stream*, in which each step is linked to the one before. An
     episode ends at a step whose `terminated`, `truncated` or `done` is true, or when you call
     `end_episode`.
+
+    Each step may leave out late fields. In a blocking buffer with groups, steps that complete an
+    open group are sent even while earlier ones wait for room. Steps with one key keep their order.
 
     If a send fails, the next `add`, `extend` or `flush` raises its error, which can be any error of
     `Buffer.extend`. The writer keeps its unsent items and tries again, unless no retry could
@@ -129,7 +128,7 @@ class Writer:
                 send failed, as `Writer` explains.
         """
         if self._envs is not None or mask is not None:
-            self._add_vector(to_values(flatten_item(item)), priority, mask, ())
+            self._add_vector(self._values(item, 1), priority, mask, ())
             return
         if priority is None:
             last = NO_PRIORITY
@@ -137,7 +136,7 @@ class Writer:
             last = pack_priority(priority)
         else:
             last = self._checked(to_priorities(priority, ())).tobytes()
-        codec, queue = self._pipeline.ready or self._start(to_values(flatten_item(item)), ())
+        codec, queue = self._pipeline.ready or self._start(partial(item_values, item, None, 0), ())
         cells = codec.encode(item)
         cells.append(last)
         queue.backlog.put(cells, codec.item_bytes or codec.size_of(cells))
@@ -168,7 +167,7 @@ class Writer:
             given = None if priorities is None else to_priorities(priorities, (count,))
             queue.backlog.put_many(codec.encode_matched(columns, self._priority_cell(given, count)))
             return
-        values = to_values(flatten_item(items))
+        values = self._values(items, 1 if self._envs is None else 2)
         lead = (count_items(values),)
         if self._envs is not None or mask is not None:
             self._add_vector(values, priorities, mask, lead)
@@ -245,7 +244,7 @@ class Writer:
         last = self._priority_cell(priorities, count)
         if not count and self._pipeline.ready is None:
             return
-        codec, queue = self._pipeline.ready or self._start(values, (count,))
+        codec, queue = self._pipeline.ready or self._start(lambda: values, (count,))
         run = codec.encode_many(values, count, last, *more)
         if count:
             queue.backlog.put_many(run)
@@ -322,13 +321,28 @@ class Writer:
         )
         return priorities
 
-    def _start(self, values: dict[Path, Value], lead: Shape) -> tuple[RowCodec, SendQueue]:
-        """Learn the buffer's schema, or give it one from these first values."""
-        backend, pipeline = self._backend, self._pipeline
+    def _values(self, items: Mapping[str, Any], batch_axes: int) -> dict[Path, Value]:
+        """Only the schema tells JSON from nested fields, and a buffer without one has no JSON."""
+        ready = self._pipeline.ready
+        if ready is None and (info := self._info()).schema is not None:
+            ready = self._open(info, Schema.from_specs(info.schema))
+        return item_values(items, ready[0].schema if ready else None, batch_axes)
+
+    def _info(self) -> messages.Info:
         if self._closed:
-            raise closed_error(backend.name)
-        info = backend.usable_info()
-        schema = adopt_schema(info, values, lead, backend.propose_schema)
+            raise closed_error(self._backend.name)
+        return self._backend.usable_info()
+
+    def _start(
+        self, first_values: Callable[[], dict[Path, Value]], lead: Shape
+    ) -> tuple[RowCodec, SendQueue]:
+        """Learn the buffer's schema, or give it one from the first values."""
+        info = self._info()
+        values = first_values() if info.schema is None else {}
+        return self._open(info, adopt_schema(info, values, lead, self._backend.propose_schema))
+
+    def _open(self, info: messages.Info, schema: Schema) -> tuple[RowCodec, SendQueue]:
+        backend, pipeline = self._backend, self._pipeline
         config = {**info.config, "max_bytes": backend.largest_item(info.config["max_bytes"])}
         codec = RowCodec(schema, config, backend.name, vector=self._envs is not None)
         limits = BatchLimits.of(

@@ -124,6 +124,19 @@ def test_a_call_that_is_interrupted_has_taken_nothing(make, name):
     assert whole_rows(buffer) == list(range(x))
 
 
+@pytest.mark.parametrize("name", ["add", "add with max_backlog", "extend"])
+def test_an_interrupted_call_takes_nothing_with_groups_and_late_fields(make, name):
+    options, count, prepare = CALLS[name]
+    schema = SCHEMA | {"score": Field("float32", late=True)}
+    buffer = make("queue", 1000, schema=schema, group_by="x", group_size=2)
+    with buffer.writer(batch_size=3, flush_interval=0.001, **options) as writer:
+        prepare(writer, 0)()
+        for position in itertools.count():
+            if not is_interrupted(prepare(writer, count), position, KeyError):
+                break
+    assert whole_rows(buffer) == list(range(2 * count))
+
+
 @pytest.mark.parametrize("name", CALLS)
 def test_at_any_line_a_call_takes_all_of_its_items_or_none(make, name):
     options, count, prepare = CALLS[name]

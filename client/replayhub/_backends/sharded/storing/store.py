@@ -186,6 +186,7 @@ class ShardedStore:
             if not message.partial:
                 self._check_all()
             message.items = pick(message.items, rows)
+            message.missing = message.missing and pick(message.missing, rows)
             for name in ("priorities", "has_priority"):
                 if isinstance(column := getattr(message, name), Array):
                     setattr(message, name, pack(view(column)[rows]))
