@@ -1,7 +1,7 @@
 """A file's arrays, read a few rows at a time.
 
 Between a file and a request, a field of variable length is an object array of its cells, so that
-it can be sliced like any other.
+it can be sliced like any other. A cell of JSON stays bytes.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -12,7 +12,8 @@ import numpy as np
 
 from ..protocol.data.dtypes import NDArrayAny, name_of
 from ..protocol.data.fields import Field, Shape, is_variable
-from ..protocol.data.ragged import LISTED, TEXT_TYPES, Ragged
+from ..protocol.data.ragged import JSON, LISTED, TEXT_TYPES, Ragged
+from ..protocol.data.tree import Path
 from ..protocol.errors import SchemaError, show
 from ._errors import reading
 
@@ -37,6 +38,8 @@ class Column:
     # One row's dtype and shape, or the end of a sentence that says why it cannot be stored.
     form: Field | str
     open: Callable[[], Take]
+    # For a late field: a bool for each row, which says whether it lacks the value.
+    missing: "Column | None" = None
 
     @classmethod
     def refused(cls, name: str, rows: int | None, why: str) -> "Column":
@@ -72,6 +75,15 @@ class Column:
             return following
 
         return replace(self, open=start)
+
+
+def missing_key(path: Path) -> Path:
+    """Where a chunk has the `missing` of this field. No field's path starts with a number."""
+    return (-1, *path)
+
+
+def masks_of(columns: Mapping[Path, Column]) -> dict[Path, Column]:
+    return {missing_key(path): c.missing for path, c in columns.items() if c.missing is not None}
 
 
 def numeric_form(dtype: np.dtype[Any], shape: tuple[int | None, ...]) -> Field | str:
@@ -146,6 +158,8 @@ def objects(cells: Any, shape: Shape) -> NDArrayAny:
 
 
 def cells_of(column: Ragged) -> NDArrayAny:
+    if column.text == JSON:
+        column = replace(column, text="bytes")
     return objects(column.cells(), column.lengths.shape)
 
 
@@ -158,6 +172,8 @@ def text_kind(field: Field) -> str:
 
 def ragged_from(cells: NDArrayAny, field: Field) -> Ragged:
     flat = cells.reshape(-1).tolist()
+    if field.dtype == JSON:
+        return replace(Ragged.of_text(flat, cells.shape, "bytes"), text=JSON)
     if kind := text_kind(field):
         return Ragged.of_text(flat, cells.shape, kind)
     lengths = np.fromiter(map(len, flat), np.int64, len(flat))

@@ -17,9 +17,9 @@ from ..protocol.data.ragged import Ragged
 from ..protocol.data.schema import Schema
 from ..protocol.data.tree import Path
 from ..protocol.errors import ConflictError, InvalidRequestError, show
-from ..protocol.marks import RESUME, START
+from ..protocol.marks import ALONE, RESUME, START, Marks
 from ..protocol.syncing import sync_path
-from ._columns import ChunkSizer, cells_of
+from ._columns import ChunkSizer, cells_of, missing_key
 from ._errors import prefixed, writing
 from ._formats.registry import DatasetFormat, by_suffix, named
 from ._interrupts import keeping_interrupts, raise_dropped
@@ -33,7 +33,8 @@ def save(buffer: Buffer, path: str | os.PathLike[str], *, format: str | None = N
 
     Items are written from oldest to newest, with each episode's steps kept together. Items that
     are added during the export are left out. `load` reads the file back with the same fields,
-    dtypes, values and episodes. The file does not hold ids or priorities: to keep those, use
+    dtypes, values, episodes and groups, and a late field that an item lacks stays missing. The file
+    does not hold ids, priorities, leases or the steps of `take_step`: to keep those, use
     `replayhub.Buffer.snapshot`.
 
     Args:
@@ -43,8 +44,9 @@ def save(buffer: Buffer, path: str | os.PathLike[str], *, format: str | None = N
             folder gets the id that its place gives, such as `me/pix-v0`.
         format: "flat", "npz", "episodes" or "minari". Defaults to "npz" for a name that ends in
             `.npz`, and "flat" for `.h5` and `.hdf5`. With "episodes" and "minari", every item must
-            belong to an episode. "minari" also needs the fields `obs`, `action`, `reward` and
-            `next_obs`, and within an episode each `next_obs` must equal the next step's `obs`.
+            belong to an episode, and the buffer must have no `group_by`. "minari" also needs the
+            fields `obs`, `action`, `reward` and `next_obs`, and every late field filled. Within an
+            episode, each `next_obs` must then equal the next step's `obs`.
 
     Returns:
         A `Summary` with the format, and the numbers of steps and episodes that were written.
@@ -101,36 +103,48 @@ class _PageReader:
 
     def steps(self, advance: Callable[[int], None]) -> Steps:
         fields, config = Schema.from_tree(self._info.schema).fields, self._info.config
-        options = {name: config[name] for name in ("roles", "frames") if config[name]}
+        kept = ("roles", "frames", *(("group_by", "group_size") if config.get("group_by") else ()))
+        options = {name: config[name] for name in kept if config[name]}
         return Steps(fields, self.size, lambda: self._chunks(fields, advance), options)
 
     def _chunks(
         self, fields: Mapping[Path, Field], advance: Callable[[int], None]
     ) -> Iterator[Chunk]:
-        page, left, sizer = self._first, self.size, ChunkSizer(fields)
+        sizer, late = ChunkSizer(fields), [path for path, field in fields.items() if field.late]
+        for ids, marks in self._by_age() if self._info.config.get("group_by") else self._pages():
+            self.episodes += int(np.count_nonzero(marks & (START | RESUME)))
+            while count := min(sizer.rows, len(ids)):
+                chunk = Chunk(self._get(ids[:count], late), marks[:count])
+                ids, marks = ids[count:], marks[count:]
+                sizer.note(count, chunk.columns)
+                yield chunk
+                advance(count)
+
+    def _by_age(self) -> Iterator[tuple[np.ndarray, Marks]]:
+        """Items form the same groups again only if they are stored in the same order."""
+        ids = np.sort(np.concatenate([ids for ids, _ in self._pages()]))
+        yield ids, np.full(len(ids), ALONE)
+
+    def _pages(self) -> Iterator[tuple[np.ndarray, Marks]]:
+        page, left = self._first, self.size
         request = messages.Walk(newest=page.newest)
         while True:
             ids, marks = unpack_owned(page.ids), unpack_owned(page.marks)
             if page.size != self.size or not len(ids):
                 raise _lost_items()
-            self.episodes += int(np.count_nonzero(marks & (START | RESUME)))
             left, request.last = left - len(ids), int(ids[-1])
-            while count := min(sizer.rows, len(ids)):
-                chunk = Chunk(self._get(ids[:count]), marks[:count])
-                ids, marks = ids[count:], marks[count:]
-                sizer.note(count, chunk.columns)
-                yield chunk
-                advance(count)
+            yield ids, marks
             if not left:
                 return
             page = self._backend.call(commands.WALK, request)
 
-    def _get(self, ids: np.ndarray) -> dict[Path, np.ndarray]:
+    def _get(self, ids: np.ndarray, late: list[Path]) -> dict[Path, np.ndarray]:
         request = messages.Get(pack(ids), coded_frames=self._backend.frame_coding())
         rows = self._backend.call(commands.GET, request)
         if rows.stale:
             raise _lost_items()
-        columns = unpack_reply(rows.items)
+        missing = unpack_reply(rows.missing or ())
+        columns = unpack_reply(rows.items) | {missing_key(path): missing[path] for path in late}
         return {path: cells_of(c) if isinstance(c, Ragged) else c for path, c in columns.items()}
 
 

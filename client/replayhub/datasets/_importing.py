@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import pathlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,14 @@ from ._formats.registry import by_content, named
 from ._interrupts import keeping_interrupts, raise_dropped
 from ._names import FLAGS, REWARD, TRUNCATED, Choice, Fields, following, is_number
 from ._progress import progress
+from ._rollouts import (
+    OpenGroups,
+    check_no_open_groups,
+    missing_rows,
+    warn_of_drops,
+    warn_of_other_groups,
+    without_values,
+)
 from ._steps import Chunk, Steps, Summary
 from ._storing import ChunkStorer
 
@@ -52,7 +60,8 @@ def load(
 
     Columns with well-known names, such as `observations` and `terminals`, become the fields `obs`,
     `action`, `reward`, `next_obs`, `terminated` and `truncated`. Other columns keep their names.
-    Scalars, and everything under `metadata/`, are skipped.
+    Scalars, and everything under `metadata/`, are skipped. The file may leave out the buffer's late
+    fields.
 
     In a "flat" or "npz" file, the end flags divide the rows into episodes. If such a file has end
     flags but no next observations, each row's `next_obs` is the following row's `obs`. The last
@@ -76,8 +85,8 @@ def load(
 
     Raises:
         StorageError: The file is missing, unreadable or damaged.
-        ConflictError: The buffer already holds items and `append` is False, or it has too little
-            room.
+        ConflictError: The buffer already holds items and `append` is False, it has open groups, or
+            it has too little room.
         SchemaError: The columns differ in length, or one does not fit the buffer's schema.
         InvalidRequestError: An argument is wrong, or the file's content is. For example, the file
             holds no steps, or its layout is ambiguous.
@@ -120,19 +129,21 @@ def opened(
                 "the file is from a buffer with roles=%s, but buffer %r has roles=%s",
                 *(show(exported), buffer, show(info.config["roles"])),
             )
-        yield Import(steps, format, buffer, info.schema if info else None)
+        if info:
+            warn_of_other_groups(steps.options or {}, info.config, buffer)
+        yield Import(steps, format, buffer, info)
 
 
 class Import:
     """An open file on its way into one buffer."""
 
-    def __init__(
-        self, steps: Steps, format: str, buffer: str, schema: Mapping[str, Any] | None
-    ) -> None:
+    def __init__(self, steps: Steps, format: str, buffer: str, info: BufferInfo | None) -> None:
         self._steps, self._format, self._buffer = steps, format, buffer
+        schema = info.schema if info else None
         self._schema = Schema(steps.fields) if schema is None else Schema.from_tree(schema)
         self._options = steps.options or {}
         self._count = self._bytes = self._longest = 0
+        self._groups = OpenGroups(self._schema, info.config if info else self.buffer_options())
 
     def buffer_options(self) -> dict[str, Any]:
         """For a new buffer: the schema, and what an exported one had for the fields taken."""
@@ -149,7 +160,10 @@ class Import:
         if after is not None:
             roles["next"] = list(filter(taken, [after] if isinstance(after, str) else after))
         frames = {k: axis for k, axis in (self._options.get("frames") or {}).items() if taken(k)}
-        return {"schema": self._schema.tree(), "roles": roles or None, "frames": frames or None}
+        options = {"schema": self._schema.tree(), "roles": roles or None, "frames": frames or None}
+        if (key := self._options.get("group_by")) and taken(key):
+            options |= {"group_by": key, "group_size": self._options.get("group_size")}
+        return options
 
     def check(self) -> Summary:
         """Read every value, and fit it to its field."""
@@ -161,6 +175,7 @@ class Import:
                 count, opened_at = count + len(chunk.marks), int(heads[-1])
                 self._longest = max(self._longest, int(np.diff(heads, append=count).max()))
                 episodes += int(np.count_nonzero(chunk.marks & (START | RESUME)))
+                self._groups.note(chunk)
                 jumps += self._jumps(chunk)
                 advance(len(chunk.marks))
         if not count:
@@ -204,9 +219,11 @@ class Import:
 
     def _values(self, chunk: Chunk) -> dict[Path, Value]:
         wanted, count = self._schema.fields, len(chunk.marks)
-        values = {}
-        for path, column in chunk.columns.items():
-            field = self._steps.fields[path]
+        values, missing = {}, missing_rows(chunk)
+        for path, field in self._steps.fields.items():
+            column = chunk.columns[path]
+            if path in missing:
+                column = without_values(column, missing[path], path, self._schema, self._buffer)
             if path in _ONE_NUMBER and is_number(field) and is_number(wanted.get(path)):
                 column = column.reshape(count, *wanted[path].shape)
             values[path] = Value(
@@ -224,17 +241,23 @@ class Import:
 
     def _lacks_time_outs(self) -> bool:
         has_flags = any(flag in self._steps.fields for flag in FLAGS)
-        return has_flags and is_number(self._schema.fields.get(TRUNCATED))
+        wanted = is_number(self._schema.fields.get(TRUNCATED))
+        return has_flags and wanted and TRUNCATED not in self._schema.late
 
     def capacity_for(self, shards: int) -> int:
         """An episode stays on one shard, so each may be left with too little room for one."""
         return max(self._count + (shards > 1) * shards * (self._longest - 1), shards)
+
+    def new_capacity(self, shards: int) -> int:
+        """For a new buffer, whose open groups must have room for their other members."""
+        return self.capacity_for(shards) + self._groups.reserved
 
     def store(self, buffer: Buffer, *, append: bool = False, evict: bool = False) -> None:
         """After `check`, which may have taken minutes, so the buffer is looked at afresh."""
         state = buffer._backend.usable_info()
         info = info_of(state)
         _check_empty(info, append=append)
+        check_no_open_groups(state)
         evict = self._check_room(info, evict=evict, blocks=state.traits().blocks)
         needed = self.capacity_for(len(buffer._backend.context.urls))
         if not evict and needed > max(self._count, info.capacity - info.size) and self._longest > 1:
@@ -243,6 +266,9 @@ class Import:
                 f"sure to fit the shards of buffer {info.name!r}, which has room for "
                 f"{info.capacity - info.size:,}: use a larger buffer, or evict=True (--evict)"
             )
+        # The stores alone could not tell a buffer without a schema which fields are late or JSON.
+        if state.schema is None and (self._schema.late or self._schema.json):
+            buffer._backend.propose_schema(self._schema)
         buffer._backend.expect_episodes(self._longest)
         with progress("Storing", self._count) as advance:
 
@@ -252,6 +278,8 @@ class Import:
                     advance(len(chunk.marks))
 
             ChunkStorer(buffer, info, self._values, evict=evict).run(counted())
+        if state.rollouts is not None:
+            warn_of_drops(state, buffer._backend.info())
 
     def _check_room(self, info: BufferInfo, *, evict: bool, blocks: bool) -> bool:
         """Returns whether the import may evict."""
@@ -260,10 +288,12 @@ class Import:
         if evict and not blocks:
             return True
         advice = "use a larger buffer" + ("" if blocks else ", or evict=True (--evict)")
-        if self._count > (room := info.capacity - info.size):
+        reserved = self._groups.reserved if blocks else 0
+        if self._count + reserved > (room := info.capacity - info.size):
+            more = f", and its open groups reserve {reserved:,} more slots" if reserved else ""
             raise ConflictError(
-                f"it holds {self._count:,} steps, but buffer {info.name!r} has room for {room:,}: "
-                + advice
+                f"it holds {self._count:,} steps{more}, but buffer {info.name!r} has room for "
+                f"{room:,}: {advice}"
             )
         if most and not info.config["frames"] and self._bytes > (room := most - info.stored_bytes):
             raise ConflictError(

@@ -12,18 +12,31 @@ import numpy as np
 
 from ..protocol.data.dtypes import NDArrayAny
 from ..protocol.data.fields import Field, cell_shape, is_variable
-from ..protocol.data.ragged import Ragged
+from ..protocol.data.leaves import pack_leaf, unpack_values
+from ..protocol.data.ragged import JSON, Ragged
 from ..protocol.data.tree import Path
-from ..protocol.errors import InvalidRequestError
-from ._columns import UNKNOWN_ROWS, Column, Take, cells_of, plain_dtype, ragged_from, text_kind
+from ..protocol.errors import InvalidRequestError, show
+from ._columns import (
+    UNKNOWN_ROWS,
+    Column,
+    Take,
+    cells_of,
+    missing_key,
+    plain_dtype,
+    ragged_from,
+    text_kind,
+)
 from ._steps import Steps
 
 KEY = "replayhub"
 # In a table, each row's place in its episode.
 MARKS = "metadata/replayhub_marks"
+# Before a late field's name: which rows lack it.
+_MISSING = "metadata/replayhub_missing/"
 # Minari's name for a tuple's members.
 POSITION = "_index_"
-_VERSION = 1
+# Version 2 has groups, late fields or JSON. A file without them stays readable by older releases.
+_VERSION = 2
 _ESCAPES = str.maketrans({"%": "%25", "/": "%2F", "\\": "%5C"})
 _RESERVED = (".", "..", "metadata")
 
@@ -32,11 +45,14 @@ class _Versioned(msgspec.Struct):
     version: int
 
 
-class ManifestEntry(msgspec.Struct):
+class ManifestEntry(msgspec.Struct, omit_defaults=True):
     name: str
     path: tuple[str | int, ...]
     dtype: str
     shape: tuple[int | None, ...]
+    late: bool = False
+    # The array that says which rows lack a late field. Without it, none does.
+    missing: str | None = None
 
 
 class ExportManifest(_Versioned):
@@ -46,12 +62,14 @@ class ExportManifest(_Versioned):
     supplied: list[str] = []
 
     @classmethod
-    def of(cls, steps: Steps, names: Mapping[Path, str]) -> "ExportManifest":
-        fields = steps.fields
-        entries = [
-            ManifestEntry(name, p, fields[p].dtype, fields[p].shape) for p, name in names.items()
-        ]
-        return cls(_VERSION, entries, steps.options or {})
+    def of(cls, steps: Steps, names: Mapping[Path, str], *, masks: bool = True) -> "ExportManifest":
+        entries, options = [], steps.options or {}
+        for path, name in names.items():
+            field = steps.fields[path]
+            missing = _MISSING + name if field.late and masks else None
+            entries.append(ManifestEntry(name, path, field.dtype, field.shape, field.late, missing))
+        is_new = "group_by" in options or any(e.late or e.dtype == JSON for e in entries)
+        return cls(_VERSION if is_new else 1, entries, options)
 
     @classmethod
     def parse(cls, text: Any) -> "ExportManifest | None":
@@ -73,7 +91,7 @@ class ExportManifest(_Versioned):
             table.pop(name, None)
         columns = {}
         for entry in self.columns:
-            field, parts = Field(entry.dtype, entry.shape), _parts(entry.name)
+            field, parts = Field(entry.dtype, entry.shape, late=entry.late), _parts(entry.name)
             if entry.name in table:
                 columns[entry.path] = _restored(table.pop(entry.name), field)
             elif is_variable(field) and all(part in table for part in parts):
@@ -81,6 +99,9 @@ class ExportManifest(_Versioned):
             else:
                 why = "was exported, but is no longer there"
                 columns[entry.path] = Column.refused(entry.name, UNKNOWN_ROWS, why)
+            if entry.missing is not None:
+                mask = table.pop(entry.missing, None)
+                columns[entry.path] = _masked(columns[entry.path], mask, entry.missing)
         return columns
 
 
@@ -107,8 +128,23 @@ def arrays_of(
             ragged = ragged_from(columns[path], fields[path])
             arrays.update(zip(_parts(name), (ragged.values, ragged.lengths), strict=True))
         else:
-            arrays[name] = columns[path]
+            arrays[name] = columns[path].astype(plain_dtype(fields[path].dtype), copy=False)
+        if (missing := columns.get(missing_key(path))) is not None:
+            arrays[_MISSING + name] = missing
+            # For other tools, which would take a zero for a value.
+            if name in arrays and arrays[name].dtype.kind == "f":
+                arrays[name] = arrays[name].copy()
+                arrays[name][missing] = np.nan
     return {name: a.astype(plain_dtype(a.dtype.name), copy=False) for name, a in arrays.items()}
+
+
+def _masked(column: Column, mask: Column | None, name: str) -> Column:
+    if isinstance(column.form, str):
+        return column
+    if mask is None or (mask.rows, mask.form) != (column.rows, Field("bool")):
+        why = f"is late, but {show(name)} no longer says which rows lack it"
+        return Column.refused(column.name, column.rows, why)
+    return replace(column, form=replace(column.form, late=True), missing=mask)
 
 
 def _restored(column: Column, field: Field) -> Column:
@@ -135,7 +171,11 @@ def _joined(name: str, field: Field, values: Column, lengths: Column) -> Column:
             if sizes.min() < 0 or sizes.sum(dtype=np.float64) > left:
                 raise ValueError("its lengths do not fit its values")
             left -= (total := int(sizes.sum()))
-            return cells_of(Ragged(take_values(total), sizes, kind))
+            column = Ragged(take_values(total), sizes, kind)
+            if kind == JSON:
+                # The server's own check, which would otherwise come when storing has begun.
+                unpack_values([pack_leaf((name,), column)])
+            return cells_of(column)
 
         return take
 

@@ -35,7 +35,7 @@ class Summary:
 
 
 class Chunk(NamedTuple):
-    """One or more consecutive rows."""
+    """One or more consecutive rows. `columns` may also have a `missing_key` for a late field."""
 
     columns: dict[Path, NDArrayAny]
     marks: Marks
@@ -58,6 +58,6 @@ class Steps:
     # Those that an import drops are counted too.
     rows: int
     chunks: Callable[[], Iterator[Chunk]]
-    # The buffer's `roles` and `frames`. None for a file that ReplayHub did not write.
+    # The buffer's `roles`, `frames` and groups. None for a file that ReplayHub did not write.
     options: dict[str, Any] | None
     skipped: list[str] = field(default_factory=list)

@@ -15,6 +15,7 @@ from .._cursors import StreamCursors
 from .._results import BufferInfo
 from ..protocol import commands, messages
 from ..protocol.data.arrays import Leaf, pack, unpack_owned
+from ..protocol.data.leaves import pack_tree
 from ..protocol.data.tree import Path
 from ..protocol.data.values import Value
 from ..protocol.errors import (
@@ -28,6 +29,7 @@ from ..protocol.errors import (
 from ..protocol.interrupts import is_interrupt, unless_interrupt
 from ..protocol.limits import MAX_ITEMS
 from ..protocol.marks import ALONE, END, OPENS, RESUME, START, Marks
+from ._rollouts import missing_rows
 from ._steps import Chunk
 
 # How long a store waits before it looks whether the import was given up.
@@ -95,6 +97,7 @@ class ChunkStorer:
 
     def _store_rows(self, rows: Chunk) -> None:
         request = messages.Store(self._buffer._backend.pack(self._values_of(rows), 1))
+        request.missing = pack_tree(missing_rows(rows)) or None
         self._check_bytes(request.items)
         if not rows.marks[0] & ALONE:
             request.streams = _streams(rows.marks, self._cursor)

@@ -109,7 +109,7 @@ def _create(
 
     with opened(file, name, None, format, fields) as source:
         summary = source.check()
-        capacity = source.capacity_for(len(client._backend.context.urls))
+        capacity = source.new_capacity(len(client._backend.context.urls))
         options = {"capacity": capacity, **source.buffer_options(), **options}
         buffer = client.create_buffer(name, **options)
         try:

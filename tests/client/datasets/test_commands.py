@@ -109,3 +109,17 @@ def test_the_public_names_load_no_file_library(tmp_path):
         "*{'h5py', 'rich', 'PIL', 'pyarrow', 'minari'} & set(sys.modules))"
     )
     assert run(sys.executable, "-c", code, cwd=tmp_path) == "Summary load save\n"
+
+
+def test_import_creates_a_buffer_with_the_groups_and_late_fields_of_the_export(
+    cli, client, make, tmp_path
+):
+    schema = {"key": replayhub.Field("int64"), "x": replayhub.Field("json", late=True)}
+    source = make("queue", 9, group_by="key", group_size=3, schema=schema)
+    source.extend({"key": [5, 6, 5, 5], "x": [{"a": 1}, [], None, "b"]})
+    source.add({"key": 7})
+    assert cli("export", source.name, tmp_path / "a.h5")[0] == 0
+    assert cli("import", tmp_path / "a.h5", "new", "--kind", "queue")[0] == 0
+    info = (new := client.buffer("new")).info()
+    assert (info.schema, info.capacity, info.open_groups, info.missing) == (schema, 9, 2, {"x": 1})
+    assert new.sample(1)["x"] == [{"a": 1}, None, "b"]

@@ -11,7 +11,7 @@ from ...protocol.data.ragged import TEXT_TYPES
 from ...protocol.data.tree import Path, label
 from ...protocol.errors import InvalidRequestError, SchemaError, show
 from ...protocol.marks import ALONE, END, OPENS, RESUME, START
-from .._columns import LEAVE_OUT, Column, common_length, read_together
+from .._columns import LEAVE_OUT, Column, common_length, masks_of, read_together
 from .._errors import prefixed, reading
 from .._manifest import ExportManifest
 from .._names import Choice, arrive, ends, following
@@ -97,7 +97,7 @@ def _merged(fields: Mapping[Path, Field], columns: Mapping[Path, Column]) -> dic
 
 def _chunks(episode: Episode, columns: dict[Path, Column], flags: list[Path]) -> Iterator[Chunk]:
     rows, start = common_length(columns), 0
-    for read in read_together(columns, rows):
+    for read in read_together(columns | masks_of(columns), rows):
         marks = np.zeros(len(next(iter(read.values()))), np.uint8)
         for flag in flags:
             if (early := ends(read, [flag], len(marks))[: rows - 1 - start]).any():
@@ -126,6 +126,11 @@ class EpisodePart(NamedTuple):
 
 def pieces(steps: Steps, format: str) -> Iterator[EpisodePart]:
     """An episode that is cut in the middle counts as two."""
+    if key := (steps.options or {}).get("group_by"):
+        raise InvalidRequestError(
+            f"format {format!r} holds episodes, and cannot keep the groups of "
+            f"group_by={show(key)}: use the format 'flat' or 'npz'"
+        )
     held, number = None, -1
     for chunk in steps.chunks():
         if (chunk.marks & ALONE).any():

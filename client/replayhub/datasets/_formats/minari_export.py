@@ -13,7 +13,7 @@ from ...protocol.data.schema import Schema
 from ...protocol.data.tree import Path, dotted, label, unflatten
 from ...protocol.errors import SchemaError
 from ...protocol.marks import END
-from .._columns import differing_rows, plain_dtype
+from .._columns import differing_rows, missing_key, plain_dtype
 from .._manifest import ExportManifest, arrays_of, name_in_file
 from .._names import DONE, REWARD, TERMINATED, TRUNCATED, ends, following, is_number
 from .._steps import Steps
@@ -122,11 +122,17 @@ class _MinariWriter:
         self._compressed = hdf5.framed(steps, self._names)
         self._newest: dict[Path, NDArrayAny] = {}
         self._written = 0
-        self.manifest = ExportManifest.of(steps, self._names)
+        self.manifest = ExportManifest.of(steps, self._names, masks=False)
         self.manifest.supplied = supplied
 
     def add(self, group: Any, piece: EpisodePart) -> None:
         columns, count = dict(piece.chunk.columns), len(piece.chunk.marks)
+        for path, field in self._fields.items():
+            if field.late and columns.pop(missing_key(path)).any():
+                raise SchemaError(
+                    f"some items still lack the late {label(path)}, and Minari has no way to say "
+                    f"so: fill it, or {_INSTEAD}"
+                )
         self._written = 0 if piece.first else self._written
         for path in self._states:
             columns[path] = self._state_rows(path, piece)

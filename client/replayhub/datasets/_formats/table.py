@@ -10,7 +10,7 @@ from ...protocol.data.fields import Field
 from ...protocol.data.tree import Path
 from ...protocol.errors import InvalidRequestError, SchemaError, show
 from ...protocol.marks import ALONE, END, RESUME, START
-from .._columns import Column, common_length, read_together
+from .._columns import Column, common_length, masks_of, read_together
 from .._manifest import MARKS, ExportManifest, arrays_of
 from .._names import (
     DONE,
@@ -49,10 +49,12 @@ def read_table(table: dict[str, Column], manifest: ExportManifest | None, choice
     flags = list(endings)
     derived = {} if manifest or choice.flags else _next_observations(columns, flags)
     chosen = choice.pick(columns | derived)
+    masks = masks_of(chosen)
     sources = {
         path: columns[path] for path in columns if following(path) in derived.keys() & chosen
     }
-    needed = chosen | sources | {(_FLAG, *flag): column for flag, column in endings.items()}
+    needed = chosen | masks | sources
+    needed |= {(_FLAG, *flag): column for flag, column in endings.items()}
     if sources:
         needed |= {(_FLAG_AHEAD, *flag): column.shifted() for flag, column in endings.items()}
         shown = {p: c for p, c in chosen.items() if p in FLAGS or spelled_flag(c)}
@@ -80,7 +82,7 @@ def read_table(table: dict[str, Column], manifest: ExportManifest | None, choice
                 ended = chunk.marks != 0
                 chunk.marks[np.append(opening, ended[:-1])] |= START
                 opening = ended[-1]
-            yield Chunk({path: chunk.columns[path] for path in chosen}, chunk.marks)
+            yield Chunk({path: chunk.columns[path] for path in chosen | masks}, chunk.marks)
 
     return Steps(fields, rows, chunks, manifest.options if manifest else None, skipped)
 
