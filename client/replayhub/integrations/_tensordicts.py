@@ -1,12 +1,12 @@
 """TorchRL's layout of a step, as a buffer's fields and back."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from tensordict import LazyStackedTensorDict, NonTensorStack, TensorDict
+from tensordict import LazyStackedTensorDict, NonTensorData, NonTensorStack, TensorDict
 from tensordict.utils import is_non_tensor
 
 from .. import SchemaError
@@ -96,11 +96,15 @@ def _shapes(value: Any, axes: int) -> Any:
     }
 
 
-def tensordict_of(fields: dict[str, Any], shape: tuple[int, ...], device: Any) -> Any:
+def tensordict_of(
+    fields: dict[str, Any], shape: tuple[int, ...], device: Any, json: Container[Path]
+) -> Any:
     """The reverse of `columns_of`, for tensors with the leading axes `shape`."""
     data = TensorDict(batch_size=shape, device=device)
     groups = {}
     for path, column in flatten(fields).items():
+        if path in json:
+            column = _json_stack(column, len(shape))
         if path[0] in _OUTCOME:
             path = ("next", *path)
         elif path[0] == _DISPLACED:
@@ -119,6 +123,13 @@ def tensordict_of(fields: dict[str, Any], shape: tuple[int, ...], device: Any) -
             if members is not None:
                 data.set(key, _lazy_stack(group, members, len(shape)))
     return data
+
+
+def _json_stack(values: Any, axes: int) -> Any:
+    """`NonTensorStack.from_list` would take the lists in a value for batch axes."""
+    if not axes:
+        return NonTensorData(values, batch_size=())
+    return NonTensorStack(*(_json_stack(value, axes - 1) for value in values))
 
 
 def _lazy_stack(shared: Any, members: Any, axis: int) -> Any:

@@ -52,7 +52,7 @@ class ReplayDataset(IterableDataset[Batch]):
 
         Args:
             buffer: The buffer to sample from.
-            batch_size: The number of rows in each batch.
+            batch_size: The number of rows in each batch, or of groups if the buffer has `group_by`.
             prefetch: How many batches to fetch ahead. Defaults to 2. It is 0 in a loader's workers,
                 and for a buffer where sampling consumes items, such as a queue. Workers refuse such
                 a buffer, because the loader discards the batches that they fetched ahead when the

@@ -25,11 +25,12 @@ from .. import Batch, Buffer, InvalidRequestError, SchemaError
 from .._backends.size_limit import is_too_large
 from .._sampling.options import SampleOptions, Sampling
 from ..protocol.data.dtypes import NDArrayAny
+from ..protocol.data.ragged import JSON
 from ..protocol.data.tree import Path, dotted, flatten
 from ..protocol.data.values import NO_ID, to_array, to_priorities, to_values
 from ..protocol.errors import show
 from ..protocol.interrupts import unless_interrupt
-from ..protocol.limits import MAX_STREAMS
+from ..protocol.limits import MAX_STREAMS, check_count
 from ..protocol.problems import Problem
 from ._tensordicts import FLAGS, columns_of, tensordict_of
 from ._trajectories import StepKeys, Trajectories, fingerprints
@@ -71,6 +72,8 @@ class RemoteReplayBuffer:
     _uncounted = 0
     # The steps in one request, each of which may need a stream. Lowered when one is too large.
     _most_rows = MAX_STREAMS
+    # The buffer's, once it has been asked. Without groups it is 1.
+    _group_size: int | None = None
 
     def __init__(
         self,
@@ -89,7 +92,7 @@ class RemoteReplayBuffer:
             buffer: The buffer that holds the steps. For prioritized replay, create it with
                 `kind="prioritized"`.
             batch_size: The number of rows in a sample. By default, every call of `sample` must give
-                it.
+                it. In a buffer with `group_by`, it must be a multiple of `group_size`.
             device: The device that samples are put on. Defaults to `"cpu"`.
             priority_key: The key that holds the steps' priorities. Defaults to `"td_error"`.
             beta: The exponent of the importance weights. Defaults to the buffer's `beta`. It may be
@@ -285,9 +288,13 @@ class RemoteReplayBuffer:
     def _find_surplus(self, columns: dict[Path, NDArrayAny]) -> bool:
         """A collector's random steps come first and fix the schema, without the policy's keys."""
         schema = self._buffer.info().schema
-        fields = flatten(schema).keys() if schema else columns.keys()
-        surplus = columns.keys() - fields
-        if surplus == self._surplus or fields - columns.keys() or surplus & _ESSENTIAL:
+        if not schema:
+            surplus, lacking = set[Path](), False
+        else:
+            fields = flatten(schema)
+            surplus = columns.keys() - fields.keys()
+            lacking = any(not fields[path].late for path in fields.keys() - columns.keys())
+        if surplus == self._surplus or lacking or surplus & _ESSENTIAL:
             return False
         self._surplus = surplus
         if surplus:
@@ -318,12 +325,15 @@ class RemoteReplayBuffer:
         if (size := self._batch_size if batch_size is None else batch_size) is None:
             raise InvalidRequestError("give a batch_size, to RemoteReplayBuffer or to sample()")
         beta = self._beta(self._samples) if callable(self._beta) else self._beta
-        batch = self._buffer.sample(size, beta=beta, timeout=self._timeout, **self._options)
+        batch = self._buffer.sample(
+            self._draws(size), beta=beta, timeout=self._timeout, **self._options
+        )
         self._samples += 1
         ids = batch.ids if batch.step_ids is None else batch.step_ids
         steps = self._steps_ahead(batch)
         batch = batch.torch(self._device)
-        data = tensordict_of(batch.data, ids.shape, self._device)
+        json = {path for path, form in batch._forms.items() if form.text == JSON}
+        data = tensordict_of(batch.data, ids.shape, self._device, json)
         data.set("index", torch.from_numpy(ids))
         if batch.mask is None:
             data.set("priority_weight", batch.weights)
@@ -336,6 +346,17 @@ class RemoteReplayBuffer:
         if return_info:
             return data, {key: data.get(key) for key in ("index", "priority_weight")}
         return data
+
+    def _draws(self, rows: int) -> int:
+        """TorchRL counts rows, and a buffer with groups counts those."""
+        if self._group_size is None:
+            self._group_size = self._buffer._backend.usable_info().config.get("group_size") or 1
+        if check_count(rows, "batch_size") % self._group_size:
+            raise InvalidRequestError(
+                f"batch_size is {rows}, but buffer {self._buffer.name!r} gives whole groups, so it "
+                f"must be a multiple of the group_size {self._group_size}"
+            )
+        return rows // self._group_size
 
     def _steps_ahead(self, batch: Batch) -> NDArrayAny | None:
         """TorchRL's losses take the k of our discount, gamma ** k."""

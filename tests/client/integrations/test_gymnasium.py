@@ -646,3 +646,14 @@ def test_values_that_fit_no_space_name_the_one_to_set(make):
         envs.reset()
         with pytest.raises(SchemaError, match="must set single_action_space"):
             envs.step(np.ones((2, 2)))
+
+
+def test_recorded_steps_wait_for_a_late_field_of_the_buffer(make):
+    buffer = make(schema=schema_for(Counter(2)) | {"verdict": Field("json", late=True)})
+    with Record(Counter(2), buffer) as env:
+        env.reset()
+        env.step(1)
+        env.step(2)
+    with buffer.take(1, missing="verdict") as batch:
+        buffer.update(batch.ids, {"verdict": [{"good": True}]})
+    assert buffer.sample(8)["action"].tolist() == [1] * 8

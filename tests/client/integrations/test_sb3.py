@@ -26,6 +26,7 @@ from programs import ROOT
 from replayhub import (
     BufferNotFoundError,
     ConflictError,
+    Field,
     InvalidRequestError,
     SchemaError,
     WaitTimeoutError,
@@ -623,3 +624,10 @@ def test_the_example_trains_on_what_its_collectors_store(client, monkeypatch, ca
     assert "Traceback" not in errors
     assert not any(info.problems for info in client.buffers())
     assert int(re.search(r"step +50 +transitions +(\d+)", output)[1]) >= 500
+
+
+def test_a_buffer_with_groups_is_refused(adapter, client, where):
+    schema = schema_for(Random()) | {"key": Field("int64")}
+    client.create_buffer(where["name"], capacity=100, group_by="key", group_size=2, schema=schema)
+    with pytest.raises(InvalidRequestError, match="SB3 draws single steps"):
+        adapter().sample(1)

@@ -274,3 +274,16 @@ def test_an_optimizers_state_is_refused_with_a_way_that_works(client):
     client.publish("training", {"adam": file.getvalue()})
     state = torch.load(io.BytesIO(client.fetch("training").value["adam"]), weights_only=True)
     assert (state["param_groups"][0]["lr"], state["state"][0]["step"]) == (0.25, 1)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_loader_gives_whole_filled_groups_with_their_json(make, workers):
+    schema = {"key": Field("int64"), "chat": Field("json"), "reward": Field("float32", late=True)}
+    buffer = make(group_by="key", group_size=2, schema=schema)
+    chats = [{"dtype": [1, 2], "a": None}, [[1.5], []]]
+    buffer.extend({"key": [0, 0], "chat": chats, "reward": [1, 2]})
+    buffer.extend({"key": [1, 1], "chat": chats})
+    for batch in take(load(ReplayDataset(buffer, 3), workers), 2):
+        assert batch["chat"] == chats * 3
+        assert torch.equal(batch["reward"], torch.tensor([1.0, 2.0] * 3))
+        assert not batch.missing["reward"].any()

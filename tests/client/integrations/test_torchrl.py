@@ -5,12 +5,12 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from tensordict import NonTensorStack, TensorDict
+from tensordict import NonTensorData, NonTensorStack, TensorDict
 from tensordict.nn import TensorDictParams
 from torch import nn
 
 from nginx import Nginx, plain_config
-from replayhub import Client, InvalidRequestError, SchemaError, WaitTimeoutError
+from replayhub import Client, Field, InvalidRequestError, SchemaError, WaitTimeoutError
 from replayhub.integrations import torchrl as integration
 from replayhub.integrations.torchrl import RemoteReplayBuffer
 
@@ -407,3 +407,33 @@ def test_a_state_dict_of_tensordict_parameters_is_published(client):
     client.publish("agents", trained.state_dict())
     fresh.load_state_dict(client.fetch("agents").value)
     assert (fresh["params"]["layer", "w"] == 1).all()
+
+
+def test_batch_size_counts_rows_in_a_buffer_with_groups(make):
+    schema = {"key": Field("int64"), "reward": Field("float32", (1,), late=True)}
+    queue = make("queue", group_by="key", group_size=2, schema=schema)
+    replay = RemoteReplayBuffer(queue, 4)
+    ids = replay.extend(TensorDict(key=[0, 1, 2, 0, 1, 2], logits=torch.ones(6), batch_size=6))
+    queue.update(ids, {"reward": torch.arange(6.0)[:, None]})
+    with pytest.raises(InvalidRequestError, match="multiple of the group_size 2"):
+        replay.sample(3)
+    assert replay.sample()["next", "reward"].flatten().tolist() == [0, 3, 1, 4]
+
+
+@pytest.mark.parametrize("length", [None, 2])
+def test_json_is_sampled_as_one_value_for_each_step(make, length):
+    buffer = make(schema={"x": Field("int64"), "chat": Field("json")})
+    chats = [[{"a": 1}, {"b": 2}], [[1], [2]], [3, 4], None]
+    with buffer.writer() as writer:
+        writer.extend({"x": range(4), "chat": chats})
+    data = RemoteReplayBuffer(buffer, 20, sequence_length=length).sample().reshape(-1)
+    assert [row["chat"] for row in data] == [chats[x] for x in data["x"]]
+
+
+@pytest.mark.parametrize("value", ["text", {"a": 1}, [1, 2], 3])
+def test_json_is_not_stored_as_something_else(make, value):
+    buffer = make(schema={"x": Field("int64"), "chat": Field("json")})
+    data = TensorDict(x=torch.arange(2), batch_size=2)
+    data["chat"] = NonTensorStack(*(NonTensorData(value, batch_size=()) for _ in range(2)))
+    with pytest.raises(SchemaError, match="'chat'"):
+        RemoteReplayBuffer(buffer).extend(data)

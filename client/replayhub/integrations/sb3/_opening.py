@@ -89,6 +89,8 @@ def _unfit(config: Mapping[str, Any]) -> str | None:
             f"sampler={config['sampler']!r}, but SB3 assumes uniform draws: it neither applies "
             "importance weights nor updates priorities; use kind='uniform'"
         )
+    if config.get("group_by"):
+        return "group_by, but SB3 draws single steps, not whole groups; create it without groups"
     if config["roles"] and any(config["roles"].values()):
         return "roles, but SB3 reads the fields with the usual names; create it without them"
     return None
