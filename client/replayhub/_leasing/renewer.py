@@ -29,6 +29,8 @@ log = logging.getLogger("replayhub")
 _RENEWALS_PER_LEASE = 4
 _SHORTEST_INTERVAL = 0.002
 _RETRY_SECONDS = 0.5
+# The leases run out in any case, so a silent server must not hold up an exit for long.
+_LONGEST_CLOSE_SECONDS = 10.0
 # A loop that acks each batch before it takes the next must not start a thread each time.
 _IDLE_SECONDS = 5.0
 
@@ -75,9 +77,12 @@ class Renewer:
         self._thread: threading.Thread | None = None
         self._wake: SimpleQueue[None] = SimpleQueue()
         self._wakes_at = math.inf
+        # If so, the thread ends as soon as it has no work.
+        self._closed = False
 
     def start(self, renewal: Renewal, *, at_once: bool = False) -> None:
         renewal.due = time.monotonic() + (0 if at_once else renewal.interval)
+        self._closed = False
         self._renewals.add(renewal)
         self._run_by(renewal.due)
 
@@ -117,7 +122,9 @@ class Renewer:
                 self.stop(renewal)
             else:
                 self.release(renewal)
-        self.await_releases(max(self._context.resolve_timeout(timeout), QUICK_CLOSE_SECONDS))
+        seconds = min(self._context.resolve_timeout(timeout), _LONGEST_CLOSE_SECONDS)
+        self.await_releases(max(seconds, QUICK_CLOSE_SECONDS))
+        self._closed = True
         self._wake.put(None)
 
     def _run_by(self, due: float) -> None:
@@ -144,7 +151,7 @@ class Renewer:
             now = time.monotonic()
             if dues:
                 busy_at = now
-            elif now - busy_at >= _IDLE_SECONDS:
+            elif self._closed or now - busy_at >= _IDLE_SECONDS:
                 self._thread = None
                 # Work that came just now has found this thread still in place.
                 if not (self._renewals or self._releases) or self._thread is not None:

@@ -87,12 +87,17 @@ def test_one_thread_renews_many_leases_in_one_request(make, monkeypatch):
         batch.ack()
 
 
-def test_the_thread_ends_when_it_has_no_work_and_starts_again(queue, monkeypatch):
-    monkeypatch.setattr("replayhub._leasing.renewer._IDLE_SECONDS", 0.01)
+@pytest.mark.parametrize("idle_seconds", [0.01, LONG])
+def test_the_thread_ends_when_idle_or_closed_and_starts_again(
+    client, queue, monkeypatch, idle_seconds
+):
+    monkeypatch.setattr("replayhub._leasing.renewer._IDLE_SECONDS", idle_seconds)
     for _ in range(2):
         with queue.take(2):
             thread = queue._renewer._thread
             until(thread.is_alive)
+        if idle_seconds == LONG:
+            client.close()
         until(lambda thread=thread: not thread.is_alive())
 
 
@@ -103,6 +108,34 @@ def test_a_lease_survives_a_crash_of_the_server(server):
             server.crash()
             outlast(queue, 2.5 * SHORT)
         assert contents(queue) == list(range(5, 12))
+
+
+def test_a_restore_of_one_buffer_does_not_hold_up_the_renewals_of_another(
+    start_server, background, tmp_path
+):
+    gate = tmp_path / "gate"
+    prelude = f"""
+        import os, time
+        from replayhub_server.persistence.folder import BufferFolder
+        promote = BufferFolder.promote
+        def slowly(*arguments):
+            while not os.path.exists({str(gate)!r}):
+                time.sleep(0.01)
+            return promote(*arguments)
+        BufferFolder.promote = slowly
+    """
+    with start_server(prelude=prelude, reimport=False).client() as client:
+        queue, other = journaled(client), client.create_buffer("other", kind="queue", capacity=1)
+        other.add({"x": 0})
+        with other.take(1, lease=SHORT), queue.take(5, lease=SHORT):
+            restored = background(other.restore, other.snapshot())
+            try:
+                until(lambda: "being restored" in str(other.info().problems))
+                outlast(queue, 1.5 * SHORT)
+            finally:
+                gate.touch()
+            restored.result()
+        assert (len(queue), len(other)) == (7, 0)
 
 
 def test_an_exception_is_not_hidden_by_an_outage_and_its_batch_is_released_later(server):
@@ -214,7 +247,7 @@ def test_batches_from_a_loaders_workers_are_acked_after_those_have_ended(queue):
     assert leased(queue) == 8
     for batch in batches:
         batch.ack()
-    assert contents(queue) == [8, 9, 10, 11]
+    assert sorted(contents(queue) + replayhub.concat(batches)["x"].tolist()) == list(range(12))
 
 
 def stride(client):

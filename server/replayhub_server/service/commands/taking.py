@@ -104,13 +104,12 @@ async def renew(
     service: BufferService, request: rollouts.Renew, context: Context
 ) -> rollouts.Renewed:
     """Start the time of these leases again."""
-
-    def renew_all() -> rollouts.Renewed:
-        holds = service.buffer.contents.holds
-        return rollouts.Renewed([name for name in request.leases if not holds.renew(name)])
-
-    # Behind a large call, a lease could run out while its renewal waits.
-    return await service.when_ready(context, renew_all) if service.pause else renew_all()
+    # It never waits: a lease could run out meanwhile, or the client's leases of other buffers.
+    if service.pause and service.loaded is None:
+        return rollouts.Renewed([])  # Their time starts again once the buffer is loaded.
+    holds = service.buffer.contents.holds
+    ended = [name for name in request.leases if not holds.renew(name)]
+    return rollouts.Renewed([] if service.pause else ended)
 
 
 @on_buffer(commands.TAKE_STEP)
