@@ -15,7 +15,8 @@ def test_both_pages_show_where_the_groups_stand(tab, visit, client, make):
     expect(rows(listed.filter(has_text="rollouts"))).to_contain_text(
         [
             *("Open groups5", "Unscored groups4", "Ready groups3"),
-            *("Leases · uncommitted steps1 · 2", "Dropped groups13", "Versions10 to 12"),
+            *("Leases · uncommitted steps1 · 2", "Dropped groups6 stale, 7 equal"),
+            "Versions10 to 12",
         ]
     )
     expect(listed.filter(has_text=plain.name)).not_to_contain_text("Ready")

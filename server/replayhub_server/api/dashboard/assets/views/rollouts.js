@@ -15,7 +15,7 @@ const REASONS = {
 
 /** Hidden for a buffer that has none of this. */
 export function rolloutCards() {
-  const cards = [progress(), handedOut(), drops(), versions()];
+  const cards = [progress(), handedOut(), reasons(), versions()];
   const element = h(
     "div.gauges",
     { hidden: "" },
@@ -34,12 +34,15 @@ export function rolloutCards() {
 export function rolloutNumbers(rollouts) {
   const { grouped, lowest_version: lowest, highest_version: highest } = rollouts;
   const unit = grouped ? "groups" : "items";
+  const drops = Object.entries(rollouts.dropped)
+    .filter(([, amount]) => amount)
+    .map(([reason, amount]) => `${count(amount)} ${reason}`);
   return {
     "Open groups": grouped ? count(rollouts.open) : null,
     [`Unscored ${unit}`]: count(rollouts.unscored),
     [`Ready ${unit}`]: count(rollouts.ready),
     "Leases · uncommitted steps": `${count(rollouts.leases)} · ${count(rollouts.steps)}`,
-    [`Dropped ${unit}`]: count(Object.values(rollouts.dropped).reduce((a, b) => a + b, 0)),
+    [`Dropped ${unit}`]: drops.join(", ") || "0",
     Versions: lowest === null ? null : range(lowest, highest),
   };
 }
@@ -109,7 +112,7 @@ function handedOut() {
   };
 }
 
-function drops() {
+function reasons() {
   return barCard("Drops", "violet", ({ dropped, dropped_items: items, config }) => ({
     rows: Object.entries(REASONS).map(([reason, label]) => [label, dropped[reason] ?? 0]),
     remark: config.group_by ? `Groups · ${plural(items, "item")} in all` : "Items",
@@ -126,6 +129,6 @@ function versions() {
     }
     const least = config.min_version ?? null;
     const limit = least === null ? "" : ` · min_version is ${serial(least)}`;
-    return { rows, remark: `Items of ${range(versions.lowest, versions.highest)}${limit}` };
+    return { rows, remark: `Items by version, ${range(versions.lowest, versions.highest)}${limit}` };
   });
 }
