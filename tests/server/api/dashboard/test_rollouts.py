@@ -1,5 +1,6 @@
 from playwright.sync_api import expect
 
+from replayhub import Field
 from rollout_scene import grouped_queue, set_scene, store
 
 
@@ -46,3 +47,18 @@ def test_both_pages_show_where_the_groups_stand(tab, visit, client, make):
     visit(plain)
     expect(tab.value("Fill")).to_have_text("1")
     expect(tab.card("Progress")).to_have_count(0)
+
+
+def test_the_viewer_shows_a_missing_field_as_missing_and_json_as_text(tab, visit, make):
+    buffer = make(schema={"chat": Field("json"), "scores": Field("float32", (2,), late=True)})
+    item = buffer.add({"chat": [{"content": "<b>hi"}]})
+    page = visit(buffer, "/inside")
+    chat, scores = (page.locator(f".fields dt:has-text('{n}') + dd") for n in ("chat", "scores"))
+    expect(scores).to_have_text("missing")
+    expect(chat).to_contain_text('"<b>hi"')
+    ranges = tab.card("Fields").get_by_role("row", name="scores").get_by_role("cell")
+    expect(ranges).to_have_text(["float32", *"\N{EN DASH}" * 5, "0"])
+
+    buffer.update([item], {"scores": [[0, 2]]})
+    page.get_by_role("button", name="Refresh").click()
+    expect(scores).to_have_text("[0., 2.]")
