@@ -36,6 +36,7 @@ _INTEGRATIONS = "tests/client/integrations"
 CHECKS: dict[str, tuple[str, ...]] = {
     "base": (
         *PYTEST,
+        "tests/client/async_client/test_surroundings.py::test_tls_and_a_host_name",
         "tests/client/sampling/test_sampling.py",
         "tests/server/api/test_http.py",
         "tests/server/cli/test_commands.py",

@@ -1,5 +1,6 @@
 """A release's SDK against today's servers, and today's SDK against the release's."""
 
+import asyncio
 import functools
 import json
 
@@ -7,6 +8,7 @@ import httpx
 import pytest
 
 import replayhub
+from awaiting import waits_at_server
 from harness import contents
 from replayhub import Field
 
@@ -112,6 +114,32 @@ def test_what_the_releases_server_lacks_asks_for_an_upgrade(release, release_url
         client.delete_buffer("lacking")
     assert info.dropped == {"stale": 0, "timeout": 0, "equal": 0, "undeliverable": 0}
     assert (info.size, info.ready_groups, info.leases) == (2, 2, 0)
+
+
+@pytest.mark.parametrize("count", [1, 2], ids=["one", "shards"])
+def test_a_cancelled_sample_from_the_releases_server_goes_to_the_next(
+    release, release_urls, count, caplog
+):
+    if not release.is_first:
+        pytest.skip("only the first release has no leases")
+
+    async def main():
+        async with replayhub.AsyncClient(release_urls[:count]) as client:
+            queue = await client.create_buffer("unleased", kind="queue", capacity=10)
+            drawing = asyncio.create_task(queue.sample(2))
+            await waits_at_server(queue)
+            # With the loop blocked, so that the reply is sent but not read.
+            with replayhub.Client(client.url) as other:
+                other.buffer("unleased").extend({"x": [1, 2, 3, 4]})
+            drawing.cancel()
+            await asyncio.wait([drawing])
+            async with queue.batches(2) as batches:
+                drawn = [await anext(batches), await queue.sample(2)]
+            await client.delete_buffer("unleased")
+        return replayhub.concat(drawn)["x"].tolist()
+
+    assert asyncio.run(main()) == [1, 2, 3, 4]
+    assert "its server is too old to take rows back" in caplog.text
 
 
 def test_a_timeout_from_the_releases_server_shows_its_message(release_urls):

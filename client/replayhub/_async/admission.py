@@ -154,7 +154,8 @@ class Admission:
             with contextlib.suppress(TimeoutError):
                 async with _until(deadline):
                     is_first = await line.first.acquire()
-            self._check_outage(joined_at)
+            if ServerUnavailableError not in call.not_yet:
+                self._check_outage(joined_at)
             while is_first and not waiters.free and time.monotonic() < deadline:
                 line.may_go.clear()
                 with contextlib.suppress(*call.not_yet):

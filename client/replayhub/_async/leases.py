@@ -14,9 +14,13 @@ from .._buffer import Buffer
 from .._leasing.lease import Lease, take
 from .._sampling.options import Sampling
 from ..protocol import commands, messages, rollouts
+from ..protocol.errors import ConflictError
 from .greenlets import run
 from .loop_client import LoopClient
 from .twins import documented_as
+
+# How often a call takes again, if its leases keep running out.
+_TAKES = 3
 
 
 class AsyncBatch(Batch):
@@ -113,11 +117,15 @@ def take_live(
         return to_batch(rows)
 
     left = wait
-    while True:
+    for _ in range(_TAKES):
         try:
             return take(buffer, replace(request, name=os.urandom(12).hex()), left, checked)
         except _ExpiredError:
             left = max(started + wait - time.monotonic(), 0)
+    raise ConflictError(
+        f"{_TAKES} leases of {request.lease:g} s from {buffer.name!r} ran out before the event "
+        "loop could read their rows: give a longer lease, or block the loop for less time"
+    )
 
 
 def leases_draws(backend: BufferBackend) -> bool:

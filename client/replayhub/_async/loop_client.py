@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 from .._client import Client
 from .._leasing.lease import Lease
 from .._leasing.renewer import Renewer
-from .._lifecycle import QUICK_CLOSE_SECONDS
+from .._lifecycle import QUICK_CLOSE_SECONDS, close_at_exit
 from ..protocol.errors import BufferNotFoundError, ReplayHubError
 from .admission import Admission
 from .waiting import LoopWaiting
@@ -29,6 +29,7 @@ class LoopClient(Client):
         # In a thread, since the loop may be blocked or may end right after a draw. Not in the one
         # that renews, which an ack to a lost shard would hold up.
         self._acks = Renewer(self._context)
+        close_at_exit(self._backend)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         LoopClient.__init__(self, **state)

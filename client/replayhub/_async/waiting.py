@@ -185,7 +185,13 @@ class LoopWaiting(Waiting):
 
     def finalizer(self, action: Callable[[], object]) -> Callable[[], object]:
         """In a thread, since the garbage collector can neither await nor hold up the loop."""
-        return functools.partial(_thread.start_new_thread, action, ())
+        return functools.partial(_in_thread, action)
+
+
+def _in_thread(action: Callable[[], object]) -> None:
+    # Python starts none while it exits, and by then the exit hooks do this work.
+    with contextlib.suppress(RuntimeError):
+        _thread.start_new_thread(action, ())
 
 
 class LoopLock:

@@ -3,7 +3,7 @@
 import itertools
 import numbers
 from collections.abc import Callable, ItemsView, Iterable, KeysView, Mapping, Sequence, ValuesView
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +25,7 @@ from .tensors import import_torch, to_device, to_tensor
 
 # These stay in NumPy when the rest becomes tensors.
 _IDS = ("ids", "step_ids")
+_Batch = TypeVar("_Batch", bound="Batch")
 
 
 class Batch:
@@ -232,7 +233,7 @@ class Batch:
         """
         return self.data.items()
 
-    def torch(self, device: Any = "cpu") -> "Batch":
+    def torch(self, device: Any = "cpu") -> Self:
         """Convert the batch to PyTorch tensors of the same dtypes.
 
         On the CPU, the tensors share memory with this batch's arrays. Copies to a CUDA device go
@@ -263,7 +264,7 @@ class Batch:
             staying += tuple(name for name, array in arrays if array.dtype is torch.float64)
         return _map(batch, _each_array(lambda tensor: to_device(tensor, target, torch)), staying)
 
-    def pin_memory(self) -> "Batch":
+    def pin_memory(self) -> Self:
         """Copy the batch into pinned memory. `DataLoader(pin_memory=True)` calls this.
 
         Returns:
@@ -382,7 +383,7 @@ def _each_array(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return walk
 
 
-def _map(batch: Batch, convert: Callable[[Any], Any], except_for: tuple[str, ...] = ()) -> Batch:
+def _map(batch: _Batch, convert: Callable[[Any], Any], except_for: tuple[str, ...] = ()) -> _Batch:
     def walk(node: Any) -> Any:
         if isinstance(node, dict):
             return {key: walk(child) for key, child in node.items()}

@@ -76,6 +76,8 @@ class RetryPolicy(Struct):
     # Not the global generator: a retry must not change a seeded program's numbers.
     jitter: Callable[[float, float], float] = random.SystemRandom().uniform
     outage_logged_at: float = -math.inf
+    # The target of the last wait that was explained in the log, and when.
+    wait_logged: tuple[str, float] = ("", -math.inf)
 
     @property
     def silence(self) -> float:
@@ -207,7 +209,11 @@ class RetryState:
         """The server, asked after a silence, says that it is still at work on the request."""
         self._heard_at, self._failing_since, self.failure = now, None, None
         self._notices = self._notices or WaitNotices(self._awaited_at)
-        if self._notices.is_due(now):
+        target, logged_at = self._policy.wait_logged
+        # One of many tasks or threads that wait alike speaks for them all.
+        told = target == self.request.target and now - logged_at < FIRST_NOTICE_SECONDS
+        if self._notices.is_due(now) and not told:
+            self._policy.wait_logged = self.request.target, now
             log.warning("waiting: %s", reason)
 
     def on_silence(self, now: float, retry_timeout: float | None) -> bool:

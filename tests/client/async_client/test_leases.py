@@ -8,8 +8,9 @@ import pytest
 
 import replayhub
 from awaiting import waits_at_server
-from harness import numbered
+from harness import numbered, until
 from replayhub import Field
+from replayhub._backends.claims import Claim
 
 pytestmark = pytest.mark.also_on_shards
 
@@ -85,6 +86,37 @@ async def test_a_lease_that_ran_out_while_its_reply_was_unread_is_not_handed_out
     blocking.add({"x": 1})
     async with await taking as batch:
         assert batch["x"].tolist() == [1]
+
+
+@pytest.mark.one_server("a take from shards does not wait at a server")
+async def test_leases_that_keep_running_out_unread_end_in_an_error(client, filled, monkeypatch):
+    queue, finish = await filled(), Claim.finish
+
+    def finish_late(*arguments):
+        rows = finish(*arguments)
+        until(lambda: client.buffer(queue.name).info().leases == 0)
+        return rows
+
+    monkeypatch.setattr(Claim, "finish", finish_late)
+    with pytest.raises(replayhub.ConflictError, match="give a longer lease"):
+        await queue.take(1, lease=0.01)
+    assert await queue.size() == 4
+
+
+@pytest.mark.one_server("shards refuse groups")
+async def test_a_writer_completes_groups_in_a_full_queue(amake):
+    queue = await amake("queue", capacity=4, group_by="p", group_size=2)
+
+    async def write():
+        async with queue.writer(batch_size=1) as writer:
+            for p in [0, 1, 2, 3] * 2:
+                await writer.add({"p": p})
+
+    writing = asyncio.create_task(write())
+    assert sorted([(await queue.sample(1))["p"].tolist() for _ in range(4)]) == [
+        [p, p] for p in range(4)
+    ]
+    await writing
 
 
 async def test_a_sample_is_acked_while_the_loop_is_blocked(client, filled):

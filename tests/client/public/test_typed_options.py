@@ -26,6 +26,15 @@ client.create_buffer("a", capacity=10, frames=frames, roles=roles, schema=schema
 client.create_buffer("b", capacity=10, frames={("obs", "camera"): None}, max_bytes="2GB")
 buffer = client.create_buffer("c", kind="prioritized", capacity=10, eviction="random", alpha=1)
 buffer.configure(samples_per_insert=None, initial_priority="max", durability="journal")
+async def use(aclient: replayhub.AsyncClient) -> int:
+    queue = await aclient.buffer("q")
+    async with queue.take(1) as held, queue.batches(2) as batches, queue.writer() as writer:
+        await writer.add({"x": (await aclient.fetch("w")).version})
+        await held.torch().ack()
+        async for batch in batches:
+            await batches.update_priorities(batch.ids, (await queue.get(held.ids)).priorities)
+    return (await queue.info()).size
+twin: replayhub.AsyncBuffer
 """
 # Each line, and what mypy's complaint about it mentions.
 BAD = {
@@ -38,6 +47,8 @@ BAD = {
     'buffer.configure(durability="always")': '"durability"',
     'replayhub.local(datadir="saved")': 'did you mean "data_dir"',
     'replayhub.local(port="8000")': '"port"',
+    "_ = twin.configure(capacity=20)": '"capacity"',
+    "twin.clear()": "must be used",
     "buffer.sample(1).wieghts": '"wieghts"',
 }
 

@@ -46,6 +46,7 @@ def test_a_retry_keeps_its_number_and_the_next_request_gets_a_new_one():
         "content-type": "application/msgpack",
         "replayhub-key": "c:1",
         "replayhub-sender": "host/1",
+        "user-agent": "replayhub",
     }
     state.on_failure(REFUSED, 101, None)
     assert headers(state)["replayhub-key"] == "c:1"
@@ -58,7 +59,7 @@ def test_what_changes_from_call_to_call_comes_last():
     state.request.headers = "replayhub-shard: g:0\r\n"
     state.on_reply(200, {b"replayhub-mark": b"boot:7"}, memoryview(b""))
     assert list(headers(state)) == [
-        *("host", "content-type", "replayhub-sender", "replayhub-shard"),
+        *("host", "user-agent", "content-type", "replayhub-sender", "replayhub-shard"),
         *("replayhub-key", "replayhub-mark", "content-length"),
     ]
 
@@ -181,6 +182,13 @@ def test_a_wait_is_logged_after_ten_seconds_and_then_once_a_minute(caplog):
     for now in (109, 110, 169, 170, 171):
         state.on_progress(f"at {now}", now)
     assert caplog.messages == ["waiting: at 110", "waiting: at 170"]
+
+
+def test_calls_that_wait_alike_are_logged_once(caplog):
+    shared = policy()
+    for number, state in enumerate([begun(shared), begun(shared)]):
+        state.on_progress(f"call {number}", 110 + number)
+    assert caplog.messages == ["waiting: call 0"]
 
 
 def test_an_outage_is_logged_after_two_seconds_once_a_minute_for_all_channels(caplog):
