@@ -71,8 +71,13 @@ def describe_the_rest(tracker: Tracker, holds: Holds, counters: Counters) -> str
         lacking = counted(tracker.groups.reserved, "more member")
         clauses.append(f"{counted(counts[OPEN], 'group')} open, waiting for {lacking}")
     if counts[UNSCORED]:
-        late = zip(tracker.fields.late, tracker.lacking, strict=True)
-        names = " or ".join(repr(dotted(path)) for path, count in late if count)
+        late = zip(tracker.fields.late, tracker.lacking, tracker.unfilled, strict=True)
+        # The leases tell a slow worker from none.
+        names = " or ".join(
+            f"{dotted(path)!r} ({count - free.size:,} of {counted(count, 'item')} leased for it)"
+            for path, count, free in late
+            if count
+        )
         clauses.append(f"{counted(counts[UNSCORED], unit)} unscored, waiting for {names}")
     if counts[LEASED]:
         clauses.append(f"{counted(counts[LEASED], unit)} leased, waiting for ack()")

@@ -30,12 +30,14 @@ DROP_REASONS: dict[int, DropReason] = {
     EQUAL: "equal",
     UNDELIVERABLE: "undeliverable",
 }
+# An id, a probability and a weight, in each lease or step that may hold an item at once.
+_HELD_BYTES = 20
 _NO_SLOTS = np.empty(0, np.int64)
 
 
 def tracker_bytes(config: Config, late_fields: int, slots: int) -> int:
     """An upper bound, for so many slots."""
-    each = 10 + SUBSET_BYTES + 10 * late_fields
+    each = 10 + SUBSET_BYTES + 10 * late_fields + _HELD_BYTES * (1 + late_fields)
     if config.max_deliveries:
         each += 4 * (1 + late_fields)
     if config.group_size is None:

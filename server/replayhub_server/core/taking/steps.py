@@ -51,8 +51,8 @@ class Steps:
         if holds.step_items + wanted > capacity:
             raise ConflictError(
                 f"step {request.step} of buffer {contents.name!r} could never fill: it needs "
-                f"{wanted:,} items, and {counted(len(holds.steps), 'uncommitted step')} from "
-                f"{min(holds.steps)} on hold {holds.step_items:,} of the capacity of {capacity:,}; "
+                f"{wanted:,} items, but of the capacity of {capacity:,}, {holds.step_items:,} are "
+                f"in {counted(len(holds.steps), 'uncommitted step')}, from {min(holds.steps)} on; "
                 "call commit_step() more often, or raise the capacity"
             )
         reason = self._reader.lacks_items(query)
