@@ -46,6 +46,19 @@ class Steps(Leases):
         buffer.commit_step(step)
 
 
+@functools.cache
+def _writer(url: str, name: str) -> replayhub.Writer:
+    # Every round is a multiple of this, so no row is left to wait for the flush interval.
+    return _buffer(url, name).writer(batch_size=64)
+
+
+class Written(Leases):
+    """Not the peer's work: a put returns before it is stored, and several travel together."""
+
+    def putting(self, rows: Columns) -> Callable[[], object]:
+        return functools.partial(_writer(self.url, self.name).extend, rows)
+
+
 def create(client: replayhub.Client, name: str, durability: str = "none") -> tuple[str, str]:
     fields = {field: replayhub.Field(dtype, (None,)) for field, dtype in DTYPES.items()}
     client.create_buffer(
@@ -85,6 +98,7 @@ def run() -> bool:
             "take and ack": Leases(*create(client, "leases")),
             "take_step and commit_step": Steps(*create(client, "steps")),
             "take and ack, journal": Leases(*create(client, "journal", "journal")),
+            "take and ack, writer": Written(*create(client, "writer")),
         }
         config = starting.start(stack, "TransferQueue", transfer_queue.started())
         pipeline = stack.enter_context(rollouts.pipeline())

@@ -31,7 +31,7 @@ class Store(Protocol):
     """A contender. It is pickled for the worker, and each process makes its own connection."""
 
     def putting(self, rows: Columns) -> Callable[[], object]:
-        """Converts the rows, untimed. The result stores them, and returns once they are there."""
+        """Converts the rows, untimed. The result stores them."""
 
     def taking(self, n: int) -> contextlib.AbstractContextManager[Columns]:
         """Waits for n rows in whole groups, and removes them from the store at the end."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import logging
 from functools import partial
 
 import numpy as np
@@ -16,6 +17,8 @@ SIZE = 10
 def benchmarks(monkeypatch):
     """Imports one of their modules."""
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    # They hide a warning that other tests expect.
+    monkeypatch.setattr(logging.getLogger("replayhub"), "filters", [])
     return importlib.import_module
 
 
@@ -122,7 +125,7 @@ def test_a_wait_counts_for_each_call_that_it_overlaps(benchmarks):
         longest_wait(spans, 30, 50)
 
 
-@pytest.mark.parametrize("way", ["Leases", "Steps"])
+@pytest.mark.parametrize("way", ["Leases", "Steps", "Written"])
 def test_rollouts_are_timed_from_a_worker_process_until_they_are_removed(benchmarks, client, way):
     ours = benchmarks("client.rollouts")
     store = getattr(ours, way)(*ours.create(client, "b"))
