@@ -3,9 +3,11 @@
 import contextlib
 import os
 import re
+import runpy
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -116,3 +118,38 @@ def test_bit_flipping_is_solved_only_with_hindsight(start):
     rates = dict(re.findall(r"success rate (\w+) hindsight: ([\d.]+)%", output))
     assert float(rates["without"]) <= 10
     assert float(rates["with"]) >= 90
+
+
+@pytest.mark.timeout(400)
+def test_grpo_learns_and_accounts_for_each_prompt_although_a_rank_is_killed(start, tmp_path):
+    log = tmp_path / "prompts.log"
+    arguments = ("--prompts", "1500", "--kill-at", "6", "--log", log)
+    example = start(*arguments, example="async_grpo.py")
+    # So few prompts end at a reward of about 0.4, under the pass mark of a whole run.
+    output = finish(example, status=1)
+    assert "under the pass mark" in output
+    assert re.findall(r"starts at step (\d+)", output) == ["0", "4"]
+    first, last = re.search(r"([\d.]+) at first, ([\d.]+) at the end", output).groups()
+    assert float(last) > 1.5 * float(first)
+
+    line = r"(?m)^prompt (\d+) (?:trained in step (\d+)|dropped as (?:equal|stale))$"
+    prompts, steps = zip(*re.findall(line, log.read_text()), strict=True)
+    assert list(map(int, prompts)) == list(range(1500))
+    trained = sorted(int(step) for step in steps if step)
+    assert trained == [step for step in range(trained[-1] + 1) for _ in range(16)]
+
+
+@pytest.mark.parametrize(
+    ("history", "dropped", "complaint"),
+    [
+        ([[0] * 8], [], "prompt 1 was lost"),
+        ([[0] * 8, [0] * 8], [1], "prompt 0 was trained in step 0 and trained in step 1"),
+        ([[0] * 8], [0, 1], "prompt 0 was trained in step 0 and dropped as stale"),
+        ([[0] * 8 + [1] * 7], [], "step 0 had 7 answers to prompt 1"),
+    ],
+)
+def test_grpo_notices_a_prompt_that_is_skipped_repeated_or_split(history, dropped, complaint):
+    outcomes = runpy.run_path(str(EXAMPLES / "async_grpo.py"))["outcomes"]
+    drops = [SimpleNamespace(key=key, reason="stale") for key in dropped]
+    with pytest.raises(SystemExit, match=complaint):
+        outcomes(history, drops, prompts=2)
