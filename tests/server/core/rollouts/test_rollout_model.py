@@ -304,7 +304,7 @@ class RolloutMachine(RuleBasedStateMachine):
 
         count, rows = self.both(expect, commands.TAKE, request)
         if rows is not None:
-            self.lease(request, rows, members(model.drawn(numbers(rows.ids), count)))
+            self.lease(request, rows, members(model.drawn(numbers(rows.ids), count)), random)
 
     @precondition(lambda self: self.model.late)
     @rule(random=RANDOM)
@@ -318,13 +318,17 @@ class RolloutMachine(RuleBasedStateMachine):
             request,
         )
         if rows is not None:
-            self.lease(request, rows, items)
+            self.lease(request, rows, items, random)
 
-    def lease(self, request, rows, items):
+    def lease(self, request, rows, items, random):
         self.model.lease(request.name, request.missing, items, request.lease)
         for reply in (rows, self.give(commands.TAKE, request)):
             assert reply.lease == request.name
             self.assert_rows(reply, items)
+        # Hypothesis leaves many rules out of each run, often all that end a lease.
+        if then := pick(random, [None, None, None, self.ack, self.release, self.pass_time]):
+            self.check_everything()
+            then(random)
 
     @precondition(lambda self: self.model.leases)
     @rule(random=RANDOM)
@@ -376,6 +380,9 @@ class RolloutMachine(RuleBasedStateMachine):
         assert len({rows.share.part_sizes.shape for rows in shares.values()}) == 1
         for rows in shares.values():
             self.assert_share(rows, model.steps[step], request)
+        if then := pick(random, [None, None, self.take_step, self.take_step, self.commit_step]):
+            self.check_everything()
+            then(random)
 
     def assert_share(self, rows, groups, request):
         by_first = {group.first.id: group for group in groups}
