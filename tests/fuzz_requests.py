@@ -180,6 +180,10 @@ def _rollout_seeds():
     store = m.Store(leaves, partial=True, missing=_tree({"reward": [True, False]}), any_order=True)
     scores = m.Update(_ids(0, 1), _tree({"reward": [1.0, 2.0]}))
     step = r.TakeStep(1, 4, 1, 2, "tokens", 3)
+    # With a fixed key, its second sending is a retry, and not an ack of a lease that has ended.
+    ack = calls(("ack", r.Ack("c"))).replace(b"<key>", b"acker:1")
+    options = {"capacity": 9, "group_by": "key", "group_size": 3, "group_timeout": 0.01}
+    options |= {"drop_if_equal": "version", "min_version": 1, "max_deliveries": 1}
     return [
         calls(("store", store), ("store", json.dumps({"items": rows}).encode())),
         calls(
@@ -187,6 +191,22 @@ def _rollout_seeds():
         ),
         calls(("take", r.Take(2, missing="reward", partial=True, name="b")), ("update", scores)),
         calls(("take-step", step), ("commit-step", r.CommitStep(1)), ("dropped", r.ListDrops(0))),
+        calls(("take", r.Take(1, lease=5.0, name="c", as_sample=True))) + b"<request>" + ack,
+        calls(
+            ("take-step", r.TakeStep(2, 1)),
+            ("take", r.Take(1, lease=0.01)),
+            ("snapshot", b""),
+            ("restore", b""),
+        ),
+        calls(("sample", m.Sample(1)), ("delete", m.Delete(_ids(2))), ("epoch", b"")),
+        _call("queue", "take-standing", r.Take(2, partial=True)),
+        b"<request>".join(
+            [
+                _request("/v1/buffers/groups?exist_ok=true", json.dumps(options).encode(), "PUT"),
+                _call("groups", "store", b'{"items": {"key": [1, 2, 1], "version": [0, 1, 2]}}'),
+                _request("/v1/buffers/groups", b'{"min_version": 2, "group_timeout": 5}', "PATCH"),
+            ]
+        ),
     ]
 
 

@@ -25,6 +25,7 @@ from replayhub.protocol.data.ragged import TEXT_TYPES
 from replayhub.protocol.data.schema import count_items
 from replayhub.protocol.data.values import Value, to_values
 from replayhub.protocol.limits import MAX_JSON_BYTES
+from replayhub.protocol.rollouts import TakeStep
 from replayhub_server.api import json_form
 from replayhub_server.api.decoding import decode_request, msgpack_cost
 from replayhub_server.core.buffer import Buffer
@@ -32,6 +33,7 @@ from replayhub_server.core.config import parse_options, resolve
 from replayhub_server.core.contents import MemoryNeeds, footprint
 from replayhub_server.core.episodes.streams import CheckedStreams
 from replayhub_server.core.idempotency import IdempotencyLog
+from replayhub_server.core.taking.drops import plan_judged
 from replayhub_server.persistence import journal, meta, snapshots
 from replayhub_server.persistence.records import DamagedError, NewerFormatError, record_head
 from replayhub_server.service.commands.arguments import read_priorities
@@ -78,6 +80,23 @@ def exercise(buffer):
             buffer.apply(change)
             assert np.isin(unpack(drawn.step_ids or drawn.ids, "ids"), ids).all()
             assert np.isfinite(unpack(drawn.weights, "weights")).all()
+    end_holds(buffer)
+
+
+def end_holds(buffer):
+    """The steps and leases that a file brought must be usable, and what is due must be dropped."""
+    contents, size = buffer.contents, buffer.config.group_size or 1
+    for number, step in sorted(contents.holds.steps.items()):
+        request = TakeStep(number, len(step.rows.ids) // size)
+        assert buffer.steps.lacks_items(request) is None
+        _, rows = buffer.steps.plan_take(request, MAX_JSON_BYTES)
+        assert np.array_equal(unpack(rows.ids, "ids"), step.rows.ids)
+        buffer.apply(buffer.steps.plan_commit(number))
+    for name in list(contents.holds.leases):
+        buffer.apply(buffer.leases.plan_ack(name))
+    while change := plan_judged(contents):
+        buffer.apply(change)
+    assert buffer.reader.get(buffer.ids()).stale == 0
 
 
 def exercise_loaded(buffer):
@@ -157,8 +176,9 @@ def read_snapshot(data):
     except FILE_ERRORS:
         return None
     buffer.configure(fixture.config)
+    size = buffer.size
     exercise_loaded(buffer)
-    return buffer.size
+    return size
 
 
 def read_journal(data):

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import replayhub
+from fuzz_requests import ROLLOUT, rollout_rows
 from harness import Server, numbered
 
 # A name that exists lets requests past the 404, and no request may wait.
@@ -17,22 +18,27 @@ CHECKS = "not_a_server_error,content_type_conformance,response_schema_conformanc
 MEMORY_MIB = 1024
 
 
-def restock(client):
+def restock(client, *, with_groups):
     """The fuzzer clears and deletes the buffer, and recreates it with any options."""
     with contextlib.suppress(replayhub.ReplayHubError):
         client.delete_buffer("b")
     with contextlib.suppress(replayhub.ReplayHubError):
-        client.create_buffer("b", kind="prioritized", capacity=20).extend(
-            numbered(0, 10), timeout=0
-        )
+        if not with_groups:
+            buffer = client.create_buffer("b", kind="prioritized", capacity=20)
+            buffer.extend(numbered(0, 10), timeout=0)
+            return
+        options = {"schema": ROLLOUT, "group_by": "key", "group_size": 2}
+        queue = client.create_buffer("b", kind="queue", capacity=20, **options)
+        ids = queue.extend(rollout_rows(15), timeout=0)
+        queue.update(ids[:12], {"reward": [1.0] * 12})
 
 
 def watch(server, client, fuzzer):
     """Returns the most memory that the server was seen to take."""
     peak, turns = 0, itertools.count()
     while fuzzer.poll() is None:
-        if next(turns) % 40 == 0:
-            restock(client)
+        if (turn := next(turns)) % 40 == 0:
+            restock(client, with_groups=turn % 80 > 0)
         peak = max(peak, server.memory)
         assert peak >> 20 < MEMORY_MIB, f"the server takes {peak >> 20} MiB"
         time.sleep(0.05)
