@@ -90,7 +90,8 @@ class Batches:
         """Check and copy new values of some fields now, and send them with the next request.
 
         For example, `batches.update(batch.step_ids, {"h": states})` writes back the recurrent
-        states of windows. Ids whose items are gone are skipped.
+        states of windows. Ids whose items are gone are skipped. An update of a late field is sent
+        at once, since a batch may be waiting for it.
 
         Args:
             ids: The items' ids, as a list or as an int64 array or tensor of any shape. The id -1
@@ -115,6 +116,9 @@ class Batches:
             {p: Value(column, "array") for p, column in rows.items()}, wanted.ndim
         )
         self._prefetcher.queue_update(messages.Update(pack(wanted), leaves))
+        if not rows.keys().isdisjoint(self._schema.late):
+            # A request that is out already may wait for these items, and then no other follows.
+            self._prefetcher.flush()
 
     def flush(self) -> None:
         """Wait until the server has every update that you have given so far.

@@ -167,6 +167,17 @@ def test_filled_items_are_drawn_at_once(make):
         assert set(buffer.sample(500)["x"].tolist()) == set(range(count))
 
 
+def test_a_batch_that_was_requested_ahead_gets_the_items_that_its_learner_fills(make):
+    buffer = filled(make("queue", 12, schema=SCORED), 2)
+    first, second = buffer.ids()
+    buffer.update([first], {"reward": [1]})
+    with buffer.batches(1, prefetch=1) as batches:
+        assert next(batches)["x"].tolist() == [0]
+        batches.update([second], {"reward": [2]})
+        assert buffer.info().missing == {"reward": 0}
+        assert next(batches)["reward"].tolist() == [2]
+
+
 def test_a_late_field_of_the_wrong_shape_changes_nothing(make):
     buffer = filled(make("queue", 12, schema=SCORED), 12)
     with buffer.take(12, missing="reward") as batch, pytest.raises(SchemaError, match="'reward'"):
