@@ -25,6 +25,7 @@ from .sampling.walk import walk_page
 from .storage.layout import FieldArrays
 from .storage.rollout_fields import find_rollout_fields
 from .storing.costs import need_to_delete
+from .storing.group_bytes import check_updated_members
 from .storing.storer import Storer
 from .taking.drops import plan_judged
 from .taking.leases import Leases
@@ -204,6 +205,8 @@ class Buffer:
             sizes = columns.arena.sizes(columns.handles(slots, others)).sum(axis=1)
             sizes += layout.raw_bytes + layout.variable_bytes(rows, blobs, len(slots))
             check_item_size(int(sizes.max()), self.config.max_bytes, self.name)
+            if self.config.group_by:
+                check_updated_members(self.contents, slots, rows, blobs)
 
     def plan_delete(self, ids: Ints) -> tuple[Change, messages.Applied]:
         need_to_delete(len(ids), self.contents)

@@ -24,6 +24,8 @@ class Blocked(NamedTuple):
     waited_before: float = 0
     # It waits only for the server itself, which does not count against its timeout.
     busy: bool = False
+    # For a store that waits under `max_bytes`: how many bytes it needs.
+    wanted_bytes: int = 0
 
 
 NEEDS_JOB = Blocked("it is large, and waits for its turn", busy=True)

@@ -147,3 +147,22 @@ def test_json_goes_through_every_call_that_takes_fields(client, make):
     client.create_buffer(buffer.name, capacity=3, schema=schema)
     nested = buffer.add({"x": 0, "meta": {"chat": {"k": 1}}})
     assert buffer.get([nested])["meta.chat.k"].tolist() == [1]
+
+
+@pytest.mark.parametrize("kind", ["queue", "uniform"])
+def test_a_group_larger_than_max_bytes_is_refused_and_evicts_nothing(make, kind):
+    schema = {"k": Field("int64"), "text": Field("str"), "note": Field("str", late=True)}
+    buffer = make(kind, 100, max_bytes=4000, group_by="k", group_size=2, schema=schema)
+    ids = buffer.extend({"k": [1, 1, 2], "text": ["a", "b", "c" * 2500]}).tolist()
+    for call in (
+        lambda: buffer.extend({"k": [3, 3], "text": ["d" * 2500] * 2}, timeout=0),
+        lambda: buffer.add({"k": 2, "text": "d" * 1600}, timeout=0),
+        lambda: buffer.update(ids[:2], {"note": ["d" * 2500] * 2}),
+    ):
+        with pytest.raises(InvalidRequestError, match=r"a group of .* max_bytes is 4,000"):
+            call()
+    assert (buffer.ids().tolist(), buffer.info().missing) == (ids, {"note": 3})
+    # A value that is replaced does not count, and nor does an earlier group with the same key.
+    buffer.update(ids[2:], {"text": ["c" * 2600]})
+    if kind == "uniform":
+        buffer.extend({"k": [2, 2], "text": ["d", "e" * 2500]})

@@ -131,6 +131,22 @@ def test_a_full_queue_is_not_jammed_while_rewards_or_acks_can_still_come(run, gr
     run(scenario, schema=[KEY, REWARD], **{} if grouped else {"group_by": None, "group_size": None})
 
 
+def test_a_step_is_refused_while_uncommitted_steps_hold_the_bytes_that_it_needs(run):
+    async def scenario(queue):
+        await queue.store(1, 1, 2, 2)
+        for step in (0, 1):
+            await queue.keys(commands.TAKE_STEP, TakeStep(step, 1))
+        trainer = await queue.waiting(queue.keys(commands.TAKE_STEP, TakeStep(2, 1), timeout=5))
+        worker = await queue.waiting(queue.store(3, 3))
+        with pytest.raises(ConflictError, match=r"never fill.* max_bytes=40.* 2 uncommitted steps"):
+            await trainer
+        await queue.give(commands.COMMIT_STEP, CommitStep(0))
+        await worker
+        assert await queue.keys(commands.TAKE_STEP, TakeStep(2, 1)) == [3, 3]
+
+    run(scenario, capacity=100, max_bytes=40)
+
+
 def test_a_rank_gets_a_fixed_step_while_another_waits_for_the_next(run):
     async def scenario(queue):
         await queue.store(1, 1, 2, 2)

@@ -30,6 +30,7 @@ from ..storage.arena import Arena
 from ..storage.layout import FieldArrays, StorageLayout
 from .byte_limit import NewItemSizes, added_bytes, displace
 from .form import FittingRows, Form
+from .group_bytes import check_new_members
 from .group_eviction import displace_groups, groups_over_limit
 from .new_items import NewItems, fill_late_fields
 
@@ -87,6 +88,8 @@ class Storer:
         new_items = NewItems(
             layout, count, rows, blobs, priorities, has_priority, streams, missing, keys
         )
+        if keys and config.max_bytes:
+            check_new_members(contents, new_items)
         if streams and streams.whole:
             self._check_episode(new_items)
         return new_items

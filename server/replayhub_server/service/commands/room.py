@@ -9,6 +9,7 @@ from ...core.kernels import Mask
 from ...core.rollouts.groups import Groups
 from ...core.rollouts.report import counted, describe_the_rest
 from ...core.rollouts.tracker import IN_STEP, LEASED, OPEN, READY, UNSCORED
+from ...core.storing.byte_limit import added_bytes
 from ...core.storing.new_items import NewItems
 from ..buffers.buffer_service import BufferService
 from ..context import Context
@@ -21,6 +22,26 @@ def wanted_by_draws(service: BufferService, *, willing_to_wait: bool = False) ->
         if waiter.blocked and waiter.blocked.wanted and (waiter.timeout or not willing_to_wait):
             return waiter.blocked.wanted
     return 0
+
+
+def refuse_step_without_bytes(service: BufferService, step: int, n: int) -> None:
+    """For a step that lacks items, which the stores cannot bring until another is committed."""
+    contents, stores = service.buffer.contents, service.stores.waiters
+    most, steps, tracker = contents.config.max_bytes, contents.holds.steps, contents.tracker
+    if not (most and steps and tracker and stores and (blocked := stores[0].blocked)):
+        return
+    # The store has not been tried again since the last change, which may have made room for it.
+    if not blocked.wanted_bytes or contents.stored_bytes + blocked.wanted_bytes <= most:
+        return
+    counts = tracker.counts
+    if not counts[LEASED] and counts[READY] + counts[UNSCORED] < n:
+        raise ConflictError(
+            f"step {step} of buffer {contents.name!r} could never fill: a store waits for room, "
+            f"since the items take {contents.stored_bytes:,} bytes of max_bytes={most:,}, and "
+            f"{contents.holds.step_items:,} of them are in "
+            f"{counted(len(steps), 'uncommitted step')}, from {min(steps)} on; "
+            "call commit_step() more often, or raise max_bytes"
+        )
 
 
 class Room:
@@ -65,7 +86,8 @@ class Room:
         if needed <= self._buffer.storer.room(items):
             return None
         if self._buffer.size + needed <= self._buffer.config.capacity:
-            return self._lack_of_bytes()
+            size = added_bytes(items.sizes(needed), self._contents)[-1]
+            return self._lack_of_bytes()._replace(wanted_bytes=int(size))
         return self._lack_of_slots(needed)
 
     def _lack_of_slots(self, needed: int) -> Blocked:

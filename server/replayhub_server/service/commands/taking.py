@@ -14,6 +14,7 @@ from ..buffers.buffer_service import BufferService
 from ..context import Context
 from ..waiting import Blocked
 from .handlers import on_buffer
+from .room import refuse_step_without_bytes
 from .updating import apply_numbered
 
 _BYTES_PER_DROP = 128
@@ -121,8 +122,10 @@ async def take_step(
     def check() -> Blocked | None:
         if service.pause:
             return service.pause
-        reason = service.buffer.steps.lacks_items(request)
-        return Blocked(reason, wanted=request.n) if reason else None
+        if (reason := service.buffer.steps.lacks_items(request)) is None:
+            return None
+        refuse_step_without_bytes(service, request.step, request.n)
+        return Blocked(reason, wanted=request.n)
 
     def act() -> messages.Rows:
         change, rows = service.buffer.steps.plan_take(request, context.reply_limit)
