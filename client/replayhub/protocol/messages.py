@@ -285,7 +285,7 @@ class ShardStats(Struct):
     beta: float
     replace: bool
     stratified: bool
-    # Why the shard has nothing to draw, if it has items but none can be drawn.
+    # Why none of the shard's items can be drawn, or what those that are not ready wait for.
     lack: str | None
     # The error to raise if the sample needs linked steps, and no shard that has items has any.
     unlinked: str | None

@@ -159,6 +159,17 @@ def test_a_reward_worker_fills_items_oldest_first_in_any_kind_of_buffer(make, ki
     assert buffer.take(8, missing="reward")["x"].tolist() == list(range(8))
 
 
+@pytest.mark.parametrize("ready", [0, 10])
+def test_a_timeout_says_what_the_other_items_wait_for(make, ready):
+    queue = filled(make("queue", 12, schema=SCORED), 12)
+    queue.update(queue.ids()[: ready + 1], {"reward": np.ones(ready + 1)})
+    with queue.take(1):
+        for draw in (queue.sample, queue.take):
+            with pytest.raises(WaitTimeoutError, match="unscored, waiting for 'reward'") as caught:
+                draw(12, timeout=0)
+            assert "1 item leased, waiting for ack()" in str(caught.value)
+
+
 def test_filled_items_are_drawn_at_once(make):
     buffer = filled(make("uniform", 12, schema=SCORED), 12)
     ids = buffer.ids()

@@ -154,7 +154,7 @@ class Reader:
             beta=options.beta,
             replace=options.replace,
             stratified=by_mass and options.stratified,
-            lack=None if drawable or not contents.slots.size else self._lacks_items(query),
+            lack=self._shard_lack(query, drawable),
             unlinked=self._why_unlinked(query),
         )
         if upcoming and traits.order is not None:
@@ -167,6 +167,13 @@ class Reader:
             slots, keys = population.masses.locate_with_keys(min(options.n, drawable), rng)
             stats.upcoming = pack(contents.slots.ids[slots]), pack(keys)
         return stats
+
+    def _shard_lack(self, query: Query, drawable: int) -> str | None:
+        contents, tracker = self._contents, self._contents.tracker
+        if tracker and tracker.ready.size < contents.slots.size:
+            rest = describe_the_rest(tracker, contents.holds, contents.counters)
+            return f"it has {counted(tracker.ready.size, 'ready item')}{rest}"
+        return None if drawable or not contents.slots.size else self._lacks_items(query)
 
     def plan_sample(self, query: Query, *, row_views: bool = False) -> PlannedSample:
         """With `row_views`, the reply may hold `RowView`s, unless it must be kept for a retry."""

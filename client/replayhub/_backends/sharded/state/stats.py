@@ -167,14 +167,15 @@ class StatsCache:
         drawable = sum(stats.drawable for stats in all_stats.values())
         if size >= some.min_size and drawable >= (1 if some.replace else n):
             return None
+        lacks = [f"on {s.server.url}, {own.lack}" for s, own in all_stats.items() if own.lack]
         if size < some.min_size:
             reason = f"it holds {size} items and min_size is {some.min_size}"
         elif drawable:
             plain = all(own.drawable == own.size for own in all_stats.values())
             things = "items" if plain else "that can be drawn"
             reason = f"it holds {drawable} {things} and the batch needs {n} distinct ones"
+            reason = "; ".join([reason, *lacks])
         else:
-            lacks = [f"on {s.server.url}, {own.lack}" for s, own in all_stats.items() if own.lack]
             reason = "; ".join(lacks) or "the shards that answer are empty"
         lost = [str(server.lost) for server in self._shard_map.servers if server.lost]
         return "; ".join([reason, *lost])
