@@ -33,7 +33,8 @@ def report_ignored(
         report_temporary(backend, "has durability='journal'")
     unused = [option for option in _BY_MASS if option in options]
     syncs = options.get("journal_sync") == "always"
-    if not (unused or syncs) or not (state := info()).config:
+    counts_returns = options.get("max_deliveries") is not None
+    if not (unused or syncs or counts_returns) or not (state := info()).config:
         return
     if unused and not state.traits().by_mass:
         names = " and ".join(unused)
@@ -48,6 +49,12 @@ def report_ignored(
             'it keeps no journal; did you mean durability="journal"?'
         )
         backend.report(Problem("ignores journal_sync", sentence))
+    if counts_returns and not (state.traits().consumes or any(f.late for f in state.schema or ())):
+        sentence = (
+            f"buffer {backend.name!r} ignores max_deliveries, which counts leases: it has no late "
+            "field, and its draws consume nothing; did you mean max_times_sampled?"
+        )
+        backend.report(Problem("ignores max_deliveries", sentence))
 
 
 def report_temporary(backend: BufferBackend, what: str) -> None:

@@ -354,6 +354,13 @@ def test_an_option_that_the_buffer_does_not_use_is_named(make, named, option, la
     assert f"ignores {next(iter(option))}" in named(buffer)
 
 
+def test_max_deliveries_is_named_where_nothing_can_be_leased(make, named, quiet):
+    late = {"x": replayhub.Field("int64"), "reward": replayhub.Field("float32", late=True)}
+    assert quiet(make("queue", max_deliveries=2))
+    assert quiet(make(schema=late, max_deliveries=2))
+    assert "ignores max_deliveries" in named(make(max_deliveries=2))
+
+
 def test_a_missing_end_is_a_problem_until_an_episode_ends(make, named):
     buffer = make()
     with buffer.writer() as writer:
