@@ -19,6 +19,7 @@ from .row_views import RowView, min_viewed_rows
 _USUAL_SHARERS = 8
 # The gathers that are kept cover this many columns, and each column this many more times.
 _GATHERED_COLUMNS, _GATHERS_PER_COLUMN = 1024, 4
+_NO_HANDLES = np.empty(0, np.int32)
 
 
 class Columns:
@@ -96,20 +97,33 @@ class Columns:
         """Make room for the change in the arena, if it touches that."""
         if not self.layout.indirect or (change.rows is None and change.removed is None):
             return None
-        rows = change.rows or {}
-        released = [self.handles(change.slots, rows).ravel()]
+        indirect, rows = self.layout.indirect, change.rows or {}
+        written = tuple([path for path in indirect if path in rows])
+        referred = released = _NO_HANDLES
+        if written:
+            referred = np.concatenate([rows[path] for path in written], axis=None)
+            released = self._all_handles(written, change.slots)
         if change.removed is not None:
-            released.append(self.handles(change.removed).ravel())
-        referred = self.layout.blob_numbers(rows, len(change.slots)).ravel()
-        return self.arena.plan(change.blobs, referred, np.concatenate(released))
+            released = np.concatenate(
+                [released, self._all_handles(tuple(indirect), change.removed)]
+            )
+        return self.arena.plan(change.blobs, referred, released)
+
+    def _all_handles(self, paths: tuple[Path, ...], slots: Ints) -> NDArrayAny:
+        """Column after column."""
+        gather = self.gather(paths)
+        gather.read(slots, out := np.empty(len(slots) * gather.row_bytes, np.uint8))
+        return out.view(np.int32)
 
     def apply(self, change: Change, arena_plan: ArenaPlan | None) -> None:
         rows = change.rows or {}
         if arena_plan is not None:
             handles, indirect = self.arena.apply(arena_plan), self.layout.indirect
-            rows = {path: handles[row] if path in indirect else row for path, row in rows.items()}
+            rows = rows | {path: handles.take(rows[path]) for path in indirect if path in rows}
             if change.removed is not None:
                 self.write(change.removed, dict.fromkeys(indirect, np.zeros((), np.int32)))
+        if not rows:
+            return
         where = change.where
         if not isinstance(where, slice) and (wrap := wraps_at(where)):
             for part in np.s_[:wrap], np.s_[wrap:]:

@@ -3,46 +3,53 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from ..kernels import Ints, kernel, prefetch
+from ..kernels import Ints, copy_bytes, kernel, prefetch
 from .growable import GrowableArray
 
 Bytes = NDArray[np.uint8]
-_Links = NDArray[np.int32]
+Int32s = NDArray[np.int32]
+# The blocks, the block after each one, and two numbers: the first free block, and the high water.
+PoolArrays = tuple[Bytes, Int32s, Ints]
+POOL = "Tuple((u1[:, ::1], i4[::1], i8[::1]))"
+_FREE, _HIGH_WATER = 0, 1
 _MAX_BLOCKS = 2**31 - 1
 _AHEAD = 4
 
 
-@kernel("void(u1[::1], u1[::1], i8)")
-def _copy(target: Bytes, source: Bytes, count: int) -> None:
-    # Numba's slice assignment is several times slower than this loop.
-    for i in range(count):
-        target[i] = source[i]
+@kernel(f"i8({POOL}, i8, i8)", inner=True)
+def put_chain(pool: PoolArrays, address: int, size: int) -> int:
+    """Copy the bytes at this address into a new chain, and return its first block."""
+    blocks, after, state = pool
+    head, last, width = 0, -1, blocks.shape[1]
+    for done in range(0, size, width):
+        block = state[_FREE]
+        if block >= 0:
+            state[_FREE] = after[block]
+        else:
+            block = state[_HIGH_WATER]
+            state[_HIGH_WATER] += 1
+        copy_bytes(blocks.ctypes.data + block * width, address + done, min(width, size - done))
+        if last < 0:
+            head = block
+        else:
+            after[last] = block
+        last = block
+    return head
 
 
-@kernel("Tuple((i8[::1], i8, i8))(u1[:, ::1], i4[::1], i8, i8, u1[::1], i8[::1], i8[::1])")
-def _put(
-    blocks: Bytes, after: _Links, free: int, high_water: int, data: Bytes, starts: Ints, sizes: Ints
-) -> tuple[Ints, int, int]:
-    heads, width = np.zeros(len(sizes), np.int64), blocks.shape[1]
-    for i in range(len(sizes)):
-        last = -1
-        for done in range(0, sizes[i], width):
-            if free >= 0:
-                block, free = free, after[free]
-            else:
-                block, high_water = high_water, high_water + 1
-            _copy(blocks[block], data[starts[i] + done :], min(width, sizes[i] - done))
-            if last < 0:
-                heads[i] = block
-            else:
-                after[last] = block
-            last = block
-    return heads, free, high_water
+@kernel(f"void({POOL}, i8, i8)", inner=True)
+def release_chain(pool: PoolArrays, head: int, size: int) -> None:
+    blocks, after, state = pool
+    if size:
+        last = head
+        for _ in range((size - 1) // blocks.shape[1]):
+            last = after[last]
+        after[last], state[_FREE] = state[_FREE], head
 
 
 @kernel("void(UniTuple(u1[:, ::1], 2), UniTuple(i4[::1], 2), i4[:, ::1], i4[::1], u1[::1])")
 def _get(
-    pools: tuple[Bytes, ...], links: tuple[_Links, ...], heads: _Links, sizes: _Links, data: Bytes
+    pools: tuple[Bytes, ...], links: tuple[Int32s, ...], heads: Int32s, sizes: Int32s, data: Bytes
 ) -> None:
     done, large = 0, pools[0].shape[1]
     for i in range(len(sizes)):
@@ -55,20 +62,8 @@ def _get(
                 prefetch(after.ctypes.data + 4 * heads[i + _AHEAD, pool], 4)
             while done < stop:
                 count = min(width, stop - done)
-                _copy(data[done:], blocks[block], count)
+                copy_bytes(data.ctypes.data + done, blocks.ctypes.data + block * width, count)
                 done, block = done + count, after[block]
-
-
-@kernel("i8(i4[::1], i8, i8[::1], i8[::1])")
-def _release(after: _Links, free: int, heads: Ints, counts: Ints) -> int:
-    # Backwards, so that the blocks are taken again in the order that they had.
-    for i in range(len(heads) - 1, -1, -1):
-        if counts[i]:
-            last = heads[i]
-            for _ in range(counts[i] - 1):
-                last = after[last]
-            after[last], free = free, heads[i]
-    return free
 
 
 class BlockPool:
@@ -77,48 +72,37 @@ class BlockPool:
     def __init__(self, block_bytes: int) -> None:
         self._width = block_bytes
         self._blocks, self._after = GrowableArray(np.uint8, block_bytes), GrowableArray(np.int32)
-        self._free = -1
-        # Blocks in chains, and blocks that were ever used.
-        self.used = self.high_water = 0
+        self._state = np.array([-1, 0], np.int64)
+        # The blocks in chains. Whoever puts or releases chains counts them here.
+        self.used = 0
+
+    @property
+    def arrays(self) -> PoolArrays:
+        """For the kernels. They are valid until `make_room`."""
+        return self._blocks.array, self._after.array, self._state
 
     def bytes_of(self, blocks: int) -> int:
         return blocks * (self._width + 4)
 
-    def _counts(self, sizes: Ints) -> Ints:
-        return -(-sizes // self._width)
-
-    def make_room(self, coming: Ints, going: Ints) -> int:
-        """Prepare to release chains of the sizes `going`, then put others.
-
-        Returns what `high_water` will then be.
-        """
-        used = self.used + int(self._counts(coming).sum() - self._counts(going).sum())
+    def make_room(self, more: int) -> int:
+        """For so many more blocks, or fewer. Returns how many will then ever have been used."""
+        used, high_water = self.used + more, self._state.item(_HIGH_WATER)
+        if used <= high_water:
+            return high_water
         if used > _MAX_BLOCKS:
             raise MemoryError(
                 f"a buffer has room for {_MAX_BLOCKS:,} blocks of {self._width} bytes"
             )
         self._blocks.reserve(used)
         self._after.reserve(used)
-        return max(self.high_water, used)
+        return used
 
-    def put(self, data: Bytes, starts: Ints, sizes: Ints) -> Ints:
-        heads, self._free, self.high_water = _put(
-            self._blocks.array, self._after.array, self._free, self.high_water, data, starts, sizes
-        )
-        self.used += int(self._counts(sizes).sum())
-        return heads
-
-    def get(self, rest: "BlockPool", heads: _Links, sizes: _Links) -> Bytes:
+    def get(self, rest: "BlockPool", heads: Int32s, sizes: Int32s, total: int) -> Bytes:
         """Runs that fill whole blocks here and end in `rest`, from a row of two heads for each."""
-        data = np.empty(sizes.sum(), np.uint8)
+        data = np.empty(total, np.uint8)
         pools, links = (
             (self._blocks.array, rest._blocks.array),
             (self._after.array, rest._after.array),
         )
         _get(pools, links, heads, sizes, data)
         return data
-
-    def release(self, heads: Ints, sizes: Ints) -> None:
-        counts = self._counts(sizes)
-        self._free = _release(self._after.array, self._free, heads, counts)
-        self.used -= int(counts.sum())
