@@ -35,7 +35,7 @@ def new_keys(layout: StorageLayout, rows: FieldArrays, blobs: Blobs) -> list[Key
 def stored_keys(columns: Columns, path: Path, slots: Ints) -> list[Key]:
     if path in columns.layout.indirect:
         return list(map(xxh3_128_digest, _stored_cells(columns, path, slots)))
-    return list(columns.take(path, slots).ravel().tolist())
+    return list(columns.array(path)[slots].ravel().tolist())
 
 
 def shown_keys(columns: Columns, path: Path, slots: Ints) -> list[int | str]:

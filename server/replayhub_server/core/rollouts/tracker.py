@@ -16,7 +16,7 @@ from ..index.population import in_chunks
 from ..index.slots import Slots
 from ..index.subset import BYTES_PER_SLOT as SUBSET_BYTES
 from ..index.subset import Subset
-from ..kernels import Ints, Mask, distinct, pieces
+from ..kernels import Ints, Mask, distinct, kernel, pieces
 from ..storage.columns import Columns
 from . import clock, groups
 from .groups import Groups, Singles
@@ -33,6 +33,21 @@ DROP_REASONS: dict[int, DropReason] = {
 # An id, a probability and a weight, in each lease or step that may hold an item at once.
 _HELD_BYTES = 20
 _NO_SLOTS = np.empty(0, np.int64)
+_OPEN_OR_READY = np.array([OPEN, READY], np.int64)
+
+
+@kernel("b1(u1[::1], i8[::1], u1[::1], i8[::1], i8[::1], b1[::1])")
+def _record(
+    states: NDArrayAny, counts: Ints, held: NDArrayAny, firsts: Ints, judged: Ints, ready: Mask
+) -> bool:
+    """A hold overrules `judged`, also in that array. Returns whether any group must be dropped."""
+    for i in range(len(firsts)):
+        if held[firsts[i]]:
+            judged[i] = held[firsts[i]]
+        counts[states[firsts[i]]] -= 1
+        counts[judged[i]] += 1
+        states[firsts[i]], ready[i] = judged[i], judged[i] == READY
+    return bool(counts[STALE] + counts[EQUAL] + counts[UNDELIVERABLE] > 0)
 
 
 def tracker_bytes(config: Config, late_fields: int, slots: int) -> int:
@@ -78,6 +93,7 @@ class Tracker:
         # When each group that is not ready began, oldest first.
         self._unready: OrderedDict[int, float] = OrderedDict()
         self._oldest_unready = math.inf
+        self.must_drop = False
         self._to_drop: list[Ints] = []
 
     def scan(self, holds: Holds) -> None:
@@ -91,7 +107,7 @@ class Tracker:
         for hold in holds.all():
             self._hold(hold)
         for chunk in in_chunks(slots.high_water):
-            self._refresh(chunk)
+            self._refresh(chunk[slots.ids[chunk] != 0])
 
     def configure(self, config: Config) -> None:
         before, self._config = self._config, config
@@ -109,10 +125,11 @@ class Tracker:
     def apply(self, change: Change, ended: Sequence[Lease | Step]) -> None:
         """After the slots and the columns have applied it. It has `ended` those holds."""
         rollouts, slots, changed = change.rollouts, change.slots, []
-        if change.removed is not None:
-            changed.append(self._forget(change.removed))
+        # A store may take the slots of some of a group's members, and remove the others.
+        gone = _NO_SLOTS if change.ids is None else slots
+        self._forget(gone if change.removed is None else np.concatenate([change.removed, gone]))
         if change.ids is not None:
-            changed.append(self._forget(slots))
+            changed.append(slots)
             if isinstance(self.groups, Groups) and (key := self.fields.key):
                 self.groups.add(slots, stored_keys(self.columns, key, slots))
         elif change.rows is not None:
@@ -123,21 +140,30 @@ class Tracker:
             changed += [self._free(hold, returned=rollouts.returned) for hold in ended]
             changed += map(self._hold, rollouts.new_holds)
         if changed:
-            everything = np.concatenate(changed)
-            for piece in pieces(len(everything)):
-                self._refresh(everything[piece])
+            live = changed[0] if len(changed) == 1 else np.concatenate(changed)
+            if change.removed is not None:
+                live = live[self.slots.ids[live] != 0]
+            for piece in pieces(len(live)):
+                self._refresh(live[piece])
         if change.ids is None:
             for subset in self._drawn_from:
                 subset.follow(change)
 
-    def _forget(self, slots: Ints) -> Ints:
-        if self._unready:
-            for first in slots[self.states[slots] != NONE].tolist():
-                self._unready.pop(first, None)
+    def _forget(self, slots: Ints) -> None:
+        """Whole groups. Empty slots may be among them."""
+        if not np.count_nonzero(states := self.states[slots]):
+            return
         self.groups.remove(slots)
-        self._set_missing(slots, np.zeros(len(slots), self.missing.dtype))
-        self._claimed[slots] = self._held[slots] = self.returns[slots] = 0
-        return slots
+        self._held[slots] = NONE
+        if self.returns.size:
+            self.returns[slots] = 0
+        if self.unfilled:
+            self._set_missing(slots, np.zeros(len(slots), self.missing.dtype))
+            self._claimed[slots] = 0
+            self._refresh_unfilled(slots)
+        firsts = slots[states != NONE]
+        for piece in pieces(len(firsts)):
+            self._set_states(firsts[piece], np.zeros_like(firsts[piece]))
 
     def _set_missing(self, slots: Ints, missing: NDArrayAny) -> None:
         self._count_missing(self.missing[slots], -1)
@@ -173,43 +199,45 @@ class Tracker:
         return slots
 
     def _refresh(self, slots: Ints) -> None:
-        """After a change of these slots' items. They may repeat."""
-        groups = self.groups
-        slots = distinct(np.concatenate([slots, groups.first_of(slots)]))
-        live = self.slots.ids[slots] != 0
-        is_first = live & (groups.first_of(slots) == slots)
-        states = np.zeros(len(slots), np.uint8)
-        if len(firsts := slots[is_first]):
-            states[is_first] = self._judge(firsts)
-        self.counts += np.bincount(states, minlength=len(self.counts))
-        self.counts -= np.bincount(self.states[slots], minlength=len(self.counts))
-        self.states[slots] = states
-        self.ready.assign(slots, states == READY)
+        """After a change of these live items. They may repeat."""
+        if len(firsts := self.groups.firsts(slots)):
+            self._set_states(firsts, self._judge(firsts))
+            if self.unfilled:
+                self._refresh_unfilled(slots)
+
+    def _refresh_unfilled(self, slots: Ints) -> None:
+        wanted = self.missing[slots] & ~self._claimed[slots]
+        for late, subset in enumerate(self.unfilled):
+            subset.assign(slots, wanted & 1 << late != 0)
+
+    def _set_states(self, firsts: Ints, states: Ints) -> None:
+        ready = np.empty(len(firsts), np.bool_)
+        self.must_drop = _record(self.states, self.counts, self._held, firsts, states, ready)
+        self.ready.assign(firsts, ready)
         if self.firsts is not None:
-            self.firsts.assign(slots, is_first)
-        if self.unfilled:
-            wanted = self.missing[slots] & ~self._claimed[slots]
-            for late, subset in enumerate(self.unfilled):
-                subset.assign(slots, wanted & 1 << late != 0)
-        if isinstance(groups, Groups):
-            self._time(firsts, states[is_first])
+            self.firsts.assign(firsts, states != NONE)
+        if isinstance(self.groups, Groups):
+            self._time(firsts, states)
         if self.must_drop:
-            self._to_drop.append(slots[states >= STALE])
+            self._to_drop.append(firsts[states >= STALE])
         else:
             self._to_drop.clear()
 
-    def _judge(self, firsts: Ints) -> NDArrayAny:
-        config, members, counts = (
-            self._config,
-            self.groups.members(firsts),
-            self.groups.counts(firsts),
-        )
-        starts, full = counts.cumsum() - counts, counts == self.groups.size
+    def _judge(self, firsts: Ints) -> Ints:
+        """The states that these groups have unless they are held."""
+        config, fields, counts = self._config, self.fields, self.groups.counts(firsts)
+        full = counts == self.groups.size
+        states: Ints = _OPEN_OR_READY.take(full)
+        if (
+            not (fields.late or fields.equal or config.max_deliveries)
+            and config.min_version is None
+        ):
+            return states
+        members, starts = self.groups.members(firsts), counts.cumsum() - counts
 
         def any_member(holds_for: ArrayLike) -> Mask:
             return np.asarray(np.logical_or.reduceat(holds_for, starts))
 
-        states = np.where(full, READY, OPEN)
         if self.fields.late:
             states[full & any_member(self.missing[members])] = UNSCORED
         if self.fields.equal is not None and (ready := states == READY).any():
@@ -222,8 +250,7 @@ class Tracker:
         if config.min_version is not None:
             being_filled = any_member(self.missing[members] & self._claimed[members])
             states[full & any_member(self.is_stale(members)) & ~being_filled] = STALE
-        held = self._held[firsts]
-        return np.where(held, held, states)
+        return states
 
     def is_stale(self, slots: Ints) -> Mask:
         path, least = self.fields.version, self._config.min_version
@@ -235,7 +262,7 @@ class Tracker:
     def _time(self, firsts: Ints, states: NDArrayAny) -> None:
         unready, now = self._unready, clock.now()
         for first, state in zip(firsts.tolist(), states.tolist(), strict=True):
-            if state < READY:
+            if NONE < state < READY:
                 unready.setdefault(first, now)
             else:
                 unready.pop(first, None)
@@ -257,10 +284,6 @@ class Tracker:
                 break
             firsts.append(first)
         return np.array(firsts, np.int64)
-
-    @property
-    def must_drop(self) -> bool:
-        return any(self.counts[STALE:].tolist())
 
     def to_drop(self) -> Ints:
         """The first members of the groups whose state is among DROP_REASONS."""

@@ -57,9 +57,10 @@ class Room:
         if items.keys and (tracker := self._contents.tracker):
             assert isinstance(tracker.groups, Groups)
             self._groups = tracker.groups
-            admitted, _ = self._groups.admit(
-                items.keys, 0 if self._passes() else self._free_groups()
-            )
+            new_groups = 0 if self._passes() else self._free_groups()
+            if new_groups >= items.count:
+                return
+            admitted, _ = self._groups.admit(items.keys, new_groups)
             if not admitted.all():
                 self.admitted = admitted if request.any_order else np.minimum.accumulate(admitted)
 
