@@ -122,6 +122,11 @@ def need_to_convert(leaves: Sequence[Leaf], contents: Contents) -> None:
     scratch.need(size, rows)
 
 
+def need_to_pack(size: int, blobs: int) -> None:
+    """For values of variable length that need no conversion."""
+    scratch.need(size + _PER_BLOB * blobs)
+
+
 def _cast_bytes(leaf: Leaf, dtype: str) -> int:
     """Each number is converted, and then compared with what it was."""
     if leaf.dtype == dtype or not {leaf.dtype, dtype} <= set(DTYPE_NAMES):

@@ -71,7 +71,7 @@ class Storer:
         contents, config, count = self._contents, self._contents.config, math.prod(lead)
         rows: FieldArrays
         if isinstance(values, FittingRows):
-            layout, rows, blobs = contents.columns.layout, values, NO_BLOBS
+            layout, rows, blobs = contents.columns.layout, values, values.blobs
         else:
             layout, rows, blobs = self._convert(values, lead)
         missing = keys = None
@@ -296,5 +296,7 @@ class Storer:
         initial = contents.config.initial_priority
         default = contents.slots.priority_max.largest(default=1.0) if initial == "max" else initial
         if new_items.priorities is None or new_items.has_priority is None:
-            return np.full(new_items.count, default, np.float64)
+            # Several times quicker than np.full.
+            (priorities := np.empty(new_items.count)).fill(default)
+            return priorities
         return np.where(new_items.has_priority, new_items.priorities, default)

@@ -102,7 +102,7 @@ def _new_items(buffer: Buffer, request: messages.Store, context: Context) -> New
     values: dict[Path, Value] | FittingRows | None
     lead: Shape
     if not request.single and (values := buffer.storer.fitting_rows(request.items)):
-        lead = request.items[0].shape[:1]
+        lead = values[request.items[0].path].shape[:1]
     else:
         need_to_convert(request.items, buffer.contents)
         values = unpack_values(request.items)

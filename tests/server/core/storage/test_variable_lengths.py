@@ -416,3 +416,40 @@ def test_malformed_cells_are_refused(client, make, dtype, data, lengths, complai
     assert reply.status_code == 400
     assert re.search(complaint, reply.json()["error"]["message"])
     assert buffer.info().schema is None
+
+
+def ragged_leaf(name, values, lengths, /, **changes):
+    packed = {"dtype": "int64", "shape": [len(lengths)], "data": np.array(lengths, "<i8").tobytes()}
+    array = {"dtype": values.dtype.name, "shape": values.shape, "data": values.tobytes()}
+    return {"path": [name], **array, "lengths": packed, **changes}
+
+
+@pytest.mark.parametrize(
+    ("lengths", "changes", "complaint"),
+    [
+        ([1, 1], {}, "add up to 3"),
+        ([4, -1], {}, "add up to 3"),
+        ([2**61 + 1, 2], {}, "add up to 3"),
+        ([1, 1, 1], {}, "has 3 rows"),
+        ([1, 2], {"shape": [4, 2]}, "takes 32"),
+        ([2, 4], {"shape": [6, 1]}, "has shape"),
+        ([1, 2], {"lengths": {"dtype": "int64", "shape": [2], "data": bytes(8)}}, "takes 16"),
+    ],
+)
+@pytest.mark.one_server("it speaks HTTP itself")
+def test_rows_with_the_schemas_dtypes_are_checked_too(client, make, lengths, changes, complaint):
+    buffer = make(schema={"mask": Field("bool", (None,)), "pairs": Field("int32", (None, 2))})
+    mask, pairs = np.array([True, False]), np.arange(6, dtype=np.int32).reshape(3, 2)
+
+    def send(*leaves):
+        url = f"{client.url}/v1/buffers/{buffer.name}/store"
+        return httpx.post(url, content=msgpack.packb({"items": leaves}), trust_env=False)
+
+    sound = ragged_leaf("mask", mask, [2, 0]), ragged_leaf("pairs", pairs, [1, 2])
+    assert complaint in send(sound[0], ragged_leaf("pairs", pairs, lengths, **changes)).text
+    assert "0 or 1" in send(sound[0] | {"data": b"\0\2"}, sound[1]).text
+    assert send(*sound).status_code == 200
+    assert everything(buffer) == {
+        "mask": [[True, False], []],
+        "pairs": [[[0, 1]], [[2, 3], [4, 5]]],
+    }
