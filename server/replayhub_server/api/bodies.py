@@ -4,6 +4,7 @@ from replayhub.protocol.bodies import check_body_size
 from replayhub.protocol.limits import MAX_JSON_BYTES, too_large
 
 from ..service.allowance import Allowance
+from ..service.context import Context
 from .decoding import MSGPACK_MAPS
 from .incoming import Body
 from .request import HttpRequest, Route
@@ -24,11 +25,20 @@ async def read_body(
             await allowance.take(http.context, size, "the body")
             grown += piece
         return memoryview(grown)
+    if route and not route.says_msgpack and body.size > MAX_JSON_BYTES:
+        _check_size(body.size, route, is_json=False)
+        _check_size(body.size, route, await _is_json(body, body.size, http, allowance))
+    return await read_sized_body(body, http.context, route, allowance)
+
+
+async def read_sized_body(
+    body: Body, context: Context, route: Route | None, allowance: Allowance
+) -> memoryview:
+    """A body that is not chunked, and not JSON past its limit."""
+    assert body.size is not None
     if not body.has_come:
         _check_size(body.size, route, is_json=False)
-        if route and not route.says_msgpack and body.size > MAX_JSON_BYTES:
-            _check_size(body.size, route, await _is_json(body, body.size, http, allowance))
-        await allowance.take(http.context, body.size, "the body")
+        await allowance.take(context, body.size, "the body")
     return await body.whole()
 
 

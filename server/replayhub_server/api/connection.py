@@ -1,7 +1,7 @@
 """A client's connection. It has one request at a time, from its head until its reply is sent.
 
-A command whose head the connection knows, and whose body came with it, is answered within the read
-that brought it. Any other request gets a task.
+A command whose head the connection knows is answered within the read that completes its body,
+unless it has to wait for something else. Any other request gets a task.
 
 An ASGI server would run more Python for each, copy a store's body several times, and put no bound
 on pipelined requests or on unsent replies.
@@ -23,7 +23,7 @@ from .gateway import Gateway
 from .heads import ENDING, Head, Routes, read_head
 from .incoming import Body, Incoming
 from .replies import Reply, refusal
-from .request import HttpRequest
+from .request import HttpRequest, Route
 from .sending import ReplyWriter
 from .started import Started
 
@@ -54,8 +54,10 @@ class Connection(asyncio.BufferedProtocol):
         # None while it has a request.
         self.idle_since: float | None = monotonic()
         self.made = self.used = self.is_last = self._dropped = False
-        # Of a request that is being read or run in a task.
+        # Of a request that is being read, or run in a task.
         self._context: Context | None = None
+        # A command without a task, which waits for the rest of its body, and what it awaits.
+        self._receiving: tuple[Coroutine[Any, None, None], object] | None = None
         # Of the newest reply, until that is known to have arrived.
         self._key: RequestKey | None = None
         self._unsent = False
@@ -89,19 +91,22 @@ class Connection(asyncio.BufferedProtocol):
                 self._incoming.add(_scratch[:nbytes])
             else:
                 self._incoming.filled(nbytes)
+                if self._receiving and self._incoming.space is None:
+                    self._advance(self._receiving[0])
         elif self.turned_away or not self._run_known(nbytes):
             self._incoming.add(_scratch[:nbytes])
             self._go_on_in_task(None)
 
     def _run_known(self, size: int) -> bool:
-        """Run the command in the scratch space, if it has come whole and has a route."""
+        """Run the command in the scratch space, if it has a route and nothing follows it."""
         end = _scratch_bytes.find(b"\r\n\r\n", 0, size) + 4
         if (ending := ENDING.search(_scratch_bytes, 0, end)) is None:
             return False
         channel, sequence, boot, number, length = ending.groups()
-        if end + int(length) != size:
+        if (lacking := end + int(length) - size) < 0:
             return False
-        if (route := self._routes[_scratch[: ending.start()].tobytes()]) is None:
+        route = self._routes[_scratch[: ending.start()].tobytes()]
+        if route is None or (lacking and not route.says_msgpack):
             return False
         context = route.context(
             RequestKey(channel.decode(), int(sequence)),
@@ -109,6 +114,12 @@ class Connection(asyncio.BufferedProtocol):
             size - end,
             self._disconnected,
         )
+        if lacking:
+            self.idle_since, self.used, self.stalled_for, self._mark = None, True, 0, None
+            self._incoming.append(_scratch[end:size])
+            self._advance(self._exchange_known(route, context, int(length)))
+            self._incoming.pause_if_full()
+            return True
         answering = self._gateway.answer(route, context, memoryview(_scratch_bytes[end:size]))
         try:
             awaited = answering.send(None)
@@ -121,6 +132,38 @@ class Connection(asyncio.BufferedProtocol):
         else:
             self._go_on_in_task(self._send_later(context, Started(answering, awaited)))
         return True
+
+    async def _exchange_known(self, route: Route, context: Context, size: int) -> None:
+        body = Body(self._incoming, self._transport, size, expects_continue=False)
+        self._context = context
+        await self._send_later(context, self._gateway.answer(route, context, body))
+        self._context = None
+        await self._finish(body)
+
+    def _advance(self, exchange: Coroutine[Any, None, None]) -> None:
+        """Run it until it waits. It gets a task unless it waits only for its body."""
+        self._receiving = None
+        try:
+            awaited = exchange.send(None)
+        except StopIteration:
+            if self.is_last or self._incoming.pending:
+                self._go_on_in_task(None)
+            else:
+                self.idle_since = monotonic()
+        else:
+            self._receiving = exchange, awaited
+            if self._incoming.space is None:
+                self._stop_receiving()
+
+    def _stop_receiving(self) -> None:
+        """Leave the rest of the command to a task."""
+        if self._receiving:
+            begun, self._receiving = Started(*self._receiving), None
+            self._go_on_in_task(begun)
+
+    def make_last(self) -> None:
+        self.is_last = True
+        self._stop_receiving()
 
     async def _send_later(self, context: Context, reply: Awaitable[Reply]) -> None:
         done = await reply
@@ -140,7 +183,7 @@ class Connection(asyncio.BufferedProtocol):
             self.stalled_for, self._mark = 0, None
         elif context.held:
             self._allowance.resize(context, 0)
-            if context.changed and not self._transport.is_closing():
+            if context.changed and self._allowance.kept.size and not self._transport.is_closing():
                 self._note_delivery()
 
     def _go_on_in_task(self, begun: Awaitable[None] | None) -> None:
@@ -188,6 +231,10 @@ class Connection(asyncio.BufferedProtocol):
         await self._send_later(request.context, self._respond(request, head, body))
         # Its memory is no longer charged, and the rest may take long.
         del request
+        await self._finish(body)
+
+    async def _finish(self, body: Body) -> None:
+        """Send the rest of the reply, and pass over what is unread of its request."""
         await self._drain()
         if not self.is_last or body.has_come:
             await body.skip()
@@ -234,11 +281,13 @@ class Connection(asyncio.BufferedProtocol):
     def eof_received(self) -> bool:
         """A client may end its half right behind a request. Unless that waits, it is answered."""
         self._incoming.end()
+        self._stop_receiving()
         # TLS has no halves.
         return self.idle_since is None and self._scope["scheme"] == "http"
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._incoming.end()
+        self._stop_receiving()
         self._writer.writable.set()
         if not self._dropped:
             self._set_unsent(False)

@@ -112,11 +112,14 @@ class _Lists(Struct):
 
     def cost(self) -> int:
         """A list past its limit is refused before it is decoded."""
-        numbers = [_length(self.ids), _length(self.priorities)]
-        leaves = [_length(self.items), _length(self.fields), _length(self.value)]
-        return _NUMBER_BYTES * sum(n for n in numbers if n <= MAX_JSON_NUMBERS) + _LEAF_BYTES * sum(
-            n for n in leaves if n <= MAX_FIELDS
-        )
+        cost = 0
+        for raw in self.ids, self.priorities:
+            if raw is not _NIL and (count := _length(raw)) <= MAX_JSON_NUMBERS:
+                cost += _NUMBER_BYTES * count
+        for raw in self.items, self.fields, self.value:
+            if raw is not _NIL and (count := _length(raw)) <= MAX_FIELDS:
+                cost += _LEAF_BYTES * count
+        return cost
 
 
 class _Rider(Struct):
@@ -140,5 +143,7 @@ def msgpack_cost(command: Command[Any, Any], body: memoryview) -> int:
         if len(body) <= 1 << 20:
             return 0
         raise _explain(error, command, body, "msgpack") from None
-    updates = [one for rider in outline.riders for one in (rider.update_priorities, rider.update)]
-    return sum(lists.cost() for lists in (outline, *updates) if lists is not None)
+    cost = outline.cost()
+    for rider in outline.riders:
+        cost += sum(lists.cost() for lists in (rider.update_priorities, rider.update) if lists)
+    return cost

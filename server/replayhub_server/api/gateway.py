@@ -30,7 +30,7 @@ from ..service.context import Context
 from ..service.hub import Hub
 from . import asgi, first_sdk, json_form, management
 from .access import INSIDE_PREFIX, STATIC_PREFIX, Access
-from .bodies import read_body
+from .bodies import read_body, read_sized_body
 from .decoding import MSGPACK_MAPS, decode_request, msgpack_cost
 from .incoming import Body
 from .pages.lazy import Pages
@@ -93,13 +93,18 @@ class Gateway:
         except ReplayHubError:
             return None
 
-    async def answer(self, route: Route, context: Context, body: memoryview) -> Reply:
-        """Like `respond`, for a request whose route is known and whose body has come."""
+    async def answer(self, route: Route, context: Context, body: memoryview | Body) -> Reply:
+        """Like `respond`, where the route is known. A body that is still to come is msgpack."""
         started = time.perf_counter()
         try:
+            if isinstance(body, Body):
+                self._hub.requests.enter(context)
+                body = await read_sized_body(body, context, route, self.allowance)
+                context.request_bytes = len(body)
             reply = await self._run(route, context, body)
         except (Exception, asyncio.CancelledError) as error:
             reply = refusal(error, context)
+            self._hub.requests.leave(context)
         self._traffic.note(route.command.verb, time.perf_counter() - started, reply.error_code)
         return reply
 

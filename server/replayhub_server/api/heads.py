@@ -134,7 +134,7 @@ class Routes(dict[bytes, Route | None]):
         with contextlib.suppress(ReplayHubError):
             parser.feed(start + b"\r\n\r\n")
             head = parser.head(self._connection)
-            usual = head.keep_alive and head.body_bytes == 0
+            usual = head.keep_alive and head.body_bytes == 0 and not head.expects_continue
             if usual and _CHANGING.isdisjoint(dict(head.scope["headers"])):
                 route = self._find(head.scope)
         self[start] = route

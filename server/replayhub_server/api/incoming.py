@@ -28,15 +28,23 @@ class Incoming:
         self.ended = asyncio.Event()
         # Whether the server waits for the client to send.
         self.awaited = False
+        self._paused = False
         self._news = asyncio.Event()
 
     def add(self, data: memoryview) -> None:
-        self.received += len(data)
-        # Reading goes on, or a request that waits would not learn that its client has left.
-        self.pending += data
-        if len(self.pending) >= MAX_HEAD_BYTES:
-            self._transport.pause_reading()
+        self.append(data)
+        self.pause_if_full()
         self._news.set()
+
+    def append(self, data: memoryview) -> None:
+        self.received += len(data)
+        self.pending += data
+
+    def pause_if_full(self) -> None:
+        """Until then reading goes on, or a request that waits would not learn that it was left."""
+        if len(self.pending) >= MAX_HEAD_BYTES:
+            self._paused = True
+            self._transport.pause_reading()
 
     def filled(self, count: int) -> None:
         """That many bytes were read into `space`."""
@@ -51,7 +59,8 @@ class Incoming:
         self._news.set()
 
     def resume(self) -> None:
-        if not self.ended.is_set() and not self._transport.is_closing():
+        if self._paused and not self.ended.is_set() and not self._transport.is_closing():
+            self._paused = False
             self._transport.resume_reading()
 
     async def more(self) -> None:
@@ -68,10 +77,13 @@ class Incoming:
 
     def take(self, most: int) -> bytearray:
         taken = self.pending[:most]
+        self._discard(most)
+        return taken
+
+    def _discard(self, most: int) -> None:
         del self.pending[:most]
         if len(self.pending) < MAX_HEAD_BYTES:
             self.resume()
-        return taken
 
     async def some(self, most: int) -> bytearray:
         while not self.pending:
@@ -79,9 +91,10 @@ class Incoming:
         return self.take(most)
 
     async def fill(self, memory: memoryview) -> None:
-        start = self.take(len(memory))
-        memory[: len(start)] = start
-        self.space = memory[len(start) :] or None
+        count = min(len(self.pending), len(memory))
+        memory[:count] = memoryview(self.pending)[:count]
+        self._discard(count)
+        self.space = memory[count:] or None
         try:
             while self.space is not None:
                 await self.more()

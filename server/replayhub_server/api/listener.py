@@ -75,7 +75,7 @@ class Listener:
         await asyncio.wait(self._loops)
         self._listening.close()
         for connection in list(self._connections):
-            connection.is_last = True
+            connection.make_last()
             if connection.idle_since is not None:
                 self._drop(connection)
         if self._tasks:

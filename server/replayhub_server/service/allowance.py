@@ -143,7 +143,7 @@ class Allowance:
             asyncio.get_running_loop().call_soon(self._wake_those_that_fit)
 
     def _is_first(self, context: Context) -> bool:
-        return all(context.arrival <= other.arrival for other in self._wants)
+        return not self._wants or all(context.arrival <= other.arrival for other in self._wants)
 
     def _fits(self, context: Context, size: int, is_first: bool) -> bool:
         if self.used - context.held + size > self.limit:

@@ -128,3 +128,50 @@ def test_waiters_that_one_store_serves_get_a_batch_each(buffer, shared_server):
         replies = [msgpack.unpackb(wire.reply()[1]) for wire in wires]
     assert [reply["items"][0]["data"] for reply in replies] == [x.tobytes() for x in np.arange(3)]
     assert [reply["ids"]["data"] for reply in replies] == [one.tobytes() for one in ids]
+
+
+def packed_store(values, *lines, **options):
+    leaf = {"path": ["x"], "dtype": "int64", "shape": [1, len(values)], "data": values.tobytes()}
+    body = msgpack.packb({"items": [leaf]})
+    return request("store", body, "content-type: application/msgpack", *lines, **options)
+
+
+def in_progress(server, channel):
+    with Wire(server) as wire:
+        wire.send(f"GET /v1/channels/{channel} HTTP/1.1\r\nhost: here\r\n\r\n".encode())
+        return b"working on it" in wire.reply()[1]
+
+
+def test_bodies_that_come_in_parts_do_not_mix(buffer, shared_server):
+    rows = np.arange(80_000).reshape(4, -1)
+    with Wire(shared_server) as one, Wire(shared_server) as two:
+        first, second = packed_store(rows[0], key="one:1"), packed_store(rows[1], key="two:1")
+        for wire, data, channel in (one, first, "one"), (two, second, "two"):
+            wire.send(data[:70_000])
+            until(lambda channel=channel: in_progress(shared_server, channel))
+        assert one.status(first[70_000:]) == 200
+        two.send(second[70_000:] + packed_store(rows[2]))
+        assert (two.status(), two.status(), one.status(packed_store(rows[3]))) == (200, 200, 200)
+    assert contents(buffer) == rows.tolist()
+
+
+def test_a_client_that_leaves_within_a_body_is_forgotten(buffer, wire, shared_server):
+    wire.send(packed_store(np.arange(20_000), key="left:1")[:-1])
+    until(lambda: in_progress(shared_server, "left"))
+    wire.close()
+    until(lambda: not in_progress(shared_server, "left"))
+    assert len(buffer) == 0
+
+
+def test_a_body_that_is_refused_unread_is_passed_over(start_server):
+    server = start_server("--max-in-flight", "64MiB")
+    with server.client() as client, Wire(server) as wire:
+        buffer = client.create_buffer("b", capacity=9)
+        assert wire.status(packed_store(np.zeros(8 << 20, np.int64))) == 413
+        assert (wire.status(packed_store(np.arange(2))), contents(buffer)) == (200, [[0, 1]])
+
+
+def test_a_known_head_still_gets_its_100_continue(buffer, wire):
+    for _ in range(2):
+        head, end, body = packed_store(np.arange(2), "expect: 100-continue").partition(b"\r\n\r\n")
+        assert (wire.status(head + end), wire.status(body)) == (100, 200)
