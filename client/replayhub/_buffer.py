@@ -208,7 +208,8 @@ class Buffer:
     def _store_columns(
         self, items: Mapping[str, Any], priorities: Any, timeout: float | None, *, episode: bool
     ) -> NDArray[np.int64]:
-        def store(values: dict[Path, Value]) -> NDArray[np.int64]:
+        # In quotes, or each call would build these types anew.
+        def store(values: "dict[Path, Value]") -> "NDArray[np.int64]":
             lead = (count_items(values),)
             given = None if priorities is None else to_priorities(priorities, lead)
             request = messages.Store(self._backend.pack(values, 1), episode=episode)

@@ -443,7 +443,7 @@ def batch_of(
     items: dict[Path, Any] = unpack_reply(rows.items)
     for path, column in items.items():
         if isinstance(column, Ragged):
-            items[path], batch._forms[path] = column.tolist(), column.rows(1, slice(0)).copy()
+            items[path], batch._forms[path] = column.tolist(), column.without_rows()
     if adjust is not None:
         adjust(items, batch.discounts)
     batch.data = unflatten(items)

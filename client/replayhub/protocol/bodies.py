@@ -17,6 +17,7 @@ LARGE_BYTES = 256 << 10
 # Systems refuse more than about a thousand in one call.
 MOST_PARTS = 256
 _WITH_ITEMS = (messages.Rows, messages.Store)
+_NO_ARRAYS = frozenset((type(None), str, int, float, bool))
 _BIN32 = struct.Struct(">BI")
 
 
@@ -76,7 +77,10 @@ def _without_large(node: Any, least: int, stand_in: memoryview, large: list[memo
     if isinstance(node, Struct):
         return replace(node, **_without_large(asdict(node), *more))
     if isinstance(node, dict):
-        return {name: _without_large(entry, *more) for name, entry in node.items()}
+        return {
+            name: entry if type(entry) in _NO_ARRAYS else _without_large(entry, *more)
+            for name, entry in node.items()
+        }
     if isinstance(node, list | tuple) and node and isinstance(node[0], Struct):
         return type(node)(_without_large(entry, *more) for entry in node)
     data = memoryview(node) if isinstance(node, bytes) else node

@@ -70,6 +70,10 @@ class Ragged:
     def copy(self) -> "Ragged":
         return Ragged(self.values.copy(), self.lengths.copy(), self.text)
 
+    def without_rows(self) -> "Ragged":
+        """The same form, with no rows and none of this one's memory."""
+        return Ragged(self.values[:0].copy(), self.lengths[:0].copy(), self.text)
+
     def rows(self, axes: int, chosen: slice | NDArray[np.bool_]) -> "Ragged":
         """Merge the first `axes` axes into one, and pick a run or a mask along it."""
         shape = self.lengths.shape

@@ -9,6 +9,7 @@ from ..errors import SchemaError, show, suggest
 from ..limits import MAX_DEPTH, MAX_FIELDS, MAX_KEY_LENGTH
 
 Path = tuple[str | int, ...]
+_USUAL_LEAVES = (np.ndarray, list)
 
 
 def dotted(path: Path) -> str:
@@ -54,7 +55,7 @@ def _walk(node: object, path: Path, leaves: dict[Path, Any], whole: Container[Pa
         raise SchemaError(f"{label(path)} is nested more than {MAX_DEPTH} deep")
     for key, child in children:
         # Asking whether something is a Mapping is slow.
-        if type(child) is np.ndarray or (whole and (*path, key) in whole):
+        if type(child) in _USUAL_LEAVES or (whole and (*path, key) in whole):
             leaves[*path, key] = child
         else:
             _walk(child, (*path, key), leaves, whole)
