@@ -81,9 +81,7 @@ async def configure_buffer(hub: Hub, name: str, http: HttpRequest) -> messages.I
     """Change some of a buffer's options."""
     options, lifecycle = http.options, hub.find(name)
     _check_can_use(lifecycle, http)
-    await lifecycle.run_once(
-        http.context, "configure", messages.Empty, lambda: lifecycle.configure(options)
-    )
+    await lifecycle.configure_once(http.context, options)
     return await _info(lifecycle, http)
 
 

@@ -237,7 +237,7 @@ class Hub:
         await asyncio.gather(*self._tasks.values(), return_exceptions=True)
         saved = True
         for lifecycle in list(self.lifecycles.values()):
-            async with lifecycle.lock:
+            async with lifecycle.lock, lifecycle.options_lock:
                 await lifecycle.service.idle()
                 try:
                     if self._automatic and lifecycle.snapshotter.unsaved():

@@ -260,3 +260,40 @@ def test_only_the_first_lease_makes_a_queue_larger_and_it_is_refused_past_the_li
         assert await queue.keys(commands.SAMPLE, Sample(1)) == [1]
 
     run(scenario, group_by=None, group_size=None, capacity=1000)
+
+
+def test_whoever_follows_the_drops_misses_none_after_a_restore(run):
+    async def scenario(queue):
+        await queue.give(commands.SNAPSHOT)
+        await queue.store(1, 2, version=[0, 0])
+        await queue.give(commands.RESTORE)
+        await queue.store(3, version=[0])
+        drops = (await queue.give(commands.DROPPED, ListDrops(after=2))).drops
+        assert [(drop.number, drop.key) for drop in drops] == [(3, 3)]
+
+    run(scenario, schema=[KEY, VERSION], group_size=1, min_version=1)
+
+
+def test_a_trainer_sets_min_version_without_waiting_for_a_snapshot(run):
+    async def scenario(queue):
+        await queue.store(1, 2, version=[0, 1])
+        snapshotter, started, go_on = queue.lifecycle.snapshotter, asyncio.Event(), asyncio.Event()
+        take = snapshotter._take
+
+        async def take_later(cursor):
+            started.set()
+            await go_on.wait()
+            return await take(cursor)
+
+        snapshotter._take = take_later
+        snapshot = asyncio.ensure_future(queue.give(commands.SNAPSHOT))
+        await started.wait()
+        await queue.lifecycle.configure_once(Context(), {"min_version": 1})
+        assert queue.service.buffer.size == 1
+        go_on.set()
+        await snapshot
+        await queue.lifecycle.configure_once(Context(), {"min_version": None})
+        await queue.give(commands.RESTORE)
+        assert await queue.keys(commands.SAMPLE, Sample(2)) == [1, 2]
+
+    run(scenario, schema=[KEY, VERSION], group_size=1)

@@ -20,14 +20,18 @@ class DropLog:
     def __init__(self, *, by_clock: bool = False) -> None:
         self._drops: deque[Drop] = deque()
         self._key_bytes = 0
-        self._by_clock, self._now = by_clock, 0
+        self.by_clock, self._now = by_clock, 0
 
     def now(self) -> int:
-        """With `by_clock`, the microsecond that every later drop's number will be above."""
-        if self._by_clock:
-            newest = self._drops[-1].number if self._drops else 0
-            self._now = max(self._now, newest, time.time_ns() // 1000)
+        """A number that every later drop's will be above. With `by_clock`, it is a microsecond."""
+        self.skip_past(self._drops[-1].number if self._drops else 0)
+        if self.by_clock:
+            self.skip_past(time.time_ns() // 1000)
         return self._now
+
+    def skip_past(self, number: int) -> None:
+        """Whoever follows the log would miss a drop whose number had been used before."""
+        self._now = max(self._now, number)
 
     def extend(self, drops: Sequence[Drop]) -> None:
         self._drops += drops
@@ -57,7 +61,7 @@ def record_drops(
 ) -> tuple[Counters, list[Drop]]:
     """For `count` drops of `items` in all. Only the last MAX_DROPS of them need a key."""
     by_reason = counters.drops()
-    first = max(sum(by_reason.values()) + count - len(last_keys), log.now()) + 1
+    first = log.now() + 1 + (0 if log.by_clock else count - len(last_keys))
     counters = replace(
         counters,
         **{f"dropped_{reason}": by_reason[reason] + count},

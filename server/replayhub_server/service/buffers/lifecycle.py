@@ -40,12 +40,16 @@ _Outcome = TypeVar("_Outcome", bound=Struct)
 
 
 class BufferLifecycle:
-    """Its jobs run one at a time, under `lock`, while stores and samples go on."""
+    """Its jobs run one at a time, while stores and samples go on.
+
+    A snapshot needs only `lock`, and most changes of options only `options_lock`, so that a trainer
+    can set `min_version` during a snapshot. Every other job takes both, in that order.
+    """
 
     def __init__(self, service: BufferService, folder: BufferFolder, keep_snapshots: int) -> None:
         self.service = service
         self.folder = folder
-        self.lock = asyncio.Lock()
+        self.lock, self.options_lock = asyncio.Lock(), asyncio.Lock()
         self.meta: BufferMeta | None = None
         self.problems: list[str] = []
         self.snapshotter = Snapshotter(service, folder, keep_snapshots)
@@ -111,26 +115,27 @@ class BufferLifecycle:
             )
 
     @contextlib.asynccontextmanager
-    async def locked_for(self, context: Context) -> AsyncIterator[None]:
-        """Hold the lock for a request, unless its client left while it waited for that."""
+    async def locked_for(
+        self, context: Context, only: asyncio.Lock | None = None
+    ) -> AsyncIterator[None]:
+        """Hold the locks for a request, unless its client left while it waited for them."""
         context.progress = lambda: (
             f"buffer {self.service.name!r} is {self.snapshotter.progress or self._doing}"
         )
         requests, left = self.service.resources.requests, None
-        requests.start_waiting(context)
-        try:
-            if self.lock.locked():
-                left = asyncio.ensure_future(context.disconnected())
-            await self.lock.acquire()
-        finally:
-            requests.stop_waiting(context)
-            still_there = left is None or left.cancel()
-        try:
+        async with contextlib.AsyncExitStack() as held:
+            requests.start_waiting(context)
+            try:
+                for lock in (only,) if only else (self.lock, self.options_lock):
+                    if lock.locked() and left is None:
+                        left = asyncio.ensure_future(context.disconnected())
+                    await held.enter_async_context(lock)
+            finally:
+                requests.stop_waiting(context)
+                still_there = left is None or left.cancel()
             if not still_there:
                 raise ClientLeftError("the client left")
             yield
-        finally:
-            self.lock.release()
 
     async def run_once(
         self,
@@ -138,11 +143,12 @@ class BufferLifecycle:
         operation: str,
         kind: type[_Outcome],
         job: Callable[[], Awaitable[_Outcome]],
+        only: asyncio.Lock | None = None,
     ) -> _Outcome:
         """Run a job for a request. A retry waits for the first attempt and shares its outcome."""
 
         async def run() -> _Outcome:
-            async with self.locked_for(context):
+            async with self.locked_for(context, only):
                 if (recalled := self.service.recall(context, operation, kind)) is not None:
                     return recalled
                 self._doing = f"in a {operation}"
@@ -198,6 +204,7 @@ class BufferLifecycle:
             raise
         # The old contents go first, so that a restore needs no memory for two copies.
         await service.idle()
+        last_drop = service.loaded.contents.drop_log.now() if service.loaded else 0
         free = service.set_aside()
         service.adopt_log(idempotency_log)
         service.note_restore(manifest.idempotency_log.revisions)
@@ -209,6 +216,7 @@ class BufferLifecycle:
             self._give_up(explain(error))
             raise
         service.resources.serials.skip_past(newest_id)
+        buffer.contents.drop_log.skip_past(last_drop)
         service.journal.failure = self.loaded_saved_at = None
         self.start(meta, buffer)
         await service.upkeep.run()
@@ -241,6 +249,11 @@ class BufferLifecycle:
             service.unload(fault)
             raise
         self.start(meta, service.buffer)
+
+    async def configure_once(self, context: Context, options: Mapping[str, Any]) -> None:
+        # A change of durability starts or stops the journal, which a snapshot divides.
+        only = None if "durability" in options else self.options_lock
+        await self.run_once(context, "configure", Empty, lambda: self.configure(options), only)
 
     async def configure(self, options: Mapping[str, Any], *, as_created: bool = False) -> Empty:
         """With `as_created`, `exist_ok` compares with the new values from now on."""

@@ -15,7 +15,11 @@ async def snapshot(
     """Save the buffer. Answers once the snapshot is safely on disk."""
     reason = f"{MANUAL}-{request.tag}" if request.tag else MANUAL
     return await lifecycle.run_once(
-        context, "snapshot", messages.SnapshotEntry, lambda: lifecycle.snapshotter.snapshot(reason)
+        context,
+        "snapshot",
+        messages.SnapshotEntry,
+        lambda: lifecycle.snapshotter.snapshot(reason),
+        only=lifecycle.lock,
     )
 
 

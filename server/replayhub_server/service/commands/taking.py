@@ -161,6 +161,6 @@ async def dropped(
         log = service.buffer.contents.drop_log
         drops = log.after(request.after)
         scratch.need(_BYTES_PER_DROP * len(drops) + sum(map(key_bytes, drops)))
-        return rollouts.Drops(drops, log.now())
+        return rollouts.Drops(drops, log.now() if log.by_clock else 0)
 
     return await service.when_ready(context, read)
