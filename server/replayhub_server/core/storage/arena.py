@@ -169,9 +169,18 @@ class Arena:
             self._spares += len(plan.freed)
             self._unindex(plan.freed)
         if len(plan.fresh):
-            new = plan.blobs.hashes, plan.blobs.sizes, plan.blobs.data, plan.blobs.bases
+            hashes, sizes, data, bases = plan.blobs
             stored, variable = arena_kernels.put(
-                *arrays, self._spares, self._high_water, *new, plan.fresh, plan.uses, handles
+                *arrays,
+                self._spares,
+                self._high_water,
+                hashes,
+                sizes,
+                data,
+                bases,
+                plan.fresh,
+                plan.uses,
+                handles,
             )
             self.stored_bytes += stored
             self.variable_bytes += variable
