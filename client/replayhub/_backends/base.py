@@ -4,7 +4,7 @@
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
 from .._transport.requests import ReplyT, RequestT, get_request
@@ -116,6 +116,10 @@ class BufferBackend(ABC):
     @abstractmethod
     def call_once(self, command: Command[RequestT, ReplyT], request: RequestT) -> ReplyT:
         """For renewals and releases, which the caller repeats: it waits for no lost server."""
+
+    @abstractmethod
+    def lease_parts(self, lease: str) -> dict[Hashable, str]:
+        """By server, the name that renews or releases only its part of a lease. Does no I/O."""
 
     @abstractmethod
     def take(self, request: rollouts.Take, wait: float, claims: list[Claim]) -> messages.Rows:

@@ -12,7 +12,8 @@ from .._batch.batch import Batch, batch_of
 from ..protocol import commands, messages, rollouts
 from ..protocol.errors import ConflictError, ServerUnavailableError
 from ..protocol.interrupts import unless_interrupt
-from .renewer import Renewal, Renewer
+from .renewer import Renewer
+from .thread import Renewal
 
 
 class _Source(Protocol):
@@ -46,12 +47,12 @@ def take(
         for claim in claims:
             if not claim.in_batch:
                 # A shard that fell silent may have leased items that are no part of the batch.
-                renewer.release_by(claim.release, request.lease)
+                renewer.release_by(claim.release, request.lease, claim.endpoint.transport.url)
         return batch
     except BaseException:
         # In the background, since the server may be gone, and Ctrl-C must not wait for it.
         for claim in claims:
-            renewer.release_by(claim.release, request.lease)
+            renewer.release_by(claim.release, request.lease, claim.endpoint.transport.url)
         if lease is not None:
             renewer.stop(lease._renewal)
         raise

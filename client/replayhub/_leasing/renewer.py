@@ -1,70 +1,19 @@
-"""A client's background thread, which renews its leases and returns those that it gives up.
+"""A client's leases. Each server has its own thread, so a silent one holds up no other's."""
 
-There is no lock, which an interrupt could leave held: each change is one assignment.
-"""
-
-import _thread
 import functools
-import logging
-import math
-import threading
 import time
-import weakref
-from collections.abc import Callable
-from queue import Empty, SimpleQueue
+from collections.abc import Callable, Hashable
 
-import msgspec
-
-from .._backends.base import BufferBackend
 from .._backends.context import ClientContext
 from .._lifecycle import QUICK_CLOSE_SECONDS, on_fork
 from ..protocol import commands, rollouts
-from ..protocol.errors import ReplayHubError, ServerUnavailableError
-from ..protocol.interrupts import unless_interrupt
-from ..protocol.limits import MAX_LEASES
+from .thread import LeaseThread, Part, Renewal
 
-log = logging.getLogger("replayhub")
-
-# So that a lease outlasts two renewals that fail or come late.
-_RENEWALS_PER_LEASE = 4
-_SHORTEST_INTERVAL = 0.002
-_RETRY_SECONDS = 0.5
 # The leases run out in any case, so a silent server must not hold up an exit for long.
 _LONGEST_CLOSE_SECONDS = 10.0
-# A loop that acks each batch before it takes the next must not start a thread each time.
-_IDLE_SECONDS = 5.0
-
-
-class Renewal(msgspec.Struct, eq=False):
-    """A lease that is renewed for as long as its `holder` lives."""
-
-    backend: BufferBackend
-    name: str
-    seconds: float
-    holder: "weakref.ref[object]"
-    # Whether it was pickled, so that another process may hold it too.
-    shared: bool = False
-    due: float = 0
-
-    @property
-    def interval(self) -> float:
-        return max(self.seconds / _RENEWALS_PER_LEASE, _SHORTEST_INTERVAL)
-
-
-class _Release(msgspec.Struct, eq=False):
-    """A release that is attempted until it is answered, or the lease has run out anyway."""
-
-    attempt: Callable[[], object]
-    deadline: float
-    # 0 until the first attempt has ended.
-    due: float = 0
-    # Each gets an entry when an attempt ends.
-    waiters: set[SimpleQueue[None]] = set()
 
 
 class Renewer:
-    """Its thread runs only while there is work, and never keeps the process alive."""
-
     def __init__(self, context: ClientContext) -> None:
         self._context = context
         self.after_fork()
@@ -72,150 +21,52 @@ class Renewer:
 
     def after_fork(self) -> None:
         """The leases stay the parent's: a child must not keep them alive after the parent's end."""
-        self._renewals: set[Renewal] = set()
-        self._releases: set[_Release] = set()
-        self._thread: threading.Thread | None = None
-        self._wake: SimpleQueue[None] = SimpleQueue()
-        self._wakes_at = math.inf
-        # If so, the thread ends as soon as it has no work.
-        self._closed = False
+        self._threads: dict[Hashable, LeaseThread] = {}
+
+    def _thread_of(self, server: Hashable) -> LeaseThread:
+        if (thread := self._threads.get(server)) is None:
+            self._context.flush_at_exit(self)
+            thread = self._threads.setdefault(server, LeaseThread(self._context))
+        return thread
 
     def start(self, renewal: Renewal, *, at_once: bool = False) -> None:
-        renewal.due = time.monotonic() + (0 if at_once else renewal.interval)
-        self._closed = False
-        self._renewals.add(renewal)
-        self._run_by(renewal.due)
+        due = time.monotonic() + (0 if at_once else renewal.interval)
+        for server, name in renewal.backend.lease_parts(renewal.name).items():
+            self._thread_of(server).start(renewal, Part(name, due))
 
     def stop(self, renewal: Renewal) -> None:
-        self._renewals.discard(renewal)
+        for thread in self._threads.copy().values():
+            thread.stop(renewal)
 
     def release(self, renewal: Renewal, *, unseen: bool = False) -> None:
         """In the background."""
-        request = rollouts.Release(renewal.name, unseen)
-        attempt = functools.partial(renewal.backend.call_once, commands.RELEASE, request)
+        backend = renewal.backend
         self.stop(renewal)
-        self.release_by(attempt, renewal.seconds)
+        for server, name in backend.lease_parts(renewal.name).items():
+            request = rollouts.Release(name, unseen)
+            attempt = functools.partial(backend.call_once, commands.RELEASE, request)
+            self.release_by(attempt, renewal.seconds, server)
 
-    def release_by(self, attempt: Callable[[], object], seconds: float) -> None:
-        self._releases.add(_Release(attempt, time.monotonic() + seconds))
-        self._run_by(0)
+    def release_by(
+        self, attempt: Callable[[], object], seconds: float, server: Hashable = None
+    ) -> None:
+        self._thread_of(server).release_by(attempt, seconds, owner=self)
 
     def await_releases(self, seconds: float = QUICK_CLOSE_SECONDS) -> None:
         """Wait until each release has been attempted once."""
-        if not self._releases:
-            return
-        self._run_by(0)
-        deadline, waiter = time.monotonic() + seconds, self._context.waiting.queue()
-        for release in self._releases.copy():
-            if not release.due:
-                release.waiters.add(waiter)
-            while not release.due and (left := deadline - time.monotonic()) > 0:
-                try:
-                    waiter.get(timeout=None if left == math.inf else left)
-                except unless_interrupt(Empty):
-                    return
+        deadline = time.monotonic() + seconds
+        for thread in self._threads.copy().values():
+            thread.await_releases(deadline)
 
     def finish(self, timeout: float | None = None) -> None:
         """The client closes, or the process exits, so nobody here will ack."""
-        for renewal in self._renewals.copy():
+        threads = self._threads.copy().values()
+        for renewal in {renewal for thread in threads for renewal in thread.renewals.copy()}:
             if renewal.shared:
                 self.stop(renewal)
             else:
                 self.release(renewal)
         seconds = min(self._context.resolve_timeout(timeout), _LONGEST_CLOSE_SECONDS)
         self.await_releases(max(seconds, QUICK_CLOSE_SECONDS))
-        self._closed = True
-        self._wake.put(None)
-
-    def _run_by(self, due: float) -> None:
-        if self._thread is None:
-            self._context.flush_at_exit(self)
-            thread = threading.Thread(target=self._run, name="replayhub leases", daemon=True)
-            start = thread.start
-            # No other thread, and no signal handler, can run from here until the call has begun.
-            if self._thread is None:
-                self._thread = thread
-                # `start` itself waits on a condition, whose lock an interrupt can leave held.
-                _thread.start_new_thread(start, ())
-        elif due < self._wakes_at:
-            self._wake.put(None)
-
-    def _run(self) -> None:
-        thread, busy_at = self._thread, time.monotonic()
-        while True:
-            # Whoever adds work from now on wakes the thread again.
-            self._wakes_at = math.inf
-            self._send_releases()
-            self._send_renewals()
-            dues = [work.due for work in (*self._renewals.copy(), *self._releases.copy())]
-            now = time.monotonic()
-            if dues:
-                busy_at = now
-            elif self._closed or now - busy_at >= _IDLE_SECONDS:
-                self._thread = None
-                # Work that came just now has found this thread still in place.
-                if not (self._renewals or self._releases) or self._thread is not None:
-                    return
-                self._thread = thread
-                continue
-            self._wakes_at = min([*dues, now + _IDLE_SECONDS])
-            try:
-                self._wake.get(timeout=max(self._wakes_at - now, 0))
-            except Empty:
-                continue
-
-    def _send_releases(self) -> None:
-        for release in self._releases.copy():
-            if release.due > time.monotonic():
-                continue
-            try:
-                release.attempt()
-                again = False
-            except Exception as error:
-                log.debug("a lease could not be released: %s", error)
-                again = isinstance(error, ServerUnavailableError) and not self._context.why_gone()
-            now = time.monotonic()
-            if not again or now > release.deadline:
-                self._releases.discard(release)
-            release.due = now + _RETRY_SECONDS
-            for waiter in release.waiters.copy():
-                waiter.put(None)
-
-    def _send_renewals(self) -> None:
-        now = time.monotonic()
-        by_buffer: dict[str, list[Renewal]] = {}
-        for renewal in self._renewals.copy():
-            if renewal.holder() is None:
-                self._forget(renewal)
-            # Those that are nearly due go along, so that many leases need few requests.
-            elif renewal.due - renewal.interval / 2 <= now:
-                by_buffer.setdefault(renewal.backend.name, []).append(renewal)
-        for renewals in by_buffer.values():
-            if any(renewal.due <= now for renewal in renewals):
-                self._renew(renewals[:MAX_LEASES])
-
-    def _forget(self, renewal: Renewal) -> None:
-        # Its holder may have acked just before it was collected.
-        if renewal in self._renewals and not renewal.shared:
-            self._context.warn_once(
-                f"a batch that take() gave from {renewal.backend.name!r} was dropped without ack() "
-                "or release(), so its items come back when its lease runs out; use it in a `with`"
-            )
-        self.stop(renewal)
-
-    def _renew(self, renewals: list[Renewal]) -> None:
-        backend, sent_at = renewals[0].backend, time.monotonic()
-        request = rollouts.Renew([renewal.name for renewal in renewals])
-        try:
-            ended = set(backend.call_once(commands.RENEW, request).ended)
-        except Exception as error:
-            # The lease may outlive the trouble: a restart starts its clock again.
-            expected = isinstance(error, ReplayHubError)
-            log.debug("leases could not be renewed: %s", error, exc_info=not expected)
-            for renewal in renewals:
-                renewal.due = time.monotonic() + min(renewal.interval, _RETRY_SECONDS)
-            return
-        for renewal in renewals:
-            renewal.due = sent_at + renewal.interval
-            if renewal.name in ended:
-                self.stop(renewal)
+        for thread in self._threads.copy().values():
+            thread.close()

@@ -91,10 +91,11 @@ def test_one_thread_renews_many_leases_in_one_request(make, monkeypatch):
 def test_the_thread_ends_when_idle_or_closed_and_starts_again(
     client, queue, monkeypatch, idle_seconds
 ):
-    monkeypatch.setattr("replayhub._leasing.renewer._IDLE_SECONDS", idle_seconds)
+    monkeypatch.setattr("replayhub._leasing.thread._IDLE_SECONDS", idle_seconds)
     for _ in range(2):
         with queue.take(2):
-            thread = queue._renewer._thread
+            busy = [each for each in queue._renewer._threads.values() if each.renewals]
+            thread = busy[0]._thread
             until(thread.is_alive)
         if idle_seconds == LONG:
             client.close()

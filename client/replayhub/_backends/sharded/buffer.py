@@ -1,6 +1,6 @@
 """A buffer on several servers, where each call becomes calls to its shards."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar, cast
 
 from ..._transport.requests import ReplyT, RequestT, configure_request
@@ -65,6 +65,12 @@ class ShardedBufferBackend(BufferBackend):
 
     def call_once(self, command: Command[RequestT, ReplyT], request: RequestT) -> ReplyT:
         return self._call(command, request, None)
+
+    def lease_parts(self, lease: str) -> dict[Hashable, str]:
+        # A handle that was unpickled has yet to learn where its shards are.
+        known = self._cache.known
+        urls = dict(enumerate(server.url for server in known.shard_map.servers)) if known else {}
+        return {urls.get(n, n): name for n, name in leases.part_names(lease).items()}
 
     def take(self, request: rollouts.Take, wait: float, claims: list[Claim]) -> messages.Rows:
         def take(state: ShardedState) -> messages.Rows:

@@ -21,6 +21,12 @@ def whole_name(name: str, shards: Iterable[RemoteShard]) -> str:
     return ".".join([name, *(str(shard.number) for shard in shards)])
 
 
+def part_names(lease: str) -> dict[int, str]:
+    """By shard number, the whole name of a lease that has only that shard's part."""
+    name, *numbers = lease.split(".")
+    return {int(number): f"{name}.{number}" for number in numbers}
+
+
 def _holders(shard_map: ShardMap, lease: str) -> tuple[str, list[RemoteShard]]:
     name, *numbers = lease.split(".")
     return name, [shard_map.shards[int(number)] for number in numbers]

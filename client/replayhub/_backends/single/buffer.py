@@ -1,6 +1,6 @@
 """A buffer on one server, where each call is one request."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 from ..._transport.requests import ReplyT, RequestT, configure_request, decode, info_request
@@ -49,6 +49,9 @@ class SingleBufferBackend(BufferBackend):
 
     def call_once(self, command: Command[RequestT, ReplyT], request: RequestT) -> ReplyT:
         return self._transport.call(self._endpoint.request(command, request), retry_timeout=0)
+
+    def lease_parts(self, lease: str) -> dict[Hashable, str]:
+        return {self._transport.url: lease}
 
     def take(self, request: rollouts.Take, wait: float, claims: list[Claim]) -> messages.Rows:
         return Claim.prepare(self._endpoint, request, wait, claims).finish(claims)

@@ -1,5 +1,7 @@
 """What can happen to a lease only because it has parts on several shards."""
 
+import signal
+
 import pytest
 
 import replayhub
@@ -101,3 +103,25 @@ def test_the_log_of_drops_is_in_order_although_a_shards_clock_is_behind(start_se
             assert sorted(drop.key for drop in drops) == sorted(ids)
             seen += drops
         assert buffer.dropped() == seen
+
+
+@pytest.mark.parametrize("work", ["renewal", "release"])
+def test_a_hung_shard_does_not_hold_up_the_renewals_of_the_others(servers, work):
+    with replayhub.Client([server.url for server in servers], timeout=1) as client:
+        queue = journaled(client)
+        held = [queue.take(1, lease=1) for _ in range(5)]
+        shard = int(held[0]._lease._renewal.name.partition(".")[2])
+        healthy = [b for b in held if not b._lease._renewal.name.endswith(f".{shard}")]
+        seen = queue._backend._cache.current().shard_map.servers[shard]
+        [hung] = [server.process for server in servers if server.url == seen.url]
+        hung.send_signal(signal.SIGSTOP)
+        try:
+            if work == "release":
+                with pytest.raises(ZeroDivisionError), held[0]:
+                    _ = 1 / 0
+            until(lambda: seen.lost)
+            assert len(healthy) >= 3
+            for batch in healthy:
+                batch.ack()
+        finally:
+            hung.send_signal(signal.SIGCONT)

@@ -124,6 +124,11 @@ class StateCache:
         self.servers, self.name = servers, name
         self._state: ShardedState | None = None
 
+    @property
+    def known(self) -> ShardedState | None:
+        """As last heard."""
+        return self._state
+
     def current(self) -> ShardedState:
         if (state := self._state) is None or state.shard_map.outdated:
             shard_map = find(self.servers, self.name, 0)[0]
