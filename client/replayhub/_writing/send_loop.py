@@ -42,6 +42,8 @@ class SendLoop(ABC):
         # Each gets an entry when something has changed.
         self.waiters: set[SimpleQueue[None]] = set()
         self.stopped = self.writer_dropped = False
+        # Set before `stopped`. A send that fails from then on says nothing about the server.
+        self.giving_up = False
 
     def start(self, name: str) -> None:
         thread = threading.Thread(target=self._run, name=name, daemon=True)
@@ -57,6 +59,7 @@ class SendLoop(ABC):
 
     def stop(self) -> None:
         """Give up what is unsent."""
+        self.giving_up = True
         # First, since a thread that has stopped lends its channel to other calls.
         if not self.stopped and (self.is_sending or self.deferred()):
             self._abort()

@@ -58,7 +58,9 @@ class SendQueue:
             return False
 
         if not backlog.closed:
-            self._raise(self._wait(ready, self._limits.timeout, self._loop.when_full))
+            error = self._wait(ready, self._limits.timeout, self._loop.when_full)
+            # Once it is closed, a failure is for `close` to raise.
+            self._raise(None if backlog.closed else error)
         if backlog.closed:
             raise closed_error(self._backend.name)
 
@@ -112,6 +114,8 @@ class SendQueue:
             while True:
                 # In this order, since a failure is set before its batch counts as done.
                 stopped, done, failure = loop.stopped, satisfied(), backlog.failure
+                if loop.giving_up and failure and not is_final(failure):
+                    stopped, failure = True, None
                 if stopped and not done:
                     message = f"the writer of buffer {self._backend.name!r} gave up"
                     return InvalidRequestError(f"{message} {backlog.held} items")
@@ -168,7 +172,7 @@ class SendQueue:
     def _drain(self, timeout: float, while_moving: bool) -> ReplayHubError | None:
         """A refused batch does not stop those behind it."""
         backlog = self.backlog
-        while not self._loop.stopped:
+        while not self._loop.giving_up:
             held = backlog.held
             error = self._flush(timeout)
             if is_final(error):
