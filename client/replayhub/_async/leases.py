@@ -14,7 +14,7 @@ from .._buffer import Buffer
 from .._leasing.lease import Lease, take
 from .._sampling.options import Sampling
 from ..protocol import commands, messages, rollouts
-from ..protocol.errors import ConflictError
+from ..protocol.errors import ConflictError, InvalidRequestError
 from .greenlets import run
 from .loop_client import LoopClient
 from .twins import documented_as
@@ -139,7 +139,14 @@ def draw(buffer: Buffer, sampling: Sampling, wait: float) -> Batch:
     if not leases_draws(buffer._backend):
         return _draw_directly(sampling, wait)
     request = rollouts.Take(**asdict(sampling.request), as_sample=True)
-    batch = take_live(buffer, request, wait, sampling.batch)
+    try:
+        batch = take_live(buffer, request, wait, sampling.batch)
+    except InvalidRequestError:
+        # The name may belong to a buffer of another kind by now.
+        buffer._backend.info()
+        if leases_draws(buffer._backend):
+            raise
+        return _draw_directly(sampling, wait)
     lease, batch._lease = cast(Lease, batch._lease), None
     client.ack_later(lease)
     return batch

@@ -204,3 +204,11 @@ async def test_a_loop_that_never_has_to_wait_can_be_cancelled(amake):
     acting.cancel()
     await asyncio.wait([acting])
     assert acting.cancelled()
+
+
+async def test_a_handle_of_a_queue_samples_the_other_kind_that_took_its_name(aclient, amake):
+    old = await amake("queue")
+    await aclient.delete_buffer(old.name)
+    new = await aclient.create_buffer(old.name, capacity=9)
+    await new.add({"x": 7})
+    assert (await old.sample(2))["x"].tolist() == [7, 7]
