@@ -42,8 +42,9 @@ class Channel:
         self._connection.abandon()
         host = _NOT_IN_A_NAME.sub("_", socket.gethostname())
         sender = f"{host[:64]}/{os.getpid()}"
+        # Not 24 digits, by which a server knows the first release's SDK.
         self._state = RetryState(
-            self._policy, self._revisions, self._address.start_head, os.urandom(12).hex(), sender
+            self._policy, self._revisions, self._address.start_head, os.urandom(16).hex(), sender
         )
         self._phase, self.aborted = _IDLE, False
         # The current request's, once it has succeeded.

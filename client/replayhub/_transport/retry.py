@@ -96,7 +96,6 @@ def _fixed_head(
     headers: str,
 ) -> bytes:
     """A request's head, up to its number."""
-    # Without a User-Agent, a server takes this for the first release's SDK.
     lines = (
         "user-agent: replayhub\r\n"
         f"content-type: {content_type}\r\n{SENDER_HEADER}: {sender}\r\n{headers}"

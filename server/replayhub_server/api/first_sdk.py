@@ -20,7 +20,10 @@ _NEW_FIELDS = f"has late or json fields, {_TOO_OLD}"
 
 
 def is_caller(context: Context, has_user_agent: bool) -> bool:
-    """It states no version, so it is known by how it names itself and its channels."""
+    """It states no version, so it is known by how it names itself and its channels.
+
+    Later SDKs name their channels otherwise, since a proxy may remove their User-Agent.
+    """
     return bool(
         not has_user_agent
         and _SENDER.fullmatch(context.sender)
