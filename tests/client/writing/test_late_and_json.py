@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from replayhub import Field, SchemaError
+from replayhub._transport.retry import RetryState
 
 pytestmark = pytest.mark.also_on_shards
 
@@ -110,3 +111,22 @@ def test_a_writers_first_call_may_be_a_block_of_json(make, num_envs):
     with buffer.writer(num_envs=num_envs) as writer:
         writer.extend(block)
     assert by_x(buffer)["chat"] == VALUES
+
+
+def test_a_handle_forgets_the_json_fields_of_a_buffer_that_is_made_anew(client, make):
+    old = make(schema={"chat": Field("json")})
+    client.delete_buffer(old.name)
+    new = client.create_buffer(old.name, capacity=9)
+    old.add({"chat": {"turns": 2}})
+    assert new.info().schema == {"chat": {"turns": Field("int64")}}
+
+
+def test_todays_sdk_is_not_taken_for_the_first_without_its_user_agent(make, monkeypatch):
+    buffer, head = make(schema=LATE), RetryState.head
+
+    def as_a_proxy_might_pass_it_on(*arguments):
+        return head(*arguments).replace(b"user-agent:", b"x-removed:")
+
+    monkeypatch.setattr(RetryState, "head", as_a_proxy_might_pass_it_on)
+    buffer.add({"x": 1})
+    assert buffer.info().schema == LATE

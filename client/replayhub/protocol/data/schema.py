@@ -94,6 +94,13 @@ class Schema:
         reward: str | Sequence[str | int] | None = None,
     ) -> "Schema":
         """`reward` is the field that `roles` names as the reward, if any."""
+        for path, (column, _) in values.items():
+            # Its sender may be going by the schema of an earlier buffer of this name.
+            if isinstance(column, Ragged) and column.dtype_name == JSON:
+                raise SchemaError(
+                    f"{label(path)} holds json, but the buffer has no schema yet: "
+                    "create it with a schema that has this json field"
+                )
         named = reward if reward is None or isinstance(reward, str) else dotted(tuple(reward))
         return cls(
             {
