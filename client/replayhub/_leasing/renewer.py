@@ -26,7 +26,7 @@ class Renewer:
     def _thread_of(self, server: Hashable) -> LeaseThread:
         if (thread := self._threads.get(server)) is None:
             self._context.flush_at_exit(self)
-            thread = self._threads.setdefault(server, LeaseThread(self._context))
+            thread = self._threads.setdefault(server, LeaseThread(self._context, self))
         return thread
 
     def start(self, renewal: Renewal, *, at_once: bool = False) -> None:
@@ -50,7 +50,7 @@ class Renewer:
     def release_by(
         self, attempt: Callable[[], object], seconds: float, server: Hashable = None
     ) -> None:
-        self._thread_of(server).release_by(attempt, seconds, owner=self)
+        self._thread_of(server).release_by(attempt, seconds)
 
     def await_releases(self, seconds: float = QUICK_CLOSE_SECONDS) -> None:
         """Wait until each release has been attempted once."""

@@ -60,8 +60,6 @@ class _Release(msgspec.Struct, eq=False):
 
     attempt: Callable[[], object]
     deadline: float
-    # Kept alive, so that the process's exit waits for this even if the client has been dropped.
-    owner: object
     # 0 until the first attempt has ended.
     due: float = 0
     # Each gets an entry when an attempt ends.
@@ -71,8 +69,8 @@ class _Release(msgspec.Struct, eq=False):
 class LeaseThread:
     """It runs only while there is work, and never keeps the process alive."""
 
-    def __init__(self, context: ClientContext) -> None:
-        self._context = context
+    def __init__(self, context: ClientContext, owner: object) -> None:
+        self._context, self._owner = context, weakref.ref(owner)
         self.renewals: dict[Renewal, Part] = {}
         self._releases: set[_Release] = set()
         self._thread: threading.Thread | None = None
@@ -89,8 +87,8 @@ class LeaseThread:
     def stop(self, renewal: Renewal) -> None:
         self.renewals.pop(renewal, None)
 
-    def release_by(self, attempt: Callable[[], object], seconds: float, owner: object) -> None:
-        self._releases.add(_Release(attempt, time.monotonic() + seconds, owner))
+    def release_by(self, attempt: Callable[[], object], seconds: float) -> None:
+        self._releases.add(_Release(attempt, time.monotonic() + seconds))
         self._run_by(0)
 
     def await_releases(self, deadline: float) -> None:
@@ -114,7 +112,9 @@ class LeaseThread:
 
     def _run_by(self, due: float) -> None:
         if self._thread is None:
-            thread = threading.Thread(target=self._run, name="replayhub leases", daemon=True)
+            thread = threading.Thread(
+                target=self._run, args=[self._owner()], name="replayhub leases", daemon=True
+            )
             start = thread.start
             # No other thread, and no signal handler, can run from here until the call has begun.
             if self._thread is None:
@@ -124,7 +124,8 @@ class LeaseThread:
         elif due < self._wakes_at:
             self._wake.put(None)
 
-    def _run(self) -> None:
+    def _run(self, owner: object) -> None:
+        """It keeps `owner` alive, for the exit to finish even if the client has been dropped."""
         thread, busy_at = self._thread, time.monotonic()
         while True:
             # Whoever adds work from now on wakes the thread again.

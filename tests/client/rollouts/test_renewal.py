@@ -198,6 +198,19 @@ def test_the_items_of_a_process_that_ends_come_back(client, queue, killed):
     assert queue.take(12)["x"].tolist() == list(range(12))
 
 
+def test_an_exit_releases_the_batch_of_a_client_that_was_dropped(client, queue):
+    code = (
+        "import gc, math, time, replayhub\n"
+        f"batch = replayhub.Client({client.url!r}).buffer({queue.name!r}).take(8, lease={LONG})\n"
+        # A thread that is awake would notice the drop, and leave the lease to run out.
+        "threads = list(batch._lease._renewer._threads.values())\n"
+        "while any(thread._wakes_at == math.inf for thread in threads): time.sleep(0.01)\n"
+        "del batch, threads; gc.collect()"
+    )
+    subprocess.run([sys.executable, "-c", code], env=source_environment(), check=True, timeout=60)
+    assert leased(queue) == 0
+
+
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_child_neither_renews_nor_releases_its_parents_leases(queue):
     context = multiprocessing.get_context("fork")
