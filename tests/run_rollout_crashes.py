@@ -88,6 +88,9 @@ class Job:
         if victim == "server":
             self.server.crash()
         elif victim == "trainer_rank":
+            if self.rng.random() < 0.7:
+                # Otherwise most kills find the ranks waiting, with nothing to replay.
+                self.wait_until(lambda: self.queues["steps"].info().fixed_steps)
             self.rng.shuffle(self.ranks)
             kill(self.ranks[:1])
             # The other ranks run on until they find out.
