@@ -290,13 +290,13 @@ class Model:
 
     def check_step(self, step, n):
         self.check_holds()
-        if n * self.group_size > self.config["capacity"]:
-            raise InvalidRequestError("it can never be served")
         if self.committed is not None and step <= self.committed:
             raise ConflictError("it is committed")
         if step in self.steps:
             if len(self.steps[step]) != n:
                 raise ConflictError("it has another n")
+        elif n * self.group_size > self.config["capacity"]:
+            raise InvalidRequestError("it can never be served")
         elif (len(self.fixed()) + n) * self.group_size > self.config["capacity"]:
             raise ConflictError("it could never fill")
         else:

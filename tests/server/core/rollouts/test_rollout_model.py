@@ -534,8 +534,8 @@ def test_random_calls_agree_with_the_model():
         max_examples=RUNS or 40,
         stateful_step_count=60,
         derandomize=not RUNS,
-        # Shrinking takes minutes.
-        phases=[Phase.generate, Phase.shrink] if RUNS else [Phase.generate],
+        # Shrinking seeds takes minutes and gains little. The printed steps repeat a failure.
+        phases=[Phase.generate],
         report_multiple_bugs=False,
         suppress_health_check=list(HealthCheck),
     )
