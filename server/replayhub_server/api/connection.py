@@ -35,8 +35,13 @@ _STATUS_LINES = {
     for status in http.HTTPStatus
 }
 # Every read that is not into a body lands here, and is dealt with before the next.
-_scratch_bytes = bytearray(64 << 10)
+_scratch_bytes = bytearray(256 << 10)
 _scratch = memoryview(_scratch_bytes)
+# What a read brings is not charged to the allowance. So only a request's first read may fill the
+# scratch space, and only while few connections are busy with such a long read.
+_short_scratch = _scratch[: 64 << 10]
+_MAX_LONG_READS = 16
+_long_reads: set["Connection"] = set()
 
 
 class Connection(asyncio.BufferedProtocol):
@@ -83,7 +88,10 @@ class Connection(asyncio.BufferedProtocol):
         self.made = True
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._incoming.space or _scratch
+        if self.idle_since is None:
+            return self._incoming.space or _short_scratch
+        crowded = len(_long_reads) >= _MAX_LONG_READS or self._allowance.crowded
+        return _short_scratch if crowded else _scratch
 
     def buffer_updated(self, nbytes: int) -> None:
         if self.idle_since is None:
@@ -93,9 +101,12 @@ class Connection(asyncio.BufferedProtocol):
                 self._incoming.filled(nbytes)
                 if self._receiving and self._incoming.space is None:
                     self._advance(self._receiving[0])
-        elif self.turned_away or not self._run_known(nbytes):
+            return
+        if self.turned_away or not self._run_known(nbytes):
             self._incoming.add(_scratch[:nbytes])
             self._go_on_in_task(None)
+        if nbytes > len(_short_scratch) and self.idle_since is None:
+            _long_reads.add(self)
 
     def _run_known(self, size: int) -> bool:
         """Run the command in the scratch space, if it has a route and nothing follows it."""
@@ -149,7 +160,7 @@ class Connection(asyncio.BufferedProtocol):
             if self.is_last or self._incoming.pending:
                 self._go_on_in_task(None)
             else:
-                self.idle_since = monotonic()
+                self._become_idle()
         else:
             self._receiving = exchange, awaited
             if self._incoming.space is None:
@@ -202,13 +213,17 @@ class Connection(asyncio.BufferedProtocol):
                     # Other clients get a turn between pipelined requests.
                     await asyncio.sleep(0)
             if not self.is_last and not self._incoming.ended.is_set():
-                self.idle_since = monotonic()
-                self._incoming.resume()
+                self._become_idle()
         except ClientLeftError:
             pass
         finally:
             if self.idle_since is None:
                 self._transport.close()
+
+    def _become_idle(self) -> None:
+        self.idle_since = monotonic()
+        _long_reads.discard(self)
+        self._incoming.resume()
 
     def _has_request(self) -> bool:
         pending = self._incoming.pending
@@ -291,6 +306,7 @@ class Connection(asyncio.BufferedProtocol):
         self._writer.writable.set()
         if not self._dropped:
             self._set_unsent(False)
+        _long_reads.discard(self)
         self._on_lost(self)
 
     @property

@@ -1,5 +1,6 @@
 """A connection remembers the heads that end as the SDK's do. A client cannot tell."""
 
+import contextlib
 import itertools
 import json
 
@@ -153,6 +154,19 @@ def test_bodies_that_come_in_parts_do_not_mix(buffer, shared_server):
         two.send(second[70_000:] + packed_store(rows[2]))
         assert (two.status(), two.status(), one.status(packed_store(rows[3]))) == (200, 200, 200)
     assert contents(buffer) == rows.tolist()
+
+
+def test_many_long_requests_that_wait_keep_their_bodies(client, shared_server):
+    buffer = client.create_buffer("b", kind="queue", capacity=1)
+    rows = np.arange(25 * 20_000).reshape(25, -1)
+    buffer.add({"x": rows[0]})
+    with contextlib.ExitStack() as stack:
+        wires = [stack.enter_context(Wire(shared_server)) for _ in rows[1:]]
+        for count, wire in enumerate(wires, 1):
+            wire.send(packed_store(rows[count]))
+            until(lambda count=count: f" {count} request" in "".join(buffer.info().waiting))
+        assert np.array_equal([buffer.sample(1)["x"][0] for _ in rows], rows)
+        assert {wire.status() for wire in wires} == {200}
 
 
 def test_a_client_that_leaves_within_a_body_is_forgotten(buffer, wire, shared_server):
