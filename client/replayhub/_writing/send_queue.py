@@ -59,8 +59,11 @@ class SendQueue:
 
         if not backlog.closed:
             error = self._wait(ready, self._limits.timeout, self._loop.when_full)
-            # Once it is closed, a failure is for `close` to raise.
-            self._raise(None if backlog.closed else error)
+            try:
+                # Once it is closed, a failure is for `close` to raise.
+                self._raise(None if backlog.closed else error)
+            finally:
+                del error  # As in `_raise`.
         if backlog.closed:
             raise closed_error(self._backend.name)
 
