@@ -29,6 +29,8 @@ MORE_TOOLS = {
     "torchrl": ["gymnasium"],
     "ray": ["gymnasium", "torch"],
     "datasets": ["gymnasium", "torch"],
+    "lerobot": ["h5py"],
+    "zarr": ["h5py"],
 }
 _INTEGRATIONS = "tests/client/integrations"
 
@@ -62,7 +64,13 @@ CHECKS: dict[str, tuple[str, ...]] = {
         *("-k", "not replay_write_mode and not reset_at_each_iter"),
     ),
     "ray": (*PYTEST, f"{_INTEGRATIONS}/test_ray.py"),
-    "datasets": (*PYTEST, "tests/client/datasets", "--ignore-glob=*minari*"),
+    "datasets": (
+        *PYTEST,
+        "tests/client/datasets",
+        *("--ignore-glob=*minari*", "--ignore-glob=*lerobot*", "--ignore-glob=*zarr*"),
+    ),
+    "lerobot": (*PYTEST, "tests/client/datasets/test_lerobot.py"),
+    "zarr": (*PYTEST, "tests/client/datasets/test_zarr.py"),
     "docs": ("scripts/reference.py",),
     "bench": (*PYTEST, "tests/project/test_benchmarks.py"),
     "dev": (*PYTEST, "--collect-only", "-q"),
