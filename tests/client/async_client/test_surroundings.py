@@ -25,7 +25,9 @@ def run_program(source, url, *arguments):
     command = [sys.executable, "-X", "dev", "-W", "error", "-c", start + textwrap.dedent(source)]
     env = source_environment(REPLAYHUB_URL=url)
     done = subprocess.run([*command, *arguments], env=env, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
+    # Whether asyncio reports a step as slow depends on the machine.
+    printed = [line for line in done.stderr.splitlines() if not line.startswith("Executing <")]
+    assert (done.returncode, printed) == (0, [])
     return done.stdout
 
 
