@@ -24,7 +24,7 @@ load.__module__ = save.__module__ = __name__
 
 def _blank_summary() -> Summary:
     """Pickles name this function, so it must stay. Unpickling then fills in the attributes."""
-    return object.__new__(Summary)
+    return Summary(format="", steps=0, episodes=0)
 
 
 # Pickles then outlast the private modules. Setting the class's `__module__` would hide it from

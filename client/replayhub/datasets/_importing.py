@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import pathlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -46,12 +46,16 @@ _ONE_NUMBER = (("action",), REWARD, *FLAGS)
 @keeping_interrupts()
 def load(
     path: str | os.PathLike[str],
-    buffer: Buffer,
+    buffer: Buffer | None,
     *,
     format: str | None = None,
     fields: Fields | None = None,
     append: bool = False,
     evict: bool = False,
+    episodes: Iterable[int] | str | None = None,
+    resize: tuple[int, int] | None = None,
+    alignment: str | None = None,
+    dry_run: bool = False,
 ) -> Summary:
     """Store a file's steps in a buffer, with their episodes. It stores all of them or none.
 
@@ -70,6 +74,7 @@ def load(
     Args:
         path: The file to read. For a Minari data set, give its folder or a file inside it.
         buffer: The buffer that receives the steps. If it has no schema yet, it gets the file's.
+            With `dry_run`, it may be `None`.
         format: "flat", "npz", "episodes" or "minari". By default the format is detected from the
             file's content, not from its name.
         fields: The columns to import. Defaults to all of them. Give a list of names, as the file
@@ -79,9 +84,19 @@ def load(
         evict: Whether the import may evict items when the steps do not fit the buffer's `capacity`
             or `max_bytes`. Defaults to `False`. Evicted items are not restored if the import fails.
             A buffer with `eviction="block"` must have room even with this option.
+        episodes: The episodes to import: a list of the file's own numbers for them, or the name of
+            one of its splits, such as "train". Defaults to all of them.
+        resize: The `(height, width)` to which images are scaled as they are read. By default they
+            keep their size.
+        alignment: "leaving" if a row's action and reward follow its observation, "arriving" if
+            they led to it, or "stored" to keep every row as it is. By default the file's layout
+            decides, and an import that shifts rows logs a warning.
+        dry_run: Whether to read and check the file, but store nothing. The buffer's schema is
+            checked, but not its room. Defaults to `False`.
 
     Returns:
-        A `Summary` with the format, and the numbers of steps and episodes that were stored.
+        A `Summary` with the format, layout and alignment, the numbers of steps and episodes that
+        were stored, and what was skipped.
 
     Raises:
         StorageError: The file is missing, unreadable or damaged.
@@ -94,12 +109,15 @@ def load(
             storing had begun, the message says how many steps may remain in the buffer.
         ModuleNotFoundError: The format needs a library that is not installed.
     """
-    if not isinstance(buffer, Buffer):
+    if not isinstance(buffer, Buffer) and not (dry_run and buffer is None):
         raise InvalidRequestError(
             f"load(path, buffer) got {show(buffer)} as its buffer: get one from create_buffer()"
         )
-    info = buffer.info()
-    with opened(path, buffer.name, info, format, fields) as file:
+    name, info = ("", None) if buffer is None else (buffer.name, buffer.info())
+    options: dict[str, Any] = {"episodes": episodes, "resize": resize, "alignment": alignment}
+    with opened(path, name, info, format=format, fields=fields, **options) as file:
+        if dry_run or buffer is None or info is None:
+            return file.check()
         _check_empty(info, append=append)
         summary = file.check()
         file.store(buffer, append=append, evict=evict)
@@ -111,14 +129,19 @@ def opened(
     path: str | os.PathLike[str],
     buffer: str,
     info: BufferInfo | None,
+    *,
     format: str | None,
     fields: Fields | None,
+    episodes: Iterable[int] | str | None,
+    resize: tuple[int, int] | None,
+    alignment: str | None,
 ) -> Iterator["Import"]:
     """`info` is None if the buffer is yet to be created."""
     failure = f"cannot import {show(os.fspath(path))}"
     with keeping_interrupts(), prefixed(failure), contextlib.ExitStack() as stack:
         keys, roles = (info.schema or (), info.config["roles"] or {}) if info else ((), {})
-        choice, place = Choice.of(fields, keys, roles), pathlib.Path(path).expanduser()
+        choice = Choice.of(fields, keys, roles).with_options(episodes, resize, alignment)
+        place = pathlib.Path(path).expanduser()
         with reading("it"):
             format = by_content(place, format)
             steps = stack.enter_context(named(format).read(place, choice))
@@ -194,9 +217,18 @@ class Import:
                 "returns and windows will join unrelated steps",
                 jumps,
             )
-        skipped = self._steps.skipped
+        for warning in self._steps.warnings:
+            log.warning("%s", warning)
         return Summary(
-            format=self._format, steps=count, episodes=episodes, dropped=dropped, skipped=skipped
+            format=self._format,
+            steps=count,
+            episodes=episodes,
+            dropped=dropped,
+            skipped=list(self._steps.skipped),
+            reasons=self._steps.skipped,
+            layout=self._steps.layout or "plain",
+            alignment=self._steps.alignment,
+            nbytes=size,
         )
 
     def _chunks(self) -> Iterator[Chunk]:

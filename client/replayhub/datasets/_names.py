@@ -13,6 +13,7 @@ from ..protocol.data.tree import Path, dotted
 from ..protocol.errors import InvalidRequestError, SchemaError, show, suggest
 from ._columns import LEAVE_OUT, Column, Take, read_together
 from ._manifest import POSITION, ExportManifest
+from ._selecting import Wanted, wanted_episodes
 
 Name = str | Path
 Fields = Iterable[Name] | Mapping[str, Name]
@@ -34,6 +35,10 @@ _STATES = {"state": "obs", "states": "obs", "nextstate": "next_obs", "nextstates
 FLAGS: tuple[Path, ...] = ("terminated",), ("truncated",), ("done",)
 TERMINATED, TRUNCATED, DONE = FLAGS
 REWARD: Path = ("reward",)
+
+ALIGNMENTS = LEAVING, ARRIVING, STORED = "leaving", "arriving", "stored"
+_LONGEST_SIDE = 8192
+METADATA = "metadata"
 
 
 def bare(key: object) -> str:
@@ -69,6 +74,25 @@ class Choice:
     keep: frozenset[str] = frozenset()
     # The end flags that the buffer's `roles` name, unless the name means that anyway.
     flags: tuple[Name, ...] = ()
+    episodes: Wanted = None
+    resize: tuple[int, int] | None = None
+    alignment: str | None = None
+
+    def with_options(self, episodes: Any, resize: Any, alignment: Any) -> "Choice":
+        if alignment is not None and not (isinstance(alignment, str) and alignment in ALIGNMENTS):
+            raise InvalidRequestError(
+                f"alignment is {show(alignment)}, but must be 'leaving', 'arriving' or 'stored'"
+            )
+        if resize is not None:
+            sides = resize if isinstance(resize, tuple | list) else ()
+            whole = all(isinstance(n, int | np.integer) and n is not True for n in sides)
+            if len(sides) != 2 or not whole or not all(0 < n <= _LONGEST_SIDE for n in sides):
+                raise InvalidRequestError(
+                    f"resize is {show(resize)}, but must be (height, width), "
+                    f"each from 1 to {_LONGEST_SIDE:,}"
+                )
+            resize = int(sides[0]), int(sides[1])
+        return replace(self, episodes=wanted_episodes(episodes), resize=resize, alignment=alignment)
 
     @classmethod
     def of(cls, fields: Fields | None, keys: Iterable[str], roles: Mapping[str, Any]) -> "Choice":
@@ -163,9 +187,9 @@ def _find(columns: Mapping[Path, Column], name: Name) -> list[Path]:
 
 def arrive(
     table: Mapping[str, Column], manifest: ExportManifest | None, choice: Choice
-) -> tuple[dict[Path, Column], list[str]]:
-    """The columns by the paths that they will have, and the names of what is metadata."""
-    rest, skipped = dict(table), []
+) -> tuple[dict[Path, Column], dict[str, str]]:
+    """The columns by the paths that they will have, and what is skipped, with the reason."""
+    rest, skipped = dict(table), {}
     columns = manifest.claim(rest) if manifest else {}
     for name, column in rest.items():
         path = _path(name)
@@ -177,7 +201,7 @@ def arrive(
                 f"but must be an array with a row for each step; {LEAVE_OUT}"
             )
         else:
-            skipped.append(name)
+            skipped[name] = METADATA
     renamed = {}
     for new, old in choice.renames.items():
         for path in _find(columns, old):

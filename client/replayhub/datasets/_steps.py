@@ -23,8 +23,14 @@ class Summary:
             to no episode.
         dropped: The number of the file's rows that `load` left out because they have no next
             observation. It is 0 for `save`.
-        skipped: The names of the file's entries that `load` skipped as metadata. It is empty
-            for `save`.
+        skipped: The names of the file's entries that `load` skipped. It is empty for `save`.
+        reasons: For each name in `skipped`, why it was skipped.
+        layout: Whose conventions `load` found the file to follow, such as "Dreamer". It is "plain"
+            if the format says all, and empty for `save`.
+        alignment: How `load` read the rows: "leaving", "arriving" or "stored". It is empty for
+            `save`.
+        nbytes: The bytes that the imported values take in a buffer without `frames`. It is 0 for
+            `save`.
     """
 
     format: str
@@ -32,6 +38,11 @@ class Summary:
     episodes: int
     dropped: int = 0
     skipped: list[str] = field(default_factory=list)
+    # Not compared, so that a Summary made from the attributes above equals the one returned.
+    reasons: dict[str, str] = field(default_factory=dict, compare=False)
+    layout: str = field(default="", compare=False)
+    alignment: str = field(default="", compare=False)
+    nbytes: int = field(default=0, compare=False)
 
 
 class Chunk(NamedTuple):
@@ -60,4 +71,9 @@ class Steps:
     chunks: Callable[[], Iterator[Chunk]]
     # The buffer's `roles`, `frames` and groups. None for a file that ReplayHub did not write.
     options: dict[str, Any] | None
-    skipped: list[str] = field(default_factory=list)
+    # For each entry that is left out, a few words that say why.
+    skipped: dict[str, str] = field(default_factory=dict)
+    # Whose conventions the file follows, if the format alone does not say.
+    layout: str = ""
+    alignment: str = "leaving"
+    warnings: tuple[str, ...] = ()

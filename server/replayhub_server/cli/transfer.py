@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 import signal
 import sys
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ from replayhub import (
     InvalidRequestError,
     ReplayHubError,
 )
-from replayhub.protocol.errors import show
+from replayhub.protocol.errors import show, show_bytes
 
 from .options import Json, Name, Token, Url, Yes, confirm, connect, existing
 from .terminal import plain, show_json
@@ -25,7 +26,8 @@ from .terminal import plain, show_json
 if TYPE_CHECKING:
     from replayhub.datasets import Summary
 
-File = Annotated[Path, typer.Argument(metavar="FILE", help="A file, or a Minari set's folder.")]
+File = Annotated[Path, typer.Argument(metavar="FILE", help="A file, or a data set's folder.")]
+_MOST_EPISODES = 1_000_000
 
 
 def _format(default: str) -> Any:
@@ -43,6 +45,26 @@ def import_file(
             metavar="NAME[=COLUMN]", help="Take only this column, perhaps renamed. Repeat for more."
         ),
     ] = None,
+    episodes: Annotated[
+        str | None,
+        typer.Option(metavar="LIST", help="Take only these, such as 1,5,10-19, or a split's name."),
+    ] = None,
+    resize: Annotated[
+        str | None, typer.Option(metavar="HxW", help="Scale images to this height and width.")
+    ] = None,
+    alignment: Annotated[
+        str | None,
+        typer.Option(
+            "--alignment",
+            metavar="ALIGNMENT",
+            help="leaving or arriving: whether a row's action follows its observation or led to "
+            "it. stored keeps every row as it is.",
+            show_default="told by the layout",
+        ),
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only say what would be stored. Needs no server.")
+    ] = False,
     append: Annotated[bool, typer.Option("--append", help="Add to the buffer's items.")] = False,
     evict: Annotated[bool, typer.Option("--evict", help="Evict what does not fit.")] = False,
     kind: Annotated[
@@ -60,7 +82,20 @@ def import_file(
     """Store a data set's steps in a buffer, which is created if there is none."""
     from replayhub.datasets import load
 
-    fields = _fields(field or []) or None
+    reading: dict[str, Any] = {
+        "format": format,
+        "fields": _fields(field or []) or None,
+        "episodes": None if episodes is None else _episodes(episodes),
+        "resize": None if resize is None else _size(resize),
+        "alignment": alignment,
+    }
+    if dry_run:
+        with _transferring():
+            summary = load(file, None, dry_run=True, **reading)
+        _report(summary, as_json, "Would import", f"into {show(name)}", buffer=name, created=False)
+        if not as_json:
+            print(f"Memory: {show_bytes(summary.nbytes)} for the values. Nothing was stored.")
+        return
     options = {k: v for k, v in {"kind": kind, "capacity": capacity}.items() if v is not None}
     with _transferring(), connect(url, token) as client:
         try:
@@ -68,7 +103,7 @@ def import_file(
         except BufferNotFoundError:
             info = None
         if info is None:
-            summary = _create(client, name, file, format, fields, options, evict=evict)
+            summary = _create(client, name, file, reading, options, evict=evict)
         else:
             for option, value in options.items():
                 if info.config[option] != value:
@@ -76,7 +111,7 @@ def import_file(
                         f"--{option} is {show(value)}, but buffer {name!r} exists, "
                         f"with {option} {info.config[option]!r}"
                     )
-            summary = load(file, buffer, format=format, fields=fields, append=append, evict=evict)
+            summary = load(file, buffer, append=append, evict=evict, **reading)
     place = f"{'the new buffer' if info is None else 'buffer'} {name!r}"
     _report(summary, as_json, "Imported", f"into {place}", buffer=name, created=info is None)
 
@@ -95,19 +130,40 @@ def _fields(texts: list[str]) -> dict[str, str]:
     return fields
 
 
+def _episodes(text: str) -> list[int] | str:
+    if not re.fullmatch("[-0-9, ]*", text):
+        return text
+    numbers: list[int] = []
+    for part in text.split(","):
+        match = re.fullmatch(" *([0-9]{1,18})(?:-([0-9]{1,18}))? *", part)
+        span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
+        if not 0 < len(span) <= _MOST_EPISODES - len(numbers):
+            raise InvalidRequestError(
+                f"--episodes is {show(text)}, but must be up to {_MOST_EPISODES:,} numbers, "
+                "written as in 1,5,10-19, or the name of a split"
+            )
+        numbers += span
+    return numbers
+
+
+def _size(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch("([0-9]{1,9})[x,]([0-9]{1,9})", text)):
+        raise InvalidRequestError(f"--resize is {show(text)}, but must be HxW, such as 96x128")
+    return int(match[1]), int(match[2])
+
+
 def _create(
     client: Client,
     name: str,
     file: Path,
-    format: str | None,
-    fields: dict[str, str] | None,
+    reading: dict[str, Any],
     options: dict[str, Any],
     *,
     evict: bool,
 ) -> "Summary":
     from replayhub.datasets._importing import opened
 
-    with opened(file, name, None, format, fields) as source:
+    with opened(file, name, None, **reading) as source:
         summary = source.check()
         capacity = source.new_capacity(len(client._backend.context.urls))
         options = {"capacity": capacity, **source.buffer_options(), **options}
@@ -166,9 +222,12 @@ def _report(summary: "Summary", as_json: bool, verb: str, place: str, **more: An
     if summary.episodes:
         what = f"{_counted(summary.steps, 'step')} in {_counted(summary.episodes, 'episode')}"
     print(plain(f"{verb} {what} {place} (format {summary.format})."))
-    if names := summary.skipped:
+    if summary.layout:
+        print(f"Layout: {summary.layout}. Alignment: {summary.alignment}.")
+    for reason in dict.fromkeys(summary.reasons.values()):
+        names = [name for name in summary.skipped if summary.reasons[name] == reason]
         rest = f" and {len(names) - 5:,} more" if names[5:] else ""
-        print(plain(f"Skipped as metadata: {', '.join(map(show, names[:5]))}{rest}."))
+        print(plain(f"Skipped as {reason}: {', '.join(map(show, names[:5]))}{rest}."))
 
 
 def _counted(count: int, thing: str) -> str:

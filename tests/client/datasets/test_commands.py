@@ -31,6 +31,7 @@ def test_import_creates_a_buffer_of_the_right_size(cli, client, write):
     assert cli("import", path, "new", "--kind", "prioritized") == (
         0,
         "Imported 5 steps in 1 episode into the new buffer 'new' (format flat).\n"
+        "Layout: plain. Alignment: leaving.\n"
         "Skipped as metadata: '[red]\\x1b[2J'.\n",
     )
     info = client.buffer("new").info()

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from ...protocol.errors import InvalidRequestError, show
 from ...protocol.marks import END, RESUME
 from .._manifest import ExportManifest, arrays_of, name_in_file
-from .._names import Choice, bare, is_known
+from .._names import METADATA, Choice, bare, is_known
+from .._selecting import natural
 from .._steps import Steps
 from . import hdf5
 from .groups import Episode, EpisodePart, pieces, read_groups
@@ -62,12 +63,7 @@ def episode_groups(parent: Any, depth: int = 0) -> EpisodeGroups:
         for key, listing in found:
             return listing._replace(others=[*listing.others, *(k for k in others if k != key)])
     column = next(iter(known or ([] if certain else arrays)), None)
-    return EpisodeGroups(parent, sorted(episodes, key=by_number), others, column)
-
-
-def by_number(name: str) -> list[Any]:
-    """h5py lists 10 before 2."""
-    return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"([0-9]+)", name))]
+    return EpisodeGroups(parent, sorted(episodes, key=natural), others, column)
 
 
 def episode_of(parent: Any, name: str) -> Episode:
@@ -85,7 +81,7 @@ def episodes_in(file: Any) -> EpisodeGroups:
     if not groups:
         raise InvalidRequestError("it has no group for each episode; is its format 'flat'?")
     others = [key for key in listing.others if key not in groups]
-    return EpisodeGroups(file, sorted(groups, key=by_number), others, None)
+    return EpisodeGroups(file, sorted(groups, key=natural), others, None)
 
 
 @contextlib.contextmanager
@@ -93,7 +89,8 @@ def read(path: pathlib.Path, choice: Choice) -> Iterator[Steps]:
     with hdf5.open_file(path) as file:
         parent, names, others, _ = episodes_in(file)
         manifest = hdf5.manifest_of(file)
-        yield read_groups(names, lambda name: episode_of(parent, name), manifest, choice, others)
+        skipped = dict.fromkeys(others, METADATA)
+        yield read_groups(names, lambda name: episode_of(parent, name), manifest, choice, skipped)
 
 
 def group_for(file: Any, name: str, piece: EpisodePart) -> Any:

@@ -15,6 +15,7 @@ from .._columns import LEAVE_OUT, Column, common_length, masks_of, read_together
 from .._errors import prefixed, reading
 from .._manifest import ExportManifest
 from .._names import Choice, arrive, ends, following
+from .._selecting import Splits, selected
 from .._steps import Chunk, Steps
 
 # These may have a row more than there are steps: one for the state that the episode ends in.
@@ -32,14 +33,20 @@ def read_groups(
     open_episode: Callable[[str], Episode],
     manifest: ExportManifest | None,
     choice: Choice,
-    skipped: Sequence[str] = (),
+    skipped: Mapping[str, str] | None = None,
+    *,
+    splits: Splits | None = None,
+    numbers: Sequence[int] | None = None,
+    layout: str = "",
 ) -> Steps:
+    """`numbers` are the file's own for `names`. By default they are read from the names."""
+    names = selected(choice.episodes, names, splits, numbers)
     fields: dict[Path, Field] = {}
-    rows, metadata = 0, dict.fromkeys(skipped)
+    rows, metadata = 0, dict(skipped or {})
     for name in names:
         with prefixed(f"in episode {show(name)}"), reading("its layout"):
             columns, passed_over = _steps_of(open_episode(name), manifest, choice)
-            metadata |= dict.fromkeys(passed_over)
+            metadata |= passed_over
             if columns:
                 fields = _merged(fields, columns)
                 rows += common_length(columns)
@@ -52,15 +59,15 @@ def read_groups(
                     flags = [] if manifest else choice.end_flags(columns)
                     yield from _chunks(episode, columns, flags)
 
-    return Steps(fields, rows, chunks, manifest.options if manifest else None, list(metadata))
+    return Steps(fields, rows, chunks, manifest.options if manifest else None, metadata, layout)
 
 
 def _steps_of(
     episode: Episode, manifest: ExportManifest | None, choice: Choice
-) -> tuple[dict[Path, Column], list[str]]:
+) -> tuple[dict[Path, Column], dict[str, str]]:
     """No columns for an episode without steps."""
     if not episode.table:
-        return {}, []
+        return {}, {}
     columns, skipped = arrive(episode.table, manifest, choice)
     keys = {path[0] for path in columns}
     states = [path for path in columns if path[0] in _STATES and following(path)[0] not in keys]

@@ -68,7 +68,8 @@ def read(path: pathlib.Path, choice: Choice) -> Iterator[Steps]:
             return episode._replace(table=table)
 
         steps = read_groups(names, decoded, manifest, choice)
-        for what, count in (("episodes", len(names)), ("steps", steps.rows)):
+        counts = {"episodes": len(names)} | ({} if choice.episodes else {"steps": steps.rows})
+        for what, count in counts.items():
             if (listed := metadata.get(f"total_{what}", count)) != count:
                 raise StorageError(
                     f"it holds {count} {what}, but its {METADATA} has total_{what} "

@@ -11,7 +11,7 @@ from ...protocol.data.fields import Field
 from .._columns import Column, Take, numeric_form, objects
 from .._errors import library
 from .._manifest import POSITION
-from .episodes import by_number
+from .._selecting import natural
 from .groups import Episode
 
 _Spaces = Mapping[str, Mapping[str, Any]]
@@ -33,7 +33,7 @@ def episodes(
             return arrow.ipc.open_file(source).read_all()
 
     def open_episode(name: str) -> Episode:
-        files = sorted((folder / name).glob(f"[!._]*.{form}"), key=lambda f: by_number(f.name))
+        files = sorted((folder / name).glob(f"[!._]*.{form}"), key=lambda f: natural(f.name))
         if not files:
             raise ValueError(f"it has no .{form} file")
         table = arrow.concat_tables(map(table_in, files))
@@ -45,7 +45,7 @@ def episodes(
         return Episode(columns)
 
     names = [entry.name for entry in folder.iterdir() if entry.is_dir() and entry.name.isdecimal()]
-    return sorted(names, key=by_number), open_episode
+    return sorted(names, key=natural), open_episode
 
 
 def _columns(name: str, field: Any, values: Any, spaces: _Spaces) -> dict[str, Column]:

@@ -40,7 +40,7 @@ def read_table(table: dict[str, Column], manifest: ExportManifest | None, choice
     marks = table.pop(MARKS, None)
     columns, skipped = arrive(table, manifest, choice)
     if not columns:
-        others = f", only {show(skipped)}" if skipped else ""
+        others = f", only {show(list(skipped))}" if skipped else ""
         raise InvalidRequestError(
             f"it has no array with a row for each step{others}; pickled objects are never opened, "
             "so save each column as an array, as numpy.savez(path, **columns) does"
