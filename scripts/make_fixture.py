@@ -154,15 +154,14 @@ def shards(target: Path) -> None:
 
 
 def exports(target: Path) -> None:
+    """A buffer without groups, late fields and json would be written as version 1."""
     target.mkdir()
     with replayhub.local() as client:
-        buffer = client.create_buffer("b", capacity=9)
-        with buffer.writer() as writer:
-            for x in range(4):
-                writer.add({**item(x), "text": "é" * x})
-                if x == 1:
-                    writer.end_episode()
-        for name, format in (("flat.h5", "flat"), ("episodes.h5", "episodes"), ("all.npz", "npz")):
+        schema = {"key": Field("str"), "chat": Field("json"), "reward": Field("float32", late=True)}
+        buffer = client.create_buffer("b", capacity=9, group_by="key", group_size=2, schema=schema)
+        buffer.extend({"key": ["é", "b", "é"], "chat": [[{"n": 0}], None, 2], "reward": [0, 1, 2]})
+        buffer.add({"key": "b", "chat": "3"})
+        for name, format in (("flat.h5", "flat"), ("all.npz", "npz")):
             replayhub.datasets.save(buffer, target / name, format=format)
 
 

@@ -167,10 +167,18 @@ def test_the_shards_of_each_format_open_whole(fixture, tmp_path):
         assert sorted(buffer.get(buffer.ids())["x"]) == list(range(4))
 
 
-@pytest.mark.parametrize(
-    "path", sorted(FIXTURES.glob("exports-*/*")), ids=lambda path: f"{path.parent.name}-{path.name}"
-)
-def test_the_exports_of_each_format_open_whole(path, make):
+@pytest.mark.parametrize("name", ["flat.h5", "all.npz"])
+def test_the_exports_of_version_2_open_whole(name, make):
+    buffer = make(group_by="key", group_size=2)
+    replayhub.datasets.load(FIXTURES / "exports-2" / name, buffer)
+    rows = buffer.get(buffer.ids())
+    assert (rows["key"], rows["chat"]) == (["é", "b", "é", "b"], [[{"n": 0}], None, 2, "3"])
+    assert rows.missing["reward"].tolist() == [False, False, False, True]
+    assert buffer.sample(1)["reward"].tolist() == [0, 2]
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("exports-1/*")), ids=lambda path: path.name)
+def test_the_exports_of_version_1_open_whole(path, make):
     buffer = make()
     replayhub.datasets.load(path, buffer)
     rows = buffer.get(buffer.ids())

@@ -14,6 +14,7 @@ from replayhub.protocol.data.arrays import unpack
 from replayhub.protocol.data.leaves import pack_tree
 from replayhub.protocol.messages import Delete, Ride, Rider, Sample, Store, UpdatePriorities
 from replayhub_server.api.management import list_buffers
+from replayhub_server.api.request import HttpRequest
 from replayhub_server.core.episodes.index import Episodes
 from replayhub_server.core.idempotency import RequestKey
 from replayhub_server.persistence.serials import Serials
@@ -266,7 +267,8 @@ def test_listing_buffers_lets_other_calls_in_between(run):
     async def scenario(server):
         for name in "cdefghij":
             await server.create(name, capacity=1)
-        listing = await started(list_buffers(server.hub, "", None))
+        http = HttpRequest({"method": "GET", "query_string": b"", "headers": []}, None)
+        listing = await started(list_buffers(server.hub, "", http))
         await server.give(commands.STORE, store(0, 1), name="j")
         assert [info.size for info in (await listing).buffers] == [0] * 8 + [1]
 
