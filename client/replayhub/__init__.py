@@ -16,6 +16,8 @@ from ._batch.batch import Batch, concat
 from ._buffer import Buffer
 from ._client import Client
 from ._local import local
+from ._mixing.batches import MixedBatches
+from ._mixing.mixture import Mixture, mix
 from ._results import BufferInfo, Drop, Published, Snapshot, UpdateResult
 from ._sampling.batches import Batches
 from ._sampling.hindsight import Hindsight
@@ -55,6 +57,8 @@ __all__ = [
     "Hindsight",
     "InvalidRequestError",
     "MemoryLimitError",
+    "MixedBatches",
+    "Mixture",
     "Published",
     "ReplayHubError",
     "SchemaError",
@@ -68,6 +72,7 @@ __all__ = [
     "concat",
     "linear",
     "local",
+    "mix",
 ]
 
 # Pickles of objects and functions then name no private module. Those of errors, and of classes

@@ -56,9 +56,9 @@ def test_the_public_names_are_pinned():
     assert " ".join(replayhub.__all__) == (
         "AsyncBatch AsyncBatches AsyncBuffer AsyncClient AsyncWriter "
         "AuthError Batch Batches Buffer BufferInfo BufferNotFoundError Client ConflictError Drop "
-        "Field Hindsight InvalidRequestError MemoryLimitError Published ReplayHubError "
-        "SchemaError ServerUnavailableError Snapshot StorageError UpdateResult WaitTimeoutError "
-        "Writer __version__ concat linear local"
+        "Field Hindsight InvalidRequestError MemoryLimitError MixedBatches Mixture Published "
+        "ReplayHubError SchemaError ServerUnavailableError Snapshot StorageError UpdateResult "
+        "WaitTimeoutError Writer __version__ concat linear local mix"
     )
 
 

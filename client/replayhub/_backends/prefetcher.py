@@ -2,7 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from .._batch.batch import Batch
@@ -42,6 +42,8 @@ class Prefetcher(ABC):
     ) -> None:
         self._context, self._request, self._options = context, request, options
         self._step, self._ahead = 0, options.ahead
+        # From `next_of`: the requests from this step on, which take the place of `_request`.
+        self._upcoming: Sequence[messages.Sample] = ()
         # Whether its samples remove items. None until `open`.
         self.consumes: bool | None = None
         # Whether an interrupt may be what closes it, so that the program may want to go on.
@@ -76,6 +78,21 @@ class Prefetcher(ABC):
                 if self._closed:
                     self._drop_pending()
         raise StopIteration
+
+    def next_of(self, requests: Sequence[messages.Sample], timeout: float) -> Drawn:
+        """Like `next`, for requests that differ and do not consume. The later ones are sent ahead.
+
+        The next call must begin with those, unless `drop_ahead` comes first, as it must after an
+        error.
+        """
+        self._upcoming, self._ahead = requests, len(requests) - 1
+        if timeout != self._options.timeout:
+            self._options = self._options._replace(timeout=timeout)
+        return self.next()
+
+    def drop_ahead(self) -> None:
+        with self._next_lock:
+            self._drop_pending()
 
     def queue_update(self, update: AnyUpdate) -> None:
         """The update is copied, so its arrays may be the caller's own."""

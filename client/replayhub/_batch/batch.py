@@ -158,6 +158,14 @@ class Batch:
         """
         return MissingMasks(self._missing or {})
 
+    @property
+    def source(self) -> Any:
+        """For a batch from a `Mixture`, the place of each row's buffer in its list, as int64.
+
+        Otherwise `None`, as it is after `concat` with a batch that has none.
+        """
+        return self._system_columns.get("source")
+
     def ack(self) -> None:
         """End the lease of a batch from `Buffer.take`, and consume its items.
 
@@ -507,6 +515,13 @@ def concat(batches: Iterable[Batch]) -> Batch:
     joined._missing, joined._lease = _join_missing(parts), borrow([part._lease for part in parts])
     joined.parts = joined.total_tokens = None
     return joined
+
+
+def interleave(parts: list[Batch], order: NDArray[np.int64], source: NDArray[np.int64]) -> Batch:
+    """The parts' joined rows in that order. Nothing else may refer to the parts."""
+    batch = parts[0] if len(parts) == 1 else _map(concat(parts), lambda rows: pick(rows, order))
+    batch._system_columns = batch._system_columns | {"source": source}
+    return batch
 
 
 def _join_missing(parts: list[Batch]) -> dict[Path, Any] | None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, TypedDict, get_args
 
 import numpy as np
+from msgspec.structs import replace
 
 from .._backends.base import BufferBackend
 from .._backends.prefetcher import Drawn
@@ -51,6 +52,11 @@ class Sampling:
                 setattr(request, name, _CHECKS[name](value, name))
         request.coded_frames = backend.frame_coding()
         return cls(backend, request, options.get("hindsight"))
+
+    def on(self, backend: BufferBackend) -> "Sampling":
+        """The same options for another buffer."""
+        request = replace(self.request, coded_frames=backend.frame_coding())
+        return Sampling(backend, request, self.hindsight)
 
     def draw(self, wait: float) -> Batch:
         backend, request = self.backend, self.request

@@ -57,6 +57,9 @@ def parameters(call):
         if parameter.kind is parameter.VAR_KEYWORD and call.__module__.count(".integrations."):
             # An adapter passes its options on, and explains them in one entry.
             yield f"**{name}", parameter.annotation, parameter.default
+        elif parameter.kind is parameter.VAR_KEYWORD and call.__qualname__.startswith("Mixture."):
+            # A mixture's are those of a buffer, to which it refers.
+            yield f"**{name}", None, parameter.default
         elif parameter.kind is parameter.VAR_KEYWORD:
             (options,) = typing.get_args(parameter.annotation)
             yield from ((key, hint, None) for key, hint in options.__annotations__.items())

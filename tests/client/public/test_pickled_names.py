@@ -27,7 +27,7 @@ OBJECTS = {
 }
 # What pickles of the classes and functions themselves name.
 DEFINITIONS = {
-    "replayhub": ["concat", "linear", "local"],
+    "replayhub": ["concat", "linear", "local", "mix"],
     "replayhub._async.batches": ["AsyncBatches"],
     "replayhub._async.buffer": ["AsyncBuffer"],
     "replayhub._async.client": ["AsyncClient"],
@@ -36,6 +36,8 @@ DEFINITIONS = {
     "replayhub._batch.batch": ["Batch"],
     "replayhub._buffer": ["Buffer"],
     "replayhub._client": ["Client"],
+    "replayhub._mixing.batches": ["MixedBatches"],
+    "replayhub._mixing.mixture": ["Mixture"],
     "replayhub._results": ["BufferInfo", "Drop", "Published", "Snapshot", "UpdateResult"],
     "replayhub._sampling.batches": ["Batches"],
     "replayhub._sampling.hindsight": ["Hindsight"],
@@ -80,6 +82,7 @@ def objects(client, make):
         *(client, buffer, buffer.get(ids), buffer.snapshot(), buffer.info()),
         *(buffer.delete(ids), client.fetch("pickled-names"), replayhub.Field("int32", (None,))),
         *(replayhub.Hindsight(operator.eq, ratio=0.5), replayhub.linear(0, 1, 2)),
+        replayhub.mix([buffer], [1]),
         replayhub.Drop(number=1, key="prompt", reason="stale"),
         *(PUBLIC[name]("the message") for name in ERRORS),
     ]
@@ -89,7 +92,7 @@ def objects(client, make):
 def test_objects_are_pickled_by_names_that_do_not_move(objects, protocol):
     classes = {value for value in PUBLIC.values() if isinstance(value, type)}
     unpicklable = {cls.__name__ for cls in classes - set(map(type, objects))}
-    assert unpicklable == {"AsyncBatches", "AsyncWriter", "Batches", "Writer"}
+    assert unpicklable == {"AsyncBatches", "AsyncWriter", "Batches", "MixedBatches", "Writer"}
     loaded, named = load(pickle.dumps(objects, protocol))
     assert named == pairs(OBJECTS)
     for twins in (loaded, copy.deepcopy(objects), map(copy.copy, objects)):

@@ -70,7 +70,8 @@ class SinglePrefetcher(Prefetcher):
     def _encode(self, step: int) -> tuple[PreparedRequest[messages.Rows], int]:
         """A request, and the number of the last update that it carries."""
         updates, last = self._updates.unacknowledged()
-        message = replace(self._request, riders=updates)
+        request = self._upcoming[step - self._step] if self._upcoming else self._request
+        message = replace(request, riders=updates)
         if self._options.schedule is not None:
             message.beta = self._options.schedule(step)
         return self._endpoint.request(commands.SAMPLE, message, self._options.timeout), last

@@ -57,6 +57,8 @@ class ShardedPrefetcher(Prefetcher):
 
     def _message(self, step: int) -> messages.Sample:
         """A schedule is asked once for each step, however often that is drawn."""
+        if self._upcoming:
+            return self._upcoming[step - self._step]
         if (schedule := self._options.schedule) is None:
             return self._request
         if step not in self._betas:

@@ -1,0 +1,1 @@
+"""Batches whose rows come from several buffers, in fixed shares."""
