@@ -134,7 +134,7 @@ def rollout_worker(client, files, uses_writers):
 def reward_worker(client, files):
     queue = client.buffer("steps")
     while True:
-        batch = queue.take(6, missing="reward", partial=True, lease=LEASE_SECONDS)
+        batch = queue.take(14, missing="reward", partial=True, lease=LEASE_SECONDS)
         # A lease can end while its process waits for a turn on a busy machine.
         with contextlib.suppress(ConflictError), batch:
             scorable = batch.select(~cannot_be_scored(batch["prompt"]))

@@ -211,9 +211,9 @@ def run(kills, seed, folder, fault):
     """Returns the kills by victim, and what became of the groups. Raises at the first fault."""
     rng, killed = random.Random(seed), Counter()
     prelude = PRELUDE + textwrap.dedent(fault)
-    server = Server(folder, "--snapshot-interval", 0.2, prelude=prelude, reimport=False).start()
+    server = Server(folder, "--snapshot-interval", 0.2, prelude=prelude, reimport=False)
     try:
-        job = Job(server, folder, rng)
+        job = Job(server.start(), folder, rng)
         try:
             while killed.total() < kills:
                 if rng.random() < 0.6:

@@ -1,6 +1,6 @@
 """Random calls for rollouts, against the model in rollout_model.py.
 
-`ROLLOUT_MODEL_RUNS=5000` makes the test longer, and gives it new seeds each time.
+`ROLLOUT_MODEL_RUNS=1000` makes the test longer, and gives it new seeds each time.
 """
 
 import asyncio
