@@ -28,7 +28,8 @@ def write_video(path, frames, fps=30, codec="libx264", keyframes=2, **container_
     os.environ.setdefault("SVT_LOG", "1")
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w", options=container_options) as video:
-        stream = video.add_stream(codec, fps, options={"g": str(keyframes), "crf": "30"})
+        preset = {"preset": "12"} if codec == "libsvtav1" else {}
+        stream = video.add_stream(codec, fps, options={"g": str(keyframes), "crf": "30", **preset})
         stream.height, stream.width = frames[0].shape[:2]
         stream.pix_fmt = "yuv420p"
         for frame in frames:

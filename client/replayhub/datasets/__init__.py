@@ -6,8 +6,11 @@
 | `"npz"` | A file from `numpy.savez`, with one array for each column |
 | `"episodes"` | An HDF5 file with one group for each episode |
 | `"minari"` | A Minari data set, which is a folder |
+| `"lerobot"` | A LeRobot data set, with its videos. It can only be imported. |
+| `"zarr"` | A Zarr buffer, as in diffusion policy. It can only be imported. |
 
-`"npz"` works with the base install. The other formats need `pip install '.[datasets]'`, and
+`"npz"` works with the base install. `"lerobot"` and `"zarr"` each need the extra of their name.
+The other formats need `pip install '.[datasets]'`, and
 reading Minari's Arrow or Parquet form also needs `pip install pyarrow`.
 """
 

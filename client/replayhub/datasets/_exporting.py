@@ -21,7 +21,7 @@ from ..protocol.marks import ALONE, RESUME, START, Marks
 from ..protocol.syncing import sync_path
 from ._columns import ChunkSizer, cells_of, missing_key
 from ._errors import prefixed, writing
-from ._formats.registry import DatasetFormat, by_suffix, named
+from ._formats.registry import DatasetFormat, by_suffix, named, writer
 from ._interrupts import keeping_interrupts, raise_dropped
 from ._progress import progress
 from ._steps import Chunk, Steps, Summary
@@ -68,7 +68,7 @@ def save(buffer: Buffer, path: str | os.PathLike[str], *, format: str | None = N
     with prefixed(f"cannot export {buffer.name!r} to {show(os.fspath(path))}"), writing():
         given = pathlib.Path(path).expanduser()
         format = by_suffix(given) if format is None else format
-        kind, target = named(format), given.resolve()
+        kind, write, target = named(format), writer(format), given.resolve()
         _check_target(target, kind)
         pages = _PageReader(buffer)
         # Not a TemporaryDirectory, which stays if an interrupt falls in its creation or removal.
@@ -78,7 +78,7 @@ def save(buffer: Buffer, path: str | os.PathLike[str], *, format: str | None = N
             beside.mkdir(0o700)
             draft.parent.mkdir()
             with progress("Writing", pages.size) as advance:
-                kind.write(draft, pages.steps(advance))
+                write(draft, pages.steps(advance))
             raise_dropped()
             _check_target(target, kind)
             kind.register(draft, given)

@@ -75,8 +75,8 @@ def load(
         path: The file to read. For a Minari data set, give its folder or a file inside it.
         buffer: The buffer that receives the steps. If it has no schema yet, it gets the file's.
             With `dry_run`, it may be `None`.
-        format: "flat", "npz", "episodes" or "minari". By default the format is detected from the
-            file's content, not from its name.
+        format: "flat", "npz", "episodes", "minari", "lerobot" or "zarr". By default the format is
+            detected from the file's content, not from its name.
         fields: The columns to import. Defaults to all of them. Give a list of names, as the file
             spells them or as the import would. To rename columns too, give a dict from each new
             name to the column's name.
@@ -192,7 +192,7 @@ class Import:
         """Read every value, and fit it to its field."""
         count = episodes = size = jumps = opened_at = 0
         with progress("Checking", self._steps.rows) as advance:
-            for chunk in self._chunks():
+            for chunk in self._chunks(decode=False):
                 size += sum(map(_stored_bytes, self._values(chunk).values()))
                 heads = np.append(opened_at, count + np.flatnonzero(chunk.marks & OPENS))
                 count, opened_at = count + len(chunk.marks), int(heads[-1])
@@ -231,9 +231,10 @@ class Import:
             nbytes=size,
         )
 
-    def _chunks(self) -> Iterator[Chunk]:
+    def _chunks(self, *, decode: bool = True) -> Iterator[Chunk]:
+        chunks = self._steps.chunks if decode else self._steps.undecoded or self._steps.chunks
         with reading("it"):
-            for chunk in self._steps.chunks():
+            for chunk in chunks():
                 raise_dropped()
                 yield chunk
         raise_dropped()
@@ -298,6 +299,11 @@ class Import:
                 f"sure to fit the shards of buffer {info.name!r}, which has room for "
                 f"{info.capacity - info.size:,}: use a larger buffer, or evict=True (--evict)"
             )
+        if evict and info.size and self._steps.undecoded:
+            # What is evicted cannot be restored, so a damaged frame must show before that.
+            with progress("Decoding", self._count) as advance:
+                for chunk in self._chunks():
+                    advance(len(chunk.marks))
         # The stores alone could not tell a buffer without a schema which fields are late or JSON.
         if state.schema is None and (self._schema.late or self._schema.json):
             buffer._backend.propose_schema(self._schema)

@@ -12,6 +12,7 @@ from ..protocol.data.fields import Field, is_variable
 from ..protocol.data.tree import Path, dotted
 from ..protocol.errors import InvalidRequestError, SchemaError, show, suggest
 from ._columns import LEAVE_OUT, Column, Take, read_together
+from ._images import resized
 from ._manifest import POSITION, ExportManifest
 from ._selecting import Wanted, wanted_episodes
 
@@ -119,9 +120,9 @@ class Choice:
 
     def pick(self, columns: Mapping[Path, Column]) -> dict[Path, Column]:
         if self.names is None:
-            return dict(columns)
+            return resized(columns, self.resize)
         chosen = {path for name in self.names for path in _find(columns, name)}
-        return {path: column for path, column in columns.items() if path in chosen}
+        return resized({p: column for p, column in columns.items() if p in chosen}, self.resize)
 
     def end_flags(self, columns: Mapping[Path, Column]) -> list[Path]:
         named = [_spelled(name) for name in self.flags]

@@ -77,3 +77,5 @@ class Steps:
     layout: str = ""
     alignment: str = "leaving"
     warnings: tuple[str, ...] = ()
+    # For the check, so that videos are decoded only once: the chunks with blank frames.
+    undecoded: Callable[[], Iterator[Chunk]] | None = None

@@ -30,15 +30,15 @@ File = Annotated[Path, typer.Argument(metavar="FILE", help="A file, or a data se
 _MOST_EPISODES = 1_000_000
 
 
-def _format(default: str) -> Any:
-    about = "episodes, flat, minari or npz."
+def _format(default: str, imported: str = "") -> Any:
+    about = f"{imported}episodes, flat, minari or npz."
     return typer.Option("--format", metavar="FORMAT", help=about, show_default=default)
 
 
 def import_file(
     file: File,
     name: Name,
-    format: Annotated[str | None, _format("told by the content")] = None,
+    format: Annotated[str | None, _format("told by the content", "lerobot, zarr, ")] = None,
     field: Annotated[
         list[str] | None,
         typer.Option(

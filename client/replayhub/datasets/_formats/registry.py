@@ -9,11 +9,16 @@ from ...protocol.errors import InvalidRequestError, show
 from .._names import Choice
 from .._steps import Steps
 from . import episodes, flat, hdf5, minari, minari_export, minari_ids, npz
+from .lerobot import folder as lerobot_folder
+from .lerobot import reader as lerobot
+from .zarr import reader as zarr
+from .zarr import store as zarr_store
 
 
 class DatasetFormat(NamedTuple):
     read: Callable[[pathlib.Path, Choice], AbstractContextManager[Steps]]
-    write: Callable[[pathlib.Path, Steps], None]
+    # None for a format that is only imported.
+    write: Callable[[pathlib.Path, Steps], None] | None = None
     # Those that ask for this format when an export names none.
     suffixes: tuple[str, ...] = ()
     # For a format that is a folder: what an export puts in it.
@@ -25,6 +30,7 @@ class DatasetFormat(NamedTuple):
 FORMATS = {
     "episodes": DatasetFormat(episodes.read, episodes.write),
     "flat": DatasetFormat(flat.read, flat.write, (".h5", ".hdf5")),
+    "lerobot": DatasetFormat(lerobot.read),
     "minari": DatasetFormat(
         minari.read,
         minari_export.write,
@@ -32,8 +38,10 @@ FORMATS = {
         register=minari_ids.register,
     ),
     "npz": DatasetFormat(npz.read, npz.write, (".npz",)),
+    "zarr": DatasetFormat(zarr.read),
 }
 _CHOICES = ", ".join(map(repr, FORMATS))
+_WRITTEN = ", ".join(repr(name) for name, format in FORMATS.items() if format.write)
 
 
 def named(format: str) -> DatasetFormat:
@@ -42,12 +50,20 @@ def named(format: str) -> DatasetFormat:
     return FORMATS[format]
 
 
+def writer(format: str) -> Callable[[pathlib.Path, Steps], None]:
+    if (write := named(format).write) is None:
+        raise InvalidRequestError(
+            f"format {format!r} can only be imported: export as one of {_WRITTEN}"
+        )
+    return write
+
+
 def by_suffix(path: pathlib.Path) -> str:
     for name, format in FORMATS.items():
         if path.suffix.lower() in format.suffixes:
             return name
     raise InvalidRequestError(
-        f"its name does not tell the format: give format= (--format) as one of {_CHOICES}"
+        f"its name does not tell the format: give format= (--format) as one of {_WRITTEN}"
     )
 
 
@@ -59,6 +75,9 @@ def by_content(path: pathlib.Path, format: str | None) -> str:
     if format is None:
         return _hdf5_layout(path) if container == "hdf5" else container
     possible = {"hdf5": ("episodes", "flat", "minari")}.get(container, (container,))
+    if container == "npz" and format == "zarr":
+        # Both are zip files, and the reader can say better what this one lacks.
+        return format
     if format not in possible and (format, path.name) != ("episodes", minari_export.MAIN_FILE):
         raise InvalidRequestError(
             f"format is {format!r}, but it can only be {' or '.join(map(repr, possible))}"
@@ -69,6 +88,15 @@ def by_content(path: pathlib.Path, format: str | None) -> str:
 def _container(path: pathlib.Path) -> str:
     if path.exists() and minari.data_folder(path):
         return "minari"
+    if lerobot_folder.root_of(path):
+        return "lerobot"
+    if zarr_store.is_store(path):
+        return "zarr"
+    if lerobot_folder.is_inside_set(path):
+        raise InvalidRequestError(
+            "it is only a part of a LeRobot set: name the folder that has meta/info.json, "
+            "and choose episodes with episodes= (--episodes)"
+        )
     if path.is_dir():
         raise InvalidRequestError(
             "it is a folder, but no Minari set, which has data/metadata.json: name a file in it"

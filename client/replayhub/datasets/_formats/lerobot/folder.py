@@ -1,0 +1,78 @@
+"""The files of a set, which its metadata names."""
+
+import os
+import pathlib
+import re
+from typing import Any
+
+from ....protocol.errors import InvalidRequestError, StorageError, show
+from ..._errors import library
+
+INFO = "meta/info.json"
+# str.format would also follow attributes, and pad to any width.
+_PLACEHOLDER = re.compile(r"\{(\w+)(?::(0?[0-9]?d))?\}")
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class MissingFileError(StorageError):
+    """A file that has not been downloaded."""
+
+
+def needed(module: str, purpose: str = "LeRobot sets") -> Any:
+    return library(module, purpose, "'.[lerobot]'")
+
+
+def root_of(path: pathlib.Path) -> pathlib.Path | None:
+    """The set's folder, given that folder or its info.json."""
+    if path.parts[-2:] == tuple(INFO.split("/")):
+        return path.parent.parent
+    return path if os.path.lexists(path / INFO) else None
+
+
+def is_inside_set(path: pathlib.Path) -> bool:
+    """Whether it is one of a set's own files or folders."""
+    own = path.suffix in (".parquet", ".mp4", ".jsonl") or path.name in ("data", "meta", "videos")
+    return own and path.exists() and any(map(root_of, path.absolute().parents[:4]))
+
+
+def fill(pattern: str, **values: int | str) -> str:
+    def value(match: re.Match[str]) -> str:
+        if match[1] not in values:
+            raise InvalidRequestError(
+                f"{INFO} has the path {show(pattern)}, which may use only {', '.join(values)}"
+            )
+        return format(values[match[1]], match[2] or "")
+
+    return _PLACEHOLDER.sub(value, pattern)
+
+
+class Folder:
+    def __init__(self, root: pathlib.Path) -> None:
+        self.root = root.resolve()
+
+    def file(self, name: str) -> pathlib.Path:
+        """A file that is there, inside the folder."""
+        spelled = pathlib.PureWindowsPath(name)
+        if spelled.anchor or ".." in spelled.parts or "\0" in name:
+            raise InvalidRequestError(f"its metadata names {name!r}, which is outside its folder")
+        path = pathlib.Path(os.path.realpath(self.root.joinpath(*spelled.parts)))
+        if not path.is_relative_to(self.root) and not self._is_cached(path):
+            raise InvalidRequestError(
+                f"{name!r} is a link that leads outside the set's folder: copy the file into it"
+            )
+        if not path.is_file():
+            raise MissingFileError(f"{name!r} is missing")
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise MissingFileError(
+                    f"{name!r} is only a Git LFS pointer (git lfs pull fetches the file)"
+                )
+        return path
+
+    def matching(self, pattern: str) -> list[str]:
+        return sorted(path.relative_to(self.root).as_posix() for path in self.root.glob(pattern))
+
+    def _is_cached(self, path: pathlib.Path) -> bool:
+        """Hugging Face's cache has links in snapshots/REVISION/, and their contents in blobs/."""
+        caches = [above.parent for above in self.root.parents if above.name == "snapshots"]
+        return any(path.is_relative_to(cache / "blobs") for cache in caches)

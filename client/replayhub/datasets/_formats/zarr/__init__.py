@@ -1,0 +1,1 @@
+"""Zarr buffers, as diffusion policy and UMI write them."""
