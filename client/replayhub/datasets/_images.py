@@ -44,11 +44,11 @@ def resized(columns: Mapping[_Key, Column], size: Size | None) -> dict[_Key, Col
             f"resize is {show(size)}, but no column that is imported holds images, such as "
             "(height, width, 3): leave out resize= (--resize)"
         )
-    return {key: _resized(column, size) for key, column in columns.items()}
+    return {key: scaled(column, size) for key, column in columns.items()}
 
 
-def _resized(column: Column, size: Size) -> Column:
-    if (axis := height_axis(column.form)) is None:
+def scaled(column: Column, size: Size | None) -> Column:
+    if size is None or (axis := height_axis(column.form)) is None:
         return column
     form = column.check()
     shape = (*form.shape[:axis], *size, *form.shape[axis + 2 :])
@@ -60,11 +60,11 @@ def _resized(column: Column, size: Size) -> Column:
     def start() -> Take:
         take = column.open()
 
-        def scaled(count: int) -> NDArrayAny:
+        def take_scaled(count: int) -> NDArrayAny:
             counts = [min(most, count - done) for done in range(0, count, most)] or [0]
             return np.concatenate([_scale(take(n), axis + 1, size) for n in counts])
 
-        return scaled
+        return take_scaled
 
     return replace(column, form=replace(form, shape=shape), open=start)
 
