@@ -25,7 +25,15 @@ from ._results import (
     update_result,
 )
 from ._sampling.batches import Batches
-from ._sampling.options import FieldNames, SampleOptions, Sampling, field_names
+from ._sampling.options import (
+    FieldNames,
+    SampleOptions,
+    Sampling,
+    ShapeOptions,
+    field_names,
+    read_rows,
+    row_shape,
+)
 from ._sampling.passes import over_episodes, over_items
 from ._sampling.priorities import pair_priorities, priority_update
 from ._suspect import report_ignored, report_temporary, report_values
@@ -281,10 +289,10 @@ class Buffer:
 
         In a training loop, use `batches`, which fetches ahead while you compute.
 
-        An `n_step` or `sequence_length` above 1 and `hindsight` read several steps for each row.
-        They need steps that were stored by a writer or by `add_episode`, in a buffer that is not a
-        reservoir and has no `max_times_sampled`. Windows also need the uniform or the prioritized
-        sampler.
+        An `n_step` or `sequence_length` above 1, `burn_in`, `offsets` and `hindsight` read several
+        steps for each row. They need steps that were stored by a writer or by `add_episode`, in a
+        buffer that is not a reservoir and has no `max_times_sampled`. Windows also need the uniform
+        or the prioritized sampler.
 
         Args:
             n: How many rows the batch has. With `group_by`, how many groups.
@@ -320,6 +328,17 @@ class Buffer:
                 episode. Defaults to `1`.
             first_only: The fields to return for only the first step of each window, with the shape
                 `(n, ...)`, such as a recurrent state. Name them as in `fields`. By default, none.
+            burn_in: Also returns this many steps before each window, so that its fields have the
+                shape `(n, burn_in + sequence_length, ...)`. Where the episode has none, there are
+                zeros on the left, and `batch.mask` is false. `first_only` fields then come from the
+                earliest real step. Defaults to `0`.
+            offsets: For fields or groups of fields, named as in `fields`, the distances from the
+                row's step at which to read them, as in `{"obs": [-1, 0], "action": range(16)}`.
+                Such a field has the shape `(n, k, ...)` for k offsets, and `batch.masks[name]` is
+                false where the episode has no such step. It cannot be combined with windows or
+                hindsight, or name a field that `n_step` changes. By default, no field has offsets.
+            pad_mode: What `offsets` gives where the episode has no such step: `"edge"` repeats the
+                nearest step, and `"zero"` gives zeros. By default, `"edge"`.
             hindsight: A `Hindsight`, which gives some of the rows new goals and rewards. It cannot
                 be combined with windows, or with an `n_step` above 1. By default, goals stay as
                 stored.
@@ -351,6 +370,11 @@ class Buffer:
         report_values(self._backend, "fields", fields)
         return names
 
+    def _row_shape(self, call: str, options: ShapeOptions) -> messages.RowShape:
+        shape = row_shape(call, options)
+        report_values(self._backend, "first_only", options.get("first_only"))
+        return shape
+
     def batches(
         self,
         n: int,
@@ -368,10 +392,10 @@ class Buffer:
                 batches.update_priorities(batch.ids, train(batch))
         ```
 
-        An `n_step` or `sequence_length` above 1 and `hindsight` read several steps for each row.
-        They need steps that were stored by a writer or by `add_episode`, in a buffer that is not a
-        reservoir and has no `max_times_sampled`. Windows also need the uniform or the prioritized
-        sampler.
+        An `n_step` or `sequence_length` above 1, `burn_in`, `offsets` and `hindsight` read several
+        steps for each row. They need steps that were stored by a writer or by `add_episode`, in a
+        buffer that is not a reservoir and has no `max_times_sampled`. Windows also need the uniform
+        or the prioritized sampler.
 
         Args:
             n: How many rows each batch has. With `group_by`, how many groups.
@@ -412,6 +436,17 @@ class Buffer:
                 episode. Defaults to `1`.
             first_only: The fields to return for only the first step of each window, with the shape
                 `(n, ...)`, such as a recurrent state. Name them as in `fields`. By default, none.
+            burn_in: Also returns this many steps before each window, so that its fields have the
+                shape `(n, burn_in + sequence_length, ...)`. Where the episode has none, there are
+                zeros on the left, and `batch.mask` is false. `first_only` fields then come from the
+                earliest real step. Defaults to `0`.
+            offsets: For fields or groups of fields, named as in `fields`, the distances from the
+                row's step at which to read them, as in `{"obs": [-1, 0], "action": range(16)}`.
+                Such a field has the shape `(n, k, ...)` for k offsets, and `batch.masks[name]` is
+                false where the episode has no such step. It cannot be combined with windows or
+                hindsight, or name a field that `n_step` changes. By default, no field has offsets.
+            pad_mode: What `offsets` gives where the episode has no such step: `"edge"` repeats the
+                nearest step, and `"zero"` gives zeros. By default, `"edge"`.
             hindsight: A `Hindsight`, which gives some of the rows new goals and rewards. It cannot
                 be combined with windows, or with an `n_step` above 1. By default, goals stay as
                 stored.
@@ -508,7 +543,7 @@ class Buffer:
         coding = self._backend.frame_coding()
 
         def read(starts: NDArray[np.int64]) -> tuple[NDArray[np.int64], tuple[Batch, ...]]:
-            request = messages.Get(pack(starts[:_EPISODES_PER_CALL]), names, coding)
+            request = messages.GetEpisodes(pack(starts[:_EPISODES_PER_CALL]), names, coding)
             rows = self._backend.call(commands.GET_EPISODES, request)
             assert rows.episodes is not None
             episodes = split_episodes(batch_of(rows), rows.episodes)
@@ -522,12 +557,16 @@ class Buffer:
         last: Literal["short", "merge", "drop"] = "short",
         *,
         fields: FieldNames | None = None,
+        **options: Unpack[ShapeOptions],
     ) -> Iterator[Batch]:
         """Make one shuffled pass over the items. This does not count as sampling.
 
         The pass covers the items that the buffer holds at this call, and skips any that are removed
         before they are read. It leaves out those that could not be drawn, such as the members of a
         group that is not ready. Every weight and probability is 1.
+
+        Rows can have the shapes of `sample`. With `sequence_length`, the pass gives each valid
+        window once, and skips any that loses a step before it is read.
 
         Args:
             n: How many rows each batch has. With `group_by`, how many groups.
@@ -538,11 +577,42 @@ class Buffer:
                 - `"drop"`: leave them out.
             fields: The fields to return: one name, or a list of keys, dotted names such as
                 `"obs.camera"`, or tuples of keys. By default, all of them.
+            n_step: Returns n-step transitions, and needs `gamma`. The reward becomes the discounted
+                sum of this many steps' rewards, or of fewer if the episode has no more. The next
+                state and the end flags come from the last of those steps. By default, each row is
+                one step.
+            gamma: The discount factor, from 0 to 1. With it, `batch.discounts` is `gamma ** k` for
+                a row of k steps, or 0 if the last of them terminated the episode. By default, the
+                batch has no discounts.
+            sequence_length: Makes each row a *window* of this many consecutive steps of one
+                episode, so that each field has the shape `(n, sequence_length, ...)`. By default,
+                rows are not windows.
+            pad: Lets a window start at any step. One that has too few steps is filled with zeros on
+                the right, where `batch.mask` is false. Defaults to `False`.
+            cross_episodes: Lets a window continue into the next episode of the same stream.
+                Defaults to `False`.
+            stride: Starts windows only at the steps 0, `stride`, `2 * stride` and so on of an
+                episode. Defaults to `1`.
+            first_only: The fields to return for only the first step of each window, with the shape
+                `(n, ...)`, such as a recurrent state. Name them as in `fields`. By default, none.
+            burn_in: Also returns this many steps before each window, so that its fields have the
+                shape `(n, burn_in + sequence_length, ...)`. Where the episode has none, there are
+                zeros on the left, and `batch.mask` is false. `first_only` fields then come from the
+                earliest real step. Defaults to `0`.
+            offsets: For fields or groups of fields, named as in `fields`, the distances from the
+                row's step at which to read them, as in `{"obs": [-1, 0], "action": range(16)}`.
+                Such a field has the shape `(n, k, ...)` for k offsets, and `batch.masks[name]` is
+                false where the episode has no such step. It cannot be combined with windows or
+                hindsight, or name a field that `n_step` changes. By default, no field has offsets.
+            pad_mode: What `offsets` gives where the episode has no such step: `"edge"` repeats the
+                nearest step, and `"zero"` gives zeros. By default, `"edge"`.
 
         Returns:
             An iterator of `Batch` objects.
 
         Raises:
+            InvalidRequestError: An option is unknown, or cannot work with the others or with this
+                buffer.
             SchemaError: `fields` names a field that the buffer does not have. This is raised as you
                 iterate.
             ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
@@ -552,9 +622,17 @@ class Buffer:
             raise InvalidRequestError(
                 f"last is {show(last)}, but must be 'short', 'merge' or 'drop'"
             )
-        reply = self._backend.call(commands.EPOCH, _NO_ARGUMENTS)
-        order, rows = unpack_owned(reply.ids), n * reply.group_size
-        return over_items(order, lambda ids: self.get(ids, fields=names), rows, last)
+        backend, shape = self._backend, self._row_shape("epoch", options)
+        reply = backend.call(commands.EPOCH, shape)
+        backend.warn(reply.problems)
+        arguments = shape.shape_options()
+        arguments["skip_invalid"] = shape.sequence_length is not None
+
+        def read(ids: NDArray[np.int64]) -> Batch:
+            request = messages.Get(pack(ids), names, backend.frame_coding(), **arguments)
+            return read_rows(backend, request)
+
+        return over_items(unpack_owned(reply.ids), read, n * reply.group_size, last)
 
     def take(
         self,
@@ -737,28 +815,62 @@ class Buffer:
         """
         return unpack_owned(self._backend.call(commands.IDS, _NO_ARGUMENTS).ids)
 
-    def get(self, ids: Any, *, fields: FieldNames | None = None) -> Batch:
+    def get(
+        self, ids: Any, *, fields: FieldNames | None = None, **options: Unpack[ShapeOptions]
+    ) -> Batch:
         """Read items by their ids. This does not count as sampling.
+
+        Rows can have the shapes of `sample`: each is what `sample` would return if it drew that id.
 
         Args:
             ids: The items' ids, as a list or as an int64 array or tensor of any shape. The id -1
                 marks padding, and is ignored.
             fields: The fields to return: one name, or a list of keys, dotted names such as
                 `"obs.camera"`, or tuples of keys. By default, all of them.
+            n_step: Returns n-step transitions, and needs `gamma`. The reward becomes the discounted
+                sum of this many steps' rewards, or of fewer if the episode has no more. The next
+                state and the end flags come from the last of those steps. By default, each row is
+                one step.
+            gamma: The discount factor, from 0 to 1. With it, `batch.discounts` is `gamma ** k` for
+                a row of k steps, or 0 if the last of them terminated the episode. By default, the
+                batch has no discounts.
+            sequence_length: Makes each row a *window* of this many consecutive steps of one
+                episode, so that each field has the shape `(n, sequence_length, ...)`. By default,
+                rows are not windows.
+            pad: Lets a window start at any step. One that has too few steps is filled with zeros on
+                the right, where `batch.mask` is false. Defaults to `False`.
+            cross_episodes: Lets a window continue into the next episode of the same stream.
+                Defaults to `False`.
+            stride: Starts windows only at the steps 0, `stride`, `2 * stride` and so on of an
+                episode. Defaults to `1`.
+            first_only: The fields to return for only the first step of each window, with the shape
+                `(n, ...)`, such as a recurrent state. Name them as in `fields`. By default, none.
+            burn_in: Also returns this many steps before each window, so that its fields have the
+                shape `(n, burn_in + sequence_length, ...)`. Where the episode has none, there are
+                zeros on the left, and `batch.mask` is false. `first_only` fields then come from the
+                earliest real step. Defaults to `0`.
+            offsets: For fields or groups of fields, named as in `fields`, the distances from the
+                row's step at which to read them, as in `{"obs": [-1, 0], "action": range(16)}`.
+                Such a field has the shape `(n, k, ...)` for k offsets, and `batch.masks[name]` is
+                false where the episode has no such step. It cannot be combined with windows or
+                hindsight, or name a field that `n_step` changes. By default, no field has offsets.
+            pad_mode: What `offsets` gives where the episode has no such step: `"edge"` repeats the
+                nearest step, and `"zero"` gives zeros. By default, `"edge"`.
 
         Returns:
             A `Batch` of the items in the order of `ids`, in which every weight and probability
             is 1. It leaves out the items that are gone, and counts them in its `stale`.
 
         Raises:
+            InvalidRequestError: No valid window starts at one of the items, or an option is unknown
+                or cannot work with the others or with this buffer.
             SchemaError: `fields` names a field that the buffer does not have.
             ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
         """
         wanted, names = pack(to_ids(ids)), self._field_names(fields)
-        request = messages.Get(wanted, names, self._backend.frame_coding())
-        rows = self._backend.call(commands.GET, request)
-        self._backend.warn(rows.problems)
-        return batch_of(rows)
+        shape = self._row_shape("get", options).shape_options() if options else {}
+        request = messages.Get(wanted, names, self._backend.frame_coding(), **shape)
+        return read_rows(self._backend, request)
 
     def update(self, ids: Any, fields: Mapping[str, Any]) -> UpdateResult:
         """Overwrite or fill fields of stored items. If an id is listed twice, its last value wins.

@@ -98,6 +98,9 @@ def test_what_the_releases_server_lacks_asks_for_an_upgrade(release, release_url
             "option 'max_deliveries'": lambda: create(max_deliveries=2),
             "role 'version'": lambda: create(roles={"version": "x"}),
             "late fields": lambda: create(schema={"x": x, "y": late}),
+            "option 'offsets'": lambda: queue.sample(1, offsets={"x": [0]}),
+            "option 'gamma' for get": lambda: queue.get([1], gamma=0.5),
+            "option 'sequence_length' for epoch": lambda: queue.epoch(1, sequence_length=1),
             "json fields": lambda: create(schema={"x": replayhub.Field("json")}),
         }
         if count == 1:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from .._batch.batch import Batch
 from .._buffer import Buffer
 from .._leasing.requests import take_request
-from .._sampling.options import FieldNames, SampleOptions, check_beta
+from .._sampling.options import FieldNames, SampleOptions, ShapeOptions, check_beta
 from ..protocol.data.tree import Path, dotted
 from ..protocol.errors import ReplayHubError
 from .admission import Kind, WaitingCall
@@ -22,6 +22,7 @@ from .twins import documented_as, twin
 from .writer import AsyncWriter
 
 _Result = TypeVar("_Result")
+_Options = TypeVar("_Options", SampleOptions, ShapeOptions)
 
 
 class AsyncBuffer:
@@ -225,10 +226,11 @@ class AsyncBuffer:
         last: Literal["short", "merge", "drop"] = "short",
         *,
         fields: FieldNames | None = None,
+        **options: Unpack[ShapeOptions],
     ) -> AsyncIterator[Batch]:
         """The pass starts with its first batch, or when you await the iterator itself."""
-        fields = _reusable(fields)
-        return AsyncPass(lambda: self._blocking.epoch(n, last, fields=fields), self._client)
+        buffer, fields, shape = self._blocking, _reusable(fields), _each_reusable(options)
+        return AsyncPass(lambda: buffer.epoch(n, last, fields=fields, **shape), self._client)
 
     @documented_as(Buffer.take)
     def take(
@@ -297,5 +299,5 @@ def _reusable(names: Any) -> Any:
     return list(names) if isinstance(names, Iterator) else names
 
 
-def _each_reusable(options: SampleOptions) -> SampleOptions:
-    return cast(SampleOptions, {name: _reusable(value) for name, value in options.items()})
+def _each_reusable(options: _Options) -> _Options:
+    return cast(_Options, {name: _reusable(value) for name, value in options.items()})

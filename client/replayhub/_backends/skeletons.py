@@ -21,7 +21,7 @@ from ..protocol import messages
 from ..protocol.bodies import LARGE_BYTES
 from ..protocol.data.arrays import Array
 from ..protocol.data.dtypes import NDArrayAny, dtype_named
-from ..protocol.data.tree import unflatten
+from ..protocol.data.tree import Path, unflatten
 from ..protocol.interrupts import unless_interrupt
 
 # Each number of rows has a skeleton of its own, and a shard's part of a batch varies.
@@ -30,10 +30,10 @@ _decode_stats = msgspec.msgpack.Decoder(messages.ShardStats).decode
 
 
 class _Columns:
-    """What a reply holds, however many rows it has: the fields, and then `Rows.arrays()`."""
+    """What a reply holds, however many rows it has: the fields, and then its other arrays."""
 
     def __init__(self, rows: messages.Rows) -> None:
-        paths, others = [leaf.path for leaf in rows.items], rows.arrays()
+        paths, others = [leaf.path for leaf in rows.items], _other_arrays(rows)
         forms = [(array.dtype, array.shape[1:]) for array in _arrays(rows)]
         # The dtype and shape of one row of each array.
         self.rows = [(dtype_named(dtype), shape) for dtype, shape in forms]
@@ -43,18 +43,22 @@ class _Columns:
         self._keys = [path[0] for path in paths] if self._flat else paths
         places = {name: place for place, name in enumerate(others, len(paths))}
         self._row_arrays = itemgetter(*(places.pop(name, -1) for name in messages.PER_ROW_ARRAYS))
-        self._system_columns = places
+        self._system_columns = {n: place for n, place in places.items() if isinstance(n, str)}
+        self._masks = {n: place for n, place in places.items() if isinstance(n, tuple)}
 
     def batch(self, arrays: Iterable[NDArrayAny]) -> Batch:
         # The last stands for the arrays that the reply lacks.
         columns = (*arrays, None)
         fields: dict[Any, Any] = dict(zip(self._keys, columns))  # noqa: B905 - `strict=` is slow
         places = self._system_columns
-        return assemble(
+        batch = assemble(
             fields if self._flat else unflatten(fields),
             self._row_arrays(columns),
             {name: columns[place] for name, place in places.items()} if places else {},
         )
+        if self._masks:
+            batch._masks = {path: columns[place] for path, place in self._masks.items()}
+        return batch
 
 
 class _Skeleton:
@@ -148,8 +152,15 @@ class KnownSkeletons:
         return rows
 
 
+def _other_arrays(rows: messages.Rows) -> dict[str | Path, Array]:
+    """`Rows.arrays()` by name and the masks by path, in the order that they have in a body."""
+    system = rows.system_columns or {}
+    named = [(name, array) for name, array in rows.arrays().items() if name not in system]
+    return dict([*named, *((leaf.path, leaf) for leaf in rows.masks or ()), *system.items()])
+
+
 def _arrays(rows: messages.Rows) -> list[Array]:
-    return [*rows.items, *rows.arrays().values()]
+    return [*rows.items, *_other_arrays(rows).values()]
 
 
 def _is_plain(rows: messages.Rows) -> bool:

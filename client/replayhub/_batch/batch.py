@@ -18,6 +18,7 @@ from ..protocol.data.values import to_array
 from ..protocol.errors import InvalidRequestError, SchemaError, show
 from ..protocol.interrupts import unless_interrupt
 from .leases import Borrowed, Lease, borrow, refuse
+from .masks import OffsetMasks
 from .missing import MissingMasks
 from .padding import pad
 from .selection import pick, row_numbers
@@ -37,7 +38,8 @@ class Batch:
     variable length are lists. The arrays are writable, and no later call changes them.
 
     `len(batch)` is the number of rows. Iterating over a batch raises `TypeError`. In a batch of
-    windows, `ids`, `priorities` and `times_sampled` are those of each window's first step.
+    windows, `ids`, `priorities` and `times_sampled` are those of each window's first step, which
+    follows any burn-in.
 
     A batch from `Buffer.take` holds a lease, which `ack` or `release` ends. A `with` block acks at
     its end, or releases if an exception ends it, unless you have done either already.
@@ -55,9 +57,9 @@ class Batch:
         stale: For a batch from `get`, how many of the requested items were gone.
         discounts: With `gamma`, the factor for the value of the next state, so that the TD target
             is `reward + discounts * value(next_obs)`. It is 0 where the episode terminated. Its
-            shape is `(n,)`, or `(n, sequence_length)` for windows. Without `gamma`, `None`.
-        mask: For windows, bools of shape `(n, sequence_length)` that are true for real steps and
-            false for padding. Otherwise `None`.
+            shape is `(n,)`, or that of `mask` for windows. Without `gamma`, `None`.
+        mask: For windows, bools of shape `(n, burn_in + sequence_length)` that are true for real
+            steps and false for padding. Otherwise `None`.
         step_ids: For windows, each step's id, in the shape of `mask`. Padding has the id -1.
             Otherwise `None`.
         is_first: For windows, bools in the shape of `mask` that are true where a step is the first
@@ -70,7 +72,7 @@ class Batch:
 
     __slots__ = (
         *("data", "stale", "parts", "total_tokens", *messages.PER_ROW_ARRAYS),
-        *("_episode", "_forms", "_system_columns", "_missing", "_lease"),
+        *("_episode", "_forms", "_system_columns", "_missing", "_lease", "_masks"),
     )
 
     data: dict[str, Any]
@@ -95,6 +97,8 @@ class Batch:
     # For each late field, which rows lack it. None without late fields.
     _missing: dict[Path, Any] | None
     _lease: Lease | Borrowed | None
+    # For each name in `offsets`, which steps are real. None without offsets.
+    _masks: dict[Path, Any] | None
 
     # Hidden from type checkers, which would otherwise accept any misspelt attribute.
     if not TYPE_CHECKING:
@@ -103,7 +107,7 @@ class Batch:
             # A batch may have been pickled before these attributes existed.
             if name == "_system_columns":
                 return {}
-            if name in ("parts", "total_tokens", "_missing", "_lease"):
+            if name in ("parts", "total_tokens", "_missing", "_lease", "_masks"):
                 return None
             if name in self._system_columns:
                 return self._system_columns[name]
@@ -165,6 +169,16 @@ class Batch:
         Otherwise `None`, as it is after `concat` with a batch that has none.
         """
         return self._system_columns.get("source")
+
+    @property
+    def masks(self) -> Mapping[str, Any]:
+        """For each name in `offsets`, bools of shape `(n, k)` that are true for real steps.
+
+        They are false where an offset leads past the episode's start or end, or past a cut. The
+        keys are dotted names, and a field in a group can be looked up too. Without `offsets`, it is
+        empty.
+        """
+        return OffsetMasks(self._masks or {}, _leaves(self) if self._masks else {})
 
     def ack(self) -> None:
         """End the lease of a batch from `Buffer.take`, and consume its items.
@@ -403,6 +417,7 @@ def _map(batch: _Batch, convert: Callable[[Any], Any], except_for: tuple[str, ..
     result.data, result.stale, result._episode = walk(batch.data), batch.stale, batch._episode
     result._forms, result._lease, result._missing = batch._forms, batch._lease, walk(batch._missing)
     result.parts, result.total_tokens = batch.parts, batch.total_tokens
+    result._masks = walk(batch._masks)
     for name in messages.PER_ROW_ARRAYS:
         column = getattr(batch, name)
         setattr(result, name, column if column is None or name in except_for else convert(column))
@@ -432,7 +447,7 @@ def assemble(
     ) = row_arrays
     batch.data, batch.stale, batch._episode = data, stale, None
     batch._forms, batch._system_columns = {}, system_columns
-    batch.parts = batch.total_tokens = batch._missing = batch._lease = None
+    batch.parts = batch.total_tokens = batch._missing = batch._lease = batch._masks = None
     return batch
 
 
@@ -455,6 +470,8 @@ def batch_of(
     if adjust is not None:
         adjust(items, batch.discounts)
     batch.data = unflatten(items)
+    if rows.masks:
+        batch._masks = unpack_reply(rows.masks)
     if rows.missing:
         batch._missing = unpack_reply(rows.missing)
     if (share := rows.share) is not None:
@@ -514,6 +531,7 @@ def concat(batches: Iterable[Batch]) -> Batch:
     joined.stale, joined._episode = sum(part.stale for part in parts), None
     joined._missing, joined._lease = _join_missing(parts), borrow([part._lease for part in parts])
     joined.parts = joined.total_tokens = None
+    joined._masks = _join_masks(parts)
     return joined
 
 
@@ -522,6 +540,14 @@ def interleave(parts: list[Batch], order: NDArray[np.int64], source: NDArray[np.
     batch = parts[0] if len(parts) == 1 else _map(concat(parts), lambda rows: pick(rows, order))
     batch._system_columns = batch._system_columns | {"source": source}
     return batch
+
+
+def _join_masks(parts: list[Batch]) -> dict[Path, Any] | None:
+    masks = [part._masks or {} for part in parts]
+    return {
+        path: _join(parts, [own.get(path) for own in masks], (), f"masks[{dotted(path)!r}]")
+        for path in dict.fromkeys(path for own in masks for path in own)
+    } or None
 
 
 def _join_missing(parts: list[Batch]) -> dict[Path, Any] | None:

@@ -1,8 +1,8 @@
-"""The options of `sample` and `batches`: from arguments to a request, and on to a Batch."""
+"""The options of `sample`, `get` and the like: from arguments to a request, and on to a Batch."""
 
 import functools
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypedDict, get_args
 
@@ -12,19 +12,17 @@ from msgspec.structs import replace
 from .._backends.base import BufferBackend
 from .._backends.prefetcher import Drawn
 from .._batch.batch import Batch, batch_of
-from ..protocol import messages
+from ..protocol import commands, messages
 from ..protocol.data.tree import Path
 from ..protocol.errors import InvalidRequestError, show, suggest
 from ..protocol.limits import MAX_STEPS, check_count
 from .hindsight import Hindsight, relabel
+from .offsets import check_offsets
 
 FieldNames = Iterable[str | Path] | str
 
 
-class SampleOptions(TypedDict, total=False):
-    replace: bool | None
-    normalize: messages.Normalize
-    fields: FieldNames | None
+class ShapeOptions(TypedDict, total=False):
     n_step: int | None
     gamma: float | None
     sequence_length: int | None
@@ -32,6 +30,15 @@ class SampleOptions(TypedDict, total=False):
     cross_episodes: bool
     stride: int
     first_only: FieldNames | None
+    burn_in: int
+    offsets: Mapping[Any, Any] | None
+    pad_mode: messages.PadMode
+
+
+class SampleOptions(ShapeOptions, total=False):
+    replace: bool | None
+    normalize: messages.Normalize
+    fields: FieldNames | None
     hindsight: Hindsight | None
 
 
@@ -81,6 +88,26 @@ class Sampling:
         )
 
 
+def row_shape(call: str, options: ShapeOptions) -> messages.RowShape:
+    """For a call that draws nothing."""
+    shape, known = messages.RowShape(), ShapeOptions.__annotations__
+    for name, value in options.items():
+        if name not in known:
+            hint = suggest(name, [*known, "fields"])
+            raise InvalidRequestError(f"{call} has no option {show(name)}{hint}")
+        if value is not None:
+            setattr(shape, name, _CHECKS[name](value, name))
+    return shape
+
+
+def read_rows(backend: BufferBackend, request: messages.Get) -> Batch:
+    rows = backend.call(commands.GET, request)
+    for warning in rows.warnings:
+        backend.context.warn_once(warning)
+    backend.warn(rows.problems)
+    return batch_of(rows)
+
+
 def check_beta(beta: object) -> float | None:
     if callable(beta):
         raise InvalidRequestError(
@@ -126,6 +153,12 @@ def _normalize(value: object, option: str) -> object:
     return value
 
 
+def _pad_mode(value: object, option: str) -> object:
+    if not isinstance(value, str) or value not in get_args(messages.PadMode):
+        raise InvalidRequestError(f"{option} is {show(value)}, but must be 'edge' or 'zero'")
+    return str(value)
+
+
 def _hindsight(value: object, option: str) -> messages.HindsightOptions:
     if not isinstance(value, Hindsight):
         raise InvalidRequestError(
@@ -147,5 +180,8 @@ _CHECKS: dict[str, Callable[[Any, str], object]] = {
     "cross_episodes": _switch,
     "stride": check_count,
     "first_only": field_names,
+    "burn_in": lambda value, option: check_count(value, option, 0, MAX_STEPS),
+    "offsets": check_offsets,
+    "pad_mode": _pad_mode,
     "hindsight": _hindsight,
 }

@@ -10,6 +10,8 @@ _LACKS = {
     r"there is no (option '(group_by|group_size|group_timeout|drop_if_equal)')": r"\1",
     r"there is no (option '(max_deliveries|min_version)')": r"\1",
     r"there is no (role 'version')": r"\1",
+    r"the body is not a msgpack (get|epoch) request.* field `(\w+)`": r"option '\2' for \1",
+    r"the body is not a msgpack .* unknown field `(burn_in|offsets|pad_mode)`": r"option '\1'",
     r"schema must be .* unknown field `late`": "late fields",
     r"field .* has dtype 'json', but must be one of": "json fields",
 }

@@ -70,7 +70,8 @@ class ReplayDataset(IterableDataset[Batch]):
                 - `fields`: The names of the fields to return. Defaults to all of them.
                 - `n_step`, `gamma`: Return n-step returns and their discounts.
                 - `sequence_length`: Return windows of this many consecutive steps. `pad`,
-                  `cross_episodes`, `stride` and `first_only` adjust the windows.
+                  `cross_episodes`, `stride`, `first_only` and `burn_in` adjust the windows.
+                - `offsets`, `pad_mode`: Return some fields from the steps around each drawn step.
                 - `hindsight`: A `replayhub.Hindsight`, which relabels goals.
 
         Raises:

@@ -44,6 +44,9 @@ _STEPS = "steps_to_next_obs"
 _ESSENTIAL = {(name,) for name in (*FLAGS, _STEPS)}
 _REFUSED_OPTIONS = {
     "first_only": "every field of a TensorDict has its time axis",
+    "offsets": "all fields of a TensorDict have the same time axis",
+    "pad_mode": "it is for offsets",
+    "burn_in": "TorchRL's losses would train on those steps too",
     "cross_episodes": "a trajectory is not linked to the one after it",
 }
 _COUNT_SECONDS = 0.1
@@ -99,8 +102,8 @@ class RemoteReplayBuffer:
                 a function of the number of samples so far, such as `replayhub.linear`.
             timeout: How many seconds to wait for steps to sample, or for room to store. Defaults to
                 the client's timeout.
-            **options: The other options of `replayhub.Buffer.sample`, except `first_only` and
-                `cross_episodes`:
+            **options: The other options of `replayhub.Buffer.sample`, except `first_only`,
+                `cross_episodes`, `burn_in`, `offsets` and `pad_mode`:
 
                 - `replace`: Whether a batch may hold an item twice. Defaults to the buffer's.
                 - `normalize`: What the importance weights are divided by: the largest weight in

@@ -90,13 +90,13 @@ APPLY_UPDATES = Command("ride", m.Ride, m.Ridden, Routing.ONE_SHARD)
 REPORT = Command("report", m.Report, m.Empty, Routing.SUM)
 
 GET = Command("get", m.Get, m.Rows, Routing.READ_BY_ID, read_only=True)
-GET_EPISODES = Command("get-episodes", m.Get, m.Rows, Routing.READ_EPISODES, read_only=True)
+GET_EPISODES = Command("get-episodes", m.GetEpisodes, m.Rows, Routing.READ_EPISODES, read_only=True)
 SIZE = Command("size", m.Request, m.Size, Routing.SUM, read_only=True)
 IDS = Command("ids", m.Request, m.IdsReply, Routing.MERGE_BY_AGE, read_only=True)
 EPISODE_STARTS = Command(
     "episode-starts", m.Request, m.IdsReply, Routing.MERGE_BY_AGE, read_only=True
 )
-EPOCH = Command("epoch", m.Request, m.IdsReply, Routing.MERGE_SHUFFLED)
+EPOCH = Command("epoch", m.RowShape, m.IdsReply, Routing.MERGE_SHUFFLED)
 WALK = Command("walk", m.Walk, m.Walked, Routing.MERGE_PAGES, read_only=True)
 
 PROPOSE_SCHEMA = Command("schema", m.ProposeSchema, m.SchemaReply, Routing.FIRST_DECIDES)

@@ -18,8 +18,10 @@ MAX_KEY_LENGTH = 256
 MAX_AXES = 16
 MAX_RIDERS = 256
 MAX_STREAMS = 1 << 16
-# Of a window, or of an n-step return.
+# Of a window, a burn-in or an n-step return, and to the farthest offset.
 MAX_STEPS = (1 << 16) - 1
+# The names in `offsets`, and the offsets of each.
+MAX_OFFSET_NAMES, MAX_OFFSETS = 256, 4096
 # How many episodes' returns and lengths a buffer reports.
 RECENT_EPISODES = 100
 

@@ -6,7 +6,15 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from .data.arrays import Array, FieldSpec, FieldSpecs, Tree, WirePath
-from .limits import MAX_FIELDS, MAX_JSON_NUMBERS, MAX_RIDERS, SERIAL_MASK
+from .limits import (
+    MAX_FIELDS,
+    MAX_JSON_NUMBERS,
+    MAX_OFFSET_NAMES,
+    MAX_OFFSETS,
+    MAX_RIDERS,
+    MAX_STEPS,
+    SERIAL_MASK,
+)
 from .problems import Problems
 
 MSGPACK = "application/msgpack"
@@ -36,6 +44,16 @@ FieldNames = Annotated[list[FieldName], Meta(max_length=MAX_FIELDS)]
 Serial = Annotated[int, Meta(ge=0, le=SERIAL_MASK)]
 Strategy = Literal["future", "final", "episode"]
 Normalize = Literal["batch", "buffer", "none"]
+PadMode = Literal["edge", "zero"]
+OffsetSteps = Annotated[
+    list[Annotated[int, Meta(ge=-MAX_STEPS, le=MAX_STEPS)]],
+    Meta(min_length=1, max_length=MAX_OFFSETS),
+]
+# A map by dotted names, or pairs, in which a name may also be a path.
+Offsets = (
+    Annotated[dict[str, OffsetSteps], Meta(max_length=MAX_OFFSET_NAMES)]
+    | Annotated[list[tuple[FieldName, OffsetSteps]], Meta(max_length=MAX_OFFSET_NAMES)]
+)
 DropReason = Literal["stale", "timeout", "equal", "undeliverable"]
 # How a reply sends frames: decoded, as a table of LZ4 blocks, or as one that may have patches too.
 FrameCoding = bool | Literal["patches"]
@@ -129,13 +147,9 @@ class HindsightOptions(Request):
     terminated: bool = False
 
 
-class Sample(Request):
-    n: int
-    beta: float | None = None
-    replace: bool | None = None
-    normalize: Normalize = "batch"
-    fields: FieldNames | None = None
-    riders: Riders = ()
+class RowShape(Request, kw_only=True):
+    """Which steps each row has, beside the one that was drawn or named."""
+
     n_step: int | None = None
     gamma: float | None = None
     sequence_length: int | None = None
@@ -143,6 +157,21 @@ class Sample(Request):
     cross_episodes: bool = False
     stride: int = 1
     first_only: FieldNames | None = None
+    burn_in: int = 0
+    offsets: Offsets | None = None
+    pad_mode: PadMode | None = None
+
+    def shape_options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in RowShape.__struct_fields__}
+
+
+class Sample(RowShape):
+    n: int
+    beta: float | None = None
+    replace: bool | None = None
+    normalize: Normalize = "batch"
+    fields: FieldNames | None = None
+    riders: Riders = ()
     hindsight: HindsightOptions | None = None
     whole_episodes: bool = False
     coded_frames: FrameCoding = False
@@ -171,7 +200,16 @@ class Ride(Request):
     riders: Riders
 
 
-class Get(Request):
+class Get(RowShape):
+    """An id at which no valid window starts is refused, or with `skip_invalid` counted as stale."""
+
+    ids: Ids
+    fields: FieldNames | None = None
+    coded_frames: FrameCoding = False
+    skip_invalid: bool = False
+
+
+class GetEpisodes(Request):
     ids: Ids
     fields: FieldNames | None = None
     coded_frames: FrameCoding = False
@@ -371,6 +409,8 @@ class Rows(Struct, omit_defaults=True):
     mask: Array | None = None
     step_ids: Array | None = None
     is_first: Array | None = None
+    # For each name in `offsets`, a bool for each row and offset: whether that step is real.
+    masks: Tree | None = None
     goals: Goals | None = None
     episodes: EpisodeRows | None = None
     # Problems with the buffer's roles. They count only if every shard gives them.

@@ -24,9 +24,9 @@ def stand_alone(buffer: str, count: int) -> Problem:
     return Problem(
         STAND_ALONE,
         f"buffer {buffer!r} holds {count:,} stand-alone item{'s' * (count != 1)}, which n_step, "
-        "hindsight and padded windows read as episodes of one step, and which other windows and "
-        "whole episodes leave out; store steps with add_episode() or writer(), not with the "
-        "buffer's add() or extend()",
+        "offsets, hindsight and padded windows read as episodes of one step, and which other "
+        "windows and whole episodes leave out; store steps with add_episode() or writer(), not "
+        "with the buffer's add() or extend()",
         count,
     )
 

@@ -10,7 +10,13 @@ from msgspec import Meta, Raw, Struct
 from replayhub.protocol.commands import COMMANDS, Command
 from replayhub.protocol.data.schema import Schema
 from replayhub.protocol.errors import InvalidRequestError, show
-from replayhub.protocol.limits import MAX_FIELDS, MAX_JSON_NUMBERS, MAX_RIDERS
+from replayhub.protocol.limits import (
+    MAX_FIELDS,
+    MAX_JSON_NUMBERS,
+    MAX_OFFSET_NAMES,
+    MAX_OFFSETS,
+    MAX_RIDERS,
+)
 
 from . import json_form
 
@@ -60,6 +66,11 @@ def _explain(
 ) -> InvalidRequestError:
     if not isinstance(error, msgspec.ValidationError):
         return InvalidRequestError(f"the body is not valid msgpack or text: {error}")
+    if " - at `$.offsets" in str(error):
+        return InvalidRequestError(
+            f"offsets must map up to {MAX_OFFSET_NAMES} names to lists of 1 to {MAX_OFFSETS:,} "
+            f"integers: {show(str(error))[1:-1]}"
+        )
     if too_long := _TOO_LONG.fullmatch(str(error)):
         return _past_limit(content, too_long[2], int(too_long[1]))
     fields = ", ".join(command.request.__struct_fields__) or "no arguments"
@@ -109,10 +120,13 @@ class _Lists(Struct):
     items: Raw = _NIL
     fields: Raw = _NIL
     value: Raw = _NIL
+    offsets: Raw = _NIL
 
     def cost(self) -> int:
         """A list past its limit is refused before it is decoded."""
-        cost = 0
+        # Each offset takes at least a byte.
+        offsets = 0 if self.offsets is _NIL else len(self.offsets)
+        cost = _NUMBER_BYTES * min(offsets, MAX_OFFSET_NAMES * MAX_OFFSETS)
         for raw in self.ids, self.priorities:
             if raw is not _NIL and (count := _length(raw)) <= MAX_JSON_NUMBERS:
                 cost += _NUMBER_BYTES * count

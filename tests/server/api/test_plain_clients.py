@@ -53,3 +53,23 @@ def test_msgpack_alone_links_steps_across_stores_and_carries_text(client):
     assert numbers(reward, "f") == [2, 4, 4]
     assert numbers(rows["discounts"], "f") == [0.25, 0, 0]
     assert (word["data"].decode(), numbers(word["lengths"], "q")) == ("hicafé", [2, 0, 5])
+
+
+def test_json_asks_for_offsets_and_for_an_epoch_of_windows(client, make):
+    buffer = make()
+    ids = buffer.add_episode({"obs": {"x": [1, 2, 3]}, "done": [False, False, True]}).tolist()
+    with httpx.Client(trust_env=False) as web:
+
+        def call(verb, **body):
+            return web.post(f"{client.url}/v1/buffers/{buffer.name}/{verb}", json=body)
+
+        for offsets in {"obs.x": [-1, 1]}, [[["obs", "x"], [-1, 1]]]:
+            rows = call("get", ids=ids[:2], fields=["obs"], offsets=offsets).json()
+            ((x,), (mask,)) = rows["items"], rows["masks"]
+            assert (x["shape"], x["data"]) == ([2, 2], [1, 2, 1, 3])
+            assert (mask["path"], mask["data"]) == (["obs", "x"], [False, True, True, True])
+        assert sorted(call("epoch", sequence_length=2).json()["ids"]["data"]) == ids[:2]
+        assert call("get", ids=ids, sequence_length=2, skip_invalid=True).json()["stale"] == 1
+        for steps in [], [0.5], [1 << 16], [0] * 4097:
+            refusal = call("sample", n=1, offsets={"obs": steps})
+            assert (refusal.status_code, "lists of 1 to 4,096" in refusal.text) == (400, True)

@@ -16,8 +16,10 @@ from replayhub.protocol.data.ragged import Ragged
 from replayhub.protocol.messages import (
     Delete,
     Get,
+    GetEpisodes,
     Publish,
     Request,
+    RowShape,
     Sample,
     Store,
     Update,
@@ -80,9 +82,25 @@ CASES = {
     "sample raw frames": (FRAMES, commands.SAMPLE, lambda ids: Sample(600)),
     "sample frames": (FRAMES, commands.SAMPLE, lambda ids: Sample(600, coded_frames=True)),
     "get": (PRIORITIZED, commands.GET, lambda ids: Get(ids)),
-    "get episodes": (PRIORITIZED, commands.GET_EPISODES, lambda ids: Get(ids)),
+    "get episodes": (PRIORITIZED, commands.GET_EPISODES, lambda ids: GetEpisodes(ids)),
     "ids": (RANDOM, commands.IDS, lambda ids: Request()),
-    "epoch": (RANDOM, commands.EPOCH, lambda ids: Request()),
+    "epoch": (RANDOM, commands.EPOCH, lambda ids: RowShape()),
+    "epoch of windows": (PRIORITIZED, commands.EPOCH, lambda ids: RowShape(sequence_length=9)),
+    "get windows": (
+        PRIORITIZED,
+        commands.GET,
+        lambda ids: Get(ids, sequence_length=3, skip_invalid=True),
+    ),
+    "sample offsets": (
+        PRIORITIZED,
+        commands.SAMPLE,
+        lambda ids: Sample(9999, offsets={"reward": [*range(-50, 50)]}),
+    ),
+    "sample windows with burn-in": (
+        PRIORITIZED,
+        commands.SAMPLE,
+        lambda ids: Sample(999, sequence_length=2, burn_in=99),
+    ),
     "priorities": (
         PRIORITIZED,
         commands.UPDATE_PRIORITIES,

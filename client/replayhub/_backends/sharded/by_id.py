@@ -116,7 +116,11 @@ def read(shard_map: ShardMap, command: _Read, request: messages.Get) -> messages
     )
 
 
-def read_episodes(shard_map: ShardMap, command: _Read, request: messages.Get) -> messages.Rows:
+def read_episodes(
+    shard_map: ShardMap,
+    command: Command[messages.GetEpisodes, messages.Rows],
+    request: messages.GetEpisodes,
+) -> messages.Rows:
     """The first few are those on the first one's shard."""
     starts = ids_of(request.ids)
     numbers = starts >> SERIAL_BITS
@@ -140,10 +144,14 @@ def merge_by_age(
 def merge_shuffled(
     shard_map: ShardMap, command: _Listing, request: messages.Request
 ) -> messages.IdsReply:
-    lists = [view(reply.ids) for reply in shard_map.ask_all(command, request).values()]
+    replies = shard_map.ask_all(command, request).values()
+    lists = [view(reply.ids) for reply in replies]
     # Seeded by the shards' own shuffles, so that the buffer's seed decides this one too.
     seed = [int(n) for own in lists for n in own[:64].argsort()]
-    return messages.IdsReply(pack(np.random.default_rng(seed).permutation(np.concatenate(lists))))
+    return messages.IdsReply(
+        pack(np.random.default_rng(seed).permutation(np.concatenate(lists))),
+        merge(shard_map.name, (reply.problems for reply in replies)),
+    )
 
 
 def merge_pages(

@@ -98,6 +98,8 @@ def join(parts: Sequence[messages.Rows], order: Ints) -> messages.Rows:
     for name in arrays[0]:
         column = np.concatenate([view(own[name]) for own in arrays])
         rows.set_array(name, pack(column.take(order, axis=0)))
+    if first.masks is not None:
+        rows.masks = _join_trees([part.masks or [] for part in parts], order)
     if first.missing is not None:
         rows.missing = _join_trees([part.missing or [] for part in parts], order)
     if first.goals is not None:

@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Literal, TypeVar
 
 # "windows" are the draws that choose among runs of steps: `sequence_length` and `sample_episodes`.
-# "multi_step" draws read several steps each: `n_step` or windows above 1, episodes and hindsight.
+# "multi_step" draws read several steps each: `n_step` or windows above 1, offsets, episodes
+# and hindsight.
 Feature = Literal["shards", "max_bytes", "max_times_sampled", "windows", "multi_step", "groups"]
 
 

@@ -3,6 +3,8 @@
 A request for few rows can cause the work of many, since an index may have to be built first.
 """
 
+import math
+
 from replayhub.protocol import messages
 
 from .. import scratch
@@ -11,6 +13,8 @@ from .queries import Query
 
 # A step's slot, id, weight and the like; what it takes to draw a row; a step that a return sums.
 _PER_STEP, _PER_DRAW, _PER_REWARD = 64, 64, 28
+# The slot at an offset, and whether it is real.
+_PER_OFFSET = 9
 # To list a frame or a value of variable length.
 _PER_HANDLE = 64
 # Draws without replacement cannot overlap their cache misses, and each changes the tree twice.
@@ -25,10 +29,8 @@ def need_to_sample(contents: Contents, query: Query) -> None:
     """The steps of whole episodes are asked for later, once they are counted."""
     request = query.request
     count = request.n * query.group_size
-    steps, size = count * (request.sequence_length or 1), _PER_DRAW * count
-    rows = steps * (request.n_step or 1)
-    if request.gamma is not None:
-        size += _PER_REWARD * rows + 40 * steps
+    row_bytes, row_work = _row_cost(contents, query)
+    size, rows = _PER_DRAW * count, row_work * count
     if request.hindsight is not None or request.whole_episodes:
         rows *= _ROWS_PER_SEARCH
     order = contents.delivery.traits.order
@@ -36,7 +38,7 @@ def need_to_sample(contents: Contents, query: Query) -> None:
         rows += request.n * _ROWS_PER_DISTINCT_DRAW
         size += scratch.of_one_pass(request.n, contents.slots.size)
     if not request.whole_episodes:
-        size += _reply_bytes(contents, query, count, steps) * (2 if request.hindsight else 1)
+        size += row_bytes * count * (2 if request.hindsight else 1)
     scratch.need(size, rows)
     need_to_index(contents, query, weighs=request.normalize == "buffer")
 
@@ -61,8 +63,9 @@ def need_to_index(contents: Contents, query: Query, *, weighs: bool = False) -> 
         scratch.need(0, slots.high_water)
 
 
-def need_to_read(contents: Contents, query: Query, steps: int) -> None:
-    scratch.need(_reply_bytes(contents, query, steps, steps) + 36 * steps, steps)
+def need_to_read(contents: Contents, query: Query, count: int) -> None:
+    row_bytes, row_work = _row_cost(contents, query)
+    scratch.need((row_bytes + 36) * count, row_work * count)
 
 
 def need_to_find_episodes(contents: Contents, count: int) -> None:
@@ -81,10 +84,19 @@ def need_to_keep(rows: messages.Rows) -> None:
     scratch.need(size)
 
 
-def _reply_bytes(contents: Contents, query: Query, rows: int, steps: int) -> int:
-    size, gather = _PER_STEP * steps, contents.columns.gather
+def _row_cost(contents: Contents, query: Query) -> list[int]:
+    """The bytes and the work for one row of a reply. A query's copies share the result."""
+    if query.row_cost:
+        return query.row_cost
+    request, gather = query.request, contents.columns.gather
+    size, work = _PER_STEP * query.span, query.span * (request.n_step or 1)
+    if request.gamma is not None:
+        size += _PER_REWARD * work + 40 * query.span
     for group in query.groups:
         handles = gather(group.indirect).row_bytes // 4 if group.indirect else 0
-        each = gather(group.plain).row_bytes + _PER_HANDLE * handles
-        size += each * (rows if group.first_only else steps)
-    return size
+        size += (gather(group.plain).row_bytes + _PER_HANDLE * handles) * math.prod(group.axes)
+    for each in query.offsets:
+        size += (_PER_OFFSET + len(each.names)) * each.neighbours.count
+        work += each.neighbours.work(_ROWS_PER_SEARCH)
+    query.row_cost[:] = size, work
+    return query.row_cost

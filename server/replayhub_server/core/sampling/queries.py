@@ -18,11 +18,11 @@ from ..config import Config
 from ..contents import Contents
 from ..episodes.roles import Roles
 from ..episodes.windows import WHOLE_EPISODES, Window
-from ..kernels import Ints
 from ..policies.delivery import DeliveryPolicy
 from ..policies.samplers import DrawOptions
 from ..storage.layout import StorageLayout
 from ..system_columns import system_bytes
+from .offsets import OffsetList, offset_lists
 
 # A step's id, weight, probability, priority, discount and flags, and its system columns.
 _STEP_EXTRAS = 34 + system_bytes(replies_only=True)
@@ -34,20 +34,20 @@ GOAL_FIELDS: tuple[Path, ...] = (
 _MAX_KEY_BYTES = 4096
 
 
+# Where a field is read: at each step of a row, or at the last step of each one's n-step return;
+# the same for a window's earliest step alone; and from `AT_OFFSETS` on, at each list of offsets.
+EACH, LAST, EARLIEST, LAST_OF_EARLIEST, AT_OFFSETS = range(5)
+
+
 class FieldGroup(NamedTuple):
     """Fields that are read from the same steps."""
 
     # Those in columns, and those in the arena.
     plain: tuple[Path, ...]
     indirect: tuple[Path, ...]
-    # From the last step of an n-step return, instead of its first.
-    from_last: bool
-    # From a window's first step alone.
-    first_only: bool
-
-    def pick(self, steps: Ints, last: Ints) -> Ints:
-        source = last if self.from_last else steps
-        return source[:, 0] if self.first_only else source
+    source: int
+    # The axis of steps that they have in each row, if any.
+    axes: tuple[int, ...]
 
 
 class Query(Struct):
@@ -66,6 +66,13 @@ class Query(Struct):
     shapers: dict[bool, Any] = msgspec.field(default_factory=dict)
     # How many rows each of the `n` draws gives.
     group_size: int = 1
+    offsets: list[OffsetList] = msgspec.field(default_factory=list)
+    # The steps of each row's window, with its burn-in.
+    span: int = 1
+    # What each row adds to a reply, apart from values of variable length.
+    row_bytes: int = 0
+    # The cost of each row, which `costs` works out when it is first needed.
+    row_cost: list[int] = msgspec.field(default_factory=list)
 
 
 def query_of(request: messages.Sample, contents: Contents, reply_limit: int) -> Query:
@@ -77,7 +84,7 @@ def query_of(request: messages.Sample, contents: Contents, reply_limit: int) -> 
     if query is None:
         query = _make_query(steady, contents, reply_limit)
         if len(key[0]) <= _MAX_KEY_BYTES:
-            prepared.charge(len(query.paths))
+            prepared.charge(len(query.paths), 16 * len(key[0]) if query.offsets else 0)
             prepared[key] = query
     beta = query.options.beta if request.beta is None else request.beta
     if not 0 <= beta < math.inf:
@@ -94,8 +101,22 @@ def query_for_get(
     """For rows that are not drawn."""
     request = messages.Sample(0, coded_frames=coded_frames)
     query = Query(DrawOptions(0, 0, False, "none", False), request, reply_limit)
-    query.paths = contents.schema.select(fields) if contents.schema else []
-    query.groups = _groups(query, contents.columns.layout)
+    if (schema := contents.schema) is not None:
+        query.paths = schema.select(fields)
+        _group_fields(query, schema, contents.columns.layout)
+    return query
+
+
+def query_for_shape(contents: Contents, shape: messages.RowShape, reply_limit: int) -> Query:
+    """For rows that are not drawn, so the sampler has no say. `shape` may be a `Get`."""
+    request = messages.Sample(0, **shape.shape_options())
+    if isinstance(shape, messages.Get):
+        request.fields, request.coded_frames = shape.fields, shape.coded_frames
+    query = Query(DrawOptions(0, 0, False, "none", False), request, reply_limit)
+    _shape(query)
+    if query.multi_step_option:
+        contents.delivery.require("multi_step", query.multi_step_option, contents.name)
+    _choose_fields(query, contents)
     return query
 
 
@@ -109,38 +130,38 @@ def _start_query(request: messages.Sample, contents: Contents, reply_limit: int)
     return Query(options, request, reply_limit, group_size=contents.config.group_size or 1)
 
 
-def step_bytes(schema: Schema, paths: list[Path]) -> int:
-    return _STEP_EXTRAS + sum(map(schema.field_bytes.__getitem__, paths))
-
-
-def check_reply(schema: Schema, paths: list[Path], steps: int, limit: int) -> None:
-    size = steps * step_bytes(schema, paths)
-    if size > limit:
-        raise too_large(f"a reply of {steps} items", size, limit, "ask for fewer items or fields")
+def check_reply(query: Query, rows: int) -> None:
+    steps = query.span * (query.request.n_step or 1)
+    if (steps := steps + sum(each.neighbours.count for each in query.offsets)) > 1 and rows:
+        check_count(rows * steps, "the number of steps that a batch reads")
+    if (size := rows * query.row_bytes) > query.reply_limit:
+        what = f"a reply of {rows * query.span} items"
+        raise too_large(what, size, query.reply_limit, "ask for fewer items or fields")
 
 
 def _make_query(request: messages.Sample, contents: Contents, reply_limit: int) -> Query:
-    name, config, delivery = contents.name, contents.config, contents.delivery
-    schema = contents.schema
     query = _start_query(request, contents, reply_limit)
-    _shape(query, name, config, delivery)
+    _shape(query)
+    _check_draws(query, contents.name, contents.config, contents.delivery)
+    _choose_fields(query, contents)
+    check_reply(query, request.n * query.group_size)
+    return query
+
+
+def _choose_fields(query: Query, contents: Contents) -> None:
+    request, schema = query.request, contents.schema
     if option := query.multi_step_option or (query.window and f"stride={request.stride}"):
         require_links_usable(contents, option)
-    if schema is not None:
-        query.paths = schema.select(request.fields)
-        if request.first_only is not None:
-            query.first_only = schema.select(request.first_only)
-        if query.multi_step_option or request.gamma is not None or request.sequence_length:
-            _check_fields(query, name, schema, contents.roles)
-        every_step = query.paths
-        if query.first_only:
-            every_step = [path for path in query.paths if path not in query.first_only]
-        rows = request.n * query.group_size
-        check_reply(schema, every_step, rows * (request.sequence_length or 1), reply_limit)
-        if query.first_only:
-            check_reply(schema, query.paths, rows, reply_limit)
-        query.groups = _groups(query, contents.columns.layout)
-    return query
+    if schema is None:
+        return
+    query.paths = schema.select(request.fields)
+    if request.first_only is not None:
+        query.first_only = schema.select(request.first_only)
+    if query.multi_step_option or request.gamma is not None or request.sequence_length:
+        _check_fields(query, contents.name, schema, contents.roles)
+    if request.offsets:
+        query.offsets = offset_lists(request, schema, contents.roles, set(query.paths))
+    _group_fields(query, schema, contents.columns.layout)
 
 
 def require_links_usable(contents: Contents, option: str) -> None:
@@ -150,19 +171,30 @@ def require_links_usable(contents: Contents, option: str) -> None:
         _refuse_pair(option, f"{what} of buffer {contents.name!r}")
 
 
-def _groups(query: Query, layout: StorageLayout) -> list[FieldGroup]:
+def _group_fields(query: Query, schema: Schema, layout: StorageLayout) -> None:
     roles, sums = layout.roles, (query.request.n_step or 1) > 1
     from_last = roles.from_last if sums else frozenset()
-    first_only, groups = set(query.first_only), defaultdict(list)
+    window = (query.span,) if query.request.sequence_length else ()
+    axes = [window, window, (), (), *((each.neighbours.count,) for each in query.offsets)]
+    sources = {
+        path: LAST_OF_EARLIEST if path in from_last else EARLIEST for path in query.first_only
+    }
+    query.row_bytes = _STEP_EXTRAS * query.span
+    for source, each in enumerate(query.offsets, AT_OFFSETS):
+        sources |= dict.fromkeys(each.paths, source)
+        query.row_bytes += len(each.names) * each.neighbours.count
+    groups, indirect = defaultdict(list), set(layout.indirect)
     for path in query.paths:
+        source = sources.get(path, LAST if path in from_last else EACH)
+        query.row_bytes += schema.field_bytes[path] * math.prod(axes[source])
         if not (sums and path == roles.reward):
-            groups[path in from_last, path in first_only].append(path)
-    indirect = set(layout.indirect)
-    return [
+            groups[source].append(path)
+    query.groups = [
         FieldGroup(
             tuple(path for path in paths if path not in indirect),
             tuple(path for path in paths if path in indirect),
-            *source,
+            source,
+            axes[source],
         )
         for source, paths in groups.items()
     ]
@@ -188,7 +220,8 @@ def _draw_options(
     return DrawOptions(n, config.beta, replaces, request.normalize, config.stratified)
 
 
-def _shape(query: Query, name: str, config: Config, delivery: DeliveryPolicy) -> None:
+def _shape(query: Query) -> None:
+    """Checks the options against each other."""
     request = query.request
     n_step, length = request.n_step, request.sequence_length
     if n_step is not None:
@@ -200,17 +233,25 @@ def _shape(query: Query, name: str, config: Config, delivery: DeliveryPolicy) ->
     if request.gamma is not None and not 0 <= request.gamma <= 1:
         raise InvalidRequestError(f"gamma is {request.gamma}, but must be from 0 to 1")
     if length is not None:
-        query.window = _window(request, length, name, config, query.options)
+        query.window = _window(request, length)
+        query.span = check_count(request.burn_in, "burn_in", 0, MAX_STEPS) + length
         if length > 1:
             query.multi_step_option = f"sequence_length={length}"
+        elif request.burn_in:
+            query.multi_step_option = f"burn_in={request.burn_in}"
+    elif request.burn_in:
+        raise InvalidRequestError("burn_in needs sequence_length")
     elif request.pad or request.cross_episodes:
         option = "pad" if request.pad else "cross_episodes"
         raise InvalidRequestError(f"{option} needs sequence_length")
     elif request.stride != 1 or request.first_only is not None:
         option = "stride" if request.stride != 1 else "first_only"
         raise InvalidRequestError(f"{option} needs sequence_length")
-    if (steps_per_row := (n_step or 1) * (length or 1)) > 1:
-        check_count(request.n * steps_per_row, "the number of steps that a batch reads")
+    if request.offsets:
+        _refuse_pair("offsets", f"sequence_length={length}" if length else None)
+        query.multi_step_option = "offsets"
+    elif request.pad_mode is not None and (length or request.offsets is None):
+        raise InvalidRequestError("pad_mode needs offsets; windows are always padded with zeros")
     if request.hindsight is not None:
         if not 0 <= request.hindsight.ratio <= 1:
             raise InvalidRequestError(
@@ -226,6 +267,18 @@ def _shape(query: Query, name: str, config: Config, delivery: DeliveryPolicy) ->
         )
         _refuse_pair("sample_episodes", None if request.gamma is None else "gamma")
         query.multi_step_option, query.window = "sample_episodes", WHOLE_EPISODES
+
+
+def _check_draws(query: Query, name: str, config: Config, delivery: DeliveryPolicy) -> None:
+    request, length = query.request, query.request.sequence_length
+    if length:
+        needed = 1 if request.pad else length
+        most = (config.capacity - needed + 1) * (len(config.shard.urls) if config.shard else 1)
+        if most < (1 if query.options.replace else request.n):
+            raise InvalidRequestError(
+                f"{request.n} windows of sequence_length={length} can never be drawn from buffer "
+                f"{name!r}, whose capacity is {config.capacity}"
+            )
     if length or request.whole_episodes:
         delivery.require("windows", "sequence_length" if length else "sample_episodes", name)
     if query.multi_step_option:
@@ -234,18 +287,10 @@ def _shape(query: Query, name: str, config: Config, delivery: DeliveryPolicy) ->
             _refuse_pair(query.multi_step_option, f"{delivery.consuming_option} of buffer {name!r}")
 
 
-def _window(
-    request: messages.Sample, length: int, name: str, config: Config, options: DrawOptions
-) -> Window | None:
+def _window(request: messages.Sample, length: int) -> Window | None:
     check_count(length, "sequence_length", 1, MAX_STEPS)
     stride = check_count(request.stride, "stride")
     needed = 1 if request.pad else length
-    most = (config.capacity - needed + 1) * (len(config.shard.urls) if config.shard else 1)
-    if most < (1 if options.replace else options.n):
-        raise InvalidRequestError(
-            f"{request.n} windows of sequence_length={length} can never be drawn from buffer "
-            f"{name!r}, whose capacity is {config.capacity}"
-        )
     if needed == stride == 1:
         return None
     return Window(needed, stride, request.cross_episodes and needed > 1)

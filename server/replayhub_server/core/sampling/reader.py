@@ -17,18 +17,27 @@ from replayhub.protocol.limits import MAX_REPLY_BYTES
 from .. import scratch
 from ..change import Change
 from ..contents import Contents
+from ..episodes.windows import Window
 from ..kernels import Ints, is_last
 from ..policies import randomness
 from ..policies.samplers import Draw, Sampler, unweighted
 from ..rollouts.report import counted, describe_the_rest, unit_of
 from ..rollouts.tracker import Tracker
 from . import costs
-from .queries import Query, check_reply, query_for_get, query_of, require_links_usable, step_bytes
+from .queries import (
+    Query,
+    check_reply,
+    query_for_get,
+    query_for_shape,
+    query_of,
+    require_links_usable,
+)
 from .shaping import Shaper, goals, whole_episodes
 
 # `get_episodes` stops after the episode that takes its reply past this.
 _EPISODES_REPLY_BYTES = 16 << 20
 _BYTES_PER_SLOT = 32
+_SINGLE_STEPS = messages.RowShape().shape_options()
 
 
 class PlannedSample(Struct):
@@ -67,6 +76,15 @@ class Reader:
             if not by_mass or ids.shape != (request.n,) or not is_last(ids).all():
                 raise InvalidRequestError("chosen is for a prioritized shard, and n distinct ids")
             query.options.chosen = contents.slots.find(ids)
+        return query
+
+    def shaped_query(self, shape: messages.RowShape, reply_limit: int) -> Query | None:
+        """For `get` or `epoch`. None if they ask for single steps as they are stored."""
+        if shape.shape_options() == _SINGLE_STEPS:
+            return None
+        query = query_for_shape(self._contents, shape, reply_limit)
+        if not self._contents.config.shard and (refusal := self._why_unlinked(query)):
+            raise InvalidRequestError(refusal)
         return query
 
     def _why_unlinked(self, query: Query) -> str | None:
@@ -243,8 +261,8 @@ class Reader:
         count = self._contents.slots.high_water
         scratch.need(_BYTES_PER_SLOT * count, count)
 
-    def plan_epoch(self) -> tuple[Change, Ints]:
-        """The items that can be drawn, group by group."""
+    def plan_epoch(self, window: Window | None = None) -> tuple[Change, Ints]:
+        """The items that can be drawn, group by group, or those at which `window` can start."""
         self.need_for_every_slot()
         counters, slots, tracker = (
             self._contents.counters,
@@ -252,6 +270,8 @@ class Reader:
             self._contents.tracker,
         )
         ids = (tracker.ready if tracker else slots).live_ids()
+        if window is not None:
+            ids = ids[self._contents.episodes.window_starts(window).members[slots.find(ids)]]
         randomness.shuffle(ids, self._shuffling.read(counters.epochs, len(ids)))
         change = Change(replace(counters, epochs=counters.epochs + len(ids)), persistent=False)
         return change, slots.ids[tracker.groups.members(slots.find(ids))] if tracker else ids
@@ -268,6 +288,39 @@ class Reader:
         rows = self.read(query_for_get(self._contents, fields, coded_frames), unweighted(live))
         rows.stale = len(slots) - len(live)
         return rows
+
+    def get_shaped(self, ids: Ints, query: Query, *, skip_invalid: bool) -> messages.Rows:
+        slots = self._contents.slots.find(ids[ids != NO_ID])
+        live = slots[slots >= 0]
+        self._check_reply(query, len(live))
+        if query.window is not None:
+            live = self._valid_starts(live, query.window, skip_invalid=skip_invalid)
+        shaper = Shaper(self._contents, query, len(live), row_views=False)
+        rows = shaper.shape(unweighted(live))[0]
+        rows.stale = len(slots) - len(live)
+        return rows
+
+    def _valid_starts(self, slots: Ints, window: Window, *, skip_invalid: bool) -> Ints:
+        """Without the window's index, which would take a pass over the buffer to build."""
+        contents, links = self._contents, self._contents.episodes.links
+        length, stride, cross_episodes = window
+        real = links.walk(slots, length, cross_episodes=cross_episodes) >= 0
+        valid = real[:, -1]
+        if stride > 1:
+            valid = valid & (links.flags[slots] != 0) & (links.numbers[slots] % stride == 1)
+        if skip_invalid or valid.all():
+            return slots[valid]
+        row = int(valid.argmin())
+        why = f"it is not a multiple of stride={stride} steps into an episode; leave out stride"
+        if not real[row, -1]:
+            why = (
+                f"its window has only {np.count_nonzero(real[row])} of {length} steps; "
+                "pass pad=True to fill the rest with zeros"
+            )
+        raise InvalidRequestError(
+            f"no valid window starts at id {contents.slots.ids[slots[row]]} of buffer "
+            f"{contents.name!r}: {why}"
+        )
 
     def episode_starts(self) -> Ints:
         """The id of the first step of each whole episode, oldest first."""
@@ -295,7 +348,7 @@ class Reader:
         whole = (slots >= 0) & contents.episodes.whole.members[slots]
         lengths = np.zeros(len(slots), np.int64)
         lengths[whole] = links.remaining(slots[whole])
-        sizes = lengths.cumsum() * (step_bytes(contents.schema, paths) if contents.schema else 0)
+        sizes = lengths.cumsum() * query.row_bytes
         count = int(np.searchsorted(sizes, _EPISODES_REPLY_BYTES)) + 1
         if contents.schema and contents.schema.variable:
             count = self._within_reply(slots[:count], lengths[:count], paths)
@@ -315,10 +368,10 @@ class Reader:
         totals = np.concatenate([[0], sizes.cumsum()])[lengths.cumsum()]
         return min(int(np.searchsorted(totals, _EPISODES_REPLY_BYTES)) + 1, len(starts))
 
-    def _check_reply(self, query: Query, steps: int) -> None:
-        if (schema := self._contents.schema) is not None:
-            check_reply(schema, query.paths, steps, query.reply_limit)
-            costs.need_to_read(self._contents, query, steps)
+    def _check_reply(self, query: Query, rows: int) -> None:
+        if self._contents.schema is not None:
+            check_reply(query, rows)
+            costs.need_to_read(self._contents, query, rows)
 
 
 def _lacks_ready(tracker: Tracker, drawable: int, needed: int) -> str:

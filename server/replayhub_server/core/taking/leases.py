@@ -50,7 +50,9 @@ class Leases:
         if request.missing is not None:
             return self._query_missing(request, request.missing, reply_limit)
         require_queue(contents, "take without missing=", may_evict=request.as_sample)
-        sample = messages.Sample(*(getattr(request, n) for n in messages.Sample.__struct_fields__))
+        sample = messages.Sample(
+            **{n: getattr(request, n) for n in messages.Sample.__struct_fields__}
+        )
         if request.partial:
             available = max(contents.sampler.drawable(), 1)
             sample.n = min(check_count(request.n, "the batch size"), available)

@@ -16,8 +16,12 @@ async def get(service: BufferService, request: messages.Get, context: Context) -
     def read() -> messages.Rows:
         ids, coded = read_ids(request.ids).reshape(-1), request.coded_frames
         buffer, log = service.buffer, service.problem_log
-        rows = buffer.reader.get(ids, request.fields, coded_frames=coded)
-        rows.problems = log.check_ids(buffer.contents, ids, rows.ids.shape[0], rows.stale)
+        if query := buffer.reader.shaped_query(request, context.reply_limit):
+            rows = buffer.reader.get_shaped(ids, query, skip_invalid=request.skip_invalid)
+            log.check_sample(buffer.contents, query, rows)
+        else:
+            rows = buffer.reader.get(ids, request.fields, coded_frames=coded)
+        rows.problems += log.check_ids(buffer.contents, ids, rows.ids.shape[0], rows.stale)
         return rows
 
     return await service.when_ready(context, read)
@@ -25,7 +29,7 @@ async def get(service: BufferService, request: messages.Get, context: Context) -
 
 @on_buffer(commands.GET_EPISODES)
 async def get_episodes(
-    service: BufferService, request: messages.Get, context: Context
+    service: BufferService, request: messages.GetEpisodes, context: Context
 ) -> messages.Rows:
     """Read the episodes that start at the first few of these ids, without sampling them."""
 

@@ -62,12 +62,14 @@ async def sample(
 
 @on_buffer(commands.EPOCH)
 async def epoch(
-    service: BufferService, request: messages.Request, context: Context
+    service: BufferService, request: messages.RowShape, context: Context
 ) -> messages.IdsReply:
-    """List the live ids in a new random order, to be read with get."""
+    """List the live ids, or the starts of windows, in a new random order, to be read with get."""
 
     def plan(buffer: Buffer) -> tuple[Change, messages.IdsReply]:
-        change, order = buffer.reader.plan_epoch()
-        return change, messages.IdsReply(pack(order), group_size=buffer.config.group_size or 1)
+        query = buffer.reader.shaped_query(request, context.reply_limit)
+        change, order = buffer.reader.plan_epoch(query.window if query else None)
+        problems = service.problem_log.check_query(buffer.contents, query) if query else ()
+        return change, messages.IdsReply(pack(order), problems, buffer.config.group_size or 1)
 
     return await service.change_once(context, commands.EPOCH, plan)

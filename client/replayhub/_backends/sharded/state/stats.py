@@ -108,7 +108,7 @@ class StatsCache:
             self.changed(shard)
 
     def _of(self, r: messages.Sample) -> dict[RemoteShard, tuple[messages.ShardStats, float]]:
-        kind = _KIND_OF(r), r.hindsight is None, r.beta is None
+        kind = _KIND_OF(r), r.hindsight is None, r.beta is None, not r.offsets, not r.burn_in
         if (known := self._known.get(kind)) is None:
             if len(self._known) > _MAX_KINDS:
                 self._known = {}

@@ -1,0 +1,38 @@
+"""`Batch.masks`: which of the steps that `offsets` asked for are real."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ..protocol.data.tree import Path, dotted
+from ..protocol.errors import show, suggest
+
+
+class OffsetMasks(Mapping[str, Any]):
+    """By dotted name or tuple of keys. A field in a group has its group's mask."""
+
+    def __init__(self, masks: Mapping[Path, Any], fields: Mapping[Path, Any]) -> None:
+        self._masks, self._fields = masks, fields
+
+    def __getitem__(self, name: str | Path) -> Any:
+        literal = name if isinstance(name, tuple) else (name,)
+        if literal in self._masks:
+            return self._masks[literal]
+        wanted = dotted(literal)
+        for node, mask in self._masks.items():
+            for path in self._fields:
+                inner = (dotted(path[:end]) for end in range(len(node), len(path) + 1))
+                if path[: len(node)] == node and wanted in inner:
+                    return mask
+        raise KeyError(f"{show(wanted)} was given no offsets{suggest(wanted, self)}")
+
+    def __iter__(self) -> Iterator[str]:
+        return map(dotted, self._masks)
+
+    def __len__(self) -> int:
+        return len(self._masks)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
