@@ -53,6 +53,7 @@ CHECKS: dict[str, tuple[str, ...]] = {
         # often aborts as it exits, with any data set.
         *("-k", "not torch_says_what_is_missing and not 2-spawn"),
     ),
+    "jax": (*PYTEST, f"{_INTEGRATIONS}/test_jax.py"),
     "gymnasium": (*PYTEST, f"{_INTEGRATIONS}/test_gymnasium.py"),
     "sb3": (*PYTEST, f"{_INTEGRATIONS}/test_sb3.py"),
     "torchrl": (

@@ -11,23 +11,17 @@ from typing import Any, Self, Unpack, overload
 from ._backends.base import Backend
 from ._backends.context import ClientContext
 from ._backends.single.backend import SingleBackend
-from ._batch.tensors import import_torch, to_tensor
 from ._buffer import Buffer
 from ._leasing.renewer import Renewer
 from ._lifecycle import closing_timeout, run_each
 from ._options import BufferOptions, wire_options
+from ._publishing.values import pack_published, unpack_published
 from ._results import BufferInfo, Published, info_of
-from ._state_dicts import attach_metadata, detach_metadata
 from ._suspect import report_ignored
 from ._transport.address import Address, Verify
 from ._transport.waiting import BLOCKING
 from .protocol import commands, messages
-from .protocol.data.arrays import Leaf
-from .protocol.data.leaves import pack_values, unpack_reply
-from .protocol.data.ragged import Ragged, nest
-from .protocol.data.tree import flatten, label, unflatten
-from .protocol.data.values import to_values
-from .protocol.errors import InvalidRequestError, ReplayHubError, SchemaError, WaitTimeoutError
+from .protocol.errors import InvalidRequestError, ReplayHubError, WaitTimeoutError
 from .protocol.interrupts import unless_interrupt
 from .protocol.limits import check_count, check_name, check_seconds
 from .protocol.options import Kind
@@ -35,7 +29,6 @@ from .protocol.options import Kind
 log = logging.getLogger("replayhub")
 
 DEFAULT_URL = "http://127.0.0.1:8000"
-_PLAIN = (int, float, str, bytes, list)
 
 
 class Client:
@@ -359,26 +352,21 @@ class Client:
         Args:
             name: The name to publish under. It follows the rules for buffer names, but has nothing
                 to do with a buffer of the same name.
-            tree: An array, tensor, number, string or bytes, or dicts and tuples of them, such as a
-                `state_dict`. Put several arrays in a dict or a tuple, not in a list.
+            tree: An array, tensor, number, string, bytes or `None`, or any tree of lists, tuples
+                and dicts of them, such as the `state_dict` of a module or an optimizer. Keys are
+                strings or integers. Named tuples come back as plain tuples, and JAX arrays as NumPy
+                arrays.
 
         Returns:
             The value's version. Versions always increase, even across a restart of the server, but
             they do not count up from 1.
 
         Raises:
-            SchemaError: `tree` holds a list of arrays, or something else that cannot be sent.
+            SchemaError: `tree` holds something else, such as a set or a dataclass.
             MemoryLimitError: The value does not fit under the server's memory limit.
             ReplayHubError: One of the errors of any call to the server, which `Client` lists.
         """
-        leaves = flatten(detach_metadata(tree))
-        for path, leaf in leaves.items():
-            if isinstance(leaf, list) and not all(isinstance(n, _PLAIN) for n in leaf):
-                raise SchemaError(
-                    f"{label(path)} is a list, which would come back as one array: "
-                    "keep its members apart in a tuple or a dict"
-                )
-        message = messages.Publish(pack_values(to_values(leaves)))
+        message = messages.Publish(pack_published(tree))
         return self._backend.call(commands.PUBLISH, check_name(name, "published"), message).version
 
     @overload
@@ -417,8 +405,7 @@ class Client:
     def _fetch(self, name: str, newer_than: int, wait: float) -> Published:
         message = messages.Fetch(check_count(newer_than, "newer_than", 0, 2**63 - 1))
         reply = self._backend.call(commands.FETCH, check_name(name, "published"), message, wait)
-        value = unflatten({leaf.path: _as_published(leaf) for leaf in reply.value})
-        return Published(value=attach_metadata(value), version=reply.version)
+        return Published(value=unpack_published(reply.value), version=reply.version)
 
 
 def _urls(url: object) -> list[object]:
@@ -434,13 +421,3 @@ def _backend_for(context: ClientContext, addresses: list[Address]) -> Backend:
     from ._backends.sharded.backend import ShardedBackend
 
     return ShardedBackend(context, addresses)
-
-
-def _as_published(leaf: Leaf) -> Any:
-    array = unpack_reply([leaf])[leaf.path]
-    if isinstance(array, Ragged):
-        cells = [cell if array.text else cell.tolist() for cell in array.cells()]
-        return nest(cells, array.lengths.shape)
-    if leaf.origin == "tensor":
-        return to_tensor(array, import_torch())
-    return array.tolist() if leaf.origin == "python" else array

@@ -1,3 +1,6 @@
+import math
+from collections import OrderedDict, namedtuple
+
 import numpy as np
 import pytest
 import torch
@@ -50,10 +53,44 @@ def test_fetch_waits_for_a_newer_version(client, background):
 def test_a_bad_name_or_value_is_refused(client):
     with pytest.raises(InvalidRequestError, match=r"published name '\.\./w'"):
         client.publish("../w", {"w": 1})
-    with pytest.raises(InvalidRequestError, match="field 'w' is None"):
-        client.publish("w", {"w": None})
+    endless = []
+    endless.append(endless)
+    for value, message in [
+        ({"w": [None, {1, 2}]}, r"field 'w\.1' is \{1, 2\}"),
+        ({"w": {1.5: 1}}, r"key 1\.5 in field 'w' is not allowed"),
+        ({"w": [np.ones(1, complex)]}, r"field 'w\.0' has dtype 'complex128'"),
+        ([None, endless], "nested more than 64 deep"),
+        ([np.ones(1)] * 4096, "4,096 arrays, but the limit is 4,095"),
+    ]:
+        with pytest.raises(InvalidRequestError, match=message):
+            client.publish("refused", value)
+    assert client.fetch("refused", timeout=0) is None
 
 
-def test_a_list_of_arrays_is_refused_instead_of_being_stacked(client):
-    with pytest.raises(InvalidRequestError, match="in a tuple or a dict"):
-        client.publish("layers", [np.ones(2, np.float32), np.ones(2, np.int64)])
+@pytest.mark.parametrize(
+    "tree",
+    [
+        *(None, {}, (), [], {0: 1, 1: 2}, {"": 2**70}, [1, "a", b"b", True, -0.0, math.nan]),
+        [np.ones(2, np.float32), np.ones(2, np.int64)],
+        [[np.ones((2, 2)), np.ones(2)], [torch.ones(1), None]],
+        {1: [(), [], {}], "1": ([1, 2.5],), -7: {"leaf": 0, "tuple": [], "._metadata": "\ud800"}},
+        {"structure": "null", "leaves": (1,)},
+        {f"k{n}": n for n in range(5000)},
+    ],
+)
+def test_any_tree_comes_back_with_its_structure(client, tree):
+    client.publish("tree", tree)
+    assert repr(client.fetch("tree").value) == repr(tree)
+
+
+def test_named_tuples_and_mappings_come_back_plain(client):
+    state, empty = namedtuple("State", "count mu"), namedtuple("Empty", "")
+    client.publish("tree", (state(1, OrderedDict({np.int64(2): 3})), empty()))
+    assert repr(client.fetch("tree").value) == "((1, {2: 3}), ())"
+
+
+def test_lists_that_the_first_release_took_come_back_as_they_did(client):
+    client.publish("tree", {"mixed": [1, 2.5], "rows": [[np.ones(1)], [np.ones(1)]]})
+    assert repr(client.fetch("tree").value) == repr(
+        {"mixed": [1.0, 2.5], "rows": np.ones((2, 1, 1))}
+    )

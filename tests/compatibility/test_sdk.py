@@ -51,6 +51,26 @@ def test_the_releases_sdk_lists_buffers_with_late_or_json_fields_but_does_not_mi
         assert info.problems == []
 
 
+def test_the_releases_sdk_never_misreads_a_tree_with_a_structure(release, client, tmp_path):
+    if not release.is_first:
+        pytest.skip("later releases know these trees")
+    client.publish("plain", {"w": (1, [2, 3])})
+    client.publish("structured", {"w": {0: None}})
+    plain, refusal = release.run("fetch_values", client.url, cwd=tmp_path).splitlines()
+    assert plain == "{'w': (1, [2, 3])}"
+    assert refusal.endswith("too old for: upgrade it")
+
+
+def test_a_tree_with_a_structure_needs_a_newer_server(release, release_urls):
+    if not release.is_first:
+        pytest.skip("later releases know these trees")
+    with (
+        replayhub.Client(release_urls[0]) as client,
+        pytest.raises(replayhub.InvalidRequestError, match="upgrade the server"),
+    ):
+        client.publish("structured", {"w": {0: None}})
+
+
 def test_todays_sdk_asks_for_no_patches_if_one_shard_is_of_the_release(
     today, release_urls, shared_server, tmp_path
 ):

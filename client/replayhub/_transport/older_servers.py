@@ -14,6 +14,7 @@ _LACKS = {
     r"the body is not a msgpack .* unknown field `(burn_in|offsets|pad_mode)`": r"option '\1'",
     r"schema must be .* unknown field `late`": "late fields",
     r"field .* has dtype 'json', but must be one of": "json fields",
+    r".*Invalid enum value 'structure'": "published trees with lists, integer keys or None",
 }
 
 

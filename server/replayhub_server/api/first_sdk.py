@@ -8,7 +8,7 @@ from typing import Any
 
 from replayhub.protocol.commands import EPOCH, Command
 from replayhub.protocol.errors import InvalidRequestError
-from replayhub.protocol.messages import Info
+from replayhub.protocol.messages import Fetched, Info
 
 from ..service.buffers.info import schema_of
 from ..service.buffers.lifecycle import BufferLifecycle
@@ -47,6 +47,14 @@ def check_command(command: Command[Any, Any], lifecycle: BufferLifecycle) -> Non
     # It would cut the epoch's ids into batches wherever it likes.
     if command is EPOCH and lifecycle.meta and lifecycle.meta.config.group_by is not None:
         raise InvalidRequestError(f"buffer {lifecycle.service.name!r} has groups, {_TOO_OLD}")
+
+
+def check_can_read(name: str, fetched: Fetched) -> None:
+    """It would fail to decode the reply anyway, but without saying why."""
+    if any(leaf.origin == "structure" for leaf in fetched.value):
+        raise InvalidRequestError(
+            f"published value {name!r} has lists, integer keys or None, {_TOO_OLD}"
+        )
 
 
 def hide_schema(info: Info, lifecycle: BufferLifecycle) -> None:

@@ -163,6 +163,8 @@ class Gateway:
         request = decode_request(command, body, True)
         context.takes_row_views = True
         reply = await dispatch.run(self._hub, command, route.name, request, context)
+        if command is FETCH and first_sdk.is_caller(context, route.has_user_agent):
+            first_sdk.check_can_read(route.name, reply)
         shared = None
         if context.held < _LARGE_CALL_BYTES and command is not FETCH:
             encoded = encode_body(reply)

@@ -1,4 +1,3 @@
-import io
 import itertools
 from collections import OrderedDict
 
@@ -263,17 +262,22 @@ def test_metadata_that_cannot_travel_is_refused(client):
         client.publish("odd", {"net": state})
 
 
-def test_an_optimizers_state_is_refused_with_a_way_that_works(client):
+def test_an_optimizer_goes_on_from_its_fetched_state(client):
     weight = nn.Parameter(torch.ones(2))
     optimizer = torch.optim.Adam([weight], lr=0.25)
     weight.sum().backward()
     optimizer.step()
-    with pytest.raises(SchemaError, match=r"field 'adam' is an optimizer's .* torch\.save"):
-        client.publish("training", {"adam": optimizer.state_dict()})
-    torch.save(optimizer.state_dict(), file := io.BytesIO())
-    client.publish("training", {"adam": file.getvalue()})
-    state = torch.load(io.BytesIO(client.fetch("training").value["adam"]), weights_only=True)
-    assert (state["param_groups"][0]["lr"], state["state"][0]["step"]) == (0.25, 1)
+    network = nn.BatchNorm1d(2)
+    client.publish("training", {"adam": optimizer.state_dict(), "net": network.state_dict()})
+    value = client.fetch("training").value
+    assert repr(value["adam"]) == repr(optimizer.state_dict())
+    assert value["net"]._metadata == network.state_dict()._metadata
+    twin = nn.Parameter(weight.detach().clone())
+    resumed = torch.optim.Adam([twin])
+    resumed.load_state_dict(value["adam"])
+    weight.grad = twin.grad = torch.tensor([3.0, -1.0])
+    optimizer.step(), resumed.step()
+    assert torch.equal(twin, weight)
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -12,7 +12,7 @@ from ..limits import MAX_AXES, MAX_DEPTH, MAX_FIELDS
 from .dtypes import DTYPE_NAMES, NDArrayAny, dtype_named, name_of, unsupported
 from .tree import Path, describe
 
-Origin = Literal["array", "python", "tensor"]
+Origin = Literal["array", "python", "tensor", "structure"]
 
 # Every container has a bound, which the decoder checks before it allocates.
 WirePath = Annotated[tuple[str | int, ...], Meta(max_length=MAX_DEPTH)]
@@ -62,7 +62,8 @@ class Leaf(Array):
     """One array of a tree. Its path holds dict keys (strings) and tuple positions (integers).
 
     With `lengths` (int64), it is cells of those lengths, joined along its first axis. With
-    `frames`, it is positions (int32) in a table of frames.
+    `frames`, it is positions (int32) in a table of frames. The origin "structure" marks the text
+    that describes a published tree which paths alone cannot.
     """
 
     path: WirePath

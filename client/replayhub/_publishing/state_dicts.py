@@ -10,10 +10,10 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
-from .protocol.data.tree import Path, label
-from .protocol.errors import SchemaError, show
-from .protocol.interrupts import unless_interrupt
-from .protocol.limits import MAX_DEPTH
+from ..protocol.data.tree import Path, label
+from ..protocol.errors import SchemaError, show
+from ..protocol.interrupts import unless_interrupt
+from ..protocol.limits import MAX_DEPTH
 
 # No name of a parameter or buffer starts with a dot.
 _KEY = "._metadata"
@@ -24,21 +24,25 @@ def detach_metadata(node: Any, path: Path = ()) -> Any:
         return node
     if isinstance(node, tuple):
         return tuple(detach_metadata(child, (*path, n)) for n, child in enumerate(node))
-    if node.keys() == {"state", "param_groups"}:
-        raise SchemaError(
-            f"{label(path)} is an optimizer's state_dict, whose integer keys and lists a tree of "
-            "arrays cannot hold: publish the bytes that torch.save() writes of it"
-        )
     members = {key: detach_metadata(child, (*path, key)) for key, child in node.items()}
-    if isinstance(metadata := getattr(node, "_metadata", None), Mapping):
-        try:
-            members[_KEY] = json.dumps(metadata, default=_forget_device)
-        except unless_interrupt(TypeError, ValueError) as error:
-            raise SchemaError(
-                f"the _metadata of {label(path)} must fit JSON ({error}): publish dict(state_dict) "
-                "to leave it out, or the bytes that torch.save() writes"
-            ) from None
+    if (metadata := metadata_of(node, path)) is not None:
+        members[_KEY] = metadata
     return members
+
+
+def metadata_of(node: object, path: Path) -> str | None:
+    """As JSON text."""
+    if not isinstance(node, dict) or not isinstance(
+        metadata := getattr(node, "_metadata", None), Mapping
+    ):
+        return None
+    try:
+        return json.dumps(metadata, default=_forget_device)
+    except unless_interrupt(TypeError, ValueError) as error:
+        raise SchemaError(
+            f"the _metadata of {label(path)} must fit JSON ({error}): publish dict(state_dict) "
+            "to leave it out, or the bytes that torch.save() writes"
+        ) from None
 
 
 def _forget_device(value: object) -> None:
@@ -53,8 +57,10 @@ def attach_metadata(node: Any) -> Any:
     if not isinstance(node, dict):
         return node
     members = {key: attach_metadata(child) for key, child in node.items() if key != _KEY}
-    if _KEY not in node:
-        return members
+    return with_metadata(members, node[_KEY]) if _KEY in node else members
+
+
+def with_metadata(members: dict[Any, Any], metadata: str) -> Any:
     state = OrderedDict(members)
-    state._metadata = json.loads(node[_KEY])  # type: ignore[attr-defined]
+    state._metadata = json.loads(metadata)  # type: ignore[attr-defined]
     return state

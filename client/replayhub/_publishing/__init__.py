@@ -1,0 +1,1 @@
+"""From the trees that users publish to leaves on the wire, and back."""
