@@ -70,7 +70,7 @@ def test_a_bad_name_or_value_is_refused(client):
 @pytest.mark.parametrize(
     "tree",
     [
-        *(None, {}, (), [], {0: 1, 1: 2}, {"": 2**70}, [1, "a", b"b", True, -0.0, math.nan]),
+        *(None, {}, (), {0: 1, 1: 2}, {"": 2**70}, [1, "a", b"b", True, -0.0, math.nan]),
         [np.ones(2, np.float32), np.ones(2, np.int64)],
         [[np.ones((2, 2)), np.ones(2)], [torch.ones(1), None]],
         {1: [(), [], {}], "1": ([1, 2.5],), -7: {"leaf": 0, "tuple": [], "._metadata": "\ud800"}},
@@ -90,7 +90,7 @@ def test_named_tuples_and_mappings_come_back_plain(client):
 
 
 def test_lists_that_the_first_release_took_come_back_as_they_did(client):
-    client.publish("tree", {"mixed": [1, 2.5], "rows": [[np.ones(1)], [np.ones(1)]]})
+    client.publish("tree", {"mixed": [1, 2.5], "rows": [[np.ones(1)], [np.ones(1)]], "none": []})
     assert repr(client.fetch("tree").value) == repr(
-        {"mixed": [1.0, 2.5], "rows": np.ones((2, 1, 1))}
+        {"mixed": [1.0, 2.5], "rows": np.ones((2, 1, 1)), "none": np.ones(0)}
     )

@@ -17,6 +17,7 @@ from ..protocol.data.tree import Path, dotted, flatten, label, select, unflatten
 from ..protocol.data.values import to_array
 from ..protocol.errors import InvalidRequestError, SchemaError, show
 from ..protocol.interrupts import unless_interrupt
+from .jax_arrays import beside, find_device, import_jax, is_jax, narrowed
 from .leases import Borrowed, Lease, borrow, refuse
 from .masks import OffsetMasks
 from .missing import MissingMasks
@@ -286,6 +287,39 @@ class Batch:
             staying += tuple(name for name, array in arrays if array.dtype is torch.float64)
         return _map(batch, _each_array(lambda tensor: to_device(tensor, target, torch)), staying)
 
+    def jax(self, device: Any = None) -> Self:
+        """Convert the batch to JAX arrays.
+
+        Unless `jax_enable_x64` is set, JAX has no 64-bit types. Then float64 is rounded to float32,
+        and integers become 32 bits wide if all of them fit. On the CPU, the arrays may share memory
+        with this batch's, so do not write to those afterwards.
+
+        Args:
+            device: A `jax.Device`, a sharding, or a name such as `"cpu"` or `"gpu:1"`. By default,
+                JAX's default device.
+
+        Returns:
+            A new `Batch` with the same lease, if any. Its `ids`, `step_ids` and `parts` are still
+            NumPy arrays, its text and JSON are as they were, and its rows of variable length are
+            lists of arrays. Pass its `data` to a jitted function, and keep the ids outside.
+
+        Raises:
+            SchemaError: A 64-bit value does not fit the 32 bits that JAX would give it.
+            InvalidRequestError: JAX has no device of that name.
+            ModuleNotFoundError: JAX is not installed.
+        """
+        jax = import_jax()
+        target = find_device(device, jax)
+        names = {id(column): name for name, column in _row_arrays(self).items()}
+        names |= {id(column): label(path) for path, column in _leaves(self).items()}
+
+        def convert(column: Any) -> Any:
+            what = names.get(id(column), "a mask")
+            put = _each_array(lambda array: jax.device_put(narrowed(array, what, jax), target))
+            return put(column)
+
+        return _map(self, convert, _IDS)
+
     def pin_memory(self) -> Self:
         """Copy the batch into pinned memory. `DataLoader(pin_memory=True)` calls this.
 
@@ -309,8 +343,8 @@ class Batch:
             side: Where the padding goes, `"left"` or `"right"`. Defaults to `"right"`.
 
         Returns:
-            The padded array, and a mask that is true for the real values. After `torch()`, both are
-            tensors.
+            The padded array, and a mask that is true for the real values. After `torch()` or
+            `jax()`, both are that library's arrays.
 
         Raises:
             KeyError: The batch has no such field.
@@ -328,6 +362,8 @@ class Batch:
         values, mask = pad(column, form, value, side)
         if isinstance(self.weights, np.ndarray):
             return values, mask
+        if is_jax(self.weights):
+            return beside(values, self.weights, label(path)), beside(mask, self.weights, "a mask")
         torch, device = import_torch(), self.weights.device
         return to_tensor(values, torch).to(device), to_tensor(mask, torch).to(device)
 
@@ -341,8 +377,8 @@ class Batch:
             gamma: The discount factor, from 0 to 1.
 
         Returns:
-            One sum for each step, as float32, or as float64 if the reward is. After `torch()`, a
-            tensor.
+            One sum for each step, as float32, or as float64 if the reward is. After `torch()` or
+            `jax()`, that library's array.
 
         Raises:
             InvalidRequestError: The batch is not one whole episode or has no reward, or `gamma` is
@@ -367,6 +403,8 @@ class Batch:
         result = np.array(sums[::-1], np.float64 if stored.dtype == np.float64 else np.float32)
         if isinstance(column, np.ndarray):
             return result
+        if is_jax(column):
+            return beside(result, column, "a return")
         return to_tensor(result, import_torch()).to(column.device)
 
 
@@ -498,7 +536,7 @@ def concat(batches: Iterable[Batch]) -> Batch:
     again.
 
     Args:
-        batches: One or more batches with the same fields, either all of arrays or all of tensors.
+        batches: One or more batches with the same fields, all in NumPy, in PyTorch or in JAX.
 
     Returns:
         A new `Batch` that shares no memory with the others. It keeps their leases alive, but cannot
@@ -558,6 +596,8 @@ def _join_missing(parts: list[Batch]) -> dict[Path, Any] | None:
             return part._missing[path]
         if isinstance(part.weights, np.ndarray):
             return np.zeros(len(part), np.bool_)
+        if is_jax(part.weights):
+            return beside(np.zeros(len(part), np.bool_), part.weights, "a mask")
         return part.weights.new_zeros(len(part)).bool()
 
     late = dict.fromkeys(path for part in parts for path in part._missing or ())
@@ -571,14 +611,25 @@ def _join(parts: list[Batch], columns: list[Any], path: Path, what: str) -> Any:
             return f"{form.dtype_name} of shape {form.shape[1:]}"
         return "missing" if column is None else f"{column.dtype} of shape {tuple(column.shape[1:])}"
 
+    first = columns[0]
+    # A mixture joins at every step, and putting dtypes into words would take most of that time.
+    if type(first) is np.ndarray and all(
+        type(c) is np.ndarray and c.dtype == first.dtype and c.shape[1:] == first.shape[1:]
+        for c in columns
+    ):
+        return np.concatenate(columns)
     kinds = list(map(describe, parts, columns))
     for number, kind in enumerate(kinds):
         if kind != kinds[0]:
             raise SchemaError(f"{what} is {kinds[0]} in batch 0, but {kind} in batch {number}")
-    if columns[0] is None:
+    if first is None:
         return None
+    if any(map(is_jax, columns)):
+        if not all(map(is_jax, columns)):
+            raise SchemaError(f"{what} is a JAX array in only some of the batches")
+        return import_jax().numpy.concatenate(columns)
     if isinstance(columns[0], list):
         # Copied, as arrays are: a write to the result must not reach the parts.
-        own = _each_array(lambda row: row.copy() if isinstance(row, np.ndarray) else row.clone())
+        own = _each_array(lambda row: row.clone() if hasattr(row, "clone") else row.copy())
         return own(list(itertools.chain.from_iterable(columns)))
-    return (np.concatenate if isinstance(columns[0], np.ndarray) else import_torch().cat)(columns)
+    return (np.concatenate if isinstance(first, np.ndarray) else import_torch().cat)(columns)

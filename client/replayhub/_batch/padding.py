@@ -8,6 +8,7 @@ from ..protocol.data.dtypes import cast
 from ..protocol.data.ragged import Ragged
 from ..protocol.data.values import to_array
 from ..protocol.errors import InvalidRequestError, show
+from .jax_arrays import is_jax
 from .tensors import import_torch, to_tensor
 
 
@@ -22,6 +23,8 @@ def pad(column: list[Any], form: Ragged, value: object, side: str) -> tuple[Any,
     rows = column
     for _ in form.lengths.shape[1:]:
         rows = [row for group in rows for row in group]
+    if rows and is_jax(rows[0]):
+        rows = list(map(np.asarray, rows))
     lengths = np.fromiter(map(len, rows), np.int64, len(rows))
     positions = np.arange(lengths.max(initial=0))
     lengths = lengths.reshape(len(column), *form.lengths.shape[1:], 1)

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..protocol.data.dtypes import name_of
 from ..protocol.interrupts import unless_interrupt
+from .jax_arrays import is_jax
 
 
 def import_torch() -> ModuleType:
@@ -22,7 +23,8 @@ def import_torch() -> ModuleType:
 def to_tensor(value: Any, torch: ModuleType) -> Any:
     """A tensor that shares the array's memory."""
     if not isinstance(value, np.ndarray):
-        return value
+        # A JAX array is copied, since nothing may write to it.
+        return to_tensor(np.array(value), torch) if is_jax(value) else value
     if name_of(value.dtype) == "bfloat16":
         return torch.from_numpy(value.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(value)
