@@ -55,6 +55,7 @@ CHECKS: dict[str, tuple[str, ...]] = {
     ),
     "jax": (*PYTEST, f"{_INTEGRATIONS}/test_jax.py"),
     "gymnasium": (*PYTEST, f"{_INTEGRATIONS}/test_gymnasium.py"),
+    "pettingzoo": (*PYTEST, f"{_INTEGRATIONS}/test_pettingzoo.py"),
     "sb3": (*PYTEST, f"{_INTEGRATIONS}/test_sb3.py"),
     "torchrl": (
         *PYTEST,

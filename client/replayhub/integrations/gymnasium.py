@@ -11,7 +11,6 @@ with Record(gym.make("CartPole-v1"), buffer) as env:
 """
 
 import copy
-import functools
 import logging
 import warnings
 from collections.abc import Callable, Mapping
@@ -21,15 +20,14 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.error import ResetNeeded
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
-from .. import Buffer, Field, InvalidRequestError, SchemaError, Writer
+from .. import Buffer, InvalidRequestError, SchemaError, Writer
 from ..protocol.data.dtypes import NDArrayAny
-from ..protocol.data.schema import Schema
 from ..protocol.data.tree import flatten
 from ..protocol.interrupts import unless_interrupt
-from ._spaces import fields_of, owned, single_space
+from ._recording import Copyable, leave, reset_needed, transition_fields
+from ._spaces import owned, single_space
 
 __all__ = ["Record", "RecordVector", "schema_for"]
 
@@ -73,69 +71,12 @@ def schema_for(env: _Env | _Envs) -> dict[str, Any]:
         obs, action = single_space(env, "observation_space"), single_space(env, "action_space")
     else:
         obs, action = env.observation_space, env.action_space
-    fields = {
-        "obs": fields_of(obs, ("obs",)),
-        "action": fields_of(action, ("action",)),
-        "reward": Field("float32"),
-        "next_obs": fields_of(obs, ("next_obs",)),
-        "terminated": Field("bool"),
-        "truncated": Field("bool"),
-    }
-    return Schema.from_tree(fields).tree()
+    return transition_fields(obs, action)
 
 
 def _outcome(own: Callable[[str, Any], Any], result: _Step) -> dict[str, Any]:
     names = ("next_obs", "reward", "terminated", "truncated")
     return {name: own(name, value) for name, value in zip(names, result[:4], strict=True)}
-
-
-def _reset_needed(what: str) -> ResetNeeded:
-    return ResetNeeded(
-        f"{what} has no episode under way: call reset() before the first step, after an end "
-        "that nothing resets by itself, and after a step() or reset() that raised"
-    )
-
-
-def _leave(writer: Writer | None, env: _Env | _Envs, error: tuple[Any, ...]) -> Literal[False]:
-    try:
-        if writer is not None:
-            writer.__exit__(*error)
-    finally:
-        env.close()
-    return False
-
-
-class _Copyable:
-    """A copy of an environment plays out steps that did not happen, so it gets no writer."""
-
-    def __copy__(self) -> Self:
-        # A shallow copy steps the same environment.
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        return twin
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        twin = memo[id(self)] = object.__new__(type(self))
-        vars(twin).update(copy.deepcopy(self.__getstate__(), memo))
-        return twin
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"writer": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # Unlike a deep copy, a pickle may have been meant to go on recording.
-        _warn_unpickled(type(self).__name__)
-        vars(self).update(state)
-
-
-@functools.cache
-def _warn_unpickled(name: str) -> None:
-    log.warning(
-        "a %s that was pickled stores nothing: to record in another process or after a "
-        "checkpoint, pass the Buffer and wrap the environment there; copy.deepcopy gives a copy "
-        "to plan with, without this warning",
-        name,
-    )
 
 
 class _Unlisted(_Wrapper):
@@ -147,7 +88,7 @@ class _Unlisted(_Wrapper):
         return self.env.spec
 
 
-class Record(_Copyable, _Unlisted):
+class Record(Copyable, _Unlisted):
     """A wrapper that stores each transition of a single environment in a buffer.
 
     It stores the values that pass through it, so apply it after every wrapper that changes
@@ -243,7 +184,7 @@ class Record(_Copyable, _Unlisted):
         if self.writer is None:
             return self.env.step(action)
         if self._obs is None:
-            raise _reset_needed("the environment")
+            raise reset_needed("the environment")
         # Copied first, because an environment may change its action in place.
         item = {"obs": self._obs, "action": self._own("action", action)}
         self._obs = None
@@ -272,7 +213,7 @@ class Record(_Copyable, _Unlisted):
 
     def __exit__(self, *error: Any) -> Literal[False]:
         """Send the remaining steps and close the environment, as `close` does."""
-        return _leave(self.writer, self.env, error)
+        return leave([self.writer], self.env, error)
 
 
 def _has_autoreset(env: _Env) -> bool:
@@ -284,7 +225,7 @@ def _has_autoreset(env: _Env) -> bool:
 
 
 # Without type arguments, which VectorWrapper takes only from Gymnasium 1.4 on.
-class RecordVector(_Copyable, VectorWrapper):
+class RecordVector(Copyable, VectorWrapper):
     """A wrapper that stores each transition of a vector environment in a buffer.
 
     It works like `Record`, and keeps the episodes of the environments apart. It stores the same
@@ -410,7 +351,7 @@ class RecordVector(_Copyable, VectorWrapper):
         if self.writer is None:
             return self.env.step(actions)
         if self._stopped.any():
-            raise _reset_needed(f"environment {np.flatnonzero(self._stopped)[0]}")
+            raise reset_needed(f"environment {np.flatnonzero(self._stopped)[0]}")
         # Copied first, because an environment may change its action in place.
         action = self._own("action", actions)
         next_step = self._mode is AutoresetMode.NEXT_STEP
@@ -514,7 +455,7 @@ class RecordVector(_Copyable, VectorWrapper):
 
     def __exit__(self, *error: Any) -> Literal[False]:
         """Send the remaining steps and close the environments, as `close` does."""
-        return _leave(self.writer, self.env, error)
+        return leave([self.writer], self.env, error)
 
 
 def _refuse_shared_text(base: _Envs) -> None:

@@ -17,6 +17,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import batch_space
 
 from replayhub import Field, InvalidRequestError, SchemaError, WaitTimeoutError
+from replayhub.integrations import _recording
 from replayhub.integrations import gymnasium as integration
 from replayhub.integrations.gymnasium import Record, RecordVector, schema_for
 
@@ -535,7 +536,7 @@ def through_pickle(env):
 @pytest.mark.parametrize("clone", [copy.deepcopy, through_pickle])
 @pytest.mark.parametrize("mode", [None, *AutoresetMode])
 def test_a_copy_goes_on_from_the_same_state_and_stores_nothing(make, caplog, clone, mode):
-    integration._warn_unpickled.cache_clear()
+    _recording._warn_unpickled.cache_clear()
     buffer = make()
     if mode is None:
         env, action = Record(Counter(4), buffer), 1
