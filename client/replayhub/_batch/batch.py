@@ -22,6 +22,7 @@ from .leases import Borrowed, Lease, borrow, refuse
 from .masks import OffsetMasks
 from .missing import MissingMasks
 from .padding import pad
+from .returns import agents_returns, episode_returns
 from .selection import pick, row_numbers
 from .tensors import import_torch, to_device, to_tensor
 
@@ -90,7 +91,8 @@ class Batch:
     parts: Any
     total_tokens: Any
     # For one whole episode: the path of its reward, which is empty if it has none.
-    _episode: Path | None
+    # For a whole episode, its reward. With an axis of agents, a list of that and their end flags.
+    _episode: Path | list[Path] | None
     # For each field that comes as a list: an empty column, which tells its dtype and shape.
     _forms: dict[Path, Ragged]
     # The server's other arrays with one entry for each row, which read as attributes too.
@@ -371,7 +373,8 @@ class Batch:
         """Compute each step's discounted sum of the rewards from it to the episode's end.
 
         The batch must be one episode from `Buffer.sample_episodes` or `Buffer.episodes`. No
-        bootstrap value is added for a truncated episode.
+        bootstrap value is added for a truncated episode. If the reward has an axis of agents, so
+        has the result, and each agent's sum stops at its own end.
 
         Args:
             gamma: The discount factor, from 0 to 1.
@@ -388,19 +391,23 @@ class Batch:
             raise InvalidRequestError(
                 "returns() needs one whole episode, from sample_episodes() or episodes()"
             )
-        if not self._episode or self._episode not in self:
+        reward, *flags = self._episode if isinstance(self._episode, list) else [self._episode]
+        if not reward or reward not in self:
             raise InvalidRequestError(
-                "returns() needs a reward of shape () or (1,) among the episode's fields"
+                "returns() needs a reward, of one number per step or per agent, among the "
+                "episode's fields"
             )
+        if any(flag not in self for flag in flags):
+            raise InvalidRequestError("returns() needs the agents' end flags among the fields")
         if not isinstance(gamma, numbers.Real) or not 0 <= float(gamma) <= 1:
             raise InvalidRequestError(f"gamma is {show(gamma)}, but must be from 0 to 1")
-        column, discount = self[self._episode], float(gamma)
-        stored = to_array(column, self._episode)
-        backwards = stored.reshape(-1).astype(np.float64)[::-1].tolist()
-        sums = list(
-            itertools.accumulate(backwards, lambda later, reward: reward + discount * later)
-        )
-        result = np.array(sums[::-1], np.float64 if stored.dtype == np.float64 else np.float32)
+        column = self[reward]
+        stored = to_array(column, reward)
+        if isinstance(self._episode, list):
+            sums = agents_returns(stored, [to_array(self[f], f) for f in flags], float(gamma))
+        else:
+            sums = episode_returns(stored, float(gamma))
+        result = sums.astype(np.float64 if stored.dtype == np.float64 else np.float32)
         if isinstance(column, np.ndarray):
             return result
         if is_jax(column):
@@ -522,7 +529,7 @@ def batch_of(
 def split_episodes(batch: Batch, episodes: messages.EpisodeRows) -> list[Batch]:
     def episode(rows: slice) -> Batch:
         part = _map(batch, lambda column: column[rows].copy())
-        part._episode = episodes.reward or ()
+        part._episode = list(episodes.by_agent) or episodes.reward or ()
         return part
 
     edges = itertools.pairwise([0, *unpack_owned(episodes.lengths).cumsum().tolist()])

@@ -65,7 +65,7 @@ class Writer:
     A writer checks and copies each step when you add it, so you can reuse your arrays at once. The
     steps of one environment form a *stream*, in which each step is linked to the one before. An
     episode ends at a step whose `terminated`, `truncated` or `done` is true, or when you call
-    `end_episode`.
+    `end_episode`. If the flags have an axis of agents, every agent must have a true one.
 
     Each step may leave out late fields. In a blocking buffer with groups, steps that complete an
     open group are sent even while earlier ones wait for room. Steps with one key keep their order.
@@ -179,7 +179,8 @@ class Writer:
     def end_episode(self, env: Any = None) -> None:
         """End the episode at the last step that you added, unless it has ended already.
 
-        If that step has a `truncated` field, the field is set to true.
+        If that step has a `truncated` field, the field is set to true. With an axis of agents, it
+        is set for those that have not ended.
 
         Args:
             env: With `num_envs`, the number of the environment whose episode ends, or a list of

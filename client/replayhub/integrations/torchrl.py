@@ -383,7 +383,8 @@ class RemoteReplayBuffer:
             told = batch.discounts > 0
             steps[told] = np.rint(np.log(batch.discounts[told], dtype=np.float64) / math.log(gamma))
         # Shaped like the reward: the distributional loss broadcasts it against its atoms.
-        return steps[..., None]
+        axes = max(np.ndim(batch.data.get("reward", 0)) - steps.ndim, 1)
+        return steps.reshape(steps.shape + (1,) * axes)
 
     def update_priority(self, index: Any, priority: Any) -> None:
         """Set the priorities of steps. Steps that are no longer in the buffer are ignored.

@@ -374,6 +374,8 @@ class EpisodeRows(Struct):
 
     lengths: Array
     reward: WirePath | None
+    # In place of `reward`, if that has an axis of agents: the reward, then the agents' end flags.
+    by_agent: tuple[WirePath, ...] = ()
 
 
 class Share(Struct):

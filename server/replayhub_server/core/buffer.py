@@ -180,7 +180,7 @@ class Buffer:
 
     def _check_updatable(self, paths: Set[Path], slots: Ints) -> None:
         contents, layout = self.contents, self.contents.columns.layout
-        for path in paths & set(contents.roles.flags):
+        for path in paths & set(contents.roles.shared_flags):
             # Where items complete later, nothing reads their links.
             if not layout.completes_later and contents.episodes.links.flags[slots].any():
                 raise SchemaError(

@@ -159,6 +159,8 @@ class Change(Struct, eq=False):
     # change, which a crash may take back.
     persistent: bool = True
     rollouts: RolloutChange | None = None
+    # Whether `ended` also sets a `truncated` that has an axis of agents, as older journals do not.
+    truncates_agents: bool = False
 
     @property
     def where(self) -> Ints | slice:

@@ -11,8 +11,10 @@ from .change import Change, Counters, RolloutChange
 from .config import Config
 from .episodes import index as episodes
 from .episodes.index import Episodes
+from .episodes.streams import truncated_agents
 from .index import slots
 from .index.slots import Slots
+from .kernels import Ints
 from .policies.eviction import Eviction
 from .policies.samplers import Sampler
 from .prepared import Prepared
@@ -171,8 +173,8 @@ class Contents:
             self.holds, self.tracker = Holds(), None
         if first_hold or (replaced and (self.tracker or _asks_for_tracker(self.config, schema))):
             self._track()
-        if change.ended is not None and self.roles.truncated is not None:
-            columns.write(change.ended, {self.roles.truncated: np.ones((), np.uint8)})
+        if change.ended is not None:
+            self._truncate(change.ended, agents=change.truncates_agents)
         if change.rows is not None or arena_plan is not None:
             columns.apply(change, arena_plan)
         self.slots.apply(change)
@@ -184,6 +186,15 @@ class Contents:
             if self.tracker:
                 self.tracker.apply(change, ended)
         self.counters = change.counters
+
+    def _truncate(self, slots: Ints, *, agents: bool) -> None:
+        if (path := self.roles.truncated) is None:
+            return
+        if path not in self.roles.agent_flags:
+            self.columns.write(slots, {path: np.ones((), np.uint8)})
+        elif agents:
+            flags = {flag: self.columns.take(flag, slots) for flag in self.roles.flags}
+            self.columns.write(slots, {path: truncated_agents(flags, path)})
 
     def configure(self, config: Config) -> None:
         before, self.config = self.config.mass_rule, config

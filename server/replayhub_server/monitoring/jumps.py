@@ -11,6 +11,7 @@ from collections import Counter
 
 import numpy as np
 
+from replayhub.protocol.data.agents import agents_ended
 from replayhub.protocol.data.dtypes import dtype_named, is_float
 from replayhub.protocol.data.tree import Path, dotted
 from replayhub.protocol.errors import show
@@ -71,6 +72,10 @@ class JumpFinder:
             self._complete_at = contents.counters.inserted
         slots = np.arange(used) if used <= count else self._rng.integers(used, size=count)
         slots = slots[(links.after[slots] != 0) & (links.flags[slots] & ENDED == 0)]
+        if paths := contents.roles.agent_flags:
+            # Padding may follow an agent's last state.
+            flags = (contents.columns.take(path, slots) for path in paths)
+            slots = slots[~agents_ended(flags).any(axis=1)]
         if not len(slots):
             return
         following = links.after[slots].astype(np.int64) - 1

@@ -13,6 +13,7 @@ from ..core.buffer import Buffer
 from ..core.contents import Contents
 from ..core.kernels import Ints
 from ..core.sampling.queries import Query
+from .agent_flags import AgentFlagCheck
 from .drop_run import DropRun
 from .jumps import JumpFinder
 from .stale_ids import StaleRun, narrowing
@@ -32,6 +33,7 @@ class ProblemLog:
         self._reported: dict[str, Problem] = {}
         self._by_channel: dict[str, Problems] = {}
         self._jumps, self._stale_run = JumpFinder(), StaleRun(new=new)
+        self._agent_flags = AgentFlagCheck()
         self.drop_run = DropRun(new=new)
 
     def current(self, buffer: Buffer) -> list[Problem]:
@@ -42,7 +44,12 @@ class ProblemLog:
             self._found.pop(ENDLESS, None)
         if STAND_ALONE in self._found and not self._check_stand_alone(contents):
             del self._found[STAND_ALONE]
-        ongoing = (self._jumps.current(contents), self._stale_run.problem, self.drop_run.problem)
+        ongoing = (
+            self._jumps.current(contents),
+            self._agent_flags.current(contents),
+            self._stale_run.problem,
+            self.drop_run.problem,
+        )
         return [*self._found.values(), *filter(None, ongoing), *self._reported.values()]
 
     def report(self, request: messages.Report) -> None:
@@ -53,6 +60,8 @@ class ProblemLog:
     def check_episodes(self, contents: Contents) -> Problems:
         """For a call that reads linked steps."""
         problems, jump = self._check_stand_alone(contents), self._jumps.check(contents)
+        if agent_flag := self._agent_flags.check(contents):
+            problems = (*problems, agent_flag)
         return (*problems, jump) if jump else problems
 
     def _check_stand_alone(self, contents: Contents) -> Problems:

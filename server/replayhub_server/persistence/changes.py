@@ -59,6 +59,7 @@ class StoredChange(Struct, tag="change", omit_defaults=True, forbid_unknown_fiel
     system_columns: dict[str, Array] | None = None
     # From format 3 on.
     rollouts: StoredRollouts | None = None
+    truncates_agents: bool = False
 
 
 def to_stored(change: Change) -> StoredChange:
@@ -79,6 +80,7 @@ def to_stored(change: Change) -> StoredChange:
         _StoredBlobs(*map(pack, change.blobs)) if len(change.blobs.sizes) else None,
         system or None,
         None if change.rollouts is None else rollouts.to_stored(change.rollouts),
+        change.truncates_agents,
     )
 
 
@@ -108,6 +110,7 @@ def from_stored(stored: StoredChange, buffer: Buffer) -> Change:
         change.positions = _positions(stored.positions, ids) if stored.positions else None
     if stored.ended is not None:
         change.ended = _slots(stored.ended, buffer)
+        change.truncates_agents = stored.truncates_agents
         require(bool(index.ids[change.ended].all()), "an end without an item")
     if stored.priorities is not None:
         change.priorities = column(stored.priorities, "float64", len(slots))

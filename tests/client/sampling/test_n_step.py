@@ -124,11 +124,11 @@ def test_a_python_number_in_a_renamed_reward_becomes_float32(make):
     ],
 )
 def test_roles_that_do_not_fit_are_refused_before_anything_is_stored(make, client, roles, message):
-    schema = {"x": Field(int), "wide": Field(int, 2)}
+    schema = {"x": Field(int), "wide": Field(int, (2, 2))}
     for attempt in (
         lambda: make(roles=roles, schema=schema),
-        lambda: make(roles=roles).add({"x": 1, "wide": [1, 2]}),
-        lambda: make(roles=roles).writer().add({"x": 1, "wide": [1, 2]}),
+        lambda: make(roles=roles).add({"x": 1, "wide": [[1, 2]] * 2}),
+        lambda: make(roles=roles).writer().add({"x": 1, "wide": [[1, 2]] * 2}),
     ):
         with pytest.raises(InvalidRequestError, match=message):
             attempt()
@@ -136,14 +136,14 @@ def test_roles_that_do_not_fit_are_refused_before_anything_is_stored(make, clien
 
 
 def test_fields_that_cannot_play_their_role_are_stored_but_refuse_shapes(make):
-    buffer = write(make(), {"reward": [1.0], "terminated": [[True, False]]})
+    buffer = write(make(), {"reward": [1.0], "terminated": [[[True, False]] * 2]})
     assert len(buffer.sample(1)) == 1
     with pytest.raises(SchemaError, match=r"'terminated' .* cannot end episodes"):
         buffer.sample(1, gamma=0.9)
     renamed = write(make(roles={"terminated": "all"}), {"done": [[1, 1]], "all": [1]})
     assert renamed.sample(1, gamma=0.9).discounts.tolist() == [0]
     with pytest.raises(InvalidRequestError, match="n_step=2 needs a reward"):
-        write(make(), {"reward": [[1.0, 2.0]], "done": [True]}).sample(1, n_step=2, gamma=0.9)
+        write(make(), {"reward": [[[1.0, 2.0]]], "done": [True]}).sample(1, n_step=2, gamma=0.9)
 
 
 def test_the_sdk_warns_once_of_a_missing_end_flag_or_next_state(make, caplog):

@@ -3,12 +3,13 @@
 The server keeps nothing per stream. Each reply hands the writer a cursor, which it sends back.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from msgspec import Struct
 
 from replayhub.protocol import messages
+from replayhub.protocol.data.agents import agents_ended, by_agent
 from replayhub.protocol.data.arrays import Array, unpack
 from replayhub.protocol.data.dtypes import NDArrayAny
 from replayhub.protocol.data.tree import Path
@@ -82,14 +83,27 @@ def _column(packed: Array, name: str, dtype: str, length: int) -> NDArrayAny:
     return unpack(packed, name).copy()
 
 
-def ends(rows: dict[Path, NDArrayAny], roles: Roles, count: int) -> Mask:
-    """Which rows have a true end flag, as a new array."""
-    if not roles.flags:
+def ends(rows: dict[Path, NDArrayAny], roles: Roles, count: int, *, whole: bool = False) -> Mask:
+    """Which rows end an episode by their flags, as a new array.
+
+    A `whole` episode may go on after all of its agents have ended, as one that is padded does.
+    """
+    flags = roles.shared_flags if whole else roles.flags
+    if not flags:
         return np.zeros(count, np.bool_)
-    ended = rows[roles.flags[0]].astype(np.bool_).ravel()
-    for path in roles.flags[1:]:
+    if roles.agent_flags:
+        return np.asarray(agents_ended(rows[path] for path in flags).all(axis=1))
+    ended = rows[flags[0]].astype(np.bool_).ravel()
+    for path in flags[1:]:
         ended |= rows[path].ravel().astype(np.bool_)
     return ended
+
+
+def truncated_agents(flags: Mapping[Path, NDArrayAny], truncated: Path) -> NDArrayAny:
+    """The agents' `truncated` at steps where the writer ends the episode for those that go on."""
+    column = flags[truncated].copy()
+    column[~agents_ended(flags.values()).reshape(column.shape)] = 1
+    return column
 
 
 @kernel("void(i8[:, ::1], b1[::1], i4[::1], i8[::1], u1[::1], i4[::1], i8[::1])")
@@ -159,11 +173,13 @@ class LinkedSteps(Struct):
     cursors: messages.Cursors
 
 
-@np.errstate(invalid="ignore")
+@np.errstate(invalid="ignore", over="ignore")
 def _rewards(rows: dict[Path, NDArrayAny], roles: Roles, count: int) -> Floats:
-    return (
-        np.zeros(count) if roles.reward is None else rows[roles.reward].astype(np.float64).ravel()
-    )
+    """An episode's return is that of all its agents together."""
+    if roles.reward is None:
+        return np.zeros(count)
+    rewards = rows[roles.reward].astype(np.float64)
+    return by_agent(rewards, 1).sum(axis=1) if roles.reward_axis else rewards.ravel()
 
 
 def link(
@@ -192,12 +208,16 @@ def link(
         ended_before = ending if len(ending) else None
         steps[closing], returns[closing] = 0, 0.0
 
-    ended = ends(rows, roles, count)
+    ended = ends(rows, roles, count, whole=streams.whole)
     if len(streams.last):
         unflagged = streams.last[:count] & ~ended
         if not streams.keep_flags and roles.truncated is not None and unflagged.any():
             rows[roles.truncated] = column = rows[roles.truncated].copy()
-            column[unflagged] = 1
+            if roles.truncated in roles.agent_flags:
+                flags = {path: rows[path][unflagged] for path in roles.flags}
+                column[unflagged] = truncated_agents(flags, roles.truncated)
+            else:
+                column[unflagged] = 1
         ended |= unflagged
     totals = _rewards(rows, roles, count)
     numbers = np.empty(count, np.int32)

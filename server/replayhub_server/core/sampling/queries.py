@@ -66,6 +66,8 @@ class Query(Struct):
     shapers: dict[bool, Any] = msgspec.field(default_factory=dict)
     # How many rows each of the `n` draws gives.
     group_size: int = 1
+    # For how many agents each return is worked out.
+    agents: int = 1
     offsets: list[OffsetList] = msgspec.field(default_factory=list)
     # The steps of each row's window, with its burn-in.
     span: int = 1
@@ -132,6 +134,9 @@ def _start_query(request: messages.Sample, contents: Contents, reply_limit: int)
 
 def check_reply(query: Query, rows: int) -> None:
     steps = query.span * (query.request.n_step or 1)
+    if query.agents > 1 and rows:
+        what = "the number of steps that a batch reads for all agents"
+        check_count(rows * steps * query.agents, what)
     if (steps := steps + sum(each.neighbours.count for each in query.offsets)) > 1 and rows:
         check_count(rows * steps, "the number of steps that a batch reads")
     if (size := rows * query.row_bytes) > query.reply_limit:
@@ -306,12 +311,21 @@ def _check_fields(query: Query, name: str, schema: Schema, roles: Roles) -> None
     if roles.unfit:
         raise SchemaError(
             f"field {roles.unfit[0]!r} of buffer {name!r} cannot end episodes: an end flag has "
-            "the shape () or (1,); name another with roles= when you create the buffer"
+            "the shape () or (1,), or else (A,) or (A, 1) with the same A agents in every flag; "
+            "name another with roles= when you create the buffer"
         )
     if (request.n_step or 1) > 1:
         roles.need_reward(f"n_step={request.n_step}", name)
+    if request.gamma is not None and (roles.agent_flags or (request.n_step or 1) > 1):
+        query.agents = max(roles.agents, *roles.reward_axis, 1)
     if request.hindsight is None:
         return
+    if roles.agent_flags or roles.reward_axis:
+        error = SchemaError if roles.agent_flags else InvalidRequestError
+        raise error(
+            f"hindsight cannot work with the axis of agents in buffer {name!r}: give each agent "
+            "its own stream, with writer(num_envs=...)"
+        )
     needed = [*GOAL_FIELDS, roles.need_reward("hindsight", name)]
     for path in GOAL_FIELDS:
         if path not in schema.fields:

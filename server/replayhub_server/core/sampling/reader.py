@@ -32,6 +32,7 @@ from .queries import (
     query_of,
     require_links_usable,
 )
+from .returns import episode_rows
 from .shaping import Shaper, goals, whole_episodes
 
 # `get_episodes` stops after the episode that takes its reply past this.
@@ -223,7 +224,7 @@ class Reader:
                 query.shapers[row_views] = shaper
         rows, steps = shaper.shape(draw)
         if request.whole_episodes:
-            rows.episodes = messages.EpisodeRows(pack(lengths), contents.roles.reward)
+            rows.episodes = episode_rows(lengths, contents.roles)
         if hindsight is not None:
             rows.goals = goals(contents, hindsight, draw.slots, noise[2 * n :])
         change = contents.delivery.plan_draw(draw.slots, shaper.system, counters, steps, len(noise))
@@ -355,7 +356,7 @@ class Reader:
         self._check_reply(query, int(lengths[:count].sum()))
         draw = whole_episodes(links, unweighted(slots[:count]), lengths[:count])
         rows = Shaper(contents, query, len(draw.slots), row_views=False).shape(draw)[0]
-        rows.episodes = messages.EpisodeRows(pack(lengths[:count]), contents.roles.reward)
+        rows.episodes = episode_rows(lengths[:count], contents.roles)
         return rows
 
     def _within_reply(self, starts: Ints, lengths: Ints, paths: list[Path]) -> int:

@@ -20,7 +20,7 @@ from ..storage.row_views import MAX_VIEWED_BYTES
 from .leaves import decoded, export
 from .queries import EARLIEST, GOAL_FIELDS, FieldGroup, Query
 from .replies import FieldBlock, RowArrays
-from .returns import Returns
+from .returns import returns_for
 
 
 class _Around:
@@ -81,7 +81,7 @@ class Shaper:
 
         self._rows, self._returns = self._arrays.rows, None
         if request.gamma is not None:
-            self._returns = returns = Returns(query, columns, self._links, lead)
+            self._returns = returns = returns_for(query, columns, self._links, lead)
             self._rows.discounts = returns.discounts
             self.nbytes += returns.nbytes
             if returns.reward is not None:
@@ -94,7 +94,8 @@ class Shaper:
             self.nbytes += self._burn_in.nbytes
             if (request.n_step or 1) > 1 and columns.layout.roles.reward in query.first_only:
                 # The other returns would give the reward of column 0, which may be padding.
-                self._earliest_returns = returns = Returns(query, columns, self._links, (count, 1))
+                returns = returns_for(query, columns, self._links, (count, 1))
+                self._earliest_returns = returns
                 assert returns.reward is not None
                 self._leaves[returns.reward.path] = returns.reward
                 self.nbytes += returns.nbytes

@@ -127,7 +127,7 @@ class Storer:
             raise InvalidRequestError(
                 f"an episode of {size:,} bytes {never}, whose max_bytes is {config.max_bytes:,}"
             )
-        if (early := ends(new_items.rows, new_items.layout.roles, count)[:-1]).any():
+        if (early := ends(new_items.rows, new_items.layout.roles, count, whole=True)[:-1]).any():
             raise SchemaError(
                 f"an episode ends at its last step only, but step {early.argmax()} of these "
                 f"{count} has a true end flag; store several episodes with writer().extend()"
@@ -176,6 +176,7 @@ class Storer:
                 roles = dataclasses.replace(roles, reward=None)
             linked = link(new_items.streams, rows, (first_id, count), roles, contents.slots, links)
             change.positions, change.ended = linked.positions, linked.ended
+            change.truncates_agents = roles.truncated in roles.agent_flags
             change.finished, ended, cursors = linked.finished, linked.episodes, linked.cursors
         if contents.tracker and count:
             kept, evicted = self._place_tracked(change, new_items, ids, priorities)

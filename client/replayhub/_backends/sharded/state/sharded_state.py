@@ -6,11 +6,13 @@ from numpy.typing import NDArray
 from ...._lifecycle import on_fork
 from ...._transport.requests import info_request
 from ....protocol import commands, messages
+from ....protocol.data.agents import agents_ended
 from ....protocol.data.arrays import Array, Leaf
 from ....protocol.data.leaves import unpack_values
 from ....protocol.data.schema import Schema
 from ....protocol.data.tree import Path
 from ....protocol.errors import BufferNotFoundError, ReplayHubError, ServerUnavailableError
+from ....protocol.interrupts import unless_interrupt
 from ...skeletons import KnownSkeletons
 from ...write_steps import NO_SAFE_PRIORITY, adopt_schema, check_masses, safe_priority
 from ..infos import whole_info
@@ -96,12 +98,15 @@ class ShardedState:
             self.shard_map.ask(commands.PROPOSE_SCHEMA, proposal, every=False)
 
     def flagged(self, leaves: list[Leaf], count: int) -> NDArray[np.bool_]:
-        """Which rows have a true end flag. One of another shape is the server's to refuse."""
-        ended = np.zeros(count, np.bool_)
-        for leaf in leaves:
-            if leaf.path in self.end_flags and not leaf.lengths and view(leaf).size == count:
-                ended |= view(leaf).reshape(count) != 0
-        return ended
+        """Which rows end an episode. A flag of another shape is the server's to refuse."""
+        flags = [view(leaf) for leaf in leaves if leaf.path in self.end_flags and not leaf.lengths]
+        if not flags or not count:
+            return np.zeros(count, np.bool_)
+        try:
+            ended = agents_ended(flag.reshape(count, -1) for flag in flags)
+        except unless_interrupt(ValueError):
+            return np.zeros(count, np.bool_)
+        return np.asarray(ended.all(axis=1))
 
     def check(self, store: messages.Store, count: int) -> None:
         if self.schema is not None:
