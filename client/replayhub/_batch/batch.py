@@ -13,7 +13,7 @@ from ..protocol.data.arrays import unpack_owned
 from ..protocol.data.dtypes import NDArrayAny
 from ..protocol.data.leaves import unpack_reply
 from ..protocol.data.ragged import Ragged
-from ..protocol.data.tree import Path, dotted, flatten, label, select, unflatten
+from ..protocol.data.tree import Path, describe, dotted, flatten, label, select, unflatten
 from ..protocol.data.values import to_array
 from ..protocol.errors import InvalidRequestError, SchemaError, show
 from ..protocol.interrupts import unless_interrupt
@@ -23,12 +23,14 @@ from .masks import OffsetMasks
 from .missing import MissingMasks
 from .padding import pad
 from .returns import agents_returns, episode_returns
-from .selection import pick, row_numbers
+from .selection import pick, row_numbers, scatter
 from .tensors import import_torch, to_device, to_tensor
 
 # These stay in NumPy when the rest becomes tensors.
 _IDS = ("ids", "step_ids")
 _Batch = TypeVar("_Batch", bound="Batch")
+# Where each part's rows go in a joined batch. None puts one part after another.
+_Places = list[NDArray[np.intp]] | None
 
 
 class Batch:
@@ -557,45 +559,57 @@ def concat(batches: Iterable[Batch]) -> Batch:
     parts = list(batches)
     if not parts or not all(isinstance(part, Batch) for part in parts):
         raise InvalidRequestError(f"concat needs one or more batches, but got {show(parts)}")
+    return _concat(parts, None)
+
+
+def _concat(parts: list[Batch], places: _Places) -> Batch:
     leaves = [_leaves(part) for part in parts]
     paths = dict.fromkeys(path for part in leaves for path in part)
     joined = Batch()
     data = {}
     for path in paths:
         columns = [part.get(path) for part in leaves]
-        data[path] = _join(parts, columns, path, label(path))
+        data[path] = _join(parts, columns, path, path, places)
     joined.data, joined._forms = unflatten(data), parts[0]._forms
     for name in messages.PER_ROW_ARRAYS:
-        setattr(joined, name, _join(parts, [getattr(part, name) for part in parts], (), name))
+        setattr(
+            joined, name, _join(parts, [getattr(part, name) for part in parts], (), name, places)
+        )
     # A batch from an older server lacks some, which must not keep it from joining the others.
     joined._system_columns = {
-        name: _join(parts, [part._system_columns[name] for part in parts], (), name)
+        name: _join(parts, [part._system_columns[name] for part in parts], (), name, places)
         for name in parts[0]._system_columns
         if all(name in part._system_columns for part in parts)
     }
     joined.stale, joined._episode = sum(part.stale for part in parts), None
-    joined._missing, joined._lease = _join_missing(parts), borrow([part._lease for part in parts])
+    joined._missing, joined._lease = (
+        _join_missing(parts, places),
+        borrow([part._lease for part in parts]),
+    )
     joined.parts = joined.total_tokens = None
-    joined._masks = _join_masks(parts)
+    joined._masks = _join_masks(parts, places)
     return joined
 
 
-def interleave(parts: list[Batch], order: NDArray[np.int64], source: NDArray[np.int64]) -> Batch:
-    """The parts' joined rows in that order. Nothing else may refer to the parts."""
-    batch = parts[0] if len(parts) == 1 else _map(concat(parts), lambda rows: pick(rows, order))
+def interleave(parts: dict[int, Batch], source: NDArray[np.int64]) -> Batch:
+    """Deal the rows of NumPy batches out by `source`. Nothing else may refer to the arguments."""
+    if len(parts) == 1:
+        (batch,) = parts.values()
+    else:
+        batch = _concat(list(parts.values()), [(source == place).nonzero()[0] for place in parts])
     batch._system_columns = batch._system_columns | {"source": source}
     return batch
 
 
-def _join_masks(parts: list[Batch]) -> dict[Path, Any] | None:
+def _join_masks(parts: list[Batch], places: _Places) -> dict[Path, Any] | None:
     masks = [part._masks or {} for part in parts]
     return {
-        path: _join(parts, [own.get(path) for own in masks], (), f"masks[{dotted(path)!r}]")
+        path: _join(parts, [own.get(path) for own in masks], (), f"masks[{dotted(path)!r}]", places)
         for path in dict.fromkeys(path for own in masks for path in own)
     } or None
 
 
-def _join_missing(parts: list[Batch]) -> dict[Path, Any] | None:
+def _join_missing(parts: list[Batch], places: _Places) -> dict[Path, Any] | None:
     """A batch from a buffer in which the field is not late has it in every row."""
 
     def mask(part: Batch, path: Path) -> Any:
@@ -609,33 +623,39 @@ def _join_missing(parts: list[Batch]) -> dict[Path, Any] | None:
 
     late = dict.fromkeys(path for part in parts for path in part._missing or ())
     masks = {path: [mask(part, path) for part in parts] for path in late}
-    return {path: _join(parts, own, (), "missing") for path, own in masks.items()} or None
+    return {path: _join(parts, own, (), "missing", places) for path, own in masks.items()} or None
 
 
-def _join(parts: list[Batch], columns: list[Any], path: Path, what: str) -> Any:
-    def describe(part: Batch, column: Any) -> str:
+def _join(
+    parts: list[Batch], columns: list[Any], path: Path, what: Path | str, places: _Places
+) -> Any:
+    def kind_of(part: Batch, column: Any) -> str:
         if (form := part._forms.get(path)) is not None:
             return f"{form.dtype_name} of shape {form.shape[1:]}"
         return "missing" if column is None else f"{column.dtype} of shape {tuple(column.shape[1:])}"
 
     first = columns[0]
+    if first is None and all(column is None for column in columns):
+        return None
     # A mixture joins at every step, and putting dtypes into words would take most of that time.
     if type(first) is np.ndarray and all(
         type(c) is np.ndarray and c.dtype == first.dtype and c.shape[1:] == first.shape[1:]
         for c in columns
     ):
-        return np.concatenate(columns)
-    kinds = list(map(describe, parts, columns))
+        return np.concatenate(columns) if places is None else scatter(columns, places)
+    kinds = list(map(kind_of, parts, columns))
     for number, kind in enumerate(kinds):
         if kind != kinds[0]:
-            raise SchemaError(f"{what} is {kinds[0]} in batch 0, but {kind} in batch {number}")
-    if first is None:
-        return None
+            raise SchemaError(
+                f"{describe(what)} is {kinds[0]} in batch 0, but {kind} in batch {number}"
+            )
     if any(map(is_jax, columns)):
         if not all(map(is_jax, columns)):
-            raise SchemaError(f"{what} is a JAX array in only some of the batches")
+            raise SchemaError(f"{describe(what)} is a JAX array in only some of the batches")
         return import_jax().numpy.concatenate(columns)
-    if isinstance(columns[0], list):
+    if places is not None:
+        return scatter(columns, places)
+    if isinstance(first, list):
         # Copied, as arrays are: a write to the result must not reach the parts.
         own = _each_array(lambda row: row.clone() if hasattr(row, "clone") else row.copy())
         return own(list(itertools.chain.from_iterable(columns)))

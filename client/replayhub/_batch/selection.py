@@ -1,4 +1,4 @@
-"""The argument of `Batch.select`, as row numbers."""
+"""Rows by their numbers: the argument of `Batch.select`, and picking and placing rows."""
 
 from typing import Any
 
@@ -41,3 +41,16 @@ def pick(column: Any, numbers: NDArray[np.int64]) -> Any:
     if isinstance(column, list):
         return [column[number] for number in numbers.tolist()]
     return column[numbers]
+
+
+def scatter(columns: list[Any], places: list[NDArray[np.intp]]) -> Any:
+    """One column of like arrays or lists, with the rows of each at its places."""
+    first, count = columns[0], sum(map(len, places))
+    if isinstance(first, list):
+        return pick([row for column in columns for row in column], np.concatenate(places).argsort())
+    joined = np.empty((count, *first.shape[1:]), first.dtype)
+    for column, own in zip(columns, places, strict=True):
+        if len(column) != len(own):  # NumPy would repeat a single row.
+            raise ValueError(f"{len(column)} rows came for {len(own)} places")
+        joined[own] = column
+    return joined

@@ -217,9 +217,9 @@ class Drawer:
         for place in parts:
             sources.learn_fields(place)
         sources.check_fields(names)
-        order, source = interleaving(self._plans[0].counts, sources.group_size)
+        source = interleaving(self._plans[0].counts, sources.group_size)
         try:
-            return interleave([parts[place] for place in sorted(parts)], order, source.copy())
+            return interleave(parts, source.copy())
         except unless_interrupt(SchemaError):
             # A buffer was made anew, with other fields. This names it.
             for place in parts:

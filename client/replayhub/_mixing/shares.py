@@ -79,14 +79,8 @@ def split(
 
 
 @functools.lru_cache(maxsize=16)
-def interleaving(
-    counts: tuple[int, ...], group_size: int
-) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """An order for the sources' joined rows that spreads each evenly, and each row's source in it.
-
-    Groups stay whole. The caller must not change the arrays.
-    """
+def interleaving(counts: tuple[int, ...], group_size: int) -> NDArray[np.int64]:
+    """Each row's source, with every source spread evenly and groups whole. Do not change it."""
     middles = np.concatenate([(np.arange(count) + 0.5) / count for count in counts if count])
-    groups = np.argsort(middles, kind="stable")
-    order = (groups[:, None] * group_size + np.arange(group_size)).reshape(-1)
-    return order, np.repeat(np.arange(len(counts)), counts)[groups].repeat(group_size)
+    sources = np.repeat(np.arange(len(counts), dtype=np.int64), counts)
+    return sources[np.argsort(middles, kind="stable")].repeat(group_size)

@@ -86,6 +86,8 @@ def test_a_batch_of_jax_arrays_does_what_other_batches_do(make):
         assert array.devices() == {second}
     windows = buffer.sample(2, sequence_length=2).jax()
     assert (type(windows.step_ids), isinstance(windows.mask, jax.Array)) == (np.ndarray, True)
+    chunks = buffer.get(buffer.ids(), offsets={"reward": [0, 1]}).jax().masks["reward"]
+    assert (isinstance(chunks, jax.Array), chunks.tolist()) == (True, [[True, True], [True, False]])
     with pytest.raises(InvalidRequestError, match="no device 'cpu:2'"):
         episode.jax("cpu:2")
 

@@ -277,6 +277,38 @@ def test_n_step_and_windows_pass_through(episodes, drawing):
     assert (result.applied, result.stale) == (batch.mask.sum(), 0)
 
 
+def test_offsets_and_burn_in_pass_through_with_their_masks(episodes, drawing):
+    batch = drawing(episodes, 20, offsets={"reward": [-1, 0, 2]})()
+    steps = batch["x"][:, None] % 100 + [-1, 0, 2]
+    assert (batch["reward"] == 100 * batch.source[:, None] + steps.clip(0, 5)).all()
+    assert (batch.masks["reward"] == (steps == steps.clip(0, 5))).all()
+    batch = drawing(episodes, 20, sequence_length=2, burn_in=2)()
+    assert (batch.mask == (batch["x"][:, 2:3] % 100 + np.arange(-2, 2) >= 0)).all()
+    assert (batch["x"][:, 2] // 100 == batch.source).all()
+
+
+def test_an_interrupt_after_the_parts_have_come_skews_no_count(sources, drawing, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    draw = drawing(mix(sources(), lambda step: [step + 1, 9 - step]), 10)
+    assert counts(draw()) == [1, 9]
+    with monkeypatch.context() as patch:
+        patch.setattr("replayhub._mixing.drawing.interleave", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            draw()
+    assert [counts(draw())[0] for _ in range(4)] == [2, 3, 4, 5]
+
+
+def test_a_dropped_iterator_sends_its_last_updates(sources):
+    buffers = sources(2, "prioritized")
+    batches = mix(buffers, [1, 1]).batches(8)
+    batch = next(batches)
+    batches.update_priorities(batch.ids, batch["x"] + 2, batch.source)
+    del batches
+    assert_updated(buffers, batch)
+
+
 def test_a_pickle_goes_on_at_the_same_step(sources):
     mixture = mix(sources(), [linear(1, 0, 4), linear(0, 1, 4)])
     mixture.sample(4)
