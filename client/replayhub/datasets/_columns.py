@@ -4,7 +4,7 @@ Between a file and a request, a field of variable length is an object array of i
 it can be sliced like any other. A cell of JSON stays bytes.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -70,11 +70,36 @@ class Column:
             def following(count: int) -> NDArrayAny:
                 nonlocal left
                 left -= count
-                return take(count) if left >= 0 else np.concatenate([take(count - 1), first])
+                if left >= 0:
+                    return take(count)
+                return np.concatenate([take(count - 1), first]) if count > 1 else first
 
             return following
 
         return replace(self, open=start)
+
+
+def joined(like: Column, rows: int, parts: Callable[[], Iterable[Column]]) -> Column:
+    """Columns end to end. Each is asked for only once the one before it has been read."""
+
+    def start() -> Take:
+        later, left = iter(parts()), 0
+        take_current: Take
+
+        def take(count: int) -> NDArrayAny:
+            nonlocal take_current, left
+            taken = []
+            while count:
+                while not left:
+                    column = next(later)
+                    take_current, left = column.open(), column.rows or 0
+                taken.append(take_current(size := min(count, left)))
+                count, left = count - size, left - size
+            return np.concatenate(taken)
+
+        return take
+
+    return like if like.rows is None else replace(like, rows=rows, open=start)
 
 
 def missing_key(path: Path) -> Path:

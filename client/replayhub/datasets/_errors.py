@@ -7,7 +7,7 @@ import re
 import sys
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..protocol.errors import ReplayHubError, StorageError
@@ -64,9 +64,9 @@ def writing() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def prefixed(start: str) -> Iterator[None]:
+def prefixed(start: str | Callable[[], str]) -> Iterator[None]:
     try:
         yield
     except unless_interrupt(ReplayHubError) as error:
-        error.args = (f"{start}: {error}",)
+        error.args = (f"{start if isinstance(start, str) else start()}: {error}",)
         raise

@@ -20,11 +20,11 @@ from ..protocol.errors import ConflictError, InvalidRequestError, SchemaError, s
 from ..protocol.interrupts import unless_interrupt
 from ..protocol.limits import check_item_size
 from ..protocol.marks import OPENS, RESUME, START
-from ._columns import differing_rows, ragged_from
+from ._columns import ragged_from
 from ._errors import prefixed, reading
-from ._formats.registry import by_content, named
+from ._formats.registry import by_content, read
 from ._interrupts import keeping_interrupts, raise_dropped
-from ._names import FLAGS, REWARD, TRUNCATED, Choice, Fields, following, is_number
+from ._names import FLAGS, REWARD, TRUNCATED, Choice, Fields, is_number
 from ._progress import progress
 from ._rollouts import (
     OpenGroups,
@@ -64,6 +64,7 @@ def load(
 
     Columns with well-known names, such as `observations` and `terminals`, become the fields `obs`,
     `action`, `reward`, `next_obs`, `terminated` and `truncated`. Other columns keep their names.
+    The layouts of Dreamer, RLDS, Tianshou, robomimic and others are recognised.
     Scalars, and everything under `metadata/`, are skipped. The file may leave out the buffer's late
     fields.
 
@@ -72,7 +73,8 @@ def load(
     row of an episode then gets its own `obs` if it terminated, and is dropped otherwise.
 
     Args:
-        path: The file to read. For a Minari data set, give its folder or a file inside it.
+        path: The file to read. For a Minari data set, give its folder or a file inside it. A
+            folder of .npz or HDF5 files gives one episode for each file.
         buffer: The buffer that receives the steps. If it has no schema yet, it gets the file's.
             With `dry_run`, it may be `None`.
         format: "flat", "npz", "episodes", "minari", "lerobot" or "zarr". By default the format is
@@ -144,7 +146,7 @@ def opened(
         place = pathlib.Path(path).expanduser()
         with reading("it"):
             format = by_content(place, format)
-            steps = stack.enter_context(named(format).read(place, choice))
+            steps = stack.enter_context(read(place, format, choice))
         if not steps.rows:
             raise InvalidRequestError("it holds no steps")
         if info and (exported := (steps.options or {}).get("roles")) and exported != roles:
@@ -190,7 +192,7 @@ class Import:
 
     def check(self) -> Summary:
         """Read every value, and fit it to its field."""
-        count = episodes = size = jumps = opened_at = 0
+        count = episodes = size = opened_at = 0
         with progress("Checking", self._steps.rows) as advance:
             for chunk in self._chunks(decode=False):
                 size += sum(map(_stored_bytes, self._values(chunk).values()))
@@ -199,7 +201,6 @@ class Import:
                 self._longest = max(self._longest, int(np.diff(heads, append=count).max()))
                 episodes += int(np.count_nonzero(chunk.marks & (START | RESUME)))
                 self._groups.note(chunk)
-                jumps += self._jumps(chunk)
                 advance(len(chunk.marks))
         if not count:
             raise InvalidRequestError("no row of it has a next observation, so none would arrive")
@@ -209,13 +210,6 @@ class Import:
                 "the import drops %d of the file's %d rows: it has no next observations, so the "
                 "last row of an episode that did not terminate is no transition",
                 *(dropped, self._steps.rows),
-            )
-        if jumps:
-            log.warning(
-                "at least %d steps of the file have a next_obs that is not the obs of the row "
-                "after, and no end flag; if its rows are shuffled or it lacks time-outs, n-step "
-                "returns and windows will join unrelated steps",
-                jumps,
             )
         for warning in self._steps.warnings:
             log.warning("%s", warning)
@@ -238,17 +232,6 @@ class Import:
                 raise_dropped()
                 yield chunk
         raise_dropped()
-
-    def _jumps(self, chunk: Chunk) -> int:
-        if self._steps.options is not None or self._format not in ("flat", "npz"):
-            return 0
-        fields, jumps = self._steps.fields, np.zeros(len(chunk.marks) - 1, np.bool_)
-        for path, field in fields.items():
-            if path[0] == "obs" and fields.get(following(path)) == field:
-                jumps |= differing_rows(
-                    chunk.columns[path][1:], chunk.columns[following(path)][:-1]
-                )
-        return int(np.count_nonzero(jumps & (chunk.marks[1:] & OPENS == 0)))
 
     def _values(self, chunk: Chunk) -> dict[Path, Value]:
         wanted, count = self._schema.fields, len(chunk.marks)

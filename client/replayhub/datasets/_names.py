@@ -50,6 +50,11 @@ def is_known(key: object) -> bool:
     return bare(key) in _ROLES or bare(key) in _STATES
 
 
+def role_of(name: str) -> str | None:
+    """What the file's name for a column, or for the group that it lies in, says that it is."""
+    return _ROLES.get(bare(name.partition("/")[0]))
+
+
 def is_number(form: Field | str | None) -> bool:
     """Whether it can be a reward or an end flag."""
     return isinstance(form, Field) and not is_variable(form) and form.shape in ((), (1,))
@@ -124,6 +129,11 @@ class Choice:
         chosen = {path for name in self.names for path in _find(columns, name)}
         return resized({p: column for p, column in columns.items() if p in chosen}, self.resize)
 
+    def takes(self, path: Path, column: Column) -> bool:
+        """Whether a name asks for the column, by either of its own."""
+        spelled = tuple(column.name.split("/"))
+        return self.names is None or any(_depth(path, n) or _depth(spelled, n) for n in self.names)
+
     def end_flags(self, columns: Mapping[Path, Column]) -> list[Path]:
         named = [_spelled(name) for name in self.flags]
         # TorchRL ends an episode with the flags under `next`.
@@ -145,15 +155,15 @@ def own_flags(arriving: Mapping[Path, Column], table: Mapping[str, Column]) -> d
     settled = set(map(spelled_flag, flags.values()))
     for column in table.values():
         role = spelled_flag(column)
-        if role and role not in {*settled, *flags} and _is_binary(column):
+        if role and role not in {*settled, *flags} and is_flag(column):
             flags[role] = column
     return flags
 
 
-def _is_binary(column: Column) -> bool:
+def is_flag(column: Column) -> bool:
     """A column may have been renamed just because it is no flag, such as a `timeout` in seconds."""
     chunks = read_together({0: column}, column.rows or 0)
-    return all(np.isin(chunk[0], (0, 1)).all() for chunk in chunks)
+    return is_number(column.form) and all(np.isin(chunk[0], (0, 1)).all() for chunk in chunks)
 
 
 def _name(name: Any) -> Name:

@@ -76,6 +76,7 @@ class Steps:
     # Whose conventions the file follows, if the format alone does not say.
     layout: str = ""
     alignment: str = "leaving"
-    warnings: tuple[str, ...] = ()
+    # To be logged. `chunks` may add some.
+    warnings: list[str] = field(default_factory=list)
     # For the check, so that videos are decoded only once: the chunks with blank frames.
     undecoded: Callable[[], Iterator[Chunk]] | None = None

@@ -124,3 +124,22 @@ def test_import_creates_a_buffer_with_the_groups_and_late_fields_of_the_export(
     info = (new := client.buffer("new")).info()
     assert (info.schema, info.capacity, info.open_groups, info.missing) == (schema, 9, 2, {"x": 1})
     assert new.sample(1)["x"] == [{"a": 1}, None, "b"]
+
+
+def test_a_dry_run_needs_no_server_and_stores_nothing(cli, client, make, write, capsys):
+    arrays = {"obs": np.arange(6), "episode_starts": np.arange(6) % 2 == 0}
+    path = write(arrays | {"episode_returns": np.ones(3), "seed": 1})
+    assert main.run(["import", str(path), "new", "--dry-run", "--episodes", "0,1-1"]) == 0
+    assert capsys.readouterr().out == (
+        "Would import 4 steps in 2 episodes into 'new' (format flat).\n"
+        "Layout: Stable Baselines. Alignment: leaving.\n"
+        "Skipped as metadata: 'seed'.\n"
+        "Skipped as one row for each episode: 'episode_returns'.\n"
+        "Memory: 44 bytes for the values. Nothing was stored.\n"
+    )
+    assert json.loads(cli("import", path, "new", "--dry-run", "--json")[1])["nbytes"] == 66
+    for flag, text in [("--episodes", "3-1"), ("--episodes", "0-9999999999"), ("--resize", "9")]:
+        assert f"{flag} is {text!r}, but must be" in cli("import", path, "new", flag, text)[1]
+    assert client.buffers() == []
+    assert replayhub.datasets.load(path, buffer := make(), dry_run=True).steps == 6
+    assert (len(buffer), buffer.info().schema) == (0, None)

@@ -5,16 +5,17 @@ for episode 1, and so on. The members of a tuple are `observations_0_0`, `observ
 """
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ...protocol.data.dtypes import NDArrayAny
 from ...protocol.data.fields import Field
 from ...protocol.errors import SchemaError, show
-from .._columns import Column, Take, common_length
+from .._columns import Column, common_length, joined
 from .._errors import prefixed
+from .._layouts.bounds import sparse
 from .._manifest import POSITION
 from . import hdf5
 
@@ -64,16 +65,16 @@ def table_of(file: Any) -> dict[str, Column]:
             lengths.append(rows)
             terminated.append(bool(_scalar(file, keys["terminated"])))
 
-    def joined(name: str, form: Field) -> Column:
+    def of_all(name: str, form: Field) -> Column:
         def parts() -> Iterable[Column]:
             return (hdf5.column_of(file, keys[name]) for keys in episodes)
 
-        return Column(name, sum(lengths), form, lambda: _one_after_another(parts()))
+        return joined(replace(next(iter(parts())), name=name, form=form), sum(lengths), parts)
 
     last_rows, ended = np.cumsum(lengths) - 1, np.array(terminated, np.bool_)
     for name, rows_with in (("terminals", last_rows[ended]), ("timeouts", last_rows[~ended])):
-        table[name] = Column(name, sum(lengths), Field("bool"), _true_at(rows_with))
-    return table | {name: joined(name, form) for name, form in forms.items()}
+        table[name] = sparse(name, sum(lengths), rows_with, np.ones(len(rows_with), np.bool_))
+    return table | {name: of_all(name, form) for name, form in forms.items()}
 
 
 def _scalar(file: Any, key: str) -> Any:
@@ -81,35 +82,3 @@ def _scalar(file: Any, key: str) -> Any:
     if node is None or hdf5.is_group(node) or hdf5.column_of(file, key).rows is not None:
         raise SchemaError(f"{show(key)} must be a scalar, as d3rlpy writes it")
     return node[()]
-
-
-def _one_after_another(columns: Iterable[Column]) -> Take:
-    later = iter(columns)
-    current = next(later)
-    take_current, left = current.open(), current.rows or 0
-
-    def take(count: int) -> NDArrayAny:
-        nonlocal take_current, left
-        parts = []
-        while count > left:
-            parts += [take_current(left)] if left else []
-            count, column = count - left, next(later)
-            take_current, left = column.open(), column.rows or 0
-        left -= count
-        return np.concatenate([*parts, take_current(count)])
-
-    return take
-
-
-def _true_at(rows: NDArrayAny) -> Callable[[], Take]:
-    def start() -> Take:
-        position = 0
-
-        def take(count: int) -> NDArrayAny:
-            nonlocal position
-            position += count
-            return np.isin(np.arange(position - count, position), rows)
-
-        return take
-
-    return start

@@ -1,6 +1,7 @@
 """HDF5 with a group for each episode."""
 
 import contextlib
+import functools
 import pathlib
 import re
 from collections.abc import Iterator
@@ -8,16 +9,19 @@ from typing import Any, NamedTuple
 
 from ...protocol.errors import InvalidRequestError, show
 from ...protocol.marks import END, RESUME
+from .._layouts.bounds import whole
 from .._manifest import ExportManifest, arrays_of, name_in_file
 from .._names import METADATA, Choice, bare, is_known
-from .._selecting import natural
+from .._selecting import Splits, natural
 from .._steps import Steps
-from . import hdf5
+from . import hdf5, tianshou
 from .groups import Episode, EpisodePart, pieces, read_groups
 
 _NUMBERED = re.compile(r"(episode|ep|trajectory|traj|demo|rollout)?\d+")
 # Groups of columns or of metadata, whatever they hold.
 _NO_EPISODES = ("metadata", "info", "infos", "nextinfo", "nextinfos", "next")
+# By their groups' names, the writers that go on recording after a success has set an end flag.
+_WRITERS = {"demo_": "robomimic", "traj_": "ManiSkill"}
 _NO_START, _NO_END = "replayhub_lacks_start", "replayhub_lacks_end"
 
 
@@ -87,10 +91,34 @@ def episodes_in(file: Any) -> EpisodeGroups:
 @contextlib.contextmanager
 def read(path: pathlib.Path, choice: Choice) -> Iterator[Steps]:
     with hdf5.open_file(path) as file:
+        if tianshou.is_buffer(file):
+            yield tianshou.steps_of(file, choice)
+            return
         parent, names, others, _ = episodes_in(file)
         manifest = hdf5.manifest_of(file)
         skipped = dict.fromkeys(others, METADATA)
-        yield read_groups(names, lambda name: episode_of(parent, name), manifest, choice, skipped)
+        layout = _WRITERS.get(names[0].rstrip("0123456789"), "")
+
+        def open_episode(name: str) -> Episode:
+            return episode_of(parent, name)._replace(repeats_flags=bool(layout))
+
+        splits = _splits(file) if isinstance(choice.episodes, str) else None
+        yield read_groups(
+            names, open_episode, manifest, choice, skipped, splits=splits, layout=layout
+        )
+
+
+def _splits(file: Any) -> Splits:
+    """robomimic lists each split's episodes by name, in `mask/<split>`."""
+    group = hdf5.member(file, "mask") if "mask" in hdf5.keys_of(file) else None
+
+    def members(key: str) -> list[str]:
+        column = hdf5.column_of(group, key)
+        names = whole(column).tolist() if column.rows else []
+        return [name.decode() if isinstance(name, bytes) else str(name) for name in names]
+
+    keys = hdf5.keys_of(group) if hdf5.is_group(group) else []
+    return {key: functools.partial(members, key) for key in keys}
 
 
 def group_for(file: Any, name: str, piece: EpisodePart) -> Any:

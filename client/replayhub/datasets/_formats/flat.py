@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from .._manifest import ExportManifest, name_in_file
 from .._names import Choice
 from .._steps import Steps
-from . import d3rlpy, hdf5
+from . import d3rlpy, hdf5, jpeg, tianshou
 from .table import read_table, table_chunks
 
 _D4RL_NAMES = {
@@ -24,9 +24,15 @@ _D4RL_NAMES = {
 def read(path: pathlib.Path, choice: Choice) -> Iterator[Steps]:
     with hdf5.open_file(path) as file:
         manifest = hdf5.manifest_of(file)
-        is_dump = manifest is None and d3rlpy.is_dump(file)
-        table = d3rlpy.table_of(file) if is_dump else hdf5.table_of(file)
-        yield read_table(table, manifest, choice)
+        if manifest:
+            yield read_table(hdf5.table_of(file), manifest, choice)
+        elif tianshou.is_buffer(file):
+            yield tianshou.steps_of(file, choice)
+        elif d3rlpy.is_dump(file):
+            yield read_table(d3rlpy.table_of(file), None, choice, layout="d3rlpy 2")
+        else:
+            table = jpeg.with_aloha_images(hdf5.table_of(file), choice, always=False)
+            yield read_table(table, None, choice)
 
 
 def write(path: pathlib.Path, steps: Steps) -> None:

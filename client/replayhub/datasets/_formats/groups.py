@@ -1,4 +1,4 @@
-"""One table for each episode, as episode HDF5 files and Minari sets have them."""
+"""One table for each episode, as episode HDF5 files, folders of files and Minari sets have."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -13,19 +13,23 @@ from ...protocol.errors import InvalidRequestError, SchemaError, show
 from ...protocol.marks import ALONE, END, OPENS, RESUME, START
 from .._columns import LEAVE_OUT, Column, common_length, masks_of, read_together
 from .._errors import prefixed, reading
+from .._layouts import episodes, lengths
+from .._layouts.bounds import sparse, whole
+from .._layouts.recognising import Reading, recognise
 from .._manifest import ExportManifest
-from .._names import Choice, arrive, ends, following
+from .._names import FLAGS, STORED, Choice, arrive, ends, is_flag
 from .._selecting import Splits, selected
 from .._steps import Chunk, Steps
 
-# These may have a row more than there are steps: one for the state that the episode ends in.
-_STATES = ("obs", "infos")
+_MARKS: Path = (0,)
 
 
 class Episode(NamedTuple):
     table: dict[str, Column]
     has_start: bool = True
     has_end: bool = True
+    # Whether its writer goes on recording after an end flag, as robomimic does after a success.
+    repeats_flags: bool = False
 
 
 def read_groups(
@@ -38,48 +42,132 @@ def read_groups(
     splits: Splits | None = None,
     numbers: Sequence[int] | None = None,
     layout: str = "",
+    folder: bool = False,
 ) -> Steps:
     """`numbers` are the file's own for `names`. By default they are read from the names."""
     names = selected(choice.episodes, names, splits, numbers)
-    fields: dict[Path, Field] = {}
-    rows, metadata = 0, dict(skipped or {})
-    for name in names:
-        with prefixed(f"in episode {show(name)}"), reading("its layout"):
-            columns, passed_over = _steps_of(open_episode(name), manifest, choice)
-            metadata |= passed_over
-            if columns:
-                fields = _merged(fields, columns)
-                rows += common_length(columns)
+    how = Reading(alignment=STORED)
+    if not manifest:
+        current = names[0] if names else ""
+
+        def tables() -> Iterator[dict[str, Column]]:
+            nonlocal current
+            for current in names:
+                yield open_episode(current).table
+
+        with prefixed(lambda: f"in episode {show(current)}"), reading("its layout"):
+            how = recognise(tables, choice, folder=folder)
+    reader = _EpisodeReader(manifest, choice, how, dict(skipped or {}))
+    while (survey := reader.survey(names, open_episode)) is None:
+        pass
 
     def chunks() -> Iterator[Chunk]:
         for name in names:
             with prefixed(f"in episode {show(name)}"):
                 episode = open_episode(name)
-                if columns := _steps_of(episode, manifest, choice)[0]:
-                    flags = [] if manifest else choice.end_flags(columns)
-                    yield from _chunks(episode, columns, flags)
+                if (steps := reader.steps_of(episode))[0]:
+                    flags = [] if manifest or steps[1] else choice.end_flags(steps[0])
+                    yield from _chunks(episode, *steps, flags)
 
-    return Steps(fields, rows, chunks, manifest.options if manifest else None, metadata, layout)
+    options = manifest.options if manifest else None
+    name = "ReplayHub" if manifest else how.layout.name if how.layout.final_row else layout
+    return Steps(*survey, chunks, options, reader.skipped, name, how.alignment, [*how.warnings])
 
 
-def _steps_of(
-    episode: Episode, manifest: ExportManifest | None, choice: Choice
-) -> tuple[dict[Path, Column], dict[str, str]]:
-    """No columns for an episode without steps."""
-    if not episode.table:
-        return {}, {}
-    columns, skipped = arrive(episode.table, manifest, choice)
-    keys = {path[0] for path in columns}
-    states = [path for path in columns if path[0] in _STATES and following(path)[0] not in keys]
-    others = [path for path in columns if path not in states]
-    # The lengths of known columns are the most likely to be the number of steps.
-    others.sort(key=lambda p: (isinstance(columns[p].form, str), p[0] not in ("action", "reward")))
-    count = min((columns[path].rows or 0 for path in others[:1] or states), default=0)
-    for path in states:
-        if (column := columns[path]).rows == count + 1:
-            columns[path] = replace(column, rows=count)
-            columns[following(path)] = replace(column.shifted(), rows=count)
-    return choice.pick(columns) if any(c.rows for c in columns.values()) else {}, skipped
+class _EpisodeReader:
+    """Reads all episodes alike, by what any one of them shows about the file."""
+
+    def __init__(
+        self, manifest: ExportManifest | None, choice: Choice, how: Reading, skipped: dict[str, str]
+    ) -> None:
+        self._manifest, self._choice, self._how, self.skipped = manifest, choice, how, skipped
+        # For each column that may be skipped, how many more rows it has than there are steps.
+        self._extra_rows: dict[str, int] = {}
+        self._unfit: set[str] = set()
+        self._early_flags: set[Path] = set()
+
+    def survey(
+        self, names: Sequence[str], open_episode: Callable[[str], Episode]
+    ) -> tuple[dict[Path, Field], int] | None:
+        """The fields and the number of steps, or None if earlier episodes must be read anew."""
+        fields: dict[Path, Field] = {}
+        rows = 0
+        for name in names:
+            with prefixed(f"in episode {show(name)}"), reading("its layout"):
+                known = len(self._unfit) + len(self._early_flags)
+                columns, _ = self.steps_of(open_episode(name), learn=True)
+                if fields and known < len(self._unfit) + len(self._early_flags):
+                    return None
+                if columns:
+                    fields = _merged(fields, columns)
+                    rows += common_length(columns)
+        return fields, rows
+
+    def steps_of(
+        self, episode: Episode, *, learn: bool = False
+    ) -> tuple[dict[Path, Column], Column | None]:
+        """No columns for an episode without steps. Marks only if the layout has its own."""
+        if not episode.table:
+            return {}, None
+        columns, skipped = arrive(episode.table, self._manifest, self._choice)
+        count, facts, marks = lengths.step_count(columns), self._how.layout, None
+        if learn:
+            self.skipped |= skipped
+            self._note_lengths(columns, count)
+        columns = {path: c for path, c in columns.items() if c.name not in self._unfit}
+        columns = lengths.with_final_states(columns, count)
+        if self._how.has_marks and count:
+            flags = {
+                p: columns[p] for p in FLAGS if p in columns and self._is_flag(episode, columns[p])
+            }
+            bounds = episodes.marked_bounds(facts, episode.table, flags.values(), count)
+            if not facts.first and len(bounds.ended) == 1:
+                bounds = replace(bounds, ended=np.array([episode.has_end]))
+            if self._how.shifts:
+                columns, bounds = episodes.shifted_steps(
+                    facts, episode.table, columns, flags, bounds
+                )
+            marks = bounds.marks()
+        elif episode.repeats_flags and count and not self._manifest:
+            columns = self._with_flags_at_end(episode, columns, count, learn=learn)
+        has_steps = any(column.rows for column in columns.values())
+        return self._choice.pick(columns) if has_steps else {}, marks
+
+    @staticmethod
+    def _is_flag(episode: Episode, column: Column) -> bool:
+        return not isinstance(column.form, str) and is_flag(episode.table.get(column.name, column))
+
+    def _note_lengths(self, columns: Mapping[Path, Column], count: int) -> None:
+        if self._choice.names is not None or self._manifest or not count:
+            return
+        if self._how.layout.final_row:
+            self.skipped |= (odd := lengths.unfit(columns, count))
+            self._unfit |= odd.keys()
+        for path, column in columns.items():
+            if not lengths.is_essential(path, column) and not isinstance(column.form, str):
+                extra = (column.rows or 0) - count
+                if extra not in (0, 1) or self._extra_rows.setdefault(column.name, extra) != extra:
+                    self._unfit.add(column.name)
+                    self.skipped[column.name] = lengths.OTHER_LENGTH
+
+    def _with_flags_at_end(
+        self, episode: Episode, columns: dict[Path, Column], count: int, *, learn: bool
+    ) -> dict[Path, Column]:
+        """A flag that is ever true before the last step is kept, but ends nothing there."""
+        for path in FLAGS:
+            flag = columns.get(path)
+            if not flag or flag.rows != count or not (learn or path in self._early_flags):
+                continue
+            if not self._is_flag(episode, flag):
+                continue
+            if (values := whole(flag))[:-1].any():
+                self._early_flags.add(path)
+            if path in self._early_flags:
+                name = flag.name.rpartition("/")[2]
+                name = f"recorded_{name}" if (name,) in FLAGS else name
+                columns[(name,)] = replace(episode.table.get(flag.name, flag), name=name)
+                columns[path] = sparse(str(path[0]), count, np.array([count - 1]), values[-1:])
+        return columns
 
 
 def _merged(fields: Mapping[Path, Field], columns: Mapping[Path, Column]) -> dict[Path, Field]:
@@ -102,8 +190,15 @@ def _merged(fields: Mapping[Path, Field], columns: Mapping[Path, Column]) -> dic
     return merged
 
 
-def _chunks(episode: Episode, columns: dict[Path, Column], flags: list[Path]) -> Iterator[Chunk]:
+def _chunks(
+    episode: Episode, columns: dict[Path, Column], own_marks: Column | None, flags: list[Path]
+) -> Iterator[Chunk]:
     rows, start = common_length(columns), 0
+    if own_marks:
+        for read in read_together(columns | {_MARKS: own_marks}, rows):
+            marks = read.pop(_MARKS)
+            yield Chunk(read, marks)
+        return
     for read in read_together(columns | masks_of(columns), rows):
         marks = np.zeros(len(next(iter(read.values()))), np.uint8)
         for flag in flags:

@@ -4,6 +4,7 @@ import contextlib
 import math
 import pathlib
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -105,7 +106,11 @@ def column_of(group: Any, key: str) -> Column:
     return _column(key, node)
 
 
-def _column(name: str, data: Any) -> Column:
+def rows_of(name: str, data: Any, start: int, stop: int) -> Column:
+    return replace(_column(name, data, start), rows=stop - start)
+
+
+def _column(name: str, data: Any, first: int = 0) -> Column:
     # Before its shape, which a virtual data set may ask its sources for.
     if data.is_virtual or data.external:
         return Column.refused(name, UNKNOWN_ROWS, _OUTSIDE)
@@ -126,7 +131,7 @@ def _column(name: str, data: Any) -> Column:
         return Column.refused(name, shape[0], form)
 
     def start() -> Take:
-        take = _reader(data, source, shape[0])
+        take = _reader(data, source, first, shape[0])
         if text:
             return lambda count: objects(take(count).reshape(-1).tolist(), (count, *each))
         return lambda count: native(take(count))
@@ -134,9 +139,9 @@ def _column(name: str, data: Any) -> Column:
     return Column(name, shape[0], form, start)
 
 
-def _reader(data: Any, source: Any, rows: int) -> Take:
+def _reader(data: Any, source: Any, first: int, rows: int) -> Take:
     """Reads on to the end of a compressed chunk, which would otherwise be unpacked many times."""
-    position, ahead = 0, np.empty(0)
+    position, ahead = first, np.empty(0)
 
     def take(count: int) -> NDArrayAny:
         nonlocal position, ahead

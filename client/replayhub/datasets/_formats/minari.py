@@ -1,23 +1,19 @@
 """Minari sets. The minari package is not used: it may build the environment that a set names."""
 
 import contextlib
-import io
 import json
 import pathlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
-from ...protocol.data.dtypes import NDArrayAny
 from ...protocol.data.fields import Field
 from ...protocol.errors import InvalidRequestError, StorageError, show
 from .._columns import Column
-from .._errors import library, reading
+from .._errors import reading
 from .._manifest import POSITION, ExportManifest
 from .._names import Choice
 from .._steps import Steps
-from . import hdf5, minari_arrow
+from . import hdf5, jpeg, minari_arrow
 from .episodes import episode_of, episodes_in
 from .groups import Episode, read_groups
 from .minari_export import MAIN_FILE, METADATA
@@ -100,20 +96,4 @@ def _unless_jpeg(column: Column, spaces: Mapping[str, Mapping[str, Any]]) -> Col
     first = column.open()(1)[0].tobytes()
     if declared is None and not (first[:2] == b"\xff\xd8" and first[6:10] == b"JFIF"):
         return column
-    shape = _decode(first).shape
-
-    def decode(rows: NDArrayAny) -> NDArrayAny:
-        return np.stack([_decode(row.tobytes(), shape) for row in rows])
-
-    return column.mapped(Field("uint8", shape), decode)
-
-
-def _decode(data: bytes, shape: tuple[int, ...] | None = None) -> NDArrayAny:
-    pillow = library("PIL.Image", "JPEG images")
-    try:
-        image = np.asarray(pillow.open(io.BytesIO(data), formats=["JPEG"]))
-    except pillow.DecompressionBombError as error:
-        raise ValueError(error) from None
-    if shape not in (None, image.shape):
-        raise ValueError(f"an image has shape {image.shape}, but the first has {shape}")
-    return image
+    return jpeg.decoded(column, first, jpeg.decode)

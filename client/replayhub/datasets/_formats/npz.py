@@ -7,6 +7,7 @@ import shutil
 import tempfile
 import zipfile
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -17,12 +18,16 @@ from ...protocol.data.fields import Field, Shape
 from ...protocol.errors import InvalidRequestError, show
 from .._columns import Column, Take, native, numeric_form, objects
 from .._errors import reading
+from .._layouts.bounds import Bounds, marks_from
 from .._manifest import KEY, ExportManifest, name_in_file
 from .._names import Choice
 from .._steps import Steps
+from . import dreamer
 from .table import read_table, table_chunks
 
 _MANIFEST = f"metadata/{KEY}"
+# PyDreamer's images, which compress better with time as their last axis.
+_TIME_LAST = "image_t"
 _TEXT = {"U": "str", "S": "bytes"}
 _PICKLED = "holds Python objects, which are never unpickled: save it as an array of numbers"
 
@@ -40,6 +45,12 @@ def _header(stream: IO[bytes]) -> _Header:
 
 @contextlib.contextmanager
 def read(path: pathlib.Path, choice: Choice) -> Iterator[Steps]:
+    with table_of(path) as (table, manifest):
+        yield read_table(table, manifest, choice)
+
+
+@contextlib.contextmanager
+def table_of(path: pathlib.Path) -> Iterator[tuple[dict[str, Column], ExportManifest | None]]:
     with zipfile.ZipFile(path) as archive, contextlib.ExitStack() as opened:
         table, manifest = {}, None
         for entry in archive.infolist():
@@ -58,15 +69,37 @@ def read(path: pathlib.Path, choice: Choice) -> Iterator[Steps]:
                     # Opening compares the two copies of its name, one of which may be damaged.
                     archive.open(entry).close()
                     table[name] = Column.refused(name, None, "is not an array")
-        yield read_table(table, manifest, choice)
+        if _TIME_LAST in table and "reset" in table and "image" not in table and not manifest:
+            entry = archive.getinfo(f"{_TIME_LAST}.npy")
+            image = _column("image", archive, entry, opened, backwards=True)
+            if image.rows == table["reset"].rows != table[_TIME_LAST].rows:
+                del table[_TIME_LAST]
+                table["image"] = image
+        if (used := dreamer.used_rows(path.stem)) is not None and "is_first" in table:
+            table = {name: _first_rows(column, used) for name, column in table.items()}
+        yield table, manifest
+
+
+def _first_rows(column: Column, count: int) -> Column:
+    if column.rows is None or column.rows <= count:
+        return column
+    return replace(Bounds.scan(marks_from(count, ())), rows=column.rows).cut(column)
 
 
 def _column(
-    name: str, archive: zipfile.ZipFile, entry: zipfile.ZipInfo, opened: contextlib.ExitStack
+    name: str,
+    archive: zipfile.ZipFile,
+    entry: zipfile.ZipInfo,
+    opened: contextlib.ExitStack,
+    *,
+    backwards: bool = False,
 ) -> Column:
+    """With `backwards`, the rows lie along the last axis."""
     with archive.open(entry) as stream:
         shape, fortran_order, dtype = header = _header(stream)
         size = entry.file_size - stream.tell()
+    if backwards:
+        shape, fortran_order, dtype = header = _Header(shape[::-1], not fortran_order, dtype)
     if not shape or dtype.hasobject:
         return Column.refused(name, shape[0] if shape else None, _PICKLED)
     text = _TEXT.get(dtype.kind)
@@ -85,7 +118,11 @@ def _column(
             return lambda count: objects(take(count).reshape(-1).tolist(), (count, *shape[1:]))
         return lambda count: native(take(count))
 
-    return Column(name, shape[0], form, start)
+    column = Column(name, shape[0], form, start)
+    if backwards:
+        turned = Field(form.dtype, form.shape[::-1])
+        return column.mapped(turned, lambda rows: np.ascontiguousarray(np.moveaxis(rows.T, -1, 0)))
+    return column
 
 
 def _by_rows(stream: IO[bytes], header: _Header) -> Take:

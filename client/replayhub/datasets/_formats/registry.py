@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ...protocol.errors import InvalidRequestError, show
 from .._names import Choice
 from .._steps import Steps
-from . import episodes, flat, hdf5, minari, minari_export, minari_ids, npz
+from . import episodes, flat, folder, hdf5, minari, minari_export, minari_ids, npz, tianshou
 from .lerobot import folder as lerobot_folder
 from .lerobot import reader as lerobot
 from .zarr import reader as zarr
@@ -42,6 +42,7 @@ FORMATS = {
 }
 _CHOICES = ", ".join(map(repr, FORMATS))
 _WRITTEN = ", ".join(repr(name) for name, format in FORMATS.items() if format.write)
+_FOLDER = "folder"
 
 
 def named(format: str) -> DatasetFormat:
@@ -58,6 +59,12 @@ def writer(format: str) -> Callable[[pathlib.Path, Steps], None]:
     return write
 
 
+def read(path: pathlib.Path, format: str, choice: Choice) -> AbstractContextManager[Steps]:
+    if format in folder.FORMATS.values() and path.is_dir():
+        return folder.read(path, format, choice)
+    return named(format).read(path, choice)
+
+
 def by_suffix(path: pathlib.Path) -> str:
     for name, format in FORMATS.items():
         if path.suffix.lower() in format.suffixes:
@@ -72,6 +79,8 @@ def by_content(path: pathlib.Path, format: str | None) -> str:
     if format is not None:
         named(format)
     container = _container(path)
+    if container == _FOLDER:
+        return folder.format_of(path, format)
     if format is None:
         return _hdf5_layout(path) if container == "hdf5" else container
     possible = {"hdf5": ("episodes", "flat", "minari")}.get(container, (container,))
@@ -98,9 +107,7 @@ def _container(path: pathlib.Path) -> str:
             "and choose episodes with episodes= (--episodes)"
         )
     if path.is_dir():
-        raise InvalidRequestError(
-            "it is a folder, but no Minari set, which has data/metadata.json: name a file in it"
-        )
+        return _FOLDER
     if path.exists() and not path.is_file():
         raise InvalidRequestError("it is a pipe or a device, but must be a file: it is read twice")
     with path.open("rb") as file:
@@ -120,7 +127,7 @@ def _container(path: pathlib.Path) -> str:
 def _hdf5_layout(path: pathlib.Path) -> str:
     with hdf5.open_file(path) as file:
         manifest = hdf5.manifest_of(file)
-        if manifest and "metadata" in hdf5.keys_of(file):
+        if (manifest and "metadata" in hdf5.keys_of(file)) or tianshou.is_buffer(file):
             return "flat"
         parent, names, _, column = episodes.episode_groups(file)
         if names and column is not None:

@@ -1,153 +1,187 @@
 """Columns of equal length, as flat HDF5 and .npz files have them."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...protocol.data.dtypes import NDArrayAny
-from ...protocol.data.fields import Field
 from ...protocol.data.tree import Path
 from ...protocol.errors import InvalidRequestError, SchemaError, show
 from ...protocol.marks import ALONE, END, RESUME, START
 from .._columns import Column, common_length, masks_of, read_together
+from .._images import scaled
+from .._layouts import episodes
+from .._layouts import next_observations as after
+from .._layouts.bounds import MARK, Bounds, marks_from
+from .._layouts.lengths import step_count, unfit
+from .._layouts.recognising import Reading, recognise
 from .._manifest import MARKS, ExportManifest, arrays_of
-from .._names import (
-    DONE,
-    FLAGS,
-    TERMINATED,
-    TRUNCATED,
-    Choice,
-    arrive,
-    ends,
-    following,
-    own_flags,
-    spelled_flag,
-)
+from .._names import FLAGS, STORED, Choice, arrive, following, is_flag, own_flags, spelled_flag
+from .._selecting import positions
 from .._steps import Chunk, Steps
 
-# Keys for what is read beside the fields. No field's path starts with a number.
 _MARKS: Path = (0,)
-# Before a flag's path: this row's and the next row's. Before a field's: the next row's.
-_FLAG, _FLAG_AHEAD, _AHEAD = 1, 2, 3
 _VALID_MARKS = np.array([0, START, RESUME, ALONE, END, START | END, RESUME | END])
 _BAD_MARKS = (
     f"{MARKS!r} no longer fits the rows: remove it, and the end flags will tell the episodes"
 )
 
 
-def read_table(table: dict[str, Column], manifest: ExportManifest | None, choice: Choice) -> Steps:
+class Rows(NamedTuple):
+    columns: dict[Path, Column]
+    # None if the rows belong to no episode.
+    marks: Column | None
+    # The end flags by their meaning, where the last rows of episodes are still steps.
+    flags: dict[Path, Column]
+
+
+def read_table(
+    table: dict[str, Column],
+    manifest: ExportManifest | None,
+    choice: Choice,
+    *,
+    layout: str = "",
+    openings: Column | None = None,
+) -> Steps:
+    """A caller that knows the `layout` may mark, in `openings`, rows that follow on from none."""
     marks = table.pop(MARKS, None)
-    columns, skipped = arrive(table, manifest, choice)
+    reading = Reading(alignment=STORED)
+    if not manifest:
+        reading = recognise(lambda: [table], choice, folder=False)
+    facts = reading.layout
+    set_aside = (*facts.per_episode, facts.split_points, facts.terminal)
+    rest = {name: column for name, column in table.items() if name not in set_aside}
+    columns, skipped = arrive(rest, manifest, choice)
+    skipped |= {name: "one row for each episode" for name in facts.per_episode if name in table}
     if not columns:
         others = f", only {show(list(skipped))}" if skipped else ""
         raise InvalidRequestError(
             f"it has no array with a row for each step{others}; pickled objects are never opened, "
             "so save each column as an array, as numpy.savez(path, **columns) does"
         )
-    endings = _endings(table, columns, manifest, choice) if marks is None else {}
-    flags = list(endings)
-    derived = {} if manifest or choice.flags else _next_observations(columns, flags)
-    chosen = choice.pick(columns | derived)
-    masks = masks_of(chosen)
-    sources = {
-        path: columns[path] for path in columns if following(path) in derived.keys() & chosen
-    }
-    needed = chosen | masks | sources
-    needed |= {(_FLAG, *flag): column for flag, column in endings.items()}
-    if sources:
-        needed |= {(_FLAG_AHEAD, *flag): column.shifted() for flag, column in endings.items()}
-        shown = {p: c for p, c in chosen.items() if p in FLAGS or spelled_flag(c)}
-        needed |= {(_AHEAD, *path): column.shifted() for path, column in shown.items()}
-    fields = {path: column.check() for path, column in chosen.items()}
-    rows = common_length(needed)
-    if marks is not None:
-        if (marks.rows, marks.form) != (rows, Field("uint8")):
+    count, warnings = step_count(columns), list(reading.warnings)
+    if choice.names is None and (layout or facts.first or facts.split_points):
+        skipped |= (odd := unfit(columns, count))
+        columns = {path: column for path, column in columns.items() if column.name not in odd}
+    flags = {}
+    if marks is None:
+        flags = _end_flags(rest, columns, manifest, choice, warnings)
+        if flags:
+            count = common_length(flags)
+            marks = marks_from(count, flags.values(), openings)
+    else:
+        if (marks.rows, marks.form) != (common_length(choice.pick(columns)), MARK):
             raise SchemaError(_BAD_MARKS)
-        needed[_MARKS] = marks.mapped(Field("uint8"), _checked_marks)
+        marks = marks.mapped(MARK, _checked_marks)
+    rows = _arranged(Rows(columns, marks, flags), table, reading, choice, count)
+    foreign = not manifest
+    derives = foreign and not choice.flags and reading.alignment != STORED
+    derived = after.derived_columns(rows.columns, list(rows.flags)) if derives else {}
+    chosen = choice.pick(rows.columns | derived)
+    sources = {p: c for p, c in rows.columns.items() if following(p) in derived.keys() & chosen}
+    sources = {path: scaled(column, choice.resize) for path, column in sources.items()}
+    needed = chosen | masks_of(chosen) | sources
+    if rows.marks is not None:
+        needed[_MARKS] = rows.marks
+        needed |= _for_deriving(rows.marks, rows.flags, chosen) if sources else {}
+    count = common_length(needed)
+    pairs = after.observation_pairs(rows.columns, count) if foreign and rows.flags else {}
+    pairs = {path: scaled(column, choice.resize) for path, column in pairs.items()}
 
     def chunks() -> Iterator[Chunk]:
-        left, opening = rows, True
-        for read in read_together(needed, rows):
-            count = len(next(iter(read.values())))
-            left -= count
-            if not flags:
-                chunk = Chunk(read, read.get(_MARKS, np.full(count, ALONE)))
-            else:
-                chunk = Chunk(read, ends(read, [(_FLAG, *flag) for flag in flags], count) * END)
-                if sources:
-                    chunk = _with_next_observations(chunk, list(sources), flags, final=not left)
-                if not len(chunk.marks):
-                    continue
-                ended = chunk.marks != 0
-                chunk.marks[np.append(opening, ended[:-1])] |= START
-                opening = ended[-1]
-            yield Chunk({path: chunk.columns[path] for path in chosen | masks}, chunk.marks)
+        jumps = after.Jumps(pairs, cut=reading.alignment != STORED)
+        for read in read_together(pairs | needed, count):
+            size = len(next(iter(read.values())))
+            chunk = Chunk(read, read.get(_MARKS, np.full(size, ALONE)))
+            jumps.note(chunk)
+            if sources:
+                chunk = after.with_derived(chunk, list(sources), list(rows.flags))
+            if len(chunk.marks):
+                yield Chunk({p: chunk.columns[p] for p in chosen | masks_of(chosen)}, chunk.marks)
+        if jumps.count and jumps.warning() not in warnings:
+            warnings.append(jumps.warning())
 
-    return Steps(fields, rows, chunks, manifest.options if manifest else None, skipped)
+    fields = {path: column.check() for path, column in chosen.items()}
+    options = manifest.options if manifest else None
+    name = layout or ("ReplayHub" if manifest else facts.name)
+    return Steps(fields, count, chunks, options, skipped, name, reading.alignment, warnings)
 
 
-def _endings(
+def _arranged(
+    rows: Rows, table: Mapping[str, Column], reading: Reading, choice: Choice, count: int
+) -> Rows:
+    """Applies the layout's facts, and leaves only the episodes that are wanted."""
+    (columns, marks, flags), facts = rows, reading.layout
+    if facts.split_points and not reading.shifts:
+        every = episodes.split_bounds(facts, table, count)
+        numbers = range(len(every.starts))
+        wanted = numbers if choice.episodes is None else positions(choice.episodes, numbers)
+        columns, bounds = episodes.split_steps(facts, table, columns, every, np.array(wanted))
+        return Rows(columns, bounds.marks(), {})
+    if facts.split_points:
+        raise InvalidRequestError(episodes.WHOLE_STEPS)
+    if facts.first or facts.final_row:
+        count = (table[facts.first].rows or 0) if facts.first else count
+        bounds = episodes.marked_bounds(facts, table, flags.values(), count)
+    elif choice.episodes is None:
+        return rows
+    else:
+        bounds = Bounds.scan(marks or marks_from(0, ()))
+    bounds = bounds.select(choice.episodes)
+    if reading.shifts:
+        columns, bounds = episodes.shifted_steps(facts, table, columns, flags, bounds)
+        return Rows(columns, bounds.marks(), {})
+    columns = {path: bounds.cut(column) for path, column in columns.items()}
+    if facts.first and not flags and reading.alignment != STORED:
+        columns |= episodes.end_flags(bounds, np.zeros_like(bounds.ended))
+    return Rows(columns, bounds.marks(), {path: bounds.cut(flag) for path, flag in flags.items()})
+
+
+def _end_flags(
     table: Mapping[str, Column],
     columns: Mapping[Path, Column],
     manifest: ExportManifest | None,
     choice: Choice,
+    warnings: list[str],
 ) -> dict[Path, Column]:
     """The columns that end episodes, by their meaning, whether or not they are stored."""
     flags = {path: columns[path] for path in choice.end_flags(columns)}
-    if any(isinstance(column.form, str) for column in flags.values()):
-        # It is refused unless it is left out, and the others alone would join episodes.
-        return {}
-    return flags if manifest else own_flags(flags, table)
+    taken = {p: column for p, column in columns.items() if choice.takes(p, column)}
+    rows = step_count(taken or columns)
+    for path, column in flags.items():
+        left_out = path not in taken
+        in_file = table.get(column.name, column)
+        if isinstance(column.form, str) or (
+            left_out and (column.rows != rows or (path in FLAGS and not is_flag(in_file)))
+        ):
+            # It is refused unless it is left out, and the others alone would join episodes.
+            warnings.append(
+                f"column {show(column.name)} does not hold a 0 or 1 for each step, "
+                "so the file's end flags do not divide its rows into episodes"
+            )
+            return {}
+    if flags:
+        common_length(taken | flags)
+    if manifest:
+        return flags
+    return own_flags(flags, {name: c for name, c in table.items() if c.rows == rows})
+
+
+def _for_deriving(
+    marks: Column, flags: Mapping[Path, Column], chosen: Mapping[Path, Column]
+) -> dict[Path, Column]:
+    needed = {after.MARKS_AHEAD: marks.shifted()}
+    needed |= {(after.FLAG, *flag): column for flag, column in flags.items()}
+    needed |= {(after.FLAG_AHEAD, *flag): column.shifted() for flag, column in flags.items()}
+    shown = {path: c for path, c in chosen.items() if path in FLAGS or spelled_flag(c)}
+    return needed | {(after.AHEAD, *path): column.shifted() for path, column in shown.items()}
 
 
 def _checked_marks(marks: NDArrayAny) -> NDArrayAny:
     if not np.isin(marks, _VALID_MARKS).all():
         raise SchemaError(_BAD_MARKS)
     return marks
-
-
-def _next_observations(columns: Mapping[Path, Column], flags: list[Path]) -> dict[Path, Column]:
-    """Only where the flags say which rows follow on, and how each episode ended."""
-    usual = flags and all(flag in FLAGS for flag in flags)
-    if not usual or any(path[0] in ("next_obs", "next") for path in columns):
-        return {}
-    return {following(path): c.shifted() for path, c in columns.items() if path[0] == "obs"}
-
-
-def _with_next_observations(
-    chunk: Chunk, sources: list[Path], flags: list[Path], *, final: bool
-) -> Chunk:
-    """The next row is another episode's wherever one ends, so it cannot be the next observation.
-
-    A terminated row repeats its own, which no target uses. Any other last row is dropped.
-    """
-    read, count, ended = chunk.columns, len(chunk.marks), chunk.marks != 0
-
-    def any_of(row: int, *some: Path) -> NDArrayAny:
-        return ends(read, [(row, *flag) for flag in some if flag in flags], count)
-
-    def terminal(row: int) -> NDArrayAny:
-        if TERMINATED in flags:
-            return any_of(row, TERMINATED)
-        return any_of(row, DONE) & ~any_of(row, TRUNCATED)
-
-    terminated = terminal(_FLAG)
-    for path in sources:
-        after = read[following(path)] = read[following(path)].copy()
-        after[terminated] = read[path][terminated]
-
-    now_last = ~ended & any_of(_FLAG_AHEAD, *flags) & ~terminal(_FLAG_AHEAD)
-    chunk.marks[now_last] = END
-    # It takes over the flags of the row that goes, under whatever names they arrive.
-    for path in [key[1:] for key in read if key[0] == _AHEAD]:
-        read[path] = read[path].copy()
-        read[path][now_last] = read[_AHEAD, *path][now_last]
-    if TRUNCATED in read:
-        read[TRUNCATED] = read[TRUNCATED] | now_last
-    kept = terminated | ~ended
-    kept[-1] &= terminated[-1] or not final
-    return chunk.rows(kept)
 
 
 def table_chunks(steps: Steps, names: Mapping[Path, str]) -> Iterator[dict[str, Any]]:

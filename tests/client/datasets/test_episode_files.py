@@ -1,0 +1,166 @@
+"""A group or a file for each episode."""
+
+import os
+
+import cv2
+import h5py
+import numpy as np
+import psutil
+import pytest
+
+from replayhub import InvalidRequestError, SchemaError, StorageError
+from replayhub.datasets import _importing, load, save
+
+
+def episodes_of(buffer, field="obs"):
+    return [episode[field].tolist() for episode in buffer.episodes()]
+
+
+def group(name, count, **more):
+    arrays = {"obs": np.arange(count), "actions": np.arange(count)} | more
+    return {f"{name}/{key}": array for key, array in arrays.items()}
+
+
+def test_robomimics_dones_are_kept_and_its_splits_select(make, write):
+    arrays = group("data/demo_2", 2, dones=[0, 0]) | group("data/demo_10", 4, dones=[0, 0, 1, 1])
+    path = write(arrays | {"mask/train": np.array([b"demo_10"]), "mask/bad": np.array([b"demo_3"])})
+    assert load(path, buffer := make()).layout == "robomimic"
+    assert episodes_of(buffer, "dones") == [[0, 0], [0, 0, 1, 1]]
+    assert episodes_of(buffer, "terminated") == [[0, 0], [0, 0, 0, 1]]
+    for wanted in ("train", [10]):
+        load(path, buffer := make(), episodes=wanted, fields=["obs", "dones"])
+        assert episodes_of(buffer, "dones") == [[0, 0, 1, 1]]
+    for wanted, message in [("test", r"it has \['bad', 'train'\]"), ("bad", "lists 'demo_3'")]:
+        with pytest.raises(InvalidRequestError, match=message):
+            load(path, make(), episodes=wanted)
+
+
+def test_dones_only_at_the_end_are_just_end_flags(make, write):
+    load(write(group("data/demo_0", 2, dones=[0, 1])), buffer := make())
+    assert sorted(buffer.info().schema) == ["action", "obs", "terminated"]
+
+
+def test_other_lengths_are_skipped_or_give_next_values(make, write):
+    arrays = {}
+    for name, count in [("traj_0", 1), ("traj_1", 3)]:
+        arrays |= group(name, count, initial=[7], terminated=np.ones(count, bool))
+        arrays[f"{name}/env_states/cube"] = np.arange(count + 1) * 10
+    summary = load(write(arrays), buffer := make())
+    assert summary.reasons == {"initial": "not one row for each step"}
+    assert [e["next_env_states"]["cube"].tolist() for e in buffer.episodes()] == [
+        [10],
+        [10, 20, 30],
+    ]
+    assert episodes_of(buffer, "recorded_terminated") == [[1], [1, 1, 1]]
+    assert episodes_of(buffer, "terminated") == [[1], [0, 0, 1]]
+
+
+def test_groups_with_rlds_names(make, write):
+    marks = {"is_first": [1, 0, 0], "is_last": [0, 0, 1], "actions": [5, 6, 0]}
+    load(write(group("0", 3, **marks) | group("1", 3, **marks)), buffer := make())
+    assert episodes_of(buffer, "next_obs") == [[1, 2], [1, 2]]
+
+
+@pytest.mark.parametrize("suffix", ["npz", "hdf5"])
+def test_a_folder_has_an_episode_for_each_file(make, write, tmp_path, suffix):
+    for number in (10, 2, 1):
+        path = write({"obs": [number] * 2, "action": [1, 2]}, f"episode_{number}.{suffix}")
+    (tmp_path / "notes.txt").touch()
+    (tmp_path / f"._episode_1.{suffix}").touch()
+    assert load(tmp_path, buffer := make()).skipped == ["notes.txt"]
+    assert episodes_of(buffer) == [[1, 1], [2, 2], [10, 10]]
+    load(tmp_path, buffer := make(), episodes=[10, 1])
+    assert episodes_of(buffer) == [[1, 1], [10, 10]]
+    assert load(path, make()).episodes == 0
+
+    os.truncate(path, 100)
+    with pytest.raises(StorageError, match=f"episode_1.{suffix}.*truncated or damaged"):
+        load(tmp_path, buffer := make())
+    assert buffer.info().inserted == 0
+
+
+def test_a_folder_of_unmarked_dreamer_episodes(make, write, tmp_path, caplog):
+    for name, discount in [("20200101T000000-ab-3.npz", 1), ("20200101T000001-0c-3.npz", 0)]:
+        arrays = {"image": [0, 1, 2], "action": [0, 7, 8], "reward": [[0], [1], [2]]}
+        write(arrays | {"discount": [[1], [1], [discount]]}, name)
+    assert load(tmp_path, buffer := make()).alignment == "arriving"
+    assert episodes_of(buffer, "action") == [[7, 8], [7, 8]]
+    assert episodes_of(buffer, "terminated") == [[0, 0], [0, 1]]
+    assert "alignment='stored'" in caplog.text
+    load(tmp_path, buffer := make(), alignment="stored")
+    assert episodes_of(buffer, "action") == [[0, 7, 8], [0, 7, 8]]
+
+
+def test_dreamer_3_chunks_are_joined_and_their_unused_rows_ignored(make, write, tmp_path):
+    x = np.arange(8)
+    stream = {"vector": x, "action": (x + 1) * (x != 5), "reward": x * 10, "stepid": x}
+    stream |= {"is_first": x % 6 == 0, "is_last": x == 5, "is_terminal": x == 5}
+    for name, start in [("1-aa-00-2", 0), ("1-aa-bb-4", 0), ("2-bb-00-3", 4)]:
+        chunk = {key: array[start : start + 4] for key, array in stream.items()}
+        write(chunk, f"20240101T000000F{name}.npz")
+    summary = load(tmp_path, buffer := make())
+    assert (summary.steps, list(summary.reasons.values())) == (5, ["an earlier copy of a chunk"])
+    assert episodes_of(buffer, "action") == [[1, 2, 3, 4, 5]]
+    assert episodes_of(buffer, "reward") == [[10, 20, 30, 40, 50]]
+
+
+def test_alohas_images_come_as_its_own_reader_gives_them(make, stored, write, tmp_path):
+    expected = []
+    for number in range(2):
+        images = np.zeros((2, 16, 24, 3), np.uint8)
+        images[..., 0], images[1, :8, :, 1] = 200, 90 * number
+        coded = [cv2.imencode(".jpg", image)[1].ravel() for image in images]
+        padded = np.stack([np.pad(row, (0, 1000 + number - len(row))) for row in coded])
+        expected += [cv2.imdecode(row, 1) for row in padded]
+        arrays = {"observations/images/top": padded, "action": np.ones((2, 14))}
+        path = write(arrays | {"compress_len": [[*map(len, coded)]]}, f"episode_{number}.hdf5")
+    assert load(tmp_path, buffer := make()).skipped == ["compress_len"]
+    assert np.abs(stored(buffer)["obs"]["images"]["top"] - np.array(expected, int)).max() <= 2
+    assert load(path, make()).steps == 2
+
+
+def test_a_folders_faults_are_named_and_the_advice_works(make, write, tmp_path):
+    folder = tmp_path / "set"
+    folder.mkdir()
+    write({"obs": [1, 2]}, "set/0.npz")
+    many = write(group("data/demo_0", 2), "set/0.h5")
+    with pytest.raises(InvalidRequestError, match=r"both \.npz and HDF5 files: give format="):
+        load(folder, make())
+    load(folder, buffer := make(), format="npz")
+    assert len(buffer) == 2
+    with pytest.raises(InvalidRequestError, match="episodes of its own: import the files one by"):
+        load(folder, make(), format="episodes")
+    many.unlink()
+
+    save(buffer, folder / "1.npz")
+    with pytest.raises(InvalidRequestError, match="is an export"):
+        load(folder, make())
+    (folder / "1.npz").unlink()
+    (folder / "1.npz").symlink_to(write({"obs": [3]}, "outside.npz"))
+    with pytest.raises(InvalidRequestError, match="leads out of the folder"):
+        load(folder, make())
+    (folder / "1.npz").unlink()
+    write({"obs": [1, 2, 3], "dones": [1, 0, 1]}, "set/0.npz")
+    with pytest.raises(SchemaError, match="'dones' is true at step 0"):
+        load(folder, make())
+    assert load(folder, make(), fields=["obs"]).steps == 3
+
+
+def test_a_file_of_a_folder_cannot_link_to_another(make, write, tmp_path):
+    write({"obs": [1], "x": h5py.ExternalLink("other.h5", "x")}, "0.h5")
+    with pytest.raises(SchemaError, match="lies in another file"):
+        load(tmp_path, make())
+
+
+@pytest.mark.parametrize("suffix", ["npz", "h5"])
+def test_one_file_of_a_folder_is_open_at_a_time(write, tmp_path, monkeypatch, suffix):
+    for number in range(8):
+        write({"obs": [1, 2], "action": [1, 2]}, f"{number}.{suffix}")
+    counts = []
+
+    def count():
+        counts.append(sum(str(tmp_path) in file.path for file in psutil.Process().open_files()))
+
+    monkeypatch.setattr(_importing, "raise_dropped", count)
+    assert load(tmp_path, None, dry_run=True).episodes == 8
+    assert max(counts) == 1
