@@ -32,6 +32,7 @@ SPEED = (
 NAMES = (
     *SPEED,
     "rollouts",
+    "chunks",
     "actors",
     "async_adds",
     "watching",

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 import pytest
 
+import replayhub
 from programs import ROOT
 
 SIZE = 10
@@ -154,3 +155,21 @@ def test_the_check_of_rollouts_finds_each_fault(benchmarks):
     rollouts.confirm(np.array([2, 0, 1]), 3)
     with pytest.raises(AssertionError, match="lost, or came twice"):
         rollouts.confirm(np.array([2, 0, 0]), 3)
+
+
+def test_chunks_are_alike_from_videos_and_from_an_import(benchmarks, make, tmp_path):
+    chunks, lerobot = benchmarks("client.chunks"), benchmarks("peers.lerobot")
+    columns, buffer = lerobot.write(tmp_path, 2, 9), make()
+    arrays = chunks.Steps(9, lerobot.decode_all(tmp_path, 2), **columns)
+    with contextlib.closing(lerobot.Videos(tmp_path, 9)) as videos:
+        sound = chunks.Steps(9, videos, **columns).at(np.arange(18)[::-1])
+    arrays.check(sound, 18, thorough=True)
+    for name, values in sound.items():
+        spoilt = np.roll(values, 1, axis=1)
+        spoilt[:, 0] = values[:, 0] if name == "action" else spoilt[:, 0]
+        with pytest.raises(AssertionError, match=f"wrong {name}"):
+            arrays.check(sound | {name: spoilt}, 18, thorough=True)
+
+    replayhub.datasets.load(tmp_path, buffer)
+    with chunks.through_batches(buffer, 64) as learner:
+        arrays.check(learner.take()[0], 64, thorough=True)
