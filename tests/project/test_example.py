@@ -120,6 +120,14 @@ def test_bit_flipping_is_solved_only_with_hindsight(start):
     assert float(rates["with"]) >= 90
 
 
+def test_a_chunked_policy_learns_to_match_its_demonstrator(start):
+    output = finish(start(example="chunked_policy.py"), status=0)
+    assert "in 200 episodes" in output
+    returns = dict(re.findall(r"mean return of the (\w+).*: (\S+)", output))
+    assert float(returns["untrained"]) < -0.5
+    assert float(returns["trained"]) >= float(returns["demonstrator"]) - 0.1 > 0.6
+
+
 @pytest.mark.timeout(400)
 def test_grpo_learns_and_accounts_for_each_prompt_although_a_rank_is_killed(start, tmp_path):
     log = tmp_path / "prompts.log"
