@@ -283,6 +283,17 @@ def test_masks_follow_their_rows(make):
         replayhub.concat([batch, single])
 
 
+def test_a_group_with_offsets_may_be_partly_left_out_but_not_named_twice(make):
+    buffer = make(schema={"obs": {"a": Field("int8", (None,)), "b": Field("int8")}})
+    ids = buffer.add_episode({"obs": {"a": [[1], [2, 3]], "b": [4, 5]}})
+    batch = buffer.get(ids[:1], fields="obs.a", offsets={"obs": [0, 1]})
+    assert ("obs.b" in batch, batch.padded("obs.a")[0].tolist()) == (False, [[[1, 0], [2, 3]]])
+    with pytest.raises(InvalidRequestError, match=r"'obs\.b' twice, as 'obs' and as 'obs\.b'"):
+        buffer.sample(1, offsets={"obs": [0, 1], "obs.b": [0]})
+    with pytest.raises(InvalidRequestError, match="hindsight cannot work with offsets"):
+        buffer.sample(1, offsets={"obs": [0]}, hindsight=replayhub.Hindsight(max))
+
+
 def test_the_data_set_and_the_async_client_take_the_options(buffer):
     options = {"offsets": {"x": range(-1, 1)}, "pad_mode": "zero"}
 
@@ -315,6 +326,7 @@ REFUSED = [
     ({"offsets": {"reward": [0]}, **N_STEP}, "field 'reward', because n_step=2 sums it"),
     ({"offsets": {"next_x": [0]}, **N_STEP}, "field 'next_x', because n_step=2 takes it"),
     ({"offsets": {"x": [0]}, "sequence_length": 2}, "offsets cannot work with sequence_length=2"),
+    ({"offsets": {"x": np.zeros((2, 2), int)}}, "must be a list, range or 1-D array"),
     ({"offsets": {"x": [0]}, "pad_mode": "wrap"}, "must be 'edge' or 'zero'"),
     ({"sequence_length": 2, "pad_mode": "edge"}, "pad_mode needs offsets"),
     ({"burn_in": 2}, "burn_in needs sequence_length"),

@@ -108,10 +108,16 @@ def check_paths(paths: Collection[Path]) -> None:
 
 
 def select(paths: Collection[Path], *names: str | Path) -> list[Path]:
-    """The paths at or under any of the names, each dotted or a tuple. A literal key goes first."""
+    """The paths at or under any of the names."""
+    chosen = set(find_nodes(paths, names))
+    return [path for path in paths if any(path[:end] in chosen for end in range(len(path) + 1))]
+
+
+def find_nodes(paths: Collection[Path], names: Iterable[str | Path]) -> list[Path]:
+    """The field or group that each name means, dotted or a tuple. A literal key goes first."""
     nodes = {path[:end]: None for path in paths for end in range(len(path) + 1)}
     by_text: dict[str, list[Path]] = {}
-    chosen = set()
+    chosen = []
     for name in names:
         node: Path = (name,) if isinstance(name, str) else name
         if node not in nodes:
@@ -119,8 +125,8 @@ def select(paths: Collection[Path], *names: str | Path) -> list[Path]:
                 for other in filter(None, nodes):
                     by_text.setdefault(dotted(other), []).append(other)
             node = _only_match(dotted(node), by_text)
-        chosen.add(node)
-    return [path for path in paths if any(path[:end] in chosen for end in range(len(path) + 1))]
+        chosen.append(node)
+    return chosen
 
 
 def _only_match(wanted: str, by_text: dict[str, list[Path]]) -> Path:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from replayhub.protocol import messages
 from replayhub.protocol.data.schema import Schema
-from replayhub.protocol.data.tree import Path, dotted, label
+from replayhub.protocol.data.tree import Path, dotted, find_nodes, label
 from replayhub.protocol.errors import InvalidRequestError
 
 from ..episodes.neighbours import Neighbours
@@ -25,21 +25,25 @@ def offset_lists(
     shape: messages.RowShape, schema: Schema, roles: Roles, wanted: Collection[Path]
 ) -> list[OffsetList]:
     """`wanted` are the fields that the reply has."""
-    given = shape.offsets or []
+    given = list(shape.offsets.items()) if isinstance(shape.offsets, dict) else shape.offsets or []
+    nodes = find_nodes(schema.fields, [name for name, _ in given])
+    members: dict[Path, list[Path]] = {node: [] for node in nodes}
+    for path in schema.fields:
+        for end in range(len(path) + 1):
+            if path[:end] in members:
+                members[path[:end]].append(path)
     moved = {*roles.from_last, roles.reward} if (shape.n_step or 1) > 1 else set()
     lists: dict[tuple[int, ...], OffsetList] = {}
     named_by: dict[Path, Path] = {}
-    for name, offsets in given.items() if isinstance(given, dict) else given:
-        paths = schema.select([name])
-        node = _node(name, paths[0])
-        for path in paths:
+    for node, (_, offsets) in zip(nodes, given, strict=True):
+        for path in members[node]:
             if path in named_by:
                 raise InvalidRequestError(
                     f"offsets names {label(path)} twice, as {dotted(named_by[path])!r} and as "
                     f"{dotted(node)!r}: give each field one list"
                 )
             named_by[path] = node
-        if not (paths := [path for path in paths if path in wanted]):
+        if not (paths := [path for path in members[node] if path in wanted]):
             raise InvalidRequestError(f"offsets names {dotted(node)!r}, which fields leaves out")
         for path in paths:
             if path in moved:
@@ -53,9 +57,3 @@ def offset_lists(
         lists[key].names.append(node)
         lists[key].paths.extend(paths)
     return list(lists.values())
-
-
-def _node(name: str | Path, leaf: Path) -> Path:
-    """The field or group that `name` means, which has this leaf in it."""
-    text = name if isinstance(name, str) else dotted(name)
-    return next(leaf[:end] for end in range(len(leaf) + 1) if dotted(leaf[:end]) == text)

@@ -31,7 +31,8 @@ GOAL_FIELDS: tuple[Path, ...] = (
     ("next_obs", "desired_goal"),
     ("next_obs", "achieved_goal"),
 )
-_MAX_KEY_BYTES = 4096
+# Of a request whose query is kept. Offsets are long, and become a list and arrays of numbers.
+_MAX_KEY_BYTES, _MAX_OFFSETS_KEY_BYTES, _KEPT_PER_KEY_BYTE = 4096, 1 << 16, 64
 
 
 # Where a field is read: at each step of a row, or at the last step of each one's n-step return;
@@ -85,8 +86,9 @@ def query_of(request: messages.Sample, contents: Contents, reply_limit: int) -> 
     query: Query | None = prepared.get(key)
     if query is None:
         query = _make_query(steady, contents, reply_limit)
-        if len(key[0]) <= _MAX_KEY_BYTES:
-            prepared.charge(len(query.paths), 16 * len(key[0]) if query.offsets else 0)
+        if len(key[0]) <= (_MAX_OFFSETS_KEY_BYTES if steady.offsets else _MAX_KEY_BYTES):
+            offsets_bytes = _KEPT_PER_KEY_BYTE * len(key[0]) if steady.offsets else 0
+            prepared.charge(len(query.paths), offsets_bytes)
             prepared[key] = query
     beta = query.options.beta if request.beta is None else request.beta
     if not 0 <= beta < math.inf:
