@@ -1,5 +1,6 @@
 """The files of a set, which its metadata names."""
 
+import functools
 import os
 import pathlib
 import re
@@ -49,8 +50,10 @@ def fill(pattern: str, **values: int | str) -> str:
 class Folder:
     def __init__(self, root: pathlib.Path) -> None:
         self.root = root.resolve()
+        # Each column opens the file for itself.
+        self.file = functools.lru_cache(64)(self._file)
 
-    def file(self, name: str) -> pathlib.Path:
+    def _file(self, name: str) -> pathlib.Path:
         """A file that is there, inside the folder."""
         spelled = pathlib.PureWindowsPath(name)
         if spelled.anchor or ".." in spelled.parts or "\0" in name:
