@@ -171,6 +171,32 @@ def rewarded(tmp_path):
     )
 
 
+def test_rewards_and_flags_get_their_usual_names(rewarded, buffer, stored):
+    assert datasets.load(rewarded, buffer).episodes == 2
+    rows = stored(buffer)
+    assert rows["reward"].tolist() == [1, 2, 4] * 2
+    assert rows["success"].tolist() == rows["recorded_done"].tolist() == [0, 1, 1, 0, 0, 0]
+    assert rows["terminated"].tolist() == [0, 0, 1, 0, 0, 0]
+    assert buffer.get(buffer.ids(), n_step=3, gamma=1)["reward"].tolist() == [7, 6, 4] * 2
+
+
+@pytest.mark.parametrize("last", [True, False])
+def test_a_set_converted_from_rlds_keeps_every_row(tmp_path, buffer, stored, caplog, last):
+    flags = {"is_first": [True, False, False], "is_last": [False, False, last]}
+    episode = {"observation.state": [1, 2, 3], "action": [7, 8, 0], "reward": [1, 2, 0], **flags}
+    summary = datasets.load(write_lerobot(tmp_path, [episode] * 2), buffer)
+    assert (summary.layout, summary.alignment, caplog.text) == ("LeRobot v2.1", "leaving", "")
+    assert [episode["action"].tolist() for episode in buffer.episodes()] == [[7, 8, 0]] * 2
+
+
+def test_arriving_actions_are_shifted_on_request(copy, buffer, stored):
+    datasets.load(copy("v3.0"), buffer, episodes=[0, 2], alignment="arriving")
+    rows = stored(buffer)
+    assert numbers_in(rows["obs"]["images"]["top"]) == [0, 1, 2, 44, 45]
+    assert numbers_in(rows["next_obs"]["images"]["top"]) == [1, 2, 3, 45, 46]
+    assert rows["action"].tolist() == [1, 2, 3, 45, 46]
+
+
 def test_next_observations_are_derived_on_request(rewarded, buffer, stored, chunk_rows):
     chunk_rows(2)
     summary = datasets.load(rewarded, buffer, fields=["obs", "next_obs", "next.reward"])

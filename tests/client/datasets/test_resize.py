@@ -33,6 +33,15 @@ def test_images_of_every_form_are_scaled_and_other_columns_are_not(write, make, 
     assert np.array_equal(rows["points"], arrays["points"])
 
 
+@pytest.mark.parametrize("fields", [None, ["next_obs"]])
+def test_derived_next_observations_are_scaled_too(write, make, stored, fields):
+    images = np.arange(3, dtype=np.uint8)[:, None, None, None] * np.ones((16, 16, 3), np.uint8)
+    path = write({"observations": images, "terminals": [0, 0, 1]})
+    datasets.load(path, buffer := make(capacity=3), resize=(4, 4), fields=fields)
+    assert np.array_equal(stored(buffer)["next_obs"], images[[1, 2, 2], :4, :4])
+    assert fields or np.array_equal(stored(buffer)["obs"], images[:, :4, :4])
+
+
 def test_resize_without_images_is_refused(write, make):
     with pytest.raises(InvalidRequestError, match="no column that is imported holds images"):
         datasets.load(write({"obs": np.zeros((3, 5))}), make(capacity=3), resize=(4, 4))

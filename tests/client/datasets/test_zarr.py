@@ -125,6 +125,14 @@ def test_a_cut_blosc_chunk_is_not_filled_from_memory(write_zarr, buffer, format)
         datasets.load(path, buffer)
 
 
+@pytest.mark.parametrize("zipped", [False, True])
+def test_an_array_without_its_metadata_is_not_passed_over(write_zarr, buffer, zipped):
+    path = write_zarr()
+    (path / "data/img/.zarray").unlink()
+    with pytest.raises(SchemaError, match=r"'img' has no \.zarray"):
+        datasets.load(shutil.make_archive(path, "zip", path) if zipped else path, buffer)
+
+
 def test_wrong_or_missing_ends_are_refused(write_zarr, buffer):
     with pytest.raises(StorageError, match="episode_ends must increase"):
         datasets.load(write_zarr(ends=(3, 2, 5)), buffer)

@@ -43,11 +43,15 @@ def read_groups(
     numbers: Sequence[int] | None = None,
     layout: str = "",
     folder: bool = False,
+    plain: bool = False,
 ) -> Steps:
-    """`numbers` are the file's own for `names`. By default they are read from the names."""
+    """`numbers` are the file's own for `names`. By default they are read from the names.
+
+    With `plain`, every row is a step, whichever layout the columns' names suggest.
+    """
     names = selected(choice.episodes, names, splits, numbers)
     how = Reading(alignment=STORED)
-    if not manifest:
+    if not (manifest or plain):
         current = names[0] if names else ""
 
         def tables() -> Iterator[dict[str, Column]]:

@@ -15,7 +15,7 @@ from ....protocol.data.fields import Field
 from ....protocol.errors import InvalidRequestError, SchemaError, StorageError, show
 from ....protocol.interrupts import unless_interrupt
 from ..._columns import LEAVE_OUT, Column, Take, objects
-from ..._names import Choice, arrive, following
+from ..._names import ARRIVING, LEAVING, Choice, arrive, following
 from ..._selecting import selected
 from ..._steps import Chunk, Steps
 from .. import groups
@@ -147,13 +147,15 @@ class _Set:
             columns = table(places[name])
             if is_asked_for(self._choice):
                 columns = with_final_observation(columns)
-            return groups.Episode(columns)
+            return groups.Episode(columns, repeats_flags=True)
 
-        choice = replace(self._choice, episodes=None)
+        # Sets converted from RLDS keep its is_first and is_last, but LeRobot trains on every row.
+        choice, plain = replace(self._choice, episodes=None), self._choice.alignment != ARRIVING
         layout = f"LeRobot {show(self._metadata.info.codebase_version)[1:-1]}"
-        return groups.read_groups(
-            list(places), open_episode, None, choice, self._skipped, layout=layout
+        steps = groups.read_groups(
+            list(places), open_episode, None, choice, self._skipped, plain=plain
         )
+        return replace(steps, layout=layout, alignment=self._choice.alignment or LEAVING)
 
     def _table(self, place: int) -> dict[str, Column]:
         start, stop = self._starts[place : place + 2]

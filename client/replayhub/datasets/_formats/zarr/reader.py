@@ -19,6 +19,7 @@ from .arrays import Array
 from .store import opened
 
 _DATA, _ENDS = "data/", "meta/episode_ends"
+_PARTIAL = "has no .zarray or zarr.json, so the copy is incomplete"
 
 
 @contextlib.contextmanager
@@ -43,9 +44,14 @@ def read(path: pathlib.Path, choice: Choice) -> Iterator[Steps]:
                 return Column.refused(name, count, form)
             return Column(name, count, form, partial(sources[name].open, start, stop))
 
+        described = {name.split("/")[1] for name in store.described if name.startswith(_DATA)}
+        undescribed = sorted(store.data_folders - described)
+
         def open_episode(number: str) -> Episode:
             start, stop = edges[int(number) : int(number) + 2]
-            return Episode({name: column(name, start, stop) for name in arrays})
+            table = {name: column(name, start, stop) for name in arrays}
+            table |= {name: Column.refused(name, stop - start, _PARTIAL) for name in undescribed}
+            return Episode(table, repeats_flags=True)
 
         skipped = {name: METADATA for name in found if name != _ENDS and not name.startswith(_DATA)}
         names = list(map(str, range(len(edges) - 1)))

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import pathlib
+import re
 import zipfile
 from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple
@@ -23,6 +24,7 @@ class Store(NamedTuple):
     prefix: str
     # The names of all files that describe an array or a group, without the prefix.
     described: list[str]
+    data_folders: set[str]
     # Gives None for a file that is missing.
     size: Callable[[str], int | None]
     open: Callable[[str], IO[bytes]]
@@ -70,15 +72,23 @@ def opened(path: pathlib.Path) -> Iterator[Store]:
     storage = needed("zarr.storage")
     if path.is_dir():
         described = [file.relative_to(path).as_posix() for file in _described_in(path)]
+        folders = {inner.name for inner in path.glob("data/[!.]*") if inner.is_dir()}
         local = storage.LocalStore(path, read_only=True)
         yield Store(
-            local, "", described, lambda n: _size(path / n), lambda n: (path / n).open("rb")
+            local,
+            "",
+            described,
+            folders,
+            lambda n: _size(path / n),
+            lambda n: (path / n).open("rb"),
         )
         return
     with zipfile.ZipFile(path) as archive:
         described = list(filter(_describes, archive.namelist()))
         prefix = _prefix(described)
         described = [name[len(prefix) :] for name in described if name.startswith(prefix)]
+        inside = re.compile(f"{re.escape(prefix)}data/([^./][^/]*)/").match
+        folders = {found[1] for name in archive.namelist() if (found := inside(name))}
         sync = needed("zarr.core.sync").sync
         with contextlib.closing(sync(storage.ZipStore.open(path, mode="r"))) as zipped:
 
@@ -86,7 +96,9 @@ def opened(path: pathlib.Path) -> Iterator[Store]:
                 entry = archive.NameToInfo.get(prefix + name)
                 return entry.file_size if entry else None
 
-            yield Store(zipped, prefix, described, size, lambda n: archive.open(prefix + n))
+            yield Store(
+                zipped, prefix, described, folders, size, lambda n: archive.open(prefix + n)
+            )
 
 
 def _size(file: pathlib.Path) -> int | None:
