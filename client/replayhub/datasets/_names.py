@@ -153,11 +153,21 @@ def own_flags(arriving: Mapping[Path, Column], table: Mapping[str, Column]) -> d
     if DONE in flags and (role := spelled_flag(flags[DONE])):
         flags.setdefault(role, flags.pop(DONE))
     settled = set(map(spelled_flag, flags.values()))
+    settled |= flags.keys()
     for column in table.values():
         role = spelled_flag(column)
-        if role and role not in {*settled, *flags} and is_flag(column):
-            flags[role] = column
+        if role and role not in settled and is_flag(column):
+            # Of two spellings that are both left out, either ends an episode.
+            flags[role] = _either(flags[role], column) if role in flags else column
     return flags
+
+
+def _either(flag: Column, other: Column) -> Column:
+    def start() -> Take:
+        take, take_other = flag.open(), other.open()
+        return lambda count: np.logical_or(take(count).ravel(), take_other(count).ravel())
+
+    return replace(flag, form=Field("bool"), open=start)
 
 
 def is_flag(column: Column) -> bool:
@@ -251,7 +261,7 @@ def _keys(
         chosen = [key for key in group if key in asked] or group
         if len(chosen) == 1:
             keys[chosen[0]] = role
-        elif role not in taken and (not asked or asked & {role, *group} or (role,) in FLAGS):
+        elif role not in taken and (not asked or asked & {role, *group}):
             raise SchemaError(
                 f"columns {show(chosen[0])} and {show(chosen[1])} would both arrive as {role!r}; "
                 "name the columns that you want with fields= (--field)"

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 File = Annotated[Path, typer.Argument(metavar="FILE", help="A file, or a data set's folder.")]
 _MOST_EPISODES = 1_000_000
+# As measured for a buffer with links and one window shape, in docs/performance.md.
+_BYTES_BESIDE_A_STEP = 82
 
 
 def _format(default: str, imported: str = "") -> Any:
@@ -94,7 +96,10 @@ def import_file(
             summary = load(file, None, dry_run=True, **reading)
         _report(summary, as_json, "Would import", f"into {show(name)}", buffer=name, created=False)
         if not as_json:
-            print(f"Memory: {show_bytes(summary.nbytes)} for the values. Nothing was stored.")
+            total, values = summary.nbytes + _BYTES_BESIDE_A_STEP * summary.steps, summary.nbytes
+            print(
+                f"Memory: about {show_bytes(total)}, of which the values take {show_bytes(values)}."
+            )
         return
     options = {k: v for k, v in {"kind": kind, "capacity": capacity}.items() if v is not None}
     with _transferring(), connect(url, token) as client:

@@ -135,7 +135,7 @@ def test_a_dry_run_needs_no_server_and_stores_nothing(cli, client, make, write, 
         "Layout: Stable Baselines. Alignment: leaving.\n"
         "Skipped as metadata: 'seed'.\n"
         "Skipped as one row for each episode: 'episode_returns'.\n"
-        "Memory: 44 bytes for the values. Nothing was stored.\n"
+        "Memory: about 372 bytes, of which the values take 44 bytes.\n"
     )
     assert json.loads(cli("import", path, "new", "--dry-run", "--json")[1])["nbytes"] == 66
     for flag, text in [("--episodes", "3-1"), ("--episodes", "0-9999999999"), ("--resize", "9")]:

@@ -65,6 +65,7 @@ def test_a_row_for_the_final_observation(imported, write, caplog, name, arrays, 
     assert episodes_of(buffer) == [[0, 1, 2]]
     assert "alignment='stored'" in caplog.text
     assert "does not tell" not in caplog.text
+    assert imported(write(arrays, name), alignment=alignment)[1] == THREE_STEPS
 
 
 @pytest.mark.parametrize("rows", [1, 3, 100])
@@ -138,7 +139,7 @@ def test_images_with_time_as_their_last_axis(imported, write):
     [
         DREAMER | {"next_obs": [1, 2, 3, 4]},
         without(RLDS, "is_last", "is_terminal"),
-        without(DREAMER, *MARKS) | {"reset": [0, 0, 0, 0]},
+        without(DREAMER, *MARKS) | {"reset": [0, 0, 0, 0], "is_last": [0, 0, 0, 1]},
         without(DREAMER, *MARKS) | {"reset": [1, 5, 0, 0]},
     ],
 )
@@ -227,6 +228,11 @@ def test_a_flag_that_is_left_out_is_no_reason_to_refuse(imported, write, flag, c
         imported(path)
     assert imported(path, fields=["obs"])[1] == {"obs": [0, 1, 2, 3]}
     assert "do not divide its rows into episodes" in caplog.text
+
+
+def test_two_spellings_of_a_flag_can_both_be_left_out(imported, write):
+    path = write({"obs": np.arange(4), "terminal": [0, 1, 0, 0], "terminals": [0, 0, 0, 1]})
+    assert episodes_of(imported(path, fields=["obs"])[2]) == [[0, 1], [2, 3]]
 
 
 def tianshou(write, x, attributes, after=True, **root):

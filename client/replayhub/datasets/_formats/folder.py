@@ -17,7 +17,7 @@ from .groups import Episode, read_groups
 
 # The format that a folder of such files has.
 FORMATS = {".npz": "npz", ".h5": "episodes", ".hdf5": "episodes", ".hdf": "episodes"}
-_ONE_BY_ONE = "import the files one by one, with append=True (--append)"
+_ONE_BY_ONE = "import the files one by one, with append=True (--append) and room for all"
 
 
 def _entries(folder: pathlib.Path) -> dict[str, str | None]:

@@ -210,7 +210,8 @@ def _chunks(
                 raise SchemaError(
                     f"column {show(columns[flag].name)} is true at step {start + early.argmax()} "
                     f"of {rows}, but only an episode's last step may end it; if the group holds "
-                    "many episodes, copy its arrays to the root of a file of their own; if the "
+                    "many episodes, copy its arrays to the root of a file of their own; if a "
+                    "file of a folder does, import it by itself; if the "
                     f"column ends none, then {LEAVE_OUT}"
                 )
         if not start:

@@ -63,7 +63,9 @@ _DREAMER = Layout(
     reward=ARRIVING,
     certain=False,
 )
-_DREAMER_3 = replace(_DREAMER, name="DreamerV3", has=("is_last",), action=LEAVING)
+_DREAMER_3 = replace(
+    _DREAMER, name="DreamerV3", has=("is_last",), action=LEAVING, action_always_leaves=True
+)
 RLDS = Layout(name="RLDS", has=("is_last",), first="is_first", final_row=True, certain=False)
 _D3RLPY = Layout(
     name="d3rlpy 0.x",
@@ -77,8 +79,8 @@ _D3RLPY = Layout(
 
 # The first that fits is taken.
 LAYOUTS = (
-    replace(_DREAMER_3, has=("is_last", "stepid"), certain=True, action_always_leaves=True),
-    replace(_DREAMER_3, has=("is_last", "id", "reset"), certain=True, action_always_leaves=True),
+    replace(_DREAMER_3, has=("is_last", "stepid"), certain=True),
+    replace(_DREAMER_3, has=("is_last", "id", "reset"), certain=True),
     _DREAMER,
     RLDS,
     replace(RLDS, has=("is_terminal",)),

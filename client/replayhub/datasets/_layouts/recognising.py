@@ -102,7 +102,9 @@ def _zeros(layout: Layout, tables: Callable[[], Iterable[Table]]) -> _Zeros | No
             ARRIVING: bounds.where(bounds.opens == START).first_rows(),
             LEAVING: bounds.where(bounds.ended).last_rows(),
         }
-        seen |= bool(len(edges[ARRIVING].starts)) or "is_last" in table
+        seen |= bool(len(edges[ARRIVING].starts)) or (
+            layout.first == "is_first" and "is_last" in table
+        )
         for role, column in columns:
             for side, rows in edges.items():
                 fits = (role, side) in zeros and column.rows == bounds.rows
