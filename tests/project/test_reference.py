@@ -8,6 +8,7 @@ from programs import ROOT
 
 MODULE, PAGE = "replayhub.datasets", "replayhub/datasets.html"
 MEMBERS = [f"Summary.{name}" for name in ("format", "steps", "episodes", "dropped", "skipped")]
+MEMBERS += [f"Summary.{name}" for name in ("reasons", "layout", "alignment", "nbytes")]
 WHOLE = "".join(f'<div id="{name}">' for name in ("load", "save", "Summary", *MEMBERS))
 
 
