@@ -27,7 +27,7 @@ load.__module__ = save.__module__ = __name__
 
 def _blank_summary() -> Summary:
     """Pickles name this function, so it must stay. Unpickling then fills in the attributes."""
-    return Summary(format="", steps=0, episodes=0)
+    return object.__new__(Summary)
 
 
 # Pickles then outlast the private modules. Setting the class's `__module__` would hide it from

@@ -44,6 +44,10 @@ class Summary:
     alignment: str = field(default="", compare=False)
     nbytes: int = field(default=0, compare=False)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # An earlier release's pickle lacks the later attributes.
+        vars(self).update(vars(Summary(format="", steps=0, episodes=0)), **state)
+
 
 class Chunk(NamedTuple):
     """One or more consecutive rows. `columns` may also have a `missing_key` for a late field."""
