@@ -31,7 +31,7 @@ TIME_LIMIT = 100
 
 CHUNK = 16  # actions that the policy predicts
 PLAYED = 4  # of those
-UPDATES = 1_500
+UPDATES = 500
 BATCH_SIZE = 128
 LEARNING_RATE = 3e-3
 
