@@ -12,8 +12,10 @@ from .._layouts.bounds import whole
 from .._names import Choice, is_flag, spelled_flag
 from .._selecting import natural
 from .._steps import Steps
-from . import dreamer, episodes, hdf5, jpeg, npz, tianshou
+from . import dreamer, jpeg, npz
 from .groups import Episode, read_groups
+from .hdf5 import episodes, tianshou
+from .hdf5 import files as hdf5
 
 # The format that a folder of such files has.
 FORMATS = {".npz": "npz", ".h5": "episodes", ".hdf5": "episodes", ".hdf": "episodes"}

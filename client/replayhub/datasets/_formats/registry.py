@@ -8,9 +8,14 @@ from typing import NamedTuple
 from ...protocol.errors import InvalidRequestError, show
 from .._names import Choice
 from .._steps import Steps
-from . import episodes, flat, folder, hdf5, minari, minari_export, minari_ids, npz, tianshou
+from . import folder, npz
+from .hdf5 import episodes, flat, tianshou
+from .hdf5 import files as hdf5
 from .lerobot import folder as lerobot_folder
 from .lerobot import reader as lerobot
+from .minari import export as minari_export
+from .minari import ids as minari_ids
+from .minari import reader as minari
 from .zarr import reader as zarr
 from .zarr import store as zarr_store
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ...protocol.data.dtypes import NDArrayAny
-from ...protocol.data.fields import Field
-from .._columns import Column, Take, numeric_form, objects
-from .._errors import library
-from .._manifest import POSITION
-from .._selecting import natural
-from .groups import Episode
+from ....protocol.data.dtypes import NDArrayAny
+from ....protocol.data.fields import Field
+from ..._columns import Column, Take, numeric_form, objects
+from ..._errors import library
+from ..._manifest import POSITION
+from ..._selecting import natural
+from ..groups import Episode
 
 _Spaces = Mapping[str, Mapping[str, Any]]
 

@@ -7,15 +7,15 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ...protocol.errors import InvalidRequestError, show
-from ...protocol.marks import END, RESUME
-from .._layouts.bounds import whole
-from .._manifest import ExportManifest, arrays_of, name_in_file
-from .._names import METADATA, Choice, bare, is_known
-from .._selecting import Splits, natural
-from .._steps import Steps
-from . import hdf5, tianshou
-from .groups import Episode, EpisodePart, pieces, read_groups
+from ....protocol.errors import InvalidRequestError, show
+from ....protocol.marks import END, RESUME
+from ..._layouts.bounds import whole
+from ..._manifest import ExportManifest, arrays_of, name_in_file
+from ..._names import METADATA, Choice, bare, is_known
+from ..._selecting import Splits, natural
+from ..._steps import Steps
+from ..groups import Episode, EpisodePart, pieces, read_groups
+from . import files, tianshou
 
 _NUMBERED = re.compile(r"(episode|ep|trajectory|traj|demo|rollout)?\d+")
 # Groups of columns or of metadata, whatever they hold.
@@ -37,15 +37,15 @@ class EpisodeGroups(NamedTuple):
 
 def episode_groups(parent: Any, depth: int = 0) -> EpisodeGroups:
     episodes, others, groups, known, arrays, certain = [], [], [], [], [], False
-    for key in hdf5.keys_of(parent):
-        node, numbered = hdf5.member(parent, key), _NUMBERED.fullmatch(bare(key))
+    for key in files.keys_of(parent):
+        node, numbered = files.member(parent, key), _NUMBERED.fullmatch(bare(key))
         if node is None and numbered:
             raise InvalidRequestError(
                 f"episode {show(key)} lies in another file, and links out of a file are never "
                 "followed: import that file itself"
             )
-        if hdf5.is_group(node) and not is_known(key) and bare(key) not in _NO_EPISODES:
-            has_steps = not (certain and numbered) and any(map(is_known, hdf5.keys_of(node)))
+        if files.is_group(node) and not is_known(key) and bare(key) not in _NO_EPISODES:
+            has_steps = not (certain and numbered) and any(map(is_known, files.keys_of(node)))
             certain |= has_steps
             if numbered or has_steps:
                 episodes.append(key)
@@ -58,7 +58,7 @@ def episode_groups(parent: Any, depth: int = 0) -> EpisodeGroups:
             arrays.append(key)
     if not (episodes or known or depth):
         # robomimic, for one, keeps its episodes in a group named "data".
-        inner = [episode_groups(hdf5.member(parent, key), 1) for key in groups]
+        inner = [episode_groups(files.member(parent, key), 1) for key in groups]
         if len(found := [(k, it) for k, it in zip(groups, inner, strict=True) if it.episodes]) > 1:
             raise InvalidRequestError(
                 f"both {show(found[0][0])} and {show(found[1][0])} hold episodes: "
@@ -71,8 +71,8 @@ def episode_groups(parent: Any, depth: int = 0) -> EpisodeGroups:
 
 
 def episode_of(parent: Any, name: str) -> Episode:
-    group = hdf5.member(parent, name)
-    return Episode(hdf5.table_of(group), _NO_START not in group.attrs, _NO_END not in group.attrs)
+    group = files.member(parent, name)
+    return Episode(files.table_of(group), _NO_START not in group.attrs, _NO_END not in group.attrs)
 
 
 def episodes_in(file: Any) -> EpisodeGroups:
@@ -80,7 +80,7 @@ def episodes_in(file: Any) -> EpisodeGroups:
     if listing.episodes:
         return listing
     # The caller has said that the groups are episodes, whatever their names.
-    groups = [k for k in listing.others if hdf5.is_group(hdf5.member(file, k))]
+    groups = [k for k in listing.others if files.is_group(files.member(file, k))]
     groups = [key for key in groups if not is_known(key) and bare(key) not in _NO_EPISODES]
     if not groups:
         raise InvalidRequestError("it has no group for each episode; is its format 'flat'?")
@@ -90,12 +90,12 @@ def episodes_in(file: Any) -> EpisodeGroups:
 
 @contextlib.contextmanager
 def read(path: pathlib.Path, choice: Choice) -> Iterator[Steps]:
-    with hdf5.open_file(path) as file:
+    with files.open_file(path) as file:
         if tianshou.is_buffer(file):
             yield tianshou.steps_of(file, choice)
             return
         parent, names, others, _ = episodes_in(file)
-        manifest = hdf5.manifest_of(file)
+        manifest = files.manifest_of(file)
         skipped = dict.fromkeys(others, METADATA)
         layout = _WRITERS.get(names[0].rstrip("0123456789"), "")
 
@@ -110,14 +110,14 @@ def read(path: pathlib.Path, choice: Choice) -> Iterator[Steps]:
 
 def _splits(file: Any) -> Splits:
     """robomimic lists each split's episodes by name, in `mask/<split>`."""
-    group = hdf5.member(file, "mask") if "mask" in hdf5.keys_of(file) else None
+    group = files.member(file, "mask") if "mask" in files.keys_of(file) else None
 
     def members(key: str) -> list[str]:
-        column = hdf5.column_of(group, key)
+        column = files.column_of(group, key)
         names = whole(column).tolist() if column.rows else []
         return [name.decode() if isinstance(name, bytes) else str(name) for name in names]
 
-    keys = hdf5.keys_of(group) if hdf5.is_group(group) else []
+    keys = files.keys_of(group) if files.is_group(group) else []
     return {key: functools.partial(members, key) for key in keys}
 
 
@@ -133,9 +133,9 @@ def group_for(file: Any, name: str, piece: EpisodePart) -> Any:
 
 def write(path: pathlib.Path, steps: Steps) -> None:
     names = {field: name_in_file(field) for field in steps.fields}
-    compressed = hdf5.framed(steps, names)
-    with hdf5.new_file(path, ExportManifest.of(steps, names)) as file:
+    compressed = files.framed(steps, names)
+    with files.new_file(path, ExportManifest.of(steps, names)) as file:
         for piece in pieces(steps, "episodes"):
             arrays = arrays_of(piece.chunk.columns, steps.fields, names)
             group = group_for(file, str(piece.number), piece)
-            hdf5.append(group, arrays, compressed, more=not piece.last)
+            files.append(group, arrays, compressed, more=not piece.last)

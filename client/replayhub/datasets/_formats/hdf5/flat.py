@@ -4,11 +4,12 @@ import contextlib
 import pathlib
 from collections.abc import Iterator
 
-from .._manifest import ExportManifest, name_in_file
-from .._names import Choice
-from .._steps import Steps
-from . import d3rlpy, hdf5, jpeg, tianshou
-from .table import read_table, table_chunks
+from ..._manifest import ExportManifest, name_in_file
+from ..._names import Choice
+from ..._steps import Steps
+from .. import jpeg
+from ..table import read_table, table_chunks
+from . import d3rlpy, files, tianshou
 
 _D4RL_NAMES = {
     "obs": "observations",
@@ -22,16 +23,16 @@ _D4RL_NAMES = {
 
 @contextlib.contextmanager
 def read(path: pathlib.Path, choice: Choice) -> Iterator[Steps]:
-    with hdf5.open_file(path) as file:
-        manifest = hdf5.manifest_of(file)
+    with files.open_file(path) as file:
+        manifest = files.manifest_of(file)
         if manifest:
-            yield read_table(hdf5.table_of(file), manifest, choice)
+            yield read_table(files.table_of(file), manifest, choice)
         elif tianshou.is_buffer(file):
             yield tianshou.steps_of(file, choice)
         elif d3rlpy.is_dump(file):
             yield read_table(d3rlpy.table_of(file), None, choice, layout="d3rlpy 2")
         else:
-            table = jpeg.with_aloha_images(hdf5.table_of(file), choice, always=False)
+            table = jpeg.with_aloha_images(files.table_of(file), choice, always=False)
             yield read_table(table, None, choice)
 
 
@@ -39,7 +40,7 @@ def write(path: pathlib.Path, steps: Steps) -> None:
     used = {field[0] for field in steps.fields}
     renames: dict[str | int, str] = {k: name for k, name in _D4RL_NAMES.items() if name not in used}
     names = {field: name_in_file(field, renames) for field in steps.fields}
-    compressed = hdf5.framed(steps, names)
-    with hdf5.new_file(path, ExportManifest.of(steps, names)) as file:
+    compressed = files.framed(steps, names)
+    with files.new_file(path, ExportManifest.of(steps, names)) as file:
         for arrays in table_chunks(steps, names):
-            hdf5.append(file, arrays, compressed, more=True)
+            files.append(file, arrays, compressed, more=True)

@@ -7,19 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from ...protocol.data.dtypes import NDArrayAny
-from ...protocol.data.fields import Field, is_variable
-from ...protocol.data.schema import Schema
-from ...protocol.data.tree import Path, dotted, label, unflatten
-from ...protocol.errors import SchemaError
-from ...protocol.marks import END
-from .._columns import differing_rows, missing_key, plain_dtype
-from .._manifest import ExportManifest, arrays_of, name_in_file
-from .._names import DONE, REWARD, TERMINATED, TRUNCATED, ends, following, is_number
-from .._steps import Steps
-from . import hdf5
-from .episodes import group_for
-from .groups import EpisodePart, pieces
+from ....protocol.data.dtypes import NDArrayAny
+from ....protocol.data.fields import Field, is_variable
+from ....protocol.data.schema import Schema
+from ....protocol.data.tree import Path, dotted, label, unflatten
+from ....protocol.errors import SchemaError
+from ....protocol.marks import END
+from ..._columns import differing_rows, missing_key, plain_dtype
+from ..._manifest import ExportManifest, arrays_of, name_in_file
+from ..._names import DONE, REWARD, TERMINATED, TRUNCATED, ends, following, is_number
+from ..._steps import Steps
+from ..groups import EpisodePart, pieces
+from ..hdf5 import files as hdf5
+from ..hdf5.episodes import group_for
 
 MAIN_FILE, METADATA = "main_data.hdf5", "metadata.json"
 CONTENTS = ("data", f"data/{MAIN_FILE}", f"data/{METADATA}")

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from ...protocol.data.dtypes import NDArrayAny
-from ...protocol.data.fields import Field
-from ...protocol.data.tree import Path, dotted
-from ...protocol.limits import MAX_DEPTH
-from .._columns import UNKNOWN_ROWS, Column, Take, native, numeric_form, objects
-from .._errors import library
-from .._interrupts import raise_dropped
-from .._manifest import KEY, ExportManifest
-from .._steps import Steps
+from ....protocol.data.dtypes import NDArrayAny
+from ....protocol.data.fields import Field
+from ....protocol.data.tree import Path, dotted
+from ....protocol.limits import MAX_DEPTH
+from ..._columns import UNKNOWN_ROWS, Column, Take, native, numeric_form, objects
+from ..._errors import library
+from ..._interrupts import raise_dropped
+from ..._manifest import KEY, ExportManifest
+from ..._steps import Steps
 
 _STORED_CHUNK_BYTES = 64 << 10
 _METADATA_CACHE_BYTES = 64 << 10

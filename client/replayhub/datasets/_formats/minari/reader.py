@@ -6,17 +6,19 @@ import pathlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from ...protocol.data.fields import Field
-from ...protocol.errors import InvalidRequestError, StorageError, show
-from .._columns import Column
-from .._errors import reading
-from .._manifest import POSITION, ExportManifest
-from .._names import Choice
-from .._steps import Steps
-from . import hdf5, jpeg, minari_arrow
-from .episodes import episode_of, episodes_in
-from .groups import Episode, read_groups
-from .minari_export import MAIN_FILE, METADATA
+from ....protocol.data.fields import Field
+from ....protocol.errors import InvalidRequestError, StorageError, show
+from ..._columns import Column
+from ..._errors import reading
+from ..._manifest import POSITION, ExportManifest
+from ..._names import Choice
+from ..._steps import Steps
+from .. import jpeg
+from ..groups import Episode, read_groups
+from ..hdf5 import files as hdf5
+from ..hdf5.episodes import episode_of, episodes_in
+from . import arrow
+from .export import MAIN_FILE, METADATA
 
 _SPACES = {"observations": "observation_space", "actions": "action_space"}
 
@@ -52,7 +54,7 @@ def read(path: pathlib.Path, choice: Choice) -> Iterator[Steps]:
             parent, names, _, _ = episodes_in(file)
             open_episode, manifest = lambda name: episode_of(parent, name), hdf5.manifest_of(file)
         elif folder is not None and form in ("arrow", "parquet"):
-            names, open_episode = minari_arrow.episodes(folder, form, spaces)
+            names, open_episode = arrow.episodes(folder, form, spaces)
         else:
             raise InvalidRequestError(
                 f"its data_format is {show(form)}, but must be 'hdf5', 'arrow' or 'parquet'"

@@ -4,14 +4,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...protocol.errors import SchemaError, show
-from ...protocol.marks import RESUME, START
-from .._columns import Column, joined
-from .._layouts.bounds import sparse, whole
-from .._names import METADATA, Choice
-from .._steps import Steps
-from . import hdf5
-from .table import read_table
+from ....protocol.errors import SchemaError, show
+from ....protocol.marks import RESUME, START
+from ..._columns import Column, joined
+from ..._layouts.bounds import sparse, whole
+from ..._names import METADATA, Choice
+from ..._steps import Steps
+from ..table import read_table
+from . import files
 
 _SLOTS = "_meta"
 _TYPE = "__data_type__"
@@ -27,12 +27,12 @@ class _Ring(NamedTuple):
 
 def is_buffer(file: Any) -> bool:
     has_size = "_size" in file.attrs or "maxsize" in file.attrs
-    return has_size and _SLOTS in hdf5.keys_of(file) and hdf5.is_group(hdf5.member(file, _SLOTS))
+    return has_size and _SLOTS in files.keys_of(file) and files.is_group(files.member(file, _SLOTS))
 
 
 def steps_of(file: Any, choice: Choice) -> Steps:
-    group = hdf5.member(file, _SLOTS)
-    table = hdf5.table_of(group)
+    group = files.member(file, _SLOTS)
+    table = files.table_of(group)
     for name, column in table.items():
         is_array = column.rows is not None and not isinstance(column.form, str)
         if is_array and group[name].attrs.get(_TYPE, "ndarray") not in ("ndarray", "Tensor"):
@@ -58,20 +58,20 @@ def steps_of(file: Any, choice: Choice) -> Steps:
             return Column.refused(
                 name, rows, f"has {column.rows} rows, but there are {slots} slots"
             )
-        return joined(column, rows, lambda: (hdf5.rows_of(name, group[name], *s) for s in spans))
+        return joined(column, rows, lambda: (files.rows_of(name, group[name], *s) for s in spans))
 
     ordered = {name: in_order(name, column) for name, column in table.items()}
     openings = sparse(_SLOTS, rows, np.array(places), np.array(marks, np.uint8))
     steps = read_table(ordered, None, choice, layout="Tianshou", openings=openings)
-    steps.skipped.update({key: METADATA for key in hdf5.keys_of(file) if key != _SLOTS})
+    steps.skipped.update({key: METADATA for key in files.keys_of(file) if key != _SLOTS})
     return steps
 
 
 def _rings(file: Any, slots: int) -> list[_Ring]:
-    keys = hdf5.keys_of(file)
+    keys = files.keys_of(file)
 
     def numbers(key: str) -> list[int]:
-        return [int(number) for number in whole(hdf5.column_of(file, key))]
+        return [int(number) for number in whole(files.column_of(file, key))]
 
     if {"_offset", "_lengths", "last_index"} <= {*keys}:
         offsets = numbers("_offset")

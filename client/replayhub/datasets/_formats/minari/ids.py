@@ -7,7 +7,7 @@ import os
 import pathlib
 import re
 
-from .minari_export import METADATA
+from .export import METADATA
 
 log = logging.getLogger("replayhub")
 

@@ -11,25 +11,25 @@ from typing import Any
 
 import numpy as np
 
-from ...protocol.data.fields import Field
-from ...protocol.errors import SchemaError, show
-from .._columns import Column, common_length, joined
-from .._errors import prefixed
-from .._layouts.bounds import sparse
-from .._manifest import POSITION
-from . import hdf5
+from ....protocol.data.fields import Field
+from ....protocol.errors import SchemaError, show
+from ..._columns import Column, common_length, joined
+from ..._errors import prefixed
+from ..._layouts.bounds import sparse
+from ..._manifest import POSITION
+from . import files
 
 _NUMBERED = re.compile(r"(.+?)_([0-9]+)(?:_([0-9]+))?")
 
 
 def is_dump(file: Any) -> bool:
-    return {"columns", "num_episodes", "terminated_0"} <= set(hdf5.keys_of(file))
+    return {"columns", "num_episodes", "terminated_0"} <= set(files.keys_of(file))
 
 
 def table_of(file: Any) -> dict[str, Column]:
     episodes: list[dict[str, str]] = []
     table, found = {}, dict[int, dict[str, str]]()
-    for key in hdf5.keys_of(file):
+    for key in files.keys_of(file):
         if match := _NUMBERED.fullmatch(key):
             name = match[1] if match[3] is None else f"{match[1]}/{POSITION}{match[3]}"
             found.setdefault(int(match[2]), {})[name] = key
@@ -46,7 +46,7 @@ def table_of(file: Any) -> dict[str, Column]:
         with prefixed(f"in episode {number}"):
             if odd := keys.keys() ^ found[0].keys():
                 raise SchemaError(f"{show(min(odd))} is either missing, or not in episode 0")
-            columns = {name: hdf5.column_of(file, key) for name, key in keys.items()}
+            columns = {name: files.column_of(file, key) for name, key in keys.items()}
             del columns["terminated"]
             scalars = {name: column for name, column in columns.items() if column.rows is None}
             table |= scalars
@@ -67,7 +67,7 @@ def table_of(file: Any) -> dict[str, Column]:
 
     def of_all(name: str, form: Field) -> Column:
         def parts() -> Iterable[Column]:
-            return (hdf5.column_of(file, keys[name]) for keys in episodes)
+            return (files.column_of(file, keys[name]) for keys in episodes)
 
         return joined(replace(next(iter(parts())), name=name, form=form), sum(lengths), parts)
 
@@ -78,7 +78,7 @@ def table_of(file: Any) -> dict[str, Column]:
 
 
 def _scalar(file: Any, key: str) -> Any:
-    node = hdf5.member(file, key)
-    if node is None or hdf5.is_group(node) or hdf5.column_of(file, key).rows is not None:
+    node = files.member(file, key)
+    if node is None or files.is_group(node) or files.column_of(file, key).rows is not None:
         raise SchemaError(f"{show(key)} must be a scalar, as d3rlpy writes it")
     return node[()]

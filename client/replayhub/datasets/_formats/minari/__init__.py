@@ -1,0 +1,1 @@
+"""Minari sets, in their HDF5, Arrow and Parquet forms."""
