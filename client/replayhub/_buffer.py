@@ -43,8 +43,9 @@ from .protocol.data.arrays import pack, unpack_owned
 from .protocol.data.schema import count_items
 from .protocol.data.tree import Path
 from .protocol.data.values import Value, to_ids, to_priorities
-from .protocol.errors import InvalidRequestError, show
+from .protocol.errors import InvalidRequestError, show, suggest
 from .protocol.limits import check_count
+from .protocol.snapshot_names import check_snapshot_name
 
 _NO_ARGUMENTS = messages.Request()
 _EPISODES_PER_CALL = 256
@@ -990,22 +991,52 @@ class Buffer:
         self._backend.configure(options)
         report_ignored(self._backend, options, self._backend.info)
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self, name: str | None = None) -> Snapshot:
         """Save the buffer as it is now, and wait until the file is safely on the server's disk.
 
         Other clients can go on storing and sampling meanwhile. The server keeps the snapshot until
-        you remove its file or delete the buffer.
+        you delete it or the buffer.
+
+        Args:
+            name: A name for `restore`, such as `"step-1000"`: printable text of up to 64 bytes. An
+                earlier snapshot of that name is deleted once this one is safe. By default, the
+                server makes a name.
 
         Returns:
             The new `Snapshot`, which you can pass to `restore`.
 
         Raises:
+            InvalidRequestError: The name is not allowed.
             StorageError: The server could not write the file.
             ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
         """
-        entry = self._backend.call(commands.SNAPSHOT, messages.TakeSnapshot())
+        request = messages.TakeSnapshot(name=None if name is None else check_snapshot_name(name))
+        entry = self._backend.call(commands.SNAPSHOT, request)
         report_temporary(self._backend, "was saved by snapshot()")
         return snapshot_of(entry)
+
+    def delete_snapshot(self, name: str | Snapshot) -> None:
+        """Remove a snapshot.
+
+        A restart needs the newest snapshot, unless `durability` is `"none"`. So that one only
+        loses its name, and stays as an automatic snapshot until later ones replace it.
+
+        Args:
+            name: A `Snapshot`, or its name.
+
+        Raises:
+            InvalidRequestError: The buffer has no such snapshot.
+            ConflictError: It is an automatic snapshot, and a restart needs it.
+            ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
+        """
+        name = name.name if isinstance(name, Snapshot) else name
+        names = [saved.name for saved in self.snapshots()]
+        # Judged by the list, since a retry after a crash finds it gone. Some shards may have it.
+        self._backend.call(commands.DELETE_SNAPSHOT, messages.DeleteSnapshot(name, missing_ok=True))
+        if name not in names:
+            raise InvalidRequestError(
+                f"buffer {self.name!r} has no snapshot named {show(name)}{suggest(name, names)}"
+            )
 
     def snapshots(self) -> list[Snapshot]:
         """List the buffer's snapshots, both the automatic ones and those that you asked for.

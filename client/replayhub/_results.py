@@ -30,7 +30,7 @@ class Snapshot:
     """A file on the server that holds a whole buffer at one instant.
 
     Attributes:
-        name: The name to pass to `Buffer.restore`.
+        name: The name to pass to `Buffer.restore` or `Buffer.delete_snapshot`.
         reason: Why the snapshot was taken, such as `"shutdown"`. It is `"manual"` if you asked for
             it, and the server never removes those by itself.
         created_at: When it was taken, in UTC.

@@ -290,6 +290,7 @@ class AsyncBuffer:
     info = twin(Buffer.info)
     configure = twin(Buffer.configure)
     snapshot = twin(Buffer.snapshot)
+    delete_snapshot = twin(Buffer.delete_snapshot)
     snapshots = twin(Buffer.snapshots)
     restore = twin(Buffer.restore)
 

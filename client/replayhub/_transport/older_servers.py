@@ -12,6 +12,7 @@ _LACKS = {
     r"there is no (role 'version')": r"\1",
     r"the body is not a msgpack (get|epoch) request.* field `(\w+)`": r"option '\2' for \1",
     r"the body is not a msgpack .* unknown field `(burn_in|offsets|pad_mode)`": r"option '\1'",
+    r"the body is not a msgpack snapshot request.* field `name`": "names for snapshots",
     r"schema must be .* unknown field `late`": "late fields",
     r"field .* has dtype 'json', but must be one of": "json fields",
     r".*Invalid enum value 'structure'": "published trees with lists, integer keys or None",

@@ -51,6 +51,7 @@ class Routing(enum.Enum):
     SAVE_SNAPSHOT_SET = enum.auto()
     LIST_SNAPSHOT_SETS = enum.auto()
     RESTORE_SNAPSHOT_SET = enum.auto()
+    DELETE_SNAPSHOT_SET = enum.auto()
     # Every server holds a copy of a published value.
     WRITE_COPIES = enum.auto()
     READ_NEWEST_COPY = enum.auto()
@@ -106,6 +107,7 @@ SNAPSHOTS = Command(
     "snapshots", m.Request, m.SnapshotList, Routing.LIST_SNAPSHOT_SETS, read_only=True
 )
 RESTORE = Command("restore", m.Restore, m.SnapshotEntry, Routing.RESTORE_SNAPSHOT_SET)
+DELETE_SNAPSHOT = Command("delete-snapshot", m.DeleteSnapshot, m.Empty, Routing.DELETE_SNAPSHOT_SET)
 
 TAKE = Command("take", r.Take, m.Rows, Routing.SPLIT_TAKE, waits=True)
 ACK = Command("ack", r.Ack, m.Empty, Routing.ACK_BY_LEASE)

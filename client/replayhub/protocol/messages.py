@@ -235,9 +235,18 @@ class ProposeSchema(Request):
 
 
 class TakeSnapshot(Request):
-    """A tag goes into the snapshot's name. Shards that are saved together share one."""
+    """A tag goes into the name of the snapshot's file. Shards that are saved together share one.
+
+    Without a tag, the snapshot replaces an earlier one that has the same `name`.
+    """
 
     tag: Annotated[str, Meta(pattern=r"^[0-9a-f]{8}$", max_length=8)] | None = None
+    name: str | None = None
+
+
+class DeleteSnapshot(Request):
+    name: str
+    missing_ok: bool = False
 
 
 class Restore(Request):
@@ -454,13 +463,15 @@ class SchemaReply(Struct):
     schema: list[FieldSpec]
 
 
-class SnapshotEntry(Struct):
+class SnapshotEntry(Struct, omit_defaults=True):
     """A saved snapshot. `created_at` is in seconds since 1970."""
 
     name: str
     reason: str
     created_at: float
     file_bytes: int
+    # The name of its file, if it was given a name of its own. Requests take either.
+    file: str | None = None
 
 
 class SnapshotList(Struct):

@@ -30,6 +30,7 @@ app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options"
 )
 app.command()(manage.snapshot)
 app.command()(manage.restore)
+app.command()(manage.delete_snapshot)
 app.command()(manage.clear)
 app.command()(manage.delete)
 app.command("import")(transfer.import_file)

@@ -9,6 +9,7 @@ from replayhub import InvalidRequestError
 from replayhub.protocol import commands
 from replayhub.protocol.errors import show, show_bytes, suggest
 from replayhub.protocol.messages import Info, TakeSnapshot
+from replayhub.protocol.snapshot_names import check_snapshot_name
 
 from ..service.toml_options import wire_options
 from .options import Json, Name, Token, Url, Yes, confirm, connect, existing, is_counted
@@ -72,10 +73,19 @@ def _value(text: str) -> object:
         return text
 
 
-def snapshot(name: Name, url: Url = None, token: Token = None, as_json: Json = False) -> None:
+def snapshot(
+    name: Name,
+    snapshot: Annotated[
+        str | None, typer.Argument(help="A name for it, which replaces a snapshot of that name.")
+    ] = None,
+    url: Url = None,
+    token: Token = None,
+    as_json: Json = False,
+) -> None:
     """Save a buffer now."""
+    request = TakeSnapshot(name=None if snapshot is None else check_snapshot_name(snapshot))
     with connect(url, token) as client:
-        saved = existing(client, name)[0]._backend.call(commands.SNAPSHOT, TakeSnapshot())
+        saved = existing(client, name)[0]._backend.call(commands.SNAPSHOT, request)
     if as_json:
         return show_json(saved)
     return print(plain(f"Saved buffer {name!r} as {saved.name} ({show_bytes(saved.file_bytes)})."))
@@ -83,6 +93,28 @@ def snapshot(name: Name, url: Url = None, token: Token = None, as_json: Json = F
 
 def _items(info: Info) -> str:
     return f"{info.size:,} items" if is_counted(info) else "items (number unknown)"
+
+
+def _check_listed(name: str, snapshot: str, names: list[str]) -> None:
+    if snapshot not in names:
+        hint = suggest(snapshot, names)
+        raise InvalidRequestError(f"buffer {name!r} has no snapshot {show(snapshot)}{hint}")
+
+
+def delete_snapshot(
+    name: Name,
+    snapshot: Annotated[str, typer.Argument(help="One that `info` lists.")],
+    url: Url = None,
+    token: Token = None,
+    yes: Yes = False,
+) -> None:
+    """Remove one of a buffer's snapshots."""
+    with connect(url, token) as client:
+        buffer = existing(client, name)[0]
+        _check_listed(name, snapshot, [saved.name for saved in buffer.snapshots()])
+        confirm(f"Delete snapshot {snapshot} of buffer {name!r}?", yes)
+        buffer.delete_snapshot(snapshot)
+    print(plain(f"Deleted snapshot {snapshot} of buffer {name!r}."))
 
 
 def restore(
@@ -102,9 +134,7 @@ def restore(
             raise InvalidRequestError(f"buffer {name!r} has no snapshot to restore")
         # By name, so that the one that was confirmed is the one that is restored.
         snapshot = names[-1] if snapshot is None else snapshot
-        if snapshot not in names:
-            hint = suggest(snapshot, names)
-            raise InvalidRequestError(f"buffer {name!r} has no snapshot {show(snapshot)}{hint}")
+        _check_listed(name, snapshot, names)
         confirm(f"Replace the {_items(info)} of buffer {name!r} with {snapshot}?", yes)
         buffer.restore(snapshot)
         print(plain(f"Restored {snapshot}: buffer {name!r} holds {len(buffer):,} items."))

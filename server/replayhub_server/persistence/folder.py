@@ -8,19 +8,23 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
+from urllib.parse import quote, unquote
 
 from replayhub.protocol.messages import SnapshotEntry
+from replayhub.protocol.snapshot_names import set_name
 from replayhub.protocol.syncing import sync_path
 
 from ..core.idempotency import SavedIdempotencyLog
 from . import disk, journal, meta, snapshots
 from .records import DamagedError, NewerFormatError, RecordFormat
 
-MANUAL, RESTORE = "manual", "restore"
+MANUAL, RESTORE, KEPT = "manual", "restore", "kept"
 ASIDE = ".damaged"
 META_FILE = "buffer.json"
 _STAMP = "%Y%m%dT%H%M%S%z"
-_SNAPSHOT = re.compile(r"(\d+)-(\d{8}T\d{6}Z)-([a-z]+)(?:-[0-9a-f]{8})?\.snapshot", re.ASCII)
+_SNAPSHOT = re.compile(
+    r"(\d+)-(\d{8}T\d{6}Z)-([a-z]+)(?:-[0-9a-f]{8})?(?:=([\w.~%-]+))?\.snapshot", re.ASCII
+)
 _SEGMENT = re.compile(r"(\d+)\.journal", re.ASCII)
 
 
@@ -29,6 +33,15 @@ class SnapshotFile:
     number: int
     path: Path
     entry: SnapshotEntry
+
+    def answers_to(self, name: str) -> bool:
+        return name in (self.entry.name, self.path.stem, set_name(self.path.stem))
+
+
+def replaced(saved: list[SnapshotFile]) -> list[SnapshotFile]:
+    """Those whose name a later one has. A shard's are its client's to delete, set by set."""
+    last = {snapshot.entry.name: snapshot for snapshot in saved}
+    return [s for s in saved if last[s.entry.name] is not s and not set_name(s.path.stem)]
 
 
 class BufferFolder:
@@ -56,8 +69,11 @@ class BufferFolder:
         self._last_number += 1
         return self._last_number
 
-    def snapshot_path(self, number: int, reason: str) -> Path:
-        return self.path / f"{number:06}-{datetime.now(UTC):%Y%m%dT%H%M%SZ}-{reason}.snapshot"
+    def snapshot_path(self, number: int, reason: str, name: str | None = None) -> Path:
+        """`name` is a user's text, so only its letters, digits and `_.-~` stay as they are."""
+        stem = f"{number:06}-{datetime.now(UTC):%Y%m%dT%H%M%SZ}-{reason}"
+        named = "" if name is None else f"={quote(name, safe='')}"
+        return self.path / f"{stem}{named}.snapshot"
 
     def segment_path(self, number: int) -> Path:
         return self.path / f"{number:06}.journal"
@@ -75,11 +91,13 @@ class BufferFolder:
             with contextlib.suppress(FileNotFoundError, ValueError):
                 created = datetime.strptime(match[2], _STAMP).timestamp()
                 entry = SnapshotEntry(path.stem, match[3], created, path.stat().st_size)
+                if match[4]:
+                    entry.name, entry.file = unquote(match[4]), path.stem
                 found.append(SnapshotFile(int(match[1]), path, entry))
         return sorted(found, key=lambda snapshot: snapshot.number)
 
     def has(self, snapshot: SnapshotEntry) -> bool:
-        return os.path.exists(self.path / f"{snapshot.name}.snapshot")
+        return os.path.exists(self.path / f"{snapshot.file or snapshot.name}.snapshot")
 
     def segments(self) -> list[tuple[int, Path]]:
         return sorted((int(match[1]), path) for path, match in self._matching(_SEGMENT))
@@ -112,9 +130,28 @@ class BufferFolder:
                 disk.discard(path)
             raise
 
+    def delete(self, doomed: list[SnapshotFile], *, keep_newest: bool) -> None:
+        """Oldest first, so that a crash brings no replaced snapshot back.
+
+        With `keep_newest`, the one that a start would load becomes an automatic snapshot instead.
+        """
+        newest = self.snapshots()[-1].number
+        for snapshot in doomed:
+            if snapshot.number == newest and keep_newest:
+                number, stamp, _ = snapshot.path.name.split("-", 2)
+                snapshot.path.replace(self.path / f"{number}-{stamp}-{KEPT}.snapshot")
+                continue
+            if snapshot.number == newest:
+                for _, path in reversed(self.segments()):
+                    _discard_if_ours(path, journal.FORMAT)
+            snapshot.path.unlink(missing_ok=True)
+        sync_path(self.path)
+
     def prune(self, keep: int) -> SnapshotEntry:
         """Drop the segments that the newest snapshot covers, and old automatic snapshots."""
         saved = self.snapshots()
+        for snapshot in replaced(saved):
+            _discard_if_ours(snapshot.path, snapshots.FORMAT)
         # A restored snapshot is a link to its source, so the two are one copy.
         copies: set[int] = set()
         for snapshot in reversed(saved):

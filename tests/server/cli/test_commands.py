@@ -73,6 +73,16 @@ def test_ls_info_and_top_report(cli, make):
     assert "1,124,250 in the last 2, apart from 1 NaN or infinite" in cli("info", buffer.name)
 
 
+def test_snapshots_are_named_and_deleted(cli, make):
+    buffer = make(durability="none")
+    assert "as step 1/2 (" in cli("snapshot", buffer.name, "step 1/2")
+    assert "holds 0 items" in cli("restore", buffer.name, "step 1/2", "-y")
+    assert "did you mean" in cli("delete-snapshot", buffer.name, "step 1/3", status=1)
+    assert "nothing was changed" in cli("delete-snapshot", buffer.name, "step 1/2", status=1)
+    cli("delete-snapshot", buffer.name, "step 1/2", "-y")
+    assert [saved.reason for saved in buffer.snapshots()] == ["restore"]
+
+
 def test_clear_restore_and_delete_ask_first(cli, make, client):
     buffer = make()
     buffer.extend(numbered(0, 2))

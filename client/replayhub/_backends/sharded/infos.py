@@ -11,12 +11,11 @@ from ..._results import plain_rollouts
 from ...protocol.limits import RECENT_EPISODES
 from ...protocol.messages import Info, RolloutInfo, SnapshotEntry, Versions
 from ...protocol.problems import ENDLESS, merge
+from ...protocol.snapshot_names import NEWEST, set_name
 from .servers import ShardServer
 
 _Key = TypeVar("_Key")
 
-# The name of each shard's newest snapshot, where those were not taken together.
-NEWEST = "newest"
 _SUMMED = (
     *("size", "memory_bytes", "raw_bytes", "stored_bytes", "inserted", "sampled", "evicted"),
     *("deleted", "consumed", "priority_updates", "stale_updates", "episodes", "episodes_ended"),
@@ -98,25 +97,14 @@ def _whole_versions(spreads: list[Versions | None]) -> Versions | None:
     )
 
 
-def shared_name(entry: SnapshotEntry) -> str | None:
-    """What the names of snapshots that were taken together end with."""
-    parts = entry.name.split("-")
-    return "-".join(parts[2:]) if len(parts) == 4 else None
-
-
 def whole_snapshot(entries: list[SnapshotEntry]) -> SnapshotEntry:
     """It is as old as its oldest part."""
-    names, oldest = set(map(shared_name, entries)), min(entries, key=lambda e: e.created_at)
-    name = (names.pop() if len(names) == 1 else None) or NEWEST
-    return replace(oldest, name=name, file_bytes=sum(entry.file_bytes for entry in entries))
+    tags, oldest = set(map(tag_of, entries)), min(entries, key=lambda entry: entry.created_at)
+    tag = tags.pop() if len(tags) == 1 else None
+    name = NEWEST if tag is None else oldest.name if oldest.file else tag
+    size = sum(entry.file_bytes for entry in entries)
+    return replace(oldest, name=name, file_bytes=size, file=None)
 
 
-def whole_snapshots(lists: list[list[SnapshotEntry]]) -> dict[str, list[SnapshotEntry]]:
-    """What can be restored, oldest first: each name's snapshot on every shard."""
-    by_name = [{shared_name(entry): entry for entry in saved} for saved in lists]
-    together = [name for name in by_name[0] if name and all(name in other for other in by_name)]
-    found = {name: [own[name] for own in by_name] for name in together}
-    if all(lists):
-        newest = [saved[-1] for saved in lists]
-        found[whole_snapshot(newest).name] = newest
-    return found
+def tag_of(entry: SnapshotEntry) -> str | None:
+    return set_name(entry.file or entry.name)

@@ -4,7 +4,6 @@ Each takes the buffer's state, the command, its request and the seconds that it 
 """
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -18,10 +17,10 @@ from ...protocol.data.arrays import pack
 from ...protocol.data.leaves import unpack_values
 from ...protocol.data.schema import Schema
 from ...protocol.data.values import NO_ID
-from ...protocol.errors import InvalidRequestError, ReplayHubError, show, suggest
+from ...protocol.errors import InvalidRequestError, ReplayHubError
 from ...protocol.interrupts import is_interrupt, unless_interrupt
 from ..unfinished import CallState
-from . import by_id, drops, infos, leases
+from . import by_id, drops, infos, leases, snapshot_sets
 from .rows import count_of, view
 from .sampling.sampler import ShardedSampler
 from .sampling.taker import ShardedTaker
@@ -168,34 +167,28 @@ def _first_decides(
 def _save_snapshot_set(
     state: ShardedState, command: _Command, request: messages.TakeSnapshot, wait: float
 ) -> messages.SnapshotEntry:
-    state.shard_map.require_all()
-    entries = state.shard_map.ask_all(command, replace(request, tag=os.urandom(4).hex()))
-    return infos.whole_snapshot(list(entries.values()))
-
-
-def _snapshot_sets(state: ShardedState) -> dict[str, list[messages.SnapshotEntry]]:
-    replies = state.shard_map.ask_all(commands.SNAPSHOTS, messages.Request())
-    return infos.whole_snapshots([reply.snapshots for reply in replies.values()])
+    return snapshot_sets.save(state.shard_map, request)
 
 
 def _list_snapshot_sets(
     state: ShardedState, command: _Command, request: Struct, wait: float
 ) -> messages.SnapshotList:
-    return messages.SnapshotList(list(map(infos.whole_snapshot, _snapshot_sets(state).values())))
+    return snapshot_sets.listing(state.shard_map)
+
+
+def _delete_snapshot_set(
+    state: ShardedState, command: _Command, request: messages.DeleteSnapshot, wait: float
+) -> messages.Empty:
+    snapshot_sets.delete(state.shard_map, request)
+    return messages.Empty()
 
 
 def _restore_snapshot_set(
     state: ShardedState, command: _Command, request: messages.Restore, wait: float
 ) -> messages.SnapshotEntry:
-    saved, shard_map = _snapshot_sets(state), state.shard_map
-    name = next(reversed(saved), "") if request.name is None else request.name
-    if name not in saved:
-        which = f"named {show(name)}{suggest(str(name), saved)}" if name else "to restore"
-        raise InvalidRequestError(
-            f"buffer {shard_map.name!r} has no snapshot {which} on every shard"
-        )
-    entries = zip(shard_map.shards, saved[name], strict=True)
-    parts = {shard: replace(request, name=entry.name) for shard, entry in entries}
+    shard_map = state.shard_map
+    saved = snapshot_sets.choose(shard_map, request.name)
+    parts = {shard: replace(request, name=one.file or one.name) for shard, one in saved.items()}
     try:
         with _changing_sizes(state):
             shard_map.ask(command, parts, every=True)
@@ -203,7 +196,7 @@ def _restore_snapshot_set(
         raise type(error)(f"{error}; the other shards may have been restored") from None
     finally:
         state.schema = None
-    return infos.whole_snapshot(saved[name])
+    return infos.whole_snapshot(list(saved.values()))
 
 
 def _with_map(call: Callable[[ShardMap, _Command, Any], Struct]) -> _Route:
@@ -235,4 +228,5 @@ ROUTES: dict[Routing, _Route] = {
     Routing.SAVE_SNAPSHOT_SET: _save_snapshot_set,
     Routing.LIST_SNAPSHOT_SETS: _list_snapshot_sets,
     Routing.RESTORE_SNAPSHOT_SET: _restore_snapshot_set,
+    Routing.DELETE_SNAPSHOT_SET: _delete_snapshot_set,
 }

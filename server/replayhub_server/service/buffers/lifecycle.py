@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from replayhub.protocol.errors import (
     BufferNotFoundError,
+    ConflictError,
     MemoryLimitError,
     ReplayHubError,
     StorageError,
@@ -26,7 +27,7 @@ from ...core.idempotency import IdempotencyLog, RequestKey
 from ...monitoring.problems import ProblemLog
 from ...persistence import snapshots
 from ...persistence.disk import storage_errors
-from ...persistence.folder import META_FILE, BufferFolder, SnapshotFile
+from ...persistence.folder import MANUAL, META_FILE, BufferFolder, SnapshotFile
 from ...persistence.meta import BufferMeta
 from ...persistence.recovery import Recovery, reading
 from ..context import Context
@@ -167,6 +168,27 @@ class BufferLifecycle:
             except FileNotFoundError:
                 raise BufferNotFoundError(f"buffer {self.service.name!r} was deleted") from None
 
+    async def delete_snapshot(self, name: str, *, missing_ok: bool) -> Empty:
+        buffer, saved = self.service.name, await self.list_snapshots()
+        doomed = [snapshot for snapshot in saved if snapshot.answers_to(name)]
+        if not doomed and missing_ok:
+            return Empty()
+        needed = _choose(saved, name, buffer) is saved[-1]
+        needed &= self._meta().config.durability != "none"
+        if needed and saved[-1].entry.reason != MANUAL:
+            raise ConflictError(
+                f"snapshot {show(name)} cannot be deleted, because buffer {buffer!r} would load it "
+                "at the next start: take another snapshot first"
+            )
+        try:
+            with storage_errors(f"delete a snapshot of buffer {buffer!r}"):
+                await asyncio.to_thread(self.folder.delete, doomed, keep_newest=needed)
+        finally:
+            left = await self.list_snapshots()
+            self.snapshotter.newest = left[-1].entry if left else None
+        log.info("buffer %r: deleted snapshot %s", buffer, doomed[-1].entry.name)
+        return Empty()
+
     async def restore(self, name: str | None, key: RequestKey | None) -> SnapshotEntry:
         service, meta = self.service, self._meta()
         source = _choose(await self.list_snapshots(), name, service.name)
@@ -292,7 +314,7 @@ class BufferLifecycle:
 
 def _choose(saved: list[SnapshotFile], name: str | None, buffer: str) -> SnapshotFile:
     for snapshot in reversed(saved):
-        if name in (None, snapshot.entry.name):
+        if name is None or snapshot.answers_to(name):
             return snapshot
     names = [snapshot.entry.name for snapshot in saved]
     which = "to restore" if name is None else f"named {show(name)}{suggest(name, names)}"

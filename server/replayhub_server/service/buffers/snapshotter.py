@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
+from pathlib import Path
 
 from replayhub.protocol.errors import StorageError, show_bytes
 from replayhub.protocol.messages import SnapshotEntry
@@ -108,12 +109,14 @@ class Snapshotter:
     def _saved_automatically(self) -> bool:
         return self.service.loaded is not None and self.service.loaded.config.durability != "none"
 
-    async def snapshot(self, reason: str, *, journal: bool = False) -> SnapshotEntry:
+    async def snapshot(
+        self, reason: str, name: str | None = None, *, journal: bool = False
+    ) -> SnapshotEntry:
         """Save one instant. With `journal`, changes from that instant on are journaled."""
         async with self.service.resources.snapshot_turns:
-            return await self._snapshot(reason, journal=journal)
+            return await self._snapshot(reason, name, journal=journal)
 
-    async def _snapshot(self, reason: str, *, journal: bool) -> SnapshotEntry:
+    async def _snapshot(self, reason: str, name: str | None, *, journal: bool) -> SnapshotEntry:
         service, started = self.service, time.monotonic()
         await service.idle()
         # Nothing yields from here until the cursor exists.
@@ -135,7 +138,8 @@ class Snapshotter:
         try:
             with storage_errors(f"write a snapshot of buffer {service.name!r}"):
                 self.progress = "in a snapshot"
-                await self._write(number, reason, manifest, buffer.contents)
+                path = self.folder.snapshot_path(number, reason, name)
+                await self._write(path, manifest, buffer.contents)
                 entry = await self._prune()
         except StorageError as error:
             self.problem = f"the last snapshot failed: {error}"
@@ -153,13 +157,9 @@ class Snapshotter:
         return entry
 
     async def _write(
-        self,
-        number: int,
-        reason: str,
-        manifest: snapshots.SnapshotManifest,
-        contents: Contents,
+        self, path: Path, manifest: snapshots.SnapshotManifest, contents: Contents
     ) -> None:
-        path, writer = self.folder.snapshot_path(number, reason), None
+        writer = None
         snapshot_cursor = contents.start_snapshot()
         try:
             writer = await asyncio.to_thread(snapshots.SnapshotWriter, path)

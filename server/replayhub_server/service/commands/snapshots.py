@@ -1,8 +1,9 @@
 """The commands that save or replace a buffer's contents as a whole."""
 
 from replayhub.protocol import commands, messages
+from replayhub.protocol.snapshot_names import check_snapshot_name
 
-from ...persistence.folder import MANUAL
+from ...persistence.folder import MANUAL, replaced
 from ..buffers.lifecycle import BufferLifecycle
 from ..context import Context
 from .handlers import on_lifecycle
@@ -14,11 +15,12 @@ async def snapshot(
 ) -> messages.SnapshotEntry:
     """Save the buffer. Answers once the snapshot is safely on disk."""
     reason = f"{MANUAL}-{request.tag}" if request.tag else MANUAL
+    name = None if request.name is None else check_snapshot_name(request.name)
     return await lifecycle.run_once(
         context,
         "snapshot",
         messages.SnapshotEntry,
-        lambda: lifecycle.snapshotter.snapshot(reason),
+        lambda: lifecycle.snapshotter.snapshot(reason, name),
         only=lifecycle.lock,
     )
 
@@ -28,7 +30,24 @@ async def snapshots(
     lifecycle: BufferLifecycle, request: messages.Request, context: Context
 ) -> messages.SnapshotList:
     """List the saved snapshots, oldest first."""
-    return messages.SnapshotList([saved.entry for saved in await lifecycle.list_snapshots()])
+    saved = await lifecycle.list_snapshots()
+    # A crash can leave these behind, until the next snapshot.
+    hidden = replaced(saved)
+    return messages.SnapshotList([one.entry for one in saved if one not in hidden])
+
+
+@on_lifecycle(commands.DELETE_SNAPSHOT)
+async def delete_snapshot(
+    lifecycle: BufferLifecycle, request: messages.DeleteSnapshot, context: Context
+) -> messages.Empty:
+    """Remove a snapshot. If a restart needs it, it stays as an automatic one."""
+    return await lifecycle.run_once(
+        context,
+        "delete-snapshot",
+        messages.Empty,
+        lambda: lifecycle.delete_snapshot(request.name, missing_ok=request.missing_ok),
+        only=lifecycle.lock,
+    )
 
 
 @on_lifecycle(commands.RESTORE)
