@@ -7,7 +7,7 @@ import pytest
 from hypothesis import settings
 
 import replayhub
-from harness import Server
+from harness import ALL_ON_DISK, Server
 from proxy import Proxy
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -50,21 +50,38 @@ def shared_shards(tmp_path_factory):
     assert not any("Traceback" in server.log for server in servers)
 
 
+@pytest.fixture(scope="session")
+def shared_disk(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("disk")
+    server = Server(folder, "--max-memory", "8GiB", prelude=ALL_ON_DISK, reimport=False).start()
+    yield server
+    server.kill()
+    assert "Traceback" not in server.log
+
+
 def pytest_generate_tests(metafunc):
-    """Tests that are marked `also_on_shards` run against one server, and against three shards."""
+    """Tests that are marked `also_on_shards` run in memory, on three shards and on disk."""
     node = metafunc.definition
     names = set(metafunc.fixturenames)
-    own_server = names & {"shared_server", "start_server"} or node.get_closest_marker("one_server")
-    if node.get_closest_marker("also_on_shards") and "client" in names and not own_server:
-        metafunc.parametrize("client", ["one", "shards"], indirect=True)
+    if "client" not in names or names & {"shared_server", "start_server"}:
+        return
+    others = []
+    if node.get_closest_marker("also_on_shards"):
+        others = ["disk"] if node.get_closest_marker("one_server") else ["shards", "disk"]
+    elif node.get_closest_marker("also_on_disk"):
+        others = ["disk"]
+    if node.get_closest_marker("in_memory"):
+        others.remove("disk")
+    if others:
+        metafunc.parametrize("client", ["one", *others], indirect=True)
 
 
 @pytest.fixture
 def client(request):
-    if getattr(request, "param", "one") == "one":
-        servers = [request.getfixturevalue("shared_server")]
-    else:
+    if (where := getattr(request, "param", "one")) == "shards":
         servers = request.getfixturevalue("shared_shards")
+    else:
+        servers = [request.getfixturevalue("shared_disk" if where == "disk" else "shared_server")]
     with replayhub.Client([server.url for server in servers], timeout=20) as client:
         yield client
         for info in client.buffers():

@@ -13,6 +13,19 @@ import replayhub
 from forking import Forked
 from programs import source_environment
 
+# A server's prelude. Buffers are then on disk by default, with even the narrowest values in files
+# that soon need compaction.
+ALL_ON_DISK = """
+    from replayhub_server.core import config
+    from replayhub_server.core.storage import layout
+    from replayhub_server.persistence import value_files
+
+    for presets in config.KINDS.values():
+        presets["storage"] = "disk"
+    layout.WIDE_BYTES, layout._TINY_BYTES = 1, 0
+    value_files.MIN_FILE_BYTES = 4096
+"""
+
 
 def until(condition, timeout=30):
     """Return the first true value of `condition()`."""

@@ -243,6 +243,11 @@ class Client:
             stratified: Whether the prioritized sampler, when it draws n items with replacement,
                 divides the total mass into n equal slices and draws one item from each.
                 Defaults to `True`.
+            storage: Where the server keeps the values. Defaults to `"memory"`.
+
+                - `"memory"`: all of them in memory.
+                - `"disk"`: fields of 256 bytes or more, frames and values of variable length in
+                  files under the data folder, so that the buffer can be larger than memory.
             durability: How the server saves the buffer. Defaults to `"snapshot"`.
 
                 - `"snapshot"`: it takes snapshots on a timer and when it stops. A crash loses the

@@ -13,7 +13,7 @@ import msgspec
 from ._transport.requests import plain_value
 from .protocol.data.schema import Schema
 from .protocol.data.tree import Path, dotted
-from .protocol.options import Durability, EvictionName, JournalSync, SamplerName
+from .protocol.options import Durability, EvictionName, JournalSync, SamplerName, Storage
 
 FilePath = str | os.PathLike[str]
 # A number of bytes, or a size such as "2GB".
@@ -42,6 +42,7 @@ class BufferOptions(ChangeableOptions, total=False):
     replace: bool
     max_times_sampled: int | None
     max_bytes: ByteSize | None
+    storage: Storage
     seed: int | None
     schema: Mapping[str, Any] | None
     # Not a TypedDict, which would refuse a plain dict that is held in a variable.

@@ -87,6 +87,8 @@ class BufferInfo:
         schema: Its fields, as nested `Field` objects, or `None` if it has no schema yet.
         memory_bytes: An upper bound on the memory taken by the part of the capacity that has been
             used so far, including indexes.
+        disk_bytes: The size of its files in the data folder: snapshots, the journal, and with
+            `storage="disk"` its values.
         raw_bytes: The size that the items' values would have as plain arrays.
         stored_bytes: The size of the same values, with each distinct frame compressed and counted
             once. `max_bytes` limits this.
@@ -166,11 +168,12 @@ class BufferInfo:
     committed_step: int | None
     version_range: tuple[int, int] | None
     version_counts: dict[int, int]
+    disk_bytes: int
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # An earlier release's pickle has no counts of drops and rollouts.
+        # An earlier release's pickle has no counts of drops and rollouts, and no disk use.
         plain = _drop_counts({}, 0) | _rollout_counts(plain_rollouts(state["size"]))
-        vars(self).update(plain | state)
+        vars(self).update(plain | {"disk_bytes": 0} | state)
 
 
 def update_result(reply: messages.Applied) -> UpdateResult:

@@ -1,6 +1,7 @@
 """Arrays as JAX arrays. JAX is imported on first use."""
 
 import sys
+import importlib
 from types import ModuleType
 from typing import Any
 
@@ -12,12 +13,11 @@ from ..protocol.interrupts import unless_interrupt
 
 def import_jax() -> ModuleType:
     try:
-        import jax
+        return importlib.import_module("jax")
     except unless_interrupt(ModuleNotFoundError) as error:
         raise ModuleNotFoundError(
             "batch.jax() needs JAX, which is not installed: pip install jax", name="jax"
         ) from error
-    return jax
 
 
 def is_jax(value: object) -> bool:

@@ -622,6 +622,7 @@ class Info(Struct):
     dropped_items: int = 0
     # Null until the buffer has groups, late fields or `min_version`, or has had a lease or a step.
     rollouts: RolloutInfo | None = None
+    disk_bytes: int = 0
 
     def faults(self) -> list[str]:
         """The rest of `problems`."""

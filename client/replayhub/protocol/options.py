@@ -8,4 +8,5 @@ SamplerName = Literal[
 ]
 EvictionName = Literal["oldest", "random", "lowest_priority", "reservoir", "block"]
 Durability = Literal["snapshot", "journal", "none"]
+Storage = Literal["memory", "disk"]
 JournalSync = Literal["second", "always"]

@@ -85,6 +85,7 @@ def _counts(i: Info) -> Iterator[tuple[str, str]]:
     yield "items", f"{i.size:,} of {i.capacity:,} ({fill(i.size, i.capacity)})"
     ratio = f", compressed {i.compression_ratio:.3g} to 1" if i.raw_bytes != i.stored_bytes else ""
     yield "memory", show_bytes(i.memory_bytes) + ratio
+    yield "disk", show_bytes(i.disk_bytes)
     yield "inserted", f"{i.inserted:,}"
     yield "sampled", f"{i.sampled:,}"
     removed = f"{i.evicted:,} evicted, {i.consumed:,} consumed, {i.deleted:,} deleted"

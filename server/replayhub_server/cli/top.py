@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from rich.console import Group
 
 _HEADERS = (
-    *("BUFFER", ">ITEMS", ">FULL", ">MEMORY", ">STORED/S", ">SAMPLED/S"),
+    *("BUFFER", ">ITEMS", ">FULL", ">MEMORY", ">DISK", ">STORED/S", ">SAMPLED/S"),
     *(">RATIO", ">RETURN", ">WRITERS"),
 )
 _ROLLOUT_HEADERS = (
@@ -30,7 +30,7 @@ _ROLLOUT_HEADERS = (
     *("VERSIONS", "DROPS"),
 )
 _PERIOD_SECONDS = 1
-_SUMMED = ("size", "capacity", "memory_bytes", "store_rate", "sample_rate", "writers")
+_SUMMED = ("size", "capacity", "memory_bytes", "disk_bytes", "store_rate", "sample_rate", "writers")
 _STYLES = {"idle": "dim", "active": "", "waiting": "yellow", "problem": "red"}
 
 
@@ -136,6 +136,7 @@ def _screen(client: Client) -> "Group":
     rows = [
         (
             *(b.name, f"{b.size:,}", fill(b.size, b.capacity), show_bytes(b.memory_bytes)),
+            show_bytes(b.disk_bytes),
             *map(number, (b.store_rate, b.sample_rate, b.replay_ratio, b.smoothed_return)),
             b.writers,
         )

@@ -201,7 +201,7 @@ class Buffer:
         """An item that grew past `max_bytes` would push out every other, and then itself."""
         columns, layout = self.contents.columns, self.contents.columns.layout
         if self.config.max_bytes and self.schema and len(slots):
-            others = [path for path in self.schema.variable if path not in rows]
+            others = [path for path in layout.unshared if path not in rows]
             sizes = columns.arena.sizes(columns.handles(slots, others)).sum(axis=1)
             sizes += layout.raw_bytes + layout.variable_bytes(rows, blobs, len(slots))
             check_item_size(int(sizes.max()), self.config.max_bytes, self.name)

@@ -11,6 +11,7 @@ from replayhub.protocol.data.schema import Schema
 from replayhub.protocol.data.tree import Path
 from replayhub.protocol.rollouts import Drop
 
+from .extents import Extents, Moves
 from .kernels import Floats, Ints, index_of
 
 MAX_STEP = 2**62
@@ -72,9 +73,14 @@ class Blobs(NamedTuple):
     # Two int64 for each: a frame's hash, or else zeros.
     hashes: Ints
     sizes: Ints
+    # The bytes of those that are not on disk.
     data: NDArrayAny
     # For a patch, the number of its base, and otherwise 0. A base is never a patch.
     bases: Ints
+    extents: Extents | None = None
+
+    def sizes_in_memory(self) -> Ints:
+        return self.sizes if self.extents is None else self.sizes * (self.extents.addresses == 0)
 
 
 _NO_INTS = np.empty(0, np.int64)
@@ -161,6 +167,8 @@ class Change(Struct, eq=False):
     rollouts: RolloutChange | None = None
     # Whether `ended` also sets a `truncated` that has an axis of agents, as older journals do not.
     truncates_agents: bool = False
+    # Compaction's, which changes nothing else.
+    moves: Moves | None = None
 
     @property
     def where(self) -> Ints | slice:

@@ -1,6 +1,7 @@
 """A buffer's options: their rules, their defaults, and the kinds that preset them."""
 
 import re
+import sys
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -22,7 +23,7 @@ from replayhub.protocol.data.schema import Schema
 from replayhub.protocol.errors import InvalidRequestError, SchemaError, show, suggest
 from replayhub.protocol.limits import MAX_FIELDS
 from replayhub.protocol.mass import MassRule
-from replayhub.protocol.options import Durability, JournalSync
+from replayhub.protocol.options import Durability, JournalSync, Storage
 
 from .episodes.roles import FieldName, RoleNames
 from .policies.delivery import DeliveryPolicy
@@ -110,6 +111,7 @@ class Config(BaseModel):
     roles: RoleNames | None = None
     frames: dict[StrictStr, StrictInt | None] | None = None
     max_bytes: ByteCount | None = None
+    storage: Storage = "memory"
     min_size: _Count = 1
     max_times_sampled: _Count | None = None
     samples_per_insert: _Ratio | None = None
@@ -269,6 +271,8 @@ def _check(config: Config) -> Config:
         problem = f"samples_per_insert={ratio:g} cannot work with {delivery.eviction_option}"
     elif ratio and most and ratio > most:
         problem = f"samples_per_insert={ratio:g} is above max_times_sampled={most}"
+    elif config.storage == "disk" and sys.platform == "win32":
+        problem = 'storage="disk" needs a server on Linux or macOS'
     elif config.tolerance is not None and not ratio:
         problem = f"tolerance={config.tolerance:g} needs samples_per_insert"
     else:

@@ -64,7 +64,10 @@ class SnapshotCursor:
         self._entries = _ColumnGroup(_ENTRY_UNSAVED, read_entries, _ENTRY_BYTES + system_bytes())
         row_bytes = layout.plain_bytes + 28 * layout.references
         self._rows = _ColumnGroup(
-            _ROW_UNSAVED, read_rows, row_bytes, columns.estimate_bytes if layout.indirect else None
+            _ROW_UNSAVED,
+            read_rows,
+            row_bytes,
+            columns.estimate_extract if layout.indirect else None,
         )
         self._queue: list[Change] = []
         self._queued_bytes = self._taken_bytes = 0

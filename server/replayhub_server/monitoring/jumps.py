@@ -5,6 +5,7 @@ difference is a *jump* only if it is large beside what one step changes, and jum
 only if they outnumber the small differences.
 """
 
+import contextlib
 import re
 import time
 from collections import Counter
@@ -14,9 +15,10 @@ import numpy as np
 from replayhub.protocol.data.agents import agents_ended
 from replayhub.protocol.data.dtypes import dtype_named, is_float
 from replayhub.protocol.data.tree import Path, dotted
-from replayhub.protocol.errors import show
+from replayhub.protocol.errors import StorageError, show
 from replayhub.protocol.problems import Problem
 
+from ..core import scratch
 from ..core.change import ENDED
 from ..core.contents import Contents
 from ..core.kernels import Floats, Ints
@@ -24,6 +26,8 @@ from ..core.sampling.leaves import decoded
 
 # One check reads at most this many links, fields and numbers of each side of the links.
 _MOST_LINKS, _MOST_FIELDS, _MOST_NUMBERS = 2048, 16, 1 << 17
+# Each takes three reads, for which the buffer's other calls wait.
+_MOST_LINKS_ON_DISK = 64
 # After this many checks in quick succession, there is one a second.
 _BURST = 8
 # A jump is above this share of the mean change in one step.
@@ -59,15 +63,21 @@ class JumpFinder:
         if contents.counters.inserted != self._complete_at and (
             (now := time.monotonic()) >= self._due
         ):
+            if contents.columns.layout.on_disk and _state_fields(contents)[0]:
+                scratch.need_thread()
             self._due = max(self._due, now - _BURST) + 1
             self.current(contents)
-            self._search(contents)
+            # The call itself may need none of the values that cannot be read.
+            with contextlib.suppress(StorageError):
+                self._search(contents)
         return self.current(contents) if self._problem else None
 
     def _search(self, contents: Contents) -> None:
         pairs, numbers = _state_fields(contents)
         used, links = contents.slots.high_water, contents.episodes.links
         count = min(_MOST_LINKS, max(_MOST_NUMBERS // max(numbers, 1), 2))
+        if any(state in contents.columns.layout.wide for state, _ in pairs):
+            count = min(count, _MOST_LINKS_ON_DISK)
         if used <= count or not pairs:
             self._complete_at = contents.counters.inserted
         slots = np.arange(used) if used <= count else self._rng.integers(used, size=count)

@@ -52,6 +52,7 @@ class BufferSummary(Struct):
     loaded: bool
     # Null where `Info.rollouts` is.
     rollouts: RolloutSummary | None = None
+    disk_bytes: int = 0
 
 
 class Overview(Struct):

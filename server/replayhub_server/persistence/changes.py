@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from replayhub.protocol.data.arrays import Array, FieldSpecs, Tree, pack, unpack
 from replayhub.protocol.data.dtypes import NDArrayAny
-from replayhub.protocol.data.fields import unit_bytes
+from replayhub.protocol.data.fields import fixed_bytes, unit_bytes
 from replayhub.protocol.data.leaves import pack_tree
 from replayhub.protocol.data.schema import Schema
 from replayhub.protocol.data.values import check_priorities
@@ -17,7 +17,8 @@ from replayhub.protocol.errors import InvalidRequestError, show
 from replayhub.protocol.limits import SERIAL_MASK
 
 from ..core.buffer import Buffer
-from ..core.change import Blobs, Change, Counters, EpisodeSummary, StepPositions
+from ..core.change import NO_BLOBS, Blobs, Change, Counters, EpisodeSummary, StepPositions
+from ..core.extents import OFFSET_BITS, Extents, Moves
 from ..core.kernels import is_last
 from ..core.storage.layout import FieldArrays, StorageLayout
 from ..core.system_columns import SYSTEM_COLUMNS, TIMES_SAMPLED
@@ -33,12 +34,15 @@ class _StoredPositions(Struct, forbid_unknown_fields=True):
     flags: Array
 
 
-class _StoredBlobs(Struct, forbid_unknown_fields=True):
+class _StoredBlobs(Struct, omit_defaults=True, forbid_unknown_fields=True):
     hashes: Array
     sizes: Array
     data: Array
     # Format 1 has no patches.
     bases: Array | None = None
+    # From format 4 on. `data` lacks the blobs whose address is not 0.
+    addresses: Array | None = None
+    checksums: Array | None = None
 
 
 class StoredChange(Struct, tag="change", omit_defaults=True, forbid_unknown_fields=True):
@@ -60,6 +64,8 @@ class StoredChange(Struct, tag="change", omit_defaults=True, forbid_unknown_fiel
     # From format 3 on.
     rollouts: StoredRollouts | None = None
     truncates_agents: bool = False
+    # From format 4 on: the old addresses, and the new.
+    moves: tuple[Array, Array] | None = None
 
 
 def to_stored(change: Change) -> StoredChange:
@@ -77,11 +83,21 @@ def to_stored(change: Change) -> StoredChange:
         None if change.positions is None else _StoredPositions(*map(pack, change.positions)),
         None if change.ended is None else pack(change.ended),
         tuple(change.finished),
-        _StoredBlobs(*map(pack, change.blobs)) if len(change.blobs.sizes) else None,
+        _stored_blobs(change.blobs) if len(change.blobs.sizes) else None,
         system or None,
         None if change.rollouts is None else rollouts.to_stored(change.rollouts),
         change.truncates_agents,
+        None if change.moves is None else (pack(change.moves.old), pack(change.moves.new)),
     )
+
+
+def _stored_blobs(blobs: Blobs) -> _StoredBlobs:
+    stored = _StoredBlobs(
+        pack(blobs.hashes), pack(blobs.sizes), pack(blobs.data), pack(blobs.bases)
+    )
+    if extents := blobs.extents:
+        stored.addresses, stored.checksums = pack(extents.addresses), pack(extents.checksums)
+    return stored
 
 
 @contextlib.contextmanager
@@ -126,7 +142,7 @@ def from_stored(stored: StoredChange, buffer: Buffer) -> Change:
         if change.schema is not None:
             layout = StorageLayout(buffer.name, schema, buffer.config)
         if stored.blobs is not None:
-            change.blobs = _blobs(stored.blobs)
+            change.blobs = _blobs(stored.blobs, layout)
         change.rows = _rows(stored.rows, layout, change.blobs, len(slots))
         require(bool(is_last(slots).all()), "two rows for one slot")
     if stored.removed is not None:
@@ -141,6 +157,13 @@ def from_stored(stored: StoredChange, buffer: Buffer) -> Change:
     if stored.rollouts is not None:
         require(not stored.cleared, "writes in a clear")
         change.rollouts = rollouts.from_stored(stored.rollouts, buffer.contents, change)
+    if stored.moves is not None:
+        require(
+            stored == StoredChange(stored.counters, stored.slots, moves=stored.moves)
+            and not len(slots),
+            "writes in a move",
+        )
+        change.moves = _moves(*stored.moves, buffer.contents.columns.layout)
     rollouts.check_groups_stay_whole(change, buffer.contents)
     return change
 
@@ -159,7 +182,7 @@ def _system(stored: StoredChange, count: int) -> dict[str, NDArrayAny] | None:
     return system or None
 
 
-def _blobs(stored: _StoredBlobs) -> Blobs:
+def _blobs(stored: _StoredBlobs, layout: StorageLayout) -> Blobs:
     sizes = column(stored.sizes, "int64", stored.sizes.data.nbytes // 8)
     require(bool(((sizes >= 0) & (sizes < 2**31)).all()), "a size out of range")
     hashes = column(stored.hashes, "int64", len(sizes), 2)
@@ -167,7 +190,32 @@ def _blobs(stored: _StoredBlobs) -> Blobs:
     require(bool(((bases >= 0) & (bases <= len(sizes))).all()), "a patch without its base")
     used = bases[bases > 0] - 1
     require(bool(sizes[used].all()) and not bases[used].any(), "a base that is not a whole frame")
-    return Blobs(hashes, sizes, column(stored.data, "uint8", int(sizes.sum())), bases)
+    blobs = Blobs(hashes, sizes, NO_BLOBS.data, bases)
+    if stored.addresses is not None and stored.checksums is not None:
+        addresses = column(stored.addresses, "int64", len(sizes))
+        require(
+            bool(sizes[addresses != 0].all()) and not addresses[used].any(), "a misplaced value"
+        )
+        _check_addresses(addresses[addresses != 0], layout)
+        blobs = blobs._replace(
+            extents=Extents(addresses, column(stored.checksums, "int64", len(sizes)))
+        )
+    return blobs._replace(data=column(stored.data, "uint8", int(blobs.sizes_in_memory().sum())))
+
+
+def _check_addresses(addresses: NDArrayAny, layout: StorageLayout) -> None:
+    require(layout.on_disk, "values on disk, in a buffer that has none")
+    require(
+        bool(((addresses >> OFFSET_BITS > 0) & (addresses < 2**62)).all()),
+        "an address out of range",
+    )
+
+
+def _moves(old: Array, new: Array, layout: StorageLayout) -> Moves:
+    moves = Moves(*(column(packed, "int64", old.data.nbytes // 8) for packed in (old, new)))
+    _check_addresses(np.concatenate(moves), layout)
+    require(len(moves.old) > 0 and bool((np.diff(moves.old) > 0).all()), "moves out of order")
+    return moves
 
 
 def _rows(leaves: Tree, layout: StorageLayout, blobs: Blobs, count: int) -> FieldArrays:
@@ -180,7 +228,16 @@ def _rows(leaves: Tree, layout: StorageLayout, blobs: Blobs, count: int) -> Fiel
         if leaf.path not in layout.indirect:
             continue
         require(bool(((row >= 0) & (row <= len(blobs.sizes))).all()), "a missing blob")
-        if layout.schema and leaf.path not in layout.stackings:
+        if blobs.extents and leaf.path in layout.read_by_core:
+            require(not blobs.extents.addresses[row[row > 0] - 1].any(), "a misplaced value")
+        if leaf.path in layout.wide:
+            used = row[row > 0] - 1
+            whole = (blobs.sizes[used] == fixed_bytes(layout.wide[leaf.path])).all()
+            require(
+                whole and not (blobs.hashes[used].any() or blobs.bases[used].any()),
+                "a misshapen value",
+            )
+        elif layout.schema and leaf.path not in layout.stackings:
             used, unit = row[row > 0] - 1, unit_bytes(layout.schema.fields[leaf.path])
             whole = not (blobs.sizes[used] % unit).any() and not blobs.hashes[used].any()
             require(whole and not blobs.bases[used].any(), "a misshapen value")

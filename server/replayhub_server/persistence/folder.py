@@ -4,12 +4,14 @@ import contextlib
 import os
 import re
 import shutil
+import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from urllib.parse import quote, unquote
 
+from replayhub.protocol.errors import StorageError
 from replayhub.protocol.messages import SnapshotEntry
 from replayhub.protocol.snapshot_names import set_name
 from replayhub.protocol.syncing import sync_path
@@ -17,6 +19,7 @@ from replayhub.protocol.syncing import sync_path
 from ..core.idempotency import SavedIdempotencyLog
 from . import disk, journal, meta, snapshots
 from .records import DamagedError, NewerFormatError, RecordFormat
+from .value_files import ValueFiles
 
 MANUAL, RESTORE, KEPT = "manual", "restore", "kept"
 ASIDE = ".damaged"
@@ -51,8 +54,12 @@ class BufferFolder:
         self.path = path
         self.name = path.name.rpartition("-")[0]
         self._last_number = 0
+        self.values = ValueFiles(path, self.name)
+        # By snapshot, the files of values that it needs.
+        self._needed: dict[str, set[int]] = {}
 
     def open(self) -> None:
+        self.values.open()
         for file in self.path.iterdir():
             if file.name.endswith(disk.PARTIAL):
                 disk.discard(file)
@@ -95,6 +102,31 @@ class BufferFolder:
                     entry.name, entry.file = unquote(match[4]), path.stem
                 found.append(SnapshotFile(int(match[1]), path, entry))
         return sorted(found, key=lambda snapshot: snapshot.number)
+
+    def saved_value_files(self) -> tuple[int, set[int]]:
+        """The newest snapshot's number, and the files of values that any snapshot needs."""
+        saved, needed = self.snapshots(), {}
+        for snapshot in saved:
+            if (numbers := self._needed.get(name := snapshot.path.name)) is None:
+                try:
+                    with snapshot.path.open("rb") as file:
+                        numbers = snapshots.value_files(file)
+                except (FileNotFoundError, DamagedError):
+                    continue
+                except NewerFormatError as error:
+                    raise StorageError(f"cannot read {snapshot.path}: {error}") from None
+            needed[name] = numbers
+        self._needed = needed
+        return saved[-1].number if saved else 0, set[int]().union(*needed.values())
+
+    def saved_bytes(self) -> int:
+        """Of its snapshots, journals and so on, without the files of values."""
+        sizes = {}
+        for path in self.path.iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                if stat.S_ISREG((status := path.stat()).st_mode):
+                    sizes[status.st_ino or path] = status.st_size
+        return sum(sizes.values())
 
     def has(self, snapshot: SnapshotEntry) -> bool:
         return os.path.exists(self.path / f"{snapshot.file or snapshot.name}.snapshot")

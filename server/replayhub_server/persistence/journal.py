@@ -15,13 +15,13 @@ from replayhub.protocol.errors import StorageError
 from replayhub.protocol.syncing import sync_descriptor, sync_path
 
 from ..core.buffer import Buffer
-from ..core.change import Change
+from ..core.change import Blobs, Change
 from ..core.contents import MemoryNeeds
 from ..core.idempotency import CachedReply, IdempotencyLog, Revision, SavedIdempotencyLog
 from . import changes, disk
 from .records import DamagedError, RecordFormat, record_head, record_pieces
 
-FORMAT = RecordFormat(b"RHUBJRNL", version=3)
+FORMAT = RecordFormat(b"RHUBJRNL", version=4)
 # A smaller record is quicker to copy and write at once than to write in pieces.
 _PIECES_FROM_BYTES = 1 << 20
 
@@ -66,6 +66,8 @@ class Journal:
         self.synced = 0
         # Set when what is on disk is in doubt. Only a new snapshot makes up for that.
         self.failure: str | None = None
+        # Syncs the files that the records so far refer to.
+        self.sync_values: Callable[[], None] = lambda: None
 
     @property
     def active(self) -> bool:
@@ -123,6 +125,10 @@ class Journal:
     def sync(self) -> None:
         """Force the records so far onto the disk, and close the segments that are finished."""
         appended = self.appended
+        try:
+            self.sync_values()
+        except OSError as error:
+            self.failure = str(disk.storage_error(self._doing, error))
         for segment in list(self._segments):
             if finished := segment.finished:
                 # A record that was begun before the rotation may still be on its way into it.
@@ -178,6 +184,8 @@ class Replay:
     reserve: Callable[[MemoryNeeds], None]
     # Puts a reply in the log, and may drop others to bound their memory.
     remember: Callable[[IdempotencyLog, CachedReply], None] = IdempotencyLog.remember
+    # Raises DamagedError if the values that a record refers to were lost.
+    check_values: Callable[[Blobs], None] = lambda _: None
     applied: int = 0
 
     def segment(self, file: BinaryIO, *, follows_base: bool) -> Iterator[int]:
@@ -196,6 +204,7 @@ class Replay:
         if entry.revision.number != expected:
             raise GapError(f"it goes on at change {entry.revision.number}, not {expected}")
         change = changes.from_stored(entry.change, self.buffer)
+        self.check_values(change.blobs)
         if change.schema is not None:
             self.reserve(MemoryNeeds(change.schema))
         self.buffer.apply(change, lambda needs: self.reserve(needs) if needs else None)

@@ -14,7 +14,7 @@ from ..core.idempotency import RequestKey
 from .changes import as_damage
 from .records import NewerFormatError
 
-VERSION = 2
+VERSION = 3
 
 
 @dataclass(frozen=True)

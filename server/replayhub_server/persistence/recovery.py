@@ -53,6 +53,7 @@ class Recovery:
             for name in self.folder.kept_aside()
         ]
         number, replay = self._load_base()
+        replay.check_values = self.folder.values.check_unsynced
         for segment, path in self.folder.segments():
             if segment >= number:
                 with reading(path, self.folder.name):

@@ -21,7 +21,7 @@ from . import changes, disk, rollouts
 from .records import DamagedError, RecordFormat, record_head, record_pieces
 from .rollouts import StoredRollouts
 
-FORMAT = RecordFormat(b"RHUBSNAP", version=3)
+FORMAT = RecordFormat(b"RHUBSNAP", version=4)
 # Syncing as we go keeps the kernel's backlog short, which would otherwise stall journal writes.
 _SYNC_BYTES = 16 << 20
 
@@ -37,6 +37,8 @@ class SnapshotManifest(Struct, tag="manifest", forbid_unknown_fields=True):
     arena_bytes: Count = 0
     # From format 3 on.
     rollouts: StoredRollouts | None = None
+    # From format 4 on: the files of values that it needs, with their sizes then.
+    value_files: dict[Count, Count] = {}
 
     def needs(self) -> MemoryNeeds:
         schema = None if self.schema is None else Schema.from_specs(self.schema)
@@ -112,6 +114,11 @@ class SnapshotWriter:
         self._synced = self.written
 
 
+def value_files(file: BinaryIO) -> set[int]:
+    with changes.as_damage():
+        return set(_MANIFEST.decode(next(FORMAT.read(file), b"")).value_files)
+
+
 def verify(file: BinaryIO, capacity: int) -> SnapshotManifest:
     """Check every checksum, holding one record at a time."""
     with changes.as_damage():
@@ -160,7 +167,7 @@ def _blocks(
             idempotency_log.replies.append(block.reply)
         elif block.schema is not None:
             raise DamagedError("a block has a schema of its own")
-        elif block.rollouts is not None or block.cleared:
+        elif block.rollouts is not None or block.cleared or block.moves:
             raise DamagedError("a block has more than items")
         else:
             yield block

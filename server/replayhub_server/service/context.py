@@ -1,7 +1,7 @@
 """What a command knows about its caller."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 from msgspec import Struct
 
@@ -52,6 +52,8 @@ class Context(Struct, eq=False):
     progress: Callable[[], str] = _working
     # To call once nothing reads the reply's arrays any more, so that they can be used again.
     after_encoding: Callable[[], None] | None = None
+    # Reads from the disk that fill the reply's arrays. They are done once the command has returned.
+    reads: Sequence[Callable[[], None]] = ()
     # While the request waits: ends the wait with an error.
     cancel: Callable[[ReplayHubError], None] | None = None
     # Whether its wait cannot end by itself: it or the first in its line lacks items or memory.

@@ -166,6 +166,8 @@ class Hub:
         free = service.set_aside()
         service.unload(BufferNotFoundError(f"buffer {name!r} was deleted"))
         await asyncio.to_thread(free)
+        if service.values:
+            await asyncio.to_thread(service.values.close)
         await asyncio.to_thread(self._data.purge, lifecycle.folder)
         log.info("buffer %r: deleted", name)
 
@@ -182,6 +184,7 @@ class Hub:
             # One at a time, which bounds the memory that they take.
             if self._automatic and "snapshots" not in self._tasks:
                 self._start_task("snapshots", self._take_due_snapshots(interval))
+            self._compact()
 
     async def record_history(self) -> None:
         while True:
@@ -209,13 +212,23 @@ class Hub:
         for snapshotter in snapshotters:
             if snapshotter.service.journal.needs_sync:
                 self._start_task(snapshotter.service, snapshotter.sync_journal(disk_busy=busy))
+            elif snapshotter.folder.values.needs_sync:
+                self._start_task(snapshotter.service, snapshotter.sync_values())
+
+    def _compact(self) -> None:
+        for lifecycle in self.lifecycles.values():
+            if lifecycle.compactor:
+                lifecycle.compactor.start()
 
     async def _take_due_snapshots(self, interval: float) -> None:
         for lifecycle in list(self.lifecycles.values()):
-            if not lifecycle.lock.locked() and lifecycle.snapshotter.due(interval):
+            # Compaction may hold the lock most of the time, so there the snapshot waits for it.
+            free = lifecycle.compactor or not lifecycle.lock.locked()
+            if free and lifecycle.snapshotter.due(interval):
                 async with lifecycle.lock:
                     with contextlib.suppress(ReplayHubError):  # It is in the log and in info().
-                        await lifecycle.snapshotter.snapshot("timer")
+                        if lifecycle.snapshotter.due(interval):
+                            await lifecycle.snapshotter.snapshot("timer")
 
     def _start_task(self, name: object, work: Coroutine[Any, Any, None]) -> None:
         async def run() -> None:
@@ -237,6 +250,8 @@ class Hub:
         await asyncio.gather(*self._tasks.values(), return_exceptions=True)
         saved = True
         for lifecycle in list(self.lifecycles.values()):
+            if lifecycle.compactor:
+                await lifecycle.compactor.stop()
             async with lifecycle.lock, lifecycle.options_lock:
                 await lifecycle.service.idle()
                 try:

@@ -26,7 +26,7 @@ class MemoryBudget:
     def reserved(self) -> int:
         return sum(self._reserved.values())
 
-    def check(self, owner: object, size: int, what: str) -> None:
+    def check(self, owner: object, size: int, what: str, other_way: str = "") -> None:
         others = self.reserved - self._reserved.get(owner, 0)
         if others + size > self.limit:
             taken = f", and {show_bytes(others)} of that is reserved already" if others else ""
@@ -36,12 +36,12 @@ class MemoryBudget:
             raise MemoryLimitError(
                 f"{what} needs {needed}, but the server's limit is "
                 f"{limit}{taken}: make it smaller, delete a buffer, "
-                "or raise --max-memory"
+                f"or raise --max-memory{other_way}"
             )
 
-    def reserve(self, owner: object, size: int, what: str) -> int:
+    def reserve(self, owner: object, size: int, what: str, other_way: str = "") -> int:
         """Replace what `owner` has reserved. Returns what that was."""
-        self.check(owner, size, what)
+        self.check(owner, size, what, other_way)
         before, self._reserved[owner] = self._reserved.get(owner, 0), size
         return before
 

@@ -19,7 +19,7 @@ _Key = TypeVar("_Key")
 _SUMMED = (
     *("size", "memory_bytes", "raw_bytes", "stored_bytes", "inserted", "sampled", "evicted"),
     *("deleted", "consumed", "priority_updates", "stale_updates", "episodes", "episodes_ended"),
-    "dropped_items",
+    *("dropped_items", "disk_bytes"),
 )
 _SUMMED_ROLLOUTS = ("open_groups", "unscored_groups", "ready_groups", "leases", "leased_items")
 

@@ -41,9 +41,7 @@ def _snapshot_age(lifecycle: BufferLifecycle) -> float | None:
 
 def _healthy(lifecycle: BufferLifecycle) -> bool:
     service = lifecycle.service
-    return bool(service.loaded or service.pause) and not (
-        service.journal.failure or lifecycle.snapshotter.problem
-    )
+    return bool(service.loaded or service.pause) and not lifecycle.faults()
 
 
 # A value of None leaves the series out.
@@ -65,7 +63,8 @@ _PER_BUFFER: list[
     (Gauge, "memory_bytes", "Memory taken, with indexes.", _held("memory_bytes")),
     (Gauge, "stored_bytes", "Values held, as stored.", _held("stored_bytes")),
     (Gauge, "raw_bytes", "Values held, as plain arrays.", _held("raw_bytes")),
-    (Gauge, "healthy", "0 if it cannot be loaded or saved.", _healthy),
+    (Gauge, "disk_bytes", "Its files in the data folder.", lambda one: one.snapshotter.disk_bytes),
+    (Gauge, "healthy", "0 if it cannot be loaded, read or saved.", _healthy),
     (Gauge, "snapshot_age_seconds", "The age of the newest snapshot.", _snapshot_age),
     (Gauge, "writers", "Active writers.", lambda one: one.service.activity.writers.active(clock())),
     (Gauge, "episode_return", "The smoothed return of episodes.", _done("smoothed_return")),

@@ -3,14 +3,15 @@
 import numpy as np
 
 from replayhub.protocol.data.arrays import Frames, FrameTable, Leaf
-from replayhub.protocol.data.dtypes import NDArrayAny
-from replayhub.protocol.data.fields import ragged_of, unit_bytes
+from replayhub.protocol.data.dtypes import NDArrayAny, dtype_named
+from replayhub.protocol.data.fields import cell_shape, fixed_bytes, ragged_of, unit_bytes
 from replayhub.protocol.data.leaves import pack_leaf
 from replayhub.protocol.data.tree import Path
 from replayhub.protocol.limits import too_large
 from replayhub.protocol.messages import FrameCoding
 
 from ..storage.columns import Columns
+from ..storage.disk_arena import DiskArena
 from ..storage.frame_reading import read_raw, read_table, without_patches
 from ..storage.layout import FieldArrays
 
@@ -27,14 +28,29 @@ def export(
         raise too_large(what, size, limit, "ask for fewer items or fields")
     leaves = _frames(columns, rows, coded=coded)
     for path in variable:
-        field, (sizes, data) = layout.schema.fields[path], arena.read(rows[path].ravel())
+        field, (sizes, data) = (
+            layout.schema.fields[path],
+            arena.read(rows[path].ravel(), later=True),
+        )
         lengths = (sizes // unit_bytes(field)).reshape(rows[path].shape)
         leaves[path] = pack_leaf(path, ragged_of(field, data, lengths))
+    for path in layout.wide:
+        if path in rows:
+            leaves[path] = pack_leaf(path, _wide(columns, path, rows[path], later=True))
     return leaves
 
 
+def _wide(columns: Columns, path: Path, handles: NDArrayAny, *, later: bool) -> NDArrayAny:
+    arena, field = columns.arena, columns.layout.wide[path]
+    assert isinstance(arena, DiskArena)
+    data = arena.read_rows(handles.ravel(), fixed_bytes(field), later=later)
+    return data.view(dtype_named(field.dtype)).reshape(handles.shape + cell_shape(field))
+
+
 def decoded(columns: Columns, path: Path, column: NDArrayAny) -> NDArrayAny:
-    """The values of a field of a fixed shape, whether it is in frames or not."""
+    """The values of a field of a fixed shape, whether it is in the arena or not."""
+    if path in columns.layout.wide:
+        return _wide(columns, path, column, later=False)
     if (stacking := columns.layout.stackings.get(path)) is None:
         return column
     raw, positions = read_raw(columns.arena, column.ravel(), stacking.frame_bytes)
@@ -51,7 +67,7 @@ def _frames(columns: Columns, rows: FieldArrays, *, coded: FrameCoding) -> dict[
         paths = [path for path, stacking in stackings.items() if stacking.frame_bytes == size]
         handles = np.concatenate([rows[path].ravel() for path in paths])
         first = rows[paths[0]].size if coded == "patches" and not stackings[paths[0]].axis else 0
-        table, positions = read_table(columns.arena, handles, size, first)
+        table, positions = read_table(columns.arena, handles, size, first, later=coded == "patches")
         if coded != "patches":
             table = without_patches(table, size)
         for path in paths:

@@ -15,9 +15,6 @@ from . import arena_kernels
 from .growable import GrowableArray
 from .pool import BlockPool, Bytes, Int32s
 
-# An upper bound: its hash (16), count (8), size (4), two chains (8), base (4) and place in the
-# free list (4), and two cells of the index (16).
-_ENTRY_BYTES = 60
 _NONE = np.empty(0, np.int64)
 
 
@@ -45,6 +42,10 @@ class Arena:
     Items refer to blobs, and each patch refers once to its base.
     """
 
+    # An upper bound: its hash (16), count (8), size (4), two chains (8), base (4) and place in the
+    # free list (4), and two cells of the index (16).
+    entry_bytes = 60
+
     def __init__(self) -> None:
         self._pools = (BlockPool(arena_kernels.LARGE), BlockPool(arena_kernels.SMALL))
         self._counts, self._sizes = GrowableArray(np.int64), GrowableArray(np.int32)
@@ -66,15 +67,18 @@ class Arena:
 
     def _memory(self, entries: int, large: int, small: int) -> int:
         blocks = self._pools[0].bytes_of(large) + self._pools[1].bytes_of(small)
-        return (entries - 1) * _ENTRY_BYTES + blocks
+        return (entries - 1) * self.entry_bytes + blocks
 
     def rehashes(self, blobs: int) -> int:
         """How many entries the index would have to move, to make room for so many more."""
         fits = self._high_water + blobs - self._spares <= len(self._index.ids)
         return 0 if fits else self._high_water
 
-    def sizes(self, handles: NDArrayAny) -> Ints:
+    def sizes_in_memory(self, handles: NDArrayAny) -> Ints:
         return np.asarray(self._sizes.array.take(handles), np.int64)
+
+    def sizes(self, handles: NDArrayAny) -> Ints:
+        return self.sizes_in_memory(handles)
 
     def counts(self, handles: NDArrayAny) -> Ints:
         return np.asarray(self._counts.array.take(handles))
@@ -95,8 +99,11 @@ class Arena:
         handles = np.maximum(self._index.find(hashes[:, 0].copy()), 0)
         return np.asarray(handles * (self._checks.array[handles] == hashes[:, 1]))
 
-    def read(self, handles: NDArrayAny) -> tuple[Ints, Bytes]:
-        """The sizes of these blobs, and their bytes one after another."""
+    def read(self, handles: NDArrayAny, *, later: bool = False) -> tuple[Ints, Bytes]:
+        """The sizes of these blobs, and their bytes one after another.
+
+        `later` says that nobody looks at the bytes before the reply is sent.
+        """
         sizes, (large, small) = self._sizes.array.take(handles), self._pools
         wide = sizes.astype(np.int64)
         scratch.need(total := int(wide.sum()))
@@ -108,8 +115,10 @@ class Arena:
         needed = distinct(bases[bases > 0])
         numbers = np.zeros(len(handles) + len(needed), np.int64)
         numbers[: len(handles)] = (needed.searchsorted(bases) + len(handles) + 1) * (bases > 0)
-        handles = np.concatenate([handles, needed])
-        return Blobs(self.hashes(handles), *self.read(handles), numbers)
+        return self._as_blobs(np.concatenate([handles, needed]), numbers)
+
+    def _as_blobs(self, handles: NDArrayAny, bases: Ints) -> Blobs:
+        return Blobs(self.hashes(handles), *self.read(handles), bases)
 
     @property
     def _entries(self) -> arena_kernels.Entries:
@@ -130,7 +139,7 @@ class Arena:
         if _has_frames(blobs):
             found[1:] = self.find(blobs.hashes)
         added, large, small = arena_kernels.count_uses(
-            blobs.sizes, blobs.bases, referred, found, uses, fresh
+            blobs.sizes, blobs.sizes_in_memory(), blobs.bases, referred, found, uses, fresh
         )
         freed = _NONE
         if np.count_nonzero(released):
@@ -169,15 +178,15 @@ class Arena:
             self._spares += len(plan.freed)
             self._unindex(plan.freed)
         if len(plan.fresh):
-            hashes, sizes, data, bases = plan.blobs
+            blobs = plan.blobs
             stored, variable = arena_kernels.put(
                 *arrays,
                 self._spares,
                 self._high_water,
-                hashes,
-                sizes,
-                data,
-                bases,
+                blobs.hashes,
+                blobs.sizes_in_memory(),
+                blobs.data,
+                blobs.bases,
                 plan.fresh,
                 plan.uses,
                 handles,

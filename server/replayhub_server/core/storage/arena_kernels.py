@@ -16,9 +16,15 @@ def _small_blocks(size: int) -> int:
     return (size % LARGE + SMALL - 1) // SMALL
 
 
-@kernel("UniTuple(i8, 3)(i8[::1], i8[::1], i4[::1], i8[::1], i8[::1], b1[::1])")
+@kernel("UniTuple(i8, 3)(i8[::1], i8[::1], i8[::1], i4[::1], i8[::1], i8[::1], b1[::1])")
 def count_uses(
-    sizes: Ints, bases: Ints, referred: Int32s, found: Ints, uses: Ints, fresh: Mask
+    sizes: Ints,
+    in_memory: Ints,
+    bases: Ints,
+    referred: Int32s,
+    found: Ints,
+    uses: Ints,
+    fresh: Mask,
 ) -> tuple[int, int, int]:
     """Fills `uses` and `fresh`. Returns the handles, large blocks and small ones that they take."""
     for number in referred:
@@ -34,8 +40,8 @@ def count_uses(
         fresh[i] = uses[i + 1] > 0 and found[i + 1] == 0 and sizes[i] > 0
         if fresh[i]:
             count += 1
-            large += sizes[i] // LARGE
-            small += _small_blocks(sizes[i])
+            large += in_memory[i] // LARGE
+            small += _small_blocks(in_memory[i])
     return count, large, small
 
 

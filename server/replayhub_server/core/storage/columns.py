@@ -12,6 +12,7 @@ from ..change import NO_BLOBS, Blobs, Change
 from ..gather import Gather
 from ..kernels import Ints, distinct, index_of, wraps_at
 from .arena import Arena, ArenaPlan
+from .disk_arena import DiskArena
 from .layout import FieldArrays, StorageLayout
 from .row_views import RowView, min_viewed_rows
 
@@ -26,7 +27,7 @@ class Columns:
     """An empty slot has only handles of 0."""
 
     def __init__(self, layout: StorageLayout, capacity: int) -> None:
-        self.layout, self.arena = layout, Arena()
+        self.layout, self.arena = layout, DiskArena() if layout.on_disk else Arena()
         self._arrays = {
             path: np.zeros((capacity, *field.shape), dtype_named(field.dtype))
             for path, field in layout.columns.items()
@@ -80,8 +81,23 @@ class Columns:
     def estimate_bytes(self, slots: Ints, paths: Iterable[Path] | None = None) -> Ints:
         """About how many bytes of the arena each of these items needs when they travel together."""
         handles = self.handles(slots, paths)
-        sharers = self.arena.counts(handles).clip(1, _USUAL_SHARERS)
-        return np.asarray((self.arena.sizes(handles) // sharers).sum(axis=1))
+        return self._shares(handles, self.arena.sizes(handles))
+
+    def estimate_extract(self, slots: Ints) -> Ints:
+        """Like `estimate_bytes`, for `extract`, which leaves on disk what is there."""
+        handles = self.handles(slots)
+        return self._shares(handles, self.arena.sizes_in_memory(handles))
+
+    def _shares(self, handles: NDArrayAny, sizes: Ints) -> Ints:
+        return np.asarray((sizes // self.arena.counts(handles).clip(1, _USUAL_SHARERS)).sum(axis=1))
+
+    def slots_using(self, handles: Ints) -> Ints:
+        wanted = np.zeros(handles.max(initial=0) + 2, np.bool_)
+        wanted[handles] = True
+        found = (
+            np.nonzero(wanted.take(self._arrays[p], mode="clip"))[0] for p in self.layout.indirect
+        )
+        return distinct(np.concatenate([handles[:0], *found]))
 
     def extract(self, slots: Ints) -> tuple[FieldArrays, Blobs]:
         """Whole items, as a Change would write them."""

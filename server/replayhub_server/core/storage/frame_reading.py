@@ -48,12 +48,13 @@ def _list_frames(
 
 
 def read_table(
-    arena: Arena, handles: _Int32s, frame_bytes: int, first_field: int = 0
+    arena: Arena, handles: _Int32s, frame_bytes: int, first_field: int = 0, *, later: bool = False
 ) -> tuple[FrameTable, _Int32s]:
     """The frames as they are stored, and each handle's position. A handle of 0 gives zeros.
 
     Where it repeats few patches, the `first_field` leading handles get consecutive positions. The
-    SDK then uses that part of the decoded table as the field, and saves a copy.
+    SDK then uses that part of the decoded table as the field, and saves a copy. `later` is as for
+    `Arena.read`.
     """
     out, bases = np.empty((3, 2 * len(handles)), np.int32), arena.bases(handles)
     cells = np.zeros(4 << len(handles).bit_length(), np.int32)
@@ -61,7 +62,7 @@ def read_table(
     distinct = out[1, :first_field].max(initial=-1) + 1 - wholes
     if _FEWEST_DISTINCT * first_field <= distinct < first_field and bases[:first_field].all():
         wholes, count = _list_frames(handles, bases, first_field, np.zeros_like(cells), out)
-    sizes, data = arena.read(out[0, :count])
+    sizes, data = arena.read(out[0, :count], later=later and bool(handles.all()))
     sizes, end = sizes[:wholes], sizes[:wholes].sum()
     patches = Patches(pack(out[2, wholes:count]), data[end:].data) if count > wholes else None
     data = data[:end]

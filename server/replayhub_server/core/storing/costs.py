@@ -11,6 +11,7 @@ from replayhub.protocol.limits import MAX_JSON_VALUE_BYTES
 
 from .. import scratch
 from ..contents import Contents
+from ..storage.layout import WIDE_BYTES
 
 # Its id, slot and priority, and what it takes to choose whom it evicts.
 _PER_ITEM, _PER_LINKED_ITEM = 56, 100
@@ -119,6 +120,8 @@ def need_to_convert(leaves: Sequence[Leaf], contents: Contents) -> None:
             # The first store's floats become float32.
             size += converted if field else given * (leaf.origin != "array")
             rows += given // scratch.BYTES_PER_ROW
+            if leaf.path in layout.wide if field else layout.on_disk:
+                size += given + _PER_BLOB * min(math.prod(leaf.shape[:1]), given // WIDE_BYTES)
     scratch.need(size, rows)
 
 

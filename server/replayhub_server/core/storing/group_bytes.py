@@ -37,8 +37,7 @@ def check_updated_members(contents: Contents, slots: Ints, rows: FieldArrays, bl
     """`slots` are distinct."""
     tracker, columns = contents.tracker, contents.columns
     assert tracker is not None
-    assert contents.schema is not None
-    if not (paths := [path for path in contents.schema.variable if path in rows]):
+    if not (paths := [path for path in columns.layout.unshared if path in rows]):
         return
     growth = columns.layout.variable_bytes(rows, blobs, len(slots))
     growth = growth - columns.arena.sizes(columns.handles(slots, paths)).sum(axis=1)
@@ -49,8 +48,8 @@ def check_updated_members(contents: Contents, slots: Ints, rows: FieldArrays, bl
 
 
 def _stored_sizes(contents: Contents, slots: Ints) -> Ints:
-    columns, variable = contents.columns, contents.schema.variable if contents.schema else ()
-    sizes = columns.arena.sizes(columns.handles(slots, list(variable))).sum(axis=1)
+    columns = contents.columns
+    sizes = columns.arena.sizes(columns.handles(slots, columns.layout.unshared)).sum(axis=1)
     return np.asarray(sizes + columns.layout.plain_bytes)
 
 

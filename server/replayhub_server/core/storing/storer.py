@@ -149,11 +149,12 @@ class Storer:
     def fill(self) -> messages.Fill:
         contents, size = self._contents, self._contents.slots.size
         room, most = contents.config.capacity - size, contents.config.max_bytes
-        each = contents.stored_bytes / size if size else contents.columns.layout.raw_bytes
+        layout, schema = contents.columns.layout, contents.schema
+        each = contents.stored_bytes / size if size else schema and schema.fixed_bytes
         if most and each:
             fitting = int((most - contents.stored_bytes) / each)
             # The few bytes that an eviction leaves over do not count as room.
-            fitting -= bool(contents.eviction and contents.columns.layout.indirect)
+            fitting -= bool(contents.eviction and len(layout.indirect) > len(layout.wide))
             room = min(room, max(fitting, 0))
         return messages.Fill(size, int(room))
 

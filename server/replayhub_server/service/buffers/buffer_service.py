@@ -25,10 +25,12 @@ from ...monitoring.activity import Activity
 from ...monitoring.problems import ProblemLog
 from ...persistence.journal import Journal
 from ...persistence.serials import Serials
+from ...persistence.value_files import UnreadableValueError
 from ..context import Context
 from ..memory import MemoryBudget
 from ..requests import ActiveRequests
 from ..waiting import Blocked, WaitQueue, WaitQueues
+from .disk_values import DiskValues
 from .upkeep import Upkeep
 
 _Outcome = TypeVar("_Outcome", bound=Struct)
@@ -63,6 +65,8 @@ class BufferService:
         self.idempotency_log = IdempotencyLog()
         self.kept = resources.requests.allowance.kept
         self.journal = Journal(name)
+        # With `storage="disk"`.
+        self.values: DiskValues | None = None
         self.activity = Activity()
         self.problem_log = ProblemLog()
         # Without a buffer, `fault` says why.
@@ -124,9 +128,12 @@ class BufferService:
     def _unless_paused(self) -> Buffer | None:
         return None if self.pause else self.loaded
 
-    def reservation(self, config: Config, needs: MemoryNeeds) -> tuple[object, int, str]:
+    def reservation(self, config: Config, needs: MemoryNeeds) -> tuple[object, int, str, str]:
         """The arguments with which to ask the budget for a buffer of this size."""
         schema, what = needs.schema, f"buffer {self.name!r}, full with {config.capacity:,} items"
+        if config.storage == "disk":
+            what += " whose narrow fields and indexes stay in memory"
+            return self, footprint(self.name, config, needs), f"{what},", ""
         if needs.arena_bytes:
             what = (
                 f"buffer {self.name!r}, with {show_bytes(needs.arena_bytes)} of frames and values "
@@ -139,7 +146,8 @@ class BufferService:
             what += f" of {show_bytes(schema.item_bytes)} each"
         if config.max_bytes:
             what += f" and max_bytes of {show_bytes(config.max_bytes)}"
-        return self, footprint(self.name, config, needs), f"{what},"
+        other_way = '. A buffer with storage="disk" keeps its wide fields in files instead'
+        return self, footprint(self.name, config, needs), f"{what},", other_way
 
     def unload(self, fault: ReplayHubError) -> None:
         """Free the buffer. From now on requests get `fault`, the waiting ones too."""
@@ -159,6 +167,8 @@ class BufferService:
 
     def commit(self, change: Change, reply: CachedReply | None = None) -> None:
         """The one way in which a request changes the buffer. No other request runs meanwhile."""
+        if self.values is not None:
+            self.values.write_rest(self.buffer.contents, change)
         scratch.no_way_back()
         buffer, budget = self.buffer, self.resources.budget
         if change.schema is not None:
@@ -254,7 +264,25 @@ class BufferService:
         if snapshot_cursor and snapshot_cursor.unwritten_bytes > self._most_unwritten:
             behind = show_bytes(snapshot_cursor.unwritten_bytes)
             return Blocked(f"a snapshot is {behind} behind, waiting for the disk")
+        if self.values and not self.pause and self.values.outruns_compaction(self.buffer.contents):
+            return Blocked("the disk space of removed items is being freed", busy=True)
         return self.pause
+
+    def deferring(self, context: Context, act: Callable[[], _Result]) -> Callable[[], _Result]:
+        """For a call that does not look at its rows. It reads from the disk after its turn."""
+        if self.values is None:
+            return act
+        return self.values.deferring(lambda: self.buffer.contents, context, act)
+
+    async def explain(self, error: UnreadableValueError) -> ReplayHubError:
+        """Adds which items it concerns, and lists it among the buffer's problems."""
+
+        def find_items() -> ReplayHubError:
+            if self.values is None or self.loaded is None:
+                return error if self.pause else type(self.fault)(str(self.fault))
+            return self.values.explain(self.loaded.contents, error)
+
+        return await self.queues.exclusively(find_items)
 
     def when_ready(
         self, context: Context, act: Callable[[], _Result], *, writes_rows: bool = False

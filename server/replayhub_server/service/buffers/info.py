@@ -21,7 +21,7 @@ def describe_buffer(lifecycle: BufferLifecycle) -> Info:
     counters = buffer.counters if buffer else Counters()
     schema = schema_of(lifecycle)
     fault = service.pause.reason if service.pause else None if buffer else str(service.fault)
-    problems = [fault, service.journal.failure, lifecycle.snapshotter.problem, *lifecycle.problems]
+    problems = [fault, *lifecycle.faults(), *lifecycle.problems]
     suspect = service.problem_log.current(buffer) if buffer else []
     problems += [problem.sentence for problem in suspect]
     # A copy, since a call in a thread may add to it.
@@ -62,4 +62,5 @@ def describe_buffer(lifecycle: BufferLifecycle) -> Info:
         dropped=counters.drops(),
         dropped_items=counters.dropped_items,
         rollouts=buffer.rollout_info() if buffer else None,
+        disk_bytes=lifecycle.snapshotter.disk_bytes,
     )

@@ -34,6 +34,8 @@ from ..context import Context
 from ..errors import ClientLeftError, SnapshotNotFoundError, explain
 from ..waiting import Blocked
 from .buffer_service import BufferService, cached_reply
+from .compactor import Compactor
+from .disk_values import DiskValues
 from .snapshotter import Snapshotter
 
 log = logging.getLogger("replayhub")
@@ -54,6 +56,8 @@ class BufferLifecycle:
         self.meta: BufferMeta | None = None
         self.problems: list[str] = []
         self.snapshotter = Snapshotter(service, folder, keep_snapshots)
+        # With `storage="disk"`.
+        self.compactor: Compactor | None = None
         self.loaded_saved_at: float | None = None
         self._doing = "busy"
 
@@ -61,6 +65,8 @@ class BufferLifecycle:
         self.service.problem_log = ProblemLog(new=self.meta is None)
         self.meta, self.service.created_at = meta, meta.created_at
         self.service.loaded, self.service.pause = buffer, None
+        if meta.config.storage == "disk":
+            self._use_disk(buffer)
         journaled = meta.config.durability == "journal"
         path = self.folder.segment_path(self.folder.next_number()) if journaled else None
         self.service.journal.rotate(path)
@@ -68,12 +74,22 @@ class BufferLifecycle:
         buffer.contents.restart_clocks()
         self.service.queues.wake()
 
+    def _use_disk(self, buffer: Buffer) -> None:
+        service, files = self.service, self.folder.values
+        if service.values is None:
+            service.values = values = DiskValues(files)
+            service.journal.sync_values = files.sync
+            self.compactor = compactor = Compactor(service, values, self.folder, self.lock)
+            values.compact_soon = lambda: service.on_loop(compactor.start)
+        service.values.adopt(buffer.contents)
+
     def load(self) -> None:
         """At start. A buffer that cannot be loaded says why to every request, and is left alone."""
         service = self.service
         try:
             with reading(self.folder.path / META_FILE, service.name):
                 self.folder.open()
+                self.snapshotter.measure()
                 self.meta = self.folder.read_meta()
             recovery = Recovery(
                 self.folder, self.meta, self._reserve, self.problems, remember=service.kept.remember
@@ -89,7 +105,17 @@ class BufferLifecycle:
         self.start(self.meta, buffer)
         if recovery.replayed:
             self.snapshotter.mark_unsaved()
+            if self.compactor and not service.journal.active:
+                self.compactor.note_end_of_journal()
         log.info("buffer %r: loaded %d items", service.name, buffer.size)
+
+    def faults(self) -> list[str]:
+        """What is wrong with the buffer's files now."""
+        service, compactor = self.service, self.compactor
+        found = [service.journal.failure, self.snapshotter.problem, compactor and compactor.problem]
+        if service.values and service.loaded:
+            found += service.values.problems(service.loaded.contents)
+        return [fault for fault in found if fault]
 
     def _give_up(self, error: ReplayHubError) -> None:
         remedy = "restored, cleared or deleted" if self.meta else "deleted"
@@ -195,7 +221,10 @@ class BufferLifecycle:
 
         def verify() -> snapshots.SnapshotManifest:
             with reading(source.path, service.name), source.path.open("rb") as file:
-                return snapshots.verify(file, meta.config.capacity)
+                manifest = snapshots.verify(file, meta.config.capacity)
+                for fault in self.folder.values.faults(manifest.value_files):
+                    raise StorageError(f"cannot restore snapshot {source.entry.name}: {fault}")
+            return manifest
 
         def load() -> tuple[Buffer, int]:
             with reading(source.path, service.name), source.path.open("rb") as file:
@@ -303,6 +332,8 @@ class BufferLifecycle:
         finally:
             await service.idle()
             if buffer.config.durability != "journal":
+                if self.compactor and service.journal.active and service.loaded:
+                    self.compactor.note_end_of_journal()
                 service.journal.rotate(None)
         service.queues.wake()
         changed = ", ".join(f"{option}={getattr(config, option)!r}" for option in options)

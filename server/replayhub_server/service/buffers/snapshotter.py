@@ -13,7 +13,7 @@ from ...core.change import Change
 from ...core.contents import Contents
 from ...core.snapshot_cursor import SnapshotCursor
 from ...persistence import rollouts, snapshots
-from ...persistence.disk import storage_errors
+from ...persistence.disk import storage_error, storage_errors
 from ...persistence.folder import BufferFolder
 from .buffer_service import BufferService
 
@@ -34,6 +34,7 @@ class Snapshotter:
         self.newest: SnapshotEntry | None = None
         self.problem: str | None = None
         self.progress: str | None = None
+        self._saved_bytes = 0
         self.mark_saved()
 
     def mark_unsaved(self) -> None:
@@ -46,7 +47,21 @@ class Snapshotter:
     async def _prune(self) -> SnapshotEntry:
         # This closes the finished segments. Windows cannot remove a file that is open.
         await self.service.sync_journal()
-        return await asyncio.to_thread(self.folder.prune, self._keep)
+        newest = await asyncio.to_thread(self.folder.prune, self._keep)
+        await asyncio.to_thread(self.measure)
+        return newest
+
+    def measure(self) -> None:
+        """After files other than the journal have come or gone. It waits for the disk."""
+        appended = self.service.journal.appended
+        with contextlib.suppress(OSError):
+            self._saved_bytes = self.folder.saved_bytes() - appended
+
+    @property
+    def disk_bytes(self) -> int:
+        """Of all files in the buffer's folder."""
+        values = sum(self.folder.values.sizes().values())
+        return self._saved_bytes + self.service.journal.appended + values
 
     async def sync_journal(self, *, disk_busy: bool) -> None:
         """The timer's sync. `disk_busy` says that some buffer's snapshot is being written.
@@ -63,6 +78,15 @@ class Snapshotter:
             if journal.path == path:
                 journal.rotate(self.folder.segment_path(number))
         await self.service.sync_journal()
+
+    async def sync_values(self) -> None:
+        """As they come, so that a snapshot finds few that the disk does not have yet."""
+        try:
+            await asyncio.to_thread(self.folder.values.sync)
+        except OSError as error:
+            doing = f"sync the values of buffer {self.service.name!r}"
+            self.problem = str(storage_error(doing, error))
+            log.error("%s", self.problem)
 
     async def close_journal(self) -> None:
         """Leave no file open until the next change. Windows could not rename the folder."""
@@ -131,6 +155,7 @@ class Snapshotter:
             recent=tuple(buffer.contents.episodes.recent),
             arena_bytes=buffer.contents.columns.arena.live_bytes,
             rollouts=rollouts.saved_to_stored(buffer.contents.save_rollouts()),
+            value_files=service.values.needed(buffer.contents) if service.values else {},
         )
         if journal or service.journal.active:
             service.journal.rotate(self.folder.segment_path(number))
@@ -170,6 +195,7 @@ class Snapshotter:
                 self.progress = f"in a snapshot, of which {show_bytes(writer.written)} is written"
                 await asyncio.to_thread(writer.write, blocks)
                 self.service.queues.wake()
+            await asyncio.to_thread(self.folder.values.sync)
             await asyncio.to_thread(writer.finish)
         finally:
             await self.service.idle()

@@ -38,6 +38,7 @@ def summarize(lifecycle: BufferLifecycle) -> BufferSummary:
         sentence=sentence,
         loaded=buffer is not None,
         rollouts=_rollouts(buffer) if buffer else None,
+        disk_bytes=lifecycle.snapshotter.disk_bytes,
     )
 
 
@@ -106,8 +107,8 @@ def _state(lifecycle: BufferLifecycle) -> tuple[State, str]:
         if dropping := service.problem_log.drop_run.problem:
             sentence += f". Also, {dropping.sentence}"
         return "waiting", f"{sentence[0].upper()}{sentence[1:]}."
-    if problem := lifecycle.snapshotter.problem:
-        return "problem", f"Nobody is waiting, but {problem}."
+    if faults := lifecycle.faults():
+        return "problem", f"Nobody is waiting, but {faults[0]}."
     state, sentence = _traffic(service)
     if suspect := service.problem_log.current(service.buffer):
         first = suspect[0].sentence

@@ -7,6 +7,7 @@ from msgspec import Struct
 from replayhub.protocol import messages
 from replayhub.protocol.commands import Command
 
+from ...persistence.value_files import UnreadableValueError
 from ..context import Context
 from ..hub import Hub
 from ..published import PublishedValue
@@ -40,10 +41,15 @@ async def run(
             # A retry must find out whether the first try took effect.
             running.superseded = True
             await service.idle()
-        if handler := on_buffer.of.get(command):
-            reply = await handler(service, request, context)
-        else:
-            reply = await on_lifecycle.of[command](lifecycle, request, context)
+        try:
+            if handler := on_buffer.of.get(command):
+                reply = await handler(service, request, context)
+            else:
+                reply = await on_lifecycle.of[command](lifecycle, request, context)
+            if context.reads and service.values:
+                await service.values.read(context)
+        except UnreadableValueError as error:
+            raise await service.explain(error) from None
         await service.acknowledge(context)
         return reply
     finally:

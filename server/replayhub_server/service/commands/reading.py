@@ -24,7 +24,7 @@ async def get(service: BufferService, request: messages.Get, context: Context) -
         rows.problems += log.check_ids(buffer.contents, ids, rows.ids.shape[0], rows.stale)
         return rows
 
-    return await service.when_ready(context, read)
+    return await service.when_ready(context, service.deferring(context, read))
 
 
 @on_buffer(commands.GET_EPISODES)
@@ -37,7 +37,7 @@ async def get_episodes(
         ids, coded = read_ids(request.ids).reshape(-1), request.coded_frames
         return service.buffer.reader.get_episodes(ids, request.fields, coded_frames=coded)
 
-    return await service.when_ready(context, read)
+    return await service.when_ready(context, service.deferring(context, read))
 
 
 @on_buffer(commands.SIZE)

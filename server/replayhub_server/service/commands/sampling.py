@@ -48,13 +48,17 @@ async def sample(
     def check_key() -> str:
         return repr(replace(request, beta=None, riders=()))
 
+    # A sample that consumes must have its values first: a failed read then loses nothing.
+    act, loaded = draw, service.values and service.loaded
+    if loaded and not loaded.contents.delivery.traits.consumes:
+        act = service.deferring(context, draw)
     unsaved = None
     try:
         await apply_numbered(service, request.riders, context)
     except StorageError as error:  # A full disk does not stop sampling.
         unsaved = str(error)
     rows = service.recall(context, "sample", messages.Rows) or await service.queues.serve(
-        service.samples, context, check, draw, check_key=check_key
+        service.samples, context, check, act, check_key=check_key
     )
     rows.unsaved = unsaved
     return rows

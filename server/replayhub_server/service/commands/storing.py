@@ -12,7 +12,7 @@ from replayhub.protocol.data.leaves import unpack_values
 from replayhub.protocol.data.schema import Schema, count_items
 from replayhub.protocol.data.tree import Path
 from replayhub.protocol.data.values import Value
-from replayhub.protocol.errors import InvalidRequestError, UntypedShardError
+from replayhub.protocol.errors import InvalidRequestError, StorageError, UntypedShardError
 from replayhub.protocol.limits import SERIAL_BITS, too_large
 
 from ...core import scratch
@@ -25,6 +25,7 @@ from ...core.storing.form import FittingRows
 from ...core.storing.new_items import NewItems
 from ...monitoring.activity import clock
 from ..buffers.buffer_service import BufferService
+from ..buffers.disk_values import DiskValues
 from ..context import Context
 from ..waiting import Blocked
 from .arguments import read_priorities
@@ -62,6 +63,8 @@ async def store(
         streams = request.streams.cursors.previous.data.nbytes // 8 if request.streams else 0
         writer = service.activity.writers.note_request(context.sender, channel, streams, clock())
         with writer:
+            if service.values is not None:
+                await pending.write_ahead(service.values)
             stored = await service.queues.serve(service.stores, context, pending.check, pending.act)
         writer.stored(stored.count, clock())
     ids = pack(await asyncio.to_thread(stored.ids) if stored.count > _MANY_IDS else stored.ids())
@@ -143,17 +146,42 @@ class _PendingStore:
         # Which of them have a slot, in a buffer with groups where some have none.
         self._admitted: Mask | None = None
 
-    def check(self) -> Blocked | None:
-        service = self._service
-        if service.pause:
-            return service.pause
-        buffer = service.buffer
+    def _checked(self) -> NewItems:
+        buffer = self._service.buffer
         # While it waited, a restore or configure may have changed the rules.
         rules = buffer.contents.schema, buffer.contents.config
         if self._checked_under != rules:
             self._new_items = _new_items(buffer, self._request, self._context)
             self._checked_under = rules
-        if not self._new_items.count:
+        return self._new_items
+
+    async def write_ahead(self, values: DiskValues) -> None:
+        """Write the values while the buffer serves others, unless the store may have to wait."""
+        service = self._service
+
+        def due() -> Mask | None:
+            buffer, new = service.buffer, self._checked()
+            if buffer.storer.room(new) < new.count or buffer.why_stores_wait():
+                return None
+            return new.layout.due_on_disk(new.rows, new.blobs, buffer.contents.columns.arena)
+
+        chosen = await service.when_ready(self._context, due, writes_rows=True)
+        if chosen is not None and chosen.any():
+            try:
+                self._new_items.blobs = await values.write(
+                    self._context, self._new_items.blobs, chosen
+                )
+            except StorageError:
+                # The buffer may have been deleted meanwhile.
+                await service.when_ready(self._context, lambda: service.buffer)
+                raise
+
+    def check(self) -> Blocked | None:
+        service = self._service
+        if service.pause:
+            return service.pause
+        buffer = service.buffer
+        if not self._checked().count:
             return None
         if blocked := service.blocks_writes():
             return blocked

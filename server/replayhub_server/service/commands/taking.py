@@ -62,7 +62,7 @@ async def take(service: BufferService, request: rollouts.Take, context: Context)
     def check_key() -> str:
         return repr(replace(request, beta=None, riders=(), name=None))
 
-    unsaved = None
+    unsaved, give = None, service.deferring(context, act)
     try:
         await apply_numbered(service, request.riders, context)
     except StorageError as error:
@@ -71,10 +71,10 @@ async def take(service: BufferService, request: rollouts.Take, context: Context)
         name = earlier.lease
     if service.loaded and name in service.loaded.contents.holds.leases:
         # It needs no items, so it does not wait behind those who do.
-        rows = await service.queues.serve(service.late, context, check, act)
+        rows = await service.queues.serve(service.late, context, check, give)
     else:
         queue = service.samples if request.missing is None else service.late
-        rows = await service.queues.serve(queue, context, check, act, check_key=check_key)
+        rows = await service.queues.serve(queue, context, check, give, check_key=check_key)
     rows.unsaved = unsaved
     return rows
 
@@ -136,7 +136,9 @@ async def take_step(
         context.changed = True
         return rows
 
-    return await service.queues.serve(service.steps, context, check, act)
+    return await service.queues.serve(
+        service.steps, context, check, service.deferring(context, act)
+    )
 
 
 @on_buffer(commands.COMMIT_STEP)

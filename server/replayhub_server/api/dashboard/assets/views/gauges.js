@@ -91,7 +91,8 @@ function memory() {
     const [value, unit] = bytes(summary.memory_bytes).split(" ");
     const ratio = info.compression_ratio;
     const saving = ratio > 1.05 ? `, compressed ${number(ratio)}×` : "";
-    return { value, unit, remark: `${bytes(info.raw_bytes)} of values${saving}` };
+    const disk = summary.disk_bytes ? `; ${bytes(summary.disk_bytes)} on disk` : "";
+    return { value, unit, remark: `${bytes(info.raw_bytes)} of values${saving}${disk}` };
   });
 }
 

@@ -62,6 +62,7 @@ function bufferRow({ name }) {
         Return: number(summary.smoothed_return),
         Writers: count(summary.writers),
         Memory: bytes(summary.memory_bytes),
+        Disk: bytes(summary.disk_bytes),
       });
     },
   };
