@@ -39,6 +39,8 @@ NAMES = (
     "journal",
     "snapshot",
     "stalls",
+    "disk",
+    "disk_engines",
     "shortcuts",
     "sb3",
     "datasets_memory",

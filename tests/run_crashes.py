@@ -1,6 +1,6 @@
 """Kill a journaling server at random under a mixed workload, and check it against a model.
 
-    python tests/run_crashes.py [--kills 1000] [--seed 0]
+    python tests/run_crashes.py [--kills 1000] [--seed 0] [--disk]
 
 crash_workloads.py has the clients: two that change episodes in every way, two writers and a
 learner on a queue, one that takes snapshots, and one that creates and deletes buffers. The first
@@ -24,7 +24,7 @@ from concurrent.futures import Future
 from pathlib import Path
 
 from crash_workloads import FRAMES, Episodes, Lifetimes, QueueLearner, Snapshots
-from harness import Server, until
+from harness import ALL_ON_DISK, Server, until
 
 # Small buffers then take the ways of large ones: snapshots of many slices with changes between
 # them, changes made in a thread, records in several writes, and a journal of many segments.
@@ -130,7 +130,9 @@ def main():
     parser.add_argument(
         "--fault", default="", help="code that breaks the server, to test this test"
     )
+    parser.add_argument("--disk", action="store_true", help='with storage="disk"')
     arguments = parser.parse_args()
+    arguments.fault = textwrap.dedent(ALL_ON_DISK) * arguments.disk + arguments.fault
     warnings = io.StringIO()
     logging.basicConfig(stream=warnings)
     with tempfile.TemporaryDirectory() as folder:

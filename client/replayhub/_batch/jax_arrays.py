@@ -1,7 +1,7 @@
 """Arrays as JAX arrays. JAX is imported on first use."""
 
-import sys
 import importlib
+import sys
 from types import ModuleType
 from typing import Any
 

@@ -24,7 +24,6 @@ from .rollouts.saved import SavedRollouts
 from .rollouts.tracker import Tracker, tracker_bytes
 from .snapshot_cursor import SnapshotCursor
 from .storage.columns import Columns
-from .storage.disk_arena import DiskArena
 from .storage.layout import StorageLayout
 
 
@@ -179,8 +178,7 @@ class Contents:
         if change.rows is not None or arena_plan is not None:
             columns.apply(change, arena_plan)
         elif change.moves is not None:
-            assert isinstance(columns.arena, DiskArena)
-            columns.arena.move(change.moves)
+            columns.disk_arena.move(change.moves)
         self.slots.apply(change)
         self.episodes.apply(change)
         if rollouts is not None:

@@ -39,7 +39,7 @@ _LONGEST_CALL = 1 << 30
 
 
 class UnreadableValueError(StorageError):
-    """`address` is the value's. With `whole_file`, none in its file can be read."""
+    """`address` is the value's. With `whole_file`, others in its file are lost too."""
 
     address, whole_file = 0, False
 
@@ -114,6 +114,11 @@ class ValueFiles:
     def sizes(self) -> dict[int, int]:
         return self._sizes.copy()
 
+    def measure(self, number: int) -> None:
+        """A file that was put back."""
+        with self._writing:
+            self._sizes[number] = self.path(number).stat().st_size
+
     def keep(self, user: UsesFiles) -> None:
         with self._listing:
             self._users.add(user)
@@ -137,7 +142,7 @@ class ValueFiles:
             return Extents(starts + address, checksums, self)
 
     def _append(self, data: memoryview) -> int:
-        if not self.current or self._sizes[self.current] >= self.file_bytes:
+        if not self._takes_more():
             self._start_file()
         number, file, done = self.current, self._appending_to, 0
         assert file is not None
@@ -153,6 +158,13 @@ class ValueFiles:
             self._sizes[number], self._unsynced[number] = offset + done, file
         self.written += done
         return number << OFFSET_BITS | offset
+
+    def _takes_more(self) -> bool:
+        """Not if somebody has removed, replaced or cut the file: new values would be lost too."""
+        if self._appending_to is None or (size := self._sizes[self.current]) >= self.file_bytes:
+            return False
+        status = os.fstat(self._appending_to.descriptor)
+        return status.st_nlink > 0 and status.st_size >= size
 
     def _start_file(self) -> None:
         self.current, self._appending_to = 0, None
@@ -186,6 +198,10 @@ class ValueFiles:
             address = int(addresses[wrong[0]])
             raise self._unreadable(address, f"is damaged at byte {address & _OFFSET_MASK:,}")
 
+    def read_joined(self, extents: Extents, sizes: Ints) -> NDArrayAny:
+        self.read(extents, sizes, sizes.cumsum() - sizes, out := np.empty(sizes.sum(), np.uint8))
+        return out
+
     def _read_runs(self, runs: list[list[int]], out: memoryview) -> None:
         folder, address = str(self.folder), 0
         try:
@@ -201,7 +217,7 @@ class ValueFiles:
                 while done < length:
                     part = out[start + done : start + min(length, done + _LONGEST_CALL)]
                     if not (count := os.preadv(file.descriptor, [part], offset + done)):
-                        raise self._unreadable(address + done, "is cut short")
+                        raise self._unreadable(address + done, "is cut short", whole_file=True)
                     done += count
         except FileNotFoundError:
             raise self._unreadable(address, "is missing", whole_file=True) from None
@@ -226,13 +242,8 @@ class ValueFiles:
             return
         addresses, checksums = blobs.extents.addresses, blobs.extents.checksums
         if (chosen := addresses >= max(self._synced_below, 1)).any():
-            sizes = blobs.sizes[chosen]
-            extents, out = (
-                Extents(addresses[chosen], checksums[chosen]),
-                np.empty(sizes.sum(), "u1"),
-            )
             try:
-                self.read(extents, sizes, sizes.cumsum() - sizes, out)
+                self.read_joined(Extents(addresses[chosen], checksums[chosen]), blobs.sizes[chosen])
             except UnreadableValueError as error:
                 raise DamagedError(str(error)) from error
 

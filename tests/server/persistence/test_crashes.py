@@ -6,13 +6,21 @@ import sys
 from programs import ROOT, source_environment
 
 
-def crash_test(kills, fault=""):
+def crash_test(kills, fault="", *flags):
     command = [sys.executable, ROOT / "tests/run_crashes.py", f"--kills={kills}", "--fault", fault]
-    return subprocess.run(command, capture_output=True, text=True, env=source_environment())
+    return subprocess.run(
+        [*command, *flags], capture_output=True, text=True, env=source_environment()
+    )
 
 
 def test_a_mixed_workload_loses_and_doubles_nothing_through_kills():
     result = crash_test(10)
+    assert result.returncode == 0, result.stderr
+    assert "comparisons" in result.stdout
+
+
+def test_so_does_one_on_disk():
+    result = crash_test(10, "", "--disk")
     assert result.returncode == 0, result.stderr
     assert "comparisons" in result.stdout
 

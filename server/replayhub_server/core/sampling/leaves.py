@@ -11,7 +11,6 @@ from replayhub.protocol.limits import too_large
 from replayhub.protocol.messages import FrameCoding
 
 from ..storage.columns import Columns
-from ..storage.disk_arena import DiskArena
 from ..storage.frame_reading import read_raw, read_table, without_patches
 from ..storage.layout import FieldArrays
 
@@ -41,8 +40,7 @@ def export(
 
 
 def _wide(columns: Columns, path: Path, handles: NDArrayAny, *, later: bool) -> NDArrayAny:
-    arena, field = columns.arena, columns.layout.wide[path]
-    assert isinstance(arena, DiskArena)
+    arena, field = columns.disk_arena, columns.layout.wide[path]
     data = arena.read_rows(handles.ravel(), fixed_bytes(field), later=later)
     return data.view(dtype_named(field.dtype)).reshape(handles.shape + cell_shape(field))
 

@@ -36,6 +36,12 @@ class Columns:
         self._gathered = 0
         self._views: weakref.WeakSet[RowView] = weakref.WeakSet()
 
+    @property
+    def disk_arena(self) -> DiskArena:
+        """With `storage="disk"`."""
+        assert isinstance(self.arena, DiskArena)
+        return self.arena
+
     def read(self, slots: Ints, paths: Iterable[Path] | None = None) -> FieldArrays:
         chosen = self._arrays if paths is None else paths
         return {path: self.take(path, slots) for path in chosen}

@@ -280,7 +280,7 @@ class BufferService:
         def find_items() -> ReplayHubError:
             if self.values is None or self.loaded is None:
                 return error if self.pause else type(self.fault)(str(self.fault))
-            return self.values.explain(self.loaded.contents, error)
+            return self.values.faults.note(self.loaded.contents, error)
 
         return await self.queues.exclusively(find_items)
 

@@ -16,7 +16,7 @@ from ...persistence.disk import storage_errors
 from ...persistence.folder import BufferFolder
 from ...persistence.value_files import UnreadableValueError
 from .buffer_service import BufferService
-from .disk_values import DiskValues, arena_of
+from .disk_values import DiskValues
 
 log = logging.getLogger("replayhub")
 
@@ -58,7 +58,7 @@ class Compactor:
 
     def note_end_of_journal(self) -> None:
         """The buffer is as the journal leaves it, and later changes are not journaled."""
-        self._journaled = arena_of(self._service.buffer.contents).file_numbers()
+        self._journaled = self._service.buffer.contents.columns.disk_arena.file_numbers()
         self._journaled_through = self._folder.next_number()
 
     async def _run(self) -> None:
@@ -79,6 +79,14 @@ class Compactor:
                 service.queues.wake()
 
     async def _round(self) -> None:
+        if faults := self._values.faults:
+            service = self._service
+            values = await service.queues.exclusively(
+                lambda: faults.to_try_again(service.buffer.contents)
+            )
+            cured = await asyncio.to_thread(faults.try_again, values)
+            await service.idle()
+            faults.forget(cured)
         saved = await self._saved_files()
         await self._remove_unused(saved)
         # Not those that this round writes, or it might never end.
@@ -121,7 +129,7 @@ class Compactor:
     async def _emptiest(self, among: set[int]) -> int | None:
         """The file to empty next, if the files have too many dead bytes."""
         await self._service.idle()
-        arena, sizes = arena_of(self._service.buffer.contents), self._files.sizes()
+        arena, sizes = self._service.buffer.contents.columns.disk_arena, self._files.sizes()
         self._files.scale_to(arena.disk_bytes)
         live = {number: size for number, size in arena.bytes_by_file.items() if sizes.get(number)}
         allowed = _MOST_PER_LIVE_BYTE * arena.disk_bytes + self._files.file_bytes
@@ -145,7 +153,7 @@ class Compactor:
         service = self._service
 
         def find() -> tuple[Extents, Ints]:
-            arena = arena_of(service.buffer.contents)
+            arena = service.buffer.contents.columns.disk_arena
             handles = arena.in_file(number)
             handles = handles[np.diff(arena.extents(handles).addresses, prepend=0) != 0]
             return arena.extents(handles), arena.sizes(handles)
@@ -168,8 +176,7 @@ class Compactor:
         for piece in np.split(np.arange(len(sizes)), edges):
             if stopped():
                 break
-            lengths, data = sizes[piece], np.empty(sizes[piece].sum(), np.uint8)
             extents = Extents(old.addresses[piece], old.checksums[piece])
-            self._files.read(extents, lengths, lengths.cumsum() - lengths, data)
-            copies.append(self._files.write(data, lengths))
+            data = self._files.read_joined(extents, sizes[piece])
+            copies.append(self._files.write(data, sizes[piece]))
         return copies

@@ -114,7 +114,7 @@ class BufferLifecycle:
         service, compactor = self.service, self.compactor
         found = [service.journal.failure, self.snapshotter.problem, compactor and compactor.problem]
         if service.values and service.loaded:
-            found += service.values.problems(service.loaded.contents)
+            found += service.values.faults.sentences()
         return [fault for fault in found if fault]
 
     def _give_up(self, error: ReplayHubError) -> None:
