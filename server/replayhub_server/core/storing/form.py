@@ -60,7 +60,9 @@ class Form:
 
     def __init__(self, layout: StorageLayout) -> None:
         self.layout = layout
-        fields = layout.schema.fields if layout.schema and not layout.stackings else {}
+        fields = (
+            layout.schema.fields if layout.schema and not (layout.stackings or layout.wide) else {}
+        )
         if not all(_is_plain(fields[path]) for path in layout.indirect if path in fields):
             fields = {}
         self._leaves = [

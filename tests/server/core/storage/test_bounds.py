@@ -116,6 +116,7 @@ def test_a_queue_waits_for_bytes(make, background):
 
 @pytest.mark.parametrize("max_bytes", [None, 100_000])
 @pytest.mark.parametrize("eviction", ["oldest", "random", "lowest_priority"])
+@pytest.mark.in_memory("it measures the memory that values take")
 def test_space_is_reused_under_every_eviction(make, eviction, max_bytes):
     buffer = make(capacity=400, eviction=eviction, max_bytes=max_bytes, frames={"obs": 0})
     rng, memory = np.random.default_rng(0), []
@@ -128,6 +129,7 @@ def test_space_is_reused_under_every_eviction(make, eviction, max_bytes):
     assert buffer.info().stored_bytes < memory[4] <= memory[-1] < 1.1 * memory[4]
 
 
+@pytest.mark.in_memory("it measures the memory that values take")
 def test_noise_costs_under_five_percent_more_than_its_raw_size(make):
     noise = np.random.default_rng(0).integers(0, 256, (100, 84, 84), np.uint8)
     framed, plain = make(frames={"obs": None}), make()
