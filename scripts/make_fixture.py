@@ -2,6 +2,8 @@
 
 import shutil
 import tempfile
+import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -125,16 +127,40 @@ def fill_rollouts(client: replayhub.Client) -> None:
     store("ready", 0, 1)
 
 
+def wide(numbers: Iterable[int]) -> dict[str, Any]:
+    x = np.fromiter(numbers, np.int64)
+    return {"x": x, "row": x[:, None] + np.arange(40), "text": ["é" * (n % 50) for n in x.tolist()]}
+
+
+def start_disk(client: replayhub.Client) -> None:
+    buffer = client.create_buffer("disk", capacity=9, storage="disk", durability="journal")
+    buffer.extend(wide([0, 40]))
+
+
+def finish_disk(client: replayhub.Client) -> None:
+    """After a restart, so that the snapshot's file takes no more values. Compaction moves these."""
+    buffer = client.buffer("disk")
+    ids = buffer.extend({**wide([1, 2, 3]), "text": ["é", "éé", "é" * 3_000_000]})
+    buffer.delete(ids[2:])
+    while buffer.info().disk_bytes > 1 << 20:
+        time.sleep(0.05)
+    buffer.extend(wide([45]))
+
+
 def copy_running(folder: str | Path, target: Path) -> None:
     """As a crash would leave it: shutdown trims the journal."""
     shutil.copytree(folder, target, ignore=shutil.ignore_patterns("lock"))
 
 
 def one_server(target: Path) -> None:
-    with tempfile.TemporaryDirectory() as folder, replayhub.local(data_dir=folder) as client:
-        fill(client)
-        fill_rollouts(client)
-        copy_running(folder, target)
+    with tempfile.TemporaryDirectory() as folder:
+        with replayhub.local(data_dir=folder) as client:
+            start_disk(client)
+        with replayhub.local(data_dir=folder) as client:
+            finish_disk(client)
+            fill(client)
+            fill_rollouts(client)
+            copy_running(folder, target)
 
 
 def shards(target: Path) -> None:

@@ -36,6 +36,7 @@ from replayhub_server.core.idempotency import IdempotencyLog
 from replayhub_server.core.taking.drops import plan_judged
 from replayhub_server.persistence import journal, meta, snapshots
 from replayhub_server.persistence.records import DamagedError, NewerFormatError, record_head
+from replayhub_server.persistence.value_files import UnreadableValueError, ValueFiles
 from replayhub_server.service.commands.arguments import read_priorities
 
 CONFIG = resolve(parse_options({"kind": "prioritized", "capacity": 5, "eviction": "random"})[0])
@@ -104,8 +105,13 @@ def exercise_loaded(buffer):
     # A few packed bytes can stand for frames of any size, which the limits on replies then refuse.
     if buffer.config.frames and buffer.schema and buffer.schema.item_bytes > 64 << 10:
         return
+    # So can a few bytes that say where a value is on disk.
+    if buffer.contents.stored_bytes > 16 << 20:
+        return
     try:
         exercise(buffer)
+    except UnreadableValueError:
+        assert buffer.config.storage == "disk"
     except (UnicodeDecodeError, msgspec.DecodeError):
         assert any(field.dtype in TEXT_TYPES for field in buffer.schema.fields.values())
     except InvalidRequestError as error:
@@ -145,6 +151,7 @@ class Fixture:
         folder = next(
             (Path(__file__).parent / f"fixtures/format-{version}/buffers").glob(name + "-*")
         )
+        self._values = ValueFiles(folder, name)
         self.config = meta.decode((folder / "buffer.json").read_bytes()).config
         self.snapshot = next(folder.glob("*.snapshot")).read_bytes()
         self.journal = next(folder.glob("*.journal")).read_bytes()
@@ -152,15 +159,20 @@ class Fixture:
     def reserve(self, needs):
         reserve(needs, self.config)
 
+    def attach(self, buffer):
+        if self.config.storage == "disk":
+            buffer.contents.columns.disk_arena.attach(self._values)
+
     def load(self, content):
         make = functools.partial(new_buffer, config=self.config)
         buffer, manifest = snapshots.load(io.BytesIO(content), self.config.capacity, make)
+        self.attach(buffer)
         return buffer, IdempotencyLog(manifest.idempotency_log)
 
 
-# An input's first byte picks one. They have episodes, text, frames, patches and rollouts.
+# An input's first byte picks one. They have episodes, text, frames, patches, rollouts and files.
 FIXTURES = [Fixture(1, "ring"), Fixture(2, "ring"), Fixture(2, "arena"), Fixture(2, "film")]
-FIXTURES.append(Fixture(3, "rollouts"))
+FIXTURES += [Fixture(3, "rollouts"), Fixture(4, "disk")]
 
 
 def opened(file_format, data):
@@ -186,6 +198,7 @@ def read_journal(data):
     replay = journal.Replay(*fixture.load(fixture.snapshot), fixture.reserve)
     with contextlib.suppress(*FILE_ERRORS):
         list(replay.segment(io.BytesIO(content), follows_base=True))
+    fixture.attach(replay.buffer)
     exercise_loaded(replay.buffer)
     return replay.applied
 

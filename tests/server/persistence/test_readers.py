@@ -149,6 +149,14 @@ def test_a_data_folder_of_each_format_opens_whole(fixture, tmp_path):
             film.restore()
             assert np.array_equal(film.get(film.ids())["obs"], frames[:40])
 
+        if fixture.name >= "format-4":
+            disk = client.buffer("disk")
+            for numbers in [0, 40, 1, 2, 45], [0, 40]:
+                rows = disk.get(disk.ids())
+                assert rows["row"].tolist() == [list(range(x, x + 40)) for x in numbers]
+                assert rows["text"] == ["é" * x for x in numbers]
+                disk.restore()
+
 
 @pytest.mark.parametrize("fixture", sorted(FIXTURES.glob("shards-*")), ids=lambda path: path.name)
 def test_the_shards_of_each_format_open_whole(fixture, tmp_path):
