@@ -6,6 +6,7 @@ it can be sliced like any other. A cell of JSON stays bytes.
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -40,6 +41,8 @@ class Column:
     open: Callable[[], Take]
     # For a late field: a bool for each row, which says whether it lacks the value.
     missing: "Column | None" = None
+    # The field whose next row it is, if that field's column can give one row more than it has.
+    follows: Path | None = None
 
     @classmethod
     def refused(cls, name: str, rows: int | None, why: str) -> "Column":
@@ -100,6 +103,10 @@ def joined(like: Column, rows: int, parts: Callable[[], Iterable[Column]]) -> Co
         return take
 
     return like if like.rows is None else replace(like, rows=rows, open=start)
+
+
+def constant(name: str, text: str, rows: int) -> Column:
+    return Column(name, rows, Field("str"), lambda: lambda count: np.full(count, text, object))
 
 
 def missing_key(path: Path) -> Path:
@@ -163,9 +170,12 @@ def plain_dtype(dtype: str) -> str:
     return "float32" if dtype == "bfloat16" else dtype
 
 
-def read_together(columns: Mapping[_Key, Column], rows: int) -> Iterator[dict[_Key, NDArrayAny]]:
-    sizer, takes = ChunkSizer({key: column.check() for key, column in columns.items()}), {}
-    start = 0
+def read_together(
+    columns: Mapping[_Key, Column], rows: int, *, held: Mapping[_Key, Column] | None = None
+) -> Iterator[dict[_Key, NDArrayAny]]:
+    """`held` is what a chunk is sized by, if the caller adds to it."""
+    sizer = ChunkSizer({key: column.check() for key, column in (held or columns).items()})
+    start, takes = 0, {}
     while start < rows:
         count, chunk = min(sizer.rows, rows - start), {}
         for key, column in columns.items():
@@ -175,6 +185,27 @@ def read_together(columns: Mapping[_Key, Column], rows: int) -> Iterator[dict[_K
                 chunk[key] = takes[key](count)
         sizer.note(count, chunk)
         start += count
+        yield chunk
+
+
+def read_with_next(columns: Mapping[Path, Column], rows: int) -> Iterator[dict[Path, NDArrayAny]]:
+    """As `read_together`, but what is both a field and its next one is read or decoded once."""
+    pairs = {c.follows: p for p, c in columns.items() if c.follows and c.follows in columns}
+    before: dict[Path, NDArrayAny] = {}
+
+    def ahead(path: Path) -> Take:
+        take = columns[path].open()
+        before[path] = take(1)
+        return take
+
+    needed = {path: column for path, column in columns.items() if path not in pairs}
+    needed |= {new: replace(columns[new], open=partial(ahead, old)) for old, new in pairs.items()}
+    for chunk in read_together(needed, rows, held=columns):
+        for old, new in pairs.items():
+            chunk[old], before[old] = (
+                np.concatenate([before[old], chunk[new][:-1]]),
+                chunk[new][-1:],
+            )
         yield chunk
 
 

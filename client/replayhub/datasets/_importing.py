@@ -74,7 +74,8 @@ def load(
 
     Args:
         path: The file to read. For a Minari data set, give its folder or a file inside it. A
-            folder of .npz or HDF5 files gives one episode for each file.
+            folder of .npz or HDF5 files gives one episode for each file, or for each of their
+            numbered groups.
         buffer: The buffer that receives the steps. If it has no schema yet, it gets the file's.
             With `dry_run`, it may be `None`.
         format: "flat", "npz", "episodes", "minari", "lerobot" or "zarr". By default the format is
@@ -282,7 +283,8 @@ class Import:
                 f"sure to fit the shards of buffer {info.name!r}, which has room for "
                 f"{info.capacity - info.size:,}: use a larger buffer, or evict=True (--evict)"
             )
-        if evict and info.size and self._steps.undecoded:
+        may_evict = evict and (needed > info.capacity - info.size or info.config["max_bytes"])
+        if may_evict and info.size and self._steps.undecoded:
             # What is evicted cannot be restored, so a damaged frame must show before that.
             with progress("Decoding", self._count) as advance:
                 for chunk in self._chunks():

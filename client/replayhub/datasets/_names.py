@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from ..protocol.data.agents import agents_ended, by_agent
 from ..protocol.data.dtypes import NDArrayAny
 from ..protocol.data.fields import Field, is_variable
 from ..protocol.data.tree import Path, dotted
 from ..protocol.errors import InvalidRequestError, SchemaError, show, suggest
+from ._agents import has_agents, why_no_agents
 from ._columns import LEAVE_OUT, Column, Take, read_together
 from ._images import resized
 from ._manifest import POSITION, ExportManifest
@@ -83,6 +85,8 @@ class Choice:
     episodes: Wanted = None
     resize: tuple[int, int] | None = None
     alignment: str | None = None
+    # The keys of the buffer's schema, if it has one.
+    schema: frozenset[str] = frozenset()
 
     def with_options(self, episodes: Any, resize: Any, alignment: Any) -> "Choice":
         if alignment is not None and not (isinstance(alignment, str) and alignment in ALIGNMENTS):
@@ -102,15 +106,15 @@ class Choice:
 
     @classmethod
     def of(cls, fields: Fields | None, keys: Iterable[str], roles: Mapping[str, Any]) -> "Choice":
-        following = roles.get("next") or ()
+        schema, following = frozenset(keys), roles.get("next") or ()
         named = [roles.get("reward"), *([following] if isinstance(following, str) else following)]
         flags = tuple(_name(roles[role]) for role in ("terminated", "truncated") if roles.get(role))
-        keep = frozenset([*keys, *(_spelled(n).split(".")[0] for n in (*named, *flags) if n)])
+        keep = frozenset([*schema, *(_spelled(n).split(".")[0] for n in (*named, *flags) if n)])
         usual = {"terminated": ("terminated", "done"), "truncated": ("truncated",)}
         unusual = [r for r in usual if roles.get(r) and _spelled(roles[r]) not in usual[r]]
         flags = tuple(_name(roles[role]) for role in unusual)
         if fields is None:
-            return cls(None, {}, keep, flags)
+            return cls(None, {}, keep, flags, schema=schema)
         names = (
             tuple(fields) if isinstance(fields, Iterable) and not isinstance(fields, str) else ()
         )
@@ -121,7 +125,7 @@ class Choice:
                 f"fields is {show(fields)}, but must be a list of one or more names, "
                 "or a dict from new names to the file's"
             )
-        return cls(names, renames, keep, flags)
+        return cls(names, renames, keep, flags, schema=schema)
 
     def pick(self, columns: Mapping[Path, Column]) -> dict[Path, Column]:
         if self.names is None:
@@ -133,6 +137,13 @@ class Choice:
         """Whether a name asks for the column, by either of its own."""
         spelled = tuple(column.name.split("/"))
         return self.names is None or any(_depth(path, n) or _depth(spelled, n) for n in self.names)
+
+    def wants_next_obs(self) -> bool:
+        """Whether `fields`, or else the buffer's schema, asks for it."""
+        names = self.keep if self.names is None else self.names
+        return self.alignment != STORED and any(
+            _spelled(name).split(".")[0] == "next_obs" for name in names
+        )
 
     def end_flags(self, columns: Mapping[Path, Column]) -> list[Path]:
         named = [_spelled(name) for name in self.flags]
@@ -207,7 +218,11 @@ def _find(columns: Mapping[Path, Column], name: Name) -> list[Path]:
 
 
 def arrive(
-    table: Mapping[str, Column], manifest: ExportManifest | None, choice: Choice
+    table: Mapping[str, Column],
+    manifest: ExportManifest | None,
+    choice: Choice,
+    *,
+    one_episode: bool = False,
 ) -> tuple[dict[Path, Column], dict[str, str]]:
     """The columns by the paths that they will have, and what is skipped, with the reason."""
     rest, skipped = dict(table), {}
@@ -225,6 +240,8 @@ def arrive(
             skipped[name] = METADATA
     renamed = {}
     for new, old in choice.renames.items():
+        if _is_derived(new, old, choice) and not any(_depth(path, old) for path in columns):
+            continue
         for path in _find(columns, old):
             renamed[(*new.split("."), *path[_depth(path, old) or len(path) :])] = path
     taken = {path[0] for path in renamed}
@@ -233,7 +250,13 @@ def arrive(
     arrived = {(keys[p[0]], *p[1:]): c for p, c in others.items() if p[0] in keys}
     arrived = {path: column for path, column in arrived.items() if path[0] not in taken}
     arrived |= {new: columns[old] for new, old in renamed.items()}
-    return (arrived if manifest else _with_usual_forms(arrived, choice)), skipped
+    return (arrived if manifest else _with_usual_forms(arrived, choice, one_episode)), skipped
+
+
+def _is_derived(new: str, old: Name, choice: Choice) -> bool:
+    """Beside obs=image, next_obs=next_image names what the import derives after renaming."""
+    source = choice.renames.get(new.removeprefix("next_"))
+    return new.startswith("next_") and isinstance(source, str) and old == f"next_{source}"
 
 
 def _path(name: str) -> Path:
@@ -269,10 +292,18 @@ def _keys(
     return keys
 
 
-def _with_usual_forms(columns: dict[Path, Column], choice: Choice) -> dict[Path, Column]:
+def _with_usual_forms(
+    columns: dict[Path, Column], choice: Choice, one_episode: bool
+) -> dict[Path, Column]:
     """Flags become bools, and lose their last axis along with the reward."""
-    for path in columns.keys() & FLAGS:
-        columns[path] = _as_flag(columns[path])
+    flags = {path: columns[path] for path in FLAGS if path in columns}
+    doubt = None
+    if several := {path for path, flag in flags.items() if has_agents(flag.form)}:
+        others = (column for path, column in columns.items() if path not in flags)
+        doubt = why_no_agents(flags, others, one_episode=one_episode)
+        if DONE in several and TERMINATED in flags.keys() - several:
+            doubt = "the file also has one that terminates them all"
+    columns |= {path: _as_flag(flag, doubt) for path, flag in flags.items()}
     reward = columns.get(REWARD)
     if reward and is_number(reward.form):
         columns[REWARD] = reward.mapped(Field(reward.check().dtype), np.ravel)
@@ -285,12 +316,20 @@ def _with_usual_forms(columns: dict[Path, Column], choice: Choice) -> dict[Path,
     return columns
 
 
-def _as_flag(column: Column) -> Column:
+def _as_flag(column: Column, doubt: str | None) -> Column:
+    """`doubt` says why flags with a second axis are not those of agents."""
     form = column.form
     if isinstance(form, str):
         return column
+    if has_agents(form) and not doubt:
+        return column.mapped(Field("bool", form.shape[:1]), lambda rows: by_agent(rows, 1) != 0)
     if not is_number(form):
         why = f"holds a {form} for each step, but an end flag is one number"
+        if has_agents(form):
+            why = (
+                f"holds a {form} for each step, but not the flags of agents, since {doubt}; "
+                "otherwise an end flag is one number"
+            )
         return Column.refused(column.name, column.rows, why)
 
     def convert(rows: NDArrayAny) -> NDArrayAny:
@@ -306,18 +345,22 @@ def _as_flag(column: Column) -> Column:
 
 def _unless(flag: Column, other: Column | None) -> Column:
     # Columns that do not fit together are named by the checks that follow.
-    if other is None or (other.form, other.rows) != (flag.form, flag.rows):
+    if other is None or other.rows != flag.rows or str in (type(flag.form), type(other.form)):
         return flag
 
     def start() -> Take:
         take, take_other = flag.open(), other.open()
-        return lambda count: take(count) & ~take_other(count)
+
+        def unless(count: int) -> NDArrayAny:
+            own, others = take(count), by_agent(take_other(count), 1)
+            return np.asarray(own & ~(others.all(axis=1) if own.ndim == 1 else others))
+
+        return unless
 
     return replace(flag, open=start)
 
 
 def ends(columns: Mapping[Any, NDArrayAny], flags: Iterable[Any], count: int) -> NDArrayAny:
-    ended = np.zeros(count, np.bool_)
-    for flag in flags:
-        ended |= columns[flag].reshape(count) != 0
-    return ended
+    """With an axis of agents, where all of them have ended."""
+    ended = agents_ended([np.zeros(count, np.bool_), *(columns[flag] for flag in flags)])
+    return np.asarray(ended.all(axis=1))

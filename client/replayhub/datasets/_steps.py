@@ -17,7 +17,8 @@ class Summary:
     """What `load` imported, or what `save` exported.
 
     Attributes:
-        format: The format that was read or written: "flat", "npz", "episodes" or "minari".
+        format: The format that was read or written: "flat", "npz", "episodes", "minari",
+            "lerobot" or "zarr".
         steps: The number of steps that were imported or exported.
         episodes: The number of episodes, including incomplete ones. It is 0 if the items belong
             to no episode.

@@ -116,6 +116,16 @@ def test_where_the_data_cannot_tell_the_option_does(imported, write, caplog):
     assert not caplog.text
 
 
+def test_rewards_that_rlds_calls_invalid_are_not_lost_in_silence(imported, write, caplog):
+    path = write(RLDS | {"action": [7, 8, 9, 6], "reward": [0, 0, 0, 1]})
+    assert imported(path)[1]["reward"] == [0, 0, 0]
+    assert "last rows hold rewards, which are lost" in caplog.text
+    assert imported(path, alignment="stored")[1]["reward"] == [0, 0, 0, 1]
+    caplog.clear()
+    imported(write(RLDS | {"action": [7, 8, 9, 6]}))
+    assert "does not tell" in caplog.text
+
+
 def test_dreamers_own_names_each_get_a_next_one(imported, write):
     arrays = without(DREAMER, "obs") | {"image": [0, 1, 2, 3], "log_score": [5, 6, 7, 8]}
     arrays |= {"discount": [1, 1, 1, 0], "logprob": [0, -1, -2, -3]}
@@ -125,6 +135,8 @@ def test_dreamers_own_names_each_get_a_next_one(imported, write):
     assert "next_log_score" not in steps
     _, steps, _ = imported(path, fields={"obs": "image", "next_obs": "next_obs", "a": "action"})
     assert steps == {"obs": [0, 1, 2], "next_obs": [1, 2, 3], "a": [7, 8, 9]}
+    renames = {"obs": "image", "next_obs": "next_image", "a": "action"}
+    assert imported(path, fields=renames)[1] == steps
 
 
 def test_images_with_time_as_their_last_axis(imported, write):
@@ -151,9 +163,12 @@ def test_a_name_alone_shifts_nothing(imported, write, arrays, caplog):
 @pytest.mark.parametrize("marks", [{}, {"step_type": [0, 1, 1, 2]}])
 def test_an_unmarked_file_is_shifted_only_as_its_warning_advises(imported, write, caplog, marks):
     arrays = without(DREAMER, *MARKS) | {"discount": [1, 1, 1, 0]} | marks
-    assert imported(path := write(arrays))[1] == arrays
+    path = write(arrays)
+    assert imported(path)[1] == arrays
     assert "give alignment='arriving'" in caplog.text
     assert imported(path, alignment="arriving")[1] == THREE_STEPS | {"discount": [1, 1, 0]}
+    summary, steps, _ = imported(path, alignment="stored")
+    assert (steps, summary.episodes) == (arrays, len(marks))
 
 
 def test_old_d3rlpy_keeps_its_rewards_unless_asked(imported, write, caplog):
@@ -189,6 +204,34 @@ def test_starts_instead_of_ends(imported, write, name):
     assert (episodes_of(buffer), buffer.info().recent_returns) == ([[0, 1, 2], [3, 4, 5]], [3, 3])
     assert (steps["terminated"], steps["truncated"]) == ([0] * 6, [0, 0, 1, 0, 0, 1])
     assert imported(path, episodes=[1])[1]["obs"] == [3, 4, 5]
+    summary, steps, _ = imported(path, fields=["obs", "next_obs", "truncated"])
+    assert (steps["next_obs"], steps["truncated"]) == ([1, 2, 4, 5], [0, 1, 0, 1])
+    assert (summary.episodes, summary.dropped) == (2, 2)
+
+
+@BOTH
+@pytest.mark.parametrize(
+    ("prefix", "key", "values", "layout"),
+    [
+        ("", "episode_ends", [2, 2, 6], "diffusion policy"),
+        ("data/", "meta/episode_ends", [2, 6], "diffusion policy"),
+        ("", "traj_lengths", [2, 4], "DPPO"),
+    ],
+)
+def test_ends_or_lengths_of_episodes(imported, write, name, prefix, key, values, layout):
+    arrays = {f"{prefix}state": np.arange(6), f"{prefix}action": np.ones(6)}
+    summary, _, buffer = imported(path := write(arrays | {key: values}, name))
+    assert (summary.layout, episodes_of(buffer)) == (layout, [[0, 1], [2, 3, 4, 5]])
+    assert imported(path, episodes=[1], fields=["obs"])[1] == {"obs": [2, 3, 4, 5]}
+    with pytest.raises(SchemaError, match=r"is \[2, 5\], but must .* 6, the number of steps"):
+        imported(path := write(arrays | {key: [2, 5]}, name))
+    assert imported(path, fields=["obs"])[0].steps == 6
+
+
+def test_a_folder_of_files_that_list_the_ends_of_their_episodes(imported, write, tmp_path):
+    for number in range(2):
+        write({"obs": np.arange(4), "action": np.ones(4), "episode_ends": [1, 4]}, f"{number}.npz")
+    assert episodes_of(imported(tmp_path)[2]) == [[0], [1, 2, 3]] * 2
 
 
 IMITATION = {"obs": [0, 1, 2, 10, 11, 12, 13], "acts": np.arange(5), "infos": np.full(5, {})}

@@ -106,8 +106,12 @@ def test_episodes_are_chosen_by_number_or_split(copy, buffer, stored, version, c
     assert numbers_in(rows["obs"]["images"]["top"]) == rows["index"].tolist() == list(numbers)
 
 
-def test_each_frame_is_decoded_once(copy, buffer, monkeypatch):
-    decoded = []
+@pytest.mark.parametrize("fields", [None, ["obs", "next_obs"]])
+def test_each_frame_is_decoded_once(copy, buffer, stored, monkeypatch, chunk_rows, fields):
+    chunk_rows(7)
+    root, decoded = copy("v3.0"), []
+    datasets.load(root, buffer, episodes=[2], fields=fields)
+    buffer.delete(buffer.ids()[1:])
 
     class Counting:
         def __init__(self, stream):
@@ -123,8 +127,13 @@ def test_each_frame_is_decoded_once(copy, buffer, monkeypatch):
 
     decoder = videos._Decoder
     monkeypatch.setattr(videos, "_Decoder", lambda stream: decoder(Counting(stream)))
-    datasets.load(copy("v3.0"), buffer)
+    datasets.load(root, buffer, fields=fields, append=True, evict=True)
     assert len(decoded) == 52
+    if fields:
+        rows = stored(buffer)
+        numbers = np.setdiff1d(range(52), [3, 43, 46, 51])
+        assert numbers_in(rows["obs"]["images"]["top"][1:]) == numbers.tolist()
+        assert numbers_in(rows["next_obs"]["images"]["top"][1:]) == (numbers + 1).tolist()
 
 
 def test_frames_are_matched_by_time_and_not_by_count(tmp_path, buffer, stored):

@@ -148,3 +148,13 @@ def test_a_missing_library_is_named(write_zarr, buffer, monkeypatch):
     monkeypatch.setitem(sys.modules, "zarr", None)
     with pytest.raises(ModuleNotFoundError, match=r"pip install '.\[zarr\]'"):
         datasets.load(path, buffer)
+
+
+def test_a_link_cannot_lead_outside_the_folder(write_zarr, buffer, tmp_path):
+    path = write_zarr()
+    (path / "metadata.json").write_text("{}")
+    assert datasets.load(path, None, dry_run=True).format == "zarr"
+    chunk = path / "data/action/0.0"
+    chunk.symlink_to(chunk.rename(tmp_path / "outside"))
+    with pytest.raises(InvalidRequestError, match=r"action/0\.0' is a link that leads outside"):
+        datasets.load(path, buffer)

@@ -6,18 +6,27 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...protocol.data.fields import Field
+from ...protocol.data.fields import Field, Shape
 from ...protocol.data.ragged import TEXT_TYPES
 from ...protocol.data.tree import Path, label
 from ...protocol.errors import InvalidRequestError, SchemaError, show
 from ...protocol.marks import ALONE, END, OPENS, RESUME, START
-from .._columns import LEAVE_OUT, Column, common_length, masks_of, read_together
+from .._columns import (
+    LEAVE_OUT,
+    Column,
+    common_length,
+    constant,
+    masks_of,
+    read_together,
+    read_with_next,
+)
 from .._errors import prefixed, reading
 from .._layouts import episodes, lengths
-from .._layouts.bounds import sparse, whole
+from .._layouts.early_flags import EarlyFlags, is_end_flag
+from .._layouts.final_observation import is_needed, with_final_observation
 from .._layouts.recognising import Reading, recognise
 from .._manifest import ExportManifest
-from .._names import FLAGS, STORED, Choice, arrive, ends, is_flag
+from .._names import FLAGS, STORED, Choice, arrive, ends
 from .._selecting import Splits, selected
 from .._steps import Chunk, Steps
 
@@ -30,6 +39,19 @@ class Episode(NamedTuple):
     has_end: bool = True
     # Whether its writer goes on recording after an end flag, as robomimic does after a success.
     repeats_flags: bool = False
+    # Whether its writer records a simulator's state, whose size depends on the scene.
+    varies: bool = False
+    # Texts that each of its steps gets, by the names of their fields.
+    constants: Mapping[str, str] = {}
+
+
+class _EpisodeSteps(NamedTuple):
+    # Empty for an episode without steps.
+    columns: dict[Path, Column]
+    # Only if the layout has its own.
+    marks: Column | None = None
+    # The rows that were left out for want of a next observation.
+    dropped: int = 0
 
 
 def read_groups(
@@ -69,9 +91,10 @@ def read_groups(
         for name in names:
             with prefixed(f"in episode {show(name)}"):
                 episode = open_episode(name)
-                if (steps := reader.steps_of(episode))[0]:
-                    flags = [] if manifest or steps[1] else choice.end_flags(steps[0])
-                    yield from _chunks(episode, *steps, flags)
+                columns, marks, _ = reader.steps_of(episode)
+                if columns:
+                    flags = [] if manifest or marks else choice.end_flags(columns)
+                    yield from _chunks(episode, columns, marks, flags)
 
     options = manifest.options if manifest else None
     name = "ReplayHub" if manifest else how.layout.name if how.layout.final_row else layout
@@ -87,63 +110,69 @@ class _EpisodeReader:
         self._manifest, self._choice, self._how, self.skipped = manifest, choice, how, skipped
         # For each column that may be skipped, how many more rows it has than there are steps.
         self._extra_rows: dict[str, int] = {}
+        # The shapes of those columns in the first episode.
+        self._shapes: dict[str, Shape] | None = None
         self._unfit: set[str] = set()
-        self._early_flags: set[Path] = set()
+        self._early = EarlyFlags(choice, skipped)
 
     def survey(
         self, names: Sequence[str], open_episode: Callable[[str], Episode]
     ) -> tuple[dict[Path, Field], int] | None:
-        """The fields and the number of steps, or None if earlier episodes must be read anew."""
+        """The fields and the number of rows, or None if earlier episodes must be read anew."""
         fields: dict[Path, Field] = {}
         rows = 0
         for name in names:
             with prefixed(f"in episode {show(name)}"), reading("its layout"):
-                known = len(self._unfit) + len(self._early_flags)
-                columns, _ = self.steps_of(open_episode(name), learn=True)
-                if fields and known < len(self._unfit) + len(self._early_flags):
+                known = len(self._unfit) + len(self._early.found)
+                columns, _, dropped = self.steps_of(open_episode(name), learn=True)
+                if fields and known < len(self._unfit) + len(self._early.found):
                     return None
+                rows += dropped
                 if columns:
                     fields = _merged(fields, columns)
                     rows += common_length(columns)
         return fields, rows
 
-    def steps_of(
-        self, episode: Episode, *, learn: bool = False
-    ) -> tuple[dict[Path, Column], Column | None]:
-        """No columns for an episode without steps. Marks only if the layout has its own."""
-        if not episode.table:
-            return {}, None
-        columns, skipped = arrive(episode.table, self._manifest, self._choice)
-        count, facts, marks = lengths.step_count(columns), self._how.layout, None
+    def steps_of(self, episode: Episode, *, learn: bool = False) -> _EpisodeSteps:
+        table, foreign = episode.table, not self._manifest
+        if not table:
+            return _EpisodeSteps({})
+        repeats = episode.repeats_flags and foreign and not self._how.has_marks
+        choice = self._early.naming(table) if repeats else self._choice
+        columns, skipped = arrive(table, self._manifest, choice, one_episode=True)
+        count = rows = lengths.step_count(columns)
         if learn:
             self.skipped |= skipped
-            self._note_lengths(columns, count)
+            if choice.names is None and foreign and count:
+                self._note_lengths(columns, count)
+                if episode.varies:
+                    self._note_shapes(columns)
         columns = {path: c for path, c in columns.items() if c.name not in self._unfit}
-        columns = lengths.with_final_states(columns, count)
+        texts = {(n,): constant(n, text, count) for n, text in episode.constants.items()}
+        columns |= {(n,): c for (n,), c in texts.items() if all(p[0] != n for p in columns)}
+        if repeats and count:
+            columns = self._early.at_end(table, columns, count, learn=learn)
+        if foreign and count and not self._how.has_marks and is_needed(columns, count, choice):
+            columns, count = with_final_observation(columns, count)
+        columns, marks = lengths.with_final_states(columns, count), None
         if self._how.has_marks and count:
-            flags = {
-                p: columns[p] for p in FLAGS if p in columns and self._is_flag(episode, columns[p])
-            }
-            bounds = episodes.marked_bounds(facts, episode.table, flags.values(), count)
-            if not facts.first and len(bounds.ended) == 1:
-                bounds = replace(bounds, ended=np.array([episode.has_end]))
-            if self._how.shifts:
-                columns, bounds = episodes.shifted_steps(
-                    facts, episode.table, columns, flags, bounds
-                )
-            marks = bounds.marks()
-        elif episode.repeats_flags and count and not self._manifest:
-            columns = self._with_flags_at_end(episode, columns, count, learn=learn)
+            columns, marks = self._by_marks(episode, columns, count)
         has_steps = any(column.rows for column in columns.values())
-        return self._choice.pick(columns) if has_steps else {}, marks
+        return _EpisodeSteps(choice.pick(columns) if has_steps else {}, marks, rows - count)
 
-    @staticmethod
-    def _is_flag(episode: Episode, column: Column) -> bool:
-        return not isinstance(column.form, str) and is_flag(episode.table.get(column.name, column))
+    def _by_marks(
+        self, episode: Episode, columns: dict[Path, Column], count: int
+    ) -> tuple[dict[Path, Column], Column]:
+        table, facts = episode.table, self._how.layout
+        flags = {p: columns[p] for p in FLAGS if p in columns and is_end_flag(table, columns[p])}
+        bounds = episodes.marked_bounds(facts, table, flags.values(), count)
+        if not facts.first and len(bounds.ended) == 1:
+            bounds = replace(bounds, ended=np.array([episode.has_end]))
+        if self._how.shifts:
+            columns, bounds = episodes.shifted_steps(facts, table, columns, flags, bounds)
+        return columns, bounds.marks()
 
     def _note_lengths(self, columns: Mapping[Path, Column], count: int) -> None:
-        if self._choice.names is not None or self._manifest or not count:
-            return
         if self._how.layout.final_row:
             self.skipped |= (odd := lengths.unfit(columns, count))
             self._unfit |= odd.keys()
@@ -154,24 +183,16 @@ class _EpisodeReader:
                     self._unfit.add(column.name)
                     self.skipped[column.name] = lengths.OTHER_LENGTH
 
-    def _with_flags_at_end(
-        self, episode: Episode, columns: dict[Path, Column], count: int, *, learn: bool
-    ) -> dict[Path, Column]:
-        """A flag that is ever true before the last step is kept, but ends nothing there."""
-        for path in FLAGS:
-            flag = columns.get(path)
-            if not flag or flag.rows != count or not (learn or path in self._early_flags):
-                continue
-            if not self._is_flag(episode, flag):
-                continue
-            if (values := whole(flag))[:-1].any():
-                self._early_flags.add(path)
-            if path in self._early_flags:
-                name = flag.name.rpartition("/")[2]
-                name = f"recorded_{name}" if (name,) in FLAGS else name
-                columns[(name,)] = replace(episode.table.get(flag.name, flag), name=name)
-                columns[path] = sparse(str(path[0]), count, np.array([count - 1]), values[-1:])
-        return columns
+    def _note_shapes(self, columns: Mapping[Path, Column]) -> None:
+        shapes = {
+            column.name: column.form.shape
+            for path, column in columns.items()
+            if not lengths.is_essential(path, column) and not isinstance(column.form, str)
+        }
+        self._shapes = shapes if self._shapes is None else self._shapes
+        for name, _ in sorted(shapes.items() ^ self._shapes.items(), key=str):
+            self._unfit.add(name)
+            self.skipped.setdefault(name, "not of one shape in all episodes")
 
 
 def _merged(fields: Mapping[Path, Field], columns: Mapping[Path, Column]) -> dict[Path, Field]:
@@ -203,17 +224,17 @@ def _chunks(
             marks = read.pop(_MARKS)
             yield Chunk(read, marks)
         return
-    for read in read_together(columns | masks_of(columns), rows):
+    for read in read_with_next(columns | masks_of(columns), rows):
         marks = np.zeros(len(next(iter(read.values()))), np.uint8)
-        for flag in flags:
-            if (early := ends(read, [flag], len(marks))[: rows - 1 - start]).any():
-                raise SchemaError(
-                    f"column {show(columns[flag].name)} is true at step {start + early.argmax()} "
-                    f"of {rows}, but only an episode's last step may end it; if the group holds "
-                    "many episodes, copy its arrays to the root of a file of their own; if a "
-                    "file of a folder does, import it by itself; if the "
-                    f"column ends none, then {LEAVE_OUT}"
-                )
+        if (early := ends(read, flags, len(marks))[: rows - 1 - start]).any():
+            flag = next(flag for flag in flags if read[flag][early.argmax()].any())
+            raise SchemaError(
+                f"column {show(columns[flag].name)} is true at step {start + early.argmax()} "
+                f"of {rows}, but only an episode's last step may end it; if the group holds "
+                "many episodes, copy its arrays to the root of a file of their own; if a "
+                "file of a folder does, import it by itself; if the "
+                f"column ends none, then {LEAVE_OUT}"
+            )
         if not start:
             marks[0] = START if episode.has_start else RESUME
         start += len(marks)

@@ -11,7 +11,7 @@ from ...protocol.data.fields import Field
 from ...protocol.interrupts import unless_interrupt
 from .._columns import Column
 from .._errors import library
-from .._names import Choice
+from .._names import Choice, role_of
 
 # ACT's and ALOHA's: each image's length before it was padded, with a row for each camera.
 _LENGTHS = "compress_len"
@@ -53,7 +53,7 @@ def with_aloha_images(
     """Unless `always`, only in a file that says that its images are compressed."""
     if not (always or _LENGTHS in table):
         return table
-    images = {n: _aloha_image(c, choice) for n, c in table.items() if n.startswith("observations/")}
+    images = {n: _aloha_image(c, choice) for n, c in table.items() if role_of(n) == "obs"}
     if _LENGTHS in table:
         images[_LENGTHS] = Column.refused(_LENGTHS, None, "is metadata")
     return table | images

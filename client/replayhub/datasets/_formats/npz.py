@@ -28,6 +28,7 @@ from .table import read_table, table_chunks
 _MANIFEST = f"metadata/{KEY}"
 # PyDreamer's images, which compress better with time as their last axis.
 _TIME_LAST = "image_t"
+_DATA_FILES = (".npz", ".h5", ".hdf5", "meta/info.json")
 _TEXT = {"U": "str", "S": "bytes"}
 _PICKLED = "holds Python objects, which are never unpickled: save it as an array of numbers"
 
@@ -46,6 +47,12 @@ def _header(stream: IO[bytes]) -> _Header:
 @contextlib.contextmanager
 def read(path: pathlib.Path, choice: Choice) -> Iterator[Steps]:
     with table_of(path) as (table, manifest):
+        packed = [name for name in table if name.endswith(_DATA_FILES)]
+        if packed and all(column.rows is None for column in table.values()):
+            raise InvalidRequestError(
+                f"it is a zip file that holds {show(packed[0])}: unzip it, and import the folder "
+                "that the episodes lie in"
+            )
         yield read_table(table, manifest, choice)
 
 

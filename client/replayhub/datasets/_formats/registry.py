@@ -5,10 +5,11 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
-from ...protocol.errors import InvalidRequestError, show
+from ...protocol.errors import InvalidRequestError, StorageError, show
 from .._names import Choice
 from .._steps import Steps
-from . import folder, npz
+from . import links, npz
+from .folders import reader as folder
 from .hdf5 import episodes, flat, tianshou
 from .hdf5 import files as hdf5
 from .lerobot import folder as lerobot_folder
@@ -65,7 +66,7 @@ def writer(format: str) -> Callable[[pathlib.Path, Steps], None]:
 
 
 def read(path: pathlib.Path, format: str, choice: Choice) -> AbstractContextManager[Steps]:
-    if format in folder.FORMATS.values() and path.is_dir():
+    if format in (*folder.FORMATS.values(), "flat") and path.is_dir():
         return folder.read(path, format, choice)
     return named(format).read(path, choice)
 
@@ -100,12 +101,16 @@ def by_content(path: pathlib.Path, format: str | None) -> str:
 
 
 def _container(path: pathlib.Path) -> str:
-    if path.exists() and minari.data_folder(path):
+    data = minari.data_folder(path) if path.exists() else None
+    if data and (data / minari_export.MAIN_FILE).is_file():
         return "minari"
     if lerobot_folder.root_of(path):
         return "lerobot"
     if zarr_store.is_store(path):
         return "zarr"
+    # Many other writers leave a metadata.json too.
+    if data and not (path.is_dir() and folder.has_files(path)):
+        return "minari"
     if lerobot_folder.is_inside_set(path):
         raise InvalidRequestError(
             "it is only a part of a LeRobot set: name the folder that has meta/info.json, "
@@ -115,6 +120,8 @@ def _container(path: pathlib.Path) -> str:
         return _FOLDER
     if path.exists() and not path.is_file():
         raise InvalidRequestError("it is a pipe or a device, but must be a file: it is read twice")
+    if links.is_pointer(path):
+        raise StorageError(f"it {links.POINTER}")
     with path.open("rb") as file:
         if (start := file.read(8)).startswith(b"PK"):
             return "npz"
@@ -133,6 +140,8 @@ def _hdf5_layout(path: pathlib.Path) -> str:
     with hdf5.open_file(path) as file:
         manifest = hdf5.manifest_of(file)
         if (manifest and "metadata" in hdf5.keys_of(file)) or tianshou.is_buffer(file):
+            return "flat"
+        if flat.has_zarrs_groups(file):
             return "flat"
         parent, names, _, column = episodes.episode_groups(file)
         if names and column is not None:

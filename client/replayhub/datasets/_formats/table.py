@@ -9,7 +9,8 @@ from ...protocol.data.dtypes import NDArrayAny
 from ...protocol.data.tree import Path
 from ...protocol.errors import InvalidRequestError, SchemaError, show
 from ...protocol.marks import ALONE, END, RESUME, START
-from .._columns import Column, common_length, masks_of, read_together
+from .._agents import has_agents
+from .._columns import LEAVE_OUT, Column, common_length, masks_of, read_together
 from .._images import scaled
 from .._layouts import episodes
 from .._layouts import next_observations as after
@@ -21,6 +22,7 @@ from .._names import FLAGS, STORED, Choice, arrive, following, is_flag, own_flag
 from .._selecting import positions
 from .._steps import Chunk, Steps
 
+ZARR_ENDS = "meta/episode_ends"
 _MARKS: Path = (0,)
 _VALID_MARKS = np.array([0, START, RESUME, ALONE, END, START | END, RESUME | END])
 _BAD_MARKS = (
@@ -46,11 +48,13 @@ def read_table(
 ) -> Steps:
     """A caller that knows the `layout` may mark, in `openings`, rows that follow on from none."""
     marks = table.pop(MARKS, None)
+    if ZARR_ENDS in table and not manifest:
+        table = _without_zarrs_groups(table)
     reading = Reading(alignment=STORED)
     if not manifest:
         reading = recognise(lambda: [table], choice, folder=False)
     facts = reading.layout
-    set_aside = (*facts.per_episode, facts.split_points, facts.terminal)
+    set_aside = (*facts.per_episode, facts.stops, facts.lengths, facts.split_points, facts.terminal)
     rest = {name: column for name, column in table.items() if name not in set_aside}
     columns, skipped = arrive(rest, manifest, choice)
     skipped |= {name: "one row for each episode" for name in facts.per_episode if name in table}
@@ -61,9 +65,11 @@ def read_table(
             "so save each column as an array, as numpy.savez(path, **columns) does"
         )
     count, warnings = step_count(columns), list(reading.warnings)
-    if choice.names is None and (layout or facts.first or facts.split_points):
+    if choice.names is None and (layout or facts.starts or facts.split_points):
         skipped |= (odd := unfit(columns, count))
         columns = {path: column for path, column in columns.items() if column.name not in odd}
+    if not (manifest or facts.split_points):
+        _check_no_final_row({p: c for p, c in columns.items() if choice.takes(p, c)}, count)
     flags = {}
     if marks is None:
         flags = _end_flags(rest, columns, manifest, choice, warnings)
@@ -108,6 +114,27 @@ def read_table(
     return Steps(fields, count, chunks, options, skipped, name, reading.alignment, warnings)
 
 
+def _without_zarrs_groups(table: Mapping[str, Column]) -> dict[str, Column]:
+    """Diffusion policy's buffer is saved in other containers too."""
+    return {
+        name.removeprefix("meta/" if name == ZARR_ENDS else "data/"): column
+        if name == ZARR_ENDS or not name.startswith("meta/")
+        else Column.refused(name, None, "is metadata")
+        for name, column in table.items()
+    }
+
+
+def _check_no_final_row(columns: Mapping[Path, Column], count: int) -> None:
+    longer = [c for path, c in columns.items() if path[0] == "obs" and c.rows == count + 1]
+    others = [c for path, c in columns.items() if path[0] != "obs"]
+    if longer and others and all(column.rows == count for column in others):
+        raise SchemaError(
+            f"column {show(others[0].name)} has {count} rows, but {show(longer[0].name)} has "
+            f"{count + 1}; if the file is one episode with its final observation, import a "
+            f"folder that holds just such files; if one of them is metadata, then {LEAVE_OUT}"
+        )
+
+
 def _arranged(
     rows: Rows, table: Mapping[str, Column], reading: Reading, choice: Choice, count: int
 ) -> Rows:
@@ -121,7 +148,7 @@ def _arranged(
         return Rows(columns, bounds.marks(), {})
     if facts.split_points:
         raise InvalidRequestError(episodes.WHOLE_STEPS)
-    if facts.first or facts.final_row:
+    if facts.starts or facts.final_row:
         count = (table[facts.first].rows or 0) if facts.first else count
         bounds = episodes.marked_bounds(facts, table, flags.values(), count)
     elif choice.episodes is None:
@@ -133,8 +160,10 @@ def _arranged(
         columns, bounds = episodes.shifted_steps(facts, table, columns, flags, bounds)
         return Rows(columns, bounds.marks(), {})
     columns = {path: bounds.cut(column) for path, column in columns.items()}
-    if facts.first and not flags and reading.alignment != STORED:
-        columns |= episodes.end_flags(bounds, np.zeros_like(bounds.ended))
+    if facts.starts and not flags and reading.alignment != STORED:
+        ended = episodes.end_flags(bounds, np.zeros_like(bounds.ended))
+        # Each episode would lose its last step for a next observation.
+        return Rows(columns | ended, bounds.marks(), ended if choice.wants_next_obs() else {})
     return Rows(columns, bounds.marks(), {path: bounds.cut(flag) for path, flag in flags.items()})
 
 
@@ -151,9 +180,10 @@ def _end_flags(
     rows = step_count(taken or columns)
     for path, column in flags.items():
         left_out = path not in taken
-        in_file = table.get(column.name, column)
+        in_file, unchecked = table.get(column.name, column), not has_agents(column.form)
         if isinstance(column.form, str) or (
-            left_out and (column.rows != rows or (path in FLAGS and not is_flag(in_file)))
+            left_out
+            and (column.rows != rows or (path in FLAGS and unchecked and not is_flag(in_file)))
         ):
             # It is refused unless it is left out, and the others alone would join episodes.
             warnings.append(

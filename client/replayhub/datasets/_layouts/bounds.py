@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ...protocol.data.agents import agents_ended
 from ...protocol.data.dtypes import NDArrayAny
 from ...protocol.data.fields import Field
 from ...protocol.errors import show
@@ -25,9 +26,9 @@ def marks_from(rows: int, ends: Iterable[Column], openings: Column | None = None
 
         def take(count: int) -> NDArrayAny:
             nonlocal opening
-            marks, ended = take_openings(count).copy(), np.zeros(count, np.bool_)
-            for take_flag in takes:
-                ended |= take_flag(count).reshape(count) != 0
+            marks = take_openings(count).copy()
+            read = [np.zeros(count, np.bool_), *(take_flag(count) for take_flag in takes)]
+            ended = np.asarray(agents_ended(read).all(axis=1))
             marks[np.append(opening, ended[:-1]) & (marks == 0)] = START
             opening = ended[-1]
             return marks | ended * END

@@ -9,9 +9,10 @@ from ...protocol.data.dtypes import NDArrayAny
 from ...protocol.data.tree import Path
 from ...protocol.errors import InvalidRequestError, SchemaError, show
 from ...protocol.marks import RESUME, START
-from .._columns import Column, Take
+from .._agents import has_agents
+from .._columns import LEAVE_OUT, Column, Take
 from .._names import ARRIVING, FLAGS, TERMINATED, TRUNCATED, following, is_number, role_of
-from .bounds import MARK, Bounds, marks_from, whole
+from .bounds import MARK, Bounds, marks_from, sparse, whole
 from .known import Layout
 
 Columns = dict[Path, Column]
@@ -38,7 +39,7 @@ def marked_bounds(
     """Without a column that marks first rows, the table starts with one."""
     last, terminal = _number(table, _LAST, rows), _number(table, _TERMINAL, rows)
     ends = [flag for flag in (*flags, last, terminal) if flag and flag.rows == rows]
-    first = _number(table, layout.first or "", rows)
+    first = _number(table, layout.first or "", rows) or _first_rows(layout, table, rows)
     openings = None
     if first:
 
@@ -63,6 +64,27 @@ def marked_bounds(
     return replace(bounds, ended=np.ones_like(bounds.ended))
 
 
+def listed_edges(layout: Layout, table: Mapping[str, Column]) -> NDArrayAny | None:
+    """Each episode's first row and the number of rows, if `stops` or `lengths` can mean that."""
+    given = whole(table[layout.stops or layout.lengths or ""])
+    edges = np.append(0, given if layout.stops else given.cumsum())
+    fit = (np.diff(edges) >= 0).all() and (np.isfinite(edges) & (edges == np.floor(edges))).all()
+    return edges.astype(np.int64) if fit else None
+
+
+def _first_rows(layout: Layout, table: Mapping[str, Column], rows: int) -> Column | None:
+    if not (name := layout.stops or layout.lengths) or name not in table:
+        return None
+    if (edges := listed_edges(layout, table)) is None or edges[-1] != rows:
+        rule = "ascend to" if layout.stops else "add up to"
+        raise SchemaError(
+            f"{show(name)} is {show(whole(table[name]).tolist())}, but must hold whole numbers "
+            f"that {rule} {rows}, the number of steps; {LEAVE_OUT}"
+        )
+    starts = np.unique(edges)[:-1]
+    return sparse(name, rows, starts, np.ones(len(starts), np.uint8))
+
+
 def end_flags(bounds: Bounds, terminated: NDArrayAny) -> Columns:
     """An episode that ended, but is not known to have terminated, is truncated."""
     return {
@@ -81,6 +103,11 @@ def shifted_steps(
     """Each row but an episode's last becomes a step, with the row after it as its outcome."""
     if any(path[0] in ("next_obs", "next") for path in columns):
         raise InvalidRequestError(WHOLE_STEPS)
+    if any(has_agents(columns[path].form) for path in FLAGS if path in columns):
+        raise InvalidRequestError(
+            "its end flags have an axis of agents, so its rows cannot be shifted: give "
+            "alignment='stored' (--alignment stored)"
+        )
     bounds = bounds.where(bounds.stops - bounds.starts > 1)
     before, after = bounds.trimmed(tail=1), bounds.trimmed(head=1)
     roles = {path: _role(path, column) for path, column in columns.items()}

@@ -17,6 +17,9 @@ class Layout:
     # A column that has `first_value` in each episode's first row, and only there.
     first: str | None = None
     first_value: int = 1
+    # In its place, an array with the row before which each episode stops, or with their lengths.
+    stops: str | None = None
+    lengths: str | None = None
     # An array of the steps at which all episodes but the first begin. Observations then have a
     # row more for each episode.
     split_points: str | None = None
@@ -37,16 +40,25 @@ class Layout:
     # Said by an import that was given no `alignment`.
     warning: str = ""
 
+    @property
+    def starts(self) -> str | None:
+        """The entry that tells each episode's first row, where all columns have the same rows."""
+        return self.first or self.stops or self.lengths
+
     def matches(self, table: Mapping[str, Column]) -> bool:
-        needed = {*self.has, self.first, self.split_points, self.terminal} - {None}
+        needed = {*self.has, self.starts, self.split_points, self.terminal} - {None}
         if not needed <= table.keys() or table.keys() & self.lacks:
             return False
         if self.split_points and self.terminal:
             points, terminal = table[self.split_points], table[self.terminal]
             numbers = is_number(points.form) and is_number(terminal.form)
             return numbers and (points.rows or 0) + 1 == terminal.rows
-        if self.first and not is_number(table[self.first].form):
+        if self.starts and not is_number(table[self.starts].form):
             return False
+        if self.starts and not self.first:
+            # With a row for each step, it is a flag.
+            most = max(column.rows or 0 for column in table.values())
+            return (table[self.starts].rows or 0) < most
         roles = [(role_of(name), column.rows) for name, column in table.items()]
         if self.final_row and any(role == "next_obs" for role, _ in roles):
             return False
@@ -90,6 +102,8 @@ LAYOUTS = (
     # The first Dreamer, DrQ-v2 and ExORL write a file for each episode, and mark nothing.
     replace(_DREAMER, first=None, has=("discount",), lacks=("is_first", "reset"), shifts=False),
     Layout(name="Stable Baselines", first="episode_starts", per_episode=("episode_returns",)),
+    Layout(name="diffusion policy", stops="episode_ends"),
+    Layout(name="DPPO", lengths="traj_lengths"),
     Layout(name="imitation", has=("obs", "acts"), split_points="indices", terminal="terminal"),
     _D3RLPY,
     replace(_D3RLPY, has=("discrete_action",)),

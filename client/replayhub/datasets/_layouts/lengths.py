@@ -50,5 +50,5 @@ def with_final_states(columns: Mapping[Path, Column], count: int) -> dict[Path, 
         may_be = is_state or not is_essential(path, column)
         if column.rows == count + 1 and may_be and following(path)[0] not in keys:
             split[path] = replace(column, rows=count)
-            split[following(path)] = replace(column.shifted(), rows=count)
+            split[following(path)] = replace(column.shifted(), rows=count, follows=path)
     return split

@@ -7,6 +7,7 @@ import numpy as np
 from ...protocol.data.dtypes import NDArrayAny
 from ...protocol.data.tree import Path
 from ...protocol.marks import END, OPENS, START
+from .._agents import has_agents
 from .._columns import Column, differing_rows
 from .._names import DONE, FLAGS, TERMINATED, TRUNCATED, ends, following
 from .._steps import Chunk
@@ -20,6 +21,7 @@ MARKS_AHEAD: Path = (4,)
 def derived_columns(columns: Mapping[Path, Column], flags: list[Path]) -> dict[Path, Column]:
     """Only where the flags say which rows follow on, and how each episode ended."""
     usual = flags and all(flag in FLAGS for flag in flags)
+    usual = usual and not any(has_agents(columns[f].form) for f in FLAGS if f in columns)
     if not usual or any(path[0] in ("next_obs", "next") for path in columns):
         return {}
     return {following(path): c.shifted() for path, c in columns.items() if path[0] == "obs"}

@@ -7,7 +7,7 @@ from ...protocol.data.ragged import TEXT_TYPES
 from ...protocol.marks import START
 from .._columns import Column, read_together
 from .._names import ARRIVING, LEAVING, STORED, Choice, is_flag, role_of
-from .episodes import marked_bounds
+from .episodes import listed_edges, marked_bounds
 from .known import LAYOUTS, PLAIN, RLDS, Layout
 
 Table = Mapping[str, Column]
@@ -28,7 +28,7 @@ class Reading:
     @property
     def has_marks(self) -> bool:
         """Whether a group's or a file's own columns divide it into episodes."""
-        return self.layout.final_row or (self.folder and self.layout.first is not None)
+        return self.layout.final_row or (self.folder and self.layout.starts is not None)
 
     @property
     def shifts(self) -> bool:
@@ -43,14 +43,17 @@ def recognise(tables: Callable[[], Iterable[Table]], choice: Choice, *, folder: 
 def _reading(tables: Callable[[], Iterable[Table]], choice: Choice, *, folder: bool) -> Reading:
     first = next(filter(None, tables()), {})
     candidates = [layout for layout in LAYOUTS if layout.matches(first)]
+    if choice.names is not None:
+        # An array that is left out is no reason to refuse.
+        candidates = [layout for layout in candidates if _adds_up(layout, first)]
     layout, doubt = _best(candidates, tables)
     asked = choice.alignment
     if asked == ARRIVING:
-        marked = (c for c in candidates if c.first and c.first != "reset")
+        marked = (c for c in candidates if c.starts and c.first != "reset")
         layout = next(marked, PLAIN) if layout is PLAIN else layout
         action = LEAVING if layout.action_always_leaves else ARRIVING
         return Reading(replace(layout, final_row=True, action=action, reward=ARRIVING), asked)
-    if not (layout.shifts or folder):
+    if not (layout.shifts or folder or (layout.first and asked == STORED)):
         warning = (
             f"the file looks like one of {layout.name}, where a row's action and reward led to its "
             f"observation, but it is read as it is: give {_OPTION.format(ARRIVING)} to shift them, "
@@ -60,7 +63,26 @@ def _reading(tables: Callable[[], Iterable[Table]], choice: Choice, *, folder: b
     if asked:
         return Reading(replace(layout, action=LEAVING, reward=LEAVING), asked)
     warning = _shift_warning(layout, doubt=doubt) if layout.final_row else layout.warning
+    # Open X-Embodiment's sets have their only reward in the row that RLDS calls invalid.
+    if (
+        doubt
+        and layout.reward == LEAVING
+        and ("reward", LEAVING) not in (_zeros(layout, tables) or ())
+    ):
+        warning = (
+            "the episodes' last rows hold rewards, which are lost, since in RLDS's layout a last "
+            f"row gives only the final observation: give {_OPTION.format(STORED)} if every row is "
+            "a step, as in Open X-Embodiment, 'arriving' if a row's action and reward led to its "
+            "observation, or 'leaving' to confirm"
+        )
     return Reading(layout, layout.reward, (warning,) if warning else ())
+
+
+def _adds_up(layout: Layout, table: Table) -> bool:
+    if not (layout.stops or layout.lengths):
+        return True
+    edges = listed_edges(layout, table)
+    return edges is not None and edges[-1] in {column.rows for column in table.values()}
 
 
 def _best(candidates: list[Layout], tables: Callable[[], Iterable[Table]]) -> tuple[Layout, bool]:

@@ -38,7 +38,7 @@ class EpisodeGroups(NamedTuple):
 def episode_groups(parent: Any, depth: int = 0) -> EpisodeGroups:
     episodes, others, groups, known, arrays, certain = [], [], [], [], [], False
     for key in files.keys_of(parent):
-        node, numbered = files.member(parent, key), _NUMBERED.fullmatch(bare(key))
+        node, numbered = files.member(parent, key), is_numbered(key)
         if node is None and numbered:
             raise InvalidRequestError(
                 f"episode {show(key)} lies in another file, and links out of a file are never "
@@ -75,6 +75,21 @@ def episode_of(parent: Any, name: str) -> Episode:
     return Episode(files.table_of(group), _NO_START not in group.attrs, _NO_END not in group.attrs)
 
 
+def writer_of(name: str) -> str:
+    """Empty unless a group's name shows it."""
+    return _WRITERS.get(name.rstrip("0123456789"), "")
+
+
+def written_episode(parent: Any, name: str) -> Episode:
+    """With what is known of its writer."""
+    known = bool(writer_of(name))
+    return episode_of(parent, name)._replace(repeats_flags=known, varies=known)
+
+
+def is_numbered(name: str) -> bool:
+    return bool(_NUMBERED.fullmatch(bare(name)))
+
+
 def episodes_in(file: Any) -> EpisodeGroups:
     listing = episode_groups(file)
     if listing.episodes:
@@ -97,18 +112,14 @@ def read(path: pathlib.Path, choice: Choice) -> Iterator[Steps]:
         parent, names, others, _ = episodes_in(file)
         manifest = files.manifest_of(file)
         skipped = dict.fromkeys(others, METADATA)
-        layout = _WRITERS.get(names[0].rstrip("0123456789"), "")
-
-        def open_episode(name: str) -> Episode:
-            return episode_of(parent, name)._replace(repeats_flags=bool(layout))
-
-        splits = _splits(file) if isinstance(choice.episodes, str) else None
+        layout, open_episode = writer_of(names[0]), functools.partial(written_episode, parent)
+        splits = splits_of(file) if isinstance(choice.episodes, str) else None
         yield read_groups(
             names, open_episode, manifest, choice, skipped, splits=splits, layout=layout
         )
 
 
-def _splits(file: Any) -> Splits:
+def splits_of(file: Any) -> Splits:
     """robomimic lists each split's episodes by name, in `mask/<split>`."""
     group = files.member(file, "mask") if "mask" in files.keys_of(file) else None
 

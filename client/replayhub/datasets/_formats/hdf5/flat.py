@@ -3,6 +3,7 @@
 import contextlib
 import pathlib
 from collections.abc import Iterator
+from typing import Any
 
 from ..._manifest import ExportManifest, name_in_file
 from ..._names import Choice
@@ -10,6 +11,7 @@ from ..._steps import Steps
 from .. import jpeg
 from ..table import read_table, table_chunks
 from . import d3rlpy, files, tianshou
+from .episodes import episode_groups
 
 _D4RL_NAMES = {
     "obs": "observations",
@@ -19,6 +21,16 @@ _D4RL_NAMES = {
     "terminated": "terminals",
     "truncated": "timeouts",
 }
+
+
+def has_zarrs_groups(file: Any) -> bool:
+    """Diffusion policy's `data` holds the columns of all episodes, and is not itself one."""
+    meta, data = (
+        files.member(file, k) if k in files.keys_of(file) else None for k in ("meta", "data")
+    )
+    if not (files.is_group(meta) and files.is_group(data)):
+        return False
+    return "episode_ends" in files.keys_of(meta) and not episode_groups(data, 1).episodes
 
 
 @contextlib.contextmanager

@@ -8,11 +8,11 @@ from typing import Any
 
 from ....protocol.errors import InvalidRequestError, StorageError, show
 from ..._errors import library
+from ..links import POINTER, inside, is_pointer
 
 INFO = "meta/info.json"
 # str.format would also follow attributes, and pad to any width.
 _PLACEHOLDER = re.compile(r"\{(\w+)(?::(0?[0-9]?d))?\}")
-_LFS_POINTER = b"version https://git-lfs"
 
 
 class MissingFileError(StorageError):
@@ -58,24 +58,12 @@ class Folder:
         spelled = pathlib.PureWindowsPath(name)
         if spelled.anchor or ".." in spelled.parts or "\0" in name:
             raise InvalidRequestError(f"its metadata names {name!r}, which is outside its folder")
-        path = pathlib.Path(os.path.realpath(self.root.joinpath(*spelled.parts)))
-        if not path.is_relative_to(self.root) and not self._is_cached(path):
-            raise InvalidRequestError(
-                f"{name!r} is a link that leads outside the set's folder: copy the file into it"
-            )
+        path = inside(self.root, spelled.as_posix())
         if not path.is_file():
             raise MissingFileError(f"{name!r} is missing")
-        with path.open("rb") as file:
-            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise MissingFileError(
-                    f"{name!r} is only a Git LFS pointer (git lfs pull fetches the file)"
-                )
+        if is_pointer(path):
+            raise MissingFileError(f"{name!r} {POINTER}")
         return path
 
     def matching(self, pattern: str) -> list[str]:
         return sorted(path.relative_to(self.root).as_posix() for path in self.root.glob(pattern))
-
-    def _is_cached(self, path: pathlib.Path) -> bool:
-        """Hugging Face's cache has links in snapshots/REVISION/, and their contents in blobs/."""
-        caches = [above.parent for above in self.root.parents if above.name == "snapshots"]
-        return any(path.is_relative_to(cache / "blobs") for cache in caches)

@@ -23,7 +23,6 @@ from ..continued import Continued
 from .folder import Folder, MissingFileError, root_of
 from .metadata import Episode, Metadata
 from .names import table_keys
-from .next_obs import is_asked_for, with_final_observation
 from .tables import Tables
 from .videos import Camera
 
@@ -136,18 +135,13 @@ class _Set:
                 camera.check(self._timed(0), self._form(name))
             yield from self._read(self._without_frames).chunks()
 
-        # The rows that have no next observation count as dropped.
-        rows = self._starts[-1] if is_asked_for(self._choice) else steps.rows
-        return replace(steps, rows=rows, undecoded=checked if self._cameras else None)
+        return replace(steps, undecoded=checked if self._cameras else None)
 
     def _read(self, table: Callable[[int], dict[str, Column]]) -> Steps:
         places = {str(episode.number): place for place, episode in enumerate(self._episodes)}
 
         def open_episode(name: str) -> groups.Episode:
-            columns = table(places[name])
-            if is_asked_for(self._choice):
-                columns = with_final_observation(columns)
-            return groups.Episode(columns, repeats_flags=True)
+            return groups.Episode(table(places[name]), repeats_flags=True)
 
         # Sets converted from RLDS keep its is_first and is_last, but LeRobot trains on every row.
         choice, plain = replace(self._choice, episodes=None), self._choice.alignment != ARRIVING

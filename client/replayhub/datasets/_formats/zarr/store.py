@@ -1,6 +1,7 @@
 """A Zarr group's files, in a folder or a zip file. Metadata is read here, before Zarr sees it."""
 
 import contextlib
+import functools
 import json
 import pathlib
 import re
@@ -10,6 +11,7 @@ from typing import IO, Any, NamedTuple
 
 from ....protocol.errors import InvalidRequestError, show
 from ..._errors import library, reading
+from ..links import inside
 
 _ARRAY_FILES = (".zarray", "zarr.json")
 _GROUP_FILES = (".zgroup", "zarr.json")
@@ -74,21 +76,17 @@ def opened(path: pathlib.Path) -> Iterator[Store]:
         described = [file.relative_to(path).as_posix() for file in _described_in(path)]
         folders = {inner.name for inner in path.glob("data/[!.]*") if inner.is_dir()}
         local = storage.LocalStore(path, read_only=True)
+        file = functools.partial(inside, path.resolve())
         yield Store(
-            local,
-            "",
-            described,
-            folders,
-            lambda n: _size(path / n),
-            lambda n: (path / n).open("rb"),
+            local, "", described, folders, lambda n: _size(file(n)), lambda n: file(n).open("rb")
         )
         return
     with zipfile.ZipFile(path) as archive:
         described = list(filter(_describes, archive.namelist()))
         prefix = _prefix(described)
         described = [name[len(prefix) :] for name in described if name.startswith(prefix)]
-        inside = re.compile(f"{re.escape(prefix)}data/([^./][^/]*)/").match
-        folders = {found[1] for name in archive.namelist() if (found := inside(name))}
+        in_data = re.compile(f"{re.escape(prefix)}data/([^./][^/]*)/").match
+        folders = {found[1] for name in archive.namelist() if (found := in_data(name))}
         sync = needed("zarr.core.sync").sync
         with contextlib.closing(sync(storage.ZipStore.open(path, mode="r"))) as zipped:
 

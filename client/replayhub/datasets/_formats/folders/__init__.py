@@ -1,0 +1,1 @@
+"""Folders of .npz or HDF5 files."""
