@@ -18,7 +18,8 @@ from ._options import BufferOptions, wire_options
 from ._publishing.values import pack_published, unpack_published
 from ._results import BufferInfo, Published, info_of
 from ._suspect import report_ignored
-from ._transport.address import Address, Verify
+from ._transport.address import Address, split_urls
+from ._transport.origin import Verify
 from ._transport.waiting import BLOCKING
 from .protocol import commands, messages
 from .protocol.errors import InvalidRequestError, ReplayHubError, WaitTimeoutError
@@ -49,7 +50,9 @@ class Client:
     Args:
         url: The server's address. For *shards*, which are servers that each hold a part of every
             buffer, give a list of urls or one string with commas between them. By default, the
-            variable `REPLAYHUB_URL`, or `http://127.0.0.1:8000` if that is not set.
+            variable `REPLAYHUB_URL`, or `http://127.0.0.1:8000` if that is not set. In place of
+            any address, `"file:PATH"` names the file of a server's `--url-file`. Calls wait for
+            that file, and each new connection reads it again, so the server may move.
         token: The server's token. By default, the variable `REPLAYHUB_TOKEN`.
         timeout: How many seconds calls wait for items or room, unless they give a timeout of their
             own, and for how long a lost connection is retried. A retried request takes effect only
@@ -74,7 +77,7 @@ class Client:
         if url is None:
             url = os.environ.get("REPLAYHUB_URL") or DEFAULT_URL
         secret = token or os.environ.get("REPLAYHUB_TOKEN") or None
-        addresses = [Address(one, secret, verify, self._waiting) for one in _urls(url)]
+        addresses = [Address(one, secret, verify, self._waiting) for one in split_urls(url)]
         urls = [one.url for one in addresses]
         self._context = ClientContext(urls, check_seconds(timeout), self._waiting)
         self._backend = _backend_for(self._context, addresses)
@@ -411,12 +414,6 @@ class Client:
         message = messages.Fetch(check_count(newer_than, "newer_than", 0, 2**63 - 1))
         reply = self._backend.call(commands.FETCH, check_name(name, "published"), message, wait)
         return Published(value=unpack_published(reply.value), version=reply.version)
-
-
-def _urls(url: object) -> list[object]:
-    if isinstance(url, str) and "," in url:
-        return [one.strip() for one in url.split(",") if one.strip()] or [url]
-    return list(url) if isinstance(url, list | tuple) and url else [url]
 
 
 def _backend_for(context: ClientContext, addresses: list[Address]) -> Backend:

@@ -55,6 +55,8 @@ def local(*, timeout: float = 60, **settings: Unpack[ServerSettings]) -> Client:
         host: The address to listen on. Any but a loopback address needs `token` or
             `allow_no_token`. Defaults to `"127.0.0.1"`.
         port: The port to listen on. By default, the server picks a free one.
+        url_file: The path of a file that holds the server's address while it serves. Other
+            processes can then connect to `"file:"` and that path. Defaults to `None`.
         token: A secret that every client must send. The returned client has it. `None` lets anyone
             in. Defaults to `None`.
         read_token: A second token, which needs `token`. It lets a client list buffers and call

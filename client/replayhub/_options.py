@@ -64,6 +64,7 @@ class ServerSettings(TypedDict, total=False):
     keep_snapshots: int
     host: str
     port: int
+    url_file: FilePath | None
     token: str | None
     read_token: str | None
     allow_no_token: bool

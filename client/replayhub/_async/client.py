@@ -8,7 +8,7 @@ from .._client import Client
 from .._options import BufferOptions
 from .._pickled_names import pickle_by_name
 from .._results import Published
-from .._transport.address import Verify
+from .._transport.origin import Verify
 from ..protocol.errors import BufferNotFoundError, ServerUnavailableError, WaitTimeoutError
 from ..protocol.options import Kind
 from .admission import WaitingCall

@@ -132,21 +132,26 @@ class LoopWaiting(Waiting):
             return super().resolve(host, port)
         with contextlib.suppress(socket.gaierror):
             return socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM, 0, socket.AI_NUMERICHOST)
-        # Not the loop's executor, which the program may have filled with long work.
-        found, done = list[Sequence[tuple[Any, ...]] | Exception](), _Queue()
+        return self.run(functools.partial(Waiting.resolve, self, host, port))
 
-        def look_up() -> None:
+    def run(self, call: Callable[[], _Result]) -> _Result:
+        if not can_suspend():
+            return call()
+        # Not the loop's executor, which the program may have filled with long work.
+        results, errors, done = list[_Result](), list[Exception](), _Queue()
+
+        def work() -> None:
             try:
-                found.append(Waiting.resolve(self, host, port))
+                results.append(call())
             except Exception as error:
-                found.append(error)
+                errors.append(error)
             done.put(None)
 
-        _thread.start_new_thread(look_up, ())
+        _thread.start_new_thread(work, ())
         done.get()
-        if isinstance(found[0], Exception):
-            raise found.pop()  # type: ignore[misc]
-        return found[0]
+        if errors:
+            raise errors.pop()
+        return results[0]
 
     def connect(self, family: int, target: tuple[Any, ...], timeout: float) -> socket.socket:
         connected = _Socket(family, socket.SOCK_STREAM)

@@ -43,9 +43,7 @@ class Channel:
         host = _NOT_IN_A_NAME.sub("_", socket.gethostname())
         sender = f"{host[:64]}/{os.getpid()}"
         # Not 24 digits, by which a server knows the first release's SDK.
-        self._state = RetryState(
-            self._policy, self._revisions, self._address.start_head, os.urandom(16).hex(), sender
-        )
+        self._state = RetryState(self._policy, self._revisions, os.urandom(16).hex(), sender)
         self._phase, self.aborted = _IDLE, False
         # The current request's, once it has succeeded.
         self.reply: memoryview | None = None
@@ -124,11 +122,13 @@ class Channel:
         if self._phase:
             self.close()
         # A first attempt asks for the whole wait, so that calls of a kind have equal heads.
-        head = state.head(self._prepared_at or time.monotonic())
+        now = self._prepared_at or time.monotonic()
         self._phase, self._prepared_at = _MIDWAY, 0.0
         try:
             if not self._connection.is_open:
+                state.on_connecting()
                 self._connection.open()
+            head = state.head(self._connection.origin.start_head, now)
             state.may_have_arrived = True
             self._connection.send(head, state.request.body, self._still_coming)
         except unless_interrupt(OSError):
@@ -166,7 +166,8 @@ class Channel:
         """One attempt, on a connection of its own."""
         connection = ClientConnection(self._address, silence)
         try:
-            head = self._address.start_head(method, f"/v1/channels/{self._state.channel_id}")
+            connection.open()
+            head = connection.origin.start_head(method, f"/v1/channels/{self._state.channel_id}")
             connection.send(head + b"\r\n", b"")
             return connection.receive(lambda: False)[2]
         finally:

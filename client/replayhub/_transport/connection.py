@@ -20,6 +20,7 @@ from ..protocol.heap import expect_churn
 from ..protocol.interrupts import unless_interrupt
 from ..protocol.messages import REVISION_HEADER
 from .address import Address
+from .origin import Origin
 
 # The status, the headers by their names in lower case, and a body that no later reply reuses.
 HttpReply = tuple[int, dict[bytes, bytes], memoryview]
@@ -52,6 +53,9 @@ class _ParsedReply:
 class ClientConnection:
     """Every failure is an OSError, after which the connection must be closed."""
 
+    # Where it leads, once it has been opened.
+    origin: Origin
+
     def __init__(self, address: Address, silence: float) -> None:
         self._address = address
         self._silence = silence
@@ -66,9 +70,9 @@ class ClientConnection:
 
     def open(self) -> socket.socket:
         if (connected := self._socket) is None:
-            connected = self._address.connect(self._silence)
+            connected, self.origin = self._address.connect(self._silence)
             self._latest[:] = [connected]
-            self._direct = not self._address.secure and hasattr(os, "writev")
+            self._direct = not self.origin.secure and hasattr(os, "writev")
             self._socket, self.is_open = connected, True
             expect_churn(_FIRST_READ)
         return connected

@@ -86,9 +86,9 @@ class RetryPolicy(Struct):
 
 
 def _fixed_head(
-    start_head: Callable[[str, str], bytes],
     channel_id: str,
     sender: str,
+    start_head: Callable[[str, str], bytes],
     method: str,
     target: str,
     wait: float | None,
@@ -114,16 +114,11 @@ class RetryState:
     """
 
     def __init__(
-        self,
-        policy: RetryPolicy,
-        revisions: RevisionTracker,
-        start_head: Callable[[str, str], bytes],
-        channel_id: str,
-        sender: str,
+        self, policy: RetryPolicy, revisions: RevisionTracker, channel_id: str, sender: str
     ) -> None:
         self._policy, self._revisions, self.channel_id = policy, revisions, channel_id
         self._fixed_head = functools.lru_cache(_KINDS)(
-            functools.partial(_fixed_head, start_head, channel_id, sender)
+            functools.partial(_fixed_head, channel_id, sender)
         )
         self._sequence = 0
         self.request: PreparedRequest[Any] = _NO_REQUEST
@@ -159,7 +154,11 @@ class RetryState:
         """Give an unanswered request's number to one that asks for the same, with a new wait."""
         self.request, self._begun_at, self._waited = request, now, 0
 
-    def head(self, now: float) -> bytes:
+    def on_connecting(self) -> None:
+        """An attempt needs a new connection, and may fail before it has a head."""
+        self._status = 0
+
+    def head(self, start_head: Callable[[str, str], bytes], now: float) -> bytes:
         """The head of an attempt, which asks for what is left of the wait.
 
         What comes before the key is the same for each call of a kind, so a server can remember it.
@@ -170,7 +169,12 @@ class RetryState:
         self._attempted_at, self._wait_left, self._status = now, wait, 0
         return b"%s%d\r\n%scontent-length: %d\r\n\r\n" % (
             self._fixed_head(
-                request.method, request.target, wait, request.content_type, request.headers
+                start_head,
+                request.method,
+                request.target,
+                wait,
+                request.content_type,
+                request.headers,
             ),
             self._sequence,
             self._revisions.header(request.buffer),

@@ -5,12 +5,14 @@ import socket
 import time
 from collections.abc import Callable, Sequence
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..protocol.interrupts import unless_interrupt
 
 if TYPE_CHECKING:
     import ssl
+
+_Result = TypeVar("_Result")
 
 
 class Waiting:
@@ -22,6 +24,10 @@ class Waiting:
     def queue(self) -> SimpleQueue[None]:
         """For one waiter, whom any thread may wake. An interrupt could leave an Event locked."""
         return SimpleQueue()
+
+    def run(self, call: Callable[[], _Result]) -> _Result:
+        """For a call that can only block, such as reading a file on a network."""
+        return call()
 
     def resolve(self, host: bytes, port: int) -> Sequence[tuple[Any, ...]]:
         """`socket`'s own `create_connection` and `getaddrinfo` can swallow an interrupt."""

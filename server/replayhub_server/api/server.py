@@ -1,6 +1,7 @@
 """Runs the server, from binding the port to the last snapshot."""
 
 import asyncio
+import contextlib
 import gc
 import logging
 import socket
@@ -18,6 +19,7 @@ from .access import Access
 from .gateway import Gateway
 from .listener import Listener
 from .stop import Stop
+from .url_file import UrlFile, host_for_others
 
 if sys.platform == "win32":
     from asyncio import new_event_loop
@@ -39,6 +41,7 @@ def serve(
     declarations = config_file.read(settings.config) if settings.config else []
     hub = Hub(settings, automatic_snapshots=automatic_snapshots)
     listener = Listener(hub, Gateway(hub, Access(settings)), _tls(settings))
+    url_file = UrlFile(settings.url_file) if settings.url_file else None
 
     async def run(bound: socket.socket) -> bool:
         await config_file.apply(hub, declarations)
@@ -49,10 +52,13 @@ def serve(
         gc.collect()
         gc.freeze()
         host, port = bound.getsockname()[:2]
-        host = f"[{host}]" if ":" in host else host
-        on_ready(f"{'https' if settings.tls_cert else 'http'}://{host}:{port}")
-        while not stop.requested:
-            await asyncio.sleep(0.1)
+        async with contextlib.AsyncExitStack() as stack:
+            if url_file:
+                url = _url(settings, host_for_others(settings, bound), port)
+                await stack.enter_async_context(url_file.holding(url))
+            on_ready(_url(settings, host, port))
+            while not stop.requested:
+                await asyncio.sleep(0.1)
         log.info("shutting down")
         for timer in timers:
             timer.cancel()
@@ -64,6 +70,11 @@ def serve(
         hub.load()
         with asyncio.Runner(loop_factory=new_event_loop) as runner:
             return runner.run(run(bound))
+
+
+def _url(settings: Settings, host: str, port: int) -> str:
+    host = f"[{host}]" if ":" in host else host
+    return f"{'https' if settings.tls_cert else 'http'}://{host}:{port}"
 
 
 def _tls(settings: Settings) -> ssl.SSLContext | None:

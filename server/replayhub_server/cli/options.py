@@ -29,7 +29,7 @@ Url = Annotated[
     str | None,
     setting(
         "url",
-        "The server, or its shards with commas between.",
+        "The server, or its shards with commas between. file:PATH reads a --url-file.",
         metavar="URL",
         show_default="http://127.0.0.1:8000",
     ),

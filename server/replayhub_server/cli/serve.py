@@ -18,6 +18,12 @@ from .signals import stopping_on_signals
 def serve(
     host: Annotated[str, setting("host", "The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, setting("port", "The port; 0 picks a free one.")] = 8000,
+    url_file: Annotated[
+        Path | None,
+        setting(
+            "url-file", "Keep the server's address here, for the url file:FILE.", metavar="FILE"
+        ),
+    ] = None,
     data_dir: Annotated[Path, setting("data-dir", "Where buffers are saved.")] = Path(
         "replayhub-data"
     ),

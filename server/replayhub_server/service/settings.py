@@ -18,6 +18,7 @@ class Settings(BaseModel):
 
     host: str = "127.0.0.1"
     port: Annotated[int, Field(ge=0, le=65535)] = 8000
+    url_file: Path | None = None
     data_dir: Path = Path("replayhub-data")
     config: Path | None = None
     token: SecretStr | None = None

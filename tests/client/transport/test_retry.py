@@ -5,14 +5,16 @@ import math
 import pytest
 
 from replayhub import ConflictError, ReplayHubError, ServerUnavailableError, WaitTimeoutError
-from replayhub._transport.address import Address
+from replayhub._transport.origin import Origin
 from replayhub._transport.requests import PreparedRequest
 from replayhub._transport.retry import RETRIED, RetryPolicy, RetryState
 from replayhub._transport.revisions import RevisionTracker
+from replayhub._transport.waiting import BLOCKING
 from replayhub.protocol.errors import encode_error, reason_of, timed_out
 from replayhub.protocol.messages import Empty
 
 URL = "http://server"
+START = Origin(URL, None, True, BLOCKING).start_head
 REFUSED = ConnectionError("refused")
 
 
@@ -22,15 +24,14 @@ def policy(timeout=60, **options):
 
 def begun(shared=None, wait=None, waited=0):
     """A request that was begun at time 100."""
-    start_head = Address(URL, None, True).start_head
-    state = RetryState(shared or policy(), RevisionTracker(), start_head, "c", "host/1")
+    state = RetryState(shared or policy(), RevisionTracker(), "c", "host/1")
     state.begin(PreparedRequest("/x", Empty, wait=wait, buffer="b"), 100, waited)
     state.await_reply(100)
     return state
 
 
 def headers(state):
-    return dict(line.split(": ") for line in state.head(100).decode().splitlines()[1:-1])
+    return dict(line.split(": ") for line in state.head(START, 100).decode().splitlines()[1:-1])
 
 
 def answer(state, error):
@@ -69,7 +70,7 @@ def test_calls_of_one_kind_begin_with_the_same_bytes_and_other_kinds_with_their_
     kinds = [PreparedRequest(f"/{n % 20}", Empty, wait=0.1 * (n // 20)) for n in range(40)]
     for number, request in enumerate(kinds * 2):
         state.begin(request, now := 1e6 / 3 + number / 7)
-        starts.append(state.head(now).partition(b"replayhub-key")[0])
+        starts.append(state.head(START, now).partition(b"replayhub-key")[0])
     assert starts[:40] == starts[40:]
     assert [start.split()[1] for start in starts[:40]] == [
         b"/%d?timeout=0.%d00000" % (n % 20, n // 20) for n in range(40)
@@ -94,7 +95,7 @@ def test_requests_carry_the_newest_acknowledged_revision():
     ],
 )
 def test_an_attempt_asks_for_what_is_left_of_the_wait(wait, waited, now, target):
-    assert begun(wait=wait, waited=waited).head(now).split()[1].decode() == target
+    assert begun(wait=wait, waited=waited).head(START, now).split()[1].decode() == target
 
 
 def test_pauses_start_at_nothing_and_double_up_to_a_second():

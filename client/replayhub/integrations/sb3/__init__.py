@@ -154,10 +154,12 @@ class RemoteReplayBuffer(ReplayBuffer):
             )
         _opening.check_options(options)
         check_returns(n_steps, gamma)
-        self._name, self._url, self._timeout = check_name(name), url, timeout
+        self._name, self._timeout = check_name(name), timeout
         self._capacity = check_count(buffer_size, "buffer_size", 1, 2**30)
         self._n_steps, self._gamma, self._options = n_steps, gamma, options
         self._client = Client(url, timeout=timeout)
+        # The client's has the absolute path of a `file:` url.
+        self._url = None if url is None else self._client.url
         self._converter = StepConverter(observation_space, action_space)
         # With a seed, what a sample sees must not depend on timing.
         self._repeatable = options.get("seed") is not None
