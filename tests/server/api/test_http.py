@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from programs import require
+from replayhub import Field
 from replayhub.protocol.limits import MAX_BODY_BYTES, MAX_JSON_BYTES
 from wire import Wire
 
@@ -176,6 +177,20 @@ def test_a_reply_over_the_limit_is_refused_before_anything_is_consumed(web, clie
     assert len(queue) == 1
     client.buffer("b").add({"x": np.zeros(1 << 20, np.uint8)})
     assert "2000 items is 1.953 GiB" in refusal(post(web, "sample", {"n": 2000}))
+
+
+@pytest.mark.parametrize("shape", [(3 << 19,), (None,)], ids=["fixed", "variable"])
+def test_reads_by_id_keep_to_the_limit_of_json_replies(web, client, shape):
+    buffer = client.create_buffer("q", capacity=9, schema={"x": Field("uint8", shape)})
+    step = np.zeros(3 << 19, np.uint8)
+    starts = [int(buffer.add_episode({"x": [step] * length})[0]) for length in (1, 1, 3)]
+
+    def ask(verb, ids):
+        return web.post(f"/v1/buffers/q/{verb}", json={"ids": ids})
+
+    assert "limit is 4 MiB" in refusal(ask("get", starts))
+    assert ask("get-episodes", starts).json()["episodes"]["lengths"]["data"] == [1, 1]
+    assert "limit is 4 MiB" in refusal(ask("get-episodes", starts[2:]))
 
 
 def test_a_store_of_256_megabytes_passes(make):

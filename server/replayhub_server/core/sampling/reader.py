@@ -9,7 +9,6 @@ from msgspec.structs import replace
 from replayhub.protocol import messages
 from replayhub.protocol.bodies import LARGE_BYTES
 from replayhub.protocol.data.arrays import pack, unpack_as
-from replayhub.protocol.data.tree import Path
 from replayhub.protocol.data.values import NO_ID
 from replayhub.protocol.errors import ConflictError, InvalidRequestError
 from replayhub.protocol.limits import MAX_REPLY_BYTES
@@ -283,10 +282,12 @@ class Reader:
         fields: messages.FieldNames | None = None,
         *,
         coded_frames: messages.FrameCoding = False,
+        reply_limit: int = MAX_REPLY_BYTES,
     ) -> messages.Rows:
         slots = self._contents.slots.find(ids[ids != NO_ID])
         live = slots[slots >= 0]
-        rows = self.read(query_for_get(self._contents, fields, coded_frames), unweighted(live))
+        query = query_for_get(self._contents, fields, coded_frames, reply_limit)
+        rows = self.read(query, unweighted(live))
         rows.stale = len(slots) - len(live)
         return rows
 
@@ -337,11 +338,11 @@ class Reader:
         fields: messages.FieldNames | None,
         *,
         coded_frames: messages.FrameCoding = False,
+        reply_limit: int = MAX_REPLY_BYTES,
     ) -> messages.Rows:
         """The first few of these episodes. One that is no longer whole has a length of 0."""
         contents, links = self._contents, self._contents.episodes.links
-        query = query_for_get(contents, fields, coded_frames)
-        paths = query.paths
+        query = query_for_get(contents, fields, coded_frames, reply_limit)
         costs.need_to_find_episodes(contents, len(starts))
         if not is_last(starts).all():
             raise InvalidRequestError("the ids of the episodes to get must be distinct")
@@ -349,30 +350,35 @@ class Reader:
         whole = (slots >= 0) & contents.episodes.whole.members[slots]
         lengths = np.zeros(len(slots), np.int64)
         lengths[whole] = links.remaining(slots[whole])
-        sizes = lengths.cumsum() * query.row_bytes
-        count = int(np.searchsorted(sizes, _EPISODES_REPLY_BYTES)) + 1
+        count = _episodes_to_send(lengths.cumsum() * query.row_bytes, reply_limit)
         if contents.schema and contents.schema.variable:
-            count = self._within_reply(slots[:count], lengths[:count], paths)
+            count = self._within_reply(slots[:count], lengths[:count], query)
         self._check_reply(query, int(lengths[:count].sum()))
         draw = whole_episodes(links, unweighted(slots[:count]), lengths[:count])
         rows = Shaper(contents, query, len(draw.slots), row_views=False).shape(draw)[0]
         rows.episodes = episode_rows(lengths[:count], contents.roles)
         return rows
 
-    def _within_reply(self, starts: Ints, lengths: Ints, paths: list[Path]) -> int:
+    def _within_reply(self, starts: Ints, lengths: Ints, query: Query) -> int:
         """How many of these episodes to send, by their values of variable length."""
         contents = self._contents
         scratch.need(int(lengths.sum()) * 32 * (1 + contents.columns.layout.references))
         sizes = contents.columns.estimate_bytes(
-            contents.episodes.links.chains(starts, lengths), paths
+            contents.episodes.links.chains(starts, lengths), query.paths
         )
         totals = np.concatenate([[0], sizes.cumsum()])[lengths.cumsum()]
-        return min(int(np.searchsorted(totals, _EPISODES_REPLY_BYTES)) + 1, len(starts))
+        return _episodes_to_send(totals, query.reply_limit)
 
     def _check_reply(self, query: Query, rows: int) -> None:
         if self._contents.schema is not None:
             check_reply(query, rows)
             costs.need_to_read(self._contents, query, rows)
+
+
+def _episodes_to_send(totals: Ints, reply_limit: int) -> int:
+    """`totals` are the bytes up to each episode's end. A first that is too large fails later."""
+    enough = int(totals.searchsorted(_EPISODES_REPLY_BYTES)) + 1
+    return max(min(enough, int(totals.searchsorted(reply_limit, "right"))), 1)
 
 
 def _lacks_ready(tracker: Tracker, drawable: int, needed: int) -> str:

@@ -20,7 +20,9 @@ async def get(service: BufferService, request: messages.Get, context: Context) -
             rows = buffer.reader.get_shaped(ids, query, skip_invalid=request.skip_invalid)
             log.check_sample(buffer.contents, query, rows)
         else:
-            rows = buffer.reader.get(ids, request.fields, coded_frames=coded)
+            rows = buffer.reader.get(
+                ids, request.fields, coded_frames=coded, reply_limit=context.reply_limit
+            )
         rows.problems += log.check_ids(buffer.contents, ids, rows.ids.shape[0], rows.stale)
         return rows
 
@@ -35,7 +37,9 @@ async def get_episodes(
 
     def read() -> messages.Rows:
         ids, coded = read_ids(request.ids).reshape(-1), request.coded_frames
-        return service.buffer.reader.get_episodes(ids, request.fields, coded_frames=coded)
+        return service.buffer.reader.get_episodes(
+            ids, request.fields, coded_frames=coded, reply_limit=context.reply_limit
+        )
 
     return await service.when_ready(context, service.deferring(context, read))
 
