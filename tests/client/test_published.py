@@ -73,6 +73,9 @@ def test_a_bad_name_or_value_is_refused(client):
         *(None, {}, (), {0: 1, 1: 2}, {"": 2**70}, [1, "a", b"b", True, -0.0, math.nan]),
         [np.ones(2, np.float32), np.ones(2, np.int64)],
         [[np.ones((2, 2)), np.ones(2)], [torch.ones(1), None]],
+        {"norms": [[np.ones(2, np.float32), np.zeros(2, np.int32)]], "rows": [[np.ones(1)]] * 2},
+        *([[torch.ones(1)], [torch.ones(1)]], [[np.ones(1), np.ones(2)]], [[(1, 2)]], [[()]]),
+        {"none": [], "rows": [[], []]},
         {1: [(), [], {}], "1": ([1, 2.5],), -7: {"leaf": 0, "tuple": [], "._metadata": "\ud800"}},
         {"structure": "null", "leaves": (1,)},
         {f"k{n}": n for n in range(5000)},
@@ -89,8 +92,6 @@ def test_named_tuples_and_mappings_come_back_plain(client):
     assert repr(client.fetch("tree").value) == "((1, {2: 3}), ())"
 
 
-def test_lists_that_the_first_release_took_come_back_as_they_did(client):
-    client.publish("tree", {"mixed": [1, 2.5], "rows": [[np.ones(1)], [np.ones(1)]], "none": []})
-    assert repr(client.fetch("tree").value) == repr(
-        {"mixed": [1.0, 2.5], "rows": np.ones((2, 1, 1)), "none": np.ones(0)}
-    )
+def test_the_numbers_of_a_list_share_a_type_as_in_the_first_release(client):
+    client.publish("tree", {"mixed": [1, 2.5]})
+    assert repr(client.fetch("tree").value) == repr({"mixed": [1.0, 2.5]})

@@ -11,14 +11,14 @@ from ..protocol.data.arrays import Leaf
 from ..protocol.data.leaves import pack_values, unpack_reply
 from ..protocol.data.ragged import Ragged, nest
 from ..protocol.data.tree import Path, flatten, unflatten
-from ..protocol.data.values import Value, to_value, to_values
+from ..protocol.data.values import Value, to_value
 from ..protocol.errors import SchemaError
 from ..protocol.interrupts import unless_interrupt
-from ..protocol.limits import MAX_FIELDS
+from ..protocol.limits import MAX_AXES, MAX_FIELDS
 from . import structure
 from .state_dicts import attach_metadata, detach_metadata
 
-_LISTED = (int, float, str, bytes, list)
+_SCALARS = (int, float, str, bytes)
 _STRUCTURE: Path = ("structure",)
 
 
@@ -31,16 +31,29 @@ def _plain(tree: Any) -> dict[Path, Value] | None:
         leaves = flatten(detach_metadata(tree))
         # Asked first, since converting may copy from a GPU.
         if len(leaves) <= MAX_FIELDS and all(map(_may_be_plain, leaves.values())):
-            return to_values(leaves)
+            return {path: _plain_value(leaf, path) for path, leaf in leaves.items()}
     except unless_interrupt(SchemaError):
         pass
     return None
 
 
 def _may_be_plain(leaf: object) -> bool:
-    if isinstance(leaf, list):
-        return all(isinstance(member, _LISTED) for member in leaf)
-    return leaf is not None
+    return _holds_scalars(leaf, MAX_AXES) if isinstance(leaf, list) else leaf is not None
+
+
+def _holds_scalars(members: list[Any], depth: int) -> bool:
+    """A list that travels as one array would lose any arrays and tuples in it."""
+    return all(
+        isinstance(member, _SCALARS)
+        or (depth and isinstance(member, list) and _holds_scalars(member, depth - 1))
+        for member in members
+    )
+
+
+def _plain_value(leaf: object, path: Path) -> Value:
+    value = to_value(leaf, path)
+    # Also a list without a Python number to show it, such as an empty one.
+    return Value(value.column, "python") if isinstance(leaf, list) else value
 
 
 def _structured(tree: Any) -> dict[Path, Value]:
