@@ -8,7 +8,7 @@ from .._backends.prefetcher import DEFAULT_PREFETCH, MAX_PREFETCH, PrefetchOptio
 from .._batch.batch import Batch
 from .._buffer import Buffer
 from .._results import UpdateResult
-from .._sampling.options import SampleOptions, check_beta
+from .._sampling.options import FieldNames, SampleOptions, check_beta
 from ..protocol.errors import InvalidRequestError, show
 from ..protocol.limits import check_count
 from .batches import MixedBatches
@@ -18,7 +18,11 @@ from .sources import Sources
 
 
 def mix(
-    buffers: Sequence[Buffer], shares: Shares, *, on_empty: Literal["wait", "others"] = "wait"
+    buffers: Sequence[Buffer],
+    shares: Shares,
+    *,
+    on_empty: Literal["wait", "others"] = "wait",
+    fields: FieldNames | None = None,
 ) -> "Mixture":
     """Combine buffers, so that each batch has a fixed share of rows from each of them.
 
@@ -38,16 +42,21 @@ def mix(
             - `"wait"`: wait for it.
             - `"others"`: divide its rows among the other sources, by their shares. A source that
               only its limiter holds back is still waited for.
+        fields: The fields that batches have, unless a call names its own: one name, or a list of
+            keys, dotted names or tuples of keys. Each must have the same dtype and shape in every
+            source. By default, all of them.
 
     Returns:
         A `Mixture`, which has `sample`, `batches` and `update_priorities`.
 
     Raises:
+        SchemaError: A field is missing from a source, or has another dtype or shape there, and
+            `fields` does not leave it out. A source without a schema is checked once it gives rows.
         InvalidRequestError: An argument is not allowed, a buffer's samples remove items, or the
             buffers differ in their group size.
         ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
     """
-    return Mixture(buffers, shares, on_empty)
+    return Mixture(buffers, shares, on_empty, fields)
 
 
 class Mixture:
@@ -62,20 +71,24 @@ class Mixture:
     and the pickle holds the step of `sample`.
     """
 
-    def __init__(self, buffers: Sequence[Buffer], shares: Shares, on_empty: str) -> None:
+    def __init__(
+        self, buffers: Sequence[Buffer], shares: Shares, on_empty: str, fields: FieldNames | None
+    ) -> None:
         if not isinstance(on_empty, str) or on_empty not in ("wait", "others"):
             raise InvalidRequestError(
                 f"on_empty is {show(on_empty)}, but must be 'wait' or 'others'"
             )
         self._sources = Sources(buffers)
         self._schedule, self._on_empty = Schedule(shares, len(self._sources)), on_empty
+        self._fields = self._sources.buffers[0]._field_names(fields)
+        self._sources.check_fields(self._fields)
         self._progress = Progress(len(self._sources))
 
     def __repr__(self) -> str:
         return f"<Mixture of {', '.join(repr(buffer.name) for buffer in self._sources.buffers)}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        arguments = self._sources.buffers, self._schedule.shares, self._on_empty
+        arguments = self._sources.buffers, self._schedule.shares, self._on_empty, self._fields
         return Mixture, arguments, {"position": tuple(self._progress.position)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -158,6 +171,8 @@ class Mixture:
         self, n: int, beta: float | None, options: SampleOptions, progress: Progress
     ) -> Drawer:
         first, *others = self._sources.buffers
+        if options.get("fields") is None:
+            options["fields"] = self._fields
         # Options are read only once, since they may be generators.
         sampling = first._sampling(n, beta, options)
         samplings = [sampling, *(sampling.on(buffer._backend) for buffer in others)]

@@ -74,7 +74,7 @@ class Sources:
                     raise SchemaError(
                         f"{label(path)} is {expected.get(path, 'missing')} in {self.name(first)}, "
                         f"but {fields.get(path, 'missing')} in {self.name(place)}: "
-                        "pass fields= with only the fields that are alike"
+                        "give mix() fields= with only the fields that are alike"
                     )
         agreeing.add(key)
 

@@ -220,8 +220,14 @@ def test_unequal_fields_are_refused_by_name_unless_left_out(make, drawing, other
     with pytest.raises(SchemaError, match=message):
         early()
     with pytest.raises(SchemaError, match=message):
-        drawing(mix([a, b], [1, 1]), 4)()
-    assert counts(drawing(mix([a, b], [1, 1]), 4, fields=iter(["x"]))()) == [2, 2]
+        mix([a, b], [1, 1])
+    alike = mix([a, b], [1, 1], fields=iter(["x"]))
+    for mixture in alike, pickle.loads(pickle.dumps(alike)):
+        batch = drawing(mixture, 4)()
+        assert (counts(batch), list(batch.keys())) == ([2, 2], ["x"])
+    assert counts(drawing(alike, 4, fields=iter(["x"]))()) == [2, 2]
+    with pytest.raises(SchemaError, match=message):
+        drawing(alike, 4, fields=["x", "y"])()
 
 
 def test_bad_arguments_are_refused(client, sources, make):
