@@ -382,9 +382,10 @@ class RemoteReplayBuffer:
         if 0 < gamma < 1:
             told = batch.discounts > 0
             steps[told] = np.rint(np.log(batch.discounts[told], dtype=np.float64) / math.log(gamma))
-        # Shaped like the reward: the distributional loss broadcasts it against its atoms.
-        axes = max(np.ndim(batch.data.get("reward", 0)) - steps.ndim, 1)
-        return steps.reshape(steps.shape + (1,) * axes)
+        # The estimators view it as the reward, also where agents share their flags and so their k.
+        # The distributional loss needs a last axis, to broadcast it against its atoms.
+        rest = np.shape(batch.data.get("reward", 0))[steps.ndim :] or (1,)
+        return steps.repeat(math.prod(rest)).reshape(steps.shape + rest)
 
     def update_priority(self, index: Any, priority: Any) -> None:
         """Set the priorities of steps. Steps that are no longer in the buffer are ignored.

@@ -22,6 +22,7 @@ with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
     from torchrl.envs import GymEnv, SerialEnv, StepCounter, TransformedEnv
     from torchrl.modules import QValueActor
     from torchrl.objectives import DQNLoss, SoftUpdate
+    from torchrl.objectives.value import TD0Estimator
 
 # Importing TorchRL makes "spawn" the default of the whole process, and so of the other tests.
 multiprocessing.set_start_method(multiprocessing.get_all_start_methods()[0], force=True)
@@ -372,6 +373,33 @@ def test_rewards_are_not_summed_twice(make):
     assert everything(buffer)["steps_to_next_obs"].max() > 1
     with pytest.raises(InvalidRequestError, match="sums already"):
         everything(buffer, n_step=3, gamma=GAMMA)
+
+
+@pytest.mark.parametrize(
+    ("ends", "expected"),
+    [
+        ([1, 3], [[1.5, 1.75 + 3 / 8], [1, 1.75], [1, 1.5], [1, 1]]),
+        ([3], [[1.75 + 3 / 8] * 2, [1.75] * 2, [1.5] * 2, [1] * 2]),
+    ],
+    ids=["own flags", "shared flags"],
+)
+def test_torchrls_targets_are_right_for_an_axis_of_agents(make, ends, expected):
+    """Each step pays 1, and a state's value is its number."""
+    buffer, data = make(), walk(0, 4)
+    over = torch.arange(4)[:, None] >= torch.tensor(ends)
+    over = over[..., None] if len(ends) > 1 else over
+    data["next"].update({"reward": torch.ones(4, 2, 1), "terminated": over, "done": over})
+    data["next", "truncated"] = torch.zeros_like(over)
+    RemoteReplayBuffer(buffer).extend(data)
+    assert buffer.info().episodes == 1
+    sample = everything(buffer, n_step=3, gamma=GAMMA)
+    for flag in ("done", "terminated"):
+        sample["next", flag] = sample["next", flag].reshape(4, -1, 1).expand(4, 2, 1)
+    values = sample["next", "observation"][..., None].expand(4, 2, 1)
+    targets = TD0Estimator(gamma=GAMMA, value_network=None).value_estimate(
+        sample, next_value=values
+    )
+    assert targets.squeeze(-1).tolist() == expected
 
 
 def test_a_groups_reward_is_not_left_unsummed(make):
