@@ -1,5 +1,6 @@
 """Arrays as JAX arrays. JAX is imported on first use."""
 
+import functools
 import importlib
 import sys
 from types import ModuleType
@@ -9,15 +10,27 @@ from ..protocol.data.dtypes import NDArrayAny, cast
 from ..protocol.data.values import to_array
 from ..protocol.errors import InvalidRequestError, SchemaError, show
 from ..protocol.interrupts import unless_interrupt
+from .masks import OffsetMasks
 
 
 def import_jax() -> ModuleType:
     try:
-        return importlib.import_module("jax")
+        jax = importlib.import_module("jax")
     except unless_interrupt(ModuleNotFoundError) as error:
         raise ModuleNotFoundError(
             "batch.jax() needs JAX, which is not installed: pip install jax", name="jax"
         ) from error
+    return _with_masks(jax)
+
+
+@functools.cache
+def _with_masks(jax: ModuleType) -> ModuleType:
+    """Lets jitted functions take `batch.masks`."""
+    try:
+        jax.tree_util.register_pytree_node_class(OffsetMasks)
+    except unless_interrupt(ValueError):
+        return jax  # Another thread has just registered it.
+    return jax
 
 
 def is_jax(value: object) -> bool:

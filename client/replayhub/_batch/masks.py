@@ -1,7 +1,7 @@
 """`Batch.masks`: which of the steps that `offsets` asked for are real."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, Self
 
 from ..protocol.data.tree import Path, dotted
 from ..protocol.errors import show, suggest
@@ -10,7 +10,7 @@ from ..protocol.errors import show, suggest
 class OffsetMasks(Mapping[str, Any]):
     """By dotted name or tuple of keys. A field in a group has its group's mask."""
 
-    def __init__(self, masks: Mapping[Path, Any], fields: Mapping[Path, Any]) -> None:
+    def __init__(self, masks: Mapping[Path, Any], fields: Collection[Path]) -> None:
         self._masks, self._fields = masks, fields
 
     def __getitem__(self, name: str | Path) -> Any:
@@ -36,3 +36,12 @@ class OffsetMasks(Mapping[str, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[tuple[Path, ...], ...]]:
+        """With `tree_unflatten`, what JAX needs to pass the masks to a jitted function."""
+        return tuple(self._masks.values()), (tuple(self._masks), tuple(self._fields))
+
+    @classmethod
+    def tree_unflatten(cls, paths: tuple[tuple[Path, ...], ...], masks: Iterable[Any]) -> Self:
+        names, fields = paths
+        return cls(dict(zip(names, masks, strict=True)), fields)

@@ -92,6 +92,21 @@ def test_a_batch_of_jax_arrays_does_what_other_batches_do(make):
         episode.jax("cpu:2")
 
 
+def test_the_masks_of_chunks_go_into_a_jitted_function(make):
+    buffer, traces = make(), []
+    ids = buffer.add_episode({"obs": {"a": [1, 2, 4]}, "done": [0, 0, 1]})
+
+    @jax.jit
+    def total(data, masks):
+        traces.append(list(masks))
+        return (data["obs"]["a"] * masks["obs.a"]).sum()
+
+    for rows, expected in (ids[:2], 9), (ids[1:], 10):
+        batch = buffer.get(rows, offsets={"obs": [0, 1]}).jax()
+        assert total(batch.data, batch.masks) == expected
+    assert traces == [["obs"]]
+
+
 def test_a_batch_is_split_over_devices(make):
     buffer = make()
     buffer.extend({"x": np.arange(4)})
