@@ -26,7 +26,7 @@ from ._spaces import owned
 __all__ = ["RecordParallel"]
 
 _ByAgent = dict[Any, Any]
-_OUTCOME = ("next_obs", "reward", "terminated", "truncated")
+_OUTCOME = ("reward", "terminated", "truncated")
 
 
 class _Team:
@@ -146,7 +146,8 @@ class RecordParallel(Copyable, BaseParallelWrapper):  # type: ignore[misc]
         """Take a step in the environment, and store a transition for each agent that acted.
 
         An agent that joins in this step has no transition until the next, so a reward that it gets
-        on joining is not stored.
+        on joining is not stored. If an agent terminates without a final observation, its `next_obs`
+        repeats its `obs`.
 
         Args:
             actions: An action for each of `env.agents`. It is passed to the environment unchanged.
@@ -182,10 +183,18 @@ class RecordParallel(Copyable, BaseParallelWrapper):  # type: ignore[misc]
         for agent in left:
             if not any(agent in values for values in result[:4]):
                 del items[agent]
+            elif agent not in observations and not terminations.get(agent):
+                raise SchemaError(
+                    f"agent {show(agent)} left without being terminated, so its value depends on "
+                    "its final observation, which the environment's step must return"
+                )
         for agent, item in items.items():
-            for name, values in zip(_OUTCOME, result, strict=False):
-                known = name == "next_obs" and agent in going_on
-                item[name] = going_on[agent] if known else self._own(name, values, agent)
+            if agent in going_on or agent not in observations:
+                item["next_obs"] = going_on.get(agent, item["obs"])
+            else:
+                item["next_obs"] = self._own("next_obs", observations, agent)
+            for name, values in zip(_OUTCOME, result[1:], strict=False):
+                item[name] = self._own(name, values, agent)
             item["agent"] = self._numbers[agent]
         for team in self._teams:
             team.add(items)

@@ -107,6 +107,21 @@ def test_an_agent_that_leaves_without_a_flag_is_truncated(make):
     assert episodes(buffer) == [(0, [0, 1], False, True), (1, [0, 1, 2], False, True)]
 
 
+def test_only_a_terminated_agent_may_lack_its_final_observation(make):
+    class Unseeing(Lives):
+        def look(self, agents):
+            return super().look(self.agents)
+
+    buffer = make()
+    with RecordParallel(Unseeing(), buffer) as env:
+        with pytest.raises(SchemaError, match=r"agent 'b' left .* its final observation"):
+            play(env)
+        env.flush()
+        first = next(steps for steps in buffer.episodes() if steps["agent"][0] == 0)
+    assert first["next_obs.time"].tolist() == [[1], [1]]
+    assert (first["reward"].tolist(), first["terminated"].tolist()) == ([1, 2], [False, True])
+
+
 def test_agents_with_unequal_spaces_need_their_own_buffers(make):
     narrow, wide = make(), make()
     with pytest.raises(SchemaError, match=r"'obs.time' .* agent 'a'.* agent 'b'.* pass a dict"):
