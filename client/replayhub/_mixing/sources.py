@@ -1,5 +1,6 @@
 """The buffers of a mixture: whether they fit together, and which rows belong to each."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from ..protocol.data.tree import Path, label, select
 from ..protocol.data.values import check_priorities, to_array, to_ids
 from ..protocol.errors import InvalidRequestError, SchemaError, show
 from ..protocol.interrupts import unless_interrupt
+from ..protocol.problems import Problem
 
 _Names = Sequence[str | Path] | None
 _Update = tuple[int, NDArray[np.int64], NDArray[np.float64]]
@@ -24,6 +26,7 @@ class Sources:
         self.backends = [buffer._backend for buffer in self.buffers]
         # Each source's dtypes and shapes in words, once it has a schema.
         self._fields: dict[int, dict[Path, str]] = {}
+        self._end_flags: dict[int, Sequence[Path]] = {}
         # The values of `fields` for which those agree.
         self._agreeing: set[tuple[str | Path, ...] | None] = set()
         sizes = [self.refresh(place).config.get("group_size") for place in range(len(self))]
@@ -51,6 +54,7 @@ class Sources:
                 "lost whenever another source fails; sample it by itself, and use concat()"
             )
         if info.schema is not None:
+            self._end_flags[place] = info.end_flags
             fields = {spec.path: f"{spec.dtype} of shape {spec.shape}" for spec in info.schema}
             if fields != self._fields.get(place):
                 self._fields, self._agreeing = self._fields | {place: fields}, set()
@@ -76,7 +80,20 @@ class Sources:
                         f"but {fields.get(path, 'missing')} in {self.name(place)}: "
                         "give mix() fields= with only the fields that are alike"
                     )
+        self._compare_end_flags(dict(known))
         agreeing.add(key)
+
+    def _compare_end_flags(self, fields: dict[int, dict[Path, str]]) -> None:
+        """One source's own episode ends can hide that it lacks the `roles` of the others."""
+        for place, other in itertools.permutations(fields, 2):
+            for path in self._end_flags[other]:
+                if path in fields[place] and path not in self._end_flags[place]:
+                    sentence = (
+                        f"{label(path)} is an end flag in {self.name(other)}, but not in "
+                        f"{self.name(place)}, whose episodes and discounts ignore it; create the "
+                        "buffers of a mixture with the same roles="
+                    )
+                    self.backends[place].report(Problem("roles of a mixture", sentence))
 
     def is_limited(self, place: int) -> bool:
         """Whether a source that gives no rows has items, and a limiter that may hold them back."""

@@ -230,6 +230,19 @@ def test_unequal_fields_are_refused_by_name_unless_left_out(make, drawing, other
         drawing(alike, 4, fields=["x", "y"])()
 
 
+def test_a_flag_that_has_its_role_in_only_one_source_is_warned_of(make, caplog):
+    a, b, forgotten = (make(roles=roles) for roles in ({"terminated": "fell"},) * 2 + (None,))
+    for buffer in a, b, forgotten:
+        buffer.add_episode({"fell": [False, True]})
+    mix([a, b], [1, 1]).sample(4, gamma=0.5)
+    assert not caplog.messages
+    mix([a, forgotten], [1, 1]).sample(4, gamma=0.5)
+    (message,) = caplog.messages
+    assert (
+        f"end flag in buffer '{a.name}' (source 0), but not in buffer '{forgotten.name}'" in message
+    )
+
+
 def test_bad_arguments_are_refused(client, sources, make):
     buffers, queue = sources(), make("queue")
     with pytest.raises(InvalidRequestError, match=rf"'{queue.name}' \(source 1\) cannot be mixed"):
