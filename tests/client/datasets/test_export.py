@@ -10,6 +10,8 @@ from replayhub import ConflictError, Field, InvalidRequestError, StorageError
 from replayhub.datasets import load, save
 from replayhub.protocol.data.tree import flatten
 
+pytestmark = pytest.mark.also_on_disk
+
 FORMATS = ["episodes", "flat", "minari", "npz"]
 
 

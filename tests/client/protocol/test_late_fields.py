@@ -5,6 +5,8 @@ from replayhub import Field, SchemaError
 from replayhub.protocol.data.schema import Schema, item_values
 from replayhub.protocol.limits import MAX_LATE_FIELDS
 
+pytestmark = pytest.mark.also_on_disk
+
 LATE = Field("float32", late=True)
 SCHEMA = Schema.from_tree({"reward": LATE, "x": Field("int64")})
 

@@ -14,6 +14,8 @@ from nginx import Nginx, plain_config
 from replayhub import Field, InvalidRequestError, WaitTimeoutError
 from replayhub._transport import retry
 
+pytestmark = pytest.mark.also_on_disk
+
 SCHEMA = {"key": Field("int64"), "x": Field("int64")}
 # Room for one group of two.
 OPTIONS = {"kind": "queue", "capacity": 2, "group_by": "key", "group_size": 2, "schema": SCHEMA}

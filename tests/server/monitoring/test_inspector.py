@@ -13,6 +13,8 @@ from replayhub import Field
 from replayhub.protocol.data.frames import Stacking
 from replayhub_server.monitoring import inspector, pictures
 
+pytestmark = pytest.mark.also_on_disk
+
 
 @pytest.fixture
 def web(shared_server):
