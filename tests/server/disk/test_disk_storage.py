@@ -298,6 +298,14 @@ def test_values_of_every_kind_come_back_after_a_crash(server):
     assert buffer.sample(1)["key"] == ["other"] * 2
 
 
+def test_an_update_of_items_that_are_gone_writes_nothing(server):
+    buffer = create(server)
+    ids = buffer.extend(rows(0, 2))
+    buffer.delete(ids[:1])
+    assert buffer.update(ids[:1], {"image": images([5])}).stale == 1
+    assert on_disk(server) == 2 * WIDTH
+
+
 def test_shards_keep_their_values_on_disk(start_server):
     servers = [start_server(), start_server()]
     client = replayhub.Client([server.url for server in servers])

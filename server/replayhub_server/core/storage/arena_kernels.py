@@ -112,7 +112,7 @@ def free(
 
 @kernel(
     f"UniTuple(i8, 2)({_ENTRIES}, {POOL}, {POOL}, i8, i8, "
-    "i8[:, ::1], i8[::1], u1[::1], i8[::1], b1[::1], i8[::1], i8[::1])"
+    "i8[:, ::1], i8[::1], Array(u1, 1, 'C', readonly=True), i8[::1], b1[::1], i8[::1], i8[::1])"
 )
 def put(
     entries: Entries,
