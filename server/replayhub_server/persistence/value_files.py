@@ -24,6 +24,7 @@ from ..core.extents import OFFSET_BITS, Extents, UsesFiles
 from ..core.kernels import Ints
 from . import disk
 from .records import DamagedError
+from .scattered_reads import try_to_read
 
 FOLDER = "values"
 # So many files share a buffer's values, unless that makes them too small or too large.
@@ -185,15 +186,17 @@ class ValueFiles:
             self.current, self._appending_to = 0, None
 
     def read(self, extents: Extents, sizes: NDArrayAny, starts: Ints, out: NDArrayAny) -> None:
-        """Fill `out` at these starts, and check every value."""
-        addresses, view = extents.addresses, out.data
-        apart = (np.diff(addresses) != sizes[:-1]) | (np.diff(starts) != sizes[:-1])
+        """Fill `out` at these starts, which ascend, and check every value."""
+        addresses, view, sizes = extents.addresses, out.data, sizes.astype(np.int64)
+        assert 0 <= starts[0] <= starts[-1] + sizes[-1] <= len(out)
+        # Neighbours, such as the steps of a window, take one read.
+        apart = (addresses[1:] != (addresses + sizes)[:-1]) | (starts[1:] != (starts + sizes)[:-1])
         firsts = np.flatnonzero(np.append(True, apart))
-        lengths = np.add.reduceat(sizes, firsts, dtype=np.int64)
-        runs = np.stack([addresses[firsts], starts[firsts], lengths], axis=1).tolist()
-        # With many small values, so many files could otherwise be open at once.
-        for first in range(0, len(runs), _OPEN_FILES):
-            self._read_runs(runs[first : first + _OPEN_FILES], view)
+        runs = addresses[firsts], np.add.reduceat(sizes, firsts), starts[firsts]
+        # Each of a piece's files is open meanwhile.
+        for first in range(0, len(firsts), _OPEN_FILES):
+            piece = slice(first, first + _OPEN_FILES)
+            self._read_runs(runs[0][piece], runs[1][piece], runs[2][piece], out)
         if len(wrong := np.flatnonzero(_checksums(view, starts, sizes) != extents.checksums)):
             address = int(addresses[wrong[0]])
             raise self._unreadable(address, f"is damaged at byte {address & _OFFSET_MASK:,}")
@@ -202,23 +205,21 @@ class ValueFiles:
         self.read(extents, sizes, sizes.cumsum() - sizes, out := np.empty(sizes.sum(), np.uint8))
         return out
 
-    def _read_runs(self, runs: list[list[int]], out: memoryview) -> None:
-        folder, address = str(self.folder), 0
+    def _read_runs(self, addresses: Ints, sizes: Ints, starts: Ints, out: NDArrayAny) -> None:
+        folder, address, files = str(self.folder), 0, []
         try:
-            files = []
-            for address, _, length in runs:
-                files.append(file := _for_reading(folder, address >> OFFSET_BITS))
-                # The disk then works on all of them at once.
-                if hasattr(os, "posix_fadvise"):
-                    offset = address & _OFFSET_MASK
-                    os.posix_fadvise(file.descriptor, offset, length, os.POSIX_FADV_WILLNEED)
-            for file, (address, start, length) in zip(files, runs, strict=True):
-                offset, done = address & _OFFSET_MASK, 0
-                while done < length:
-                    part = out[start + done : start + min(length, done + _LONGEST_CALL)]
-                    if not (count := os.preadv(file.descriptor, [part], offset + done)):
-                        raise self._unreadable(address + done, "is cut short", whole_file=True)
-                    done += count
+            for address in addresses.tolist():
+                files.append(_for_reading(folder, address >> OFFSET_BITS))
+            descriptors = np.array([file.descriptor for file in files], np.int64)
+            read = try_to_read(descriptors, addresses & _OFFSET_MASK, sizes, starts, out)
+            for run in np.flatnonzero(read < sizes).tolist():
+                rest = out[starts[run] + read[run] : starts[run] + sizes[run]].data
+                address = int(addresses[run] + read[run])
+                while rest:
+                    part, offset = [rest[:_LONGEST_CALL]], address & _OFFSET_MASK
+                    if not (count := os.preadv(files[run].descriptor, part, offset)):
+                        raise self._unreadable(address, "is cut short", whole_file=True)
+                    rest, address = rest[count:], address + count
         except FileNotFoundError:
             raise self._unreadable(address, "is missing", whole_file=True) from None
         except OSError as error:

@@ -18,6 +18,7 @@ NOISE = np.random.default_rng(0).integers(0, 256, WIDTH + 4096, np.uint8)
 # The disk stalls for as long as the file `stall` exists, and says so in `stalled`.
 SLOW = """
     import os, pathlib, time
+    from replayhub_server.persistence import value_files
 
     def stalling(function):
         def stalled(*arguments):
@@ -27,7 +28,7 @@ SLOW = """
             return function(*arguments)
         return stalled
 
-    os.preadv, os.pwrite = stalling(os.preadv), stalling(os.pwrite)
+    value_files.try_to_read, os.pwrite = stalling(value_files.try_to_read), stalling(os.pwrite)
 """
 
 
