@@ -196,6 +196,11 @@ class Client:
             max_bytes: A limit on the stored size of all items, in addition to `capacity`. Give a
                 number of bytes, or a size such as `"2GB"`. `None` means no limit.
                 Defaults to `None`.
+            storage: Where the server keeps the values. Defaults to `"memory"`.
+
+                - `"memory"`: all of them in memory.
+                - `"disk"`: fields of 256 bytes or more, frames and values of variable length in
+                  files under the data folder, so that the buffer can be larger than memory.
             seed: With a seed, the same calls, made one after another, give the same draws. A writer
                 sends in the background, so call its `flush` before each sample, and give `batches`
                 `prefetch=0`. `None` means a random seed. Defaults to `None`.
@@ -246,11 +251,6 @@ class Client:
             stratified: Whether the prioritized sampler, when it draws n items with replacement,
                 divides the total mass into n equal slices and draws one item from each.
                 Defaults to `True`.
-            storage: Where the server keeps the values. Defaults to `"memory"`.
-
-                - `"memory"`: all of them in memory.
-                - `"disk"`: fields of 256 bytes or more, frames and values of variable length in
-                  files under the data folder, so that the buffer can be larger than memory.
             durability: How the server saves the buffer. Defaults to `"snapshot"`.
 
                 - `"snapshot"`: it takes snapshots on a timer and when it stops. A crash loses the
