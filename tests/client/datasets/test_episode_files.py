@@ -238,6 +238,8 @@ def test_groups_get_next_observations_on_request(make, write, chunk_rows, rows):
     assert episodes_of(buffer, "next_sim") == [[1, 2, 3], [1, 2], [1]]
     assert episodes_of(buffer, "truncated") == [[0, 0, 0], [0, 1], [0]]
     assert load(path, make()).dropped == 0
+    load(path, buffer := make(), fields={"obs": "obs", "next_obs": "next_obs", "end": "terminated"})
+    assert episodes_of(buffer, "end") == [[0, 0, 1], [0, 0], [1]]
 
 
 def test_other_files_beside_the_episodes_are_skipped(make, write, tmp_path):

@@ -313,6 +313,8 @@ def test_tianshous_rings_for_each_environment_are_not_joined(make, stored, write
     load(tianshou(write, slots, {"_size": 0, "_index": 0}, after=False, **root), buffer := make())
     assert stored(buffer)["obs"]["x"].tolist() == [12, 13, 14, 2, 3, 4]
     assert stored(buffer)["next_obs"]["x"].tolist() == [13, 14, 15, 3, 4, 4]
+    with pytest.raises(InvalidRequestError, match="it holds no steps"):
+        load(tianshou(write, [], {"_size": 0, "_index": 0}), make())
     with pytest.raises(SchemaError, match="9 of 4 slots"):
         load(tianshou(write, slots, {}, **root | {"_lengths": [9, 0, 3]}), make())
 

@@ -9,12 +9,13 @@ from ...protocol.data.dtypes import NDArrayAny
 from ...protocol.data.tree import Path
 from .._agents import has_agents
 from .._columns import Column, Take
-from .._names import DONE, FLAGS, TERMINATED, TRUNCATED, Choice
+from .._names import DONE, FLAGS, TERMINATED, TRUNCATED, Choice, is_number, spelled_flag
 from .bounds import Bounds, marks_from, sparse, whole
 
 
 def is_needed(columns: Mapping[Path, Column], count: int, choice: Choice) -> bool:
-    if not choice.wants_next_obs():
+    # Flags that `roles` name would be lost with an episode's last row.
+    if choice.flags or not choice.wants_next_obs():
         return False
     if any(p[0] == "next_obs" or (p in FLAGS and has_agents(c.form)) for p, c in columns.items()):
         return False
@@ -29,9 +30,12 @@ def with_final_observation(
     An episode that terminated repeats its last one, which no target uses. Any other loses a step.
     """
     states = [path for path, c in columns.items() if path[0] == "obs" and c.rows == count]
-    usable = {p: c for p, c in columns.items() if c.rows == count and not isinstance(c.form, str)}
-    flag = usable.get(TERMINATED) or usable.get(DONE)
-    if flag and whole(flag)[-1]:
+    usable = {p: c for p, c in columns.items() if c.rows == count and is_number(c.form)}
+    # By their meaning, which a column keeps when it arrives under another name.
+    flags = {spelled_flag(column): column for column in usable.values()}
+    flags |= {path: usable[path] for path in FLAGS if path in usable}
+    last = {path: bool(whole(flag)[-1]) for path, flag in flags.items() if path}
+    if last.get(TERMINATED, last.get(DONE) and not last.get(TRUNCATED)):
         return {**columns, **{path: _repeating_last(columns[path]) for path in states}}, count
     shorter = {p: c if p in states else _without_last(c) for p, c in columns.items()}
     if TRUNCATED in usable and count > 1:

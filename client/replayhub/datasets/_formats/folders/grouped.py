@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from ....protocol.errors import InvalidRequestError, show
+from ..._errors import reading
 from ..._names import METADATA, Choice
 from ..._steps import Steps
 from ..groups import Episode, read_groups
@@ -32,7 +33,7 @@ def read(
     splits: dict[str, list[str]] = {}
     skipped = dict(skipped)
     for stem in stems:
-        with open_file(stem) as file:
+        with open_file(stem) as file, reading(f"file {show(stem)}"):
             if not has_groups(file):
                 raise InvalidRequestError(
                     f"{show(stem)} has no group for each episode, but {show(stems[0])} has: "

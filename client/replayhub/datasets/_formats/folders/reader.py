@@ -112,7 +112,7 @@ class _Files:
     def has_groups(self, stem: str) -> bool:
         if self._is_npz(stem):
             return False
-        with self.open_hdf5(stem) as file:
+        with self.open_hdf5(stem) as file, reading(f"file {show(self.names[stem])}"):
             return grouped.has_groups(file)
 
     def _is_npz(self, stem: str) -> bool:
@@ -128,9 +128,11 @@ class _Files:
 
     @contextlib.contextmanager
     def open_hdf5(self, stem: str) -> Iterator[Any]:
-        with reading(f"file {show(self.names[stem])}"), hdf5.open_file(self._path(stem)) as file:
-            if hdf5.manifest_of(file) or tianshou.is_buffer(file):
-                raise self._whole_buffer(stem)
+        with contextlib.ExitStack() as stack:
+            with reading(f"file {show(self.names[stem])}"):
+                file = stack.enter_context(hdf5.open_file(self._path(stem)))
+                if hdf5.manifest_of(file) or tianshou.is_buffer(file):
+                    raise self._whole_buffer(stem)
             yield file
 
     @contextlib.contextmanager

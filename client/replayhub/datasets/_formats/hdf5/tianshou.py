@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ....protocol.errors import SchemaError, show
+from ....protocol.errors import InvalidRequestError, SchemaError, show
 from ....protocol.marks import RESUME, START
 from ..._columns import Column, joined
 from ..._layouts.bounds import sparse, whole
@@ -50,6 +50,9 @@ def steps_of(file: Any, choice: Choice) -> Steps:
             # The start of the oldest episode has probably been overwritten.
             marks.append(RESUME if oldest else START)
             rows += used
+
+    if not rows:
+        raise InvalidRequestError("it holds no steps")
 
     def in_order(name: str, column: Column) -> Column:
         if isinstance(column.form, str) or column.rows is None:
