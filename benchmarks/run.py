@@ -34,6 +34,7 @@ NAMES = (
     "rollouts",
     "chunks",
     "actors",
+    "shard_limiter",
     "async_adds",
     "watching",
     "journal",

@@ -34,7 +34,7 @@ N_STEP = 3
 REWARD_SCALE = 0.1  # values then stay under 10, which a small network fits far more reliably
 LEARNING_RATE = 1e-3
 EPSILONS = (0.4, 0.2, 0.1, 0.02)
-# Shards have no limiter, so rounds keep the two sides in step, on fast and slow machines alike.
+# Rounds keep the two sides in step, on fast and slow machines alike.
 ROUND_STEPS = 25  # of the learner
 ROUND_TRANSITIONS = 100  # of all actors together
 CHECK_EVERY = 250

@@ -948,7 +948,7 @@ class Buffer:
             samples_per_insert: Sets a limiter, which makes the learners or the actors wait,
                 whichever side is ahead, so that this many items are sampled for each item that is
                 stored. `None` means no limiter. It cannot be above `max_times_sampled`, and cannot
-                be used with `eviction="block"` or with shards.
+                be used with `eviction="block"`.
             tolerance: How many sampled items the learners may be ahead of that ratio, or behind it,
                 before one side waits. `None` means `samples_per_insert * max(0.1 * min_size, 1)`.
             alpha: How strongly priorities count. The prioritized sampler draws an item in

@@ -65,7 +65,6 @@ def test_racing_creators_all_get_the_one_buffer(client, background):
         ({"schema": {"x": "float32"}}, r"'x' of the schema .* replayhub.Field"),
     ],
 )
-@pytest.mark.one_server("shards refuse the limiter first")
 def test_a_bad_option_is_named_with_its_value_and_rule(client, options, message):
     with pytest.raises(InvalidRequestError, match=message):
         client.create_buffer("b", **{"capacity": 10, **options})

@@ -51,6 +51,13 @@ def test_the_releases_sdk_lists_buffers_with_late_or_json_fields_but_does_not_mi
         assert info.problems == []
 
 
+@pytest.mark.parametrize("client", ["shards"], indirect=True)
+def test_the_releases_sdk_is_refused_by_shards_with_a_limiter(release, client, tmp_path):
+    if not release.is_first:
+        pytest.skip("later releases apply the limiter")
+    release.run("use_limited_shards", client.url, cwd=tmp_path)
+
+
 def test_the_releases_sdk_never_misreads_a_tree_with_a_structure(release, client, tmp_path):
     if not release.is_first:
         pytest.skip("later releases know these trees")

@@ -51,6 +51,7 @@ class WaitingCall(NamedTuple, Generic[_Result]):
     # Equal for calls that wait for the same, so that while one cannot go ahead, none can.
     need: Callable[[], Hashable]
     not_yet: tuple[type[ReplayHubError], ...] = (WaitTimeoutError,)
+    shielded: bool = False
 
 
 class _Line:
@@ -111,9 +112,9 @@ class Admission:
             pools.turn_ends = time.monotonic() + _TURN_SECONDS
         return await run(function)
 
-    async def plain(self, function: Callable[[], _Result], *, shielded: bool = False) -> _Result:
+    async def plain(self, function: Callable[[], _Result]) -> _Result:
         """For a call that the server answers without waiting for another."""
-        return await self._queued(self._pools().plain, function, shielded)
+        return await self._queued(self._pools().plain, function, shielded=False)
 
     async def waiting(self, call: WaitingCall[_Result], timeout: float) -> _Result:
         pools = self._pools()
@@ -135,7 +136,7 @@ class Admission:
     ) -> _Result:
         waiters.free -= 1
         try:
-            return await self._run(lambda: call.attempt(timeout))
+            return await self._run(lambda: call.attempt(timeout), call.shielded)
         finally:
             waiters.free += 1
             waiters.offer_connection()
@@ -178,7 +179,7 @@ class Admission:
         return await self._try(pools, call)
 
     async def _try(self, pools: _Pools, call: WaitingCall[_Result]) -> _Result:
-        return await self._queued(pools.tries, lambda: call.attempt(0), shielded=False)
+        return await self._queued(pools.tries, lambda: call.attempt(0), call.shielded)
 
     async def _queued(
         self, connections: asyncio.Semaphore, function: Callable[[], _Result], shielded: bool

@@ -76,8 +76,10 @@ class AsyncBuffer:
         attempt: Callable[[float], _Result],
         need: Callable[[], Hashable],
         timeout: float | None,
+        shielded: bool = False,
     ) -> _Result:
-        call = WaitingCall(kind, self._client.in_order(attempt), lambda: (self.name, need()))
+        attempt = self._client.in_order(attempt)
+        call = WaitingCall(kind, attempt, lambda: (self.name, need()), shielded=shielded)
         wait = self._backend.context.resolve_timeout(timeout)
         return await self._client.admission.waiting(call, wait)
 
@@ -88,10 +90,8 @@ class AsyncBuffer:
             await self.info()
         config = self._backend.config or {}
         if axes and len(self._backend.context.urls) > 1 and config.get("eviction") != "block":
-            # It may go to the shards in parts, but none of them waits for room.
-            attempt = self._client.in_order(store)
-            wait = self._backend.context.resolve_timeout(timeout)
-            return await self._client.admission.plain(lambda: attempt(wait), shielded=True)
+            # It may go to the shards in parts, and waits only before the first, for the limiter.
+            return await self._wait("store", store, lambda: None, timeout, shielded=True)
         keys = functools.partial(self._group_keys, config.get("group_by"), items, axes)
         return await self._wait("store", store, keys, timeout)
 

@@ -14,7 +14,9 @@ _Result = TypeVar("_Result")
 
 
 class _Call(greenlet):  # type: ignore[misc]
-    pass
+    shielded = False
+    # Whether a cancellation came while it was shielded.
+    cancelled = False
 
 
 async def run(function: Callable[[], _Result], *, shielded: bool = False) -> _Result:
@@ -24,24 +26,36 @@ async def run(function: Callable[[], _Result], *, shielded: bool = False) -> _Re
     """
     call = _Call(function)
     call.gr_context = getcurrent().gr_context
-    cancelled = False
+    call.shielded = shielded
     # While the call lives, this is the future that it waits for.
     outcome: Any = call.switch()
     try:
         while not call.dead:
             try:
-                await (asyncio.shield(outcome) if shielded else outcome)
+                await (asyncio.shield(outcome) if call.shielded else outcome)
             except asyncio.CancelledError as error:
-                if shielded:
-                    cancelled = True
+                if call.shielded:
+                    call.cancelled = True
                 else:
                     outcome = call.throw(error)
             else:
                 outcome = call.switch()
     finally:
-        if cancelled:
+        if call.cancelled:
             raise asyncio.CancelledError
     return outcome  # type: ignore[no-any-return]
+
+
+def unshielded(function: Callable[[], None]) -> None:
+    """A part of the running call that a cancellation may end, also one that has come before."""
+    call = getcurrent()
+    if call.cancelled:
+        raise asyncio.CancelledError
+    shielded, call.shielded = call.shielded, False
+    try:
+        function()
+    finally:
+        call.shielded = shielded
 
 
 def can_suspend() -> bool:

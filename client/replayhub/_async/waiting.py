@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 from .._transport.waiting import Waiting
 from ..protocol.errors import InvalidRequestError
-from .greenlets import can_suspend, suspend, wake
+from .greenlets import can_suspend, suspend, unshielded, wake
 
 _Result = TypeVar("_Result")
 
@@ -126,6 +126,12 @@ class LoopWaiting(Waiting):
 
     def queue(self) -> SimpleQueue[None]:
         return _Queue()
+
+    def cancellably(self, call: Callable[[], None]) -> None:
+        if can_suspend():
+            unshielded(call)
+        else:
+            call()
 
     def resolve(self, host: bytes, port: int) -> Sequence[tuple[Any, ...]]:
         if not can_suspend():

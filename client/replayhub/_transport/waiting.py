@@ -29,6 +29,10 @@ class Waiting:
         """For a call that can only block, such as reading a file on a network."""
         return call()
 
+    def cancellably(self, call: Callable[[], None]) -> None:
+        """For a wait before a call has done anything, even one that must then run to its end."""
+        call()
+
     def resolve(self, host: bytes, port: int) -> Sequence[tuple[Any, ...]]:
         """`socket`'s own `create_connection` and `getaddrinfo` can swallow an interrupt."""
         return _socket.getaddrinfo(host, port, 0, _socket.SOCK_STREAM)

@@ -6,6 +6,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 from msgspec import Struct
 
+from . import limiter
 from . import messages as m
 from . import rollouts as r
 
@@ -121,6 +122,9 @@ TAKE_STATS = Command("take-standing", r.Take, m.ShardStats, Routing.ONE_SHARD)
 SHARD_STATS = Command("standing", m.Sample, m.ShardStats, Routing.ONE_SHARD)
 SHOW_WAIT = Command("await", m.Await, m.Empty, Routing.ONE_SHARD, waits=True)
 FILL = Command("fill", m.Request, m.Fill, Routing.ONE_SHARD, read_only=True)
+READ_BALANCE = Command("balance", limiter.ReadBalance, limiter.ShardBalance, Routing.ONE_SHARD)
+JOIN_LINE = Command("join-line", limiter.JoinLine, limiter.Place, Routing.ONE_SHARD, waits=True)
+LEAVE_LINE = Command("leave-line", limiter.LeaveLine, m.Empty, Routing.ONE_SHARD)
 SEED_OFFSET = Command("ticket", m.Request, m.SeedOffset, Routing.ONE_SHARD)
 
 PUBLISH = Command("publish", m.Publish, m.Version, Routing.WRITE_COPIES, collection="published")

@@ -77,6 +77,12 @@ class UntypedShardError(ConflictError):
     code = "untyped_shard"
 
 
+class LimitedShardError(ConflictError):
+    """A shard has a limiter that the caller did not know of. The SDK asks it, and tries again."""
+
+    code = "limited_shard"
+
+
 class WaitTimeoutError(ReplayHubError):
     """The items, room or published value that the call waited for did not come in time.
 
@@ -132,6 +138,7 @@ _CLASSES: list[type[ReplayHubError]] = [
     CannotListenError,
     FolderInUseError,
     UntypedShardError,
+    LimitedShardError,
     *ReplayHubError.__subclasses__(),
 ]
 _BY_CODE = {cls.code: cls for cls in _CLASSES}

@@ -112,6 +112,8 @@ class Store(Request):
     missing: Tree | None = None
     any_order: bool = False
     reserved_only: bool = False
+    # For a shard: the limiter of the whole buffer has let this call pass.
+    admitted: bool = False
 
 
 class UpdatePriorities(Request):
@@ -182,16 +184,20 @@ class Sample(RowShape):
     # Set in a `standing` request exactly when `DeliveryTraits.must_confirm` is. Older servers
     # refuse the field.
     follows_traits: bool = False
+    # For a shard: the limiter of the whole buffer has let this call pass.
+    admitted: bool = False
 
 
 class Await(Request):
     """Makes a shard report, until the timeout, that a learner waits for the whole buffer.
 
-    `seconds` is how long the learner has waited already.
+    `seconds` is how long the learner has waited already. Under a limiter it sets `wants_items`,
+    which lets one store pass if it is true. That store ends the wait.
     """
 
     reason: Annotated[str, Meta(max_length=2000)]
     seconds: Annotated[float, Meta(ge=0, le=1e9)]
+    wants_items: bool | None = None
 
 
 class Ride(Request):

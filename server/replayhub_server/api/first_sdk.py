@@ -6,7 +6,7 @@ It cannot decode a schema that has late or json fields, and would take an unfill
 import re
 from typing import Any
 
-from replayhub.protocol.commands import EPOCH, Command
+from replayhub.protocol.commands import EPOCH, SHARD_STATS, Command
 from replayhub.protocol.errors import InvalidRequestError
 from replayhub.protocol.messages import Fetched, Info
 
@@ -47,6 +47,9 @@ def check_command(command: Command[Any, Any], lifecycle: BufferLifecycle) -> Non
     # It would cut the epoch's ids into batches wherever it likes.
     if command is EPOCH and lifecycle.meta and lifecycle.meta.config.group_by is not None:
         raise InvalidRequestError(f"buffer {lifecycle.service.name!r} has groups, {_TOO_OLD}")
+    # Its samples would be refused anyway, but the limiter may never let the items for one in.
+    if command is SHARD_STATS and lifecycle.service.loaded:
+        lifecycle.service.loaded.check_admitted(False)
 
 
 def check_can_read(name: str, fetched: Fetched) -> None:

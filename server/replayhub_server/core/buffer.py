@@ -11,7 +11,7 @@ from replayhub.protocol import messages
 from replayhub.protocol.data.schema import Schema
 from replayhub.protocol.data.tree import Path, label
 from replayhub.protocol.data.values import NO_ID, Value, check_priorities
-from replayhub.protocol.errors import ConflictError, SchemaError
+from replayhub.protocol.errors import ConflictError, LimitedShardError, SchemaError
 from replayhub.protocol.limits import check_item_size
 
 from .change import Blobs, Change, Counters, RolloutChange
@@ -83,8 +83,8 @@ class Buffer:
 
     def __init__(self, name: str, config: Config, seed: int, schema: Schema | None = None) -> None:
         self.name = name
-        self._limiter = config.limiter()
-        self.contents = Contents(name, config, schema, self._limiter.start())
+        self.limiter = config.limiter()
+        self.contents = Contents(name, config, schema, self.limiter.start())
         self.reader, self.storer = Reader(self.contents, seed), Storer(self.contents, seed)
         self.leases = Leases(self.contents, self.reader)
         self.steps = Steps(self.contents, self.reader)
@@ -122,9 +122,9 @@ class Buffer:
         find_rollout_fields(config, self.schema)
 
     def configure(self, config: Config) -> None:
-        self._limiter = config.limiter()
+        self.limiter = config.limiter()
         self.contents.configure(config)
-        self.apply(Change(self._limiter.adopt(self.counters)))
+        self.apply(Change(self.limiter.adopt(self.counters)))
 
     def rollout_info(self, *, versions: bool = True) -> messages.RolloutInfo | None:
         """A thread may be changing the buffer meanwhile. `versions` takes a pass over the items."""
@@ -137,14 +137,29 @@ class Buffer:
         """What earlier changes have made necessary: drops, and evictions to fit `max_bytes`."""
         return plan_judged(self.contents) or self.storer.plan_trim()
 
-    def why_stores_wait(self) -> str | None:
+    def why_stores_wait(self, admitted: bool = False) -> str | None:
         contents = self.contents
+        if contents.config.shard:
+            self.check_admitted(admitted)
+            return None
         if contents.slots.size < contents.config.min_size:
             return None
-        return self._limiter.why_stores_wait(contents.counters)
+        return self.limiter.why_stores_wait(contents.counters)
 
-    def why_samples_wait(self) -> str | None:
-        return self._limiter.why_samples_wait(self.contents.counters)
+    def why_samples_wait(self, admitted: bool = False) -> str | None:
+        if self.contents.config.shard:
+            self.check_admitted(admitted)
+            return None
+        return self.limiter.why_samples_wait(self.contents.counters)
+
+    def check_admitted(self, admitted: bool) -> None:
+        """For a shard, whose clients apply the limiter. It refuses those who do not."""
+        if self.limiter.ratio and not admitted:
+            raise LimitedShardError(
+                f"buffer {self.name!r} has shards and samples_per_insert={self.limiter.ratio:g}, "
+                "which this client's replayhub is too old for: upgrade it, or configure "
+                "samples_per_insert=None"
+            )
 
     def plan_priorities(self, ids: Ints, priorities: Floats) -> tuple[Change, messages.Applied]:
         contents = self.contents

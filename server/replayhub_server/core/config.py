@@ -148,7 +148,8 @@ class Config(BaseModel):
         return DeliveryPolicy(self.sampler, self.eviction, self.max_times_sampled)
 
     def limiter(self) -> Limiter:
-        return Limiter(self.samples_per_insert, self.tolerance, self.min_size)
+        shards = len(self.shard.urls) if self.shard else 1
+        return Limiter(self.samples_per_insert, self.tolerance, self.min_size, shards)
 
 
 def parse_options(options: Mapping[str, Any]) -> tuple[Config, Schema | None]:
@@ -260,11 +261,6 @@ def _check(config: Config) -> Config:
     _check_groups(config, delivery)
     if config.min_size > config.whole_capacity:
         problem = f"min_size={config.min_size} is above capacity={config.whole_capacity}"
-    elif config.shard and ratio:
-        problem = (
-            f"samples_per_insert={ratio:g} cannot work across shards: each sees only its own "
-            "stores and samples, and one could hold the learner while another holds the writers"
-        )
     elif config.replace and (option := delivery.why_distinct()):
         problem = f"replace=True cannot work with {option}, which never repeats"
     elif ratio and delivery.traits.blocks:

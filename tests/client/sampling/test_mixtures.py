@@ -179,7 +179,6 @@ def test_others_stand_in_for_an_empty_source_until_it_has_items(make, drawing):
     assert [counts(draw(), 3) for _ in range(4)][-1] == [2, 0, 6]
 
 
-@pytest.mark.one_server("shards have no limiter")
 def test_others_do_not_stand_in_for_a_source_that_its_limiter_holds_back(make, drawing):
     demos, online = make(), make(samples_per_insert=1, min_size=4, tolerance=4)
     fill(demos, 0)

@@ -81,7 +81,6 @@ def test_a_queue_gives_them_once(make):
     assert len(buffer) == 0
 
 
-@pytest.mark.one_server("shards have no limiter")
 def test_a_store_that_the_sample_lets_in_does_not_change_it(make, background):
     buffer = make(capacity=64, samples_per_insert=1, tolerance=1)
     buffer.extend(steps(0, 64))

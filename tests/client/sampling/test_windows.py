@@ -108,7 +108,6 @@ def test_a_learner_writes_state_back_through_step_ids(buffer):
     assert (set(buffer.get(buffer.ids()).priorities), buffer.info().stale_updates) == ({2}, 0)
 
 
-@pytest.mark.one_server("shards refuse the limiter")
 def test_a_limiter_lets_actors_reach_the_first_window(make, background):
     buffer = make(samples_per_insert=1, tolerance=1)
     learner = background(buffer.sample, 1, sequence_length=20)
@@ -170,7 +169,6 @@ def test_items_that_stand_alone_point_to_the_writer(make):
     assert chains(buffer, sequence_length=2) == [[10, 11]]
 
 
-@pytest.mark.one_server("shards refuse the limiter")
 def test_a_learner_that_waits_for_windows_holds_up_no_other_under_a_limiter(make, background):
     buffer = make(samples_per_insert=1, tolerance=5)
     buffer.add_episode(steps(0, 3))

@@ -19,6 +19,7 @@ from replayhub.protocol.messages import RolloutInfo
 from ...monitoring.activity import clock
 from ...service.buffers.lifecycle import BufferLifecycle
 from ...service.hub import Hub
+from ...service.waiting import WaitQueue
 from ..traffic import BOUNDS, Traffic
 
 router = APIRouter(tags=["management"])
@@ -159,7 +160,10 @@ class _Collector(Collector):
         waited = Counter("replayhub_wait_seconds", "Time that requests have waited.", labels=labels)
         for buffer, lifecycle in self._hub.lifecycles.items():
             service = lifecycle.service
-            sides = {"sample": (service.samples, service.shard_waits), "store": (service.stores,)}
+            sides: dict[str, tuple[WaitQueue, ...]] = {
+                "sample": (service.samples, service.shard_waits),
+                "store": (service.stores, service.shard_stores),
+            }
             if buffer in with_rollouts:
                 sides |= {"take_step": (service.steps,), "take_missing": (service.late,)}
             for call, queues in sides.items():

@@ -31,6 +31,7 @@ from ..memory import MemoryBudget
 from ..requests import ActiveRequests
 from ..waiting import Blocked, WaitQueue, WaitQueues
 from .disk_values import DiskValues
+from .shard_limiter import LimiterLines, OwnBalance
 from .upkeep import Upkeep
 
 _Outcome = TypeVar("_Outcome", bound=Struct)
@@ -91,7 +92,13 @@ class BufferService:
         self._others = WaitQueue(f"no answer from {name!r}")
         # For a shard: learners who wait for the whole buffer. They hold up no other.
         self.shard_waits = WaitQueue(self.samples.lacking)
-        queues = self._others, self.steps, self.samples, self.late, self.shard_waits, self.stores
+        # And stores that wait for the whole buffer's limiter.
+        self.shard_stores = WaitQueue(self.stores.lacking)
+        self.limiter_lines, self.own_balance = LimiterLines(), OwnBalance(resources.boot)
+        queues = (
+            *(self._others, self.steps, self.samples, self.late),
+            *(self.shard_waits, self.shard_stores, self.stores),
+        )
         self.queues = WaitQueues(resources.requests, *queues, before_job=self._detach_views)
         self.on_loop = self.queues.worker.on_loop
         self.upkeep = Upkeep(self.queues, self._unless_paused, self.commit)

@@ -98,6 +98,7 @@ def _state(lifecycle: BufferLifecycle) -> tuple[State, str]:
             (service.steps, "learner", "a step"),
             (service.late, "worker", "items to fill in"),
             (service.stores, "writer", "room"),
+            (service.shard_stores, "writer", "room"),
         )
         if queue.waiters
     ]

@@ -13,7 +13,7 @@ from ..hub import Hub
 from ..published import PublishedValue
 
 # Importing them registers their handlers.
-from . import published, reading, sampling, shards, snapshots, storing, taking, updating  # noqa: F401
+from . import limiting, published, reading, sampling, shards, snapshots, storing, taking, updating  # noqa: F401
 from .handlers import on_buffer, on_lifecycle, on_published
 
 _Request = TypeVar("_Request", bound=messages.Request)

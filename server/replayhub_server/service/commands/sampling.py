@@ -32,7 +32,7 @@ async def sample(
         query = buffer.reader.query(request, context.reply_limit)
         if reason := buffer.reader.lacks_items(query):
             return Blocked(reason, wanted=request.n)
-        return Blocked(reason) if (reason := buffer.why_samples_wait()) else None
+        return Blocked(reason) if (reason := buffer.why_samples_wait(request.admitted)) else None
 
     def draw() -> messages.Rows:
         buffer = service.buffer

@@ -1,6 +1,7 @@
 """What the SDK asks one shard in order to use several as one buffer."""
 
 from replayhub.protocol import commands, messages, rollouts
+from replayhub.protocol.errors import WaitTimeoutError
 
 from ...monitoring.words import printable
 from ..buffers.buffer_service import BufferService
@@ -41,9 +42,21 @@ async def take_stats(
 async def show_wait(
     service: BufferService, request: messages.Await, context: Context
 ) -> messages.Empty:
-    """Show on a shard that a learner waits for the whole buffer. Ends in a timeout."""
-    blocked = Blocked(printable(request.reason), waited_before=request.seconds)
-    return await service.queues.serve(service.shard_waits, context, lambda: blocked, messages.Empty)
+    """Show on a shard that a learner waits for the whole buffer. May end in a timeout."""
+    blocked = Blocked(printable(request.reason), bool(request.wants_items), request.seconds)
+    stores = service.limiter_lines.stores
+    done = stores.done
+
+    def check() -> Blocked | None:
+        return None if request.wants_items and stores.done != done else blocked
+
+    try:
+        return await service.queues.serve(service.shard_waits, context, check, messages.Empty)
+    except WaitTimeoutError:
+        # The learner must hear of a new limiter, which may hold back the items that it waits for.
+        if service.loaded and service.loaded.config.shard:
+            service.loaded.check_admitted(request.wants_items is not None)
+        raise
 
 
 @on_buffer(commands.FILL)

@@ -189,9 +189,8 @@ class _PendingStore:
             room = Room(service, self._request, self._context, self._new_items)
             self._admitted = room.admitted
             return room.lack()
-        if (reason := buffer.why_stores_wait()) and not wanted_by_draws(service):
-            return Blocked(reason)
-        return None
+        reason = buffer.why_stores_wait(self._request.admitted)
+        return Blocked(reason) if reason and not wanted_by_draws(service) else None
 
     def act(self) -> _StoreOutcome:
         service, buffer = self._service, self._service.buffer

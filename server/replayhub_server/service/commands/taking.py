@@ -45,7 +45,7 @@ async def take(service: BufferService, request: rollouts.Take, context: Context)
             return Blocked(reason) if reason else None
         if reason:
             return Blocked(reason, wanted=checked.query.options.n)
-        return Blocked(reason) if (reason := buffer.why_samples_wait()) else None
+        return Blocked(reason) if (reason := buffer.why_samples_wait(request.admitted)) else None
 
     def act() -> messages.Rows:
         buffer = service.buffer

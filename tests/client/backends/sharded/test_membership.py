@@ -82,7 +82,6 @@ def test_a_creation_that_one_shard_refuses_leaves_nothing(start_server):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"samples_per_insert": 4}, "samples_per_insert=4 cannot work across shards"),
         ({"capacity": 2}, "capacity=2 cannot be divided among 3 shards"),
         ({"min_size": 11}, "min_size=11 is above capacity=10"),
         ({"shard": None}, "there is no option 'shard'"),

@@ -80,14 +80,16 @@ class ShardedPrefetcher(Prefetcher):
                 server.transport.free_replies()
 
     def _next(self, call: CallState | None = None) -> Drawn:
-        _, sampler = self._open()
+        state, sampler = self._open()
         now, ahead = time.monotonic(), sampler.can_prefetch(self._request)
         for shard, updates in self._updates.items():
             # An ordered sampler's next items depend on the updates so far.
             idle = now - self._asked_at.setdefault(shard, now) > FRESH_SECONDS
             if (idle or not ahead) and updates:
                 self._flush(shard)
-        while ahead and len(self._pending) <= self._ahead:
+        # A batch that waited here would keep its place in the limiter's line from other learners.
+        limited = state.stats.limiter.active
+        while ahead and not limited and len(self._pending) <= self._ahead:
             pending = sampler.send(self._message(self._step + len(self._pending)))
             if isinstance(pending, str):
                 break
@@ -96,17 +98,17 @@ class ShardedPrefetcher(Prefetcher):
                 self._asked_at[part.shard] = now
         rows = sampler.receive(self._pending.popleft()) if self._pending else None
         if rows is None:
-            # They may be what gives the items a mass again.
-            self.flush()
             message, timeout = self._message(self._step), self._options.timeout
-            rows = sampler.draw(message, timeout, self._check_open, call)
+            rows = sampler.draw(message, timeout, self._before_retry, call)
         self._betas.pop(self._step, None)
         self._step += 1
         return rows
 
-    def _check_open(self) -> None:
+    def _before_retry(self) -> None:
         if self._closed:
             raise StopIteration
+        # The updates may be what gives the items a mass again.
+        self.flush()
 
     def _add_update(self, update: AnyUpdate) -> bool:
         state, _ = self._open()
@@ -148,4 +150,4 @@ class ShardedPrefetcher(Prefetcher):
             self._current[1].drop(self._pending.popleft())
 
     def _interrupt(self) -> None:
-        """No request waits at a server, and `_check_open` ends the waiting here."""
+        """No request waits long at a server, and `_before_retry` ends the waiting here."""

@@ -16,7 +16,13 @@ from ...._transport.requests import decode
 from ...._transport.retry import WaitNotices
 from ....protocol import commands, messages
 from ....protocol.data.arrays import pack
-from ....protocol.errors import ReplayHubError, ServerUnavailableError, WaitTimeoutError, timed_out
+from ....protocol.errors import (
+    LimitedShardError,
+    ReplayHubError,
+    ServerUnavailableError,
+    WaitTimeoutError,
+    timed_out,
+)
 from ....protocol.interrupts import unless_interrupt
 from ....protocol.problems import merge
 from ...pending_updates import PendingUpdates
@@ -25,6 +31,7 @@ from ...skeletons import KnownSkeletons, ShardReply, join_replies
 from ...unfinished import CallState
 from ..rows import join, runs, view
 from ..servers import call_each
+from ..state.limiter import Ticket
 from ..state.shard_map import RemoteShard, ShardMap
 from ..state.stats import Leftovers, SamplePart, StatsCache
 from . import splitting
@@ -32,6 +39,8 @@ from . import splitting
 log = logging.getLogger("replayhub")
 
 _LONGEST_PAUSE = 0.1
+# Whole episodes may have any number of steps, so later samples wait to see how many they had.
+_ANY_NUMBER = 1 << 40
 _PROBLEMS = attrgetter("problems")
 _Reply = messages.Rows | ShardReply
 _Request = TypeVar("_Request", bound=messages.Sample)
@@ -54,6 +63,9 @@ def _count(parts: Sequence[messages.Rows]) -> int:
 class ShardedSampler:
     """No shard knows whether the whole buffer can serve, so the waiting is done here."""
 
+    # Whether the limiter counts it.
+    _is_draw = True
+
     def __init__(
         self,
         shard_map: ShardMap,
@@ -65,6 +77,8 @@ class ShardedSampler:
         self._traits = traits = shard_map.traits
         # Other draws keep rows for later or sort them, and so need them as messages.
         self._skeletons = skeletons if traits.random and not traits.consumes else None
+        # That of the draw under way. Requests that are sent ahead have none.
+        self._ticket: Ticket | None = None
 
     def _uses_exponential_keys(self, request: messages.Sample) -> bool:
         """Distinct draws by mass: each item gets the key Exp(1) / mass, and the n least are drawn.
@@ -100,6 +114,23 @@ class ShardedSampler:
         timeout: float,
         check: Callable[[], None] = lambda: None,
     ) -> Drawn:
+        steps = request.n * (request.sequence_length or 1)
+        steps = _ANY_NUMBER if request.whole_episodes else steps
+        ticket = self._ticket = Ticket(self._stats.limiter, "sample", steps)
+        try:
+            return self._repeat_with(ticket, attempt, request, timeout, check)
+        finally:
+            self._ticket = None
+            ticket.leave()
+
+    def _repeat_with(
+        self,
+        ticket: Ticket,
+        attempt: _Attempt,
+        request: messages.Sample,
+        timeout: float,
+        check: Callable[[], None],
+    ) -> Drawn:
         """An attempt gives the rows, the reason to wait, or None to be made again at once."""
         started = time.monotonic()
         notices, pause, afresh = WaitNotices(started), 0.002, False
@@ -107,23 +138,37 @@ class ShardedSampler:
             check()
             now = time.monotonic()
             # Without a reason, a shard was not as it had said. That is no cause to wait.
-            if outcome and (afresh or not self.can_prefetch(request)):
-                if now - started >= timeout:
+            if outcome and (afresh or ticket.is_waiting or not self.can_prefetch(request)):
+                if (left := started + timeout + ticket.grace - now) <= 0:
+                    if not (timeout or ticket.is_waiting) and self._stats.limiter.active:
+                        # Or a learner that never waits could lack the same items for ever.
+                        self._pause(0, outcome, 0)
                     raise timed_out(f"no sample from {self._shard_map.name!r}", timeout, outcome)
                 if notices.is_due(now):
                     log.warning("waiting: no sample from %r yet: %s", self._shard_map.name, outcome)
-                self._pause(min(pause, started + timeout - now), outcome, now - started)
-                pause = min(2 * pause, _LONGEST_PAUSE)
+                if ticket.is_waiting:
+                    ticket.pause(left, outcome, now - started)
+                else:
+                    self._pause(min(pause, left), outcome, now - started)
+                    pause = min(2 * pause, _LONGEST_PAUSE)
             afresh = True
         return outcome
 
     def _pause(self, seconds: float, reason: str, waited: float) -> None:
         """On a shard, so that its dashboard and `info()` tell of the wait."""
-        shard = self._shard_map.live()[0]
-        request = shard.endpoint.request(
-            commands.SHOW_WAIT, messages.Await(reason[:2000], waited), seconds
-        )
-        call_each([(shard.server, request)])
+        shard, limiter = self._shard_map.live()[0], self._stats.limiter
+        message = messages.Await(reason[:2000], waited, self._is_draw if limiter.active else None)
+        request = shard.endpoint.request(commands.SHOW_WAIT, message, seconds)
+        if isinstance(call_each([(shard.server, request)])[0], LimitedShardError):
+            limiter.active = True
+
+    def _why_wait(self, lack: str | None) -> str | None:
+        """The lack of items, or else the limiter's reason. Who lacks items leaves its line."""
+        if (ticket := self._ticket) is None or not self._is_draw:
+            return lack
+        if lack:
+            ticket.leave()
+        return lack or ticket.why_wait()
 
     def _attempt(self, request: messages.Sample, afresh: bool) -> Drawn | str | None:
         pending = self.send(request, afresh=afresh or not self.can_prefetch(request))
@@ -138,7 +183,7 @@ class ShardedSampler:
         """
         request = self._with_race(request)
         all_stats = self._stats.current(request, afresh=afresh)
-        if reason := self._stats.lack(all_stats, request.n):
+        if reason := self._why_wait(self._stats.lack(all_stats, request.n)):
             return reason
         pending = PendingSample(request, all_stats, [], time.monotonic())
         asked, once = self._split(request, all_stats), self._traits.consumes
@@ -169,10 +214,10 @@ class ShardedSampler:
             counts = [len(ids) for ids in chosen]
         else:
             counts = splitting.counts(each, request.n, self._stats.rng())
-        asked = {}
+        asked, admitted = {}, self._ticket is not None and self._ticket.admitted
         for place, shard in enumerate(all_stats):
             if counts[place]:
-                asked[shard] = own = replace(request, n=counts[place])
+                asked[shard] = own = replace(request, n=counts[place], admitted=admitted)
                 if by_keys:
                     own.chosen = pack(chosen[place])
         return asked
@@ -210,6 +255,8 @@ class ShardedSampler:
         except unless_interrupt(WaitTimeoutError):
             reply = None
             self._stats.changed(shard)
+        except unless_interrupt(LimitedShardError):
+            reply, self._stats.limiter.active = None, True
         except unless_interrupt(ReplayHubError) as error:
             if updates is None or updates.note_error(error, part.last_update):
                 raise self._shard_map.error_from(shard, error) from None

@@ -7,7 +7,13 @@ from msgspec.structs import replace
 
 from ....protocol import messages, rollouts
 from ....protocol.data.tree import dotted
-from ....protocol.errors import ReplayHubError, ServerUnavailableError, WaitTimeoutError, show
+from ....protocol.errors import (
+    LimitedShardError,
+    ReplayHubError,
+    ServerUnavailableError,
+    WaitTimeoutError,
+    show,
+)
 from ....protocol.interrupts import unless_interrupt
 from ...claims import Claim
 from ..leases import whole_name
@@ -32,7 +38,7 @@ class ShardedTaker(ShardedSampler):
         super().__init__(shard_map, stats, skeletons=None)
         self._request, self._claims, self._attempts = request, claims, 0
         if request.missing is not None:
-            self._traits = _UNFILLED
+            self._traits, self._is_draw = _UNFILLED, False
 
     def take(self, timeout: float) -> messages.Rows:
         rows = self._repeat(lambda request, afresh: self._try(), self._request, timeout)
@@ -46,7 +52,7 @@ class ShardedTaker(ShardedSampler):
         self._release_claims()
         started, request = time.monotonic(), self._with_race(self._request)
         all_stats = self._stats.for_take(request)
-        if reason := self._lack(all_stats):
+        if reason := self._why_wait(self._lack(all_stats)):
             return reason
         drawable = sum(stats.drawable for stats in all_stats.values())
         # A late release of an earlier attempt must not end this one's lease.
@@ -91,6 +97,8 @@ class ShardedTaker(ShardedSampler):
                 given[shard] = claim.finish(self._claims, shard.server.finish)
             except unless_interrupt(WaitTimeoutError, ServerUnavailableError):
                 continue
+            except unless_interrupt(LimitedShardError):
+                self._stats.limiter.active = True
             except unless_interrupt(ReplayHubError) as error:
                 raise self._shard_map.error_from(shard, error) from None
         return given

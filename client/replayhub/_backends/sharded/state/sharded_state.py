@@ -110,7 +110,8 @@ class ShardedState:
 
     def check(self, store: messages.Store, count: int) -> None:
         if self.schema is not None:
-            self.schema.conform(unpack_values(store.items), (count,), self.shard_map.name)
+            lead = () if store.single else (count,)
+            self.schema.conform(unpack_values(store.items), lead, self.shard_map.name)
         self.check_priorities(store.priorities)
 
     def check_priorities(self, priorities: messages.Priorities | None) -> None:

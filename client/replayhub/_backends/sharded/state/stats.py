@@ -19,6 +19,7 @@ from ....protocol import commands, messages, rollouts
 from ....protocol.errors import InvalidRequestError
 from ...unfinished import CallState
 from ..rows import join
+from .limiter import ShardedLimiter
 from .shard_map import RemoteShard, ShardMap
 
 log = logging.getLogger("replayhub")
@@ -88,7 +89,7 @@ class StatsCache:
     """Threads share it without a lock, which costs at worst an extra request."""
 
     def __init__(self, shard_map: ShardMap) -> None:
-        self._shard_map = shard_map
+        self._shard_map, self.limiter = shard_map, ShardedLimiter(shard_map)
         self.after_fork()
         on_fork(self)
 

@@ -3,6 +3,7 @@
 A stream's cursor names its newest step, and so its shard: nothing else is kept per stream.
 """
 
+import functools
 import logging
 import time
 from collections.abc import Callable
@@ -20,18 +21,21 @@ from ....protocol import commands, messages
 from ....protocol.data.arrays import Array, pack
 from ....protocol.data.values import NO_ID
 from ....protocol.errors import (
+    LimitedShardError,
     ReplayHubError,
     ServerUnavailableError,
     UntypedShardError,
     WaitTimeoutError,
     reason_of,
     restate_timeout,
+    timed_out,
 )
 from ....protocol.interrupts import unless_interrupt
 from ....protocol.limits import SERIAL_MASK
 from ...acknowledged import AcknowledgedStores
 from ...size_limit import SizeLimit, is_too_large
 from ..rows import Ints, pick, view
+from ..state.limiter import Ticket
 from ..state.placement import Placement
 from ..state.shard_map import RemoteShard
 from ..state.sharded_state import ShardedState
@@ -127,6 +131,8 @@ class ShardedStore:
         self._todo = np.ones(count, np.bool_)
         self.pending: StorePart | None = None
         self.reason = "the server has not answered yet"
+        # The limiter lets a store pass whole, in however many parts.
+        self._admitted = message.admitted
         self._streams = None
         if message.streams is not None:
             self._streams = _StoreStreams(message.streams, state.flagged(message.items, count))
@@ -142,10 +148,44 @@ class ShardedStore:
         self, timeout: float, *, wait_for_lost: bool, check: Callable[[], None] = lambda: None
     ) -> messages.Stored | None:
         """None if a shard was lost before it answered, unless `wait_for_lost` is set."""
+        ticket = Ticket(self._state.stats.limiter, "store", len(self._todo))
+        try:
+            return self._run(ticket, timeout, wait_for_lost, check)
+        finally:
+            ticket.leave()
+
+    def _await_limiter(
+        self, ticket: Ticket, started: float, timeout: float, check: Callable[[], None]
+    ) -> None:
+        notices, lacking = WaitNotices(started), f"no room in {self._shard_map.name!r}"
+        if (reason := ticket.why_wait()) and not self._message.partial:
+            # A faulty call fails now.
+            self._check_all()
+        while reason:
+            self.reason, now = reason, time.monotonic()
+            check()
+            if (left := started + timeout + ticket.grace - now) <= 0:
+                raise timed_out(lacking, timeout, reason)
+            if notices.is_due(now):
+                log.warning("waiting: %s yet: %s", lacking, reason)
+            pause = functools.partial(ticket.pause, left, reason, now - started)
+            self._shard_map.servers[0].context.waiting.cancellably(pause)
+            reason = ticket.why_wait()
+        self._admitted = ticket.admitted
+
+    def _run(
+        self, ticket: Ticket, timeout: float, wait_for_lost: bool, check: Callable[[], None]
+    ) -> messages.Stored | None:
         started, streams = time.monotonic(), self._streams
         notices, asked_afresh = WaitNotices(started), False
         while self.pending or self._todo.any() or (streams is not None and streams.closing.any()):
             check()
+            if (
+                self._state.stats.limiter.active
+                and self.held
+                and not (self._admitted or self.pending)
+            ):
+                self._await_limiter(ticket, started, timeout, check)
             try:
                 left = max(started + timeout - time.monotonic(), 0)
                 pending = self.pending = self.pending or self._send(min(left, _WAIT_SECONDS))
@@ -181,7 +221,7 @@ class ShardedStore:
         return StorePart(shard, rows, moved_by(rows), message, channel)
 
     def _part(self, shard: RemoteShard, rows: Ints, moved: Mask) -> messages.Store:
-        message = replace(self._message, after=self._state.serial)
+        message = replace(self._message, after=self._state.serial, admitted=self._admitted)
         if len(rows) < len(self._todo):
             if not message.partial:
                 self._check_all()
@@ -257,6 +297,10 @@ class ShardedStore:
             elif wait_for_lost:
                 raise
             return self.pending is None
+        except unless_interrupt(LimitedShardError):
+            self.release()
+            self._state.stats.limiter.active = True
+            return True
         except unless_interrupt(UntypedShardError):
             self.release()
             self._state.give_schema(shard, self._message, len(self._todo))
