@@ -253,6 +253,13 @@ def test_other_files_beside_the_episodes_are_skipped(make, write, tmp_path):
     assert load(tmp_path, make()).episodes == 3
 
 
+def test_a_file_for_each_step_is_not_taken_for_an_episode(make, write, tmp_path):
+    write({"actions": np.ones(7), "robot_obs": np.ones(15)}, "episode_0000000.npz")
+    np.save(tmp_path / "ep_start_end_ids.npy", [[0, 0]])
+    with pytest.raises(InvalidRequestError, match="each file is one step"):
+        load(tmp_path, make())
+
+
 def test_a_download_that_is_still_packed_or_only_a_pointer(make, write, tmp_path):
     (folder := tmp_path / "set").mkdir()
     path = write({"obs": [1]}, "set/0.npz")

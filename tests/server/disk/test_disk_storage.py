@@ -248,8 +248,7 @@ def test_a_full_disk_refuses_the_store_and_loses_nothing(server, durability):
 @pytest.mark.parametrize("call", ["sample", "get", "take", "extend"])
 def test_a_slow_disk_holds_up_only_the_calls_that_need_it(start_server, tmp_path, background, call):
     server = start_server(prelude=SLOW.format(folder=str(tmp_path)))
-    most = 100 if call == "take" else None
-    buffer = create(server, capacity=10, kind="prioritized", max_times_sampled=most)
+    buffer = create(server, capacity=10, kind="queue" if call == "take" else "prioritized")
     ids, other = buffer.extend(rows(0, 10)), server.client().create_buffer("other", capacity=9)
     # The timer's sync would stall too.
     buffer.snapshot()
@@ -262,7 +261,8 @@ def test_a_slow_disk_holds_up_only_the_calls_that_need_it(start_server, tmp_path
     assert buffer.update_priorities(ids, np.ones(10)).applied == len(buffer) == 10
     assert len(buffer.sample(4, fields="x")) == 4
     # What was drawn is still read as it was.
-    assert buffer.delete(ids).applied == 10
+    buffer.delete(ids)
+    assert len(buffer) == 0
     assert not slow.done()
     (tmp_path / "stall").unlink()
     if call == "extend":

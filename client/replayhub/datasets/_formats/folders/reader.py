@@ -25,6 +25,7 @@ from . import grouped
 # The format that a folder of such files has.
 FORMATS = {".npz": "npz", ".h5": "episodes", ".hdf5": "episodes", ".hdf": "episodes"}
 _KINDS = {"flat": "episodes"}
+_CALVIN_INDEX = "ep_start_end_ids.npy"
 _ONE_BY_ONE = (
     "import the files one by one, with append=True (--append), into a buffer with room for all "
     "(--capacity)"
@@ -65,6 +66,11 @@ def format_of(folder: pathlib.Path, asked: str | None) -> str:
 @contextlib.contextmanager
 def read(folder: pathlib.Path, format: str, choice: Choice) -> Iterator[Steps]:
     entries = _entries(folder)
+    if _CALVIN_INDEX in entries:
+        raise InvalidRequestError(
+            f"it has {_CALVIN_INDEX!r}, so as in CALVIN each file is one step, and no format "
+            "reads those: stack each episode's steps, and store them with add_episode()"
+        )
     names = [name for name, kind in entries.items() if kind == _KINDS.get(format, format)]
     found = _Files(folder, names, choice, flat=format == "flat")
     stems = found.of_episodes()
