@@ -39,6 +39,7 @@ NAMES = (
     "watching",
     "journal",
     "snapshot",
+    "copies",
     "stalls",
     "disk",
     "disk_engines",

@@ -3,7 +3,8 @@
 An input is up to four requests for one connection, with `<request>` between them. Each is sent
 twice, so that the second finds its head known and its sample prepared. Marks stand for what a
 mutation could never get right: `<length>` is the body's length, `<key>` is the next request key,
-and `<id 000>` is an int64 id. What follows `<pause>` is sent in a later write.
+`<id 000>` is an int64 id, and `<serial>` is the first serial of the last draft that was opened.
+What follows `<pause>` is sent in a later write.
 """
 
 import contextlib
@@ -19,6 +20,7 @@ import numpy as np
 
 from crash_workloads import FRAMES, SCHEMA, as_sent, columns_of
 from replayhub import Field
+from replayhub.protocol import copying as c
 from replayhub.protocol import messages as m
 from replayhub.protocol import rollouts as r
 from replayhub.protocol.data.arrays import Array, pack
@@ -66,7 +68,7 @@ class Requests:
     def __init__(self, server, patience):
         self._server, self._client, self.patience = server, server.client(), patience
         self._inputs, self._keys = itertools.count(), itertools.count(1)
-        self._ids = {}
+        self._ids, self._serial = {}, 0
 
     def __call__(self, data):
         """Returns the replies' statuses."""
@@ -81,7 +83,10 @@ class Requests:
             connection.settimeout(self.patience)
             for request in data.split(b"<request>")[:4]:
                 for _ in range(2):
-                    statuses.append(_exchange(connection, self._fill_in(request)))
+                    status, body = _exchange(connection, self._fill_in(request))
+                    statuses.append(status)
+                    with contextlib.suppress(msgspec.DecodeError):
+                        self._serial = msgspec.msgpack.decode(body, type=c.Draft).first_serial
         log = self._server.log
         assert "Traceback" not in log, log[log.index("Traceback") :]
         assert 500 not in statuses, log[-2000:]
@@ -92,6 +97,7 @@ class Requests:
         ids = self._ids.get(named and named[1], self._ids[b"goals"])
         request = _ID.sub(lambda match: ids[int(match[1]) % len(ids)].tobytes(), request)
         request = request.replace(b"<key>", b"fuzz:%d" % next(self._keys))
+        request = request.replace(b"<serial>", self._serial.to_bytes(8, "little"))
         body = request.partition(b"\r\n\r\n")[2].replace(b"<pause>", b"")
         return request.replace(b"<length>", b"%d" % len(body))
 
@@ -133,8 +139,7 @@ def _exchange(connection, request):
         connection.sendall(part)
     with http.client.HTTPResponse(connection) as reply:
         reply.begin()
-        reply.read()
-        return reply.status
+        return reply.status, reply.read()
 
 
 def _request(target, body=b"", method="POST"):
@@ -210,6 +215,48 @@ def _rollout_seeds():
     ]
 
 
+def _copying_seeds():
+    def calls(name, *pairs):
+        return b"<request>".join(_call(name, verb, body) for verb, body in pairs)
+
+    serial = Array("int64", (1,), memoryview(b"<serial>"))
+    steps = pack(np.zeros(1, np.int64)), pack(np.ones(1, np.int32)), pack(np.array([3], np.uint8))
+    system = {"times_sampled": pack(np.ones(1, np.int64))}
+    entries = c.Entries(serial, pack(np.ones(1)), *steps, system, _tree({"reward": [True]}))
+    schema = Schema.from_tree(ROLLOUT)
+    leaves = pack_values(item_values({**rollout_rows(1), "reward": [0]}, schema, 1))
+    options = json.dumps({"capacity": 9, "group_by": "key", "group_size": 2})
+    return [
+        calls(
+            "film",
+            ("open-instant", c.OpenInstant("a", True, 4096)),
+            ("update", m.Update(_ids(0, 1), _film("obs", "note"))),
+            ("read-instant", c.ReadInstant("a", 1)),
+            ("close-instant", c.Keyed("a")),
+        ),
+        calls(
+            "rollouts",
+            ("open-instant", b'{"key": "b"}'),
+            ("renew-instant", c.Keyed("b")),
+            ("read-instant", b'{"key": "b", "page": 0}'),
+            ("close-instant", c.Keyed("b")),
+        ),
+        calls(
+            "copy",
+            ("open-draft", c.OpenDraft("c", options, 1, schema.specs())),
+            ("fill-draft", c.FillDraft("c", 0, leaves, entries)),
+            ("seal-draft", c.SealDraft("c", 1, 5)),
+            ("publish-draft", c.Keyed("c")),
+        ),
+        calls(
+            "draft",
+            ("open-draft", c.OpenDraft("d", '{"capacity": 2}', 2)),
+            ("renew-draft", c.Keyed("d")),
+            ("discard-draft", c.Keyed("d")),
+        ),
+    ]
+
+
 def _seeds():
     priorities = m.UpdatePriorities(_ids(0, 1), pack(np.array([1.5, 2])))
     update = m.Update(_ids(0, 1), _tree({"reward": np.ones(2, np.float32)}))
@@ -264,4 +311,4 @@ def _seeds():
 
 
 # Valid inputs, for mutations to start from.
-SEEDS = _seeds() + _rollout_seeds()
+SEEDS = _seeds() + _rollout_seeds() + _copying_seeds()

@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 from ._backends.base import Backend
 from ._backends.prefetcher import MAX_PREFETCH
 from ._batch.batch import Batch, batch_of, split_episodes
+from ._copying.copy import copy_buffer
 from ._leasing import requests
 from ._leasing.lease import take
 from ._leasing.renewer import Renewer
-from ._options import ChangeableOptions
+from ._options import ChangeableOptions, CopyOptions, wire_options
 from ._results import (
     BufferInfo,
     Drop,
@@ -1068,3 +1069,47 @@ class Buffer:
         """
         request = messages.Restore(name.name if isinstance(name, Snapshot) else name)
         return snapshot_of(self._backend.call(commands.RESTORE, request))
+
+    def copy_to(
+        self, client: Any, name: str | None = None, **options: Unpack[CopyOptions]
+    ) -> "Buffer":
+        """Copy one instant of the buffer to a new one, while writers and learners go on using it.
+
+        ```python
+        moved = buffer.copy_to(replayhub.Client("http://b:8000,http://c:8000"), capacity=2_000_000)
+        ```
+
+        The copy has the same items under new ids, with their order, priorities, `times_sampled`,
+        episodes, groups and missing late fields. Items that are leased or fixed in a step come as
+        ordinary items. Nobody sees the copy until it is whole and saved, so if this call fails or
+        any process is killed, the copy is either whole or absent.
+
+        Args:
+            client: The `Client` of the server or shards that get the copy. It may be the buffer's
+                own.
+            name: The copy's name. By default, the buffer's.
+            **options: Any options of `Client.create_buffer`, such as `capacity` or `kind`. The
+                others are the buffer's own, except that a `kind` brings its presets.
+
+        Returns:
+            The copy.
+
+        Raises:
+            ConflictError: A buffer of that name exists, or the items do not fit the copy's
+                `capacity` or `max_bytes`. Or the copy was interrupted: a server restarted, or this
+                buffer was cleared, restored, resized or given a field.
+            SchemaError: The items do not fit a given `schema`, `roles` or `frames`.
+            MemoryLimitError: The copy does not fit under its server's memory limit, or this
+                buffer's server has too many copies and exports under way.
+            ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
+        """
+        if not isinstance(getattr(client, "_backend", None), Backend):
+            raise InvalidRequestError(
+                f"copy_to(client) got {show(client)}, but needs the Client of the copy's server"
+            )
+        name = self.name if name is None else name
+        info = copy_buffer(self._backend, client._backend, name, wire_options(options))
+        copy = Buffer(client, name)
+        copy._backend.note(info)
+        report_ignored(copy._backend, options, lambda: info)
+        return copy

@@ -13,7 +13,7 @@ import msgspec
 from ._transport.requests import plain_value
 from .protocol.data.schema import Schema
 from .protocol.data.tree import Path, dotted
-from .protocol.options import Durability, EvictionName, JournalSync, SamplerName, Storage
+from .protocol.options import Durability, EvictionName, JournalSync, Kind, SamplerName, Storage
 
 FilePath = str | os.PathLike[str]
 # A number of bytes, or a size such as "2GB".
@@ -53,6 +53,11 @@ class BufferOptions(ChangeableOptions, total=False):
     group_size: int | None
     drop_if_equal: str | Path | None
     max_deliveries: int | None
+
+
+class CopyOptions(BufferOptions, total=False):
+    kind: Kind
+    capacity: int
 
 
 class ServerSettings(TypedDict, total=False):

@@ -9,8 +9,9 @@ import pytest
 
 import replayhub
 from awaiting import waits_at_server
-from harness import contents
+from harness import contents, steps
 from replayhub import Field
+from replayhub.datasets._walking import Walker
 
 CHANGEABLE = (
     *("min_size", "samples_per_insert", "tolerance", "alpha", "beta", "epsilon", "max_priority"),
@@ -170,6 +171,34 @@ def test_a_cancelled_sample_from_the_releases_server_goes_to_the_next(
 
     assert asyncio.run(main()) == [1, 2, 3, 4]
     assert "its server is too old to take rows back" in caplog.text
+
+
+@pytest.mark.parametrize("count", [1, 2], ids=["one", "shards"])
+def test_the_releases_server_can_be_exported_from_but_not_copied(
+    release, release_urls, client, tmp_path, caplog, monkeypatch, count
+):
+    if not release.is_first:
+        pytest.skip("later releases have instants")
+    with replayhub.Client(release_urls[:count]) as old:
+        buffer, new = (
+            old.create_buffer("old", capacity=99),
+            client.create_buffer("new", capacity=99),
+        )
+        for start in (0, 5, 10):
+            buffer.add_episode(steps(start, start + 5, "terminated"))
+        assert replayhub.datasets.save(buffer, tmp_path / "a.npz").episodes == 3
+        assert "one instant only if nothing updates its items" in caplog.text
+        replayhub.datasets.load(tmp_path / "a.npz", new)
+        assert (contents(new), new.info().episodes) == (list(range(15)), 3)
+        for source, target in (buffer, client), (new, old):
+            with pytest.raises(replayhub.InvalidRequestError, match="upgrade the server"):
+                source.copy_to(target)
+
+        get = Walker._get
+        monkeypatch.setattr(Walker, "_get", lambda *a: (buffer.delete(a[1][:1]), get(*a))[1])
+        with pytest.raises(replayhub.ConflictError, match="evicted, consumed or deleted meanwhile"):
+            replayhub.datasets.save(buffer, tmp_path / "a.npz")
+        old.delete_buffer("old")
 
 
 def test_a_timeout_from_the_releases_server_shows_its_message(release_urls):

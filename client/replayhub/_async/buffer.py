@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 from .._batch.batch import Batch
 from .._buffer import Buffer
 from .._leasing.requests import take_request
+from .._options import CopyOptions
 from .._sampling.options import FieldNames, SampleOptions, ShapeOptions, check_beta
 from ..protocol.data.tree import Path, dotted
-from ..protocol.errors import ReplayHubError
+from ..protocol.errors import InvalidRequestError, ReplayHubError, show
 from .admission import Kind, WaitingCall
 from .batches import AsyncBatches, AsyncPass
 from .leases import AsyncBatch, Taking, draw, leases_draws, take_live
@@ -278,6 +279,17 @@ class AsyncBuffer:
             fields=_reusable(fields),
         )
         return await self._wait("draw", lambda wait: take(timeout=wait), lambda: step, timeout)
+
+    @documented_as(Buffer.copy_to)
+    async def copy_to(
+        self, client: Any, name: str | None = None, **options: Unpack[CopyOptions]
+    ) -> "AsyncBuffer":
+        """Here `client` is an `AsyncClient`."""
+        if not isinstance(target := getattr(client, "_blocking", None), LoopClient):
+            raise InvalidRequestError(
+                f"copy_to(client) got {show(client)}, but needs an AsyncClient"
+            )
+        return AsyncBuffer(await self._run(lambda: self._blocking.copy_to(target, name, **options)))
 
     commit_step = twin(Buffer.commit_step)
     dropped = twin(Buffer.dropped)

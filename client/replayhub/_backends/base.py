@@ -29,6 +29,7 @@ from ..protocol.problems import Problem, Problems
 from .acknowledged import AcknowledgedStores
 from .claims import Claim
 from .context import ClientContext
+from .endpoint import BufferEndpoint
 from .prefetcher import Drawn, Prefetcher, PrefetchOptions
 from .size_limit import SizeLimit
 from .unfinished import CallState, UnfinishedCalls
@@ -131,6 +132,10 @@ class BufferBackend(ABC):
 
     @abstractmethod
     def configure(self, options: Mapping[str, Any]) -> None: ...
+
+    @abstractmethod
+    def endpoints(self) -> list[BufferEndpoint]:
+        """Its one server's, or each shard's by number."""
 
     @abstractmethod
     def dispatcher(self) -> StoreDispatcher:
@@ -246,6 +251,10 @@ class Backend(ABC):
 
     @abstractmethod
     def create(self, name: str, options: Mapping[str, Any], *, exist_ok: bool) -> messages.Info: ...
+
+    @abstractmethod
+    def places_for(self, name: str) -> list[tuple[BufferEndpoint, messages.Shard | None]]:
+        """Where a new buffer would be, and as which shards. It creates nothing."""
 
     @abstractmethod
     def find(self, name: str, wait: float) -> messages.Info:

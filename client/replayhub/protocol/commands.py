@@ -6,6 +6,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 from msgspec import Struct
 
+from . import copying as c
 from . import limiter
 from . import messages as m
 from . import rollouts as r
@@ -126,6 +127,17 @@ READ_BALANCE = Command("balance", limiter.ReadBalance, limiter.ShardBalance, Rou
 JOIN_LINE = Command("join-line", limiter.JoinLine, limiter.Place, Routing.ONE_SHARD, waits=True)
 LEAVE_LINE = Command("leave-line", limiter.LeaveLine, m.Empty, Routing.ONE_SHARD)
 SEED_OFFSET = Command("ticket", m.Request, m.SeedOffset, Routing.ONE_SHARD)
+
+OPEN_INSTANT = Command("open-instant", c.OpenInstant, c.Instant, Routing.ONE_SHARD, read_only=True)
+READ_INSTANT = Command("read-instant", c.ReadInstant, c.Page, Routing.ONE_SHARD, read_only=True)
+RENEW_INSTANT = Command("renew-instant", c.Keyed, m.Empty, Routing.ONE_SHARD, read_only=True)
+CLOSE_INSTANT = Command("close-instant", c.Keyed, m.Empty, Routing.ONE_SHARD, read_only=True)
+OPEN_DRAFT = Command("open-draft", c.OpenDraft, c.Draft, Routing.ONE_SHARD)
+FILL_DRAFT = Command("fill-draft", c.FillDraft, m.Empty, Routing.ONE_SHARD)
+RENEW_DRAFT = Command("renew-draft", c.Keyed, m.Empty, Routing.ONE_SHARD)
+SEAL_DRAFT = Command("seal-draft", c.SealDraft, m.Empty, Routing.ONE_SHARD)
+PUBLISH_DRAFT = Command("publish-draft", c.Keyed, m.Empty, Routing.ONE_SHARD)
+DISCARD_DRAFT = Command("discard-draft", c.Keyed, m.Empty, Routing.ONE_SHARD)
 
 PUBLISH = Command("publish", m.Publish, m.Version, Routing.WRITE_COPIES, collection="published")
 FETCH = Command(

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from starlette.types import Scope
 
-from replayhub.protocol import messages
+from replayhub.protocol import copying, messages
 from replayhub.protocol.bodies import LARGE_BYTES, Pieces, encode_body, encode_large_body
 from replayhub.protocol.commands import COMMANDS, FETCH, STORE
 from replayhub.protocol.errors import (
@@ -48,7 +48,7 @@ _CHECKS = ("/healthz", "/v1/channels/")
 _SMALL_JSON_BYTES, _SMALL_MSGPACK_BYTES = 8 << 10, 64 << 10
 # A call that holds more than this may have a reply that takes long to encode.
 _LARGE_CALL_BYTES = 1 << 20
-_WITH_ARRAYS = (messages.Rows, messages.IdsReply, messages.Walked)
+_WITH_ARRAYS = (messages.Rows, messages.IdsReply, messages.Walked, copying.Page)
 # Arrays as JSON take about this many times their size.
 _JSON_GROWTH = 6
 # These pages are put together in memory: the script of /docs, and images of stored items.

@@ -8,7 +8,7 @@ import typer
 
 from replayhub import ReplayHubError, __version__
 
-from . import manage, report, serve, top, transfer
+from . import copying, manage, report, serve, top, transfer
 from .logs import exit_with
 from .terminal import plain
 
@@ -35,6 +35,9 @@ app.command()(manage.clear)
 app.command()(manage.delete)
 app.command("import")(transfer.import_file)
 app.command("export")(transfer.export_buffer)
+app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(
+    copying.copy
+)
 
 
 def _print_version(wanted: bool) -> None:

@@ -43,7 +43,7 @@ def create(
     """
     if name.startswith("-"):
         raise typer.BadParameter(f"the buffer's name must come before {show(name)}")
-    typed = {"capacity": _value(capacity), **_more_options(context.args)}
+    typed = {"capacity": _value(capacity), **more_options(context.args)}
     options = wire_options(typed if kind is None else {**typed, "kind": kind})
     with connect(url, token) as client:
         info = client._create(name, options, exist_ok=exist_ok)
@@ -52,7 +52,7 @@ def create(
     return print(f"Buffer {name!r} is ready: {info.config['kind']}, capacity {info.capacity:,}.")
 
 
-def _more_options(words: list[str]) -> dict[str, Any]:
+def more_options(words: list[str]) -> dict[str, Any]:
     options, rest = {}, iter(words)
     for word in rest:
         flag, joined, attached = word.partition("=")

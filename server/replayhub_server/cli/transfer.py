@@ -92,7 +92,7 @@ def import_file(
         "alignment": alignment,
     }
     if dry_run:
-        with _transferring():
+        with transferring():
             summary = load(file, None, dry_run=True, **reading)
         _report(summary, as_json, "Would import", f"into {show(name)}", buffer=name, created=False)
         if not as_json:
@@ -102,7 +102,7 @@ def import_file(
             )
         return
     options = {k: v for k, v in {"kind": kind, "capacity": capacity}.items() if v is not None}
-    with _transferring(), connect(url, token) as client:
+    with transferring(), connect(url, token) as client:
         try:
             buffer, info = existing(client, name)
         except BufferNotFoundError:
@@ -196,7 +196,7 @@ def export_buffer(
     """Write a buffer's items to a data set."""
     from replayhub.datasets import save
 
-    with _transferring(), connect(url, token) as client:
+    with transferring(), connect(url, token) as client:
         buffer, _ = existing(client, name)
         if file.expanduser().exists():
             confirm(f"Replace {show(str(file))}?", yes)
@@ -205,7 +205,7 @@ def export_buffer(
 
 
 @contextlib.contextmanager
-def _transferring() -> Iterator[None]:
+def transferring() -> Iterator[None]:
     """SIGTERM cleans up as Ctrl-C does, and a missing library is an error like any other."""
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

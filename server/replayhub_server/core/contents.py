@@ -62,6 +62,8 @@ class Contents:
     ) -> None:
         self.name, self.config, self.schema, self.counters = name, config, schema, counters
         self.snapshot_cursor: SnapshotCursor | None = None
+        # With these, each open instant keeps the rows that a change is about to overwrite.
+        self.before_change: tuple[Callable[[Contents, Change], None], ...] = ()
         self.columns = Columns(StorageLayout(name, schema, config), config.capacity)
         self.roles = self.columns.layout.roles
         self.delivery = config.delivery()
@@ -148,6 +150,8 @@ class Contents:
         """`before_apply` runs once the memory is taken. If either fails, nothing has changed."""
         if self.snapshot_cursor is not None:
             self.snapshot_cursor.preserve(change)
+        for preserve in self.before_change:
+            preserve(self, change)
         if change.rows is not None:
             self.columns.detach_views()
         schema, columns = change.schema or self.schema, self.columns

@@ -16,7 +16,7 @@ from replayhub.protocol.limits import NAME_PATTERN, check_name
 from replayhub.protocol.syncing import sync_path
 
 from ..core.idempotency import RequestKey
-from . import disk
+from . import disk, drafts
 from .folder import BufferFolder
 from .meta import BufferMeta
 from .serials import Serials
@@ -51,16 +51,25 @@ class DataDir:
     def folders(self) -> list[BufferFolder]:
         with disk.storage_errors("list the data folder"):
             paths = sorted(self._buffers.iterdir())
+        folders = []
         for path in paths:
             if path.suffix == disk.PARTIAL and _BUFFER_FOLDER.fullmatch(path.stem):
                 shutil.rmtree(path, ignore_errors=True)
-        return [BufferFolder(path) for path in paths if _BUFFER_FOLDER.fullmatch(path.name)]
+            elif _BUFFER_FOLDER.fullmatch(path.name) and drafts.is_abandoned(path):
+                # Renamed first, since a crash meanwhile could leave the folder without its mark.
+                with contextlib.suppress(OSError):
+                    shutil.rmtree(path.rename(disk.partial(path)))
+            elif _BUFFER_FOLDER.fullmatch(path.name):
+                folders.append(BufferFolder(path))
+        return folders
 
-    def create(self, name: str, meta: BufferMeta) -> BufferFolder:
+    def create(self, name: str, meta: BufferMeta, *, draft: bool = False) -> BufferFolder:
         path = self._buffers / f"{check_name(name)}-{secrets.token_hex(4)}"
         with disk.storage_errors(f"create buffer {name!r}"):
             try:
                 disk.partial(path).mkdir()
+                if draft:
+                    drafts.mark(disk.partial(path))
                 BufferFolder(disk.partial(path)).write_meta(meta)
                 disk.partial(path).rename(path)
                 sync_path(self._buffers)

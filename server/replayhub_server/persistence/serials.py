@@ -15,7 +15,7 @@ _EPOCH_2025 = 1_735_689_600
 _LEAST_RESERVED = 1 << 20
 _LOW = 1 << 23
 # How far another server's serials can pull ours ahead of the clock.
-_MAX_SKEW = 60_000_000
+MAX_SKEW = 60_000_000
 
 
 def _clock() -> int:
@@ -47,7 +47,7 @@ class Serials:
     def follow(self, after: int) -> None:
         """Keep up with the clock, and with a serial of another server, so that the two compare."""
         self._following = True
-        self._next = max(self._next, _clock(), min(after + 1, _clock() + _MAX_SKEW))
+        self._next = max(self._next, _clock(), min(after + 1, _clock() + MAX_SKEW))
 
     def lacks(self, count: int) -> bool:
         """Whether `take` would wait for the disk."""

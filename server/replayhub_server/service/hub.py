@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import secrets
 import time
@@ -27,11 +28,14 @@ from ..core.contents import MemoryNeeds
 from ..core.idempotency import RequestKey
 from ..monitoring.activity import clock
 from ..persistence.data_dir import DataDir
+from ..persistence.drafts import is_sealed
 from ..persistence.meta import BufferMeta
 from .allowance import Allowance
 from .buffers.buffer_service import BufferService, Resources
 from .buffers.lifecycle import BufferLifecycle
 from .context import Context
+from .copies.drafts import Drafts
+from .copies.instants import Instants
 from .memory import MemoryBudget, default_allowance, return_freed_memory
 from .published import PublishedValues
 from .requests import ActiveRequests
@@ -60,19 +64,26 @@ class Hub:
         self._creations = WaitQueue("no such buffer")
         self._queues = WaitQueues(self.requests, self._creations)
         self._tasks: dict[object, asyncio.Task[None]] = {}
+        self.instants = Instants(self.allowance, self._start_task)
+        make_draft = functools.partial(self._make, draft=True)
+        self.drafts = Drafts(
+            self.lifecycles, self._creating, self._data.serials, make_draft, self._show, self.remove
+        )
 
     def load(self) -> None:
         for folder in self._data.folders():
+            service = BufferService(folder.name, self._resources)
+            lifecycle = BufferLifecycle(service, folder, self._settings.keep_snapshots)
+            if is_sealed(folder):
+                self.drafts.adopt(lifecycle)
+                continue
             if twin := self.lifecycles.get(folder.name):
                 raise StorageError(
                     f"{twin.folder.path} and {folder.path} both hold buffer {folder.name!r}: "
                     "move one of them away"
                 )
-            service = BufferService(folder.name, self._resources)
-            self.lifecycles[folder.name] = BufferLifecycle(
-                service, folder, self._settings.keep_snapshots
-            )
-            self.lifecycles[folder.name].load()
+            self.lifecycles[folder.name] = lifecycle
+            lifecycle.load()
         # On a full disk, sampling must still work. A store will report the failure.
         with contextlib.suppress(StorageError):
             self._data.serials.renew()
@@ -113,7 +124,26 @@ class Hub:
     async def add(
         self, name: str, config: Config, schema: Schema | None, key: RequestKey | None = None
     ) -> BufferLifecycle:
-        if len(self.lifecycles) >= MAX_BUFFERS:
+        await self.drafts.give_way(name, config)
+        if name not in self.lifecycles:
+            self._show(await self._make(name, config, schema, key))
+            log.info("buffer %r: created (%s, capacity %d)", name, config.kind, config.capacity)
+        return self.lifecycles[name]
+
+    def _show(self, lifecycle: BufferLifecycle) -> None:
+        self.lifecycles[lifecycle.service.name] = lifecycle
+        self._queues.wake()
+
+    async def _make(
+        self,
+        name: str,
+        config: Config,
+        schema: Schema | None,
+        key: RequestKey | None,
+        *,
+        draft: bool = False,
+    ) -> BufferLifecycle:
+        if len(self.lifecycles) + len(self.drafts) >= MAX_BUFFERS:
             raise InvalidRequestError(
                 f"the server holds {MAX_BUFFERS} buffers, which is the limit: delete one"
             )
@@ -125,16 +155,12 @@ class Hub:
         self._resources.budget.reserve(*service.reservation(config, MemoryNeeds(schema)))
         try:
             buffer = Buffer(name, config, seed, schema)
-            folder = await asyncio.to_thread(self._data.create, name, meta)
+            folder = await asyncio.to_thread(self._data.create, name, meta, draft=draft)
         except BaseException:
             self._resources.budget.release(service)
             raise
-        self.lifecycles[name] = lifecycle = BufferLifecycle(
-            service, folder, self._settings.keep_snapshots
-        )
+        lifecycle = BufferLifecycle(service, folder, self._settings.keep_snapshots)
         lifecycle.start(meta, buffer)
-        self._queues.wake()
-        log.info("buffer %r: created (%s, capacity %d)", name, config.kind, config.capacity)
         return lifecycle
 
     async def delete(self, name: str, context: Context) -> None:
@@ -160,7 +186,7 @@ class Hub:
             service.pause = None
             service.queues.wake()
             raise
-        del self.lifecycles[name]
+        self.lifecycles.pop(name, None)  # A draft is not among them.
         service.upkeep.stop()
         self.allowance.kept.forget_log(service.idempotency_log)
         free = service.set_aside()
@@ -181,6 +207,9 @@ class Hub:
                 self._start_task("serials", asyncio.to_thread(self._data.serials.renew))
             self._sync_journals()
             self._tidy_allowance()
+            self.instants.expire()
+            if self.drafts:
+                self._start_task("drafts", self.drafts.expire())
             # One at a time, which bounds the memory that they take.
             if self._automatic and "snapshots" not in self._tasks:
                 self._start_task("snapshots", self._take_due_snapshots(interval))

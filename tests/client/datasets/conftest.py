@@ -2,6 +2,7 @@ import h5py
 import numpy as np
 import pytest
 
+from copies import use_small_pages
 from replayhub.datasets import _columns
 
 
@@ -28,7 +29,12 @@ def write(tmp_path):
 @pytest.fixture
 def chunk_rows(monkeypatch):
     """Make small files span many chunks."""
-    return lambda rows: monkeypatch.setattr(_columns, "_CHUNK_ROWS", rows)
+
+    def chunk_rows(rows):
+        monkeypatch.setattr(_columns, "_CHUNK_ROWS", rows)
+        use_small_pages(monkeypatch, 1 << 10)
+
+    return chunk_rows
 
 
 @pytest.fixture

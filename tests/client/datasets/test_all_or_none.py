@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 
+from copies import FRAMES, SCHEMA, Actors, before_call, before_calls, use_small_pages, values
 from harness import contents, numbered, steps, waiting
 from programs import run
 from replayhub import (
@@ -18,7 +19,7 @@ from replayhub import (
     StorageError,
     WaitTimeoutError,
 )
-from replayhub.datasets import _exporting, _storing, load, save
+from replayhub.datasets import _storing, load, save
 from replayhub.protocol.errors import decode_error
 
 FORMATS = ["episodes", "flat", "minari", "npz"]
@@ -157,7 +158,7 @@ def test_steps_lost_to_a_restore_fail_the_import(make, write, chunk_rows, monkey
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("fault", [ConflictError, KeyboardInterrupt])
 def test_a_failed_export_leaves_the_old_file_and_nothing_else(
-    make, tmp_path, chunk_rows, monkeypatch, format, fault
+    make, tmp_path, monkeypatch, format, fault
 ):
     buffer, path = make(capacity=10), tmp_path / "out"
     buffer.add_episode(transitions(3))
@@ -167,10 +168,10 @@ def test_a_failed_export_leaves_the_old_file_and_nothing_else(
     def meanwhile():
         if fault is KeyboardInterrupt:
             raise KeyboardInterrupt
-        buffer.add_episode(transitions(9))
+        buffer.clear()
+        buffer.add_episode(transitions(10))
 
-    chunk_rows(2)
-    after_calls(monkeypatch, _exporting._PageReader, "_get", 3, meanwhile)
+    before_call(monkeypatch, "read-instant", meanwhile)
     with pytest.raises(fault):
         save(buffer, path, format=format)
     assert list(tmp_path.iterdir()) == [path]
@@ -188,17 +189,33 @@ def test_an_export_holds_the_items_that_were_there_at_its_start(make, tmp_path, 
             writer.flush()
 
         add(0, count)
-        after_calls(monkeypatch, _exporting._PageReader, "_get", 1, lambda: add(count, count + 5))
+        before_call(monkeypatch, "read-instant", lambda: add(count, count + 5))
         save(buffer, tmp_path / "a.npz")
     load(tmp_path / "a.npz", copy)
     assert (len(buffer), contents(copy)) == (count + 5, list(range(count)))
 
-    # The step after a deleted one would open a stretch, and so be listed again.
-    after_calls(
-        monkeypatch, _exporting._PageReader, "_get", 1, lambda: buffer.delete(buffer.ids()[5:6])
-    )
-    with pytest.raises(ConflictError, match="evicted, consumed or deleted meanwhile"):
-        save(buffer, tmp_path / "a.npz")
+
+@pytest.mark.parametrize("client", ["one", "shards"], indirect=True)
+def test_an_export_of_a_buffer_in_use_is_one_instant(make, tmp_path, monkeypatch):
+    buffer = make(capacity=150, eviction="random", schema=SCHEMA, frames=FRAMES)
+    actors = Actors(buffer)
+    actors.run(240)
+    held = values(buffer)
+    save(buffer, tmp_path / "quiet.npz")
+    use_small_pages(monkeypatch)
+    before_calls(monkeypatch, lambda verb: verb == "read-instant" and actors.run(24))
+    save(buffer, tmp_path / "busy.npz")
+    assert len({*values(buffer)["x"]} & {*held["x"]}) < 75
+
+    quiet, busy = make(capacity=400), make(capacity=400)
+    assert load(tmp_path / "quiet.npz", quiet) == load(tmp_path / "busy.npz", busy)
+    with np.load(tmp_path / "quiet.npz") as first, np.load(tmp_path / "busy.npz") as second:
+        assert all(np.array_equal(first[name], second[name]) for name in first)
+    loaded = values(busy)
+    for name in SCHEMA:
+        assert dict(zip(loaded["x"], loaded[name], strict=True)) == dict(
+            zip(held["x"], held[name], strict=True)
+        )
 
 
 def test_a_full_disk_is_an_error_and_leaves_nothing(make, client, tmp_path):

@@ -57,8 +57,10 @@ def parameters(call):
         if parameter.kind is parameter.VAR_KEYWORD and call.__module__.count(".integrations."):
             # An adapter passes its options on, and explains them in one entry.
             yield f"**{name}", parameter.annotation, parameter.default
-        elif parameter.kind is parameter.VAR_KEYWORD and call.__qualname__.startswith("Mixture."):
-            # A mixture's are those of a buffer, to which it refers.
+        elif parameter.kind is parameter.VAR_KEYWORD and re.search(
+            r"^Mixture\.|\.copy_to$", call.__qualname__
+        ):
+            # A mixture's and a copy's are those of a buffer, to which they refer.
             yield f"**{name}", None, parameter.default
         elif parameter.kind is parameter.VAR_KEYWORD:
             (options,) = typing.get_args(parameter.annotation)

@@ -25,6 +25,7 @@ from ...protocol.interrupts import unless_interrupt
 from ...protocol.limits import MAX_SHARDS, check_count
 from ..base import Backend, BufferBackend
 from ..context import ClientContext
+from ..endpoint import BufferEndpoint
 from .buffer import ShardedBufferBackend
 from .infos import whole_info
 from .published import PUBLISHED_ROUTES, PublishedCopies
@@ -73,6 +74,8 @@ class ShardedBackend(Backend):
 
     def infos(self) -> list[messages.Info]:
         listings = self._listings()
+        if self._finish_copies(listings):
+            listings = self._listings()
         lost = [server for server in self._servers if server not in listings]
         infos = []
         for name in sorted(
@@ -88,6 +91,13 @@ class ShardedBackend(Backend):
                 infos[-1].problems.append(str(error))
         return infos
 
+    @staticmethod
+    def _finish_copies(listings: Mapping[ShardServer, messages.InfoList]) -> bool:
+        absent = dict.fromkeys(listings, BufferNotFoundError())
+        names = {info.name for listing in listings.values() for info in listing.buffers}
+        finished = [shard_map.finish_copy(n, {**absent, **_parts(listings, n)}) for n in names]
+        return any(finished)
+
     def find(self, name: str, wait: float) -> messages.Info:
         _, found = shard_map.find(self._servers, name, wait)
         parts = {s: info for s, info in found.items() if isinstance(info, messages.Info)}
@@ -102,22 +112,30 @@ class ShardedBackend(Backend):
                 wait_for_any([server])
             if len(listings) < len(self._servers):
                 return self.create(name, options, exist_ok=exist_ok)
-        servers = {listing.boot: server for server, listing in listings.items()}
-        for server, listing in listings.items():
-            if (twin := servers[listing.boot]) is not server:
-                raise InvalidRequestError(f"{server.url} and {twin.url} are the same server")
-        boots = sorted(servers)
-        plan = messages.Shard(os.urandom(8).hex(), 0, [servers[boot].url for boot in boots], boots)
-        unfinished = all(info.shard and info.shard.boots == boots for info in parts.values())
+        servers, plan = _plan(listings)
+        unfinished = all(
+            info.shard and info.shard.boots == plan.boots and not info.inserted
+            for info in parts.values()
+        )
         if parts and not (unfinished and exist_ok):
             self.find(name, 0)
             # It exists, so this only compares the options.
             self._put(next(iter(parts)), name, options, plan, exist_ok)
         else:
-            self._create_each(
-                [servers[boot] for boot in boots], parts, name, options, plan, exist_ok
-            )
+            self._create_each(servers, parts, name, options, plan, exist_ok)
         return self.find(name, 0)
+
+    def places_for(self, name: str) -> list[tuple[BufferEndpoint, messages.Shard | None]]:
+        while len(listings := self._listings()) < len(self._servers):
+            for server in self._servers:
+                wait_for_any([server])
+        if _parts(listings, name):
+            raise ConflictError(f"buffer {name!r} exists already: use another name")
+        servers, plan = _plan(listings)
+        return [
+            (BufferEndpoint(server.transport, name), replace(plan, number=number))
+            for number, server in enumerate(servers)
+        ]
 
     def _create_each(
         self,
@@ -177,6 +195,19 @@ class ShardedBackend(Backend):
             server.transport.delete_buffer(name)
         self._buffers.pop(name, None)
         return None
+
+
+def _plan(
+    listings: Mapping[ShardServer, messages.InfoList],
+) -> tuple[list[ShardServer], messages.Shard]:
+    """For a new buffer: the servers by shard number, and its shard 0."""
+    servers = {listing.boot: server for server, listing in listings.items()}
+    for server, listing in listings.items():
+        if (twin := servers[listing.boot]) is not server:
+            raise InvalidRequestError(f"{server.url} and {twin.url} are the same server")
+    boots = sorted(servers)
+    numbered = [servers[boot] for boot in boots]
+    return numbered, messages.Shard(os.urandom(8).hex(), 0, [s.url for s in numbered], boots)
 
 
 def _parts(

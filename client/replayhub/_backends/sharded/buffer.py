@@ -11,6 +11,7 @@ from ...protocol.interrupts import unless_interrupt
 from ..base import BufferBackend, StoreDispatcher
 from ..claims import Claim
 from ..context import ClientContext
+from ..endpoint import BufferEndpoint
 from ..prefetcher import Drawn, Prefetcher, PrefetchOptions
 from ..unfinished import CallState, UnfinishedCalls
 from . import leases
@@ -99,6 +100,10 @@ class ShardedBufferBackend(BufferBackend):
                 call_each((server, undo) for server in shard_map.servers)
                 raise shard_map.error_from(shard, outcome)
         state.info()
+
+    def endpoints(self) -> list[BufferEndpoint]:
+        self._with_state(lambda state: state.shard_map.require_all())
+        return [shard.endpoint for shard in self._cache.current().shard_map.shards]
 
     def dispatcher(self) -> StoreDispatcher:
         return ShardedDispatcher(self._cache)

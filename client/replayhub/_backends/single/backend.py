@@ -18,6 +18,7 @@ from ...protocol import messages
 from ...protocol.commands import Command
 from ..base import Backend, BufferBackend, refuse_lone_shard
 from ..context import ClientContext
+from ..endpoint import BufferEndpoint
 from .buffer import SingleBufferBackend
 
 
@@ -33,6 +34,9 @@ class SingleBackend(Backend):
     def create(self, name: str, options: Mapping[str, Any], *, exist_ok: bool) -> messages.Info:
         request = create_request(name, options, exist_ok=exist_ok)
         return refuse_lone_shard(self._transport.call(request))
+
+    def places_for(self, name: str) -> list[tuple[BufferEndpoint, messages.Shard | None]]:
+        return [(BufferEndpoint(self._transport, name), None)]
 
     def find(self, name: str, wait: float) -> messages.Info:
         return refuse_lone_shard(self._transport.call(info_request(name, wait), retry_timeout=wait))

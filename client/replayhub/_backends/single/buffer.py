@@ -65,6 +65,9 @@ class SingleBufferBackend(BufferBackend):
     def configure(self, options: Mapping[str, Any]) -> None:
         self._transport.call(configure_request(self.name, options))
 
+    def endpoints(self) -> list[BufferEndpoint]:
+        return [self._endpoint]
+
     def dispatcher(self) -> StoreDispatcher:
         return SingleDispatcher(self._endpoint)
 

@@ -41,7 +41,15 @@ def walk_page(contents: Contents, request: messages.Walk) -> messages.Walked:
         resumed, heads = _rest(contents, listing, int(ids[page[-1]]))
     if not len(resumed) + len(heads):
         contents.episodes.listing = None
-    return messages.Walked(pack(ids[page]), pack(_marks(links, page)), newest, listing.size)
+    return messages.Walked(pack(ids[page]), pack(marks_of(links, page)), newest, listing.size)
+
+
+def in_episode_order(contents: Contents) -> Ints:
+    """The slots of all items, in the order of the pages."""
+    links, ids = contents.episodes.links, contents.slots.ids[: contents.slots.high_water]
+    heads = np.flatnonzero((ids != 0) & _opens(links, slice(len(ids))))
+    heads = heads[np.argsort(ids[heads], kind="stable")]
+    return links.chains(heads, links.remaining(heads)) if links.in_streams else heads
 
 
 def _rest(contents: Contents, listing: Listing, after: int) -> tuple[Ints, NDArray[np.int32]]:
@@ -76,7 +84,7 @@ def _opens(links: Links, slots: Ints | slice) -> Mask:
     return np.asarray((before == 0) | (links.flags[before - 1] & ENDED != 0))
 
 
-def _marks(links: Links, slots: Ints) -> Marks:
+def marks_of(links: Links, slots: Ints) -> Marks:
     flags = links.flags[slots]
     opening = np.where(flags == 0, ALONE, np.where(links.is_first(slots), START, RESUME))
     return np.asarray(opening * _opens(links, slots) | END * (flags & ENDED != 0), np.uint8)

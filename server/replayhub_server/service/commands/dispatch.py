@@ -13,8 +13,19 @@ from ..hub import Hub
 from ..published import PublishedValue
 
 # Importing them registers their handlers.
-from . import limiting, published, reading, sampling, shards, snapshots, storing, taking, updating  # noqa: F401
-from .handlers import on_buffer, on_lifecycle, on_published
+from . import (  # noqa: F401
+    copying,
+    limiting,
+    published,
+    reading,
+    sampling,
+    shards,
+    snapshots,
+    storing,
+    taking,
+    updating,
+)
+from .handlers import Named, on_buffer, on_lifecycle, on_name, on_published
 
 _Request = TypeVar("_Request", bound=messages.Request)
 _Reply = TypeVar("_Reply", bound=Struct)
@@ -30,6 +41,9 @@ async def run(
         if command.collection == "published":
             value = PublishedValue(hub.published, name)
             reply = await on_published.of[command](value, request, context)
+            return reply
+        if command in on_name.of:
+            reply = await on_name.of[command](Named(hub, name), request, context)
             return reply
         lifecycle = hub.find(name)
         service = lifecycle.service
@@ -58,4 +72,4 @@ async def run(
 
 def describe(command: Command[Any, Any]) -> str:
     """What the command does, in a sentence."""
-    return (on_buffer.of | on_lifecycle.of | on_published.of)[command].__doc__ or ""
+    return (on_buffer.of | on_lifecycle.of | on_name.of | on_published.of)[command].__doc__ or ""

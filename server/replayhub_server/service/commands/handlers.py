@@ -1,7 +1,7 @@
 """Registers the function that handles each command. mypy checks it against the command's types."""
 
 from collections.abc import Awaitable, Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from msgspec import Struct
 
@@ -11,6 +11,7 @@ from replayhub.protocol.commands import Command
 from ..buffers.buffer_service import BufferService
 from ..buffers.lifecycle import BufferLifecycle
 from ..context import Context
+from ..hub import Hub
 from ..published import PublishedValue
 
 _Target = TypeVar("_Target")
@@ -31,8 +32,23 @@ class Handlers(Generic[_Target]):
         return lambda handler: self.of.setdefault(command, handler)
 
 
+class Named(NamedTuple):
+    """A name that a buffer may or may not have."""
+
+    hub: Hub
+    name: str
+
+    def find(self, context: Context) -> BufferLifecycle:
+        lifecycle = self.hub.find(self.name)
+        if context.shard is not None:
+            lifecycle.check_is_shard(context.shard)
+        return lifecycle
+
+
 # For the commands that read or change a buffer's items.
 on_buffer = Handlers[BufferService]()
 # For those that save or replace its contents as a whole.
 on_lifecycle = Handlers[BufferLifecycle]()
+# For those that concern what the hub keeps beside its buffers.
+on_name = Handlers[Named]()
 on_published = Handlers[PublishedValue]()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...._transport.requests import ReplyT, RequestT, info_request
-from ....protocol import commands, messages
+from ....protocol import commands, copying, messages
 from ....protocol.commands import Command
 from ....protocol.errors import (
     BufferNotFoundError,
@@ -125,14 +125,34 @@ Found = dict[ShardServer, messages.Info | ReplayHubError]
 
 def look_up(servers: list[ShardServer], name: str, timeout: float | None = None) -> Found:
     """What each server says of the buffer. One or more of them have answered."""
+    finished_copy = False
     while True:
         wait_for_any(servers, timeout)
         found: Found = {server: ServerUnavailableError(server.lost) for server in servers}
         live = [server for server in servers if not server.lost]
         outcomes = call_each((server, info_request(name)) for server in live)
         found.update(zip(live, outcomes, strict=True))
+        if not finished_copy and (finished_copy := finish_copy(name, found)):
+            continue
         if not all(isinstance(outcome, ServerUnavailableError) for outcome in outcomes):
             return found
+
+
+def finish_copy(name: str, found: Found) -> bool:
+    """Publish the other shards of a copy whose client died just after it had published the first.
+
+    Returns whether there was one.
+    """
+    known = _shards_of(found.values())
+    lacking = [s for s, outcome in found.items() if isinstance(outcome, BufferNotFoundError)]
+    if not (known and lacking):
+        return False
+    message = copying.Keyed(known[0].group)
+    calls = [
+        (server, BufferEndpoint(server.transport, name).request(commands.PUBLISH_DRAFT, message))
+        for server in lacking
+    ]
+    return any(isinstance(outcome, messages.Empty) for outcome in call_each(calls))
 
 
 def find(servers: list[ShardServer], name: str, wait: float) -> tuple[ShardMap, Found]:

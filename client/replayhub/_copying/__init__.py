@@ -1,0 +1,1 @@
+"""Reading one instant of a buffer, and copying it to another."""

@@ -1,0 +1,1 @@
+"""Reading one instant of a buffer in order, and storing its items in a copy."""

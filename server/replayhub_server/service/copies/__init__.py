@@ -1,0 +1,1 @@
+"""Both ends of a copy: the instants that clients read, and the drafts that they fill."""
