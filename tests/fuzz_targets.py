@@ -165,7 +165,7 @@ class Fixture:
 
     def load(self, content):
         make = functools.partial(new_buffer, config=self.config)
-        buffer, manifest = snapshots.load(io.BytesIO(content), self.config.capacity, make)
+        buffer, manifest = snapshots.load(io.BytesIO(content), [self.config.capacity], make)
         self.attach(buffer)
         return buffer, IdempotencyLog(manifest.idempotency_log)
 

@@ -14,7 +14,7 @@ from ._copying.copy import copy_buffer
 from ._leasing import requests
 from ._leasing.lease import take
 from ._leasing.renewer import Renewer
-from ._options import ChangeableOptions, CopyOptions, wire_options
+from ._options import ChangeableOptions, CopyOptions, add_field_request, wire_options
 from ._results import (
     BufferInfo,
     Drop,
@@ -41,6 +41,7 @@ from ._suspect import report_ignored, report_temporary, report_values
 from ._writing.writer import Writer
 from .protocol import commands, messages
 from .protocol.data.arrays import pack, unpack_owned
+from .protocol.data.fields import Field
 from .protocol.data.schema import count_items
 from .protocol.data.tree import Path
 from .protocol.data.values import Value, to_ids, to_priorities
@@ -944,7 +945,11 @@ class Buffer:
         `samples_per_insert` or `tolerance` makes the limiter count afresh, and
         `samples_per_insert=None` releases the clients that it holds back.
 
+        A new `capacity` keeps the items' ids, priorities and episodes, and the buffer's other calls
+        wait while the items move. If it is too small for them, the buffer evicts by its own rule.
+
         Args:
+            capacity: How many items the buffer can hold, at most `2**30`.
             min_size: Sampling waits until the buffer holds this many items.
             samples_per_insert: Sets a limiter, which makes the learners or the actors wait,
                 whichever side is ahead, so that this many items are sampled for each item that is
@@ -987,10 +992,37 @@ class Buffer:
         Raises:
             InvalidRequestError: An option is unknown, is fixed when a buffer is created, has a
                 value that is not allowed, or cannot work with another.
+            ConflictError: The buffer evicts nothing, as in a queue, and its items do not fit the
+                new capacity.
+            MemoryLimitError: The new capacity does not fit under the server's memory limit.
             ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
         """
         self._backend.configure(options)
         report_ignored(self._backend, options, self._backend.info)
+
+    def add_field(self, name: str | Path, field: Field, default: Any) -> None:
+        """Give every item one more field.
+
+        The stored items get the default, and so does any later item that leaves the field out.
+        Writers that are running can therefore go on as they are, or start to give the field. Adding
+        the same field with the same default again changes nothing. If the items no longer fit
+        `max_bytes`, the buffer evicts by its own rule.
+
+        Args:
+            name: The field's name. A nested one is dotted, as in `"obs.depth"`, or a tuple of keys.
+            field: Its dtype and shape. It cannot be late, or be an end flag such as `truncated`.
+            default: One item's value, of up to 1 MiB. For a field of numbers with a fixed shape,
+                anything that NumPy broadcasts to that shape will do, such as `0`.
+
+        Raises:
+            SchemaError: The buffer has no schema yet, the name or the field is not allowed, or the
+                default does not fit the field.
+            ConflictError: The buffer has another field of that name, or it evicts nothing and its
+                items would pass `max_bytes`.
+            MemoryLimitError: The field does not fit under the server's memory limit.
+            ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
+        """
+        self._backend.call(commands.ADD_FIELD, add_field_request(name, field, default))
 
     def snapshot(self, name: str | None = None) -> Snapshot:
         """Save the buffer as it is now, and wait until the file is safely on the server's disk.
@@ -1054,7 +1086,8 @@ class Buffer:
     def restore(self, name: str | Snapshot | None = None) -> Snapshot:
         """Replace the buffer's contents with a snapshot. The buffer keeps its current options.
 
-        Other calls to the buffer wait until this is done.
+        Other calls to the buffer wait until this is done. Fields that were added since get their
+        defaults. If the buffer has shrunk since, it evicts what does not fit.
 
         Args:
             name: A `Snapshot`, or its name. By default, the newest snapshot.
@@ -1064,6 +1097,7 @@ class Buffer:
 
         Raises:
             InvalidRequestError: The buffer has no such snapshot.
+            ConflictError: The buffer has shrunk below the snapshot's items, and evicts nothing.
             StorageError: The snapshot's file is damaged or cannot be read.
             ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
         """

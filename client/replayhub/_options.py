@@ -11,8 +11,14 @@ from typing import Any, Literal, TypedDict
 import msgspec
 
 from ._transport.requests import plain_value
+from .protocol.data.fields import Field
+from .protocol.data.leaves import pack_values
+from .protocol.data.ragged import JSON
 from .protocol.data.schema import Schema
 from .protocol.data.tree import Path, dotted
+from .protocol.data.values import to_json, to_value
+from .protocol.errors import SchemaError, show
+from .protocol.messages import AddField
 from .protocol.options import Durability, EvictionName, JournalSync, Kind, SamplerName, Storage
 
 FilePath = str | os.PathLike[str]
@@ -20,7 +26,7 @@ FilePath = str | os.PathLike[str]
 ByteSize = float | str
 
 
-class ChangeableOptions(TypedDict, total=False):
+class _SharedOptions(TypedDict, total=False):
     min_size: int
     samples_per_insert: float | None
     tolerance: float | None
@@ -36,7 +42,11 @@ class ChangeableOptions(TypedDict, total=False):
     min_version: int | None
 
 
-class BufferOptions(ChangeableOptions, total=False):
+class ChangeableOptions(_SharedOptions, total=False):
+    capacity: int
+
+
+class BufferOptions(_SharedOptions, total=False):
     sampler: SamplerName
     eviction: EvictionName
     replace: bool
@@ -91,3 +101,20 @@ def wire_options(options: BufferOptions) -> dict[str, Any]:
         if isinstance(name := result.get(option), tuple):
             result[option] = dotted(name)
     return result
+
+
+def add_field_request(name: object, field: object, default: object) -> AddField:
+    keys = name if isinstance(name, tuple) else (name,)
+    if not (keys and isinstance(keys[0], str) and all(type(key) in (str, int) for key in keys)):
+        raise SchemaError(f"name is {show(name)}, but must be a string or a tuple of keys")
+    if not isinstance(field, Field):
+        raise SchemaError(f"field is {show(field)}, but must be a replayhub.Field(dtype, shape)")
+    if field.late:
+        raise SchemaError(
+            f"{field} cannot be added: an item that lacks a late field waits for it, "
+            "but one that lacks an added field gets the default"
+        )
+    what = "the default"
+    value = to_json(default, what, 0) if field.dtype == JSON else to_value(default, what)
+    (leaf,) = pack_values({(): value})
+    return AddField(keys if isinstance(name, tuple) else keys[0], field.dtype, leaf, field.shape)

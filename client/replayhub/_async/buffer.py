@@ -301,6 +301,7 @@ class AsyncBuffer:
     clear = twin(Buffer.clear)
     info = twin(Buffer.info)
     configure = twin(Buffer.configure)
+    add_field = twin(Buffer.add_field)
     snapshot = twin(Buffer.snapshot)
     delete_snapshot = twin(Buffer.delete_snapshot)
     snapshots = twin(Buffer.snapshots)

@@ -11,8 +11,10 @@ from .._lifecycle import closing_timeout, finish_quietly
 from ..protocol import messages
 from ..protocol.data.arrays import pack
 from ..protocol.data.schema import Schema, item_values
-from ..protocol.data.values import Value, check_priorities, to_ids
-from ..protocol.interrupts import is_interrupt
+from ..protocol.data.tree import Path
+from ..protocol.data.values import Column, Value, check_priorities, to_ids
+from ..protocol.errors import SchemaError
+from ..protocol.interrupts import is_interrupt, unless_interrupt
 from .options import Sampling, check_beta
 from .priorities import pair_priorities, priority_update
 
@@ -106,12 +108,16 @@ class Batches:
                 that `Buffer` lists.
         """
         wanted = to_ids(ids)
-        if self._schema is None and (specs := self._backend.usable_info().schema) is not None:
-            self._schema = Schema.from_specs(specs)
-        values = item_values(fields, self._schema, wanted.ndim)
+        if self._schema is None:
+            self._learn_schema()
+        try:
+            rows = self._conform(fields, wanted.shape)
+        except unless_interrupt(SchemaError):
+            # The buffer may have gained a field.
+            self._learn_schema()
+            rows = self._conform(fields, wanted.shape)
         if self._schema is None:
             return  # A buffer without a schema has no items.
-        rows = self._schema.conform_some(values, wanted.shape, self._backend.name)
         leaves = self._backend.pack(
             {p: Value(column, "array") for p, column in rows.items()}, wanted.ndim
         )
@@ -119,6 +125,14 @@ class Batches:
         if not rows.keys().isdisjoint(self._schema.late):
             # A request that is out already may wait for these items, and then no other follows.
             self._prefetcher.flush()
+
+    def _learn_schema(self) -> None:
+        if (specs := self._backend.usable_info().schema) is not None:
+            self._schema = Schema.from_specs(specs)
+
+    def _conform(self, fields: Mapping[str, Any], lead: tuple[int, ...]) -> dict[Path, Column]:
+        values = item_values(fields, self._schema, len(lead))
+        return self._schema.conform_some(values, lead, self._backend.name) if self._schema else {}
 
     def flush(self) -> None:
         """Wait until the server has every update that you have given so far.

@@ -15,8 +15,10 @@ from ..protocol.data.frames import Coder
 from ..protocol.data.leaves import pack_tree
 from ..protocol.data.ragged import Ragged
 from ..protocol.data.schema import Schema
-from ..protocol.data.tree import Path, flatten, label
+from ..protocol.data.tree import Path, flatten, flatten_item, label
 from ..protocol.data.values import Value
+from ..protocol.errors import SchemaError
+from ..protocol.interrupts import unless_interrupt
 from ..protocol.limits import MAX_BODY_BYTES, MAX_GROUP_KEY_BYTES, check_item_size, too_large
 from .column_builders import (
     Cell,
@@ -55,7 +57,13 @@ class Run(NamedTuple):
 
 class RowCodec:
     def __init__(
-        self, schema: Schema, config: Mapping[str, Any], buffer: str, *, vector: bool
+        self,
+        schema: Schema,
+        config: Mapping[str, Any],
+        buffer: str,
+        *,
+        vector: bool,
+        added: Sequence[Path] = (),
     ) -> None:
         self._vector, self._buffer, self._max_bytes = vector, buffer, config["max_bytes"]
         self.schema = schema = Schema(flatten(schema.tree()))
@@ -69,14 +77,21 @@ class RowCodec:
                 self._builders[path] = (
                     VariableBuilder(field) if is_variable(field) else PlainBuilder(field)
                 )
-        self._late = LateFields(schema, self._builders)
+        self._late = LateFields(schema, self._builders, added)
         # How many cells follow those of the fields.
-        self._extra_cells = bool(schema.late) + 1 + vector
+        self._extra_cells = bool(self._late.bits) + 1 + vector
         self.encode = encoder_of(schema, self._builders, self._late, buffer)
         self._fixed_bytes = schema.fixed_bytes
         # What every item takes in a request. Otherwise items must be measured one by one.
         self.item_bytes = None if stackings or schema.variable else schema.item_bytes
         self.match: Matcher = matcher_of(schema) if self.item_bytes else lambda items: None
+
+    def knows_fields(self, items: object) -> bool:
+        try:
+            return flatten_item(items, self.schema.json).keys() <= self.schema.fields.keys()
+        except unless_interrupt(SchemaError):
+            # An empty dict, for one, can be the value of a json field.
+            return False
 
     def size_of(self, cells: Cells) -> int:
         """The bytes of one item. One that the server would refuse must not cost the others."""
@@ -113,7 +128,7 @@ class RowCodec:
 
     def encode_many(self, values: Mapping[Path, Value], count: int, *more: bytes) -> Run:
         """`more` are the priorities and stream numbers of the `count` items, 8 bytes each."""
-        columns = self.schema.conform(values, (count,), self._buffer)
+        columns = self.schema.conform(values, (count,), self._buffer, self._late.bits)
         slicers, sizes = [], {}
         for path, builder in self._builders.items() if count else ():
             slicer, sizes[path] = (

@@ -13,7 +13,7 @@ If the schema has late fields, one more cell follows, which says which of them t
 """
 
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -66,7 +66,8 @@ class _Source:
     That of a late field which its dict lacks is `absent`.
     """
 
-    def __init__(self, schema: Schema, **names: object) -> None:
+    def __init__(self, schema: Schema, late: Container[Path], **names: object) -> None:
+        self._late = late
         self._names: dict[str, Any] = {"unless_interrupt": unless_interrupt, **names}
         self._names["absent"] = object()
         self._steps: list[str] = []
@@ -82,7 +83,7 @@ class _Source:
             self.fields.append((given, path, node))
             return
         children = node if isinstance(node, dict) else dict(enumerate(node))
-        late = [k for k, c in children.items() if isinstance(c, Field) and c.late]
+        late = [key for key in children if (*path, key) in self._late]
         late = late if isinstance(node, dict) else []
         length = str(len(node)) + "".join(f" - ({self.name(k)} not in {given})" for k in late)
         other_kind = f"type({given}) is not {self.name(type(node))}"
@@ -107,7 +108,7 @@ def matcher_of(schema: Schema) -> Matcher:
 
     No field may be of variable length.
     """
-    source = _Source(schema, MAX_ITEMS=MAX_ITEMS)
+    source = _Source(schema, (), MAX_ITEMS=MAX_ITEMS)
     name, fields = source.name, source.fields
     return source.compile(
         _MATCH,
@@ -126,7 +127,7 @@ def encoder_of(
     """Where type, dtype and shape match, that is all the checking there is."""
 
     def general(item: Any) -> list[Cell]:
-        rows = schema.conform(item_values(item, schema, 0), (), buffer)
+        rows = schema.conform(item_values(item, schema, 0), (), buffer, late.bits)
         cells = [b.cell(rows[p]) if p in rows else late.blanks[p] for p, b in builders.items()]
         return cells + late.cells(rows, 1)
 
@@ -138,14 +139,14 @@ def encoder_of(
     def convert_json(value: Any, path: Path) -> Cell:
         return builders[path].cell(to_json(value, path, 0).column)
 
-    source, cells = _Source(schema, general=general, struct=struct), []
+    source, cells = _Source(schema, late.bits, general=general, struct=struct), []
     for value, path, field in source.fields:
         quick = _quick_copies(field, builders[path], value, source.name)
-        if field.late:
+        if path in late.bits:
             quick.insert(0, f"{source.name(late.blanks[path])} if {value} is absent else")
         slow = source.name(convert_json if path in schema.json else convert)
         cells.append(" ".join([*quick, f"{slow}({value}, {source.name(path)})"]))
-    if bits := [f"({v} is absent) * {late.bits[p]}" for v, p, f in source.fields if f.late]:
+    if bits := [f"({v} is absent) * {late.bits[p]}" for v, p, _ in source.fields if p in late.bits]:
         cells.append(f"{source.name(pack_bits)}({' + '.join(bits)})")
     return source.compile(_ENCODE, cells=", ".join(cells))
 

@@ -1,7 +1,7 @@
-"""How a writer notes which late fields each of its items lacks."""
+"""How a writer notes which late or added fields each of its items lacks."""
 
 import struct
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
 
@@ -16,9 +16,12 @@ pack_bits = struct.Struct("<I").pack
 class LateFields:
     """An item has a blank cell for each field that it lacks, and a cell with a bit set for each."""
 
-    def __init__(self, schema: Schema, builders: Mapping[Path, ColumnBuilder]) -> None:
-        self.bits = {path: 1 << number for number, path in enumerate(schema.late)}
-        self.blanks = {path: builders[path].blank() for path in schema.late}
+    def __init__(
+        self, schema: Schema, builders: Mapping[Path, ColumnBuilder], added: Sequence[Path]
+    ) -> None:
+        """Items lack `added` fields in the same way, and the server fills in their defaults."""
+        self.bits = {path: 1 << number for number, path in enumerate([*schema.late, *added])}
+        self.blanks = {path: builders[path].blank() for path in self.bits}
 
     def cells(self, given: Container[Path], count: int) -> list[Cell]:
         """The bits of `count` items with these fields. Without late fields there is no cell."""

@@ -10,8 +10,10 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
+from typing import Protocol
 
 from .._backends.base import BufferBackend
+from .._cursors import StreamCursors
 from ..protocol.errors import InvalidRequestError, ReplayHubError
 from ..protocol.heap import expect_churn
 from .backlog import Backlog
@@ -23,6 +25,10 @@ log = logging.getLogger("replayhub")
 
 # An idle writer tries this often for rows that wait for a lost shard.
 _RETRY_SECONDS = 0.1
+
+
+class HasCursors(Protocol):
+    cursors: StreamCursors
 
 
 class SendLoop(ABC):
@@ -53,6 +59,10 @@ class SendLoop(ABC):
     @property
     def is_sending(self) -> bool:
         return self._backlog.done_batches < self._backlog.sealed_batches
+
+    @abstractmethod
+    def streams(self) -> HasCursors:
+        """Where the streams stand. Another thread may use it only while nothing is unsent."""
 
     def deferred(self) -> int:
         return self.dispatcher.deferred()[0]
@@ -112,6 +122,9 @@ class OrderedLoop(SendLoop):
         self._sender = Sender(backend, self.dispatcher, codec, streams)
         # The items of the batches that are sent or dropped.
         self._finished_items = 0
+
+    def streams(self) -> HasCursors:
+        return self._sender
 
     def _run(self) -> None:
         while (send := self._next()) is not None:

@@ -70,6 +70,11 @@ class SendQueue:
     def flush(self, timeout: float) -> None:
         self._raise(self._flush(timeout))
 
+    def continue_streams(self, earlier: "SendQueue") -> None:
+        """Before it takes any item, and once the earlier queue is flushed."""
+        self._loop.streams().cursors = earlier._loop.streams().cursors
+        self.backlog.cut(earlier.backlog.open.cuts)
+
     def _raise(self, error: ReplayHubError | None) -> None:
         """A failure counts as heard only once nothing can come between that and raising it."""
         backlog = self.backlog

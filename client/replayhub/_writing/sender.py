@@ -52,7 +52,7 @@ class Sender:
     ) -> None:
         self._backend, self._codec, self._streams = backend, codec, streams
         self.dispatcher = dispatcher
-        self._cursors = StreamCursors.new(streams)
+        self.cursors = StreamCursors.new(streams)
         self._prepared: BatchColumns | None = None
         # The request whose outcome is unknown, and how many rows it has.
         self._unanswered: tuple[int, messages.Store] | None = None
@@ -64,7 +64,7 @@ class Sender:
             self._prepared = BatchColumns(batch, self._codec, self._streams)
             self._request_rows = batch.count
             if batch.cuts:
-                self._cursors = self._cursors.cut(list(batch.cuts))
+                self.cursors = self.cursors.cut(list(batch.cuts))
         prepared = self._prepared
         while True:
             if self._unanswered is None:
@@ -106,22 +106,22 @@ class Sender:
         if loss := self.dispatcher.acknowledged.take_loss():
             warn_of_loss(self._backend, loss)
         if reply.cursors is not None:
-            self._cursors = StreamCursors(reply.cursors)
+            self.cursors = StreamCursors(reply.cursors)
         prepared.end_previous[:] = False
         batch.stored += reply.ids.shape[0]
         # A full queue takes a few at a time; offering all each time would cost their square.
         self._request_rows = max(2 * reply.ids.shape[0], 64)
 
     def _skip_row(self, prepared: BatchColumns, batch: WriteBatch) -> None:
-        row, cursors = batch.stored, self._cursors
+        row, cursors = batch.stored, self.cursors
         unlink = cursors.restart if prepared.last[row] else cursors.cut
-        self._cursors = unlink(prepared.stream_of[row])
+        self.cursors = unlink(prepared.stream_of[row])
         batch.stored += 1
 
     def _message(self, prepared: BatchColumns, start: int, stop: int) -> messages.Store:
         message = self._codec.store_request(prepared.columns, start, stop)
         message.streams = messages.Streams(
-            self._cursors.message,
+            self.cursors.message,
             pack(prepared.stream_of[start:stop]) if self._streams > 1 else None,
             pack(prepared.last[start:stop]) if prepared.last.any() else None,
             pack(prepared.end_previous) if prepared.end_previous.any() else None,
@@ -130,5 +130,5 @@ class Sender:
 
     def drop(self) -> None:
         """Give up the batch."""
-        self._cursors = self._cursors.cut(slice(None))
+        self.cursors = self.cursors.cut(slice(None))
         self._prepared, self._unanswered = None, None

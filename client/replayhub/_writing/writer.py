@@ -20,7 +20,8 @@ from ..protocol.data.ragged import Ragged
 from ..protocol.data.schema import Schema, count_items, item_values
 from ..protocol.data.tree import Path, label
 from ..protocol.data.values import Column, Value, to_array, to_priorities
-from ..protocol.errors import InvalidRequestError, SchemaError
+from ..protocol.errors import InvalidRequestError, ReplayHubError, SchemaError
+from ..protocol.interrupts import unless_interrupt
 from ..protocol.limits import MAX_STREAMS, check_count, check_seconds
 from .backlog import closed_error
 from .codec import NO_PRIORITY, RowCodec, pack_priority
@@ -69,6 +70,9 @@ class Writer:
 
     Each step may leave out late fields. In a blocking buffer with groups, steps that complete an
     open group are sent even while earlier ones wait for room. Steps with one key keep their order.
+
+    A step may also leave out the fields from `Buffer.add_field`. The first step that has one which
+    was added after the writer started waits until the earlier steps are sent.
 
     If a send fails, the next `add`, `extend` or `flush` raises its error, which can be any error of
     `Buffer.extend`. The writer keeps its unsent items and tries again, unless no retry could
@@ -128,7 +132,7 @@ class Writer:
                 send failed, as `Writer` explains.
         """
         if self._envs is not None or mask is not None:
-            self._add_vector(self._values(item, 1), priority, mask, ())
+            self._with_values(item, 1, lambda values: self._add_vector(values, priority, mask, ()))
             return
         if priority is None:
             last = NO_PRIORITY
@@ -137,7 +141,13 @@ class Writer:
         else:
             last = self._checked(to_priorities(priority, ())).tobytes()
         codec, queue = self._pipeline.ready or self._start(partial(item_values, item, None, 0), ())
-        cells = codec.encode(item)
+        try:
+            cells = codec.encode(item)
+        except unless_interrupt(SchemaError):
+            if (wider := self._follow_added_fields(item)) is None:
+                raise
+            codec, queue = wider
+            cells = codec.encode(item)
         cells.append(last)
         queue.backlog.put(cells, codec.item_bytes or codec.size_of(cells))
 
@@ -167,7 +177,10 @@ class Writer:
             given = None if priorities is None else to_priorities(priorities, (count,))
             queue.backlog.put_many(codec.encode_matched(columns, self._priority_cell(given, count)))
             return
-        values = self._values(items, 1 if self._envs is None else 2)
+        axes = 1 if self._envs is None else 2
+        self._with_values(items, axes, lambda values: self._extend(values, priorities, mask))
+
+    def _extend(self, values: dict[Path, Value], priorities: Any, mask: Any) -> None:
         lead = (count_items(values),)
         if self._envs is not None or mask is not None:
             self._add_vector(values, priorities, mask, lead)
@@ -322,6 +335,30 @@ class Writer:
         )
         return priorities
 
+    def _with_values(
+        self, items: Mapping[str, Any], batch_axes: int, take: Callable[[dict[Path, Value]], None]
+    ) -> None:
+        try:
+            take(self._values(items, batch_axes))
+        except unless_interrupt(SchemaError):
+            if self._follow_added_fields(items) is None:
+                raise
+            take(self._values(items, batch_axes))
+
+    def _follow_added_fields(self, items: object) -> tuple[RowCodec, SendQueue] | None:
+        """If refused items have a field that the buffer has gained, go on with the new schema."""
+        if (ready := self._pipeline.ready) is None or ready[0].knows_fields(items):
+            return None
+        try:
+            info = self._info()
+        except unless_interrupt(ReplayHubError):
+            return None
+        if all(path in ready[0].schema.fields for path in info.added_fields):
+            return None
+        # The items that it holds have the cells of the old schema.
+        ready[1].flush(self._timeout)
+        return self._open(info, Schema.from_specs(info.schema or []), ready)
+
     def _values(self, items: Mapping[str, Any], batch_axes: int) -> dict[Path, Value]:
         """Only the schema tells JSON from nested fields, and a buffer without one has no JSON."""
         ready = self._pipeline.ready
@@ -342,22 +379,31 @@ class Writer:
         values = first_values() if info.schema is None else {}
         return self._open(info, adopt_schema(info, values, lead, self._backend.propose_schema))
 
-    def _open(self, info: messages.Info, schema: Schema) -> tuple[RowCodec, SendQueue]:
+    def _open(
+        self, info: messages.Info, schema: Schema, earlier: tuple[RowCodec, SendQueue] | None = None
+    ) -> tuple[RowCodec, SendQueue]:
         backend, pipeline = self._backend, self._pipeline
         config = {**info.config, "max_bytes": backend.largest_item(info.config["max_bytes"])}
-        codec = RowCodec(schema, config, backend.name, vector=self._envs is not None)
+        vector = self._envs is not None
+        codec = RowCodec(schema, config, backend.name, vector=vector, added=info.added_fields)
         limits = BatchLimits.of(
             codec, info, self._batch_size, self._interval, self._timeout, self._max_backlog
         )
         queue = SendQueue(backend, codec, self._envs or 1, limits)
         made = codec, queue
         try:
-            queue.backlog.cut(pipeline.cuts)
+            if earlier is None:
+                queue.backlog.cut(pipeline.cuts)
+            else:
+                queue.continue_streams(earlier[1])
             # Another thread or a signal handler may have started or closed the writer meanwhile.
-            pipeline.ready = pipeline.ready or (None if self._closed else made)
+            if pipeline.ready is earlier and not self._closed:
+                pipeline.ready = made
         finally:
             if pipeline.ready is not made:
                 queue.close_when_sent()
+            elif earlier is not None:
+                earlier[1].close_when_sent()
         if pipeline.ready is None:
             raise closed_error(backend.name)
         return pipeline.ready

@@ -49,6 +49,10 @@ class Routing(enum.Enum):
     CHANGE_ALL = enum.auto()
     # Shard 0 decides, and the others follow it.
     FIRST_DECIDES = enum.auto()
+    # Every shard checks the new field, and then every shard adds it.
+    WIDEN_ALL = enum.auto()
+    # The reply of the shard that has the most to list.
+    LONGEST_LIST = enum.auto()
     # A set is one snapshot of each shard, matched by a shared tag.
     SAVE_SNAPSHOT_SET = enum.auto()
     LIST_SNAPSHOT_SETS = enum.auto()
@@ -103,6 +107,10 @@ EPOCH = Command("epoch", m.RowShape, m.IdsReply, Routing.MERGE_SHUFFLED)
 WALK = Command("walk", m.Walk, m.Walked, Routing.MERGE_PAGES, read_only=True)
 
 PROPOSE_SCHEMA = Command("schema", m.ProposeSchema, m.SchemaReply, Routing.FIRST_DECIDES)
+ADD_FIELD = Command("add-field", m.AddField, m.Empty, Routing.WIDEN_ALL)
+ADDED_FIELDS = Command(
+    "added-fields", m.Request, m.AddedFields, Routing.LONGEST_LIST, read_only=True
+)
 CLEAR = Command("clear", m.Request, m.Empty, Routing.CHANGE_ALL)
 SNAPSHOT = Command("snapshot", m.TakeSnapshot, m.SnapshotEntry, Routing.SAVE_SNAPSHOT_SET)
 SNAPSHOTS = Command(

@@ -30,7 +30,10 @@ MAX_JSON_DEPTH = 64
 MAX_JSON_DIGITS = 200
 MAX_JSON_VALUE_BYTES = 16 << 20
 
+# Fields that were added count too, since a store may leave out either kind.
 MAX_LATE_FIELDS = 32
+# Of an added field. It is saved with the buffer's options.
+MAX_DEFAULT_BYTES = 1 << 20
 # Of a group's key, if it is text.
 MAX_GROUP_KEY_BYTES = 1 << 16
 # For one buffer at a time.

@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from .data.arrays import Array, FieldSpec, FieldSpecs, Tree, WirePath
+from .data.arrays import Array, FieldSpec, FieldSpecs, Leaf, Tree, WirePath
 from .limits import (
+    MAX_AXES,
     MAX_FIELDS,
     MAX_JSON_NUMBERS,
     MAX_OFFSET_NAMES,
@@ -240,6 +241,19 @@ class ProposeSchema(Request):
     schema: FieldSpecs
 
 
+class AddField(Request):
+    """A name may be dotted. `default` is one item's value, or an array that broadcasts to it.
+
+    With `check_only`, nothing changes.
+    """
+
+    name: FieldName
+    dtype: str
+    default: Leaf
+    shape: Annotated[tuple[Annotated[int, Meta(ge=0)] | None, ...], Meta(max_length=MAX_AXES)] = ()
+    check_only: bool = False
+
+
 class TakeSnapshot(Request):
     """A tag goes into the name of the snapshot's file. Shards that are saved together share one.
 
@@ -469,6 +483,12 @@ class SchemaReply(Struct):
     schema: list[FieldSpec]
 
 
+class AddedFields(Struct):
+    """The requests that would add them to another buffer, oldest first."""
+
+    fields: list[AddField]
+
+
 class SnapshotEntry(Struct, omit_defaults=True):
     """A saved snapshot. `created_at` is in seconds since 1970."""
 
@@ -629,6 +649,8 @@ class Info(Struct):
     # Null until the buffer has groups, late fields or `min_version`, or has had a lease or a step.
     rollouts: RolloutInfo | None = None
     disk_bytes: int = 0
+    # The fields of `schema` that were added. A store may leave them out, or list them as missing.
+    added_fields: tuple[WirePath, ...] = ()
 
     def faults(self) -> list[str]:
         """The rest of `problems`."""

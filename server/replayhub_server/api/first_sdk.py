@@ -1,18 +1,25 @@
 """Keeps the first release's SDK away from what it would misread.
 
 It cannot decode a schema that has late or json fields, and would take an unfilled value for zero.
+Its writers would demand the fields that were added later, so it is not shown those.
 """
 
 import re
-from typing import Any
+from typing import Any, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from replayhub.protocol.commands import EPOCH, SHARD_STATS, Command
+from replayhub.protocol.data.tree import dotted
 from replayhub.protocol.errors import InvalidRequestError
-from replayhub.protocol.messages import Fetched, Info
+from replayhub.protocol.messages import Fetched, Info, Rows, SchemaReply
 
 from ..service.buffers.info import schema_of
 from ..service.buffers.lifecycle import BufferLifecycle
 from ..service.context import Context
+
+_Reply = TypeVar("_Reply", bound=Struct)
 
 _SENDER, _CHANNEL = re.compile(r"[\w.-]*/\d+"), re.compile("[0-9a-f]{24}")
 _TOO_OLD = "which this client's replayhub is too old for: upgrade it"
@@ -34,7 +41,25 @@ def is_caller(context: Context, has_user_agent: bool) -> bool:
 
 def _has_new_fields(lifecycle: BufferLifecycle) -> bool:
     schema = schema_of(lifecycle)
+    if lifecycle.meta and lifecycle.meta.added:
+        schema = lifecycle.meta.first_schema
     return schema is not None and bool(schema.late or schema.json)
+
+
+def hide_added_fields(lifecycle: BufferLifecycle, request: object, reply: _Reply) -> _Reply:
+    """Except from a request that names them in `fields`."""
+    if not (lifecycle.meta and lifecycle.meta.added):
+        return reply
+    names = getattr(request, "fields", None) if isinstance(reply, Rows) else None
+    named = {name if isinstance(name, str) else dotted(name) for name in names or ()}
+    hidden = {added.path for added in lifecycle.meta.added if dotted(added.path) not in named}
+    if isinstance(reply, Rows):
+        return replace(reply, items=[leaf for leaf in reply.items if leaf.path not in hidden])
+    if isinstance(reply, Info | SchemaReply) and reply.schema:
+        reply.schema = [spec for spec in reply.schema if spec.path not in hidden]
+    if isinstance(reply, Info):
+        reply.problems.append(f"it has fields that were added later, {_TOO_OLD} to see them")
+    return reply
 
 
 def check_can_use(lifecycle: BufferLifecycle) -> None:
@@ -65,3 +90,5 @@ def hide_schema(info: Info, lifecycle: BufferLifecycle) -> None:
     if _has_new_fields(lifecycle):
         info.schema = None
         info.problems.append(f"it {_NEW_FIELDS}")
+    else:
+        hide_added_fields(lifecycle, None, info)

@@ -150,7 +150,8 @@ class Gateway:
 
     async def _run(self, route: Route, context: Context, body: memoryview) -> Reply:
         command = route.command
-        if first_sdk.is_caller(context, route.has_user_agent) and (buffer := self._buffer(route)):
+        from_first_sdk = first_sdk.is_caller(context, route.has_user_agent)
+        if from_first_sdk and (buffer := self._buffer(route)):
             first_sdk.check_command(command, buffer)
         # Without a key, a client that is cut off meanwhile could not repeat its store.
         if command is STORE and context.key and (turn := self._store_turns.take()):
@@ -163,8 +164,10 @@ class Gateway:
         request = decode_request(command, body, True)
         context.takes_row_views = True
         reply = await dispatch.run(self._hub, command, route.name, request, context)
-        if command is FETCH and first_sdk.is_caller(context, route.has_user_agent):
+        if from_first_sdk and command is FETCH:
             first_sdk.check_can_read(route.name, reply)
+        elif from_first_sdk and (buffer := self._buffer(route)):
+            reply = first_sdk.hide_added_fields(buffer, request, reply)
         shared = None
         if context.held < _LARGE_CALL_BYTES and command is not FETCH:
             encoded = encode_body(reply)

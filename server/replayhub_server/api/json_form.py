@@ -100,8 +100,20 @@ def _pack(content: dict[str, Any], kind: type[messages.Request], schema: Schema 
     if (key := _TREES.get(kind)) in content:
         json_paths = schema.json if schema and schema.json else ()
         content[key] = _tree(content[key], json_paths, _batch_axes(content))
+    if kind is messages.AddField and "default" in content:
+        content["default"] = _default(content["default"], content.get("dtype"))
     if kind is messages.Store and "missing" in content:
         content["missing"] = _tree(content["missing"])
+
+
+def _default(value: Any, dtype: object) -> Any:
+    """One item's value as it is. Unless the field is json, a map is an array with its dtype."""
+    if dtype == JSON:
+        return pack_values({(): to_json(value, "the default", 0)})[0]
+    if isinstance(value, dict):
+        return _leaf({"path": [], **value})
+    given = value if dtype in ("str", "bytes") else _numbers(value)
+    return pack_values({(): to_value(given, "the default")})[0]
 
 
 def _batch_axes(content: dict[str, Any]) -> int:

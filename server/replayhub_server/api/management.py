@@ -36,7 +36,10 @@ async def _info(lifecycle: BufferLifecycle, http: HttpRequest) -> messages.Info:
     await lifecycle.service.idle()
     _check_can_use(lifecycle, http)
     lifecycle.service.note_lost_changes(http.context)
-    return describe_buffer(lifecycle)
+    info = describe_buffer(lifecycle)
+    if first_sdk.is_caller(http.context, http.has_user_agent):
+        first_sdk.hide_schema(info, lifecycle)
+    return info
 
 
 async def health(hub: Hub, name: str, http: HttpRequest) -> Health:

@@ -122,6 +122,8 @@ class Buffer:
         find_rollout_fields(config, self.schema)
 
     def configure(self, config: Config) -> None:
+        """All options but the capacity, which only a Change can alter."""
+        config = config.with_capacity(self.config.capacity)
         self.limiter = config.limiter()
         self.contents.configure(config)
         self.apply(Change(self.limiter.adopt(self.counters)))

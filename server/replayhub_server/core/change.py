@@ -169,6 +169,10 @@ class Change(Struct, eq=False):
     truncates_agents: bool = False
     # Compaction's, which changes nothing else.
     moves: Moves | None = None
+    # After the removals, the items move to the first slots of a buffer of this capacity.
+    capacity: int | None = None
+    # `schema` has one more field than the buffer, and `rows` has one row of it, for every item.
+    adds_field: bool = False
 
     @property
     def where(self) -> Ints | slice:

@@ -30,7 +30,7 @@ from .policies.delivery import DeliveryPolicy
 from .policies.eviction import EVICTIONS
 from .policies.limiter import Limiter
 from .policies.samplers import SAMPLERS
-from .shard_options import ShardOptions, as_whole, own_share
+from .shard_options import ShardOptions, as_whole, own_share, with_total
 
 KINDS: dict[str, dict[str, Any]] = {
     "uniform": {"sampler": "uniform", "eviction": "oldest", "replace": True},
@@ -40,6 +40,7 @@ KINDS: dict[str, dict[str, Any]] = {
     "queue": {"sampler": "oldest", "eviction": "block", "replace": False, "max_times_sampled": 1},
 }
 CHANGEABLE = (
+    "capacity",
     "min_size",
     "samples_per_insert",
     "tolerance",
@@ -85,7 +86,8 @@ def _one_of(names: Mapping[str, object]) -> Any:
 
 
 # Slots are int32 in the id table.
-_Count = Annotated[int, Field(ge=1, le=2**30), BeforeValidator(_number)]
+MAX_CAPACITY = 2**30
+_Count = Annotated[int, Field(ge=1, le=MAX_CAPACITY), BeforeValidator(_number)]
 _Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
 _Ratio = Annotated[float, Field(gt=0, le=1e12), BeforeValidator(_number)]
@@ -136,6 +138,10 @@ class Config(BaseModel):
     def whole_capacity(self) -> int:
         return (self.shard and self.shard.capacity) or self.capacity
 
+    def with_capacity(self, capacity: int) -> "Config":
+        """For contents that have, or had, this many slots."""
+        return self if capacity == self.capacity else self.model_copy(update={"capacity": capacity})
+
     def shown(self) -> dict[str, Any]:
         return as_whole(self.model_dump())
 
@@ -183,7 +189,10 @@ def amend(config: Config, options: Mapping[str, Any]) -> Config:
     current = config.model_dump()
     if options.get("samples_per_insert", 1) is None:
         current["tolerance"] = None
-    return _check(_parse({**current, **options}))
+    amended = _parse({**current, **options})
+    if amended.shard and "capacity" in options:
+        amended = _parse(with_total(amended.model_dump(), amended.capacity))
+    return _check(amended)
 
 
 def _parse(options: Mapping[str, Any]) -> Config:

@@ -14,7 +14,7 @@ from .episodes.index import Episodes
 from .episodes.streams import truncated_agents
 from .index import slots
 from .index.slots import Slots
-from .kernels import Ints
+from .kernels import Ints, pieces
 from .policies.eviction import Eviction
 from .policies.samplers import Sampler
 from .prepared import Prepared
@@ -24,6 +24,7 @@ from .rollouts.saved import SavedRollouts
 from .rollouts.tracker import Tracker, tracker_bytes
 from .snapshot_cursor import SnapshotCursor
 from .storage.columns import Columns
+from .storage.defaults import AddedField, repeated
 from .storage.layout import StorageLayout
 
 
@@ -34,6 +35,8 @@ class MemoryNeeds(NamedTuple):
     arena_bytes: int = 0
     # Whether it has a tracker even if its options ask for none, as it does after a lease.
     tracked: bool = False
+    # In place of the config's, for contents that have another.
+    capacity: int | None = None
 
 
 # Its argument is the buffer's new memory needs, or None if the change leaves them as they are.
@@ -42,6 +45,7 @@ BeforeApply = Callable[[MemoryNeeds | None], None]
 
 def footprint(name: str, config: Config, needs: MemoryNeeds) -> int:
     """The most memory that a buffer can take once it is full, unless its arena grows."""
+    config = config.with_capacity(needs.capacity or config.capacity)
     per_slot = slots.bytes_per_slot() + episodes.BYTES_PER_SLOT
     items = StorageLayout(name, needs.schema, config).footprint(needs.arena_bytes)
     if needs.tracked or _asks_for_tracker(config, needs.schema):
@@ -66,6 +70,8 @@ class Contents:
         self.before_change: tuple[Callable[[Contents, Change], None], ...] = ()
         self.columns = Columns(StorageLayout(name, schema, config), config.capacity)
         self.roles = self.columns.layout.roles
+        # Those of the schema's fields that a store may leave out, for their defaults.
+        self.added: tuple[AddedField, ...] = ()
         self.delivery = config.delivery()
         # It is emptied whenever the config, the schema or the arrays are replaced.
         self.prepared = Prepared()
@@ -75,12 +81,12 @@ class Contents:
         if _asks_for_tracker(config, schema):
             self._track()
 
-    def _empty_index(self) -> tuple[Slots, Episodes, Sampler, Eviction | None]:
-        empty = Slots(self.config.capacity, self.config.mass_rule)
+    def _empty_index(self, capacity: int = 0) -> tuple[Slots, Episodes, Sampler, Eviction | None]:
+        empty = Slots(capacity or self.config.capacity, self.config.mass_rule)
         index = Episodes(empty)
         return empty, index, self.delivery.sampler(empty, index), self.delivery.eviction(empty)
 
-    def _track(self, saved: SavedRollouts | None = None) -> None:
+    def _track(self, saved: SavedRollouts | None = None) -> Tracker:
         """From now on, draw and evict among what a tracker offers."""
         tracker = Tracker(self.slots, self.columns, self.config)
         if saved and saved.missing is not None and saved.returns is not None:
@@ -91,6 +97,7 @@ class Contents:
         if tracker.firsts is not None:
             self.eviction = self.delivery.eviction(tracker.firsts)
         self.tracker = tracker
+        return tracker
 
     def start_loading(self) -> None:
         """A snapshot's blocks come in any order, which no tracker could follow."""
@@ -126,7 +133,8 @@ class Contents:
 
     @property
     def needs(self) -> MemoryNeeds:
-        return MemoryNeeds(self.schema, self.columns.arena.memory_bytes, self.tracker is not None)
+        arena_bytes, tracked = self.columns.arena.memory_bytes, self.tracker is not None
+        return MemoryNeeds(self.schema, arena_bytes, tracked, self.config.capacity)
 
     @property
     def memory_bytes(self) -> int:
@@ -148,6 +156,9 @@ class Contents:
 
     def apply(self, change: Change, before_apply: BeforeApply = lambda needs: None) -> None:
         """`before_apply` runs once the memory is taken. If either fails, nothing has changed."""
+        if change.capacity or change.adds_field:
+            (self._add_field if change.adds_field else self._resize)(change, before_apply)
+            return
         if self.snapshot_cursor is not None:
             self.snapshot_cursor.preserve(change)
         for preserve in self.before_change:
@@ -167,7 +178,8 @@ class Contents:
             or (arena_plan and arena_plan.memory_bytes != columns.arena.memory_bytes)
         ):
             tracked = bool(first_hold or (self.tracker and not change.cleared))
-            needs = MemoryNeeds(schema, (arena_plan or columns.arena).memory_bytes, tracked)
+            arena_bytes = (arena_plan or columns.arena).memory_bytes
+            needs = MemoryNeeds(schema, arena_bytes, tracked, self.config.capacity)
         before_apply(needs)
         if replaced:
             self.schema, self.roles, self.columns = schema, columns.layout.roles, columns
@@ -192,6 +204,79 @@ class Contents:
             if self.tracker:
                 self.tracker.apply(change, ended)
         self.counters = change.counters
+
+    def _resize(self, change: Change, before_apply: BeforeApply) -> None:
+        """The arena stays as it is, since only the handles move."""
+        assert self.snapshot_cursor is None
+        assert change.capacity is not None
+        config, larger = self.config.with_capacity(change.capacity), self.config.capacity
+        columns = Columns(StorageLayout(self.name, self.schema, config), config.capacity)
+        index = self._empty_index(config.capacity)
+        before_apply(self.needs._replace(capacity=max(config.capacity, larger)))
+        # That leaves room for a second index.
+        self.prepared.clear()
+        self.episodes.forget_windows()
+        for piece in pieces(0 if change.removed is None else len(change.removed)):
+            self._remove(change, piece)
+        self.columns.detach_views()
+        slots = np.flatnonzero(self.slots.ids[: self.slots.high_water])
+        saved = clocks = None
+        if self.tracker:
+            missing, returns = self.tracker.missing[slots], self.tracker.returns[slots]
+            saved, clocks = SavedRollouts(RolloutChange(), missing, returns), self.tracker.clocks()
+        arrays = {path: self.columns.array(path) for path in columns.layout.columns}
+        columns.arena = self.columns.arena
+        self.columns, self.tracker = columns, None
+        columns.move_in(arrays, slots)
+        self._copy_index(slots, *index[:2])
+        self.slots, self.episodes, self.sampler, self.eviction = index
+        self.config, self.counters = config, change.counters
+        if saved and clocks is not None:
+            self._track(saved).resume_clocks(clocks, slots)
+
+    def _remove(self, change: Change, piece: slice) -> None:
+        """In pieces, which bounds the scratch space. A tracker must see whole groups."""
+        assert change.removed is not None
+        if self.tracker is None:
+            self.apply(Change(change.counters, removed=change.removed[piece]))
+        elif len(left := change.removed[piece][self.slots.ids[change.removed[piece]] != 0]):
+            self.apply(Change(change.counters, removed=self.tracker.whole_groups(left)))
+
+    def _copy_index(self, slots: Ints, items: Slots, episodes: Episodes) -> None:
+        old, links, targets = self.slots, self.episodes.links, np.arange(len(slots))
+        for piece in pieces(len(slots)):
+            at = slots[piece]
+            system = {name: column[at] for name, column in old.system.items()}
+            moved = Change(self.counters, targets[piece], old.ids[at], old.priorities[at], system)
+            moved.positions = links.positions(at)
+            items.apply(moved)
+            episodes.apply(moved)
+        episodes.finish_loading()
+        episodes.recent = self.episodes.recent
+
+    def _add_field(self, change: Change, before_apply: BeforeApply) -> None:
+        assert self.snapshot_cursor is None
+        assert change.rows is not None
+        layout = StorageLayout(self.name, change.schema, self.config)
+        columns = Columns(layout, self.config.capacity, self.columns)
+        slots = np.flatnonzero(self.slots.ids[: self.slots.high_water])
+        # Zeros are there already, and take no memory until they are written.
+        rows = {
+            path: repeated(row, len(slots))
+            for path, row in change.rows.items()
+            if row.ravel().view(np.uint8).any()
+        }
+        filling = Change(change.counters, slots, rows=rows, blobs=change.blobs)
+        arena_plan = columns.plan(filling)
+        arena_bytes = (arena_plan or columns.arena).memory_bytes
+        before_apply(self.needs._replace(schema=change.schema, arena_bytes=arena_bytes))
+        self.columns.detach_views()
+        columns.apply(filling, arena_plan)
+        self.schema, self.roles, self.columns = change.schema, layout.roles, columns
+        self.counters = change.counters
+        self.prepared.clear()
+        if self.tracker:
+            self.tracker.columns, self.tracker.fields = columns, layout.rollout_fields
 
     def _truncate(self, slots: Ints, *, agents: bool) -> None:
         if (path := self.roles.truncated) is None:

@@ -47,6 +47,12 @@ def own_share(options: dict[str, Any]) -> dict[str, Any]:
     return {**options, **shares, "shard": {**shard, **totals}}
 
 
+def with_total(options: dict[str, Any], capacity: int) -> dict[str, Any]:
+    """A shard's options, once the whole buffer has this capacity."""
+    shard = options["shard"] | {"capacity": None}
+    return own_share(as_whole(dict(options)) | {"capacity": capacity, "shard": shard})
+
+
 def as_whole(options: dict[str, Any]) -> dict[str, Any]:
     """The options as the user gave them."""
     shard = options.pop("shard")

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import msgspec
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from replayhub.protocol.data.arrays import Array, FieldSpecs, Tree, pack, unpack
 from replayhub.protocol.data.dtypes import NDArrayAny
@@ -18,6 +19,7 @@ from replayhub.protocol.limits import SERIAL_MASK
 
 from ..core.buffer import Buffer
 from ..core.change import NO_BLOBS, Blobs, Change, Counters, EpisodeSummary, StepPositions
+from ..core.config import MAX_CAPACITY
 from ..core.extents import OFFSET_BITS, Extents, Moves
 from ..core.kernels import is_last
 from ..core.storage.layout import FieldArrays, StorageLayout
@@ -66,6 +68,9 @@ class StoredChange(Struct, tag="change", omit_defaults=True, forbid_unknown_fiel
     truncates_agents: bool = False
     # From format 4 on: the old addresses, and the new.
     moves: tuple[Array, Array] | None = None
+    # From format 4 on.
+    capacity: int | None = None
+    adds_field: bool = False
 
 
 def to_stored(change: Change) -> StoredChange:
@@ -88,6 +93,8 @@ def to_stored(change: Change) -> StoredChange:
         None if change.rollouts is None else rollouts.to_stored(change.rollouts),
         change.truncates_agents,
         None if change.moves is None else (pack(change.moves.old), pack(change.moves.new)),
+        change.capacity,
+        change.adds_field,
     )
 
 
@@ -114,7 +121,7 @@ def from_stored(stored: StoredChange, buffer: Buffer) -> Change:
     change = Change(stored.counters, slots, cleared=stored.cleared, finished=stored.finished)
     index = buffer.contents.slots
     if stored.schema is not None:
-        require(buffer.schema is None, "a second schema")
+        require(buffer.schema is None or stored.adds_field, "a second schema")
         change.schema = Schema.from_specs(stored.schema)
     schema = change.schema or buffer.schema
     if stored.ids is not None:
@@ -143,7 +150,7 @@ def from_stored(stored: StoredChange, buffer: Buffer) -> Change:
             layout = StorageLayout(buffer.name, schema, buffer.config)
         if stored.blobs is not None:
             change.blobs = _blobs(stored.blobs, layout)
-        change.rows = _rows(stored.rows, layout, change.blobs, len(slots))
+        change.rows = _rows(stored.rows, layout, change.blobs, len(slots) + stored.adds_field)
         require(bool(is_last(slots).all()), "two rows for one slot")
     if stored.removed is not None:
         change.removed = _slots(stored.removed, buffer)
@@ -165,7 +172,26 @@ def from_stored(stored: StoredChange, buffer: Buffer) -> Change:
         )
         change.moves = _moves(*stored.moves, buffer.contents.columns.layout)
     rollouts.check_groups_stay_whole(change, buffer.contents)
+    if stored.capacity is not None or stored.adds_field:
+        _reshaping(stored, change, buffer)
     return change
+
+
+def _reshaping(stored: StoredChange, change: Change, buffer: Buffer) -> None:
+    """Either a new capacity or a new field, and nothing else."""
+    bare = StoredChange(stored.counters, stored.slots)
+    if stored.adds_field:
+        bare = replace(bare, schema=stored.schema, rows=stored.rows, blobs=stored.blobs)
+        bare.adds_field = change.adds_field = True
+        old, new = (list(s.fields.items()) if s else [] for s in (buffer.schema, change.schema))
+        widens = bool(old) and new[:-1] == old and not new[-1][1].late
+        require(widens and list(change.rows or ()) == [new[-1][0]], "a misplaced field")
+    else:
+        bare.removed = stored.removed
+        bare.capacity = change.capacity = capacity = stored.capacity or 0
+        left = buffer.size - (0 if change.removed is None else len(change.removed))
+        require(max(left, 1) <= capacity <= MAX_CAPACITY, "a capacity out of range")
+    require(stored == bare and not len(change.slots), "writes beside a new capacity or field")
 
 
 def _system(stored: StoredChange, count: int) -> dict[str, NDArrayAny] | None:

@@ -205,8 +205,9 @@ class Replay:
             raise GapError(f"it goes on at change {entry.revision.number}, not {expected}")
         change = changes.from_stored(entry.change, self.buffer)
         self.check_values(change.blobs)
-        if change.schema is not None:
-            self.reserve(MemoryNeeds(change.schema))
+        if change.schema is not None or change.capacity:
+            schema, capacity = change.schema or self.buffer.schema, self.buffer.config.capacity
+            self.reserve(MemoryNeeds(schema, capacity=max(change.capacity or 0, capacity)))
         self.buffer.apply(change, lambda needs: self.reserve(needs) if needs else None)
         self.idempotency_log.advance(entry.revision)
         if entry.reply is not None:

@@ -1,6 +1,6 @@
 """buffer.json: that a buffer exists, and its config."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 import msgspec
@@ -8,9 +8,11 @@ from msgspec import Meta, Struct
 
 from replayhub.protocol.data.arrays import FieldSpecs
 from replayhub.protocol.data.schema import Schema
+from replayhub.protocol.messages import AddField
 
-from ..core.config import Config, parse_options, resolve
+from ..core.config import MAX_CAPACITY, Config, parse_options, resolve
 from ..core.idempotency import RequestKey
+from ..core.storage.defaults import AddedField
 from .changes import as_damage
 from .records import NewerFormatError
 
@@ -27,6 +29,28 @@ class BufferMeta:
     seed: int
     created_at: float
     created_by: RequestKey | None
+    # Every capacity that it has had, the first one first. Empty until the capacity changes.
+    capacities: tuple[int, ...] = ()
+    # The fields that were added, and the schema before the first of them.
+    added: tuple[AddedField, ...] = ()
+    first_schema: Schema | None = None
+
+    def known_capacities(self) -> tuple[int, ...]:
+        """Those that its files can have."""
+        return self.capacities or (self.config.capacity,)
+
+    def with_config(self, config: Config) -> "BufferMeta":
+        if config.capacity == self.config.capacity:
+            return replace(self, config=config)
+        capacities = dict.fromkeys([*self.known_capacities(), config.capacity])
+        return replace(self, config=config, capacities=tuple(capacities))
+
+    def loading_config(self, capacity: int | None = None) -> Config:
+        """For contents that have yet to catch up, and may lack the field `version`."""
+        config = self.config.with_capacity(capacity or self.config.capacity)
+        if any(added.path == ("version",) for added in self.added):
+            return config.model_copy(update={"min_version": None})
+        return config
 
 
 class _FormatVersion(Struct):
@@ -40,6 +64,10 @@ class _StoredMeta(_FormatVersion):
     seed: Annotated[int, Meta(ge=0)]
     created_at: float
     created_by: RequestKey | None
+    # From format 3 on.
+    capacities: tuple[Annotated[int, Meta(ge=1, le=MAX_CAPACITY)], ...] = ()
+    added: tuple[AddField, ...] = ()
+    first_schema: FieldSpecs | None = None
 
 
 def encode(meta: BufferMeta) -> bytes:
@@ -51,6 +79,9 @@ def encode(meta: BufferMeta) -> bytes:
         meta.seed,
         meta.created_at,
         meta.created_by,
+        meta.capacities,
+        tuple(added.request() for added in meta.added),
+        meta.first_schema.specs() if meta.first_schema else None,
     )
     return msgspec.json.format(msgspec.json.encode(stored)) + b"\n"
 
@@ -68,4 +99,7 @@ def decode(content: bytes) -> BufferMeta:
             stored.seed,
             stored.created_at,
             stored.created_by,
+            stored.capacities,
+            tuple(AddedField.of(tuple(added.name), added, "") for added in stored.added),
+            None if stored.first_schema is None else Schema.from_specs(stored.first_schema),
         )

@@ -59,23 +59,24 @@ class Recovery:
                 with reading(path, self.folder.name):
                     self._replay(replay, path, follows_base=segment == number)
         self.replayed = replay.applied
-        replay.buffer.configure(self.meta.config)
+        replay.buffer.configure(self.meta.loading_config())
         return replay.buffer, replay.idempotency_log
 
     def make_buffer(self, needs: MemoryNeeds) -> Buffer:
         schema = needs.schema or self.meta.schema
         self.reserve(needs._replace(schema=schema))
-        return Buffer(self.folder.name, self.meta.config, self.meta.seed, schema)
+        config = self.meta.loading_config(needs.capacity)
+        return Buffer(self.folder.name, config, self.meta.seed, schema)
 
     def _load_base(self) -> tuple[int, Replay]:
         damaged = any(name.endswith(".snapshot" + ASIDE) for name in self.folder.kept_aside())
+        capacities = self.meta.known_capacities()
         for snapshot in reversed(self.folder.snapshots()):
             # A newer format or a failing disk stops here. Falling back would bury good data.
             with reading(snapshot.path, self.folder.name):
                 try:
                     with snapshot.path.open("rb") as file:
-                        capacity = self.meta.config.capacity
-                        buffer, manifest = snapshots.load(file, capacity, self.make_buffer)
+                        buffer, manifest = snapshots.load(file, capacities, self.make_buffer)
                 except DamagedError as error:
                     damaged = True
                     self._keep_aside(snapshot.path, f"is damaged: {error}")
@@ -86,7 +87,7 @@ class Recovery:
             )
         if damaged:
             raise StorageError(f"buffer {self.folder.name!r} has no readable snapshot")
-        empty = self.make_buffer(MemoryNeeds(None))
+        empty = self.make_buffer(MemoryNeeds(None, capacity=capacities[0]))
         return 0, Replay(empty, IdempotencyLog(), self.reserve, self.remember)
 
     def _replay(self, replay: Replay, path: Path, *, follows_base: bool) -> None:

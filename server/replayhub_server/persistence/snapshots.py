@@ -1,7 +1,7 @@
 """A snapshot file: a manifest, the Changes that rebuild the buffer, and an end record."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -43,7 +43,7 @@ class SnapshotManifest(Struct, tag="manifest", forbid_unknown_fields=True):
     def needs(self) -> MemoryNeeds:
         schema = None if self.schema is None else Schema.from_specs(self.schema)
         tracked = self.rollouts is not None and self.rollouts.missing is not None
-        return MemoryNeeds(schema, self.arena_bytes, tracked)
+        return MemoryNeeds(schema, self.arena_bytes, tracked, self.capacity)
 
 
 class _LargeReply(Struct, tag="receipt"):
@@ -119,10 +119,10 @@ def value_files(file: BinaryIO) -> set[int]:
         return set(_MANIFEST.decode(next(FORMAT.read(file), b"")).value_files)
 
 
-def verify(file: BinaryIO, capacity: int) -> SnapshotManifest:
+def verify(file: BinaryIO, capacities: Sequence[int]) -> SnapshotManifest:
     """Check every checksum, holding one record at a time."""
     with changes.as_damage():
-        manifest, blocks = _open(file, capacity)
+        manifest, blocks = _open(file, capacities)
         manifest.needs()
         for _ in blocks:
             pass
@@ -130,10 +130,10 @@ def verify(file: BinaryIO, capacity: int) -> SnapshotManifest:
 
 
 def load(
-    file: BinaryIO, capacity: int, make_buffer: Callable[[MemoryNeeds], Buffer]
+    file: BinaryIO, capacities: Sequence[int], make_buffer: Callable[[MemoryNeeds], Buffer]
 ) -> tuple[Buffer, SnapshotManifest]:
     with changes.as_damage():
-        manifest, blocks = _open(file, capacity)
+        manifest, blocks = _open(file, capacities)
         buffer = make_buffer(manifest.needs())
         buffer.contents.start_loading()
         for block in blocks:
@@ -146,11 +146,14 @@ def load(
     return buffer, manifest
 
 
-def _open(file: BinaryIO, capacity: int) -> tuple[SnapshotManifest, Iterator[changes.StoredChange]]:
+def _open(
+    file: BinaryIO, capacities: Sequence[int]
+) -> tuple[SnapshotManifest, Iterator[changes.StoredChange]]:
     records = FORMAT.read(file)
     manifest = _MANIFEST.decode(next(records, b""))
-    if manifest.capacity != capacity:
-        raise DamagedError(f"it is of a buffer of capacity {manifest.capacity}, not {capacity}")
+    if manifest.capacity not in capacities:
+        known = " or ".join(map(str, capacities))
+        raise DamagedError(f"it is of a buffer of capacity {manifest.capacity}, not {known}")
     return manifest, _blocks(records, manifest.idempotency_log)
 
 
@@ -165,8 +168,8 @@ def _blocks(
             return
         if isinstance(block, _LargeReply):
             idempotency_log.replies.append(block.reply)
-        elif block.schema is not None:
-            raise DamagedError("a block has a schema of its own")
+        elif block.schema is not None or block.capacity is not None:
+            raise DamagedError("a block has a schema or a capacity of its own")
         elif block.rollouts is not None or block.cleared or block.moves:
             raise DamagedError("a block has more than items")
         else:

@@ -3,6 +3,7 @@
 import asyncio
 import codecs
 import contextlib
+import dataclasses
 import logging
 import tomllib
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from replayhub.protocol.data.schema import Schema
-from replayhub.protocol.errors import InvalidRequestError, ReplayHubError, show
+from replayhub.protocol.errors import ConflictError, InvalidRequestError, ReplayHubError, show
 from replayhub.protocol.limits import check_name
 
 from ..core.config import CHANGEABLE, Config, amend, parse_options, resolve
@@ -112,7 +113,9 @@ async def apply(hub: Hub, declarations: list[Declaration]) -> None:
 
 
 async def _revert(lifecycle: BufferLifecycle, meta: BufferMeta) -> None:
-    """Only on disk, since the start has failed."""
+    """Only on disk, since the start has failed. The next one undoes a new capacity."""
+    assert lifecycle.meta is not None
+    meta = dataclasses.replace(meta, capacities=lifecycle.meta.capacities)
     try:
         await asyncio.to_thread(lifecycle.folder.write_meta, meta)
     except OSError as error:
@@ -123,6 +126,13 @@ def _changes(lifecycle: BufferLifecycle, declared: Declaration) -> dict[str, Any
     given, buffer = declared.given.model_dump(exclude_unset=True), lifecycle.service.buffer
     changeable = {option: given.pop(option) for option in CHANGEABLE if option in given}
     check_same(lifecycle, given, declared.schema)
-    options = {key: new for key, new in changeable.items() if new != getattr(buffer.config, key)}
+    current = buffer.config.shown()
+    if changeable["capacity"] < current["capacity"]:
+        raise ConflictError(
+            f"capacity is {changeable['capacity']}, but buffer {declared.name!r} has a capacity "
+            f"of {current['capacity']}, and a config file never shrinks a buffer: write "
+            f"{current['capacity']} there, or shrink the buffer first with configure()"
+        )
+    options = {key: new for key, new in changeable.items() if new != current[key]}
     buffer.check_config(amend(buffer.config, options))
     return options

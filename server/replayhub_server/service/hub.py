@@ -314,6 +314,13 @@ def check_same(
     if schema is not None:
         wanted["schema"] = schema
         actual["schema"] = service.loaded.schema if service.loaded else meta.schema
+        # A program may know the buffer as it was before any of the fields that were added.
+        later = {one.path: one.field for one in meta.added}
+        current = actual["schema"]
+        if isinstance(current, Schema) and later | schema.fields == current.fields:
+            del wanted["schema"]
+    if wanted.get("capacity") == meta.config.whole_capacity:
+        del wanted["capacity"]
     for option, value in wanted.items():
         if value != actual[option]:
             was, now = (repr(v) if option == "schema" else show(v) for v in (actual[option], value))

@@ -106,7 +106,7 @@ def test_the_documented_kinds_are_the_servers():
 
 
 def test_configure_explains_its_options_as_create_buffer_does():
-    assert list(CREATE)[list(CREATE).index("min_size") :] == list(CHANGEABLE)
+    assert list(CREATE)[list(CREATE).index("min_size") :] == list(CHANGEABLE[1:])
     without_defaults = {n: re.sub(r" Defaults to `[^`]+`\.", "", CREATE[n]) for n in CHANGEABLE}
     assert arguments(replayhub.Buffer.configure) == without_defaults
 

@@ -92,6 +92,8 @@ class ShardedBufferBackend(BufferBackend):
         shard_map, before = state.shard_map, state.info().config
         outcomes = call_each(((server, request) for server in shard_map.servers), None)
         state.stats.all_changed()
+        if "capacity" in options:
+            state.placement.forget()
         for shard, outcome in zip(shard_map.shards, outcomes, strict=True):
             if isinstance(outcome, ReplayHubError):
                 # One shard alone may hold a priority that a new alpha makes too large.

@@ -26,7 +26,8 @@ _SUMMED_ROLLOUTS = ("open_groups", "unscored_groups", "ready_groups", "leases", 
 
 def whole_info(infos: Mapping[ShardServer, Info], lost: Iterable[ShardServer]) -> Info:
     parts = list(infos.values())
-    first = max(parts, key=lambda info: (info.schema is not None, bool(info.config)))
+    # A field counts once every shard has added it.
+    first = max(parts, key=lambda i: (i.schema is not None, bool(i.config), -len(i.added_fields)))
     sums = {name: sum(getattr(info, name) for info in parts) for name in _SUMMED}
     # No shard knows when the others' episodes ended, so take them in turn from the end.
     tails = [zip(i.recent_returns[::-1], i.recent_lengths[::-1], strict=True) for i in parts]
@@ -36,6 +37,7 @@ def whole_info(infos: Mapping[ShardServer, Info], lost: Iterable[ShardServer]) -
     saved = [info.last_snapshot for info in parts if info.last_snapshot]
     problems = [f"a shard is lost, and left out: {server.lost}" for server in lost]
     faults = [f"{server.url}: {text}" for server, info in infos.items() for text in info.faults()]
+    faults += _unfinished(parts)
     suspect = tuple(
         problem
         for problem in merge(first.name, (info.suspect_calls for info in parts))
@@ -60,6 +62,19 @@ def whole_info(infos: Mapping[ShardServer, Info], lost: Iterable[ShardServer]) -
         # A shard that is lost may come back as an older server.
         sends_patches=all(info.sends_patches for info in parts) and not problems,
     )
+
+
+def _unfinished(parts: list[Info]) -> list[str]:
+    """A client that dies while it changes the shards leaves some as they were."""
+    differ = {
+        "configure(capacity=)": {info.config["capacity"] for info in parts if info.config},
+        "add_field()": {frozenset(info.added_fields) for info in parts if info.schema},
+    }
+    return [
+        f"a call of {call} has reached only some shards: repeat it, unless it is still running"
+        for call, values in differ.items()
+        if len(values) > 1
+    ]
 
 
 def _add_up(tallies: Iterable[Mapping[_Key, int]]) -> dict[_Key, int]:

@@ -122,7 +122,8 @@ def _rewrite_by_id(
     if state.schema is None:
         return messages.Applied(0, int(np.count_nonzero(by_id.ids_of(request.ids) != NO_ID)))
     shape, late = request.ids.shape, state.schema.late  # type: ignore[union-attr]
-    state.schema.conform_some(unpack_values(request.fields), shape, state.shard_map.name)
+    values, name = unpack_values(request.fields), state.shard_map.name
+    state.check_values(lambda schema: schema.conform_some(values, shape, name))
     try:
         return by_id.change(state.shard_map, command, request, every=True)
     finally:
@@ -162,6 +163,31 @@ def _first_decides(
     state: ShardedState, command: _Command, request: messages.ProposeSchema, wait: float
 ) -> messages.SchemaReply:
     return messages.SchemaReply(state.propose_schema(Schema.from_specs(request.schema)).specs())
+
+
+def _widen_all(
+    state: ShardedState, command: _Command, request: messages.AddField, wait: float
+) -> messages.Empty:
+    """No shard can give a field back, so one that would refuse it must stop the others."""
+    shard_map = state.shard_map
+    shard_map.require_all()
+    if state.info().schema is not None:
+        # A shard that has had no item may lack the schema.
+        shard_map.ask_all(commands.PROPOSE_SCHEMA, state.first_schema())
+    shard_map.ask_all(command, replace(request, check_only=True))
+    try:
+        with _changing_sizes(state):
+            shard_map.ask_all(command, request)
+    except unless_interrupt(ReplayHubError) as error:
+        raise type(error)(f"{error}; other shards may have the field, so repeat the call") from None
+    state.info()
+    return messages.Empty()
+
+
+def _longest_list(
+    state: ShardedState, command: _Command, request: Struct, wait: float
+) -> messages.AddedFields:
+    return state.list_added()
 
 
 def _save_snapshot_set(
@@ -225,6 +251,8 @@ ROUTES: dict[Routing, _Route] = {
     Routing.MERGE_DROPS: _with_map(drops.merge),
     Routing.CHANGE_ALL: _change_all,
     Routing.FIRST_DECIDES: _first_decides,
+    Routing.WIDEN_ALL: _widen_all,
+    Routing.LONGEST_LIST: _longest_list,
     Routing.SAVE_SNAPSHOT_SET: _save_snapshot_set,
     Routing.LIST_SNAPSHOT_SETS: _list_snapshot_sets,
     Routing.RESTORE_SNAPSHOT_SET: _restore_snapshot_set,

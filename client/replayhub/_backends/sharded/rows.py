@@ -70,13 +70,15 @@ def _fields(tree: list[Leaf]) -> dict[Path, object]:
 
 def _join_trees(trees: Sequence[list[Leaf]], order: Ints) -> list[Leaf]:
     by_path = [{leaf.path: leaf for leaf in tree} for tree in trees]
-    if any(_fields(tree) != _fields(trees[0]) for tree in trees[1:]):
+    # While a field is being added, only some shards have it.
+    fewest = min(trees, key=len)
+    if any(not _fields(tree).items() >= _fields(fewest).items() for tree in trees):
         raise ConflictError(
             "the shards of this buffer have different schemas, so their items cannot form one "
             "batch: delete the buffer, and create it with schema="
         )
     joined, tables = [], frame_tables.Joiner()
-    for leaf in trees[0]:
+    for leaf in fewest:
         parts = [leaves[leaf.path] for leaves in by_path]
         values = [view(part) for part in parts]
         if leaf.lengths is not None:

@@ -23,7 +23,7 @@ from ...protocol.errors import ReplayHubError
 from ...protocol.heap import expect_churn
 from ..backlog import Backlog
 from ..codec import RowCodec
-from ..send_loop import SendLoop, attempt, is_final, with_dropped
+from ..send_loop import HasCursors, SendLoop, attempt, is_final, with_dropped
 from ..sender import BatchColumns, warn_of_loss
 from ..write_batch import BATCH_BYTES, BatchLimits
 from .held import HeldItems
@@ -94,6 +94,9 @@ class GroupedLoop(SendLoop):
             "its backlog is full, so it cannot take the items that would complete open groups: "
             f"add each group's items closer together, or use a larger capacity or {larger}"
         )
+
+    def streams(self) -> HasCursors:
+        return self._streams
 
     def _abort(self) -> None:
         self.dispatcher.abort()

@@ -19,7 +19,7 @@ class UnorderedStreams:
     """Every `rows` is a part of `HeldItems.rows`."""
 
     def __init__(self, count: int) -> None:
-        self._cursors = StreamCursors.new(count)
+        self.cursors = StreamCursors.new(count)
         # The number of each stream's newest stored step.
         self._newest = np.full(count, -1)
         # Each needs a store without items, which ends episodes at steps that the server has.
@@ -29,7 +29,7 @@ class UnorderedStreams:
         """Only the oldest items are linked, so that no step gets two successors."""
         behind = rows["stream"][rows["number"] < self._newest[rows["stream"]]]
         return messages.Streams(
-            self._cursors.cut(slice(None) if passing else behind).message,
+            self.cursors.cut(slice(None) if passing else behind).message,
             pack(np.ascontiguousarray(rows["stream"])) if len(self._newest) > 1 else None,
             pack(np.ascontiguousarray(rows["last"])) if rows["last"].any() else None,
         )
@@ -39,8 +39,8 @@ class UnorderedStreams:
         newest = self._newest_of(held)
         is_held = streams & (newest > self._newest)
         held["last"][np.searchsorted(held["number"], newest[is_held])] = True
-        self._end_stored(streams & ~is_held, self._cursors)
-        self._cursors = self._cursors.restart(streams & ~is_held)
+        self._end_stored(streams & ~is_held, self.cursors)
+        self.cursors = self.cursors.restart(streams & ~is_held)
 
     def advance(self, stored: NDArrayAny, ended: Mask, cursors: messages.Cursors) -> None:
         """`stored` are as they were sent, and `ended` says which of them end an episode by now."""
@@ -51,7 +51,7 @@ class UnorderedStreams:
         )
         self._newest[moved] = newest[moved]
         self._end_stored(ended_since, replied)
-        self._cursors = self._cursors.put(moved, replied.restart(ended_since).take(moved))
+        self.cursors = self.cursors.put(moved, replied.restart(ended_since).take(moved))
 
     def _end_stored(self, streams: Mask, cursors: StreamCursors) -> None:
         if streams.any():

@@ -1,6 +1,6 @@
 """A buffer's fields."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -153,16 +153,18 @@ class Schema:
             found[path] = stacking
         return found
 
-    def conform(self, values: Mapping[Path, Value], lead: Shape, buffer: str) -> dict[Path, Column]:
+    def conform(
+        self, values: Mapping[Path, Value], lead: Shape, buffer: str, added: Container[Path] = ()
+    ) -> dict[Path, Column]:
         """Items with the leading axes `lead`, in the fields' order and dtypes.
 
-        Late fields that `values` leaves out are left out of the result too.
+        Late and `added` fields that `values` leaves out are left out of the result too.
         """
         paths: Iterable[Path] = self.fields
         if values.keys() != self.fields.keys():
-            paths = [path for path, f in self.fields.items() if path in values or not f.late]
+            paths = [p for p, f in self.fields.items() if p in values or not (f.late or p in added)]
             if values.keys() != set(paths):
-                raise self._other_fields(values, buffer)
+                raise self._other_fields(values, buffer, added)
         return {path: self.fit(path, values[path].column, lead, buffer) for path in paths}
 
     def conform_some(
@@ -192,7 +194,9 @@ class Schema:
             return column
         return Fitting(path, field, lead, buffer).fit(column)
 
-    def _other_fields(self, values: Mapping[Path, Value], buffer: str) -> SchemaError:
+    def _other_fields(
+        self, values: Mapping[Path, Value], buffer: str, added: Container[Path]
+    ) -> SchemaError:
         missing = [path for path in self.fields if path not in values]
         for path in values:
             if path not in self.fields:
@@ -200,7 +204,7 @@ class Schema:
                 if alike := [other for other in missing if dotted(other) == dotted(path)]:
                     hint = f"; its path is {show(path)}, and the buffer's is {show(alike[0])}"
                 return SchemaError(f"{label(path)} is not a field of buffer {buffer!r}{hint}")
-        needed = next(path for path in missing if path not in self.late)
+        needed = next(path for path in missing if path not in self.late and path not in added)
         return SchemaError(
             f"{label(needed)} is missing, but buffer {buffer!r} stores it as {self.fields[needed]}"
         )

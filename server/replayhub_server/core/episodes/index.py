@@ -69,6 +69,10 @@ class Episodes:
         self._windows[window] = starts
         return starts
 
+    def forget_windows(self) -> None:
+        """They are worked out again when they are next asked for."""
+        self._windows = {}
+
     def apply(self, change: Change) -> None:
         """After the slots have applied it."""
         self.recent.extend(change.finished)

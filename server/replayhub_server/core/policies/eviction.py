@@ -87,6 +87,12 @@ class Eviction(Rule, ABC):
         """
         raise NotImplementedError
 
+    def first_to_go(self, count: int, noise: Noise) -> Ints:
+        """For a buffer that shrinks. Without `rank`, each item is as likely to go as any other."""
+        if type(self).rank is Eviction.rank:
+            return self.slots.occupancy.locate_distinct(noise(count).copy())
+        return self.rank(count, np.empty(0), noise).slots
+
     def rows_before_ranking(self) -> int:
         """How many slots the next `rank` must look at, to build a tree that it lacks."""
         return 0

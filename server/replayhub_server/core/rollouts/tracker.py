@@ -276,6 +276,16 @@ class Tracker:
         self._unready = OrderedDict.fromkeys(self._unready, clock.now())
         self._time(_NO_SLOTS, _NO_SLOTS)
 
+    def clocks(self) -> OrderedDict[int, float]:
+        """When each group that is not ready began, by the slot of its first member."""
+        return self._unready
+
+    def resume_clocks(self, clocks: OrderedDict[int, float], old_slots: Ints) -> None:
+        """Those of an earlier tracker. Each item has moved from its place in `old_slots`."""
+        firsts = old_slots.searchsorted(np.fromiter(clocks, np.int64, len(clocks)))
+        self._unready = OrderedDict(zip(firsts.tolist(), clocks.values(), strict=True))
+        self._time(_NO_SLOTS, _NO_SLOTS)
+
     def timed_out(self) -> Ints:
         """The first members of the groups whose time is up."""
         firsts, now = [], clock.now()

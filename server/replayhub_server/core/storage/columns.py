@@ -1,5 +1,6 @@
 """The items' fields, as one typed array each. Those that are in the arena hold its handles."""
 
+import contextlib
 import weakref
 from collections.abc import Iterable, Mapping
 
@@ -20,18 +21,24 @@ from .row_views import RowView, min_viewed_rows
 _USUAL_SHARERS = 8
 # The gathers that are kept cover this many columns, and each column this many more times.
 _GATHERED_COLUMNS, _GATHERS_PER_COLUMN = 1024, 4
+_MOVED_BYTES = 4 << 20
 _NO_HANDLES = np.empty(0, np.int32)
 
 
 class Columns:
     """An empty slot has only handles of 0."""
 
-    def __init__(self, layout: StorageLayout, capacity: int) -> None:
+    def __init__(self, layout: StorageLayout, capacity: int, kept: "Columns | None" = None) -> None:
+        """It takes over the arena and the arrays of `kept`, whose layout has fewer fields."""
         self.layout, self.arena = layout, DiskArena() if layout.on_disk else Arena()
-        self._arrays = {
-            path: np.zeros((capacity, *field.shape), dtype_named(field.dtype))
+        self._arrays: FieldArrays = {
+            path: kept._arrays[path]
+            if kept and path in kept._arrays
+            else np.zeros((capacity, *field.shape), dtype_named(field.dtype))
             for path, field in layout.columns.items()
         }
+        if kept:
+            self.arena = kept.arena
         self._gathers: dict[tuple[Path, ...], Gather] = {}
         self._gathered = 0
         self._views: weakref.WeakSet[RowView] = weakref.WeakSet()
@@ -152,6 +159,22 @@ class Columns:
                 self.write(index_of(where[part]), {p: row[part] for p, row in rows.items()})
         else:
             self.write(where, rows)
+
+    def move_in(self, arrays: FieldArrays, slots: Ints) -> None:
+        """Fill the first rows from these rising slots of other columns, which it uses up.
+
+        Those shrink as they are copied, so that no row takes memory twice.
+        """
+        while arrays:
+            path, source = arrays.popitem()
+            target = self._arrays[path]
+            step = max(_MOVED_BYTES // max(source[:1].nbytes, 1), 1)
+            for start in reversed(range(0, len(slots), step)):
+                rows = slots[start : start + step]
+                target[start : start + len(rows)] = source[index_of(rows)]
+                # NumPy refuses while a reader still has the array, which then stays as it is.
+                with contextlib.suppress(ValueError):
+                    source.resize((rows[0], *source.shape[1:]))
 
     def write(self, slots: Ints | slice, rows: Mapping[Path, NDArrayAny]) -> None:
         for path, values in rows.items():

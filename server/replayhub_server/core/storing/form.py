@@ -1,5 +1,6 @@
 """Recognises the leaves of a store that need no conversion, which is how a writer sends them."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -58,13 +59,17 @@ def _is_plain(field: Field) -> bool:
 class Form:
     """The path, dtype and shape of each leaf that a layout takes as it is."""
 
-    def __init__(self, layout: StorageLayout) -> None:
-        self.layout = layout
-        fields = (
-            layout.schema.fields if layout.schema and not (layout.stackings or layout.wide) else {}
-        )
-        if not all(_is_plain(fields[path]) for path in layout.indirect if path in fields):
-            fields = {}
+    def __init__(self, layout: StorageLayout, added: int = 0) -> None:
+        """A store may end before any of the last `added` fields."""
+        fields = layout.schema.fields if layout.schema and not layout.stackings else {}
+        self._least = len(fields) - added
+
+        def is_taken(path: Path) -> bool:
+            return path not in layout.indirect or (
+                path not in layout.wide and _is_plain(fields[path])
+            )
+
+        fields = {path: fields[path] for path in itertools.takewhile(is_taken, fields)}
         self._leaves = [
             _Expected(path, field.dtype, field.shape[1:], unit_bytes(field))
             if None in field.shape
@@ -75,12 +80,12 @@ class Form:
 
     def match(self, leaves: Sequence[Leaf]) -> FittingRows | None:
         """None for any other leaves, also faulty ones: the schema converts or refuses those."""
-        if not leaves or len(leaves) != len(self._leaves):
+        if not leaves or not self._least <= len(leaves) <= len(self._leaves):
             return None
         lead, rows, ragged = (leaves[0].lengths or leaves[0]).shape[:1], FittingRows(), []
         if not lead or lead[0] > MAX_ITEMS:
             return None
-        for leaf, (path, dtype, shape, unit) in zip(leaves, self._leaves, strict=True):
+        for leaf, (path, dtype, shape, unit) in zip(leaves, self._leaves, strict=False):
             if leaf.path != path or leaf.dtype != dtype or leaf.frames is not None:
                 return None
             if unit:
@@ -100,7 +105,7 @@ class Form:
         cells, totals = count * len(ragged), [leaf.data.nbytes for leaf in ragged]
         need_to_pack(sum(totals), cells)
         sizes = _joined([leaf.lengths.data for leaf in ragged if leaf.lengths]).view(np.int64)
-        if not _to_sizes(sizes, self._units, np.array(totals, np.int64)):
+        if not _to_sizes(sizes, self._units[: len(ragged)], np.array(totals, np.int64)):
             return None
         numbers = np.arange(1, cells + 1, dtype=np.int32)
         for position, leaf in enumerate(ragged):

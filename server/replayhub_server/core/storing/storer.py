@@ -27,7 +27,9 @@ from ..rollouts.drop_log import record_drops
 from ..rollouts.keys import new_keys
 from ..rollouts.tracker import is_below
 from ..storage.arena import Arena
+from ..storage.defaults import Defaults
 from ..storage.layout import FieldArrays, StorageLayout
+from . import reshaping
 from .byte_limit import NewItemSizes, added_bytes, displace
 from .form import FittingRows, Form
 from .group_bytes import check_new_members
@@ -45,15 +47,25 @@ class Storer:
 
     def __init__(self, contents: Contents, seed: int) -> None:
         self._contents = contents
-        self._form = Form(contents.columns.layout)
+        self._follow_layout()
         self._evicting = randomness.RandomSequence(seed, randomness.EVICTION)
         self._evicting_by_size = randomness.RandomSequence(seed, randomness.EVICTION_BY_SIZE)
 
     def fitting_rows(self, leaves: Sequence[Leaf]) -> FittingRows | None:
         """The leaves as `prepare` takes them without converting, if they have that form."""
-        if self._form.layout is not self._contents.columns.layout:
-            self._form = Form(self._contents.columns.layout)
+        if self._is_outdated():
+            self._follow_layout()
         return self._form.match(leaves)
+
+    def _is_outdated(self) -> bool:
+        contents, defaults = self._contents, self._defaults
+        return (
+            defaults.layout is not contents.columns.layout or defaults.added is not contents.added
+        )
+
+    def _follow_layout(self) -> None:
+        layout, added = self._contents.columns.layout, self._contents.added
+        self._form, self._defaults = Form(layout, len(added)), Defaults(layout, added)
 
     def prepare(
         self,
@@ -66,7 +78,7 @@ class Storer:
     ) -> NewItems:
         """Check columns with the leading axis `lead`, or one item if that is empty.
 
-        `masks` say which items lack a late field that is among the columns.
+        `masks` say which items lack a late or added field that is among the columns.
         """
         contents, config, count = self._contents, self._contents.config, math.prod(lead)
         rows: FieldArrays
@@ -74,6 +86,11 @@ class Storer:
             layout, rows, blobs = contents.columns.layout, values, values.blobs
         else:
             layout, rows, blobs = self._convert(values, lead)
+        if contents.added:
+            if self._is_outdated():
+                self._follow_layout()
+            blobs = self._defaults.fill(rows, blobs, count, masks or {})
+            masks = {p: mask for p, mask in (masks or {}).items() if p not in self._defaults.paths}
         missing = keys = None
         if (layout.completes_later or masks) and count:
             missing = fill_late_fields(layout, rows, count, masks or {})
@@ -100,7 +117,7 @@ class Storer:
         contents, config = self._contents, self._contents.config
         reward = config.roles.reward if config.roles else None
         schema = contents.schema or Schema.infer(values, len(lead), reward)
-        columns = schema.conform(values, lead, contents.name)
+        columns = schema.conform(values, lead, contents.name, [one.path for one in contents.added])
         layout = (
             contents.columns.layout
             if contents.schema or not math.prod(lead)
@@ -290,6 +307,13 @@ class Storer:
             victims, _ = displace(contents, no_items, np.empty(0), self._noise)
         counters = replace(contents.counters, evicted=contents.counters.evicted + len(victims))
         return Change(counters, removed=victims)
+
+    def plan_resize(self, capacity: int) -> Change:
+        return reshaping.plan_resize(self._contents, capacity, self._noise)
+
+    def plan_room(self, adding: Change) -> Change | None:
+        """What must go before a Change that adds a field."""
+        return reshaping.plan_room(self._contents, adding, self._noise)
 
     def _initial_priorities(self, new_items: NewItems) -> Floats:
         if new_items.priorities is not None and new_items.has_priority is None:

@@ -137,6 +137,7 @@ class BufferService:
 
     def reservation(self, config: Config, needs: MemoryNeeds) -> tuple[object, int, str, str]:
         """The arguments with which to ask the budget for a buffer of this size."""
+        config = config.with_capacity(needs.capacity or config.capacity)
         schema, what = needs.schema, f"buffer {self.name!r}, full with {config.capacity:,} items"
         if config.storage == "disk":
             what += " whose narrow fields and indexes stay in memory"

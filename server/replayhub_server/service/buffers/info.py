@@ -63,4 +63,5 @@ def describe_buffer(lifecycle: BufferLifecycle) -> Info:
         dropped_items=counters.dropped_items,
         rollouts=buffer.rollout_info() if buffer else None,
         disk_bytes=lifecycle.snapshotter.disk_bytes,
+        added_fields=tuple(added.path for added in buffer.contents.added) if buffer else (),
     )

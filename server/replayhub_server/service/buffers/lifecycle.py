@@ -18,7 +18,7 @@ from replayhub.protocol.errors import (
     show,
     suggest,
 )
-from replayhub.protocol.messages import Empty, SnapshotEntry
+from replayhub.protocol.messages import AddField, Empty, SnapshotEntry
 
 from ...core.buffer import Buffer
 from ...core.config import Config, amend
@@ -36,6 +36,7 @@ from ..waiting import Blocked
 from .buffer_service import BufferService, cached_reply
 from .compactor import Compactor
 from .disk_values import DiskValues
+from .reshaper import Reshaper
 from .snapshotter import Snapshotter
 
 log = logging.getLogger("replayhub")
@@ -58,13 +59,15 @@ class BufferLifecycle:
         self.snapshotter = Snapshotter(service, folder, keep_snapshots)
         # With `storage="disk"`.
         self.compactor: Compactor | None = None
+        self._reshaper = Reshaper(service, folder)
         self.loaded_saved_at: float | None = None
         self._doing = "busy"
 
-    def start(self, meta: BufferMeta, buffer: Buffer) -> None:
+    def start(self, meta: BufferMeta, buffer: Buffer, pause: Blocked | None = None) -> None:
+        """With `pause`, the contents were loaded, and serve nobody until they have caught up."""
         self.service.problem_log = ProblemLog(new=self.meta is None)
         self.meta, self.service.created_at = meta, meta.created_at
-        self.service.loaded, self.service.pause = buffer, None
+        self.service.loaded, self.service.pause = buffer, pause
         if meta.config.storage == "disk":
             self._use_disk(buffer)
         journaled = meta.config.durability == "journal"
@@ -82,6 +85,14 @@ class BufferLifecycle:
             self.compactor = compactor = Compactor(service, values, self.folder, self.lock)
             values.compact_soon = lambda: service.on_loop(compactor.start)
         service.values.adopt(buffer.contents)
+
+    def _catch_up(self) -> None:
+        self.meta = self._reshaper.catch_up(self._meta(), self.problems)
+
+    def _resume(self) -> None:
+        self.service.buffer.contents.restart_clocks()
+        self.service.pause = None
+        self.service.queues.wake()
 
     def load(self) -> None:
         """At start. A buffer that cannot be loaded says why to every request, and is left alone."""
@@ -102,11 +113,17 @@ class BufferLifecycle:
         service.adopt_log(idempotency_log)
         service.resources.serials.skip_past(buffer.newest_id())
         self.snapshotter.newest, self.loaded_saved_at = recovery.base, recovery.saved_at
-        self.start(self.meta, buffer)
+        self.start(self.meta, buffer, Blocked("it is being loaded"))
         if recovery.replayed:
             self.snapshotter.mark_unsaved()
             if self.compactor and not service.journal.active:
                 self.compactor.note_end_of_journal()
+        try:
+            self._catch_up()
+        except (ReplayHubError, MemoryError) as error:
+            self._give_up(explain(error))
+            return
+        self._resume()
         log.info("buffer %r: loaded %d items", service.name, buffer.size)
 
     def faults(self) -> list[str]:
@@ -125,7 +142,8 @@ class BufferLifecycle:
         self.service.unload(error)
 
     def _reserve(self, needs: MemoryNeeds) -> None:
-        self.service.resources.budget.reserve(*self.service.reservation(self._meta().config, needs))
+        config = self._meta().loading_config()
+        self.service.resources.budget.reserve(*self.service.reservation(config, needs))
 
     def _meta(self) -> BufferMeta:
         fault = self.service.fault
@@ -212,6 +230,7 @@ class BufferLifecycle:
         finally:
             left = await self.list_snapshots()
             self.snapshotter.newest = left[-1].entry if left else None
+            await asyncio.to_thread(self.snapshotter.measure)
         log.info("buffer %r: deleted snapshot %s", buffer, doomed[-1].entry.name)
         return Empty()
 
@@ -221,25 +240,26 @@ class BufferLifecycle:
 
         def verify() -> snapshots.SnapshotManifest:
             with reading(source.path, service.name), source.path.open("rb") as file:
-                manifest = snapshots.verify(file, meta.config.capacity)
+                manifest = snapshots.verify(file, meta.known_capacities())
                 for fault in self.folder.values.faults(manifest.value_files):
                     raise StorageError(f"cannot restore snapshot {source.entry.name}: {fault}")
             return manifest
 
         def load() -> tuple[Buffer, int]:
             with reading(source.path, service.name), source.path.open("rb") as file:
-                buffer, _ = snapshots.load(file, meta.config.capacity, lambda _: empty())
-            buffer.configure(meta.config)
+                buffer, _ = snapshots.load(file, meta.known_capacities(), empty)
+            buffer.configure(meta.loading_config())
             return buffer, buffer.newest_id()
 
-        def empty() -> Buffer:
-            return Buffer(service.name, meta.config, meta.seed, schema)
+        def empty(needs: MemoryNeeds) -> Buffer:
+            return Buffer(service.name, meta.loading_config(needs.capacity), meta.seed, schema)
 
         manifest = await asyncio.to_thread(verify)
         needs = manifest.needs()
         schema = needs.schema or meta.schema
-        reservation = service.reservation(meta.config, needs._replace(schema=schema))
+        reservation = service.reservation(meta.loading_config(), needs._replace(schema=schema))
         await service.idle()
+        self._reshaper.check_restore(meta, manifest)
         service.resources.budget.check(*reservation)
         service.pause = Blocked(f"snapshot {source.entry.name} is being restored")
         idempotency_log = IdempotencyLog(service.idempotency_log.save())
@@ -269,11 +289,29 @@ class BufferLifecycle:
         service.resources.serials.skip_past(newest_id)
         buffer.contents.drop_log.skip_past(last_drop)
         service.journal.failure = self.loaded_saved_at = None
-        self.start(meta, buffer)
+        await self._start_loaded(meta, buffer)
         await service.upkeep.run()
         await self.snapshotter.prune()
         log.info("buffer %r: restored %s", service.name, source.entry.name)
         return source.entry
+
+    async def _start_loaded(self, meta: BufferMeta, buffer: Buffer) -> None:
+        self.start(meta, buffer, self.service.pause)
+        try:
+            await self.service.queues.exclusively(self._catch_up)
+        except Exception as error:  # As in `restore`.
+            self._give_up(explain(error))
+            raise
+        self._resume()
+
+    async def add_field(self, request: AddField) -> Empty:
+        before = self._meta()
+        self.meta = await self.service.queues.exclusively(
+            lambda: self._reshaper.add_field(before, request)
+        )
+        if self.meta is not before:
+            log.info("buffer %r: added field %s", self.service.name, show(request.name))
+        return Empty()
 
     async def clear(self, context: Context) -> Empty:
         service = self.service
@@ -299,11 +337,12 @@ class BufferLifecycle:
         except StorageError:
             service.unload(fault)
             raise
-        self.start(meta, service.buffer)
+        await self._start_loaded(meta, service.buffer)
 
     async def configure_once(self, context: Context, options: Mapping[str, Any]) -> None:
-        # A change of durability starts or stops the journal, which a snapshot divides.
-        only = None if "durability" in options else self.options_lock
+        # A change of durability starts or stops the journal, which a snapshot divides. One of
+        # capacity moves the items that a snapshot reads.
+        only = None if options.keys() & {"durability", "capacity"} else self.options_lock
         await self.run_once(context, "configure", Empty, lambda: self.configure(options), only)
 
     async def configure(self, options: Mapping[str, Any], *, as_created: bool = False) -> Empty:
@@ -313,17 +352,20 @@ class BufferLifecycle:
         await service.queues.exclusively(lambda: buffer.check_config(config))
         if config.min_version is not None and buffer.contents.tracker is None:
             await service.idle()
-            service.resources.budget.check(*service.reservation(config, buffer.contents.needs))
-        meta = dataclasses.replace(self._meta(), config=config)
+            needs = buffer.contents.needs._replace(capacity=config.capacity)
+            service.resources.budget.check(*service.reservation(config, needs))
+        meta = (before := self._meta()).with_config(config)
         if as_created:
             created = meta.created_config.model_dump() | {
-                key: getattr(config, key) for key in options
+                key: getattr(config, key) for key in (*options, "shard")
             }
             meta = dataclasses.replace(meta, created_config=Config.model_validate(created))
         try:
             if config.durability == "journal" and not service.journal.active:
                 await self.snapshotter.snapshot("journal", journal=True)
-            if meta != self.meta:
+            if config.capacity != buffer.config.capacity:
+                await service.queues.exclusively(lambda: self._reshaper.resize(before, meta))
+            elif meta != before:
                 with storage_errors(f"save the config of buffer {service.name!r}"):
                     await asyncio.to_thread(self.folder.write_meta, meta)
             self.meta = meta
@@ -336,7 +378,7 @@ class BufferLifecycle:
                     self.compactor.note_end_of_journal()
                 service.journal.rotate(None)
         service.queues.wake()
-        changed = ", ".join(f"{option}={getattr(config, option)!r}" for option in options)
+        changed = ", ".join(f"{option}={config.shown()[option]!r}" for option in options)
         # Each rank of a trainer sets it at every step.
         level = logging.DEBUG if options.keys() == {"min_version"} else logging.INFO
         log.log(level, "buffer %r: configured %s", service.name, changed or "nothing")

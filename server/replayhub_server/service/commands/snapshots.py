@@ -1,4 +1,4 @@
-"""The commands that save or replace a buffer's contents as a whole."""
+"""The commands that save, replace or reshape a buffer's contents as a whole."""
 
 from replayhub.protocol import commands, messages
 from replayhub.protocol.snapshot_names import check_snapshot_name
@@ -59,6 +59,25 @@ async def restore(
     return await lifecycle.run_once(
         context, "restore", messages.SnapshotEntry, lambda: lifecycle.restore(name, key)
     )
+
+
+@on_lifecycle(commands.ADD_FIELD)
+async def add_field(
+    lifecycle: BufferLifecycle, request: messages.AddField, context: Context
+) -> messages.Empty:
+    """Add a field. The stored items get its default, and so do new ones that leave it out."""
+    return await lifecycle.run_once(
+        context, "add-field", messages.Empty, lambda: lifecycle.add_field(request)
+    )
+
+
+@on_lifecycle(commands.ADDED_FIELDS)
+async def added_fields(
+    lifecycle: BufferLifecycle, request: messages.Request, context: Context
+) -> messages.AddedFields:
+    """List the fields that were added, with their defaults."""
+    added = lifecycle.meta.added if lifecycle.meta else ()
+    return messages.AddedFields([one.request() for one in added])
 
 
 @on_lifecycle(commands.CLEAR)

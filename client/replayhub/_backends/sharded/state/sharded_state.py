@@ -1,5 +1,7 @@
 """A sharded buffer's map, statistics and schema, and the checks that need them."""
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,7 +13,12 @@ from ....protocol.data.arrays import Array, Leaf
 from ....protocol.data.leaves import unpack_values
 from ....protocol.data.schema import Schema
 from ....protocol.data.tree import Path
-from ....protocol.errors import BufferNotFoundError, ReplayHubError, ServerUnavailableError
+from ....protocol.errors import (
+    BufferNotFoundError,
+    ReplayHubError,
+    SchemaError,
+    ServerUnavailableError,
+)
 from ....protocol.interrupts import unless_interrupt
 from ...skeletons import KnownSkeletons
 from ...write_steps import NO_SAFE_PRIORITY, adopt_schema, check_masses, safe_priority
@@ -29,6 +36,7 @@ class ShardedState:
         self.skeletons = KnownSkeletons()
         self.schema: Schema | None = None
         self.end_flags: list[Path] = []
+        self.added_fields: tuple[Path, ...] = ()
         # The newest that any shard gave this client. Its next items get later ones.
         self.serial = 0
         # A config, and the priority up to which it needs no check.
@@ -60,6 +68,7 @@ class ShardedState:
         info = whole_info(infos, [s for s in self.shard_map.servers if s not in infos])
         self.shard_map.config = info.config or self.shard_map.config
         if info.schema is not None:
+            self.added_fields = info.added_fields
             self.end_flags, self.schema = info.end_flags, Schema.from_specs(info.schema)
         return info
 
@@ -93,9 +102,29 @@ class ShardedState:
         """To a shard that was lost when it was set, or has lost it in a crash."""
         # Afresh: all shards may have lost it, and another client may have set a new one.
         self.adopt_schema(store, count, afresh=True)
-        if (schema := self.schema) is not None:
-            proposal = {shard: messages.ProposeSchema(schema.specs())}
-            self.shard_map.ask(commands.PROPOSE_SCHEMA, proposal, every=False)
+        if self.schema is not None:
+            self.shard_map.ask(commands.PROPOSE_SCHEMA, {shard: self.first_schema()}, every=False)
+            for added in self.list_added().fields if self.added_fields else ():
+                self.shard_map.ask(commands.ADD_FIELD, {shard: added}, every=False)
+
+    def first_schema(self) -> messages.ProposeSchema:
+        """Without the fields that were added, which a shard needs with their defaults."""
+        specs = self.schema.specs() if self.schema else []
+        return messages.ProposeSchema([s for s in specs if s.path not in self.added_fields])
+
+    def list_added(self) -> messages.AddedFields:
+        replies = self.shard_map.ask_live(commands.ADDED_FIELDS, messages.Request()).values()
+        return max(replies, key=lambda reply: len(reply.fields))
+
+    def check_values(self, conform: Callable[[Schema], object]) -> None:
+        """By the schema as last heard, and before they are refused, by the current one."""
+        try:
+            if self.schema is not None:
+                conform(self.schema)
+        except unless_interrupt(SchemaError):
+            self.info()
+            if self.schema is not None:
+                conform(self.schema)
 
     def flagged(self, leaves: list[Leaf], count: int) -> NDArray[np.bool_]:
         """Which rows end an episode. A flag of another shape is the server's to refuse."""
@@ -109,9 +138,9 @@ class ShardedState:
         return np.asarray(ended.all(axis=1))
 
     def check(self, store: messages.Store, count: int) -> None:
-        if self.schema is not None:
-            lead = () if store.single else (count,)
-            self.schema.conform(unpack_values(store.items), lead, self.shard_map.name)
+        lead = () if store.single else (count,)
+        values, name = unpack_values(store.items), self.shard_map.name
+        self.check_values(lambda schema: schema.conform(values, lead, name, self.added_fields))
         self.check_priorities(store.priorities)
 
     def check_priorities(self, priorities: messages.Priorities | None) -> None:
