@@ -3,6 +3,7 @@
 None of them knows about the kills. The SDK's retries must hide those, so any error is a failure.
 """
 
+import contextlib
 import functools
 import itertools
 import threading
@@ -15,6 +16,7 @@ import replayhub
 from harness import contents, numbered
 from reference_model import COUNTERS, Model, Stream
 from replayhub import Field
+from replayhub.protocol.limits import MAX_LATE_FIELDS
 
 FRAMES = {"obs": 0, "next_obs": 0}
 SCHEMA = {
@@ -49,12 +51,6 @@ def columns_of(numbers):
 
 def as_sent(columns):
     return {name: c.tolist() if c.dtype == object else c for name, c in columns.items()}
-
-
-def remove_file(server, buffer, snapshot):
-    paths = server.files(buffer.name, f"{snapshot.name}.snapshot")
-    assert paths, f"{snapshot.name} is gone: {buffer.info().problems}"
-    paths[0].unlink()
 
 
 class Workload:
@@ -96,6 +92,8 @@ class Episodes(Workload):
             self._snapshot: 1,
             self._restore: 0.5,
             self._clear: 0.3,
+            self._resize: 3,
+            self._add_field: 0.5,
         }
         chances = np.array(list(weights.values()))
         change = list(weights)[self._rng.choice(len(chances), p=chances / chances.sum())]
@@ -118,7 +116,11 @@ class Episodes(Workload):
 
     def _new_items(self):
         count, first = self._rng.integers(1, 25), self._model.next_number
-        return columns_of(np.arange(first, first + count)), self._priorities(count)
+        columns = columns_of(numbers := np.arange(first, first + count))
+        for name, default in self._model.defaults.items():
+            if self._rng.random() < 0.3:
+                columns[name] = columns["note"] if default.dtype == object else numbers
+        return columns, self._priorities(count)
 
     def _priorities(self, count):
         return self._rng.uniform(0.5, 2, count)
@@ -191,10 +193,9 @@ class Episodes(Workload):
         assert (result.applied, result.stale) == self._model.delete(numbers)
 
     def _snapshot(self):
-        snapshot = self._buffer.snapshot()
+        snapshot = self._buffer.snapshot("check/point")
         ids = {number: self._ids[number] for number in self._model.items}
-        if self._saved is not None:
-            remove_file(self._server, self._buffer, self._saved[0])
+        assert [saved.name for saved in self._buffer.snapshots()].count(snapshot.name) == 1
         self._saved = snapshot, self._model.snapshot(), ids
 
     def _restore(self):
@@ -204,6 +205,19 @@ class Episodes(Workload):
             assert self._buffer.restore(snapshot).name == snapshot.name
             self._model.restore(state)
             self._ids |= ids
+
+    def _resize(self):
+        capacity = int(self._rng.integers(40, 200))
+        self._buffer.configure(capacity=capacity)
+        self._model.resize(capacity)
+
+    def _add_field(self):
+        if (number := len(self._model.defaults)) < MAX_LATE_FIELDS:
+            kind, default = ("str", f"default {number}" * 9) if number % 2 else ("int64", number)
+            self._buffer.add_field(f"added{number}", Field(kind), default)
+            self._model.add_field(
+                f"added{number}", np.array(default, object if number % 2 else kind)
+            )
 
     def _clear(self):
         self._buffer.clear()
@@ -219,6 +233,8 @@ class Episodes(Workload):
 
     def _compare(self):
         info, items = self._buffer.info(), list(self._model.items.values())
+        assert info.capacity == self._model.config["capacity"]
+        assert info.schema.keys() == self._model.schema.keys()
         # A crash may take back the count of samples.
         for name in set(COUNTERS) - {"sampled"}:
             actual, expected = getattr(info, name), self._model.counters[name]
@@ -228,7 +244,7 @@ class Episodes(Workload):
             rows = self._buffer.get([self._ids[item.number] for item in items])
             expected = self._model.get([item.number for item in items])
             assert_array_equal(rows.priorities, expected["priorities"], "priorities")
-            for name in SCHEMA:
+            for name in (*SCHEMA, *self._model.defaults):
                 assert_array_equal(rows[name], expected[name], name)
         if any(item.place is not None for item in items):
             self._compare_links(items)
@@ -281,6 +297,7 @@ class QueueLearner(Workload):
         )
         self.writers = [QueueWriter(self._queue, n << 40, 16 << n) for n in range(2)]
         self._expected = [writer.first for writer in self.writers]
+        self._capacities = itertools.cycle([200, 700, 400])
         self._batches = self._queue.batches(self.BATCH, timeout=0.2)
 
     def step(self):
@@ -295,6 +312,11 @@ class QueueLearner(Workload):
         for name, column in columns_of(batch["number"]).items():
             assert_array_equal(batch[name], column, name)
         self.done["consumed"] += self.BATCH
+        if self.done["consumed"] % (5 * self.BATCH) == 0:
+            # It refuses to shrink below its items.
+            with contextlib.suppress(replayhub.ConflictError):
+                self._queue.configure(capacity=next(self._capacities))
+                self.done["resize"] += 1
         return True
 
     def finish(self):
@@ -314,7 +336,7 @@ class Snapshots(Workload):
 
     def __init__(self, server, *names):
         super().__init__()
-        self._server, client = server, server.client(timeout=120)
+        client = server.client(timeout=120)
         self._buffers = itertools.cycle([client.buffer(name) for name in names])
         self._last = {}
 
@@ -322,13 +344,13 @@ class Snapshots(Workload):
         buffer = next(self._buffers)
         snapshot = buffer.snapshot()
         if buffer.name in self._last:
-            remove_file(self._server, buffer, self._last[buffer.name])
+            buffer.delete_snapshot(self._last[buffer.name])
         self._last[buffer.name] = snapshot
         self.done["snapshot"] += 1
 
 
 class Lifetimes(Workload):
-    """Creates a buffer, switches its journal on, and deletes it. Each of those is a step."""
+    """Creates a buffer, switches its journal on, changes it and deletes it, a step each."""
 
     def __init__(self, server):
         super().__init__()
@@ -339,7 +361,10 @@ class Lifetimes(Workload):
             yield (buffer := client.create_buffer("brief", capacity=10))
             yield buffer.configure(durability="journal")
             yield buffer.extend(numbered(first, first + 5))
-            assert contents(buffer) == list(range(first, first + 5))
+            yield buffer.add_field("y", Field("str"), "default")
+            yield buffer.configure(capacity=3)
+            assert contents(buffer) == list(range(first + 2, first + 5))
+            assert list(buffer.get(buffer.ids())["y"]) == ["default"] * 3
             assert buffer.info().problems == []
             yield client.delete_buffer("brief")
             assert "brief" not in [info.name for info in client.buffers()]

@@ -20,6 +20,7 @@ import numpy as np
 
 from crash_workloads import FRAMES, SCHEMA, as_sent, columns_of
 from replayhub import Field
+from replayhub._options import add_field_request
 from replayhub.protocol import copying as c
 from replayhub.protocol import messages as m
 from replayhub.protocol import rollouts as r
@@ -257,6 +258,32 @@ def _copying_seeds():
     ]
 
 
+def _reshaping_seeds():
+    def resize(name, capacity):
+        return _request(f"/v1/buffers/{name}", b'{"capacity": %d}' % capacity, "PATCH")
+
+    def add(name, field, default):
+        return _call(name, "add-field", add_field_request("obs2.new", field, default))
+
+    named = [_call("film", v, b'{"name": "../a"}') for v in ("snapshot", "restore")]
+    sequences = [
+        [named[0], add("film", Field("str"), "text"), resize("film", 30), named[1]],
+        [add("goals", Field("int8", (2, 3)), [1, 2, 3]), _call("goals", "added-fields")],
+        [add("rollouts", Field("json"), {"a": [1]}), resize("rollouts", 100)],
+        [
+            _call(
+                "queue",
+                "add-field",
+                b'{"name": "y", "dtype": "int8", "shape": [null], "default": [1]}',
+            ),
+            _call("queue", "store", b'{"items": {"x": [1], "y": [[]]}, "missing": {"y": [true]}}'),
+            _call("queue", "snapshot", m.TakeSnapshot(name="a")),
+            _call("queue", "delete-snapshot", m.DeleteSnapshot("a", missing_ok=True)),
+        ],
+    ]
+    return [b"<request>".join(sequence) for sequence in sequences]
+
+
 def _seeds():
     priorities = m.UpdatePriorities(_ids(0, 1), pack(np.array([1.5, 2])))
     update = m.Update(_ids(0, 1), _tree({"reward": np.ones(2, np.float32)}))
@@ -311,4 +338,4 @@ def _seeds():
 
 
 # Valid inputs, for mutations to start from.
-SEEDS = _seeds() + _rollout_seeds() + _copying_seeds()
+SEEDS = _seeds() + _rollout_seeds() + _copying_seeds() + _reshaping_seeds()

@@ -15,7 +15,8 @@ import msgspec
 import numpy as np
 from msgspec.structs import astuple
 
-from replayhub import InvalidRequestError, MemoryLimitError
+from replayhub import Field, InvalidRequestError, MemoryLimitError
+from replayhub._options import add_field_request
 from replayhub.protocol import messages
 from replayhub.protocol.commands import STORE
 from replayhub.protocol.data.arrays import unpack
@@ -32,9 +33,12 @@ from replayhub_server.core.buffer import Buffer
 from replayhub_server.core.config import parse_options, resolve
 from replayhub_server.core.contents import MemoryNeeds, footprint
 from replayhub_server.core.episodes.streams import CheckedStreams
-from replayhub_server.core.idempotency import IdempotencyLog
+from replayhub_server.core.idempotency import IdempotencyLog, Revision
+from replayhub_server.core.storage.defaults import AddedField
+from replayhub_server.core.storing.reshaping import plan_field
 from replayhub_server.core.taking.drops import plan_judged
 from replayhub_server.persistence import journal, meta, snapshots
+from replayhub_server.persistence.changes import to_stored
 from replayhub_server.persistence.records import DamagedError, NewerFormatError, record_head
 from replayhub_server.persistence.value_files import UnreadableValueError, ValueFiles
 from replayhub_server.service.commands.arguments import read_priorities
@@ -209,6 +213,28 @@ def inputs(file_format, contents):
     return [b"\0" + contents[0], *(bytes([n]) + records for n, records in enumerate(unframed))]
 
 
+def reshaping_input(number):
+    """A journal in which this fixture's buffer gains two fields, shrinks and grows."""
+    buffer, log = FIXTURES[number].load(FIXTURES[number].snapshot)
+
+    def add(name, field, default):
+        added = AddedField.of((name,), add_field_request(name, field, default), "ring")
+        return plan_field(buffer.contents, added)
+
+    plans = [
+        lambda: add("added text", Field("str"), "default"),
+        lambda: buffer.storer.plan_resize(buffer.size - 1),
+        lambda: add("added pair", Field("int8", (2,)), 1),
+        lambda: buffer.storer.plan_resize(50),
+    ]
+    records = []
+    for revision, plan in enumerate(plans, log.latest.number + 1):
+        entry = journal._JournalEntry(Revision(1, revision), to_stored(change := plan()), None)
+        records.append(msgspec.msgpack.encode(entry))
+        buffer.apply(change)
+    return bytes([number]) + SEPARATOR.join(records)
+
+
 _LEAVES = [
     {"path": ["obs", 0], "dtype": "float16", "shape": [2, 2], "data": bytes(8)},
     {"path": ["reward"], "dtype": "int64", "shape": [2], "data": bytes(16), "origin": "python"},
@@ -241,5 +267,8 @@ TARGETS = {
         ],
     ),
     "snapshot": (read_snapshot, inputs(snapshots.FORMAT, [f.snapshot for f in FIXTURES])),
-    "journal": (read_journal, inputs(journal.FORMAT, [f.journal for f in FIXTURES])),
+    "journal": (
+        read_journal,
+        [*inputs(journal.FORMAT, [f.journal for f in FIXTURES]), *map(reshaping_input, (1, 3))],
+    ),
 }

@@ -41,12 +41,28 @@ class Model:
         # Each field's dtype and shape.
         self.schema = None
         self.items, self.counters = {}, Counter()
+        # Of the fields that were added.
+        self.defaults = {}
 
     def snapshot(self):
         return copy.deepcopy((self.schema, self.items, self.counters))
 
     def restore(self, snapshot):
         self.schema, self.items, self.counters = copy.deepcopy(snapshot)
+        self.resize(self.config["capacity"])
+        for name, default in self.defaults.items():
+            self.add_field(name, default)
+
+    def resize(self, capacity):
+        self.config["capacity"] = capacity
+        while len(self.items) > capacity:
+            self._evict()
+
+    def add_field(self, name, default):
+        """`default` is an array."""
+        self.defaults[name], self.schema[name] = default, (default.dtype, default.shape)
+        for item in self.items.values():
+            item.values.setdefault(name, default[()])
 
     def _cast(self, columns):
         cast = {}
@@ -61,6 +77,8 @@ class Model:
         """`streams` has the stream of each row."""
         _check(priorities)
         self.schema = self.schema or {k: (v.dtype, v.shape[1:]) for k, v in columns.items()}
+        count = len(next(iter(columns.values())))
+        columns = {n: np.stack([value] * count) for n, value in self.defaults.items()} | columns
         if columns.keys() != self.schema.keys():
             raise SchemaError("other fields")
         columns, default = self._cast(columns), self.config["initial_priority"]
@@ -75,11 +93,14 @@ class Model:
             if streams:
                 self._link(item, streams[row])
 
+    def _evict(self):
+        by_priority = self.config["eviction"] == "lowest_priority"
+        victim = min(self.items.values(), key=lambda i: (by_priority * i.priority, i.number))
+        self._remove([victim.number], "evicted")
+
     def _insert(self, item):
         if len(self.items) == self.config["capacity"]:
-            by_priority = self.config["eviction"] == "lowest_priority"
-            victim = min(self.items.values(), key=lambda i: (by_priority * i.priority, i.number))
-            self._remove([victim.number], "evicted")
+            self._evict()
         self.items[item.number] = item
         self.next_number += 1
         self.counters["inserted"] += 1

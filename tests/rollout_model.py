@@ -176,6 +176,13 @@ class Model:
             group.members.append(item)
         self.judge()
 
+    def resize(self, capacity, kept_ids):
+        if self.config["eviction"] == "block" and len(self.items()) + self.reserved() > capacity:
+            raise ConflictError("the items do not fit")
+        self.config["capacity"] = capacity
+        while len(self.items()) > capacity:
+            self._remove([self._victim(self.groups, kept_ids)], "evicted")
+
     def _victim(self, groups, kept_ids):
         if order := ORDERS.get(self.config["eviction"]):
             return min(groups, key=lambda group: order(group.first))

@@ -9,7 +9,7 @@ import pytest
 
 import replayhub
 from awaiting import waits_at_server
-from harness import contents, steps
+from harness import contents, steps, until
 from replayhub import Field
 from replayhub.datasets._walking import Walker
 
@@ -57,6 +57,22 @@ def test_the_releases_sdk_is_refused_by_shards_with_a_limiter(release, client, t
     if not release.is_first:
         pytest.skip("later releases apply the limiter")
     release.run("use_limited_shards", client.url, cwd=tmp_path)
+
+
+@pytest.mark.parametrize("client", ["one", "shards"], indirect=True)
+def test_the_releases_sdk_goes_on_while_fields_are_added(release, client, tmp_path, background):
+    if not release.is_first:
+        pytest.skip("later releases see these fields")
+    buffer = client.create_buffer("b", capacity=300)
+    program = background(release.run, "use_while_fields_are_added", client.url, cwd=tmp_path)
+    for name, field in (("weight", Field("float32")), ("meta", Field("json"))):
+        sampled = buffer.info().sampled
+        until(lambda: buffer.info().sampled > sampled + 100 or program.done())  # noqa: B023
+        buffer.add_field(name, field, 2)
+    while not program.done():
+        buffer.extend({"x": [-1] * 30})
+    program.result()
+    assert set(buffer.sample(100)["meta"]) == {2}
 
 
 def test_the_releases_sdk_never_misreads_a_tree_with_a_structure(release, client, tmp_path):
@@ -121,6 +137,10 @@ def test_what_the_releases_server_lacks_asks_for_an_upgrade(release, release_url
         calls = {
             "call 'take": lambda: queue.take(1),
             "call 'dropped'": queue.dropped,
+            "call 'add-field'": lambda: queue.add_field("y", x, 0),
+            "call 'delete-snapshot'": lambda: queue.delete_snapshot("a"),
+            "names for snapshots": lambda: queue.snapshot("a"),
+            "way to change a capacity": lambda: queue.configure(capacity=20),
             "option 'min_version'": lambda: queue.configure(min_version=1),
             "option 'group_by'": lambda: create(group_by="x", group_size=2),
             "option 'max_deliveries'": lambda: create(max_deliveries=2),

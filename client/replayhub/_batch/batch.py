@@ -2,7 +2,16 @@
 
 import itertools
 import numbers
-from collections.abc import Callable, ItemsView, Iterable, KeysView, Mapping, Sequence, ValuesView
+from collections.abc import (
+    Callable,
+    Collection,
+    ItemsView,
+    Iterable,
+    KeysView,
+    Mapping,
+    Sequence,
+    ValuesView,
+)
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, TypeVar
 
 import numpy as np
@@ -589,6 +598,14 @@ def _concat(parts: list[Batch], places: _Places) -> Batch:
     joined.parts = joined.total_tokens = None
     joined._masks = _join_masks(parts, places)
     return joined
+
+
+def keep_shared(parts: Iterable[Batch], paths: Collection[Path]) -> None:
+    """Take out those of these fields that any of the batches lacks."""
+    leaves = [(part, _leaves(part)) for part in parts]
+    if unshared := {path for path in paths if not all(path in own for _, own in leaves)}:
+        for part, own in leaves:
+            part.data = unflatten({path: own[path] for path in own if path not in unshared})
 
 
 def interleave(parts: dict[int, Batch], source: NDArray[np.int64]) -> Batch:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from .._backends.prefetcher import Prefetcher
-from .._batch.batch import Batch, interleave
+from .._batch.batch import Batch, interleave, keep_shared
 from .._lifecycle import on_fork
 from .._sampling.options import Sampling
 from .._transport.retry import WaitNotices
@@ -218,11 +218,17 @@ class Drawer:
             sources.learn_fields(place)
         sources.check_fields(names)
         source = interleaving(self._plans[0].counts, sources.group_size)
-        try:
+
+        def join() -> Batch:
+            if sources.added:
+                keep_shared(parts.values(), sources.added)
             return interleave(parts, source.copy())
+
+        try:
+            return join()
         except unless_interrupt(SchemaError):
-            # A buffer was made anew, with other fields. This names it.
+            # A buffer has gained a field, or was made anew with others, which this names.
             for place in parts:
                 sources.refresh(place)
             sources.check_fields(names)
-            raise
+        return join()

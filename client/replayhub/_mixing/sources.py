@@ -27,6 +27,8 @@ class Sources:
         # Each source's dtypes and shapes in words, once it has a schema.
         self._fields: dict[int, dict[Path, str]] = {}
         self._end_flags: dict[int, Sequence[Path]] = {}
+        # Fields are added to one source after another. A batch has those that all its parts have.
+        self.added: frozenset[Path] = frozenset()
         # The values of `fields` for which those agree.
         self._agreeing: set[tuple[str | Path, ...] | None] = set()
         sizes = [self.refresh(place).config.get("group_size") for place in range(len(self))]
@@ -53,6 +55,7 @@ class Sources:
                 f"{self.name(place)} cannot be mixed: its samples remove items, which would be "
                 "lost whenever another source fails; sample it by itself, and use concat()"
             )
+        self.added |= set(info.added_fields)
         if info.schema is not None:
             self._end_flags[place] = info.end_flags
             fields = {spec.path: f"{spec.dtype} of shape {spec.shape}" for spec in info.schema}
@@ -73,6 +76,8 @@ class Sources:
         paths = list(dict.fromkeys(path for _, fields in known for path in fields))
         (first, expected), *others = known
         for path in paths if names is None else select(paths, *names):
+            if path in self.added and not all(path in fields for _, fields in known):
+                continue
             for place, fields in others:
                 if fields.get(path) != expected.get(path):
                     raise SchemaError(

@@ -1,7 +1,9 @@
 """`add_field`."""
 
+import asyncio
 import threading
 
+import httpx
 import numpy as np
 import pytest
 
@@ -113,7 +115,6 @@ def test_a_name_may_be_nested(make, item, name, after):
         ("new", Field("int8", (3,)), [1, 2], SchemaError, "default does not fit"),
         ("new", Field("int8"), None, SchemaError, "the default"),
         ("new", Field("bytes"), bytes(2 << 20), InvalidRequestError, "the limit is 1 MiB"),
-        ("new", Field("uint8", (2**27,)), 0, MemoryLimitError, "--max-memory"),
     ],
     ids=lambda value: str(value)[:12],
 )
@@ -124,6 +125,14 @@ def test_a_bad_field_changes_nothing(make, name, field, default, error, message)
     with pytest.raises(error, match=message):
         buffer.add_field(name, field, default)
     assert (list(buffer.info().schema), column(buffer, "had")) == (["x", "had"], [1] * 3)
+
+
+@pytest.mark.in_memory("on disk, it would fit")
+def test_a_field_that_passes_the_memory_limit_is_refused(make):
+    buffer = make(capacity=300, schema={"x": Field("int64")})
+    with pytest.raises(MemoryLimitError, match="--max-memory"):
+        buffer.add_field("new", Field("uint8", (2**27,)), 0)
+    assert list(buffer.info().schema) == ["x"]
 
 
 def test_a_buffer_needs_a_schema_and_has_a_limit(make):
@@ -202,6 +211,20 @@ def test_writers_and_prefetching_learners_go_on_meanwhile(make, client, backgrou
     assert set(column(buffer, "f3")) == {3}
 
 
+def test_a_mixture_has_the_field_once_all_of_its_sources_do(make):
+    sources = [make(), make()]
+    for source in sources:
+        source.extend(numbered(0, 9))
+    with replayhub.mix(sources, [0.5, 0.5]).batches(8) as batches:
+        next(batches)
+        sources[0].add_field("new", Field("int8"), 1)
+        assert all(list(next(batches).keys()) == ["x"] for _ in range(10))
+        sources[1].add_field("new", Field("int8"), 2)
+        batch = [next(batches) for _ in range(10)][-1]
+    assert batch["new"].tolist() == (batch.source + 1).tolist()
+
+
+@pytest.mark.in_memory("on disk, the items share the default")
 def test_items_are_evicted_to_fit_max_bytes(make):
     buffer = make(capacity=900, max_bytes=2400)
     buffer.extend(numbered(0, 300))
@@ -251,13 +274,16 @@ def test_earlier_snapshots_gain_the_field(make):
 
 
 @pytest.mark.parametrize("durability", ["none", "snapshot", "journal"])
-@pytest.mark.parametrize("saved", [False, True])
-def test_the_field_outlives_a_crash(server, durability, saved):
-    buffer = server.client().create_buffer("b", capacity=10, durability=durability)
+@pytest.mark.parametrize(
+    ("saved", "storage"), [(False, "memory"), (True, "memory"), (True, "disk")]
+)
+def test_the_field_outlives_a_crash(server, durability, saved, storage):
+    buffer = server.client().create_buffer("b", capacity=10, durability=durability, storage=storage)
     buffer.extend(numbered(0, 2))
     if saved:
         buffer.snapshot()
     buffer.add_field("new", Field("json"), {"a": 1})
+    buffer.add_field("wide", Field("uint8", (5000,)), 9)
     buffer.add_field("version", Field("int64"), 5)
     buffer.configure(min_version=4)
     buffer.add({"x": 2, "new": 7})
@@ -267,6 +293,7 @@ def test_the_field_outlives_a_crash(server, durability, saved):
         assert (len(buffer), buffer.info().problems) == (len(kept), [])
     buffer.extend({"x": [3, 4], "version": [4, 3]})
     assert column(buffer) == [*kept, {"a": 1}]
+    assert column(buffer, "wide") == [[9] * 5000] * (len(kept) + 1)
 
 
 DIES = """
@@ -315,3 +342,51 @@ def test_shards_add_a_field_only_if_all_can(start_server):
     assert list(buffer.sample(100).keys()) == list(buffer.info().schema) == ["x"]
     buffer.add_field("new", Field("int8"), 1)
     assert (column(buffer), buffer.info().problems) == ([1] * 1000, [])
+
+
+def test_a_client_that_sends_only_json_makes_the_same_calls(shared_server, make):
+    buffer = make(capacity=3)
+    buffer.extend(numbered(0, 2))
+    with httpx.Client(base_url=f"{shared_server.url}/v1/buffers/", trust_env=False) as web:
+
+        def call(verb, **body):
+            return web.post(f"{buffer.name}/{verb}", json=body).raise_for_status().json()
+
+        assert call("snapshot", name="a b")["name"] == "a b"
+        assert web.patch(buffer.name, json={"capacity": 5}).json()["capacity"] == 5
+        call("add-field", name="obs.new", dtype="float32", shape=[2], default="Infinity")
+        call("add-field", name="text", dtype="str", default="NaN")
+        call("add-field", name="meta", dtype="json", default={"data": 1})
+        call("add-field", name="row", dtype="int8", shape=[None], default=[])
+        call(
+            "add-field",
+            name="raw",
+            dtype="bytes",
+            default={"dtype": "bytes", "data": ["AQI="], "shape": []},
+        )
+        listed = call("added-fields")["fields"]
+        assert [one["name"] for one in listed][:2] == [["obs", "new"], ["text"]]
+        call("restore", name="a b")
+        call("store", items={"x": [2, 3], "text": ["", "b"]}, missing={"text": [True, False]})
+        call("delete-snapshot", name="a b")
+        call("delete-snapshot", name="a b", missing_ok=True)
+        assert web.post(f"{buffer.name}/delete-snapshot", json={"name": "a b"}).status_code == 404
+    assert column(buffer, "text") == ["NaN"] * 3 + ["b"]
+    names = ("obs.new", "meta", "row", "raw")
+    assert [column(buffer, name)[3] for name in names] == [[np.inf] * 2, {"data": 1}, [], b"\1\2"]
+
+
+def test_the_async_client_makes_the_same_calls(client, make):
+    async def change(name):
+        async with replayhub.AsyncClient(client._backend.context.urls) as other:
+            buffer = await other.buffer(name)
+            async with buffer.writer() as writer:
+                await writer.add({"x": 0})
+                await buffer.snapshot("a")
+                await buffer.configure(capacity=200)
+                await buffer.add_field("new", Field("int8"), 1)
+                await writer.add({"x": 1, "new": 2})
+            await buffer.delete_snapshot("a")
+
+    asyncio.run(change((buffer := make()).name))
+    assert (column(buffer), buffer.info().capacity) == ([1, 2], 200)

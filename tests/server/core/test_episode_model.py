@@ -100,6 +100,13 @@ class EpisodeMachine(RuleBasedStateMachine):
         self.buffer.apply(self.buffer.plan_priorities(np.array([item_id]), np.array([priority]))[0])
         self.steps.get(item_id, {})["priority"] = priority
 
+    @rule(capacity=st.sampled_from([5, 12, 40]))
+    def resize(self, capacity):
+        size = self.buffer.size
+        self.buffer.apply(self.buffer.storer.plan_resize(capacity))
+        self.config = self.config.with_capacity(capacity)
+        assert self.buffer.size == min(size, capacity)
+
     @rule()
     def save_and_load_in_another_order(self):
         snapshot_cursor, blocks = self.buffer.contents.start_snapshot(), []

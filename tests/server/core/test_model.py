@@ -13,6 +13,7 @@ from replayhub_server.core.buffer import Buffer
 from replayhub_server.core.config import parse_options, resolve
 
 PRIORITIES = st.sampled_from([0.0, 0.5, 1.0, 2.0, 1e-6, 1e12])
+CAPACITIES = st.sampled_from([1, 2, 5, 16, 17, 40])
 ORDERS = {
     "oldest": lambda item: item["id"],
     "newest": lambda item: -item["id"],
@@ -39,7 +40,7 @@ def columns(rows):
 
 class BufferMachine(RuleBasedStateMachine):
     @initialize(
-        capacity=st.sampled_from([1, 2, 5, 16, 17, 40]),
+        capacity=CAPACITIES,
         sampler=st.sampled_from(["uniform", "prioritized", "oldest", "newest", "highest_priority"]),
         eviction=st.sampled_from(["oldest", "lowest_priority"]),
         most=st.sampled_from([None, None, 1, 3]),
@@ -103,6 +104,14 @@ class BufferMachine(RuleBasedStateMachine):
     def clear(self):
         self.buffer.apply(self.buffer.plan_clear())
         self.model.clear()
+
+    @precondition(lambda self: self.snapshot_cursor is None)
+    @rule(capacity=CAPACITIES)
+    def resize(self, capacity):
+        self.buffer.apply(self.buffer.storer.plan_resize(capacity))
+        self.config = self.config.with_capacity(capacity)
+        while len(self.model) > capacity:
+            self.model.remove(min(self.model, key=ORDERS[self.config.eviction]))
 
     @rule(n=st.integers(1, 6), distinct=st.booleans())
     def sample(self, n, distinct):

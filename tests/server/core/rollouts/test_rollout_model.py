@@ -26,7 +26,8 @@ from hypothesis.stateful import (
 )
 
 from in_process import in_process
-from replayhub import ConflictError, InvalidRequestError, WaitTimeoutError
+from replayhub import ConflictError, Field, InvalidRequestError, WaitTimeoutError
+from replayhub._options import add_field_request
 from replayhub.protocol import commands, messages, rollouts
 from replayhub.protocol.data.arrays import unpack
 from replayhub.protocol.data.leaves import pack_tree, pack_values, unpack_reply
@@ -45,6 +46,7 @@ PRIORITIES = [1.0, 1.0, 2.0, 0.5, 0.0]
 # Time passes in multiples of 7 seconds, so that nothing falls due at the very moment.
 GROUP_TIMEOUT, LEASE_SECONDS = 30, [10, 20]
 WAYS_TO_STORE = ("partial", "any_order", "reserved_only")
+ADDED = [(Field("str"), "a default" * 9), (Field("int16", (2,)), [1, 2])]
 COUNTERS = ("inserted", "evicted", "deleted", "consumed")
 
 one_of = st.sampled_from
@@ -107,6 +109,7 @@ class RolloutMachine(RuleBasedStateMachine):
         self.exits, self.serving = contextlib.ExitStack(), contextlib.AsyncExitStack()
         self.folder = Path(self.exits.enter_context(tempfile.TemporaryDirectory()))
         self.run = self.exits.enter_context(asyncio.Runner()).run
+        self.added = {}
         self.model = self.writing = self.saved = None
         self.patch = patch = self.exits.enter_context(pytest.MonkeyPatch.context())
         patch.setattr(clock, "now", lambda: self.model.now)
@@ -184,7 +187,7 @@ class RolloutMachine(RuleBasedStateMachine):
             return
         assert columns_of(rows.items) == {
             name: [stored_as(name, item.values[name]) for item in items] for name in items[0].values
-        }
+        } | {name: [default] * len(items) for name, default in self.added.items()}
         assert columns_of(rows.missing or []) == {
             name: [item.values[name] is None for item in items] for name in self.model.late
         }
@@ -405,13 +408,32 @@ class RolloutMachine(RuleBasedStateMachine):
         step = self.some_step(random)
         self.both(lambda: self.model.commit(step), commands.COMMIT_STEP, rollouts.CommitStep(step))
 
-    # These four wait for a snapshot that is being written.
+    # These wait for a snapshot that is being written.
     @precondition(lambda self: not self.writing)
     @rule(lowest=one_of([None, 0, 1, 2, 3]))
     def configure(self, lowest):
         self.run(self.lifecycle.configure({"min_version": lowest}))
         self.model.config["min_version"] = lowest
         self.model.judge()
+
+    @precondition(lambda self: not self.writing)
+    @rule(capacity=one_of([4, 7, 12, 20]))
+    def resize(self, capacity):
+        try:
+            self.run(self.lifecycle.configure({"capacity": capacity}))
+        except ConflictError:
+            with pytest.raises(ConflictError):
+                self.model.resize(capacity, [])
+        else:
+            self.model.resize(capacity, numbers(self.give(commands.IDS).ids))
+            event("a resize succeeds")
+
+    @precondition(lambda self: not self.writing and len(self.added) < 2)
+    @rule()
+    def add_field(self):
+        name, (field, default) = f"added{len(self.added)}", ADDED[len(self.added)]
+        self.give(commands.ADD_FIELD, add_field_request(name, field, default))
+        self.added[name] = default
 
     @precondition(lambda self: not self.writing)
     @rule(random=RANDOM)
@@ -441,11 +463,19 @@ class RolloutMachine(RuleBasedStateMachine):
     @rule()
     def restore(self):
         name, state = self.saved
+        saved, capacity = state[0], self.model.config["capacity"]
+        blocks = saved.config["eviction"] == "block"
+        # A random eviction cannot be told from the drops that follow it.
+        if len(saved.items()) + saved.reserved() * blocks > capacity and (
+            blocks or saved.config["eviction"] == "random"
+        ):
+            self.resize(capacity := 20)
         self.give(commands.RESTORE, messages.Restore(name))
         config, now = self.model.config, self.model.now
         self.model, self.log = copy.deepcopy(state)
         self.model.config = config
         self.model.restart_clocks(now)
+        self.model.resize(capacity, [])
         self.model.judge()
         event("restore succeeds")
 
