@@ -74,8 +74,7 @@ class AddedField:
     def row(self, layout: StorageLayout) -> tuple[NDArrayAny, Blobs]:
         """The default as the column of one item, and the blobs that it refers to."""
         rows, blobs = layout.to_rows({self.path: self._column()}, (), Arena())
-        # The kernels take no array that is read-only.
-        return rows[self.path], blobs._replace(data=blobs.data.copy())
+        return rows[self.path], blobs
 
 
 def repeated(row: NDArrayAny, count: int) -> NDArrayAny:
