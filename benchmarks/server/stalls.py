@@ -79,6 +79,15 @@ def in_one_episode(client: replayhub.Client, size: int, folder: Path) -> Calls:
         buffer.configure(alpha=0.3)
         return buffer.info().config["alpha"] == 0.3
 
+    def resize(capacity: int) -> bool:
+        before = len(buffer)
+        buffer.configure(capacity=capacity)
+        return len(buffer) == min(before, capacity)
+
+    def add_field() -> bool:
+        buffer.add_field("source", replayhub.Field("str"), "unknown")
+        return list(buffer.sample(1)["source"]) == ["unknown"]
+
     def clear() -> bool:
         buffer.clear()
         return len(buffer) == 0
@@ -96,7 +105,10 @@ def in_one_episode(client: replayhub.Client, size: int, folder: Path) -> Calls:
     yield "get of all", lambda: np.array_equal(buffer.get(ids).ids, ids)
     yield "export", lambda: replayhub.datasets.save(buffer, folder / "export.npz").steps == size
     yield "update of all", lambda: buffer.update(ids, {"reward": values}).applied == size
+    yield "twice the capacity", lambda: resize(2 * size)
+    yield "add_field, text", add_field
     yield "delete of half", lambda: buffer.delete(ids[: size // 2]).applied == size // 2
+    yield "shrinking to half of the items", lambda: resize(size // 4)
     yield "clear", clear
     client.delete_buffer("episode")
 

@@ -131,8 +131,8 @@ def test_info_counts_and_clear_keeps_the_schema(make):
 def test_configure_changes_only_what_may_change(make):
     buffer = make(min_size=50)
     buffer.add({"x": 1})
-    with pytest.raises(InvalidRequestError, match="'capacity' is fixed"):
-        buffer.configure(min_size=1, capacity=5)
+    with pytest.raises(InvalidRequestError, match="'seed' is fixed"):
+        buffer.configure(min_size=1, seed=5)
     assert buffer.info().config["min_size"] == 50
     buffer.configure(min_size=1)
     assert len(buffer.sample(3, timeout=0)) == 3

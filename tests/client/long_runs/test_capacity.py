@@ -292,8 +292,8 @@ def test_a_shard_that_refuses_leaves_the_others_as_they_were(start_server):
 
 def test_a_config_file_grows_a_buffer_and_never_shrinks_it(start_server, tmp_path):
     file = tmp_path / "buffers.toml"
-    file.write_text("[buffers.b]\ncapacity = 5\ndurability = 'journal'")
-    server = start_server("--config", file)
+    file.write_text("[buffers.b]\ncapacity = 5\ndurability = 'journal'\n[buffers.c]\ncapacity = 1")
+    server = start_server("--config", file, "--max-memory", "1GiB")
     buffer = server.client().buffer("b")
     buffer.extend(numbered(0, 5))
     file.write_text("[buffers.b]\ncapacity = 8")
@@ -304,6 +304,11 @@ def test_a_config_file_grows_a_buffer_and_never_shrinks_it(start_server, tmp_pat
     server.launch()
     assert server.process.wait(60) == 1
     assert "[buffers.b]: capacity is 5, but buffer 'b' has a capacity of 8" in server.log
+    # A start that fails takes back the growth of the buffers that came before the mistake.
+    file.write_text("[buffers.b]\ncapacity = 9\n[buffers.c]\ncapacity = 1e9")
+    server.launch()
+    assert server.process.wait(60) == 1
+    assert "configured capacity=9" in server.log
     server.flags = []
     server.start()
     assert (buffer.info().capacity, len(buffer)) == (8, 5)

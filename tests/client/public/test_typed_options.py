@@ -43,11 +43,11 @@ BAD = {
     'client.create_buffer("b", capacity=10, kind="prioritised")': '"kind"',
     'client.create_buffer("b", capacity=10, sampler="random")': '"sampler"',
     'client.create_buffer("b", capacity=10, eviction="newest")': '"eviction"',
-    "buffer.configure(capacity=20)": '"capacity"',
+    "buffer.configure(seed=20)": '"seed"',
     'buffer.configure(durability="always")': '"durability"',
     'replayhub.local(datadir="saved")': 'did you mean "data_dir"',
     'replayhub.local(port="8000")': '"port"',
-    "_ = twin.configure(capacity=20)": '"capacity"',
+    "_ = twin.configure(seed=20)": '"seed"',
     "twin.clear()": "must be used",
     "buffer.sample(1).wieghts": '"wieghts"',
 }

@@ -59,7 +59,7 @@ def test_declared_buffers_are_created_kept_and_configured(start_server, tmp_path
 
     server.stop()
     path.write_text("[buffers.new]\ncapacity = 1\n" + FILE.replace("1_000", "500"), "utf-8")
-    assert "[buffers.pong]: buffer 'pong' was created with capacity=1000, not 500" in refusal(
+    assert "[buffers.pong]: capacity is 500, but buffer 'pong' has a capacity of 1000" in refusal(
         server
     )
     huge = '[buffers.huge]\ncapacity = 1e9\nschema.x = {dtype = "int64", shape = [9999]}'
