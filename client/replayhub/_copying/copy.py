@@ -121,7 +121,9 @@ class _Draft:
         specs, requests = instant.schema.specs() if instant.schema else None, {}
         for number, plan in enumerate(plans):
             text = json.dumps(options | ({"shard": msgspec.to_builtins(plan)} if plan else {}))
-            requests[number] = copying.OpenDraft(self.servers.key, text, instant.size, specs)
+            requests[number] = copying.OpenDraft(
+                self.servers.key, text, instant.size, specs, instant.added
+            )
         self._opened = True
         drafts = self.servers.call(commands.OPEN_DRAFT, requests).values()
         self._frames = options["frames"] or {}

@@ -9,6 +9,7 @@ import numpy as np
 from .._backends.base import BufferBackend
 from ..protocol import commands, copying
 from ..protocol.data.schema import Schema
+from ..protocol.errors import ConflictError
 from ..protocol.limits import MAX_SHARDS
 from ..protocol.marks import OPENS
 from .calls import Servers
@@ -45,7 +46,10 @@ class Instant:
         self.sizes = [shard.size for shard in shards]
         self.size, self.seen = sum(self.sizes), sum(shard.seen for shard in shards)
         self.config = shards[0].config
-        specs = next((shard.schema for shard in shards if shard.schema), None)
+        typed = [shard for shard in shards if shard.schema]
+        if len({len(shard.added) for shard in typed}) > 1:
+            raise ConflictError("a field is being added to it, which only some shards have yet")
+        specs, self.added = (typed[0].schema, typed[0].added) if typed else (None, ())
         self.schema = Schema.from_specs(specs) if specs else None
 
     def rows(self) -> Iterator[Rows]:

@@ -5,7 +5,8 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from .data.arrays import Array, FieldSpec, FieldSpecs, Tree
-from .messages import Request, Serial
+from .limits import MAX_LATE_FIELDS
+from .messages import AddField, Request, Serial
 
 # The server ends an instant or a draft that no call has named for this long.
 IDLE_SECONDS = 300
@@ -39,6 +40,7 @@ class Instant(Struct):
     seen: int
     config: dict[str, Any]
     schema: list[FieldSpec] | None
+    added: tuple[AddField, ...] = ()
 
 
 class ReadInstant(Keyed):
@@ -87,11 +89,15 @@ class Page(Struct):
 
 
 class OpenDraft(Keyed):
-    """`options` is the JSON of a buffer's options. `size` counts the items of the whole copy."""
+    """`options` is the JSON of a buffer's options. `size` counts the items of the whole copy.
+
+    `added` has the defaults of the last fields of `schema`, which stores may then leave out.
+    """
 
     options: Annotated[str, Meta(max_length=1 << 18)]
     size: Annotated[int, Meta(ge=0)]
     schema: FieldSpecs | None = None
+    added: Annotated[tuple[AddField, ...], Meta(max_length=MAX_LATE_FIELDS)] = ()
 
 
 class Draft(Struct):

@@ -7,6 +7,7 @@ import numpy as np
 
 from replayhub.protocol.data.schema import Schema
 
+from . import moving
 from .change import Change, Counters, RolloutChange
 from .config import Config
 from .episodes import index as episodes
@@ -213,9 +214,10 @@ class Contents:
         columns = Columns(StorageLayout(self.name, self.schema, config), config.capacity)
         index = self._empty_index(config.capacity)
         before_apply(self.needs._replace(capacity=max(config.capacity, larger)))
-        # That leaves room for a second index.
         self.prepared.clear()
         self.episodes.forget_windows()
+        # An instant ends once its arrays are replaced, and need not keep the evicted rows.
+        self.before_change = ()
         for piece in pieces(0 if change.removed is None else len(change.removed)):
             self._remove(change, piece)
         self.columns.detach_views()
@@ -228,8 +230,11 @@ class Contents:
         columns.arena = self.columns.arena
         self.columns, self.tracker = columns, None
         columns.move_in(arrays, slots)
-        self._copy_index(slots, *index[:2])
+        # The old index goes in two parts, each as soon as it is copied.
+        moving.copy_items(self.slots, slots, index[0])
+        links, index[1].recent = self.episodes.links, self.episodes.recent
         self.slots, self.episodes, self.sampler, self.eviction = index
+        moving.copy_links(links, slots, self.slots, self.episodes)
         self.config, self.counters = config, change.counters
         if saved and clocks is not None:
             self._track(saved).resume_clocks(clocks, slots)
@@ -242,23 +247,12 @@ class Contents:
         elif len(left := change.removed[piece][self.slots.ids[change.removed[piece]] != 0]):
             self.apply(Change(change.counters, removed=self.tracker.whole_groups(left)))
 
-    def _copy_index(self, slots: Ints, items: Slots, episodes: Episodes) -> None:
-        old, links, targets = self.slots, self.episodes.links, np.arange(len(slots))
-        for piece in pieces(len(slots)):
-            at = slots[piece]
-            system = {name: column[at] for name, column in old.system.items()}
-            moved = Change(self.counters, targets[piece], old.ids[at], old.priorities[at], system)
-            moved.positions = links.positions(at)
-            items.apply(moved)
-            episodes.apply(moved)
-        episodes.finish_loading()
-        episodes.recent = self.episodes.recent
-
     def _add_field(self, change: Change, before_apply: BeforeApply) -> None:
         assert self.snapshot_cursor is None
         assert change.rows is not None
         layout = StorageLayout(self.name, change.schema, self.config)
         columns = Columns(layout, self.config.capacity, self.columns)
+        self.episodes.forget_windows()
         slots = np.flatnonzero(self.slots.ids[: self.slots.high_water])
         # Zeros are there already, and take no memory until they are written.
         rows = {

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import logging
 import secrets
@@ -26,6 +27,7 @@ from ..core.buffer import Buffer
 from ..core.config import Config, parse_options, resolve
 from ..core.contents import MemoryNeeds
 from ..core.idempotency import RequestKey
+from ..core.storage.defaults import AddedField
 from ..monitoring.activity import clock
 from ..persistence.data_dir import DataDir
 from ..persistence.drafts import is_sealed
@@ -140,6 +142,7 @@ class Hub:
         config: Config,
         schema: Schema | None,
         key: RequestKey | None,
+        added: tuple[AddedField, ...] = (),
         *,
         draft: bool = False,
     ) -> BufferLifecycle:
@@ -151,10 +154,14 @@ class Hub:
         # Shards of one size would otherwise draw the same slots.
         seed = (seed + (config.shard.number if config.shard else 0)) % 2**64
         meta = BufferMeta(config, config, schema, seed, time.time(), key)
+        if schema and added:
+            first_schema = Schema(dict([*schema.fields.items()][: -len(added)]))
+            meta = dataclasses.replace(meta, added=added, first_schema=first_schema)
         service = BufferService(name, self._resources)
         self._resources.budget.reserve(*service.reservation(config, MemoryNeeds(schema)))
         try:
             buffer = Buffer(name, config, seed, schema)
+            buffer.contents.added = added
             folder = await asyncio.to_thread(self._data.create, name, meta, draft=draft)
         except BaseException:
             self._resources.budget.release(service)

@@ -211,6 +211,23 @@ def test_writers_and_prefetching_learners_go_on_meanwhile(make, client, backgrou
     assert set(column(buffer, "f3")) == {3}
 
 
+def test_a_copy_keeps_the_defaults(make, client):
+    source = make()
+    source.extend(numbered(0, 2))
+    source.add_field("image", Field("uint8", (8, 8)), 1)
+    source.add_field("new", Field("str"), "d")
+    copy = source.copy_to(client, "copy")
+    copy.restore(copy.snapshot())
+    with copy.writer() as writer:
+        writer.add({"x": 2})
+    assert column(copy) == ["d"] * 3
+    framed = source.copy_to(client, "framed", frames={"image": None})
+    framed.add({"x": 2, "image": np.zeros((8, 8), np.uint8)})
+    assert column(framed) == ["d"] * 3
+    with pytest.raises(SchemaError, match="'image' is missing"):
+        framed.add({"x": 3})
+
+
 def test_a_mixture_has_the_field_once_all_of_its_sources_do(make):
     sources = [make(), make()]
     for source in sources:
@@ -390,3 +407,31 @@ def test_the_async_client_makes_the_same_calls(client, make):
 
     asyncio.run(change((buffer := make()).name))
     assert (column(buffer), buffer.info().capacity) == ([1, 2], 200)
+
+
+REFUSES = """
+from replayhub import StorageError
+from replayhub_server.persistence import journal
+
+def append(self, revision, change, reply, append=journal.Journal.append):
+    if change.capacity or change.adds_field:
+        raise StorageError("no space left")
+    append(self, revision, change, reply)
+
+journal.Journal.append = append
+"""
+
+
+def test_a_change_that_the_journal_refuses_is_not_done_after_a_restart_either(start_server):
+    server = start_server(prelude=REFUSES)
+    buffer = server.client().create_buffer("b", capacity=10, durability="journal")
+    buffer.extend(numbered(0, 5))
+    with pytest.raises(replayhub.StorageError, match="no space"):
+        buffer.add_field("new", Field("str"), "d")
+    with pytest.raises(replayhub.StorageError, match="no space"):
+        buffer.configure(capacity=2, alpha=0.1)
+    for _ in range(2):
+        info = buffer.info()
+        assert (info.size, info.capacity, info.config["alpha"]) == (5, 10, 0.6)
+        assert (list(info.schema), info.problems) == (["x"], [])
+        server.crash()

@@ -132,6 +132,7 @@ class Instant:
             seen=seen if eviction and eviction.counts_seen else len(order),
             config=contents.config.shown(),
             schema=contents.schema.specs() if contents.schema else None,
+            added=tuple(added.request() for added in contents.added),
         )
         contents.before_change += (self._before_change,)
 

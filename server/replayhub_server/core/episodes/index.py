@@ -70,7 +70,7 @@ class Episodes:
         return starts
 
     def forget_windows(self) -> None:
-        """They are worked out again when they are next asked for."""
+        """Frees memory for a large change. They are worked out again when they are asked for."""
         self._windows = {}
 
     def apply(self, change: Change) -> None:

@@ -1,6 +1,6 @@
 """Fields that were added to a buffer, and the values that items without them get."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,12 +11,14 @@ from replayhub.protocol.data.dtypes import NDArrayAny
 from replayhub.protocol.data.fields import Field, Fitting, is_variable
 from replayhub.protocol.data.leaves import pack_leaf, unpack_values
 from replayhub.protocol.data.ragged import Ragged
+from replayhub.protocol.data.schema import Schema
 from replayhub.protocol.data.tree import Path, label
 from replayhub.protocol.errors import SchemaError
-from replayhub.protocol.limits import MAX_DEFAULT_BYTES, too_large
+from replayhub.protocol.limits import MAX_DEFAULT_BYTES, MAX_LATE_FIELDS, too_large
 
 from .. import scratch
 from ..change import Blobs
+from ..config import Config
 from ..kernels import Mask
 from .arena import Arena
 from .layout import FieldArrays, StorageLayout
@@ -75,6 +77,23 @@ class AddedField:
         """The default as the column of one item, and the blobs that it refers to."""
         rows, blobs = layout.to_rows({self.path: self._column()}, (), Arena())
         return rows[self.path], blobs
+
+
+def inherited(
+    name: str, config: Config, schema: Schema | None, requests: Sequence[messages.AddField]
+) -> tuple[AddedField, ...]:
+    """Those of a source's added fields that its copy still has last, and not as frames."""
+    if schema is None or not requests:
+        return ()
+    fields, framed = list(schema.fields.items()), schema.stackings(config.frames)
+    added: list[AddedField] = []
+    for request in reversed(requests):
+        one = AddedField.of(tuple(request.name), request, name)
+        room = len(fields) > 1 and len(added) + len(schema.late) < MAX_LATE_FIELDS
+        if not room or fields.pop() != (one.path, one.field) or one.path in framed:
+            break
+        added.insert(0, one)
+    return tuple(added)
 
 
 def repeated(row: NDArrayAny, count: int) -> NDArrayAny:

@@ -1,7 +1,7 @@
 """Recognises the leaves of a store that need no conversion, which is how a writer sends them."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -59,10 +59,10 @@ def _is_plain(field: Field) -> bool:
 class Form:
     """The path, dtype and shape of each leaf that a layout takes as it is."""
 
-    def __init__(self, layout: StorageLayout, added: int = 0) -> None:
-        """A store may end before any of the last `added` fields."""
+    def __init__(self, layout: StorageLayout, added: Container[Path] = ()) -> None:
+        """A store may end where only `added` fields are left."""
         fields = layout.schema.fields if layout.schema and not layout.stackings else {}
-        self._least = len(fields) - added
+        self._least = max((n for n, path in enumerate(fields, 1) if path not in added), default=0)
 
         def is_taken(path: Path) -> bool:
             return path not in layout.indirect or (

@@ -36,6 +36,7 @@ def plan_resize(contents: Contents, capacity: int, noise: Noise) -> Change:
 def _in_line(contents: Contents, count: int, noise: Noise) -> tuple[Ints, Ints]:
     """The next `count` items or groups to be evicted, and where each ends among the items."""
     assert contents.eviction is not None
+    contents.episodes.forget_windows()
     firsts = contents.eviction.first_to_go(min(count, contents.eviction.slots.size), noise)
     if (tracker := contents.tracker) is None:
         return firsts, np.arange(1, len(firsts) + 1)

@@ -65,7 +65,8 @@ class Storer:
 
     def _follow_layout(self) -> None:
         layout, added = self._contents.columns.layout, self._contents.added
-        self._form, self._defaults = Form(layout, len(added)), Defaults(layout, added)
+        self._defaults = Defaults(layout, added)
+        self._form = Form(layout, self._defaults.paths)
 
     def prepare(
         self,

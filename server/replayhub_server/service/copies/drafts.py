@@ -28,6 +28,7 @@ from ...core import scratch
 from ...core.config import Config, parse_options, resolve
 from ...core.copying.filling import check_all_fit, plan_fill, plan_seal
 from ...core.idempotency import RequestKey
+from ...core.storage.defaults import AddedField, inherited
 from ...persistence import drafts as files
 from ...persistence.folder import META_FILE
 from ...persistence.recovery import reading
@@ -41,7 +42,9 @@ log = logging.getLogger("replayhub")
 # How long a sealed shard waits on disk for a client to publish it.
 SEALED_SECONDS = 7 * 86400
 
-Make = Callable[[str, Config, Schema | None, RequestKey], Awaitable[BufferLifecycle]]
+Make = Callable[
+    [str, Config, Schema | None, RequestKey, tuple[AddedField, ...]], Awaitable[BufferLifecycle]
+]
 
 
 def _creator(key: str) -> RequestKey:
@@ -126,6 +129,7 @@ class Drafts:
                 f"its {size:,} items do not fit capacity={config.whole_capacity:,}: "
                 "give a larger capacity"
             )
+        added = inherited(name, config, schema, request.added)
         if config.shard and config.shard.group != request.key:
             raise InvalidRequestError("the key of a shard's draft must be its group")
         async with self._names:
@@ -135,7 +139,7 @@ class Drafts:
             if draft is None or not _is_from(draft.lifecycle, request.key):
                 await self._discard(name)
                 serials = await self._reserve_serials(config, size)
-                lifecycle = await self._make(name, config, schema, _creator(request.key))
+                lifecycle = await self._make(name, config, schema, _creator(request.key), added)
                 # Its snapshot will have everything, and no group may time out until it is shown.
                 lifecycle.service.journal.rotate(None)
                 lifecycle.service.pause = Blocked("it is being copied")
