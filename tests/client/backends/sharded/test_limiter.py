@@ -1,9 +1,12 @@
 """`samples_per_insert` holds for the whole buffer, as it does on one server."""
 
 import asyncio
+import contextlib
 import multiprocessing
+import operator
 import pickle
 import random
+import threading
 import time
 
 import httpx
@@ -12,6 +15,7 @@ import pytest
 import replayhub
 from awaiting import waits_at_server
 from harness import numbered, steps, until, waiting
+from interrupting import Interrupter
 from paced_clients import act, learn
 from replayhub import SchemaError, WaitTimeoutError
 
@@ -308,6 +312,41 @@ def test_waiting_calls_move_to_the_next_shards_line(uneven, servers, background)
     assert len(learner.result(20)) == 1
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_no_crash_of_a_shard_deadlocks_free_running_clients(servers, background, seed):
+    rng, urls, ended = random.Random(seed), [server.url for server in servers], threading.Event()
+    options = {"capacity": 600, "samples_per_insert": 2, "tolerance": 8, "exist_ok": True}
+    options["durability"] = ("snapshot", "journal")[seed]
+    clients = [replayhub.Client(urls) for _ in range(5)]
+    buffers, calls = [client.create_buffer("b", **options) for client in clients], [0] * 5
+
+    def repeat(number):
+        buffer = buffers[number]
+        with contextlib.closing(clients[number]):
+            while not ended.is_set():
+                buffer.extend(numbered(0, 6)) if number < 3 else buffer.sample(12)
+                calls[number] += 1
+
+    def all_go_on():
+        goals = [count + 5 for count in calls]
+        until(lambda: all(map(operator.ge, calls, goals)) or any(job.done() for job in jobs))
+
+    jobs = [background(repeat, number) for number in range(5)]
+    try:
+        for server in rng.sample(servers, 3):
+            all_go_on()
+            server.crash()
+        all_go_on()
+    finally:
+        ended.set()
+        with replayhub.Client(urls) as client:
+            client.buffer("b").configure(samples_per_insert=None)
+    for job in jobs:
+        job.result(30)
+    # Each call of either side is worth 12 of the balance, and a crash may miscount those under way.
+    assert abs(sum(calls[:3]) - sum(calls[3:])) <= 2 + 5 * 4
+
+
 def test_waiting_async_stores_can_be_cancelled_and_hold_up_no_other_call(client):
     async def main():
         async with replayhub.AsyncClient(client.url) as own:
@@ -326,3 +365,18 @@ def test_waiting_async_stores_can_be_cancelled_and_hold_up_no_other_call(client)
             await buffer.extend(numbered(0, 4), timeout=0)
 
     asyncio.run(main())
+
+
+@pytest.mark.filterwarnings("ignore:unclosed <socket:ResourceWarning")
+def test_signals_lose_no_item_that_a_draw_under_the_limiter_consumed(make):
+    options = {"sampler": "oldest", "max_times_sampled": 1, "samples_per_insert": 1}
+    fifo, rows = make(capacity=9000, tolerance=10**9, **options), []
+    interrupter = Interrupter(KeyboardInterrupt)
+    fifo.extend(numbered(0, 2000))
+    with interrupter.signals(0.01) as run:
+        while interrupter.count < 100 and len(rows) < 400:
+            run(lambda: rows.append(fifo.sample(4, timeout=0)))
+    while len(rows) < 500:
+        rows.append(fifo.sample(4, timeout=0))
+    assert [x for batch in rows for x in batch["x"]] == list(range(2000))
+    assert interrupter.count
