@@ -230,6 +230,17 @@ def test_a_restore_takes_the_balance_back(make):
     assert drain(buffer, 10) == 60
 
 
+def test_a_copy_onto_shards_starts_in_balance_and_a_resize_keeps_it(client, shared_server):
+    with shared_server.client() as alone:
+        source = alone.create_buffer("source", capacity=90, samples_per_insert=2, tolerance=0)
+        source.extend(numbered(0, 90))
+        copy = source.copy_to(client, "copy")
+        alone.delete_buffer("source")
+    assert drain(copy) == 1
+    copy.configure(capacity=30)
+    goes_on_exactly(copy)
+
+
 def test_a_dead_clients_ticket_expires(start_server):
     prelude = "import replayhub.protocol.limiter as l; l.TICKET_SECONDS = 1.5"
     servers = [start_server(prelude=prelude, reimport=False) for _ in range(2)]
