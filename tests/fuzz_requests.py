@@ -14,12 +14,13 @@ import json
 import re
 import socket
 import time
+from urllib.parse import unquote
 
 import msgspec
 import numpy as np
 
 from crash_workloads import FRAMES, SCHEMA, as_sent, columns_of
-from replayhub import Field
+from replayhub import Field, MemoryLimitError
 from replayhub._options import add_field_request
 from replayhub.protocol import copying as c
 from replayhub.protocol import messages as m
@@ -69,7 +70,7 @@ class Requests:
     def __init__(self, server, patience):
         self._server, self._client, self.patience = server, server.client(), patience
         self._inputs, self._keys = itertools.count(), itertools.count(1)
-        self._ids, self._serial = {}, 0
+        self._ids, self._serial, self._drafts = {}, 0, set()
 
     def __call__(self, data):
         """Returns the replies' statuses."""
@@ -88,6 +89,8 @@ class Requests:
                     statuses.append(status)
                     with contextlib.suppress(msgspec.DecodeError):
                         self._serial = msgspec.msgpack.decode(body, type=c.Draft).first_serial
+                        target = unquote(request.split(maxsplit=2)[1].partition(b"?")[0])
+                        self._drafts.add(target.split("/")[-2])
         log = self._server.log
         assert "Traceback" not in log, log[log.index("Traceback") :]
         assert 500 not in statuses, log[-2000:]
@@ -105,6 +108,11 @@ class Requests:
     def restock(self):
         """Check that whatever was accepted can be read, and start again from known buffers."""
         client = self._client
+        # No list shows a draft, which holds its memory until a buffer takes its name.
+        for name in self._drafts - {info.name for info in client.buffers()}:
+            with contextlib.suppress(MemoryLimitError):
+                client.create_buffer(name, capacity=1)
+        self._drafts.clear()
         for info in client.buffers():
             if info.name.encode() in self._ids and info.size < 1000:
                 buffer = client.buffer(info.name)

@@ -144,6 +144,7 @@ class Drafts:
                 lifecycle.service.journal.rotate(None)
                 lifecycle.service.pause = Blocked("it is being copied")
                 self._drafts[name] = draft = _Draft(lifecycle, size, serials)
+                log.info("buffer %r: a copy of %d items has begun", name, size)
         return copying.Draft(draft.serials.start, config.capacity)
 
     async def _reserve_serials(self, config: Config, size: int) -> range:
