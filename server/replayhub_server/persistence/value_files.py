@@ -16,7 +16,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest as checksum
 
 from replayhub.protocol.data.dtypes import NDArrayAny
-from replayhub.protocol.errors import StorageError
+from replayhub.protocol.errors import StorageError, show_bytes
 from replayhub.protocol.syncing import sync_descriptor, sync_path
 
 from ..core.change import Blobs
@@ -49,7 +49,7 @@ class _OpenFile:
     """It is closed when no thread uses it any more."""
 
     def __init__(self, path: Path, flags: int) -> None:
-        self.descriptor = os.open(path, flags, 0o666)
+        self.path, self.descriptor = path, os.open(path, flags, 0o666)
         weakref.finalize(self, os.close, self.descriptor)
 
 
@@ -129,6 +129,21 @@ class ValueFiles:
             users = list(self._users)
         return set[int]().union(*(user.file_numbers() for user in users))
 
+    def check_room(self, size: int, spare: int = 0) -> None:
+        """Refuse to write `size` bytes unless `spare` more would stay free."""
+        try:
+            status = os.statvfs(self.folder if self._sizes else self.folder.parent)
+        except OSError:  # The write reports that.
+            return
+        # Some file systems do not know their size.
+        if status.f_blocks and (free := status.f_bavail * status.f_frsize) < size + spare:
+            kept = f", and {show_bytes(spare)} must stay free for snapshots and compaction"
+            raise StorageError(
+                f"cannot write the values of buffer {self._name!r}: the disk is full "
+                f"({self.folder}): it has {show_bytes(free)} left, the values take "
+                f"{show_bytes(size)}{kept if spare else ''}"
+            )
+
     def write(self, data: NDArrayAny, sizes: Ints) -> Extents:
         """Append these values to one file, all or none."""
         starts, view = sizes.cumsum() - sizes, data.data
@@ -161,11 +176,15 @@ class ValueFiles:
         return number << OFFSET_BITS | offset
 
     def _takes_more(self) -> bool:
-        """Not if somebody has removed, replaced or cut the file: new values would be lost too."""
+        """Not if somebody has moved, replaced or cut the file: new values would be lost too."""
         if self._appending_to is None or (size := self._sizes[self.current]) >= self.file_bytes:
             return False
-        status = os.fstat(self._appending_to.descriptor)
-        return status.st_nlink > 0 and status.st_size >= size
+        try:
+            status = os.stat(self._appending_to.path)
+        except FileNotFoundError:
+            return False
+        own = os.fstat(self._appending_to.descriptor)
+        return os.path.samestat(status, own) and status.st_size >= size
 
     def _start_file(self) -> None:
         self.current, self._appending_to = 0, None
@@ -276,7 +295,9 @@ class ValueFiles:
             try:
                 for number, file in files.items():
                     if file is None:
-                        sync_path(self.path(number))
+                        # Compaction may have removed it by now.
+                        with contextlib.suppress(FileNotFoundError):
+                            sync_path(self.path(number))
                     else:
                         sync_descriptor(file.descriptor)
                 if (
@@ -287,6 +308,11 @@ class ValueFiles:
                 mark = _OpenFile(self.folder / _SYNCED_FILE, os.O_WRONLY | os.O_CREAT)
                 os.pwrite(mark.descriptor, 2 * end.to_bytes(8, "little"), 0)
             except OSError as error:
+                # The next snapshot needs them synced too, unless their folder is gone.
+                if not isinstance(error, FileNotFoundError):
+                    with self._listing:
+                        left = {number: files[number] for number in files if number in self._sizes}
+                        self._unsynced = left | self._unsynced
                 error.filename = error.filename or self.folder
                 raise
             self._synced_below = end
@@ -299,10 +325,10 @@ class ValueFiles:
 
     def remove(self, numbers: Iterable[int]) -> None:
         for number in numbers:
+            self.path(number).unlink(missing_ok=True)
             with self._listing:
                 self._unsynced.pop(number, None)
-            self.path(number).unlink(missing_ok=True)
-            del self._sizes[number]
+                del self._sizes[number]
         # A file keeps its space for as long as it is open.
         _for_reading.cache_clear()
 

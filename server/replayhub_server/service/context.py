@@ -9,6 +9,7 @@ from replayhub.protocol.errors import ReplayHubError
 from replayhub.protocol.limits import MAX_REPLY_BYTES
 
 from ..core.idempotency import RequestKey, Revision
+from ..core.storage.disk_arena import DeferredRead
 
 DEFAULT_TIMEOUT = 60.0
 
@@ -53,7 +54,7 @@ class Context(Struct, eq=False):
     # To call once nothing reads the reply's arrays any more, so that they can be used again.
     after_encoding: Callable[[], None] | None = None
     # Reads from the disk that fill the reply's arrays. They are done once the command has returned.
-    reads: Sequence[Callable[[], None]] = ()
+    reads: Sequence[DeferredRead] = ()
     # While the request waits: ends the wait with an error.
     cancel: Callable[[ReplayHubError], None] | None = None
     # Whether its wait cannot end by itself: it or the first in its line lacks items or memory.

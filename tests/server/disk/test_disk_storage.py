@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+import sys
 
 import httpx
 import numpy as np
@@ -11,7 +13,9 @@ from numpy.testing import assert_array_equal
 
 import replayhub
 from harness import flip_byte, until
+from programs import ROOT, require, run, source_environment
 from replayhub import Field, MemoryLimitError, StorageError
+from replayhub_server.api.access import INSIDE_PREFIX
 
 WIDTH, MIB = 20_000, 1 << 20
 NOISE = np.random.default_rng(0).integers(0, 256, WIDTH + 4096, np.uint8)
@@ -208,6 +212,80 @@ def test_compaction_passes_over_a_damaged_file_and_names_it(server):
     assert checked(buffer) == list(range(50, 1000, 50))
 
 
+def test_a_take_that_cannot_be_read_leases_nothing(server):
+    buffer = create(server, kind="queue", max_deliveries=1)
+    ids = buffer.extend(rows(0, 10))
+    flip_byte(value_files(server)[0], 3 * WIDTH)
+    with pytest.raises(StorageError, match=f"items that need it: {ids[3]}$"):
+        buffer.take(5)
+    buffer.delete(ids[3:4])
+    assert buffer.take(9, timeout=0)["x"].tolist() == [0, 1, 2, 4, 5, 6, 7, 8, 9]
+
+
+def test_damage_that_the_dashboard_finds_is_listed_with_its_items(server):
+    buffer = create(server)
+    ids = buffer.extend(rows(0, 2))
+    flip_byte(value_files(server)[0], 0)
+    reply = httpx.get(f"{server.url}{INSIDE_PREFIX}b/items", trust_env=False)
+    message = reply.json()["error"]["message"]
+    assert message.endswith(f"items that need it: {ids[0]}")
+    assert buffer.info().problems == [message]
+
+
+def test_new_values_do_not_follow_a_file_that_was_moved_away(server, tmp_path):
+    buffer = create(server)
+    fill(buffer, 0, 2)
+    value_files(server)[0].rename(tmp_path / "moved")
+    ids = buffer.extend(rows(2, 4))
+    assert_array_equal(buffer.get(ids)["image"], images([2, 3]))
+
+
+def test_a_failed_switch_to_the_journal_keeps_the_values_of_the_last_one(start_server):
+    server = start_server(
+        prelude="""
+        from replayhub_server.persistence.snapshots import SnapshotWriter
+
+        def fail(self):
+            raise OSError(28, "No space left on device")
+
+        SnapshotWriter.finish = fail
+        """
+    )
+    buffer = create(server, capacity=200, durability="journal")
+    fill(buffer, 0, 200)
+    buffer.configure(durability="snapshot")
+    fill(buffer, 200, 1000)
+    with pytest.raises(StorageError, match="No space left"):
+        buffer.configure(durability="journal")
+    fill(buffer, 1000, 3000)
+    server.crash()
+    assert checked(buffer) == list(range(200))
+
+
+def test_no_snapshot_succeeds_until_its_values_are_synced(start_server, tmp_path):
+    server = start_server(
+        prelude=f"""
+        import os
+        from replayhub_server.persistence import value_files
+
+        def sync(descriptor):
+            if os.path.exists({str(tmp_path / "fail")!r}):
+                raise OSError(5, "Input/output error")
+
+        value_files.sync_descriptor = sync
+        """
+    )
+    buffer = create(server)
+    (tmp_path / "fail").touch()
+    fill(buffer, 0, 10)
+    until(lambda: "cannot sync the values" in str(buffer.info().problems))
+    with pytest.raises(StorageError, match="Input/output error"):
+        buffer.snapshot()
+    (tmp_path / "fail").unlink()
+    buffer.snapshot()
+    assert buffer.info().problems == []
+
+
 def test_records_whose_values_a_power_cut_lost_are_not_loaded(start_server):
     server = start_server(
         prelude="""
@@ -243,6 +321,79 @@ def test_a_full_disk_refuses_the_store_and_loses_nothing(server, durability):
     buffer.extend(rows(10, 15))
     server.restart()
     assert checked(buffer) == list(range(5, 15))
+
+
+def test_a_file_system_that_the_values_have_filled_can_be_freed(tmp_path):
+    mount = f'mount -t tmpfs -o size=40m tmpfs "{tmp_path}" && exec "$@"'
+    prefix = [require("unshare"), "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
+    if (trial := subprocess.run([*prefix, "true"], capture_output=True, text=True)).returncode:
+        stop = pytest.fail if os.environ.get("REQUIRE_PROGRAMS") else pytest.skip
+        stop(f"mount namespaces are not available: {trial.stderr}")
+    paths = [str(ROOT / "tests"), os.path.dirname(__file__)]
+    code = f"import sys; sys.path += {paths}; import test_disk_storage as t; t.fill_up_and_free()"
+    run(*prefix, sys.executable, "-c", code, cwd=tmp_path, env=source_environment(DATA=tmp_path))
+
+
+def fill_up_and_free():
+    with replayhub.local(data_dir=os.environ["DATA"]) as client:
+        buffer = client.create_buffer("b", capacity=5000, storage="disk", durability="journal")
+        for step in (50, 1):
+            with pytest.raises(StorageError, match=r"the disk is full \(.*values\)"):
+                fill(buffer, len(buffer), 5000, step)
+        count = len(buffer)
+        assert count > 1500
+        buffer.delete(np.delete(buffer.ids(), np.s_[::4]))
+        until(lambda: buffer.info().disk_bytes < 20 * MIB)
+        fill(buffer, 5000, 5100)
+        buffer.snapshot()
+        assert checked(buffer) == [*range(0, count, 4), *range(5000, 5100)]
+
+
+@pytest.mark.parametrize("call", ["sample", "extend"])
+def test_small_calls_that_wait_for_the_disk_are_charged(start_server, tmp_path, background, call):
+    server = start_server("--max-in-flight", "1MB", prelude=SLOW.format(folder=str(tmp_path)))
+    buffer = create(server)
+    fill(buffer, 0, 10, step=2)
+    buffer.snapshot()
+    narrow = {"ids": buffer.ids()[:1].tolist(), "fields": ["x"]}
+    (tmp_path / "stall").touch()
+    argument = 2 if call == "sample" else rows(0, 2)
+    slow = [background(getattr(buffer, call), argument) for _ in range(40)]
+
+    def has_no_room():
+        try:
+            reply = httpx.post(
+                f"{server.url}/v1/buffers/b/get", json=narrow, trust_env=False, timeout=1
+            )
+        except httpx.ReadTimeout:
+            return True
+        return "--max-in-flight" in reply.text
+
+    until(has_no_room)
+    (tmp_path / "stall").unlink()
+    assert [len(one.result()) for one in slow] == [2] * 40
+
+
+def test_a_snapshot_does_not_wait_for_the_end_of_compaction(start_server):
+    server = start_server(
+        prelude="""
+        import time
+        from replayhub_server.service.buffers.compactor import Compactor
+
+        copy = Compactor._copy
+        Compactor._copy = lambda *arguments: time.sleep(0.2) or copy(*arguments)
+        """
+    )
+    buffer = create(server, capacity=5000, durability="none")
+    fill(buffer, 0, 5000)
+    files = value_files(server)
+    buffer.delete(np.delete(buffer.ids(), np.s_[::50]))
+    until(lambda: not all(path.exists() for path in files))
+    snapshot = buffer.snapshot()
+    assert sum(path.exists() for path in files) > 5
+    buffer.clear()
+    buffer.restore(snapshot)
+    assert checked(buffer) == list(range(0, 5000, 50))
 
 
 @pytest.mark.parametrize("call", ["sample", "get", "take", "extend"])

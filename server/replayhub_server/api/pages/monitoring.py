@@ -13,6 +13,7 @@ from replayhub.protocol.messages import JSON
 from ...monitoring import reports
 from ...monitoring.activity import clock
 from ...monitoring.inspector import Inspector
+from ...persistence.value_files import UnreadableValueError
 from ...service.buffers import status
 from ...service.hub import Hub
 from ..access import INSIDE_PREFIX
@@ -32,10 +33,13 @@ def _hub(request: Request) -> Hub:
 
 async def _inspect(request: Request, name: str, see: Callable[[Inspector], Struct]) -> Response:
     service = _hub(request).find(name).service
-    return await service.when_ready(
-        request["http"].context,
-        lambda: _json_reply(see(Inspector(service.buffer, service.activity.age_tracker))),
-    )
+    try:
+        return await service.when_ready(
+            request["http"].context,
+            lambda: _json_reply(see(Inspector(service.buffer, service.activity.age_tracker))),
+        )
+    except UnreadableValueError as error:
+        raise await service.explain(error) from None
 
 
 @router.get("/watch/overview", openapi_extra=json_route(reports.Overview))

@@ -6,6 +6,7 @@ long as the file is kept.
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,12 @@ from ..kernels import Ints, Mask, distinct
 from .arena import Arena, ArenaPlan
 from .growable import GrowableArray
 from .pool import Bytes
+
+
+class DeferredRead(NamedTuple):
+    run: Callable[[], None]
+    # Of the array that it fills.
+    nbytes: int
 
 
 class DiskArena(Arena):
@@ -35,7 +42,7 @@ class DiskArena(Arena):
         self.bytes_by_file: dict[int, int] = {}
         self.disk_bytes = 0
         # While this is a list, reads that may come later are put in it instead of being done.
-        self.deferred: list[Callable[[], None]] | None = None
+        self.deferred: list[DeferredRead] | None = None
 
     def attach(self, files: ValueFiles) -> None:
         if self._files is not files:
@@ -89,7 +96,7 @@ class DiskArena(Arena):
             if deferred is None:
                 read()
             else:
-                deferred.append(read)
+                deferred.append(DeferredRead(read, total))
         return out
 
     def _as_blobs(self, handles: NDArrayAny, bases: Ints) -> Blobs:

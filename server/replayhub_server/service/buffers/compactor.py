@@ -29,7 +29,7 @@ _RETRY_SECONDS = 60
 class Compactor:
     """A round removes the files that nothing needs, and empties those that are mostly dead.
 
-    It holds the lifecycle's `lock`, so no snapshot is written or restored meanwhile.
+    For each file it holds the lifecycle's `lock`, so no snapshot is written or restored meanwhile.
     """
 
     def __init__(
@@ -43,7 +43,7 @@ class Compactor:
         # When to try again with each file that could not be read.
         self._unreadable: dict[int, float] = {}
         # What a start would need after it replayed a journal that has stopped.
-        self._journaled: set[int] = set()
+        self._journaled: set[int] | None = None
         self._journaled_through = 0
 
     def start(self) -> None:
@@ -58,27 +58,47 @@ class Compactor:
 
     def note_end_of_journal(self) -> None:
         """The buffer is as the journal leaves it, and later changes are not journaled."""
-        self._journaled = self._service.buffer.contents.columns.disk_arena.file_numbers()
+        needed = self._service.buffer.contents.columns.disk_arena.file_numbers()
+        # If the snapshot that began this journal failed, a start still replays the one before.
+        self._journaled = needed | (self._journaled or set())
         self._journaled_through = self._folder.next_number()
 
     async def _run(self) -> None:
-        service, values = self._service, self._values
-        async with self._lock:
-            through = self._files.written
-            try:
-                if service.loaded is not None and not service.pause:
-                    with storage_errors(f"free disk space of buffer {service.name!r}"):
-                        await self._round()
-                self.problem = None
-            except ReplayHubError as error:
-                if self.problem is None:
-                    log.error("%s", error)
-                self.problem = f"compaction has stopped: {error}"
-            finally:
-                values.compacted_through, self._task = through, None
-                service.queues.wake()
+        service, through = self._service, self._files.written
+        try:
+            with storage_errors(f"free disk space of buffer {service.name!r}"):
+                await self._round()
+            self.problem = None
+        except ReplayHubError as error:
+            if self.problem is None:
+                log.error("%s", error)
+            self.problem = f"compaction has stopped: {error}"
+        finally:
+            self._values.compacted_through, self._task = through, None
+            service.queues.wake()
 
     async def _round(self) -> None:
+        # Not those that this round writes, or it might never end.
+        among, first = set(self._files.sizes()), True
+        while True:
+            # A round can take an hour, which snapshots, `clear` and `restore` must not wait for.
+            async with self._lock:
+                if self._service.loaded is None or self._service.pause:
+                    return
+                if first:
+                    await self._retry_faults()
+                saved, first = await self._saved_files(), False
+                await self._remove_unused(saved)
+                if self._stopped or (number := await self._emptiest(among)) is None:
+                    return
+                among.remove(number)
+                try:
+                    await self._empty(number)
+                except UnreadableValueError as error:
+                    self._unreadable[number] = time.monotonic() + _RETRY_SECONDS
+                    await self._service.explain(error)
+
+    async def _retry_faults(self) -> None:
         if faults := self._values.faults:
             service = self._service
             values = await service.queues.exclusively(
@@ -87,25 +107,13 @@ class Compactor:
             cured = await asyncio.to_thread(faults.try_again, values)
             await service.idle()
             faults.forget(cured)
-        saved = await self._saved_files()
-        await self._remove_unused(saved)
-        # Not those that this round writes, or it might never end.
-        known = set(self._files.sizes())
-        while not self._stopped and (number := await self._emptiest(known)):
-            known.remove(number)
-            try:
-                await self._empty(number)
-            except UnreadableValueError as error:
-                self._unreadable[number] = time.monotonic() + _RETRY_SECONDS
-                await self._service.explain(error)
-            await self._remove_unused(saved)
 
     async def _saved_files(self) -> set[int]:
         newest, numbers = await asyncio.to_thread(self._folder.saved_value_files)
         if newest > self._journaled_through:
-            self._journaled = set()
+            self._journaled = None
         self._files.skip_past(numbers)
-        return numbers | self._journaled
+        return numbers | (self._journaled or set())
 
     async def _remove_unused(self, saved: set[int]) -> None:
         service, files = self._service, self._files
@@ -115,7 +123,7 @@ class Compactor:
         finished = files.sizes().keys() - {files.current}
         if not (unused := finished - await self._needed(saved)):
             return
-        if service.journal.active or self._journaled:
+        if service.journal.active or self._journaled is not None:
             # The records that freed these values must outlast them.
             await service.sync_journal()
             await asyncio.to_thread(files.sync_mark)
@@ -171,6 +179,8 @@ class Compactor:
             )
 
     def _copy(self, old: Extents, sizes: Ints, stopped: Callable[[], bool]) -> list[Extents]:
+        # Half of a copy would use up the room, and free nothing.
+        self._files.check_room(int(sizes.sum()))
         edges = np.flatnonzero(np.diff(sizes.cumsum() // _PIECE_BYTES)) + 1
         copies = []
         for piece in np.split(np.arange(len(sizes)), edges):

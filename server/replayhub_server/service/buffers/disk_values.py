@@ -9,9 +9,10 @@ from ...core import scratch
 from ...core.change import Blobs, Change
 from ...core.contents import Contents
 from ...core.kernels import Mask
-from ...core.storage.disk_arena import write_blobs
+from ...core.storage.disk_arena import DeferredRead, write_blobs
 from ...core.storage.layout import StorageLayout
-from ...persistence.value_files import ValueFiles
+from ...persistence.value_files import MIN_FILE_BYTES, ValueFiles
+from ..allowance import Allowance
 from ..context import Context
 from .value_faults import ValueFaults
 
@@ -27,8 +28,8 @@ def _waits_for_disk() -> str:
 class DiskValues:
     """The threads are this buffer's own, so that its disk keeps no other buffer waiting."""
 
-    def __init__(self, files: ValueFiles) -> None:
-        self.files = files
+    def __init__(self, files: ValueFiles, allowance: Allowance) -> None:
+        self.files, self._allowance = files, allowance
         self._readers = ThreadPoolExecutor(_READERS, "replayhub-read")
         self._writer = ThreadPoolExecutor(1, "replayhub-write")
         # What `files.written` was when the last finished round of compaction began.
@@ -65,7 +66,7 @@ class DiskValues:
 
         def run() -> _Result:
             arena = contents().columns.disk_arena
-            reads: list[Callable[[], None]] = []
+            reads: list[DeferredRead] = []
             arena.deferred = reads
             try:
                 result = act()
@@ -81,16 +82,32 @@ class DiskValues:
 
         def read_all() -> None:
             for read in reads:
-                read()
+                read.run()
 
-        context.progress = _waits_for_disk
+        self._start_waiting(context, sum(read.nbytes for read in reads))
         await asyncio.get_running_loop().run_in_executor(self._readers, read_all)
 
-    async def write(self, context: Context, blobs: Blobs, chosen: Mask) -> Blobs:
+    async def write(
+        self, context: Context, contents: Contents, blobs: Blobs, chosen: Mask
+    ) -> Blobs:
         """Ahead of a change, while the buffer serves other calls."""
+        self._start_waiting(context, 0)
+        return await asyncio.get_running_loop().run_in_executor(
+            self._writer, self._write, blobs, chosen, self._spare_bytes(contents)
+        )
+
+    def _start_waiting(self, context: Context, size: int) -> None:
+        """Small calls come uncharged, but any number of them can wait for a slow disk."""
         context.progress = _waits_for_disk
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._writer, write_blobs, blobs, chosen, self.files)
+        self._allowance.resize(context, max(context.held, context.request_bytes + size))
+
+    def _spare_bytes(self, contents: Contents) -> int:
+        """To get space back takes some: for a snapshot, a file's live values and the journal."""
+        return contents.memory_bytes + self.files.file_bytes + MIN_FILE_BYTES
+
+    def _write(self, blobs: Blobs, chosen: Mask, spare: int) -> Blobs:
+        self.files.check_room(int(blobs.sizes[chosen].sum()), spare)
+        return write_blobs(blobs, chosen, self.files)
 
     def write_rest(self, contents: Contents, change: Change) -> None:
         """What was not written ahead is written in a job, which the buffer's calls wait for."""
@@ -102,7 +119,7 @@ class DiskValues:
         if (chosen := layout.due_on_disk(change.rows, change.blobs, contents.columns.arena)).any():
             scratch.need_thread()
             scratch.need(len(change.blobs.data) * (not chosen.all()))
-            change.blobs = write_blobs(change.blobs, chosen, self.files)
+            change.blobs = self._write(change.blobs, chosen, self._spare_bytes(contents))
 
     def close(self) -> None:
         """It waits for the disk."""

@@ -80,7 +80,7 @@ class BufferLifecycle:
     def _use_disk(self, buffer: Buffer) -> None:
         service, files = self.service, self.folder.values
         if service.values is None:
-            service.values = values = DiskValues(files)
+            service.values = values = DiskValues(files, service.resources.requests.allowance)
             service.journal.sync_values = files.sync
             self.compactor = compactor = Compactor(service, values, self.folder, self.lock)
             values.compact_soon = lambda: service.on_loop(compactor.start)

@@ -85,8 +85,9 @@ class Snapshotter:
             await asyncio.to_thread(self.folder.values.sync)
         except OSError as error:
             doing = f"sync the values of buffer {self.service.name!r}"
-            self.problem = str(storage_error(doing, error))
-            log.error("%s", self.problem)
+            if (problem := str(storage_error(doing, error))) != self.problem:
+                log.error("%s", problem)
+            self.problem = problem
 
     async def close_journal(self) -> None:
         """Leave no file open until the next change. Windows could not rename the folder."""

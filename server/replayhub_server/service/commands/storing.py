@@ -166,10 +166,11 @@ class _PendingStore:
             return new.layout.due_on_disk(new.rows, new.blobs, buffer.contents.columns.arena)
 
         chosen = await service.when_ready(self._context, due, writes_rows=True)
-        if chosen is not None and chosen.any():
+        # A restore may have begun since.
+        if chosen is not None and chosen.any() and service.loaded:
             try:
                 self._new_items.blobs = await values.write(
-                    self._context, self._new_items.blobs, chosen
+                    self._context, service.buffer.contents, self._new_items.blobs, chosen
                 )
             except StorageError:
                 # The buffer may have been deleted meanwhile.

@@ -1,10 +1,12 @@
 """The commands that hold items until the caller is done with them: leases and steps."""
 
+import contextlib
+
 from msgspec import Struct
 from msgspec.structs import replace
 
 from replayhub.protocol import commands, messages, rollouts
-from replayhub.protocol.errors import StorageError
+from replayhub.protocol.errors import ReplayHubError, StorageError
 
 from ...core import scratch
 from ...core.rollouts.drop_log import key_bytes
@@ -75,8 +77,24 @@ async def take(service: BufferService, request: rollouts.Take, context: Context)
     else:
         queue = service.samples if request.missing is None else service.late
         rows = await service.queues.serve(queue, context, check, give, check_key=check_key)
+    if context.reads and service.values:
+        try:
+            await service.values.read(context)
+        except StorageError:
+            # An error tells the caller that it holds nothing. A retry has the lease to itself.
+            with contextlib.suppress(ReplayHubError):
+                await _give_back(service, rows, context)
+            raise
     rows.unsaved = unsaved
     return rows
+
+
+async def _give_back(service: BufferService, rows: messages.Rows, context: Context) -> None:
+    def release() -> None:
+        assert rows.lease is not None
+        service.commit(service.buffer.leases.plan_release(rows.lease, unseen=True))
+
+    await service.when_ready(context, release)
 
 
 @on_buffer(commands.ACK)
