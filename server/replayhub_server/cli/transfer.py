@@ -77,6 +77,15 @@ def import_file(
         int | None,
         typer.Option(metavar="N", help="For a new buffer.", show_default="the file's steps"),
     ] = None,
+    storage: Annotated[
+        str | None,
+        typer.Option(
+            "--storage",
+            metavar="STORAGE",
+            help="For a new buffer: memory, or disk to keep wide values in files.",
+            show_default="memory",
+        ),
+    ] = None,
     url: Url = None,
     token: Token = None,
     as_json: Json = False,
@@ -95,13 +104,19 @@ def import_file(
         with transferring():
             summary = load(file, None, dry_run=True, **reading)
         _report(summary, as_json, "Would import", f"into {show(name)}", buffer=name, created=False)
-        if not as_json:
+        if not as_json and storage == "disk":
+            print(
+                f"Disk: up to {show_bytes(summary.nbytes)}. Indexes, and fields under "
+                "256 bytes a step, stay in memory."
+            )
+        elif not as_json:
             total, values = summary.nbytes + _BYTES_BESIDE_A_STEP * summary.steps, summary.nbytes
             print(
                 f"Memory: about {show_bytes(total)}, of which the values take {show_bytes(values)}."
             )
         return
-    options = {k: v for k, v in {"kind": kind, "capacity": capacity}.items() if v is not None}
+    given = {"kind": kind, "capacity": capacity, "storage": storage}
+    options = {option: value for option, value in given.items() if value is not None}
     with transferring(), connect(url, token) as client:
         try:
             buffer, info = existing(client, name)

@@ -44,6 +44,16 @@ def test_import_creates_a_buffer_of_the_right_size(cli, client, write):
     assert (status, json.loads(output)["steps"], json.loads(output)["created"]) == (0, 5, False)
 
 
+def test_a_file_is_imported_into_a_new_buffer_on_disk(cli, client, write):
+    path = write(numbered(0, 5) | {"image": np.ones((5, 1000), np.uint8)})
+    assert (
+        "Disk: up to 4.922 KiB" in cli("import", path, "new", "--storage", "disk", "--dry-run")[1]
+    )
+    assert cli("import", path, "new", "--storage", "disk")[0] == 0
+    assert client.buffer("new").info().config["storage"] == "disk"
+    assert "exists, with storage 'disk'" in cli("import", path, "new", "--storage", "memory")[1]
+
+
 def test_a_buffer_is_copied_with_its_roles_and_frames(cli, client, make, tmp_path):
     options = {"roles": {"reward": "r", "next": ["image"]}, "frames": {"image": None}}
     buffer, path = make(**options), tmp_path / "a.npz"
