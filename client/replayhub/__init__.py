@@ -18,7 +18,7 @@ from ._client import Client
 from ._local import local
 from ._mixing.batches import MixedBatches
 from ._mixing.mixture import Mixture, mix
-from ._results import BufferInfo, Drop, Published, Snapshot, UpdateResult
+from ._results import BufferInfo, Drop, Published, Replacement, Snapshot, UpdateResult
 from ._sampling.batches import Batches
 from ._sampling.hindsight import Hindsight
 from ._sampling.schedules import linear
@@ -60,6 +60,7 @@ __all__ = [
     "MixedBatches",
     "Mixture",
     "Published",
+    "Replacement",
     "ReplayHubError",
     "SchemaError",
     "ServerUnavailableError",

@@ -18,10 +18,12 @@ from ._options import ChangeableOptions, CopyOptions, add_field_request, wire_op
 from ._results import (
     BufferInfo,
     Drop,
+    Replacement,
     Snapshot,
     UpdateResult,
     drops_of,
     info_of,
+    replacement_of,
     snapshot_of,
     update_result,
 )
@@ -926,6 +928,32 @@ class Buffer:
             ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
         """
         self._backend.call(commands.CLEAR, _NO_ARGUMENTS)
+
+    def replace_shard(self, old_url: str, new_url: str) -> Replacement:
+        """Put an empty shard in the place of one that is gone for good.
+
+        The new shard gets the buffer's current options and schema. Every client follows by itself,
+        whether it is running or opens the buffer later, with the old or the new url in its list.
+        The old shard's ids are stale from now on, and it is not used again even if it comes back.
+        If the call fails or is killed, repeat it. It takes a little over a second.
+
+        Args:
+            old_url: The url of the shard's server, which must be down or have lost the shard.
+            new_url: The url of a running server that has the same token and no buffer of this
+                name. It may be `old_url`, if that server has started with an empty data folder.
+                Every client must be able to reach it under this url.
+
+        Returns:
+            A `Replacement`, which says how many items were lost.
+
+        Raises:
+            InvalidRequestError: `old_url` is not one of the buffer's shards, or a url is malformed.
+            ConflictError: The old shard is alive and has its data, or has already been replaced by
+                another server, or the new server already holds a buffer of this name.
+            MemoryLimitError: The shard does not fit under the new server's memory limit.
+            ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
+        """
+        return replacement_of(self._backend.replace_shard(old_url, new_url))
 
     def info(self) -> BufferInfo:
         """Ask the server for the buffer's state.

@@ -94,7 +94,8 @@ class Client:
         return f"<Client of {self.url}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return self._arguments
+        # Shards may have been replaced since.
+        return self._arguments | {"url": self.url}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Client.__init__(self, **state)

@@ -54,8 +54,8 @@ class StreamCursors:
         return self.steps < 0
 
     @property
-    def shard_numbers(self) -> _Ints:
-        """The shard of each stream's newest step, or -1 if it has none."""
+    def id_prefixes(self) -> _Ints:
+        """What tells the shard of each stream's newest step, or -1 if it has none."""
         previous = np.frombuffer(self.message.previous.data, np.int64)
         return np.where(previous > 0, previous >> SERIAL_BITS, -1)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, get_args
 
-from .protocol import messages, rollouts
+from .protocol import members, messages, rollouts
 from .protocol.data.schema import Schema
 
 
@@ -74,6 +74,24 @@ class Drop:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Replacement:
+    """A shard that `Buffer.replace_shard` has replaced, and what was lost with it.
+
+    Attributes:
+        old_url: Where the old shard was.
+        new_url: Where the empty shard was made.
+        lost_items: How many items the old shard held when a client last saw it. `None` if no client
+            has told.
+        last_seen: When that was, in UTC and by the old shard's clock, or `None`.
+    """
+
+    old_url: str
+    new_url: str
+    lost_items: int | None
+    last_seen: datetime | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class BufferInfo:
     """A buffer's state at one instant, from `Buffer.info` or `Client.buffers`.
 
@@ -128,6 +146,7 @@ class BufferInfo:
             leases or steps.
         version_counts: How many items have each of those versions. It is empty if there are very
             many versions or items.
+        replacements: A `Replacement` for each shard that has been replaced.
     """
 
     name: str
@@ -169,11 +188,12 @@ class BufferInfo:
     version_range: tuple[int, int] | None
     version_counts: dict[int, int]
     disk_bytes: int
+    replacements: list[Replacement]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # An earlier release's pickle has no counts of drops and rollouts, and no disk use.
+        # An earlier release's pickle has no counts of drops and rollouts, disk use or replacements.
         plain = _drop_counts({}, 0) | _rollout_counts(plain_rollouts(state["size"]))
-        vars(self).update(plain | {"disk_bytes": 0} | state)
+        vars(self).update(plain | {"disk_bytes": 0, "replacements": []} | state)
 
 
 def update_result(reply: messages.Applied) -> UpdateResult:
@@ -186,6 +206,16 @@ def snapshot_of(entry: messages.SnapshotEntry) -> Snapshot:
         reason=entry.reason,
         created_at=datetime.fromtimestamp(entry.created_at, UTC),
         file_bytes=entry.file_bytes,
+    )
+
+
+def replacement_of(replacement: members.Replacement) -> Replacement:
+    seen = replacement.last_seen
+    return Replacement(
+        old_url=replacement.old_url,
+        new_url=replacement.new_url,
+        lost_items=replacement.lost_items,
+        last_seen=None if seen is None else datetime.fromtimestamp(seen, UTC),
     )
 
 
@@ -231,5 +261,6 @@ def info_of(info: messages.Info) -> BufferInfo:
         recent_returns=[math.nan if total is None else total for total in info.recent_returns],
         created_at=datetime.fromtimestamp(info.created_at, UTC),
         last_snapshot=None if info.last_snapshot is None else snapshot_of(info.last_snapshot),
+        replacements=[replacement_of(replacement) for replacement in info.replacements],
     )
     return BufferInfo(**values)

@@ -299,6 +299,7 @@ class AsyncBuffer:
     update = twin(Buffer.update)
     delete = twin(Buffer.delete)
     clear = twin(Buffer.clear)
+    replace_shard = twin(Buffer.replace_shard)
     info = twin(Buffer.info)
     configure = twin(Buffer.configure)
     add_field = twin(Buffer.add_field)

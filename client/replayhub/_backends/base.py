@@ -25,6 +25,7 @@ from ..protocol.errors import (
     show,
 )
 from ..protocol.interrupts import unless_interrupt
+from ..protocol.members import Members, Replacement
 from ..protocol.problems import Problem, Problems
 from .acknowledged import AcknowledgedStores
 from .claims import Claim
@@ -138,6 +139,9 @@ class BufferBackend(ABC):
         """Its one server's, or each shard's by number."""
 
     @abstractmethod
+    def replace_shard(self, old_url: object, new_url: object) -> Replacement: ...
+
+    @abstractmethod
     def dispatcher(self) -> StoreDispatcher:
         """What sends one writer's stores."""
 
@@ -237,13 +241,17 @@ class BufferBackend(ABC):
 class Backend(ABC):
     """The calls that concern no open buffer."""
 
-    def __init__(self, context: ClientContext, transports: Sequence[Transport]) -> None:
-        self.context, self._transports = context, transports
+    def __init__(self, context: ClientContext) -> None:
+        self.context = context
         self._unfinished: dict[str, UnfinishedCalls] = {}
 
     def unfinished(self, name: str) -> UnfinishedCalls:
         """All handles of one buffer share them."""
         return self._unfinished.setdefault(name, UnfinishedCalls(name))
+
+    @abstractmethod
+    def _transports(self) -> Sequence[Transport]:
+        """Of the servers that are in use."""
 
     @abstractmethod
     def buffer(self, name: str) -> BufferBackend:
@@ -281,7 +289,7 @@ class Backend(ABC):
     ) -> dict[str, ReplyT | ServerUnavailableError]:
         """Each server's JSON at `target`, by url. It does not wait for a server that is gone."""
         outcomes: dict[str, ReplyT | ServerUnavailableError] = {}
-        for transport in self._transports:
+        for transport in self._transports():
             try:
                 outcomes[transport.url] = transport.call(get_request(target, reply), 0)
             except unless_interrupt(ServerUnavailableError) as error:
@@ -292,20 +300,21 @@ class Backend(ABC):
         """Close the idle connections. A later call opens new ones."""
         for unfinished in list(self._unfinished.values()):
             unfinished.close()
-        for transport in self._transports:
+        for transport in self._transports():
             transport.close()
 
 
 def refuse_lone_shard(info: messages.Info) -> messages.Info:
     """Training on one shard as if it were the buffer would raise no error."""
     if info.shard is not None:
-        raise missing_shards(info.name, info.shard, {info.shard.number})
+        urls = [own.url for own in (info.members or Members()).current(info.shard.urls)]
+        raise missing_shards(info.name, urls, {info.shard.number})
     return info
 
 
-def missing_shards(name: str, shard: messages.Shard, present: set[int]) -> ConflictError:
-    absent = [f"{n} at {show(url)}" for n, url in enumerate(shard.urls) if n not in present]
+def missing_shards(name: str, urls: list[str], present: set[int]) -> ConflictError:
+    absent = [f"{n} at {show(url)}" for n, url in enumerate(urls) if n not in present]
     return ConflictError(
-        f"buffer {name!r} has {len(shard.urls)} shards, and the client's urls lack shard "
+        f"buffer {name!r} has {len(urls)} shards, and the client's urls lack shard "
         f"{' and shard '.join(absent)}: give Client the url of each"
     )

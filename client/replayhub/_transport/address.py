@@ -15,12 +15,12 @@ _STARTS_A_URL = re.compile(r"\s*(file:|https?://|\S+:\d+\s*$)", re.IGNORECASE)
 
 
 class Address:
-    """`url` stays the same wherever the server moves."""
+    """A file's `url` stays the same wherever the server moves."""
 
     def __init__(
         self, url: object, token: str | None, verify: Verify, waiting: Waiting = BLOCKING
     ) -> None:
-        self.waiting = waiting
+        self.waiting, self._token, self._verify = waiting, token, verify
         if token is not None:
             check_token(token)
         # Remembered, since an origin loads the certificates for TLS once.
@@ -31,6 +31,15 @@ class Address:
             UrlFile(url) if is_file_url(url) else Origin(url, token, verify, waiting)
         )
         self.url = self._source.url
+
+    def at(self, url: object) -> "Address":
+        """Another server's, with the same token and trust."""
+        return Address(url, self._token, self._verify, self.waiting)
+
+    def move_to(self, url: str) -> None:
+        """New connections go there."""
+        moved = self.at(url)
+        self._source, self.url = moved._source, moved.url
 
     def connect(self, timeout: float) -> tuple[socket.socket, Origin]:
         """A new connection, and where it leads. A file is read again for each."""

@@ -10,6 +10,7 @@ _LACKS = {
     r"there is no (option '(group_by|group_size|group_timeout|drop_if_equal)')": r"\1",
     r"there is no (option '(max_deliveries|min_version)')": r"\1",
     r"option 'capacity' is fixed when": "way to change a capacity",
+    r"there is no option 'inheritance'": "replace_shard",
     r"there is no (role 'version')": r"\1",
     r"the body is not a msgpack (get|epoch) request.* field `(\w+)`": r"option '\2' for \1",
     r"the body is not a msgpack .* unknown field `(burn_in|offsets|pad_mode)`": r"option '\1'",

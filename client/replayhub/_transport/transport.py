@@ -33,6 +33,11 @@ class Transport:
     def after_fork(self) -> None:
         self._closes_at_exit = False
 
+    def move_to(self, url: str) -> None:
+        """The server is now there, with its data. Requests that are under way follow it."""
+        self._address.move_to(url)
+        self.url = self._policy.url = self._address.url
+
     def acquire(self) -> Channel:
         try:
             return self._idle.pop()

@@ -10,6 +10,7 @@ from . import copying as c
 from . import limiter
 from . import messages as m
 from . import rollouts as r
+from .members import Members
 
 _Request = TypeVar("_Request", bound=m.Request)
 _Reply = TypeVar("_Reply", bound=Struct)
@@ -120,7 +121,7 @@ RESTORE = Command("restore", m.Restore, m.SnapshotEntry, Routing.RESTORE_SNAPSHO
 DELETE_SNAPSHOT = Command("delete-snapshot", m.DeleteSnapshot, m.Empty, Routing.DELETE_SNAPSHOT_SET)
 
 TAKE = Command("take", r.Take, m.Rows, Routing.SPLIT_TAKE, waits=True)
-ACK = Command("ack", r.Ack, m.Empty, Routing.ACK_BY_LEASE)
+ACK = Command("ack", r.Ack, r.Acked, Routing.ACK_BY_LEASE)
 RELEASE = Command("release", r.Release, m.Empty, Routing.RELEASE_BY_LEASE)
 RENEW = Command("renew", r.Renew, r.Renewed, Routing.RENEW_BY_LEASE)
 TAKE_STEP = Command("take-step", r.TakeStep, m.Rows, Routing.ONE_SERVER, waits=True)
@@ -134,6 +135,9 @@ FILL = Command("fill", m.Request, m.Fill, Routing.ONE_SHARD, read_only=True)
 READ_BALANCE = Command("balance", limiter.ReadBalance, limiter.ShardBalance, Routing.ONE_SHARD)
 JOIN_LINE = Command("join-line", limiter.JoinLine, limiter.Place, Routing.ONE_SHARD, waits=True)
 LEAVE_LINE = Command("leave-line", limiter.LeaveLine, m.Empty, Routing.ONE_SHARD)
+MEMBERS = Command("members", m.Request, Members, Routing.ONE_SHARD, read_only=True)
+TELL_MEMBERS = Command("tell-members", m.TellMembers, Members, Routing.ONE_SHARD)
+SHARD_TEMPLATE = Command("template", m.Request, m.ShardTemplate, Routing.ONE_SHARD)
 SEED_OFFSET = Command("ticket", m.Request, m.SeedOffset, Routing.ONE_SHARD)
 
 OPEN_INSTANT = Command("open-instant", c.OpenInstant, c.Instant, Routing.ONE_SHARD, read_only=True)

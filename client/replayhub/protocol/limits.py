@@ -43,10 +43,12 @@ MAX_LEASE_SECONDS = 7 * 86400
 MAX_DROPS = 1 << 16
 MAX_DROP_KEY_BYTES = 16 << 20
 
-# An id is a shard's number above a serial.
+# An id is a serial, with `members.id_prefix` above it on a shard.
 SERIAL_BITS = 53
 SERIAL_MASK = (1 << SERIAL_BITS) - 1
 MAX_SHARDS = 1024
+# How often one buffer's shards can be replaced or move, in all.
+MAX_MEMBER_CHANGES = 4096
 
 NAME_PATTERN = "[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
 _NAME = re.compile(NAME_PATTERN)

@@ -16,6 +16,7 @@ from .limits import (
     MAX_STEPS,
     SERIAL_MASK,
 )
+from .members import Member, Members, Replacement
 from .problems import Problems
 
 MSGPACK = "application/msgpack"
@@ -29,7 +30,7 @@ REVISION_HEADER = "replayhub-mark"
 LOST_HEADER = "replayhub-lost"
 # How the dashboard names the client.
 SENDER_HEADER = "replayhub-sender"
-# "<group>:<number>". The request is refused unless the buffer is that shard.
+# See `members.shard_tag`. The request is refused unless the buffer is that shard.
 SHARD_HEADER = "replayhub-shard"
 
 # A cursor's `steps` after a gap.
@@ -295,6 +296,16 @@ class Report(Request):
     sentence: Annotated[str, Meta(min_length=1, max_length=MAX_SENTENCE)]
 
 
+class TellMembers(Request):
+    """Adds to what a shard knows of the others.
+
+    It takes the replacement `proposal` only if that shard has had no other in the meantime.
+    """
+
+    members: Members
+    proposal: Member | None = None
+
+
 class Empty(Struct):
     pass
 
@@ -322,11 +333,28 @@ class Walked(Struct):
     size: int
 
 
-class Fill(Struct):
+class Fill(Struct, omit_defaults=True):
     """How many items a shard holds, and about how many more it has room for."""
 
     size: int
     room: int
+    # Older servers send none of these. `at` is the shard's clock, in seconds since 1970.
+    at: float | None = None
+    inserted: int | None = None
+    # Only in the reply to `fill`: the serials of the last `capacity` items that it was given, at
+    # even intervals from the oldest to the newest.
+    serials: tuple[int, ...] = ()
+
+
+class ShardTemplate(Struct):
+    """What makes a new shard like this one: the buffer's current options and schema.
+
+    `inheritance` is for the new shard's server, which takes it as a further option.
+    """
+
+    options: dict[str, Any]
+    schema: list[FieldSpec] | None
+    inheritance: dict[str, Any]
 
 
 class SeedOffset(Struct):
@@ -458,6 +486,8 @@ class Rows(Struct, omit_defaults=True):
     # From `take`: the name of the lease.
     lease: str | None = None
     share: Share | None = None
+    # From a shard whose draws remove items.
+    fill: Fill | None = None
 
     def arrays(self) -> dict[str, Array]:
         """Every array with one entry for each row, by name, other than the items' columns."""
@@ -477,6 +507,8 @@ class Applied(Struct, omit_defaults=True):
     applied: int
     stale: int
     problems: Problems = ()
+    # From a shard, after a delete.
+    fill: Fill | None = None
 
 
 class SchemaReply(Struct):
@@ -513,13 +545,18 @@ class Fetched(Struct):
     value: Tree
 
 
-class Shard(Struct):
-    """One of the parts of a buffer. `urls` and `boots` are their servers' when it was created."""
+class Shard(Struct, omit_defaults=True):
+    """One of the parts of a buffer. `urls` and `boots` are their servers' when it was created.
+
+    A shard that was made to replace another has the `generation` and `instance` of its `Member`.
+    """
 
     group: str
     number: int
     urls: list[str]
     boots: list[str]
+    generation: int = 0
+    instance: str = ""
 
 
 class DrawOrder(Struct, frozen=True):
@@ -651,6 +688,10 @@ class Info(Struct):
     disk_bytes: int = 0
     # The fields of `schema` that were added. A store may leave them out, or list them as missing.
     added_fields: tuple[WirePath, ...] = ()
+    # From a shard, unless its server is older.
+    members: Members | None = None
+    # The SDK works these out for the whole buffer.
+    replacements: list[Replacement] = []
 
     def faults(self) -> list[str]:
         """The rest of `problems`."""

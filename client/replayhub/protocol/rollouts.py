@@ -10,6 +10,7 @@ from .messages import (
     DropReason,
     FieldName,
     FieldNames,
+    Fill,
     FrameCoding,
     Request,
     Sample,
@@ -37,6 +38,11 @@ class Take(Sample):
 
 class Ack(Request):
     lease: LeaseName
+
+
+class Acked(Struct, omit_defaults=True):
+    # From a shard.
+    fill: Fill | None = None
 
 
 class Release(Request):

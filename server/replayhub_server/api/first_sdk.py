@@ -65,6 +65,11 @@ def hide_added_fields(lifecycle: BufferLifecycle, request: object, reply: _Reply
 def check_can_use(lifecycle: BufferLifecycle) -> None:
     if _has_new_fields(lifecycle):
         raise InvalidRequestError(f"buffer {lifecycle.service.name!r} {_NEW_FIELDS}")
+    # It would go on using the old shard if that came back.
+    if (meta := lifecycle.meta) and any(change.generation for change in meta.members.changes):
+        raise InvalidRequestError(
+            f"buffer {lifecycle.service.name!r} has had a shard replaced, {_TOO_OLD}"
+        )
 
 
 def check_command(command: Command[Any, Any], lifecycle: BufferLifecycle) -> None:

@@ -8,6 +8,7 @@ import msgspec
 from replayhub.protocol import commands
 from replayhub.protocol.data.tree import dotted
 from replayhub.protocol.errors import show_bytes
+from replayhub.protocol.members import Members
 from replayhub.protocol.messages import Info, Request, RolloutInfo, SnapshotEntry
 
 from ..monitoring.words import duration, span
@@ -71,7 +72,11 @@ def info(name: Name, url: Url = None, token: Token = None, as_json: Json = False
 def _facts(i: Info) -> Iterator[tuple[str, str]]:
     yield "buffer", i.name
     if i.shard is not None:
-        yield "shard", f"number {i.shard.number} of {', '.join(i.shard.urls)}"
+        urls = [own.url for own in (i.members or Members()).current(i.shard.urls)]
+        yield "shard", f"number {i.shard.number} of {', '.join(urls)}"
+    for own in i.replacements:
+        lost = "an unknown number of" if own.lost_items is None else f"{own.lost_items:,}"
+        yield "replaced", f"{own.old_url} by {own.new_url}, which lost {lost} items"
     yield from (("problem", problem) for problem in i.problems)
     yield from (("waiting", reason) for reason in i.waiting)
     if is_counted(i):

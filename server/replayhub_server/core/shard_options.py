@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, StrictStr, model_v
 
 from replayhub.protocol.errors import InvalidRequestError
 from replayhub.protocol.limits import MAX_SHARDS
+from replayhub.protocol.members import INSTANCE_PATTERN, id_prefix
 
 _Names = Annotated[
     list[Annotated[StrictStr, Field(max_length=2048)]], Field(min_length=2, max_length=MAX_SHARDS)
@@ -25,6 +26,13 @@ class ShardOptions(BaseModel):
     boots: _Names
     capacity: _Total | None = None
     max_bytes: _Total | None = None
+    # From format 3 of buffer.json on. They are set in a shard that replaces another.
+    generation: Annotated[StrictInt, Field(ge=0, le=2**62)] = 0
+    instance: Annotated[StrictStr, Field(pattern=INSTANCE_PATTERN)] = ""
+
+    @property
+    def id_prefix(self) -> int:
+        return id_prefix(self.number, self.generation, len(self.urls))
 
     @model_validator(mode="after")
     def _is_a_member(self) -> Self:

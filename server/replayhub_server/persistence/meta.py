@@ -1,6 +1,6 @@
 """buffer.json: that a buffer exists, and its config."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
 import msgspec
@@ -8,12 +8,14 @@ from msgspec import Meta, Struct
 
 from replayhub.protocol.data.arrays import FieldSpecs
 from replayhub.protocol.data.schema import Schema
+from replayhub.protocol.members import Members
 from replayhub.protocol.messages import AddField
 
 from ..core.config import MAX_CAPACITY, Config, parse_options, resolve
 from ..core.idempotency import RequestKey
 from ..core.storage.defaults import AddedField
 from .changes import as_damage
+from .checks import require
 from .records import NewerFormatError
 
 VERSION = 3
@@ -34,6 +36,8 @@ class BufferMeta:
     # The fields that were added, and the schema before the first of them.
     added: tuple[AddedField, ...] = ()
     first_schema: Schema | None = None
+    # For a shard: the replacements and moves that it knows of.
+    members: Members = field(default_factory=Members)
 
     def known_capacities(self) -> tuple[int, ...]:
         """Those that its files can have."""
@@ -68,6 +72,7 @@ class _StoredMeta(_FormatVersion):
     capacities: tuple[Annotated[int, Meta(ge=1, le=MAX_CAPACITY)], ...] = ()
     added: tuple[AddField, ...] = ()
     first_schema: FieldSpecs | None = None
+    members: Members = Members()
 
 
 def encode(meta: BufferMeta) -> bytes:
@@ -82,6 +87,7 @@ def encode(meta: BufferMeta) -> bytes:
         meta.capacities,
         tuple(added.request() for added in meta.added),
         meta.first_schema.specs() if meta.first_schema else None,
+        meta.members,
     )
     return msgspec.json.format(msgspec.json.encode(stored)) + b"\n"
 
@@ -92,8 +98,11 @@ def decode(content: bytes) -> BufferMeta:
         if version > VERSION:
             raise NewerFormatError(version, VERSION)
         stored = msgspec.json.decode(content, type=_StoredMeta)
+        config = resolve(parse_options(stored.config)[0])
+        shards = len(config.shard.urls) if config.shard else 0
+        require(all(own.number < shards for own in stored.members.changes), "an unknown shard")
         return BufferMeta(
-            resolve(parse_options(stored.config)[0]),
+            config,
             resolve(parse_options(stored.created_config)[0]),
             None if stored.schema is None else Schema.from_specs(stored.schema),
             stored.seed,
@@ -102,4 +111,5 @@ def decode(content: bytes) -> BufferMeta:
             stored.capacities,
             tuple(AddedField.of(tuple(added.name), added, "") for added in stored.added),
             None if stored.first_schema is None else Schema.from_specs(stored.first_schema),
+            stored.members,
         )

@@ -29,7 +29,7 @@ class Context(Struct, eq=False):
     key: RequestKey | None = None
     # The newest change that the caller has seen acknowledged.
     seen: Revision | None = None
-    # "<group>:<number>", if the caller means a shard.
+    # Its `SHARD_HEADER`, if the caller means a shard.
     shard: bytes | None = None
     # Seconds that it may wait for data or room.
     timeout: float = DEFAULT_TIMEOUT

@@ -27,7 +27,7 @@ from ..core.buffer import Buffer
 from ..core.config import Config, parse_options, resolve
 from ..core.contents import MemoryNeeds
 from ..core.idempotency import RequestKey
-from ..core.storage.defaults import AddedField
+from ..core.storage.defaults import AddedField, inherited
 from ..monitoring.activity import clock
 from ..persistence.data_dir import DataDir
 from ..persistence.drafts import is_sealed
@@ -35,6 +35,7 @@ from ..persistence.meta import BufferMeta
 from .allowance import Allowance
 from .buffers.buffer_service import BufferService, Resources
 from .buffers.lifecycle import BufferLifecycle
+from .buffers.membership import Inheritance, split_inheritance
 from .context import Context
 from .copies.drafts import Drafts
 from .copies.instants import Instants
@@ -112,10 +113,11 @@ class Hub:
     ) -> tuple[BufferLifecycle, bool]:
         """Returns the buffer, and whether this request made it."""
         check_name(name)
+        options, inheritance = split_inheritance(options)
         given, schema = parse_options(options)
         async with self._creating:
             if (lifecycle := self.lifecycles.get(name)) is None:
-                return await self.add(name, resolve(given), schema, context.key), True
+                return await self.add(name, resolve(given), schema, context.key, inheritance), True
         if context.key is not None and lifecycle.meta and lifecycle.meta.created_by == context.key:
             return lifecycle, True
         if not exist_ok:
@@ -124,11 +126,18 @@ class Hub:
         return lifecycle, False
 
     async def add(
-        self, name: str, config: Config, schema: Schema | None, key: RequestKey | None = None
+        self,
+        name: str,
+        config: Config,
+        schema: Schema | None,
+        key: RequestKey | None = None,
+        inheritance: Inheritance | None = None,
     ) -> BufferLifecycle:
+        created, requests = inheritance or (None, ())
+        added = inherited(name, config, schema, requests)
         await self.drafts.give_way(name, config)
         if name not in self.lifecycles:
-            self._show(await self._make(name, config, schema, key))
+            self._show(await self._make(name, config, schema, key, added, created))
             log.info("buffer %r: created (%s, capacity %d)", name, config.kind, config.capacity)
         return self.lifecycles[name]
 
@@ -143,6 +152,7 @@ class Hub:
         schema: Schema | None,
         key: RequestKey | None,
         added: tuple[AddedField, ...] = (),
+        created_config: Config | None = None,
         *,
         draft: bool = False,
     ) -> BufferLifecycle:
@@ -153,7 +163,7 @@ class Hub:
         seed = secrets.randbits(63) if config.seed is None else config.seed
         # Shards of one size would otherwise draw the same slots.
         seed = (seed + (config.shard.number if config.shard else 0)) % 2**64
-        meta = BufferMeta(config, config, schema, seed, time.time(), key)
+        meta = BufferMeta(config, created_config or config, schema, seed, time.time(), key)
         if schema and added:
             first_schema = Schema(dict([*schema.fields.items()][: -len(added)]))
             meta = dataclasses.replace(meta, added=added, first_schema=first_schema)

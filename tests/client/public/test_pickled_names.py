@@ -38,7 +38,14 @@ DEFINITIONS = {
     "replayhub._client": ["Client"],
     "replayhub._mixing.batches": ["MixedBatches"],
     "replayhub._mixing.mixture": ["Mixture"],
-    "replayhub._results": ["BufferInfo", "Drop", "Published", "Snapshot", "UpdateResult"],
+    "replayhub._results": [
+        "BufferInfo",
+        "Drop",
+        "Published",
+        "Replacement",
+        "Snapshot",
+        "UpdateResult",
+    ],
     "replayhub._sampling.batches": ["Batches"],
     "replayhub._sampling.hindsight": ["Hindsight"],
     "replayhub._writing.writer": ["Writer"],
@@ -84,6 +91,9 @@ def objects(client, make):
         *(replayhub.Hindsight(operator.eq, ratio=0.5), replayhub.linear(0, 1, 2)),
         replayhub.mix([buffer], [1]),
         replayhub.Drop(number=1, key="prompt", reason="stale"),
+        replayhub.Replacement(
+            old_url="http://a:1", new_url="http://b:1", lost_items=1, last_seen=None
+        ),
         *(PUBLIC[name]("the message") for name in ERRORS),
     ]
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any, cast
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 
 from ..._transport.address import Address
 from ..._transport.requests import ReplyT, RequestT, create_request, list_request
+from ..._transport.transport import Transport
 from ...protocol import messages
 from ...protocol.commands import Command
 from ...protocol.errors import (
@@ -19,6 +21,7 @@ from ...protocol.errors import (
     InvalidRequestError,
     ReplayHubError,
     ServerUnavailableError,
+    gave_up,
     on_shard,
 )
 from ...protocol.interrupts import unless_interrupt
@@ -29,8 +32,9 @@ from ..endpoint import BufferEndpoint
 from .buffer import ShardedBufferBackend
 from .infos import whole_info
 from .published import PUBLISHED_ROUTES, PublishedCopies
-from .servers import ShardServer, call_each, wait_for_any
-from .state import shard_map
+from .servers import ServerList, ShardServer, call_each, wait_for_any
+from .state import lookup
+from .state.shard_map import ShardMap
 from .state.sharded_state import StateCache
 
 
@@ -40,14 +44,37 @@ class ShardedBackend(Backend):
         for url, count in Counter(address.url for address in addresses).items():
             if count > 1:
                 raise InvalidRequestError(f"the url {url} is given {count} times")
-        self._servers = [ShardServer(context, address) for address in addresses]
-        super().__init__(context, [server.transport for server in self._servers])
+        super().__init__(context)
+        self.server_list = ServerList(context, addresses)
+        self._servers = self.server_list.current
         self._published = PublishedCopies(self._servers)
         self._buffers: dict[str, StateCache] = {}
 
+    def _transports(self) -> list[Transport]:
+        return [server.transport for server in self._servers]
+
+    def _cache(self, name: str) -> StateCache:
+        return self._buffers.setdefault(name, StateCache(self.server_list, name))
+
     def buffer(self, name: str) -> BufferBackend:
-        cache = self._buffers.setdefault(name, StateCache(self._servers, name))
-        return ShardedBufferBackend(self.context, cache, self.unfinished(name))
+        return ShardedBufferBackend(self.context, self._cache(name), self.unfinished(name))
+
+    def shard_map(self, name: str) -> ShardMap:
+        return self._cache(name).current().shard_map
+
+    def sharded_names(self) -> list[str]:
+        """Of the buffers of which a server that answers has a shard."""
+        listings = self._listings().values()
+        return sorted({info.name for listing in listings for info in listing.buffers if info.shard})
+
+    def close(self) -> None:
+        for cache in list(self._buffers.values()):
+            if (state := cache.known) is not None:
+                state.shard_map.close()
+        super().close()
+        for server in self.server_list.all():
+            if server not in self._servers and not server.lost:
+                server.transport.close()
 
     def call(
         self,
@@ -72,64 +99,78 @@ class ShardedBackend(Backend):
                     raise on_shard(server.url, outcome)
         return listings
 
-    def infos(self) -> list[messages.Info]:
-        listings = self._listings()
-        if self._finish_copies(listings):
-            listings = self._listings()
+    def _describe(self, listings: Mapping[ShardServer, messages.InfoList]) -> list[messages.Info]:
+        """On the way, the client's list follows the shards that were replaced or have moved."""
         lost = [server for server in self._servers if server not in listings]
         infos = []
         for name in sorted(
             {info.name for listing in listings.values() for info in listing.buffers}
         ):
             parts = _parts(listings, name)
-            infos.append(whole_info(parts, lost))
             absent = {s: BufferNotFoundError() for s in listings if s not in parts}
             silent = {server: ServerUnavailableError(server.lost) for server in lost}
             try:
-                shard_map.arrange(name, {**parts, **absent, **silent})
+                found = lookup.arrange(self.server_list, name, {**parts, **absent, **silent})
             except unless_interrupt(ReplayHubError) as error:
+                infos.append(whole_info(parts, lost))
                 infos[-1].problems.append(str(error))
+            else:
+                infos.append(whole_info(found.infos, [s for s in found.servers if s.lost]))
+                infos[-1].problems += [lookup.why_lacking(s.url, name) for s in found.lacking]
         return infos
 
     @staticmethod
     def _finish_copies(listings: Mapping[ShardServer, messages.InfoList]) -> bool:
         absent = dict.fromkeys(listings, BufferNotFoundError())
         names = {info.name for listing in listings.values() for info in listing.buffers}
-        finished = [shard_map.finish_copy(n, {**absent, **_parts(listings, n)}) for n in names]
+        finished = [lookup.finish_copy(n, {**absent, **_parts(listings, n)}) for n in names]
         return any(finished)
 
+    def infos(self) -> list[messages.Info]:
+        listings = self._listings()
+        return self._describe(self._listings() if self._finish_copies(listings) else listings)
+
     def find(self, name: str, wait: float) -> messages.Info:
-        _, found = shard_map.find(self._servers, name, wait)
-        parts = {s: info for s, info in found.items() if isinstance(info, messages.Info)}
         # Losing a server has its own warning.
-        return whole_info(parts, ())
+        return whole_info(lookup.find(self.server_list, name, wait).infos, ())
+
+    def _listings_for_creation(self, name: str) -> dict[ShardServer, messages.InfoList]:
+        """Of every server, unless the buffer exists."""
+        started = time.monotonic()
+        while True:
+            asked, listings = list(self._servers), self._listings()
+            infos = (info for listing in listings.values() for info in listing.buffers)
+            if any(info.members and info.members.changes for info in infos):
+                self._describe(listings)
+            if asked != self._servers:
+                continue
+            if _parts(listings, name) or len(listings) == len(asked):
+                return listings
+            # Not for long at a time, since the lost server may be replaced meanwhile.
+            lost = [server for server in asked if server not in listings]
+            waited = time.monotonic() - started
+            if waited >= self.context.timeout and not all(server.answers() for server in lost):
+                raise gave_up("; ".join(str(server.lost) for server in lost), waited)
+            self.context.waiting.sleep(2 * lookup.POLL_SECONDS)
 
     def create(self, name: str, options: Mapping[str, Any], *, exist_ok: bool) -> messages.Info:
         """Clients that create at once agree on the numbers, and shard 0 decides between them."""
-        listings = self._listings()
-        if not (parts := _parts(listings, name)):
-            for server in self._servers:
-                wait_for_any([server])
-            if len(listings) < len(self._servers):
-                return self.create(name, options, exist_ok=exist_ok)
+        parts = _parts(listings := self._listings_for_creation(name), name)
         servers, plan = _plan(listings)
         unfinished = all(
             info.shard and info.shard.boots == plan.boots and not info.inserted
             for info in parts.values()
         )
         if parts and not (unfinished and exist_ok):
-            self.find(name, 0)
+            found = lookup.find(self.server_list, name, 0)
             # It exists, so this only compares the options.
-            self._put(next(iter(parts)), name, options, plan, exist_ok)
+            self._put(next(iter(found.infos)), name, options, found.shard, exist_ok)
         else:
             self._create_each(servers, parts, name, options, plan, exist_ok)
         return self.find(name, 0)
 
     def places_for(self, name: str) -> list[tuple[BufferEndpoint, messages.Shard | None]]:
-        while len(listings := self._listings()) < len(self._servers):
-            for server in self._servers:
-                wait_for_any([server])
-        if _parts(listings, name):
+        if _parts(listings := self._listings_for_creation(name), name):
             raise ConflictError(f"buffer {name!r} exists already: use another name")
         servers, plan = _plan(listings)
         return [
@@ -177,21 +218,20 @@ class ShardedBackend(Backend):
 
     def delete(self, name: str) -> None:
         """It may have lost shards for good, or never have got them all."""
-        for server in self._servers:
-            wait_for_any([server])
-        found = shard_map.look_up(self._servers, name)
-        parts = {s: info for s, info in found.items() if isinstance(info, messages.Info)}
-        for server, outcome in found.items():
-            if isinstance(outcome, ServerUnavailableError):
-                wait_for_any([server])
-                return self.delete(name)
+        found = lookup.look_up(self._servers, name)
+        holders = [server for server, info in found.items() if isinstance(info, messages.Info)]
+        needed = list(found)
         # Another buffer of this name, on a server that was listed by mistake, must not go.
         try:
-            shard_map.arrange(name, found)
+            arranged = lookup.arrange(self.server_list, name, found)
+            holders, needed = [*arranged.unused, *arranged.infos], arranged.servers
         except unless_interrupt(BufferNotFoundError):
-            if not parts:
+            if not (holders or any(server.lost for server in needed)):
                 raise
-        for server in parts:
+        if lost := [server for server in needed if server.lost]:
+            wait_for_any(lost[:1])
+            return self.delete(name)
+        for server in holders:
             server.transport.delete_buffer(name)
         self._buffers.pop(name, None)
         return None

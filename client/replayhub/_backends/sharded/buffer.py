@@ -8,6 +8,7 @@ from ...protocol import messages, rollouts
 from ...protocol.commands import Command
 from ...protocol.errors import BufferNotFoundError, ReplayHubError
 from ...protocol.interrupts import unless_interrupt
+from ...protocol.members import Replacement
 from ..base import BufferBackend, StoreDispatcher
 from ..claims import Claim
 from ..context import ClientContext
@@ -20,6 +21,8 @@ from .sampling.prefetcher import ShardedPrefetcher
 from .sampling.sampler import ShardedSampler
 from .sampling.taker import ShardedTaker
 from .servers import call_each
+from .state.remote_shard import ShardReplacedError
+from .state.replacing import replace_shard
 from .state.sharded_state import ShardedState, StateCache
 from .storing.dispatcher import ShardedDispatcher
 
@@ -35,10 +38,16 @@ class ShardedBufferBackend(BufferBackend):
 
     def _with_state(self, act: Callable[[ShardedState], _Result]) -> _Result:
         """The name may belong to a new buffer by now, with its shards in another order."""
-        try:
-            return act(self._cache.current())
-        except unless_interrupt(BufferNotFoundError):
-            return act(self._cache.current())
+        looked_again = False
+        while True:
+            try:
+                return act(self._cache.current())
+            except unless_interrupt(ShardReplacedError):
+                continue
+            except unless_interrupt(BufferNotFoundError):
+                if looked_again:
+                    raise
+                looked_again = True
 
     def _call(
         self, command: Command[RequestT, ReplyT], request: RequestT, wait: float | None
@@ -70,7 +79,7 @@ class ShardedBufferBackend(BufferBackend):
     def lease_parts(self, lease: str) -> dict[Hashable, str]:
         # A handle that was unpickled has yet to learn where its shards are.
         known = self._cache.known
-        urls = dict(enumerate(server.url for server in known.shard_map.servers)) if known else {}
+        urls = {s.id_prefix: s.server.url for s in known.shard_map.shards} if known else {}
         return {urls.get(n, n): name for n, name in leases.part_names(lease).items()}
 
     def take(self, request: rollouts.Take, wait: float, claims: list[Claim]) -> messages.Rows:
@@ -106,6 +115,9 @@ class ShardedBufferBackend(BufferBackend):
     def endpoints(self) -> list[BufferEndpoint]:
         self._with_state(lambda state: state.shard_map.require_all())
         return [shard.endpoint for shard in self._cache.current().shard_map.shards]
+
+    def replace_shard(self, old_url: object, new_url: object) -> Replacement:
+        return self._with_state(lambda state: replace_shard(state.shard_map, old_url, new_url))
 
     def dispatcher(self) -> StoreDispatcher:
         return ShardedDispatcher(self._cache)

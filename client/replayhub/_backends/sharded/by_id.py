@@ -16,7 +16,8 @@ from ...protocol.marks import OPENS
 from ...protocol.problems import merge
 from ..pending_updates import AnyUpdate
 from .rows import Ints, join, pick, runs, view
-from .state.shard_map import RemoteShard, ShardMap
+from .state.remote_shard import RemoteShard
+from .state.shard_map import ShardMap
 
 _Change = TypeVar("_Change", bound=AnyUpdate | messages.Delete)
 _Read = Command[messages.Get, messages.Rows]
@@ -33,11 +34,13 @@ def _group(shard_map: ShardMap, ids: Ints) -> tuple[Ints, dict[RemoteShard, slic
 
     One shard is to count the ids that were never given.
     """
+    shard_map.check_if_due()
     numbers, shards = ids >> SERIAL_BITS, shard_map.shards
     if not len(ids):
         return numbers, {shard_map.live()[0]: slice(0, 0)}
     if numbers.item(numbers.argmin()) < 0 or numbers.item(numbers.argmax()) >= len(shards):
-        numbers[(numbers < 0) | (numbers >= len(shards))] = shard_map.live()[0].number
+        given = (numbers >= 0) & (numbers < shard_map.prefix_limit())
+        numbers = np.where(given, numbers % len(shards), shard_map.live()[0].number)
     parts, start = {}, 0
     for shard, count in zip(shards, np.bincount(numbers).tolist(), strict=False):
         if count:
@@ -89,6 +92,8 @@ def change(
     """With `every`, wait for lost shards. Otherwise their ids count as stale."""
     parts = split(shard_map, update)
     replies = shard_map.ask(command, parts, every=every)
+    for shard, reply in replies.items():
+        shard.note_change(reply.fill)
     dropped = [ids_of(part.ids) for shard, part in parts.items() if shard not in replies]
     return messages.Applied(
         sum(reply.applied for reply in replies.values()),
@@ -123,7 +128,7 @@ def read_episodes(
 ) -> messages.Rows:
     """The first few are those on the first one's shard."""
     starts = ids_of(request.ids)
-    numbers = starts >> SERIAL_BITS
+    numbers = (starts >> SERIAL_BITS) % len(shard_map.shards)
     count = np.append(numbers != numbers[0], True).argmax()
     asked = {shard_map.shards[numbers[0]]: replace(request, ids=pack(starts[:count]))}
     (rows,) = shard_map.ask(command, asked, every=True).values()

@@ -8,13 +8,15 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from ..._results import plain_rollouts
+from ...protocol import members
 from ...protocol.limits import RECENT_EPISODES
 from ...protocol.messages import Info, RolloutInfo, SnapshotEntry, Versions
 from ...protocol.problems import ENDLESS, merge
 from ...protocol.snapshot_names import NEWEST, set_name
-from .servers import ShardServer
+from .servers import Server
 
 _Key = TypeVar("_Key")
+_Server = TypeVar("_Server", bound=Server)
 
 _SUMMED = (
     *("size", "memory_bytes", "raw_bytes", "stored_bytes", "inserted", "sampled", "evicted"),
@@ -24,7 +26,7 @@ _SUMMED = (
 _SUMMED_ROLLOUTS = ("open_groups", "unscored_groups", "ready_groups", "leases", "leased_items")
 
 
-def whole_info(infos: Mapping[ShardServer, Info], lost: Iterable[ShardServer]) -> Info:
+def whole_info(infos: Mapping[_Server, Info], lost: Iterable[Server]) -> Info:
     parts = list(infos.values())
     # A field counts once every shard has added it.
     first = max(parts, key=lambda i: (i.schema is not None, bool(i.config), -len(i.added_fields)))
@@ -57,6 +59,8 @@ def whole_info(infos: Mapping[ShardServer, Info], lost: Iterable[ShardServer]) -
         problems=problems + faults + [problem.sentence for problem in suspect],
         suspect_calls=suspect,
         shard=None,
+        members=None,
+        replacements=_replacements(parts),
         dropped=_add_up(info.dropped for info in parts),
         rollouts=_whole_rollouts(parts),
         # A shard that is lost may come back as an older server.
@@ -75,6 +79,14 @@ def _unfinished(parts: list[Info]) -> list[str]:
         for call, values in differ.items()
         if len(values) > 1
     ]
+
+
+def _replacements(parts: list[Info]) -> list[members.Replacement]:
+    if (shard := next((info.shard for info in parts if info.shard), None)) is None:
+        return []
+    own = [info for info in parts if info.shard and info.shard.group == shard.group]
+    known = members.merge(info.members for info in own if info.members)
+    return list(known.replacements(shard.urls).values())
 
 
 def _add_up(tallies: Iterable[Mapping[_Key, int]]) -> dict[_Key, int]:

@@ -1,35 +1,41 @@
 """Ends and renews a lease on the shards that gave its rows.
 
-Each of them has a lease of the same name. The whole lease's name adds their numbers to it, so a
-process that got the batch by pickle knows where to send its ack.
+Each of them has a lease of the same name. The whole lease's name adds their id prefixes to it, so a
+process that got the batch by pickle knows where to send its ack. The part of a shard that has been
+replaced is left out: its items are gone, and can reach nobody else.
 """
 
 from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from ..._transport.requests import decode
 from ...protocol import commands, messages, rollouts
 from ...protocol.commands import Command
 from ...protocol.errors import ConflictError, ReplayHubError, ServerUnavailableError
 from ...protocol.interrupts import unless_interrupt
 from ..unfinished import CallState
 from .servers import wait_for_any
-from .state.shard_map import RemoteShard, ShardMap
+from .state.remote_shard import RemoteShard, ShardReplacedError
+from .state.shard_map import ShardMap
 
 
 def whole_name(name: str, shards: Iterable[RemoteShard]) -> str:
-    return ".".join([name, *(str(shard.number) for shard in shards)])
+    return ".".join([name, *(str(shard.id_prefix) for shard in shards)])
 
 
 def part_names(lease: str) -> dict[int, str]:
-    """By shard number, the whole name of a lease that has only that shard's part."""
+    """By id prefix, the whole name of a lease that has only that shard's part."""
     name, *numbers = lease.split(".")
     return {int(number): f"{name}.{number}" for number in numbers}
 
 
 def _holders(shard_map: ShardMap, lease: str) -> tuple[str, list[RemoteShard]]:
-    name, *numbers = lease.split(".")
-    return name, [shard_map.shards[int(number)] for number in numbers]
+    holders = [shard_map.holder(prefix) for prefix in part_names(lease)]
+    # Only then, so that a silent shard holds up no other's leases.
+    if any(shard.server.lost for shard in holders if shard is not None):
+        shard_map.check_if_due()
+    return lease.partition(".")[0], [s for s in holders if s is not None and not s.server.replaced]
 
 
 def renew(
@@ -59,7 +65,7 @@ def release(
     answered = shard_map.ask(
         command, dict.fromkeys(shards, replace(request, lease=name)), every=False
     )
-    if lost := [shard.server.url for shard in shards if shard not in answered]:
+    if lost := [s.server.url for s in shards if s not in answered and not s.server.replaced]:
         raise ServerUnavailableError(
             f"a part of the batch from {shard_map.name!r} is not released yet, because the shard "
             f"at {' and '.join(lost)} does not answer"
@@ -69,12 +75,20 @@ def release(
 
 def ack(shard_map: ShardMap, request: rollouts.Ack, call: CallState) -> None:
     """It goes on with `call`, whose parts are the acks to the shards."""
+    while True:
+        try:
+            return _ack(shard_map, request, call)
+        except unless_interrupt(ShardReplacedError):
+            continue
+
+
+def _ack(shard_map: ShardMap, request: rollouts.Ack, call: CallState) -> None:
     name, shards = _holders(shard_map, request.lease)
     if not call.parts:
         if len(shards) > 1:
             _require_every_part(shard_map, request.lease)
-        call.parts = tuple(CallState(transport=shard.server.transport) for shard in shards)
-    parts: list[tuple[RemoteShard, CallState]] = list(zip(shards, call.parts, strict=True))
+        call.parts = tuple((s, CallState(transport=s.server.transport)) for s in shards)
+    parts: list[tuple[RemoteShard, CallState]] = [p for p in call.parts if not p[0].server.replaced]
     for shard, part in parts:
         if part.result is None and part.channel is None:
             wait_for_any([shard.server])
@@ -91,7 +105,7 @@ def ack(shard_map: ShardMap, request: rollouts.Ack, call: CallState) -> None:
 def _finish_ack(shard_map: ShardMap, shard: RemoteShard, part: CallState) -> None:
     try:
         if part.result is None and part.channel is not None:
-            shard.server.finish(part.channel, None)
+            shard.note_change(decode(shard.server.finish(part.channel, None), rollouts.Acked).fill)
             part.result = "acked"
     except unless_interrupt(ConflictError):
         part.result = "ended"

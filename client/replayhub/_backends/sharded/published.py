@@ -28,7 +28,7 @@ class PublishedCopies:
     def __init__(self, servers: list[ShardServer]) -> None:
         self._servers = servers
         # Each client fetches in an order of its own, which spreads the actors over the servers.
-        self._fetch_order = random.SystemRandom().sample(servers, len(servers))
+        self._fetch_order = random.SystemRandom().sample(range(len(servers)), len(servers))
         self._version = 0
 
     def write(
@@ -68,7 +68,8 @@ class PublishedCopies:
         while True:
             wait_for_any(self._servers)
             lack = newest = None
-            for server in [server for server in self._fetch_order if not server.lost]:
+            in_order = [self._servers[place] for place in self._fetch_order]
+            for server in [server for server in in_order if not server.lost]:
                 request = published_request(command, name, message, 0 if lack or newest else pause)
                 (outcome,) = call_each([(server, request)])
                 if isinstance(outcome, messages.Fetched):

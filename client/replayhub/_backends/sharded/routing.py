@@ -98,7 +98,7 @@ def _ack_by_lease(
     state: ShardedState, command: _Command, request: rollouts.Ack, wait: float
 ) -> Any:
     leases.ack(state.shard_map, request, CallState())
-    return messages.Empty()
+    return rollouts.Acked()
 
 
 def _reprioritize_by_id(
@@ -156,7 +156,9 @@ def _sum(state: ShardedState, command: _Command, request: Struct, wait: float) -
 def _change_all(state: ShardedState, command: _Command, request: Struct, wait: float) -> Any:
     state.shard_map.require_all()
     with _changing_sizes(state):
-        return next(iter(state.shard_map.ask_all(command, request).values()))
+        replies = state.shard_map.ask_all(command, request)
+    state.shard_map.note_new_sizes()
+    return next(iter(replies.values()))
 
 
 def _first_decides(
@@ -222,6 +224,7 @@ def _restore_snapshot_set(
         raise type(error)(f"{error}; the other shards may have been restored") from None
     finally:
         state.schema = None
+    shard_map.note_new_sizes()
     return infos.whole_snapshot(list(saved.values()))
 
 

@@ -9,7 +9,8 @@ from ...protocol.errors import InvalidRequestError, show, suggest
 from ...protocol.messages import SnapshotEntry
 from ...protocol.snapshot_names import NEWEST
 from .infos import tag_of, whole_snapshot
-from .state.shard_map import RemoteShard, ShardMap
+from .state.remote_shard import RemoteShard
+from .state.shard_map import ShardMap
 
 _Set = dict[RemoteShard, SnapshotEntry]
 

@@ -26,7 +26,10 @@ class SingleBackend(Backend):
     def __init__(self, context: ClientContext, address: Address) -> None:
         policy = RetryPolicy(address.url, context.timeout, context.why_gone)
         self._transport = Transport(address, policy)
-        super().__init__(context, [self._transport])
+        super().__init__(context)
+
+    def _transports(self) -> list[Transport]:
+        return [self._transport]
 
     def buffer(self, name: str) -> BufferBackend:
         return SingleBufferBackend(self.context, self._transport, name, self.unfinished(name))

@@ -1,12 +1,13 @@
 """A buffer on one server, where each call is one request."""
 
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from ..._transport.requests import ReplyT, RequestT, configure_request, decode, info_request
 from ..._transport.transport import Transport
 from ...protocol import commands, messages, rollouts
 from ...protocol.commands import Command
+from ...protocol.errors import InvalidRequestError
 from ..base import BufferBackend, StoreDispatcher
 from ..claims import Claim
 from ..context import ClientContext
@@ -67,6 +68,12 @@ class SingleBufferBackend(BufferBackend):
 
     def endpoints(self) -> list[BufferEndpoint]:
         return [self._endpoint]
+
+    def replace_shard(self, old_url: object, new_url: object) -> NoReturn:
+        raise InvalidRequestError(
+            f"this client has one server, {self._transport.url}, so buffer {self.name!r} has no "
+            "shard to replace: give Client the url of each shard"
+        )
 
     def dispatcher(self) -> StoreDispatcher:
         return SingleDispatcher(self._endpoint)

@@ -77,7 +77,7 @@ def plan_fill(
     )
     if storer.room(new_items) < count:
         raise _too_small(contents)
-    shard = contents.config.shard.number << SERIAL_BITS if contents.config.shard else 0
+    shard = contents.config.shard.id_prefix << SERIAL_BITS if contents.config.shard else 0
     change, _ = storer.plan(new_items, first := int(serials[0]) | shard, count)
     assert change.ids is not None
     # All of them, unless `min_version` drops some.

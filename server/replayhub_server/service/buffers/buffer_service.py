@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+import time
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
@@ -14,6 +15,7 @@ from msgspec import Struct
 from replayhub.protocol.bodies import LARGE_BYTES, Pieces, encode_large_body
 from replayhub.protocol.commands import Command
 from replayhub.protocol.errors import MemoryLimitError, ReplayHubError, StorageError, show_bytes
+from replayhub.protocol.messages import Fill
 
 from ...core import scratch
 from ...core.buffer import Buffer
@@ -30,6 +32,7 @@ from ..context import Context
 from ..memory import MemoryBudget
 from ..requests import ActiveRequests
 from ..waiting import Blocked, WaitQueue, WaitQueues
+from .arrivals import Arrivals
 from .disk_values import DiskValues
 from .shard_limiter import LimiterLines, OwnBalance
 from .upkeep import Upkeep
@@ -82,6 +85,7 @@ class BufferService:
         self.undone: list[tuple[int, int]] = []
         # For a shard: how many it has given out.
         self.seed_offsets = 0
+        self.arrivals = Arrivals()
         self._most_unwritten = min(MAX_UNWRITTEN_BYTES, resources.requests.allowance.limit // 8)
         self._syncing = asyncio.Lock()
         self.samples = WaitQueue(f"no sample from {name!r}", self._samples_compete)
@@ -108,6 +112,14 @@ class BufferService:
         if self.loaded is None:
             raise type(self.fault)(str(self.fault))
         return self.loaded
+
+    def shard_fill(self) -> Fill | None:
+        """None unless it is a shard. The last of these that a client has tells what was lost."""
+        if (buffer := self.loaded) is None or buffer.config.shard is None:
+            return None
+        fill = buffer.storer.fill()
+        fill.at, fill.inserted = time.time(), buffer.counters.inserted
+        return fill
 
     async def idle(self) -> None:
         """Wait until no thread works on the buffer. That holds until the caller next yields."""

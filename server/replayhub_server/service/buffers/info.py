@@ -1,5 +1,7 @@
 """What `info()` reports."""
 
+import msgspec
+
 from replayhub.protocol.data.schema import Schema
 from replayhub.protocol.messages import Info, Shard
 
@@ -23,6 +25,8 @@ def describe_buffer(lifecycle: BufferLifecycle) -> Info:
     fault = service.pause.reason if service.pause else None if buffer else str(service.fault)
     problems = [fault, *lifecycle.faults(), *lifecycle.problems]
     suspect = service.problem_log.current(buffer) if buffer else []
+    membership = lifecycle.membership
+    problems.append(membership.replaced if membership else None)
     problems += [problem.sentence for problem in suspect]
     # A copy, since a call in a thread may add to it.
     recent = tuple(buffer.contents.episodes.recent) if buffer else ()
@@ -55,7 +59,7 @@ def describe_buffer(lifecycle: BufferLifecycle) -> Info:
         waiting=service.queues.reasons(),
         problems=[problem for problem in problems if problem],
         end_flags=list(buffer.contents.roles.flags) if buffer else [],
-        shard=None if part is None else Shard(part.group, part.number, part.urls, part.boots),
+        shard=None if part is None else msgspec.convert(part, Shard, from_attributes=True),
         delivery=meta.config.delivery().traits if meta else None,
         sends_patches=True,
         suspect_calls=tuple(suspect),
@@ -64,4 +68,5 @@ def describe_buffer(lifecycle: BufferLifecycle) -> Info:
         rollouts=buffer.rollout_info() if buffer else None,
         disk_bytes=lifecycle.snapshotter.disk_bytes,
         added_fields=tuple(added.path for added in buffer.contents.added) if buffer else (),
+        members=membership.report(buffer) if membership else None,
     )

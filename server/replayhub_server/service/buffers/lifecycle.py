@@ -12,13 +12,14 @@ from msgspec import Struct
 from replayhub.protocol.errors import (
     BufferNotFoundError,
     ConflictError,
+    InvalidRequestError,
     MemoryLimitError,
     ReplayHubError,
     StorageError,
     show,
     suggest,
 )
-from replayhub.protocol.messages import AddField, Empty, SnapshotEntry
+from replayhub.protocol.messages import AddField, Empty, SnapshotEntry, TellMembers
 
 from ...core.buffer import Buffer
 from ...core.config import Config, amend
@@ -36,6 +37,7 @@ from ..waiting import Blocked
 from .buffer_service import BufferService, cached_reply
 from .compactor import Compactor
 from .disk_values import DiskValues
+from .membership import Membership
 from .reshaper import Reshaper
 from .snapshotter import Snapshotter
 
@@ -62,6 +64,7 @@ class BufferLifecycle:
         self._reshaper = Reshaper(service, folder)
         self.loaded_saved_at: float | None = None
         self._doing = "busy"
+        self._membership: Membership | None = None
 
     def start(self, meta: BufferMeta, buffer: Buffer, pause: Blocked | None = None) -> None:
         """With `pause`, the contents were loaded, and serve nobody until they have caught up."""
@@ -153,11 +156,46 @@ class BufferLifecycle:
 
     def check_is_shard(self, wanted: bytes) -> None:
         """A client that knew an earlier buffer of this name would send ids to the wrong shards."""
-        shard = self.meta.config.shard if self.meta else None
-        if self.meta and (shard is None or wanted != f"{shard.group}:{shard.number}".encode()):
+        if self.meta is None:
+            return
+        if (membership := self.membership) is None or not membership.is_called(wanted):
             raise BufferNotFoundError(
                 f"buffer {self.service.name!r} was deleted, and another has its name now"
             )
+        membership.check_in_use()
+
+    @property
+    def membership(self) -> Membership | None:
+        """None unless it is a shard."""
+        if self._membership is None and self.meta and (shard := self.meta.config.shard):
+            self._membership = Membership(self.service.name, shard, self.meta.members)
+        return self._membership
+
+    def as_shard(self) -> tuple[BufferMeta, Membership]:
+        meta = self._meta()
+        if (membership := self.membership) is None:
+            raise InvalidRequestError(f"buffer {self.service.name!r} is not a shard")
+        return meta, membership
+
+    async def tell_members(self, context: Context, request: TellMembers) -> None:
+        """A change counts once it is saved. Repeating one does nothing."""
+
+        async def save() -> None:
+            async with self.locked_for(context, self.options_lock):
+                known = membership.merged(request.members, request.proposal)
+                meta = dataclasses.replace(self._meta(), members=known.lasting())
+                with storage_errors(f"save the shards of buffer {self.service.name!r}"):
+                    await asyncio.to_thread(self.folder.write_meta, meta)
+                self.meta = meta
+                membership.adopt(membership.merged(known, None))
+
+        meta, membership = self.as_shard()
+        if (
+            known := membership.merged(request.members, request.proposal)
+        ).lasting() == meta.members:
+            membership.adopt(known)
+        else:
+            await asyncio.shield(save())
 
     @contextlib.asynccontextmanager
     async def locked_for(

@@ -43,6 +43,8 @@ async def sample(
         service.on_loop(service.activity.age_tracker.sampled, rows.ids.data, clock())
         if buffer.contents.config.shard:
             rows.standing = buffer.reader.shard_stats(query)
+            if buffer.contents.delivery.traits.consumes:
+                rows.fill = service.shard_fill()
         return rows
 
     def check_key() -> str:

@@ -2,12 +2,15 @@
 
 from replayhub.protocol import commands, messages, rollouts
 from replayhub.protocol.errors import WaitTimeoutError
+from replayhub.protocol.members import Members
 
 from ...monitoring.words import printable
 from ..buffers.buffer_service import BufferService
+from ..buffers.lifecycle import BufferLifecycle
+from ..buffers.membership import template
 from ..context import Context
 from ..waiting import Blocked
-from .handlers import on_buffer
+from .handlers import on_buffer, on_lifecycle
 
 
 @on_buffer(commands.SHARD_STATS)
@@ -64,7 +67,42 @@ async def fill(
     service: BufferService, request: messages.Request, context: Context
 ) -> messages.Fill:
     """Tell how much room a shard has."""
-    return await service.when_ready(context, lambda: service.buffer.storer.fill())
+
+    def tell() -> messages.Fill:
+        buffer = service.buffer
+        fill = service.shard_fill() or buffer.storer.fill()
+        fill.serials = service.arrivals.serials(buffer.counters.inserted, fill.size + fill.room)
+        return fill
+
+    return await service.when_ready(context, tell)
+
+
+@on_lifecycle(commands.MEMBERS)
+async def members(
+    lifecycle: BufferLifecycle, request: messages.Request, context: Context
+) -> Members:
+    """Tell which of a buffer's shards have been replaced or have moved."""
+    return lifecycle.as_shard()[1].report(lifecycle.service.loaded)
+
+
+@on_lifecycle(commands.TELL_MEMBERS)
+async def tell_members(
+    lifecycle: BufferLifecycle, request: messages.TellMembers, context: Context
+) -> Members:
+    """Add to what a shard knows of the others, and tell what it knows then."""
+    await lifecycle.tell_members(context, request)
+    return lifecycle.as_shard()[1].report(lifecycle.service.loaded)
+
+
+@on_lifecycle(commands.SHARD_TEMPLATE)
+async def shard_template(
+    lifecycle: BufferLifecycle, request: messages.Request, context: Context
+) -> messages.ShardTemplate:
+    """Tell the options and the schema for a shard that is to replace another."""
+    service = lifecycle.service
+    return await service.when_ready(
+        context, lambda: template(lifecycle.as_shard()[0], service.buffer)
+    )
 
 
 @on_buffer(commands.SEED_OFFSET)

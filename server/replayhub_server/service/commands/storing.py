@@ -68,8 +68,7 @@ async def store(
             stored = await service.queues.serve(service.stores, context, pending.check, pending.act)
         writer.stored(stored.count, clock())
     ids = pack(await asyncio.to_thread(stored.ids) if stored.count > _MANY_IDS else stored.ids())
-    buffer = service.loaded
-    fill = buffer.storer.fill() if buffer and buffer.config.shard else None
+    fill = service.shard_fill()
     if request.streams is None:
         return messages.Stored(ids, None, fill, None, stored.accepted)
     history = messages.History(service.created_at, stored.revision, service.undone)
@@ -214,8 +213,10 @@ class _PendingStore:
         return service.commit_for(self._context, "store", change, outcome)
 
     def _take_ids(self, count: int) -> int:
-        serials, shard = self._service.resources.serials, self._service.buffer.config.shard
-        if shard is None:
+        serials, buffer = self._service.resources.serials, self._service.buffer
+        if (shard := buffer.config.shard) is None:
             return serials.take(count)
         serials.follow(self._request.after)
-        return serials.take(count) | shard.number << SERIAL_BITS
+        first = serials.take(count)
+        self._service.arrivals.note(buffer.counters.inserted, first, buffer.config.capacity)
+        return first | shard.id_prefix << SERIAL_BITS

@@ -98,11 +98,12 @@ async def _give_back(service: BufferService, rows: messages.Rows, context: Conte
 
 
 @on_buffer(commands.ACK)
-async def ack(service: BufferService, request: rollouts.Ack, context: Context) -> messages.Empty:
+async def ack(service: BufferService, request: rollouts.Ack, context: Context) -> rollouts.Acked:
     """End a lease, and consume the items that it drew."""
-    return await service.change_once(
-        context, commands.ACK, lambda b: (b.leases.plan_ack(request.lease), messages.Empty())
+    await service.change_once(
+        context, commands.ACK, lambda b: (b.leases.plan_ack(request.lease), rollouts.Acked())
     )
+    return rollouts.Acked(service.shard_fill())
 
 
 @on_buffer(commands.RELEASE)

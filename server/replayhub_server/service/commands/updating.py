@@ -62,7 +62,9 @@ async def delete(
         result.problems = log.check_ids(buffer.contents, ids, result.applied, result.stale)
         return change, result
 
-    return await service.change_once(context, commands.DELETE, plan)
+    applied = await service.change_once(context, commands.DELETE, plan)
+    applied.fill = service.shard_fill()
+    return applied
 
 
 @on_buffer(commands.REPORT)

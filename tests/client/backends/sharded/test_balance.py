@@ -1,5 +1,7 @@
 """Where stores go."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
@@ -74,6 +76,65 @@ def test_episodes_stay_whole_on_one_shard_and_the_shards_fill_evenly(make, batch
     assert min(n % 10_000 for n in held) >= 1000
     info = buffer.info()
     assert (info.episodes_ended, info.recent_returns) == (ends.sum(), info.recent_lengths)
+
+
+def oldest_age(buffer, writers, streams, lengths, *, steps_a_store=1, fills=4):
+    """In capacities, the most that it ever was. Each item holds its place among all that came."""
+    rng, capacity = np.random.default_rng(0), buffer.info().capacity
+    left = rng.choice(lengths, (writers, streams)) if lengths else None
+    stored = oldest = turns = 0
+    with contextlib.ExitStack() as stack:
+        opened = [stack.enter_context(buffer.writer(num_envs=streams)) for _ in range(writers)]
+        while stored < fills * capacity:
+            number = turns % writers
+            for _ in range(steps_a_store):
+                item = numbered(stored, stored := stored + streams)
+                if left is not None:
+                    left[number] -= 1
+                    item["done"] = ended = left[number] == 0
+                    left[number, ended] = rng.choice(lengths, ended.sum())
+                opened[number].add(item)
+            opened[number].flush()
+            turns += 1
+            if turns % max(capacity // (12 * streams * steps_a_store), 1) == 0:
+                oldest = max(oldest, stored - min(contents(buffer)))
+    return oldest / capacity
+
+
+@pytest.mark.parametrize(
+    ("writers", "streams", "lengths", "most"),
+    [
+        # Each shard has at least `streams // 3` of the streams, however long the episodes are.
+        (1, 64, [50], 64 / 63),
+        (1, 64, range(5, 100), 64 / 63),
+        (1, 4, [450], 4 / 3),
+        (1, 5, range(150, 450), 5 / 3),
+        (4, 16, range(5, 100), 16 / 15),
+        # The episodes in progress are a small part of the capacity.
+        (1, 4, range(2, 12), 2),
+        (1, 1, [50], 2),
+        (8, 1, range(5, 30), 2),
+        # Streams without ends are cut.
+        (1, 64, None, 1),
+        (5, 1, None, 2),
+    ],
+)
+def test_the_age_of_the_oldest_item_is_bounded(make, writers, streams, lengths, most):
+    steps_a_store = max(32 // streams, 1)
+    age = oldest_age(make(capacity=1500), writers, streams, lengths, steps_a_store=steps_a_store)
+    # Each writer has stored a batch at a time.
+    assert age <= most + 2 * writers * streams * steps_a_store / 1500
+
+
+def test_one_busy_stream_among_quiet_ones_still_goes_round(make):
+    buffer = make(capacity=900)
+    with buffer.writer(num_envs=6) as writer:
+        for step in range(3000):
+            x, busy = np.full(6, step), np.arange(6) == 0
+            writer.add({"x": x, "done": x % 30 == 29}, mask=busy | (step % 100 == 29))
+            if step % 10 == 9:
+                writer.flush()
+    assert min(contents(buffer)) >= 3000 - 2 * 900
 
 
 def test_a_divided_store_carries_frames_text_and_priorities(make):

@@ -1,6 +1,7 @@
 """A shard goes, and comes back."""
 
 import gc
+import re
 import signal
 from collections import Counter
 
@@ -10,7 +11,6 @@ import pytest
 from harness import contents, numbered, steps, until
 from replayhub import (
     Buffer,
-    BufferNotFoundError,
     Client,
     ConflictError,
     ServerUnavailableError,
@@ -200,8 +200,8 @@ def test_a_shard_that_starts_without_its_folder_for_a_while_doubles_nothing(serv
         folder, server.data_dir = server.data_dir, server.data_dir.with_name("empty")
         server.start()
         writer.extend(numbered(1, 30))
-        with pytest.raises(BufferNotFoundError, match=f"{server.url} .* lost its data folder"):
-            writer.flush()
+        writer.flush()
+        assert re.search(f"{server.url} .* lost its data folder", buffer.info().problems[0])
         server.data_dir = folder
         server.crash()
     until(lambda: not buffer.info().problems)
@@ -227,8 +227,8 @@ def test_rows_that_filled_no_batch_suit_any_size_and_their_loss_is_told(faulty, 
 
 def test_a_writer_that_began_without_a_shard_cuts_nothing_when_it_is_back(servers):
     client = connect(servers, timeout=20)
-    buffer = client.create_buffer("b", capacity=240, durability="journal", seed=0)
-    buffer.extend(steps(0, 240))
+    buffer = client.create_buffer("b", capacity=600, durability="journal", seed=0)
+    buffer.extend(steps(0, 600))
     servers[0].kill()
     with buffer.writer(batch_size=3) as writer:
         writer.extend(steps(0, 3))

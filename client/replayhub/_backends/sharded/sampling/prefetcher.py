@@ -9,17 +9,28 @@ from msgspec.structs import replace
 from ...._lifecycle import run_each
 from ...._transport.requests import encode
 from ....protocol import messages
-from ....protocol.errors import ReplayHubError, ServerUnavailableError
+from ....protocol.errors import BufferNotFoundError, ReplayHubError, ServerUnavailableError
 from ....protocol.interrupts import unless_interrupt
 from ...context import ClientContext
 from ...pending_updates import AnyUpdate, PendingUpdates
 from ...prefetcher import Drawn, Prefetcher, PrefetchOptions
 from ...unfinished import CallState
 from .. import by_id
-from ..state.shard_map import RemoteShard
+from ..state.remote_shard import RemoteShard
 from ..state.sharded_state import ShardedState, StateCache
 from ..state.stats import FRESH_SECONDS
 from .sampler import PendingSample, ShardedSampler
+
+
+class _UpdatesByShard(dict[RemoteShard, PendingUpdates]):
+    """It gains an entry for a shard that has replaced another."""
+
+    def __init__(self, context: ClientContext, shards: list[RemoteShard]) -> None:
+        super().__init__({shard: PendingUpdates(context, shard.endpoint) for shard in shards})
+        self._context = context
+
+    def __missing__(self, shard: RemoteShard) -> PendingUpdates:
+        return self.setdefault(shard, PendingUpdates(self._context, shard.endpoint))
 
 
 class ShardedPrefetcher(Prefetcher):
@@ -47,10 +58,7 @@ class ShardedPrefetcher(Prefetcher):
         with self._closing_lock:
             if self._current is None or self._current[0] is not state:
                 self._drop_pending()
-                updates = {
-                    shard: PendingUpdates(self._context, shard.endpoint)
-                    for shard in state.shard_map.shards
-                }
+                updates = _UpdatesByShard(self._context, state.shard_map.shards)
                 sampler = ShardedSampler(state.shard_map, state.stats, state.skeletons, updates)
                 self._current, self._updates = (state, sampler), updates
             return self._current
@@ -82,7 +90,7 @@ class ShardedPrefetcher(Prefetcher):
     def _next(self, call: CallState | None = None) -> Drawn:
         state, sampler = self._open()
         now, ahead = time.monotonic(), sampler.can_prefetch(self._request)
-        for shard, updates in self._updates.items():
+        for shard, updates in self._updates.copy().items():
             # An ordered sampler's next items depend on the updates so far.
             idle = now - self._asked_at.setdefault(shard, now) > FRESH_SECONDS
             if (idle or not ahead) and updates:
@@ -138,7 +146,8 @@ class ShardedPrefetcher(Prefetcher):
         except unless_interrupt(ServerUnavailableError) as error:
             shard.server.lose(error)
         except unless_interrupt(ReplayHubError) as error:
-            raise state.shard_map.error_from(shard, error) from None
+            if not (isinstance(error, BufferNotFoundError) and shard.server.lacks_shard()):
+                raise state.shard_map.error_from(shard, error) from None
         if shard.server.lost:
             updates.drop_all()
         if changes:

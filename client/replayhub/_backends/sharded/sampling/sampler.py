@@ -32,7 +32,8 @@ from ...unfinished import CallState
 from ..rows import join, runs, view
 from ..servers import call_each
 from ..state.limiter import Ticket
-from ..state.shard_map import RemoteShard, ShardMap
+from ..state.remote_shard import RemoteShard
+from ..state.shard_map import ShardMap
 from ..state.stats import Leftovers, SamplePart, StatsCache
 from . import splitting
 
@@ -267,6 +268,8 @@ class ShardedSampler:
                 updates.note_reply(reply)
         if reply is not None and reply.standing is not None:
             self._stats.note(pending.request, shard, reply.standing, pending.sent_at)
+            if self._traits.consumes and isinstance(reply, messages.Rows):
+                shard.note_change(reply.fill)
         return reply
 
     def _read(self, body: memoryview) -> _Reply:
@@ -314,7 +317,7 @@ class ShardedSampler:
                 call.parts = call.parts[1:]
                 server.transport.release(channel)
                 raise
-            if reply is None and channel.outcome_unknown:
+            if reply is None and channel.outcome_unknown and not server.replaced:
                 left.keep_unanswered(call)
             else:
                 rows = (self._rows(reply, part.share),) if reply else ()

@@ -17,7 +17,8 @@ from ....protocol.errors import (
 from ....protocol.interrupts import unless_interrupt
 from ...claims import Claim
 from ..leases import whole_name
-from ..state.shard_map import RemoteShard, ShardMap
+from ..state.remote_shard import RemoteShard
+from ..state.shard_map import ShardMap
 from ..state.stats import StatsCache
 from . import splitting
 from .sampler import PendingSample, ShardedSampler
@@ -105,11 +106,11 @@ class ShardedTaker(ShardedSampler):
 
     def _release_claims(self) -> None:
         """Those of attempts that failed. A lost shard's stay, for when it is back."""
-        lost = [server.transport for server in self._shard_map.servers if server.lost]
+        live = [shard.endpoint for shard in self._shard_map.shards if not shard.server.lost]
         for claim in self._claims.copy():
             claim.in_batch = False
             try:
-                if claim.endpoint.transport not in lost:
+                if claim.endpoint in live:
                     claim.release()
                     self._claims.remove(claim)
             except unless_interrupt(ReplayHubError):

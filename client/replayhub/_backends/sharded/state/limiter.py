@@ -12,7 +12,8 @@ from ....protocol.errors import ReplayHubError, ServerUnavailableError
 from ....protocol.interrupts import unless_interrupt
 from ....protocol.limiter import Place, ShardBalance, Side
 from ..servers import call_each
-from .shard_map import RemoteShard, ShardMap
+from .remote_shard import RemoteShard
+from .shard_map import ShardMap
 
 # The line ends a wait when the other side has done enough. This is for all other changes.
 _LONGEST_PAUSE = 0.25

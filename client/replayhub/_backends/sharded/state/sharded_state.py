@@ -24,9 +24,11 @@ from ...skeletons import KnownSkeletons
 from ...write_steps import NO_SAFE_PRIORITY, adopt_schema, check_masses, safe_priority
 from ..infos import whole_info
 from ..rows import view
-from ..servers import ShardServer, call_each
+from ..servers import Server, ServerList, call_each
+from .lookup import find
 from .placement import Placement
-from .shard_map import RemoteShard, ShardMap, find
+from .remote_shard import RemoteShard
+from .shard_map import ShardMap
 from .stats import StatsCache
 
 
@@ -47,9 +49,9 @@ class ShardedState:
     def after_fork(self) -> None:
         self.placement = Placement(self.shard_map)
 
-    def infos(self) -> dict[ShardServer, messages.Info]:
+    def infos(self) -> dict[Server, messages.Info]:
         shard_map = self.shard_map
-        infos: dict[ShardServer, messages.Info] = {}
+        infos: dict[Server, messages.Info] = {}
         while not infos:
             live = shard_map.live()
             calls = ((shard.server, info_request(shard_map.name)) for shard in live)
@@ -57,9 +59,12 @@ class ShardedState:
                 if isinstance(outcome, ServerUnavailableError):
                     continue
                 if not isinstance(outcome, ReplayHubError) and not shard.is_described_by(outcome):
+                    if shard.server.lacks_shard():
+                        continue
                     outcome = BufferNotFoundError(f"buffer {shard_map.name!r} was deleted")
                 if isinstance(outcome, ReplayHubError):
                     raise shard_map.error_from(shard, outcome)
+                shard_map.note_info(shard, outcome)
                 infos[shard.server] = outcome
         return infos
 
@@ -155,8 +160,8 @@ class ShardedState:
 class StateCache:
     """A name, and the buffer that has it now. A client's handles of one name share it."""
 
-    def __init__(self, servers: list[ShardServer], name: str) -> None:
-        self.servers, self.name = servers, name
+    def __init__(self, servers: ServerList, name: str) -> None:
+        self._server_list, self.servers, self.name = servers, servers.current, name
         self._state: ShardedState | None = None
 
     @property
@@ -166,9 +171,9 @@ class StateCache:
 
     def current(self) -> ShardedState:
         if (state := self._state) is None or state.shard_map.outdated:
-            shard_map = find(self.servers, self.name, 0)[0]
+            found = find(self._server_list, self.name, 0)
             # If it is the same buffer, stores that are under way must go on, not start again.
-            if (state := self._state) is None or not state.shard_map.is_like(shard_map):
-                self._state = state = ShardedState(shard_map)
+            if (state := self._state) is None or not state.shard_map.is_like(found):
+                self._state = state = ShardedState(ShardMap(self._server_list, found))
             state.shard_map.outdated = False
         return state

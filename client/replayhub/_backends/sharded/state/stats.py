@@ -20,7 +20,8 @@ from ....protocol.errors import InvalidRequestError
 from ...unfinished import CallState
 from ..rows import join
 from .limiter import ShardedLimiter
-from .shard_map import RemoteShard, ShardMap
+from .remote_shard import RemoteShard
+from .shard_map import ShardMap
 
 log = logging.getLogger("replayhub")
 
@@ -126,6 +127,7 @@ class StatsCache:
         known = self._of(request)
         if shard not in known or asked_at >= known[shard][1]:
             known[shard], self._sizes[shard] = (stats, asked_at), stats.size
+            shard.sampled = asked_at, stats.size
 
     def current(
         self, request: messages.Sample, *, afresh: bool
@@ -161,7 +163,9 @@ class StatsCache:
 
     def lack(self, all_stats: dict[RemoteShard, messages.ShardStats], n: int) -> str | None:
         """Why `n` cannot be drawn. A lost shard still counts toward min_size."""
-        some, size = next(iter(all_stats.values())), sum(self._sizes.values())
+        some, size = next(iter(all_stats.values())), 0
+        for shard in self._shard_map.shards:
+            size += self._sizes.get(shard, 0)
         unlinked = [stats.unlinked for stats in all_stats.values() if stats.size]
         if unlinked and all(unlinked) and len(all_stats) == len(self._shard_map.shards):
             raise InvalidRequestError(unlinked[0])

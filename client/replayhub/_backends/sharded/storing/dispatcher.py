@@ -67,11 +67,11 @@ class ShardedDispatcher:
         streams = messages.Streams(StreamCursors.new(1).message)
         empty = messages.Store(pick(like.items, np.empty(0, np.int64)), streams=streams)
         parts = {
-            s: empty for s in state.shard_map.shards if s.number in self.acknowledged.unchecked
+            s: empty for s in state.shard_map.shards if s.id_prefix in self.acknowledged.unchecked
         }
         with contextlib.suppress(ReplayHubError):
             for shard, reply in state.shard_map.ask(commands.STORE, parts, every=False).items():
-                self.acknowledged.note(shard.number, reply)
+                self.acknowledged.note(shard.id_prefix, reply)
         self.acknowledged.unchecked.clear()
 
     def _run(self, store: ShardedStore) -> messages.Stored | None:
@@ -83,7 +83,7 @@ class ShardedDispatcher:
 
     def retry_deferred(self) -> None:
         for store in self._deferred:
-            if store.pending and store.pending.shard.server.lost:
+            if store.waits_for_lost_shard():
                 continue
             others = [other for other in self._deferred if other is not store]
             try:
@@ -113,8 +113,10 @@ class ShardedDispatcher:
         for store in (*self._deferred, self._current):
             if store is not None:
                 store.release()
+        if self._state is not None:
+            self._state[0].shard_map.close()
 
 
 def _group_of(state: ShardedState) -> str:
     """It tells a buffer from any other of its name."""
-    return state.shard_map.shards[0].endpoint.headers
+    return state.shard_map.plan.group

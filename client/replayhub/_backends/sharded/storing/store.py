@@ -37,7 +37,7 @@ from ...size_limit import SizeLimit, is_too_large
 from ..rows import Ints, pick, view
 from ..state.limiter import Ticket
 from ..state.placement import Placement
-from ..state.shard_map import RemoteShard
+from ..state.remote_shard import RemoteShard, ShardReplacedError
 from ..state.sharded_state import ShardedState
 
 log = logging.getLogger("replayhub")
@@ -57,6 +57,8 @@ class StorePart:
     streams: Mask
     message: messages.Store
     channel: Channel
+    # Whether some attempt may have stored the rows without an answer.
+    in_doubt: bool = False
 
 
 class _StoreStreams:
@@ -82,8 +84,8 @@ class _StoreStreams:
 
     def message(self, shard: RemoteShard, rows: Ints, streams: Mask) -> messages.Streams:
         """A stream that comes from another shard starts afresh, or is cut."""
-        homes = self.cursors.shard_numbers
-        here = streams & ((homes == shard.number) | (homes < 0))
+        homes = self.cursors.id_prefixes
+        here = streams & ((homes == shard.id_prefix) | (homes < 0))
         cursors = self.cursors
         if not here.all():
             cursors = cursors.restart(~here).cut(~here & cursors.in_episode & ~self.closing)
@@ -139,10 +141,17 @@ class ShardedStore:
             placement.has_seen_an_end |= bool(
                 self._streams.ends.any() or self._streams.closing.any()
             )
+            placement.note_streams(self._streams.of, self._streams.cursors.steps)
 
     @property
     def held(self) -> int:
         return int(np.count_nonzero(self._todo))
+
+    def waits_for_lost_shard(self) -> bool:
+        """Whether its pending request can be neither finished nor given up yet."""
+        self._shard_map.check_if_due()
+        server = self.pending.shard.server if self.pending else None
+        return server is not None and bool(server.lost) and not server.replaced
 
     def run(
         self, timeout: float, *, wait_for_lost: bool, check: Callable[[], None] = lambda: None
@@ -246,19 +255,52 @@ class ShardedStore:
         if streams is None:
             target, count = self._placement.choose(len(rows), whole=True, endless=False)
             return target, rows if undivided else self._first(rows, count), np.empty(0, np.bool_)
-        homes, active = streams.cursors.shard_numbers, streams.having(rows)
+        return self._plan_streams(streams, rows, undivided=undivided)
+
+    def _plan_streams(
+        self, streams: _StoreStreams, rows: Ints, *, undivided: bool
+    ) -> tuple[RemoteShard, Ints, Mask]:
+        live = {shard.id_prefix: shard for shard in self._shard_map.live()}
+        homes, active = streams.cursors.id_prefixes, streams.having(rows)
         under_way = streams.cursors.in_episode & ~streams.closing & active
         loose = self._loose(streams)
-        endless = bool((loose & active & (under_way | ~self._has_ends())).any())
-        target, count = self._placement.choose(len(rows), whole=undivided, endless=endless)
-        # An episode ends where it began. Those on other shards go first.
-        bound = ((under_way & ~loose) | streams.closing) & (homes >= 0) & (homes != target.number)
-        for number in np.unique(homes[bound]):
-            if not (home := self._shard_map.shards[number]).server.lost:
-                moved = bound & (homes == number)
-                return home, streams.until_end(rows, moved & under_way), moved
-        rows = rows if undivided else self._first(rows, count)
-        return target, rows, streams.having(rows) | streams.closing
+        # An episode ends where it began, unless that shard is lost.
+        bound = (under_way & ~loose) | streams.closing
+        if not live.keys() >= set(homes[bound].tolist()):
+            bound &= np.isin(homes, list(live))
+        # Where each stream's later rows go: to its anchor, or else to the placement's target.
+        goals = np.full(len(homes), -1)
+        if not (undivided or self._blocking) and self._has_ends():
+            goals = self._placement.anchors(len(homes), list(live))
+        free = goals < 0
+        free_rows, most = rows[free[streams.of[rows]]], 0
+        if not bound[free & active].all() or self._starts_episode(streams, free_rows):
+            endless = bool((loose & free & active & (under_way | ~self._has_ends())).any())
+            target, most = self._placement.choose(len(free_rows), whole=undivided, endless=endless)
+            live[target.id_prefix], goals[free] = target, target.id_prefix
+        # The streams that must leave a shard go first.
+        leaving = bound & (homes != goals)
+        places = np.concatenate([homes[leaving], goals[active | bound]])
+        shard = live[int(places[0])] if len(places) else next(iter(live.values()))
+        staying = (goals == shard.id_prefix) & ~leaving
+        leaving &= homes == shard.id_prefix
+        own = rows[staying[streams.of[rows]]]
+        if not undivided:
+            limited = free[streams.of[own]]
+            own = self._first(own[~limited | (limited.cumsum() <= most)], len(own))
+        if leaving.any():
+            last = streams.until_end(rows, leaving & under_way)
+            own = last if undivided else np.sort(np.concatenate([last, own]))
+        # An end whose step is on no live shard is only noted in the cursor, by any shard.
+        return shard, own, streams.having(own) | leaving | (streams.closing & (staying | ~bound))
+
+    @staticmethod
+    def _starts_episode(streams: _StoreStreams, rows: Ints) -> bool:
+        """Whether any of these rows follows an end of its stream's."""
+        if streams.closing[streams.of[rows]].any():
+            return True
+        everyone = np.ones(len(streams.closing), np.bool_)
+        return bool(streams.ends[rows].any()) and len(streams.until_end(rows, everyone)) < len(rows)
 
     def _first(self, rows: Ints, count: int) -> Ints:
         """A shard reckons its room by the items that it has. These may be far longer."""
@@ -286,13 +328,15 @@ class ShardedStore:
             try:
                 body = shard.server.finish(channel)
             except unless_interrupt(ServerUnavailableError):
-                if not (wait_for_lost and channel.may_have_arrived):
+                pending.in_doubt |= channel.outcome_unknown
+                if not (wait_for_lost and pending.in_doubt):
                     raise
                 body = shard.server.finish(channel, retry_timeout=None)
             reply = decode(body, commands.STORE.reply)
-        except unless_interrupt(ServerUnavailableError) as error:
+        except unless_interrupt(ServerUnavailableError, ShardReplacedError) as error:
             self.reason = str(error)
-            if not channel.may_have_arrived:
+            # Whatever a replaced shard has stored is gone, so storing it again doubles nothing.
+            if shard.server.replaced or not pending.in_doubt:
                 self.release()
             elif wait_for_lost:
                 raise
@@ -312,7 +356,7 @@ class ShardedStore:
                 return True
             raise self._shard_map.error_from(shard, error) from None
         if self._acknowledged is not None:
-            self._acknowledged.note(shard.number, reply)
+            self._acknowledged.note(shard.id_prefix, reply)
         ids, streams = view(reply.ids), self._streams
         stored = pending.rows[: len(ids)]
         self.ids[stored], self._todo[stored] = ids, False
@@ -322,6 +366,8 @@ class ShardedStore:
             streams.advance(pending.streams & ~left_out, StreamCursors(reply.cursors))
         if len(ids):
             self._state.serial = max(self._state.serial, int(ids[-1]) & SERIAL_MASK)
+        shard.acknowledged += len(ids)
+        shard.note_change(reply.fill)
         self._placement.note(shard, reply.fill, len(ids))
         self._state.stats.changed(shard)
         self.release()
