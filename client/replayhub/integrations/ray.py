@@ -6,42 +6,21 @@ with launch(shards=4, max_memory="1GiB", data_dir="~/replay") as client:
 ```
 """
 
-import atexit
-import contextlib
-import logging
-import math
 import os
 import secrets
-from collections.abc import Iterator
-from typing import Any
 
 import ray
-from ray.exceptions import RayError, RayTaskError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from .. import Client
-from .._lifecycle import Flushable, after_flush, flushables_of
-from .._transport.retry import FIRST_NOTICE_SECONDS, NOTICE_SECONDS
-from ..protocol.errors import (
-    InvalidRequestError,
-    ReplayHubError,
-    ServerUnavailableError,
-    StorageError,
-    WaitTimeoutError,
-    show,
-    show_bytes,
-)
-from ..protocol.interrupts import is_interrupt, unless_interrupt
+from .._backends.sharded.backend import ShardedBackend
+from ..protocol.errors import InvalidRequestError, ReplayHubError, show
+from ..protocol.interrupts import is_interrupt
 from ..protocol.limits import MAX_SHARDS, check_count, check_seconds, check_token
-from ._ray_nodes import Node, check_folders, deal, to_bytes
-from ._ray_shard import ShardActor, folders_in
+from ._ray import cluster
+from ._ray.fleet import Fleet
+from ._ray.nodes import check_folders, deal, to_bytes
 
 __all__ = ["launch"]
-
-log = logging.getLogger("replayhub")
-
-# How long stopping waits for an actor that Ray has yet to restart.
-_RESTART_SECONDS = 30
 
 
 def launch(
@@ -55,8 +34,10 @@ def launch(
     """Start servers on a Ray cluster's nodes, as the shards of one client.
 
     The shards are spread evenly over the live nodes that have CPUs. A shard that dies is restarted
-    with the same node, port and folder. A busy shard uses one core, but reserves none in Ray. If
-    Ray is not initialized, this calls `ray.init()`.
+    with the same node, port and folder. If its node dies, it starts on another, and clients follow.
+    It keeps its items if that node sees its folder, and is otherwise replaced by an empty shard, as
+    with `replayhub.Buffer.replace_shard`. That needs two or more shards. A busy shard uses one
+    core, but reserves none in Ray. If Ray is not initialized, this calls `ray.init()`.
 
     The shards stop when you close the client, when its `with` block ends, or when this process
     exits. If a shard then fails to save into `data_dir`, closing raises `replayhub.StorageError`.
@@ -99,17 +80,15 @@ def launch(
         ray.init()
 
     names = [f"shard-{number}-of-{count}" for number in range(count)]
-    nodes = _nodes()
+    nodes = cluster.working_nodes()
     if folder is not None:
-        _find_folders(nodes, folder, seconds)
+        cluster.find_folders(nodes, folder, seconds)
         check_folders(names, nodes, folder)
     homes, memory = deal(names, nodes, memory)
 
-    fleet = _Fleet(saves=folder is not None)
+    fleet = Fleet(folder, token, memory, seconds)
     try:
-        for name, node in zip(names, homes, strict=True):
-            fleet.add(name, node, folder, token, memory)
-        fleet.await_start(seconds, memory)
+        fleet.start(dict(zip(names, homes, strict=True)))
     except BaseException:
         try:
             fleet.stop()
@@ -120,101 +99,10 @@ def launch(
     # The token is given outright, so that it travels in pickles: Ray's workers lack our variables.
     client = Client(fleet.urls, token=token, timeout=timeout)
     client._context.owned_servers = fleet
+    # The clients of a single server would have no other to tell them of its new url.
+    if isinstance(client._backend, ShardedBackend):
+        fleet.watch(client._backend.server_list)
     return client
-
-
-class _Fleet:
-    """The actors of one launch."""
-
-    def __init__(self, *, saves: bool) -> None:
-        self.urls: list[str] = []
-        self._saves = saves
-        self._owner, self._session = os.getpid(), _session()
-        self._stopped = False
-        # By a label for messages.
-        self._actors: dict[str, Any] = {}
-        self._placed: list[str] = []
-        # Hooks run last to first, so Ray is still connected during this one.
-        atexit.register(self._at_exit)
-
-    def add(self, name: str, node: Node, data_dir: str | None, token: str, memory: int) -> None:
-        actor: Any = ray.remote(ShardActor)
-        self._actors[f"{name} on {node}"] = actor.options(
-            # Holding a CPU would leave a small machine none for the user's tasks, which then hang.
-            num_cpus=0,
-            memory=memory,
-            scheduling_strategy=_pinned(node),
-            max_restarts=-1,
-            max_task_retries=-1,
-            # `stop` must get through while `url` waits.
-            max_concurrency=2,
-        ).remote(name, data_dir, token, memory)
-
-    def await_start(self, seconds: float, memory: int) -> None:
-        self._placed = self._responsive(list(self._actors), seconds)
-        for label in self._actors:
-            if label not in self._placed:
-                raise WaitTimeoutError(
-                    f"Ray did not start {label} within {seconds:g} s. That takes a few seconds, "
-                    f"and needs {show_bytes(memory)} of the node's memory, which other actors or "
-                    "tasks may hold (see `ray status`); raise timeout, or lower max_memory"
-                )
-        calls = {label: actor.url.remote(seconds) for label, actor in self._actors.items()}
-        for label, call in calls.items():
-            with _blaming(f"{label} did not start"):
-                self.urls.append(ray.get(call))
-
-    def _responsive(self, labels: list[str], seconds: float) -> list[str]:
-        """An actor that has no room waits without failing. One that is dead answers at once."""
-        calls = {self._actors[label].placed.remote(): label for label in labels}
-        answered = _finished(list(calls), seconds)
-        return [label for call, label in calls.items() if call in answered]
-
-    def why_gone(self) -> str | None:
-        return "the shards were stopped by close()" if self._stopped else None
-
-    def dependents(self) -> list[Flushable]:
-        urls = self.urls if os.getpid() == self._owner else []
-        return [flushable for url in urls for flushable in flushables_of(url)]
-
-    def _at_exit(self) -> None:
-        if os.getpid() == self._owner:
-            after_flush(self.stop)
-
-    def stop(self) -> None:
-        # A forked child shares the shards, but does not own them.
-        if os.getpid() != self._owner or self._stopped:
-            return
-        self._stopped = True
-        atexit.unregister(self._at_exit)
-        # After ray.shutdown() the servers stop by themselves, and a call would start Ray again.
-        if _session() != self._session:
-            return
-        try:
-            failures = self._stop_servers()
-        finally:
-            for actor in self._actors.values():
-                ray.kill(actor)
-        if failures and self._saves:
-            raise StorageError(f"not every shard could save as it stopped: {'; '.join(failures)}")
-
-    def _stop_servers(self) -> list[str]:
-        present = self._responsive(self._placed, _RESTART_SECONDS)
-        failures = [
-            f"{label}: Ray has not restarted it" for label in self._placed if label not in present
-        ]
-        calls = {label: self._actors[label].stop.remote() for label in present}
-        for label, call in calls.items():
-            pause = FIRST_NOTICE_SECONDS
-            while not _finished([call], pause):
-                log.warning("waiting: %s has yet to save and stop", label)
-                pause = NOTICE_SECONDS
-            try:
-                with _blaming(label):
-                    ray.get(call)
-            except unless_interrupt(ReplayHubError) as error:
-                failures.append(str(error))
-        return failures
 
 
 def _absolute(data_dir: object) -> str:
@@ -222,60 +110,3 @@ def _absolute(data_dir: object) -> str:
     if not isinstance(path, str) or not path:
         raise InvalidRequestError(f"data_dir is {show(data_dir)}, but must be a path, or None")
     return os.path.abspath(os.path.expanduser(path))
-
-
-def _session() -> tuple[str, str] | None:
-    if not ray.is_initialized():
-        return None
-    context = ray.get_runtime_context()
-    return context.get_node_id(), context.get_job_id()
-
-
-def _nodes() -> list[Node]:
-    alive = [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
-    # Having no CPUs is how a head node asks to be left alone.
-    working = [node for node in alive if node["Resources"].get("CPU")] or alive
-    return [
-        Node(node["NodeID"], node["NodeManagerAddress"], int(node["Resources"].get("memory", 0)))
-        for node in working
-    ]
-
-
-def _find_folders(nodes: list[Node], data_dir: str, seconds: float) -> None:
-    task = ray.remote(folders_in)
-    calls = [
-        task.options(num_cpus=0, scheduling_strategy=_pinned(n)).remote(data_dir) for n in nodes
-    ]
-    answered = _finished(calls, seconds)
-    for node, call in zip(nodes, calls, strict=True):
-        if call not in answered:
-            raise WaitTimeoutError(
-                f"{node} did not list {data_dir} within {seconds:g} s: "
-                "look at it in `ray status`, or raise timeout"
-            )
-        with _blaming(f"{node} cannot use {data_dir}"):
-            node.folders = ray.get(call)
-
-
-def _pinned(node: Node) -> NodeAffinitySchedulingStrategy:
-    return NodeAffinitySchedulingStrategy(node.id, soft=False)
-
-
-def _finished(calls: list[Any], seconds: float) -> set[Any]:
-    if not calls:
-        return set()
-    timeout = None if seconds == math.inf else seconds
-    return set(ray.wait(calls, num_returns=len(calls), timeout=timeout)[0])
-
-
-@contextlib.contextmanager
-def _blaming(subject: str) -> Iterator[None]:
-    """Ray's errors as ours, saying where they came from."""
-    try:
-        yield
-    except unless_interrupt(RayError) as error:
-        if isinstance(error, RayTaskError) and isinstance(error.cause, ReplayHubError):
-            raise type(error.cause)(f"{subject}: {error.cause}") from None
-        raise ServerUnavailableError(
-            f"{subject}; its node must be alive, and have ReplayHub installed. Ray says: {error}"
-        ) from error

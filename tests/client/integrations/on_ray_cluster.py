@@ -3,7 +3,9 @@
 import contextlib
 import inspect
 import itertools
+import pickle
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -18,6 +20,7 @@ import psutil
 import pytest
 import ray
 from ray.cluster_utils import Cluster
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import replayhub
 from harness import contents, until
@@ -38,11 +41,15 @@ def cluster():
     has_token = "enable_token_auth" in inspect.signature(Cluster).parameters
     cluster = Cluster(**{"enable_token_auth": False} if has_token else {})
     for address in ADDRESSES:
-        cluster.add_node(node_ip_address=address, memory=MEMORY, include_dashboard=False)
+        add_node(cluster, address)
     ray.init(address=cluster.address)
     yield cluster
     ray.shutdown()
     cluster.shutdown()
+
+
+def add_node(cluster, address):
+    cluster.add_node(node_ip_address=address, memory=MEMORY, include_dashboard=False)
 
 
 def is_up(interface):
@@ -127,6 +134,24 @@ def actor_class():
     return ray.remote(max_concurrency=2)(Actor)
 
 
+class Learner:
+    """A linear model of the reward."""
+
+    def __init__(self, batches):
+        self.batches, self.weights = batches, np.zeros(2)
+
+    def step(self):
+        """Returns the shards that it drew from."""
+        batch = next(self.batches)
+        error = batch["reward"] - batch["obs"] @ self.weights
+        self.weights += 0.1 * (batch.weights * error) @ batch["obs"] / len(error)
+        self.batches.update_priorities(batch.ids, np.abs(error) + 1)
+        return set((batch.ids >> 53).tolist())
+
+    def has_learnt(self):
+        return np.allclose(self.weights, [2, -3], atol=0.01)
+
+
 def test_training_outlives_its_shards_and_a_second_launch_finds_every_item(tmp_path, cluster):
     with launch(shards=2, max_memory="200MiB", data_dir=tmp_path) as client:
         urls = client.url.split(",")
@@ -144,30 +169,21 @@ def test_training_outlives_its_shards_and_a_second_launch_finds_every_item(tmp_p
         )
         actors = [actor_class().remote(client, number) for number in range(2)]
         playing = [actor.play.remote() for actor in actors]
-        weights = np.zeros(2)
-
-        def learn(batches):
-            """One step of a linear model of the reward. Returns the shards that it drew from."""
-            batch = next(batches)
-            error = batch["reward"] - batch["obs"] @ weights
-            weights[:] += 0.1 * (batch.weights * error) @ batch["obs"] / len(error)
-            batches.update_priorities(batch.ids, np.abs(error) + 1)
-            return set((batch.ids >> 53).tolist())
-
         with buffer.batches(64) as batches:
-            until(lambda: len(learn(batches)) == 2 and writers_at_work(buffer) == {0, 1}, 120)
+            learner = Learner(batches)
+            until(lambda: len(learner.step()) == 2 and writers_at_work(buffer) == {0, 1}, 120)
             for url, home, kill in zip(urls, homes, (psutil.Process.kill, kill_actor), strict=True):
                 server = server_at(url)
                 actor = server.parent().parent()
                 kill(server)
-                until(lambda: len(learn(batches)) == 1 and buffer.info().problems)
-                until(lambda: len(learn(batches)) == 2 and not buffer.info().problems, 120)
+                until(lambda: len(learner.step()) == 1 and buffer.info().problems)
+                until(lambda: len(learner.step()) == 2 and not buffer.info().problems, 120)
                 assert server_at(url) != server
                 assert node_of(server_at(url)) == home
                 # An actor that outlives its server keeps the memory that Ray gave it.
                 assert (server_at(url).parent().parent() == actor) == (kill is not kill_actor)
             size = len(buffer)
-            until(lambda: learn(batches) and len(buffer) > size and close_enough(weights))
+            until(lambda: learner.step() and len(buffer) > size and learner.has_learnt())
 
         ray.get([actor.stop.remote() for actor in actors])
         acknowledged = Counter(itertools.chain(*ray.get(playing)))
@@ -198,12 +214,68 @@ def test_training_outlives_its_shards_and_a_second_launch_finds_every_item(tmp_p
     assert set(tmp_path.glob("*/buffers/late-*/*.snapshot")) - saved
 
 
+def test_training_outlives_a_node(tmp_path, cluster):
+    """Two launches share the death: one has a folder that every node sees, and one has not."""
+    (head,) = [node for node in ray.nodes() if node["NodeManagerAddress"] == ADDRESSES[0]]
+    (doomed,) = cluster.worker_nodes
+    on_head = NodeAffinitySchedulingStrategy(head["NodeID"], soft=False)
+    try:
+        with (
+            launch(shards=2, max_memory="200MiB", data_dir=tmp_path) as shared,
+            launch(shards=2, max_memory="200MiB") as separate,
+            contextlib.ExitStack() as stack,
+        ):
+            options = {"kind": "prioritized", "capacity": 1_000_000, "durability": "journal"}
+            buffers = [client.create_buffer("b", **options) for client in (shared, separate)]
+            actors = [
+                actor_class().options(num_cpus=0, scheduling_strategy=on_head).remote(client, 0)
+                for client in (shared, separate)
+            ]
+            playing = [actor.play.remote() for actor in actors]
+            learners = [Learner(stack.enter_context(buffer.batches(64))) for buffer in buffers]
+            for learner in learners:
+                until(lambda learner=learner: len(learner.step()) == 2, 120)
+            (old_url,) = [url for url in separate.url.split(",") if ADDRESSES[1] in url]
+            old_client = pickle.dumps(shared)
+
+            # As with a machine that dies, no server has the time to save.
+            dying = [server for server in servers() if node_of(server) == doomed.node_id]
+            for server in dying:
+                server.suspend()
+            cluster.remove_node(doomed)
+            for server in dying:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    server.kill()
+
+            for learner in learners:
+                until(lambda learner=learner: len(learner.step()) == 1)
+                learner.weights[:] = 0
+            for learner in learners:
+                until(lambda one=learner: len(one.step()) == 2 and one.has_learnt(), 120)
+            ray.get([actor.stop.remote() for actor in actors])
+            acknowledged = ray.get(playing)
+            stack.close()
+
+            assert sorted(contents(pickle.loads(old_client).buffer("b"))) == list(acknowledged[0])
+            assert buffers[0].info().replacements == []
+            (replacement,) = buffers[1].info().replacements
+            left = contents(buffers[1])
+            assert len(set(left)) == len(left)
+            assert replacement.lost_items == len(acknowledged[1]) - len(left) > 0
+            assert replacement.old_url == old_url
+            for client in (shared, separate):
+                assert ADDRESSES[1] not in client.url
+                assert len(client.create_buffer("later", capacity=4).extend({"x": range(4)})) == 4
+    finally:
+        # What the dead machine would have taken with it.
+        for folder in Path(tempfile.gettempdir()).glob("replayhub-*"):
+            shutil.rmtree(folder)
+        if not cluster.worker_nodes:
+            add_node(cluster, ADDRESSES[1])
+
+
 def writers_at_work(buffer):
     return {x // 1_000_000 for x in contents(buffer)}
-
-
-def close_enough(weights):
-    return np.allclose(weights, [2, -3], atol=0.01)
 
 
 def test_the_end_of_the_driver_flushes_saves_and_stops(tmp_path, cluster):

@@ -6,14 +6,15 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
 import replayhub
 from programs import ROOT, environment, require
-from replayhub.integrations._ray_nodes import Node, check_folders, deal, to_bytes
-from replayhub.integrations._ray_shard import Folder
+from replayhub.integrations._ray.nodes import Node, check_folders, deal, new_home, to_bytes
+from replayhub.integrations._ray.shard import Folder
 from replayhub_server.service.settings import parse_settings
 
 
@@ -84,6 +85,19 @@ def test_shards_keep_their_addresses_on_a_shared_disk():
     nodes = [Node("a", "10.0.0.1", 100, folders), Node("b", "10.0.0.2", 100, folders)]
     assert deal(NAMES, nodes, 10)[0] == [nodes[1], nodes[0], nodes[1]]
     check_folders(NAMES, nodes, "/data")
+
+
+def test_a_dead_nodes_shard_goes_where_its_folder_is_and_never_to_an_outdated_copy():
+    name, url = NAMES[0], "http://10.0.0.9:4000"
+    same = Node("a", "10.0.0.1", 100, {name: Folder("10.0.0.9", True, url)})
+    outdated = Node("b", "10.0.0.2", 900, {name: Folder("10.0.0.2", True, "http://10.0.0.2:1")})
+    bare, busy = Node("c", "10.0.0.3", 100), Node("d", "10.0.0.4", 500)
+    load = Counter({"a": 1, "d": 1})
+    assert new_home(name, url, [outdated, bare, same], load, 50) is same
+    assert new_home(name, url, [outdated, busy, bare], load, 50) is bare
+    # Waiting for room loses nothing, while an empty shard would lose every item.
+    assert new_home(name, url, [bare, same], load, 60) is None
+    assert new_home(name, url, [outdated], load, 50) is None
 
 
 def test_two_copies_of_a_shard_that_have_gone_apart_are_refused():

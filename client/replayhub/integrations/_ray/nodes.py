@@ -5,8 +5,14 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 
-from ..protocol.errors import ConflictError, InvalidRequestError, MemoryLimitError, show, show_bytes
-from ._ray_shard import Folder
+from ...protocol.errors import (
+    ConflictError,
+    InvalidRequestError,
+    MemoryLimitError,
+    show,
+    show_bytes,
+)
+from .shard import Folder
 
 # The rest of a node's memory is for actors and learners.
 _DEFAULT_SHARE = 0.5
@@ -82,6 +88,25 @@ def deal(names: list[str], nodes: list[Node], max_memory: int | None) -> tuple[l
     # Equal, because a buffer's capacity is divided evenly.
     share = int(_DEFAULT_SHARE * min(node.memory / count for node, count in load.items()))
     return [homes[name] for name in names], max_memory or share
+
+
+def new_home(
+    name: str, url: str, nodes: list[Node], load: Counter[str], memory: int
+) -> Node | None:
+    """For a shard whose node has died while it served at `url`. `load` is by node id.
+
+    A node that sees its folder comes first. One with an older copy of it will not do.
+    """
+    fitting = [node for node in nodes if (load[node.id] + 1) * memory <= node.memory]
+    if any(sees_folder(node, name, url) for node in nodes):
+        fitting = [node for node in fitting if sees_folder(node, name, url)]
+    else:
+        fitting = [n for n in fitting if not (name in n.folders and n.folders[name].has_buffers)]
+    return min(fitting, key=lambda node: (load[node.id], -node.memory), default=None)
+
+
+def sees_folder(node: Node, name: str, url: str) -> bool:
+    return name in node.folders and node.folders[name].url == url
 
 
 def _choices(name: str, nodes: list[Node]) -> list[Node]:

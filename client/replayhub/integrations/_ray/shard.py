@@ -14,8 +14,8 @@ from urllib.parse import urlsplit
 
 import ray
 
-from .._local import PrivateServer
-from ..protocol.errors import (
+from ..._local import PrivateServer
+from ...protocol.errors import (
     CannotListenError,
     ConflictError,
     FolderInUseError,
@@ -40,6 +40,7 @@ class Folder:
 
     host: str | None
     has_buffers: bool
+    url: str = ""
 
 
 def folders_in(data_dir: str) -> dict[str, Folder]:
@@ -48,9 +49,10 @@ def folders_in(data_dir: str) -> dict[str, Folder]:
             "it holds the buffers of a single server, which shards would not load: "
             "pass another data_dir"
         )
+    urls = {path: _last_url(path) for path in Path(data_dir).glob("shard-*-of-*")}
     return {
-        path.name: Folder(urlsplit(_last_url(path)).hostname, any(path.glob("buffers/*")))
-        for path in Path(data_dir).glob("shard-*-of-*")
+        path.name: Folder(urlsplit(url).hostname, any(path.glob("buffers/*")), url)
+        for path, url in urls.items()
     }
 
 

@@ -1,0 +1,1 @@
+"""The parts of `replayhub.integrations.ray`."""
