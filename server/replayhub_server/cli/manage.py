@@ -76,7 +76,10 @@ def _value(text: str) -> object:
 def snapshot(
     name: Name,
     snapshot: Annotated[
-        str | None, typer.Argument(help="A name for it, which replaces a snapshot of that name.")
+        str | None,
+        typer.Option(
+            "--name", metavar="NAME", help="The snapshot's. It replaces one of that name."
+        ),
     ] = None,
     url: Url = None,
     token: Token = None,

@@ -75,7 +75,7 @@ def test_ls_info_and_top_report(cli, make):
 
 def test_snapshots_are_named_and_deleted(cli, make):
     buffer = make(durability="none")
-    assert "as step 1/2 (" in cli("snapshot", buffer.name, "step 1/2")
+    assert "as step 1/2 (" in cli("snapshot", buffer.name, "--name", "step 1/2")
     assert "holds 0 items" in cli("restore", buffer.name, "step 1/2", "-y")
     assert "did you mean" in cli("delete-snapshot", buffer.name, "step 1/3", status=1)
     assert "nothing was changed" in cli("delete-snapshot", buffer.name, "step 1/2", status=1)
