@@ -59,6 +59,18 @@ def test_the_releases_sdk_is_refused_by_shards_with_a_limiter(release, client, t
     release.run("use_limited_shards", client.url, cwd=tmp_path)
 
 
+def test_the_releases_sdk_is_refused_once_a_shard_was_replaced(release, start_server, tmp_path):
+    if not release.is_first:
+        pytest.skip("later releases follow a replacement")
+    old, other, new = (start_server() for _ in range(3))
+    with replayhub.Client([old.url, other.url]) as client:
+        buffer = client.create_buffer("b", capacity=10)
+        old.kill()
+        buffer.replace_shard(old.url, new.url)
+    old.start()
+    release.run("use_replaced_shards", f"{old.url},{other.url}", client.url, cwd=tmp_path)
+
+
 @pytest.mark.parametrize("client", ["one", "shards"], indirect=True)
 def test_the_releases_sdk_goes_on_while_fields_are_added(release, client, tmp_path, background):
     if not release.is_first:

@@ -247,3 +247,16 @@ def test_a_server_that_missed_a_publish_serves_no_old_value(client, shared_shard
         others = [server for n, server in enumerate(shared_shards, 1) if n != step]
         connect(others).publish("missed", {"step": step})
         assert client.fetch("missed").value == {"step": step}
+
+
+def test_servers_that_swap_their_urls_are_found_again(servers):
+    buffer = connect(servers, timeout=20).create_buffer("b", capacity=30, durability="journal")
+    ids = buffer.extend(numbered(0, 30))
+    first, second, _ = servers
+    first.kill()
+    second.kill()
+    first.port, second.port = second.port, first.port
+    first.start()
+    second.start()
+    assert buffer.get(ids)["x"].tolist() == list(range(30))
+    assert (len(buffer), buffer.info().problems) == (30, [])

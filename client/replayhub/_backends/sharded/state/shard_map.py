@@ -12,7 +12,7 @@ import numpy as np
 
 from ...._collection import when_collected
 from ...._lifecycle import close_at_exit, on_fork
-from ...._transport.requests import PreparedRequest, ReplyT, RequestT
+from ...._transport.requests import PreparedRequest, ReplyT, RequestT, info_request
 from ....protocol import commands, members, messages
 from ....protocol.commands import Command
 from ....protocol.errors import (
@@ -234,13 +234,24 @@ class ShardMap:
             return True
         if len(shards) < len(self.shards) and not all(shard.server.lacking for shard in absent):
             return True
+        # If the buffer is gone or this map is wrong, calls must fail, and so look it up again.
+        is_wrong = len(absent) == len(self.shards) or self._have_swapped(absent)
         for shard in absent:
-            if len(absent) < len(self.shards):
+            if not is_wrong:
                 self._note_lacking(shard)
             elif not shard.server.replaced:
-                # The buffer is gone, which calls must now find out.
                 shard.server.lacking = None
         return False
+
+    def _have_swapped(self, absent: list[RemoteShard]) -> bool:
+        """Whether one of their servers holds another of the shards, as after a restart."""
+        infos = call_each((shard.server.shared, info_request(self.name)) for shard in absent)
+        return any(
+            isinstance(info, messages.Info) and info.shard and other.is_described_by(info)
+            for shard, info in zip(absent, infos, strict=True)
+            for other in self.shards
+            if other is not shard
+        )
 
     def _request(self, shard: RemoteShard, told: Members | None) -> PreparedRequest[Any]:
         if told is not None:
@@ -289,8 +300,6 @@ class ShardMap:
     def _note_lacking(self, shard: RemoteShard) -> None:
         if shard.server.lacking is None:
             shard.server.lacking = why = why_lacking(shard.server.url, self.name)
-            # Or the servers may have swapped their urls.
-            self.outdated = True
             log.warning("lost a shard: %s; going on with the others until then", why)
 
     def _note_back(self, shard: RemoteShard) -> None:
