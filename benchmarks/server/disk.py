@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import logging
 import mmap
 import os
 import time
@@ -188,6 +189,8 @@ def snapshot_and_restart(folder: Path, width: int, count: int) -> tuple[float, f
 
 
 def follows_the_items(folder: Path) -> bool:
+    # Each start warns that it found the buffer's items.
+    logging.getLogger("replayhub").setLevel(logging.ERROR)
     sizes = {"49 kB": (IMAGE_BYTES, ITEMS), "1 kB": (1024, ITEMS), "more": (1024, 10 * ITEMS)}
     times = take_turns(
         {n: functools.partial(snapshot_and_restart, folder / n, *s) for n, s in sizes.items()}, 5

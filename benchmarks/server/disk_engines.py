@@ -1,6 +1,7 @@
 """Our append-only files against LMDB and SQLite, as places for images. No server is involved."""
 
 import contextlib
+import functools
 import itertools
 import sqlite3
 import time
@@ -54,8 +55,9 @@ class Files:
 
 
 class Lmdb:
-    def __init__(self, folder: Path) -> None:
-        self._open = lambda: lmdb.open(str(folder), 1 << 36, sync=False, meminit=False)
+    def __init__(self, folder: Path, *, readahead: bool = True) -> None:
+        options = {"sync": False, "meminit": False, "readahead": readahead}
+        self._open = lambda: lmdb.open(str(folder), 1 << 36, **options)
         self._env = self._open()
 
     def store(self, first: int, batch: Any) -> None:
@@ -139,7 +141,12 @@ class Contender:
 
 
 def run() -> bool:
-    engines: dict[str, Callable[[Path], Engine]] = {"files": Files, "LMDB": Lmdb, "SQLite": Sqlite}
+    engines: dict[str, Callable[[Path], Engine]] = {
+        "files": Files,
+        "LMDB": Lmdb,
+        "LMDB without readahead": functools.partial(Lmdb, readahead=False),
+        "SQLite": Sqlite,
+    }
     works: dict[str, Callable[[Contender], float]] = {
         "MB stored a second": Contender.store,
         "cold batches a second": lambda one: one.read(cold=True),
@@ -150,7 +157,7 @@ def run() -> bool:
         for title, work in works.items():
             rounds = {name: lambda c=one, w=work: w(c) for name, one in contenders.items()}
             rates = alternate(rounds, rounds=ROUNDS, title=title)
-            for name in ("LMDB", "SQLite"):
+            for name in list(engines)[1:]:
                 compare(f"{title}: files / {name}", rates["files"], rates[name])
         for name, one in contenders.items():
             report(f"disk use / values: {name}", images.disk_use(one.folder) / ITEMS / IMAGE_BYTES)

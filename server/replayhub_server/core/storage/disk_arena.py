@@ -13,7 +13,7 @@ import numpy as np
 from replayhub.protocol.data.dtypes import NDArrayAny
 
 from .. import scratch
-from ..change import Blobs
+from ..change import NO_BLOBS, Blobs
 from ..extents import OFFSET_BITS, Extents, Moves, ValueFiles
 from ..kernels import Ints, Mask, distinct
 from .arena import Arena, ArenaPlan
@@ -173,8 +173,8 @@ def write_blobs(blobs: Blobs, chosen: Mask, files: ValueFiles) -> Blobs:
 
 
 def _bytes_of(data: Bytes, sizes: Ints, chosen: Mask) -> Bytes:
-    if chosen.all():
-        return data
+    if (count := np.count_nonzero(chosen)) in (0, len(chosen)):
+        return data if count else NO_BLOBS.data
     edges = np.append(0, sizes.cumsum())[np.diff(chosen, prepend=False, append=False)].tolist()
     runs = [data[start:stop] for start, stop in zip(edges[::2], edges[1::2], strict=True)]
     return np.concatenate([data[:0], *runs])

@@ -84,6 +84,8 @@ class Snapshotter:
         try:
             await asyncio.to_thread(self.folder.values.sync)
         except OSError as error:
+            if self.service.loaded is None or self.service.pause:
+                return  # Deleting the buffer takes its folder away.
             doing = f"sync the values of buffer {self.service.name!r}"
             if (problem := str(storage_error(doing, error))) != self.problem:
                 log.error("%s", problem)
