@@ -80,9 +80,7 @@ class Run:
         return process
 
     def copy_whole(self, targets):
-        process, started = self.start_copy(targets), time.monotonic()
-        assert process.wait(120) == 0, (self.folder / "copy.out").read_text()
-        return time.monotonic() - started
+        assert self.start_copy(targets).wait(120) == 0, (self.folder / "copy.out").read_text()
 
     def check_and_delete(self, targets):
         """Returns whether there was a copy."""
@@ -96,12 +94,16 @@ class Run:
         return True
 
     def kill(self, count):
-        seconds = self.copy_whole(self.servers[1:])
+        self.copy_whole(self.servers[1:])
         assert self.check_and_delete(self.servers[1:])
+        # About how long a copy takes. It shrinks whenever a kill comes too late.
+        seconds = 1.0
         for number in range(count):
             targets = self.servers[1 : self.random.choice([2, 3])]
             victim, process = ("client", "source", "target")[number % 3], self.start_copy(targets)
-            time.sleep(self.random.uniform(0, 1.2) * seconds)
+            time.sleep(self.random.uniform(0, seconds))
+            late = process.poll() is not None
+            seconds *= 0.7 if late else 1.1
             if victim == "client":
                 process.kill()
             else:
@@ -114,9 +116,10 @@ class Run:
             whole = self.check_and_delete(targets)
             assert whole or status, "the copy reported success, but is absent"
             if not whole:
-                seconds = self.copy_whole(targets)
+                self.copy_whole(targets)
                 assert self.check_and_delete(targets)
-            self.outcomes[f"{victim}: {'whole' if whole else 'absent'}"] += 1
+            outcome = "finished before" if late else "whole" if whole else "absent"
+            self.outcomes[f"{victim}: {outcome}"] += 1
 
     def run(self, kills):
         stop, failures = threading.Event(), []
