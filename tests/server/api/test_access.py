@@ -34,7 +34,7 @@ def test_a_token_guards_every_route_and_a_read_token_only_looks(start_server, mo
     verbs = {path.rpartition("/")[2] for method, path in allowed if method != "GET"}
     assert " ".join(sorted(verbs)) == (
         "added-fields close-instant dropped episode-starts fetch fill get get-episodes ids "
-        "open-instant read-instant renew-instant size snapshots walk"
+        "members open-instant read-instant renew-instant size snapshots walk"
     )
 
     looker = server.client(token=READ_TOKEN).buffer("b")
