@@ -28,8 +28,7 @@ from ..protocol.errors import InvalidRequestError, SchemaError, show
 from ..protocol.interrupts import unless_interrupt
 from .jax_arrays import beside, find_device, import_jax, is_jax, narrowed
 from .leases import Borrowed, Lease, borrow, refuse
-from .masks import OffsetMasks
-from .missing import MissingMasks
+from .masks import MissingMasks, OffsetMasks
 from .padding import pad
 from .returns import agents_returns, episode_returns
 from .selection import pick, row_numbers, scatter
