@@ -23,7 +23,7 @@ def describe_buffer(lifecycle: BufferLifecycle) -> Info:
     counters = buffer.counters if buffer else Counters()
     schema = schema_of(lifecycle)
     fault = service.pause.reason if service.pause else None if buffer else str(service.fault)
-    problems = [fault, *lifecycle.faults(), *lifecycle.problems]
+    problems = [fault, *lifecycle.faults(), *lifecycle.problems, lifecycle.reshaper.problem]
     suspect = service.problem_log.current(buffer) if buffer else []
     membership = lifecycle.membership
     problems.append(membership.replaced if membership else None)

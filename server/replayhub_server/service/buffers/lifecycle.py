@@ -53,7 +53,7 @@ class BufferLifecycle:
         self.locks = JobLocks(service, self.snapshotter)
         # With `storage="disk"`.
         self.compactor: Compactor | None = None
-        self._reshaper = Reshaper(service, folder)
+        self.reshaper = Reshaper(service, folder)
         self.loaded_saved_at: float | None = None
         self._membership: Membership | None = None
 
@@ -83,7 +83,7 @@ class BufferLifecycle:
         service.values.adopt(buffer.contents)
 
     def _catch_up(self) -> None:
-        self.meta = self._reshaper.catch_up(self._meta(), self.problems)
+        self.meta = self.reshaper.catch_up(self._meta())
 
     def _resume(self) -> None:
         self.service.buffer.contents.restart_clocks()
@@ -201,7 +201,7 @@ class BufferLifecycle:
         schema = needs.schema or meta.schema
         reservation = service.reservation(meta.loading_config(), needs._replace(schema=schema))
         await service.idle()
-        self._reshaper.check_restore(meta, manifest)
+        self.reshaper.check_restore(meta, manifest)
         service.resources.budget.check(*reservation)
         if request.check_only:
             return source.entry
@@ -251,7 +251,7 @@ class BufferLifecycle:
     async def add_field(self, request: AddField) -> Empty:
         before = self._meta()
         self.meta = await self.service.queues.exclusively(
-            lambda: self._reshaper.add_field(before, request)
+            lambda: self.reshaper.add_field(before, request)
         )
         if self.meta is not before:
             log.info("buffer %r: added field %s", self.service.name, show(request.name))
@@ -310,7 +310,7 @@ class BufferLifecycle:
             if config.durability == "journal" and not service.journal.active:
                 await self.snapshotter.snapshot("journal", journal=True)
             if config.capacity != buffer.config.capacity:
-                await service.queues.exclusively(lambda: self._reshaper.resize(before, meta))
+                await service.queues.exclusively(lambda: self.reshaper.resize(before, meta))
             elif meta != before:
                 with storage_errors(f"save the config of buffer {service.name!r}"):
                     await asyncio.to_thread(self.folder.write_meta, meta)

@@ -30,12 +30,15 @@ class Reshaper:
 
     def __init__(self, service: BufferService, folder: BufferFolder) -> None:
         self._service, self._folder = service, folder
+        # Why the capacity is not the one that was last asked for.
+        self.problem: str | None = None
 
     def resize(self, old: BufferMeta, new: BufferMeta) -> None:
         buffer = self._service.buffer
         self._check_memory(new, buffer.contents.needs._replace(capacity=new.config.capacity))
         change = buffer.storer.plan_resize(new.config.capacity)
         self._decide(old, new, lambda: self._service.commit(change))
+        self.problem = None
         self._reserve()
 
     def add_field(self, meta: BufferMeta, request: messages.AddField) -> BufferMeta:
@@ -118,14 +121,14 @@ class Reshaper:
             schema = reshaping.widened(name, meta.loading_config(), schema, added).schema
         self._check_memory(meta, needs._replace(schema=schema, capacity=config.capacity))
 
-    def catch_up(self, meta: BufferMeta, problems: list[str]) -> BufferMeta:
+    def catch_up(self, meta: BufferMeta) -> BufferMeta:
         """Give contents that were just loaded the capacity and the fields of `meta`."""
         service, buffer = self._service, self._service.buffer
         if buffer.config.capacity > meta.config.capacity:
             try:
                 service.commit(buffer.storer.plan_resize(meta.config.capacity))
             except ConflictError:
-                problems.append(
+                self.problem = (
                     f"its capacity is {buffer.config.capacity:,} again, because the items that "
                     f"were loaded do not fit {meta.config.capacity:,}, and it evicts nothing"
                 )
