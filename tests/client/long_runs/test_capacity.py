@@ -253,6 +253,43 @@ def test_a_crash_takes_back_a_shrinking_that_would_lose_a_queues_items(server):
     server.crash()
     assert (len(queue), queue.info().capacity) == (10, 10)
     assert "its capacity is 10 again" in queue.info().problems[0]
+    queue.configure(capacity=20)
+    assert queue.info().problems == []
+
+
+def test_a_queue_keeps_all_restored_items_where_only_loading_shows_that_they_do_not_fit(server):
+    queue = server.client().create_buffer(
+        "q", kind="queue", capacity=40, max_bytes=400, group_by="x", group_size=4
+    )
+    queue.extend(numbered(0, 3))
+    queue.snapshot("three open groups")
+    queue.clear()
+    queue.configure(capacity=8)
+    queue.add_field("wide", Field("uint8", (200,)), 1)
+    queue.restore("three open groups")
+    info = queue.info()
+    assert (contents(queue), info.capacity, info.stored_bytes) == ([0, 1, 2], 40, 3 * 208)
+    assert "its capacity is 40 again" in info.problems[0]
+
+
+def test_a_client_that_knew_a_smaller_capacity_uses_all_of_the_new_room(make, client):
+    buffer = make(capacity=30)
+    buffer.extend(numbered(0, 30))
+    with replayhub.Client(client.url) as other:
+        other.buffer(buffer.name).configure(capacity=600)
+    buffer.extend(numbered(30, 600))
+    assert sorted(contents(buffer)) == list(range(600))
+
+
+def test_a_running_writer_uses_the_new_room_before_it_evicts(make):
+    buffer = make(capacity=30)
+    with buffer.writer(batch_size=5) as writer:
+        for start in range(0, 580, 5):
+            if start == 30:
+                buffer.configure(capacity=600)
+            writer.extend(numbered(start, start + 5))
+            writer.flush()
+    assert sorted(contents(buffer)) == list(range(580))
 
 
 def test_a_buffer_grows_and_shrinks_within_the_memory_limit(start_server):

@@ -43,6 +43,8 @@ class Placement:
         self._compared: list[RemoteShard] = []
         self._anchors = Anchors()
         self._rng: np.random.Generator | None = None
+        # Whether a shard has shown a new capacity, so that the others' room is out of date too.
+        self._resized = False
         self.has_seen_an_end = False
         # No episode starts in the last so many slots of a shard, while another has more.
         self.margin = 0
@@ -67,6 +69,8 @@ class Placement:
 
     def note(self, shard: RemoteShard, fill: messages.Fill | None, count: int) -> None:
         """The shard has stored `count` of this writer's rows."""
+        if fill and shard in self._fills and fill.size + fill.room > self.capacity(shard):
+            self._resized |= not self._shard_map.config.get("max_bytes")
         total = (
             count if fill is None else max(self._note_fill(shard, fill, time.monotonic()), count)
         )
@@ -119,6 +123,9 @@ class Placement:
         if self._shards is not self._shard_map.shards:
             # One has been replaced, and is empty.
             self._shards, target = self._shard_map.shards, None
+        # Rows that later ones would evict go to one shard below, so be sure of the capacities.
+        if self._resized or (self._fills and count > 2 * sum(map(self.capacity, live))):
+            self._resized, live = False, self._refresh(0)
         needed = count if whole else 1
         if (
             target is None
