@@ -25,7 +25,7 @@ from ...core.storing.form import FittingRows
 from ...core.storing.new_items import NewItems
 from ...monitoring.activity import clock
 from ..buffers.buffer_service import BufferService
-from ..buffers.values.disk_values import DiskValues
+from ..buffers.disk_values import DiskValues
 from ..context import Context
 from ..waiting import Blocked
 from .arguments import read_priorities
@@ -160,7 +160,8 @@ class _PendingStore:
 
         def due() -> Mask | None:
             buffer, new = service.buffer, self._checked()
-            if buffer.storer.room(new) < new.count or buffer.why_stores_wait():
+            admitted = self._request.admitted
+            if buffer.storer.room(new) < new.count or buffer.why_stores_wait(admitted):
                 return None
             return new.layout.due_on_disk(new.rows, new.blobs, buffer.contents.columns.arena)
 

@@ -10,6 +10,7 @@ import threading
 import time
 
 import httpx
+import numpy as np
 import pytest
 
 import replayhub
@@ -219,6 +220,20 @@ def test_draws_that_consume_are_held_back_also_as_an_async_clients_leases(make, 
 
     asyncio.run(main())
     assert (drain(fifo), len(fifo)) == (0, 9)
+
+
+def test_a_buffer_on_disk_is_held_to_it_too(client):
+    buffer = client.create_buffer(
+        "b", capacity=300, storage="disk", samples_per_insert=1, tolerance=20
+    )
+    images = np.ones((30, 64, 64), np.uint8)
+    buffer.extend({"image": images}, timeout=5)
+    with pytest.raises(WaitTimeoutError, match="the limiter waits for samples"):
+        buffer.add({"image": images[0]}, timeout=0)
+    assert buffer.sample(30, timeout=5)["image"].all()
+    with buffer.writer() as writer:
+        writer.extend({"image": images})
+    assert len(buffer) == 60
 
 
 def test_a_restore_takes_the_balance_back(make):
