@@ -126,6 +126,14 @@ def test_the_age_of_the_oldest_item_is_bounded(make, writers, streams, lengths, 
     assert age <= most + 2 * writers * streams * steps_a_store / 1500
 
 
+def test_batches_that_are_smaller_than_a_step_share_the_streams_out_too(make):
+    buffer = make(capacity=600)
+    with buffer.writer(num_envs=60, batch_size=20) as writer:
+        for step in range(30):
+            writer.add({"x": np.full(60, step), "done": np.zeros(60, bool)})
+    assert sorted(contents(buffer)) == np.repeat(np.arange(20, 30), 60).tolist()
+
+
 def test_one_busy_stream_among_quiet_ones_still_goes_round(make):
     buffer = make(capacity=900)
     with buffer.writer(num_envs=6) as writer:

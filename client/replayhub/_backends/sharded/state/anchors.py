@@ -30,6 +30,9 @@ class Anchors:
     def assign(self, shard_numbers: list[int]) -> NDArray[np.int64]:
         """For each stream, the shard for its new episodes. Those that are left over get -1."""
         rates, anchors = self._rates, np.full(len(self._rates), -1)
+        if np.ptp(rates) <= 1:
+            # They step together, and a batch may end in the middle of a step, even of the first.
+            rates = np.ones(len(rates))
         share = rates.sum() / len(shard_numbers)
         streams = np.flatnonzero((rates > 0) & (rates * (1 - _TOLERANCE) <= share))
         sums = np.concatenate([[0], rates[streams].cumsum()])
