@@ -1091,8 +1091,8 @@ class Buffer:
             ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
         """
         name = name.name if isinstance(name, Snapshot) else name
-        names = [saved.name for saved in self.snapshots()]
-        # Judged by the list, since a retry after a crash finds it gone. Some shards may have it.
+        names = self._backend.snapshot_names()
+        # Judged by the list, since a retry after a crash finds it gone. Some shards may lack it.
         self._backend.call(commands.DELETE_SNAPSHOT, messages.DeleteSnapshot(name, missing_ok=True))
         if name not in names:
             raise InvalidRequestError(

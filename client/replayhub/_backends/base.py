@@ -138,6 +138,10 @@ class BufferBackend(ABC):
     def endpoints(self) -> list[BufferEndpoint]:
         """Its one server's, or each shard's by number."""
 
+    def snapshot_names(self) -> list[str]:
+        """Of those that can be deleted."""
+        return [entry.name for entry in self.call(commands.SNAPSHOTS, messages.Request()).snapshots]
+
     @abstractmethod
     def replace_shard(self, old_url: object, new_url: object) -> Replacement: ...
 

@@ -15,7 +15,7 @@ from ..context import ClientContext
 from ..endpoint import BufferEndpoint
 from ..prefetcher import Drawn, Prefetcher, PrefetchOptions
 from ..unfinished import CallState, UnfinishedCalls
-from . import leases
+from . import leases, snapshot_sets
 from .routing import ROUTES, store_rows
 from .sampling.prefetcher import ShardedPrefetcher
 from .sampling.sampler import ShardedSampler
@@ -27,8 +27,6 @@ from .state.sharded_state import ShardedState, StateCache
 from .storing.dispatcher import ShardedDispatcher
 
 _Result = TypeVar("_Result")
-
-_PRIORITY_OPTIONS = ("alpha", "epsilon", "max_priority", "initial_priority")
 
 
 class ShardedBufferBackend(BufferBackend):
@@ -101,28 +99,25 @@ class ShardedBufferBackend(BufferBackend):
         self._with_state(lambda state: state.shard_map.require_all())
         state = self._cache.current()
         shard_map, before = state.shard_map, state.info().config
-        # One shard alone may hold a priority that these make too large, and it must say so before
-        # the others evict or drop items.
-        first = {name: options[name] for name in _PRIORITY_OPTIONS if name in options}
-        requests = [request]
-        if first and options.keys() & {"capacity", "min_version"}:
-            requests.insert(0, configure_request(self.name, first))
-        for request in requests:
-            outcomes = call_each(((server, request) for server in shard_map.servers), None)
-            state.stats.all_changed()
-            if "capacity" in options:
-                state.placement.forget()
-            for shard, outcome in zip(shard_map.shards, outcomes, strict=True):
-                if isinstance(outcome, ReplayHubError):
-                    names = [name for name in options if name in before]
-                    undo = configure_request(self.name, {name: before[name] for name in names})
-                    call_each((server, undo) for server in shard_map.servers)
-                    raise shard_map.error_from(shard, outcome)
+        outcomes = call_each(((server, request) for server in shard_map.servers), None)
+        state.stats.all_changed()
+        if "capacity" in options:
+            state.placement.forget()
+        for shard, outcome in zip(shard_map.shards, outcomes, strict=True):
+            if isinstance(outcome, ReplayHubError):
+                # One shard alone may hold a priority that a new alpha makes too large.
+                names = [name for name in options if name in before]
+                undo = configure_request(self.name, {name: before[name] for name in names})
+                call_each((server, undo) for server in shard_map.servers)
+                raise shard_map.error_from(shard, outcome)
         state.info()
 
     def endpoints(self) -> list[BufferEndpoint]:
         self._with_state(lambda state: state.shard_map.require_all())
         return [shard.endpoint for shard in self._cache.current().shard_map.shards]
+
+    def snapshot_names(self) -> list[str]:
+        return self._with_state(lambda state: snapshot_sets.names(state.shard_map))
 
     def replace_shard(self, old_url: object, new_url: object) -> Replacement:
         return self._with_state(lambda state: replace_shard(state.shard_map, old_url, new_url))

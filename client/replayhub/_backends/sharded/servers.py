@@ -164,11 +164,15 @@ class ServerList:
             server.answers()
         return server
 
+    def may_follow(self, url: str) -> bool:
+        """A url file can come to name a plain HTTP server at any time."""
+        return not self._only_https or url.startswith("https:")
+
     def _check_scheme(self, url: str) -> None:
-        if self._only_https and url.startswith("http:"):
+        if not self.may_follow(url):
             raise AuthError(
                 f"this client uses HTTPS, and will not send its token and items to a shard at "
-                f"{show(url)}: give that server a certificate, or list its url in Client"
+                f"{show(url)}: give that server an https url, or list its url in Client"
             )
 
     def succeed(self, old: ShardServer | None, new: ShardServer) -> None:

@@ -56,15 +56,22 @@ def listing(shard_map: ShardMap) -> messages.SnapshotList:
     return messages.SnapshotList([whole_snapshot(list(parts.values())) for parts in sets])
 
 
+def names(shard_map: ShardMap) -> list[str]:
+    """Also of the sets that are not whole, such as those from before a replacement."""
+    entries = [entry for saved in _listed(shard_map).values() for entry in saved]
+    return sorted({whole_snapshot([entry]).name for entry in entries})
+
+
 def choose(shard_map: ShardMap, wanted: str | None) -> _Set:
     """By default the newest."""
     saved = _sets(shard_map)
     name = next(reversed(saved), "") if wanted is None else wanted
     if name not in saved:
         which = f"named {show(name)}{suggest(str(name), saved)}" if name else "to restore"
-        raise InvalidRequestError(
-            f"buffer {shard_map.name!r} has no snapshot {which} on every shard"
-        )
+        message = f"buffer {shard_map.name!r} has no snapshot {which} on every shard"
+        if any(shard.member.generation for shard in shard_map.shards):
+            message += "; those from before a shard was replaced cannot be restored"
+        raise InvalidRequestError(message)
     return saved[name]
 
 

@@ -270,6 +270,82 @@ def test_the_limiter_goes_on_from_its_balance(servers, spare):
         buffer.add({"x": 0}, timeout=0)
 
 
+def test_the_balance_that_a_new_shard_took_over_outlasts_its_crash(servers, spare):
+    buffer = connect(servers).create_buffer("b", capacity=300, samples_per_insert=1, tolerance=400)
+    buffer.extend(numbered(0, 300))
+    buffer.sample(1)
+    buffer.sample(1)
+    servers[0].kill()
+    buffer.replace_shard(servers[0].url, spare.url)
+    buffer.sample(1)
+    spare.crash()
+    until(lambda: not buffer.info().problems)
+    # The balance is about 296, of which 100 was the old shard's.
+    buffer.extend(numbered(0, 150), timeout=5)
+    with pytest.raises(replayhub.WaitTimeoutError, match=r"sampling is 44\d items behind"):
+        buffer.add({"x": 0}, timeout=0)
+
+
+def test_snapshots_from_before_are_refused_by_cause_and_can_be_deleted(servers, spare, buffer):
+    names = buffer.snapshot(name="step-1").name, buffer.snapshot().name
+    servers[0].kill()
+    buffer.replace_shard(servers[0].url, spare.url)
+    for name in names:
+        with pytest.raises(InvalidRequestError, match="from before a shard was replaced"):
+            buffer.restore(name)
+        buffer.delete_snapshot(name)
+        with pytest.raises(InvalidRequestError, match="has no snapshot named"):
+            buffer.delete_snapshot(name)
+    assert (len(buffer), servers[1].files("b", "*-manual-*")) == (200, [])
+
+
+def test_a_shard_that_is_alive_at_another_url_is_not_replaced(servers, spare, buffer, start_proxy):
+    old, proxy = servers[0].url, start_proxy(servers[0])
+    detour = connect([proxy, *servers[1:]]).buffer("b")
+    assert len(detour) == 300
+    proxy.close()
+    for url in (old, proxy.url):
+        with pytest.raises(ConflictError, match=f"{old} is alive and has its data"):
+            detour.replace_shard(url, spare.url)
+    servers[0].kill()
+    servers[0].port = 0
+    with pytest.raises(ConflictError, match=f"give clients that url in place of {old}"):
+        buffer.replace_shard(old, servers[0].start().url)
+    assert contents(connect(servers).buffer("b")) == list(range(300))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_replaced_shards_url_replaces_another(servers, spare, buffer, order):
+    first, second, third = sorted(servers, key=lambda own: own_info(own).shard.number)[::order]
+    idle = connect(servers).buffer("b")
+    assert len(idle) == 300
+    first.kill()
+    buffer.replace_shard(first.url, spare.url)
+    shutil.rmtree(first.data_dir)
+    first.start()
+    second.kill()
+    buffer.replace_shard(second.url, first.url)
+    for handle in (buffer, idle, connect(servers).buffer("b")):
+        assert len(handle) == 100
+        assert set(handle._client.url.split(",")) == {spare.url, first.url, third.url}
+    assert len(connect(servers).create_buffer("other", capacity=30)) == 0
+
+
+def test_url_files_as_old_and_new_url(start_server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    old, _, new = (start_server("--url-file", tmp_path / name) for name in "abc")
+    buffer = Client("file:a,file:b").create_buffer("b", capacity=20, durability="journal")
+    buffer.extend(numbered(0, 20))
+    old.kill()
+    assert buffer.replace_shard("file:a", "file:c").lost_items == 10
+    buffer.extend(numbered(20, 30))
+    new.kill()
+    new.port = 0
+    new.start()
+    for handle in (buffer, Client("file:a,file:b").buffer("b")):
+        assert sorted(contents(handle))[10:] == list(range(20, 30))
+
+
 def test_a_shard_on_disk_whose_files_cannot_be_read(servers, spare):
     buffer = connect(servers).create_buffer("b", capacity=30, storage="disk")
     buffer.extend({"x": np.arange(30), "image": np.ones((30, 64, 64), np.uint8)})
@@ -453,8 +529,9 @@ def test_only_the_buffers_own_shards_can_send_a_client_elsewhere(start_server, s
 
 def test_a_client_of_https_urls_follows_to_no_plain_one(spare):
     client = Client([f"https://127.0.0.1:{spare.port}", f"https://localhost:{spare.port}"])
-    with pytest.raises(AuthError, match="will not send its token"):
-        client._backend.server_list.at(spare.url)
+    for url in (spare.url, "file:/run/url"):
+        with pytest.raises(AuthError, match="will not send its token"):
+            client._backend.server_list.at(url)
 
 
 def test_a_deleted_buffer_is_not_taken_for_one_with_lost_shards(servers, buffer):

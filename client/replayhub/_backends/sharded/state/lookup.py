@@ -253,7 +253,8 @@ class _Roles:
         earlier = [s for s in self._former if self._numbers.get(s.url) == number]
         silent = [s for s in self._unknown if s.lost]
         aliases = [s for s in self._former if s.url not in self._numbers]
-        return next((s for s in (*earlier, *silent, *aliases) if s in among), None)
+        # Last, any: the url of its own predecessor may since have replaced another shard.
+        return next((s for s in (*earlier, *silent, *aliases, *self._former) if s in among), None)
 
 
 def _stranger(

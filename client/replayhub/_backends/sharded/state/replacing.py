@@ -41,7 +41,7 @@ def replace_shard(shard_map: ShardMap, old_url: object, new_url: object) -> Repl
             shard.server.shared.answers()
     shard_map.check_members()
     old = next((s for s in shard_map.shards if old_at in (s.server.url, s.member.url)), None)
-    if old is None or (old_at == new_at and old.member.generation and _holds_its_data(old)):
+    if old is None or (old_at == new_at and old.member.generation and _where_alive(shard_map, old)):
         key = _earlier_replacement(shard_map, old_at, new_at)
     else:
         key = old.number, old.member.generation
@@ -71,11 +71,21 @@ def _earlier_replacement(shard_map: ShardMap, old_url: str, new_url: str) -> tup
     )
 
 
-def _holds_its_data(shard: RemoteShard) -> bool:
+def _where_alive(shard_map: ShardMap, shard: RemoteShard) -> str | None:
+    """The url at which it has its data. This client's own way to it may be all that is broken."""
+    if _holds_its_data(shard, shard.server.shared):
+        return shard.server.url
+    servers, url = shard_map.server_list, shard.member.url
+    if url != shard.server.url and servers.may_follow(url):
+        return url if _holds_its_data(shard, servers.at(url, probe=True)) else None
+    return None
+
+
+def _holds_its_data(shard: RemoteShard, server: ShardServer) -> bool:
     request = shard.endpoint.request(commands.SIZE, messages.Request())
-    if shard.server.shared.lost:
+    if server.lost:
         return False
-    (outcome,) = call_each([(shard.server.shared, request)])
+    (outcome,) = call_each([(server, request)])
     # With a StorageError, none of its files can be read.
     return not isinstance(outcome, ServerUnavailableError | BufferNotFoundError | StorageError)
 
@@ -109,9 +119,9 @@ def _delete_unused(name: str, server: ShardServer, proposal: Member, winner: Mem
 
 
 def _refuse_if_alive(shard_map: ShardMap, old: RemoteShard) -> None:
-    if _holds_its_data(old):
+    if url := _where_alive(shard_map, old):
         raise ConflictError(
-            f"the shard of buffer {shard_map.name!r} at {old.server.url} is alive and has its "
+            f"the shard of buffer {shard_map.name!r} at {url} is alive and has its "
             "data, which replacing it would lose: stop its server first if you mean that"
         )
 
@@ -154,6 +164,11 @@ def _make_shard(
     except unless_interrupt(ReplayHubError) as error:
         raise on_shard(new.url, error) from None
     made = info.shard
+    if made is not None and old.is_described_by(info):
+        raise ConflictError(
+            f"the server at {new.url} has that very shard of buffer {name!r}, with its data, so "
+            f"nothing needs replacing: give clients that url in place of {old.server.url}"
+        )
     if made is None or replace(made, instance=plan.instance) != plan:
         is_own = made is not None and made.group == plan.group
         what = f"shard {made.number} of this buffer" if made and is_own else "another of that name"

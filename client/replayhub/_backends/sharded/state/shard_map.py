@@ -279,14 +279,14 @@ class ShardMap:
         """Returns whether any shard was replaced or has moved."""
         if not self.members.changes:
             return False
-        changed = False
+        changed, replaced = False, []
         for member in self.members.current(self.plan.urls):
             old = self.shards[member.number]
             if member.identity > old.member.identity:
                 new = self._shard(member, self.server_list.at(member.url, probe=True))
                 why = f"the shard at {old.server.url} was replaced by the one at {member.url}"
                 old.server.lacking, old.server.replaced = why, True
-                self.server_list.succeed(old.server.shared, new.server.shared)
+                replaced.append((old.server.shared, new.server.shared))
                 self._use([new if shard is old else shard for shard in self.shards])
             elif member > old.member:
                 # The same channels, so that a request whose outcome is unknown keeps its number.
@@ -295,6 +295,9 @@ class ShardMap:
             else:
                 continue
             changed = True
+        # One's new url may be another's old one, which has to leave the list first.
+        for pair in replaced * len(replaced):
+            self.server_list.succeed(*pair)
         return changed
 
     def _note_lacking(self, shard: RemoteShard) -> None:

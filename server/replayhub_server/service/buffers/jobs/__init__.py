@@ -1,1 +1,0 @@
-"""The long work on a buffer: snapshots, compaction, and changes of capacity and fields."""

@@ -1,1 +1,0 @@
-"""What a buffer keeps only because it is a shard."""

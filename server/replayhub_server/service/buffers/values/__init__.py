@@ -1,1 +1,0 @@
-"""The values of a buffer with `storage="disk"`."""
