@@ -353,6 +353,8 @@ def test_a_shard_on_disk_whose_files_cannot_be_read(servers, spare):
     for path in servers[0].files("b", "*.snapshot"):
         path.write_bytes(b"damaged")
     servers[0].start()
+    with pytest.raises(ConflictError, match="needs a server without it"):
+        buffer.replace_shard(servers[0].url, servers[0].url)
     assert buffer.replace_shard(servers[0].url, spare.url).lost_items == 10
     buffer.extend({"x": np.arange(10), "image": np.ones((10, 64, 64), np.uint8)})
     assert (own_info(spare).config["storage"], own_info(spare).size) == ("disk", 10)

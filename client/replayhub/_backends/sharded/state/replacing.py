@@ -164,7 +164,7 @@ def _make_shard(
     except unless_interrupt(ReplayHubError) as error:
         raise on_shard(new.url, error) from None
     made = info.shard
-    if made is not None and old.is_described_by(info):
+    if made is not None and old.is_described_by(info) and _holds_its_data(old, new):
         raise ConflictError(
             f"the server at {new.url} has that very shard of buffer {name!r}, with its data, so "
             f"nothing needs replacing: give clients that url in place of {old.server.url}"
