@@ -57,8 +57,8 @@ def test_the_public_names_are_pinned():
         "AsyncBatch AsyncBatches AsyncBuffer AsyncClient AsyncWriter "
         "AuthError Batch Batches Buffer BufferInfo BufferNotFoundError Client ConflictError Drop "
         "Field Hindsight InvalidRequestError MemoryLimitError MixedBatches Mixture Published "
-        "ReplayHubError SchemaError ServerUnavailableError Snapshot StorageError UpdateResult "
-        "WaitTimeoutError Writer __version__ concat linear local mix"
+        "Replacement ReplayHubError SchemaError ServerUnavailableError Snapshot StorageError "
+        "UpdateResult WaitTimeoutError Writer __version__ concat linear local mix"
     )
 
 

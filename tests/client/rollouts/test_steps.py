@@ -10,6 +10,8 @@ import pytest
 from programs import source_environment
 from replayhub import ConflictError, InvalidRequestError
 
+pytestmark = pytest.mark.also_on_disk
+
 LENGTHS = np.random.default_rng(0).integers(1, 50, 128)
 
 
@@ -48,8 +50,6 @@ def test_without_balance_a_share_is_one_part(queue):
 def test_a_trainer_that_is_killed_after_its_checkpoint_skips_and_repeats_nothing(client, queue):
     code = f"""
 import os, replayhub
-
-pytestmark = pytest.mark.also_on_disk
 queue = replayhub.Client({client.url!r}).buffer({queue.name!r})
 for step in range(6):
     print(*queue.take_step(step, 4)["prompt"][::2], flush=True)

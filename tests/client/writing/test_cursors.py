@@ -23,7 +23,7 @@ def test_a_cut_and_a_restart_unlink_only_their_streams_and_leave_the_original():
     assert rows(after) == [(0, -1, 0), (0, 0, 0), (SHARD_2 + 7, 3, 2.5)]
     assert after.in_episode.tolist() == [True, False, True]
     assert after.is_cut.tolist() == [True, False, False]
-    assert after.shard_numbers.tolist() == [-1, -1, 2]
+    assert after.id_prefixes.tolist() == [-1, -1, 2]
     assert rows(before)[:2] == [(5, 1, 0.5), (6, 2, 1.5)]
 
 

@@ -180,7 +180,8 @@ def test_bodies_that_stop_halfway_give_way_to_a_healthy_one(site, background, fo
 
     def all_sent():
         assert site.health()["held"] <= 64 * MIB
-        assert site.memory - before < 128 * MIB
+        # The allowance, the stored items and what the heap may keep. Unbounded, it is over 166.
+        assert site.memory - before < (64 + 16 + 64) * MIB
         return all(send.done() for send in sends)
 
     until(all_sent)

@@ -322,17 +322,18 @@ def test_large_and_small_calls_keep_their_order_in_a_queue(run):
 
 def test_learners_with_large_batches_let_a_large_store_and_a_snapshot_through(run):
     async def scenario(server):
+        stop = asyncio.Event()
+
         async def learn():
-            while True:
+            while not stop.is_set():
                 await server.give(commands.SAMPLE, Sample(LARGE))
 
         await server.give(commands.STORE, store(0, 10))
         learners = [await started(learn()) for _ in range(3)]
         await server.give(commands.STORE, store(0, LARGE))
         assert (await server.give(commands.SNAPSHOT)).file_bytes > 8 * LARGE
-        for learner in learners:
-            assert learner.cancel()
-        await asyncio.gather(*learners, return_exceptions=True)
+        stop.set()
+        await asyncio.gather(*learners)
 
     run(scenario)
 
