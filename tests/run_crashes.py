@@ -31,7 +31,7 @@ from harness import ALL_ON_DISK, Server, until
 PRELUDE = """
 from replayhub_server.core import scratch, snapshot_cursor
 from replayhub_server.persistence import journal, records
-from replayhub_server.service.buffers import snapshotter
+from replayhub_server.service.buffers.jobs import snapshotter
 
 snapshot_cursor.SLICE_BYTES = 8192
 scratch.JOB_ROWS = 16

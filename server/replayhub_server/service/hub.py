@@ -35,7 +35,7 @@ from ..persistence.meta import BufferMeta
 from .allowance import Allowance
 from .buffers.buffer_service import BufferService, Resources
 from .buffers.lifecycle import BufferLifecycle
-from .buffers.membership import Inheritance, split_inheritance
+from .buffers.shard.membership import Inheritance, split_inheritance
 from .context import Context
 from .copies.drafts import Drafts
 from .copies.instants import Instants
@@ -184,7 +184,7 @@ class Hub:
         if self._data.removed_by(context.key):
             return
         lifecycle = self.find(name)
-        async with lifecycle.locked_for(context):
+        async with lifecycle.locks.held_for(context):
             if self._data.removed_by(context.key):
                 return
             if self.lifecycles.get(name) is not lifecycle:
@@ -269,9 +269,9 @@ class Hub:
     async def _take_due_snapshots(self, interval: float) -> None:
         for lifecycle in list(self.lifecycles.values()):
             # Compaction may hold the lock most of the time, so there the snapshot waits for it.
-            free = lifecycle.compactor or not lifecycle.lock.locked()
+            free = lifecycle.compactor or not lifecycle.locks.contents.locked()
             if free and lifecycle.snapshotter.due(interval):
-                async with lifecycle.lock:
+                async with lifecycle.locks.contents:
                     with contextlib.suppress(ReplayHubError):  # It is in the log and in info().
                         if lifecycle.snapshotter.due(interval):
                             await lifecycle.snapshotter.snapshot("timer")
@@ -298,7 +298,7 @@ class Hub:
         for lifecycle in list(self.lifecycles.values()):
             if lifecycle.compactor:
                 await lifecycle.compactor.stop()
-            async with lifecycle.lock, lifecycle.options_lock:
+            async with lifecycle.locks.contents, lifecycle.locks.options:
                 await lifecycle.service.idle()
                 try:
                     if self._automatic and lifecycle.snapshotter.unsaved():

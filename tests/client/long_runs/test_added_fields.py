@@ -315,7 +315,7 @@ def test_the_field_outlives_a_crash(server, durability, saved, storage):
 
 DIES = """
 import os
-from replayhub_server.service.buffers import reshaper
+from replayhub_server.service.buffers.jobs import reshaper
 
 save = reshaper.Reshaper._save
 reshaper.Reshaper._save = lambda *arguments: (save(*arguments), os._exit(1))

@@ -378,7 +378,7 @@ def test_a_snapshot_does_not_wait_for_the_end_of_compaction(start_server):
     server = start_server(
         prelude="""
         import time
-        from replayhub_server.service.buffers.compactor import Compactor
+        from replayhub_server.service.buffers.jobs.compactor import Compactor
 
         copy = Compactor._copy
         Compactor._copy = lambda *arguments: time.sleep(0.2) or copy(*arguments)

@@ -12,7 +12,8 @@ from replayhub import WaitTimeoutError
 PRELUDE = """
     import os, time
     from replayhub_server.persistence import snapshots
-    from replayhub_server.service.buffers import buffer_service, snapshotter
+    from replayhub_server.service.buffers import buffer_service
+    from replayhub_server.service.buffers.jobs import snapshotter
 
     def stalling(function):
         def stalled(*arguments):

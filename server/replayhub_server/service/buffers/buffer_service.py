@@ -32,10 +32,10 @@ from ..context import Context
 from ..memory import MemoryBudget
 from ..requests import ActiveRequests
 from ..waiting import Blocked, WaitQueue, WaitQueues
-from .arrivals import Arrivals
-from .disk_values import DiskValues
-from .shard_limiter import LimiterLines, OwnBalance
+from .shard.arrivals import Arrivals
+from .shard.shard_limiter import LimiterLines, OwnBalance
 from .upkeep import Upkeep
+from .values.disk_values import DiskValues
 
 _Outcome = TypeVar("_Outcome", bound=Struct)
 _Result = TypeVar("_Result")

@@ -1,23 +1,18 @@
 """A buffer's lifecycle: loading it, restoring it, clearing it and changing its config."""
 
 import asyncio
-import contextlib
 import dataclasses
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from typing import Any, TypeVar
-
-from msgspec import Struct
+from collections.abc import Mapping
+from typing import Any
 
 from replayhub.protocol.errors import (
     BufferNotFoundError,
-    ConflictError,
     InvalidRequestError,
     MemoryLimitError,
     ReplayHubError,
     StorageError,
     show,
-    suggest,
 )
 from replayhub.protocol.messages import AddField, Empty, SnapshotEntry, TellMembers
 
@@ -26,44 +21,40 @@ from ...core.config import Config, amend
 from ...core.contents import MemoryNeeds
 from ...core.idempotency import IdempotencyLog, RequestKey
 from ...monitoring.problems import ProblemLog
-from ...persistence import snapshots
 from ...persistence.disk import storage_errors
-from ...persistence.folder import MANUAL, META_FILE, BufferFolder, SnapshotFile
+from ...persistence.folder import META_FILE, BufferFolder
 from ...persistence.meta import BufferMeta
 from ...persistence.recovery import Recovery, reading
 from ..context import Context
-from ..errors import ClientLeftError, SnapshotNotFoundError, explain
+from ..errors import explain
 from ..waiting import Blocked
 from .buffer_service import BufferService, cached_reply
-from .compactor import Compactor
-from .disk_values import DiskValues
-from .membership import Membership
-from .reshaper import Reshaper
-from .snapshotter import Snapshotter
+from .jobs.compactor import Compactor
+from .jobs.locks import JobLocks
+from .jobs.reshaper import Reshaper
+from .jobs.saved_snapshots import SavedSnapshots
+from .jobs.snapshotter import Snapshotter
+from .shard.membership import Membership
+from .values.disk_values import DiskValues
 
 log = logging.getLogger("replayhub")
-_Outcome = TypeVar("_Outcome", bound=Struct)
 
 
 class BufferLifecycle:
-    """Its jobs run one at a time, while stores and samples go on.
-
-    A snapshot needs only `lock`, and most changes of options only `options_lock`, so that a trainer
-    can set `min_version` during a snapshot. Every other job takes both, in that order.
-    """
+    """Its jobs run one at a time, while stores and samples go on."""
 
     def __init__(self, service: BufferService, folder: BufferFolder, keep_snapshots: int) -> None:
         self.service = service
         self.folder = folder
-        self.lock, self.options_lock = asyncio.Lock(), asyncio.Lock()
         self.meta: BufferMeta | None = None
         self.problems: list[str] = []
         self.snapshotter = Snapshotter(service, folder, keep_snapshots)
+        self.saved = SavedSnapshots(service.name, folder, self.snapshotter)
+        self.locks = JobLocks(service, self.snapshotter)
         # With `storage="disk"`.
         self.compactor: Compactor | None = None
         self.reshaper = Reshaper(service, folder)
         self.loaded_saved_at: float | None = None
-        self._doing = "busy"
         self._membership: Membership | None = None
 
     def start(self, meta: BufferMeta, buffer: Buffer, pause: Blocked | None = None) -> None:
@@ -85,7 +76,9 @@ class BufferLifecycle:
         if service.values is None:
             service.values = values = DiskValues(files, service.resources.requests.allowance)
             service.journal.sync_values = files.sync
-            self.compactor = compactor = Compactor(service, values, self.folder, self.lock)
+            self.compactor = compactor = Compactor(
+                service, values, self.folder, self.locks.contents
+            )
             values.compact_soon = lambda: service.on_loop(compactor.start)
         service.values.adopt(buffer.contents)
 
@@ -181,7 +174,7 @@ class BufferLifecycle:
         """A change counts once it is saved. Repeating one does nothing."""
 
         async def save() -> None:
-            async with self.locked_for(context, self.options_lock):
+            async with self.locks.held_for(context, self.locks.options):
                 known = membership.merged(request.members, request.proposal)
                 meta = dataclasses.replace(self._meta(), members=known.lasting())
                 with storage_errors(f"save the shards of buffer {self.service.name!r}"):
@@ -197,102 +190,13 @@ class BufferLifecycle:
         else:
             await asyncio.shield(save())
 
-    @contextlib.asynccontextmanager
-    async def locked_for(
-        self, context: Context, only: asyncio.Lock | None = None
-    ) -> AsyncIterator[None]:
-        """Hold the locks for a request, unless its client left while it waited for them."""
-        context.progress = lambda: (
-            f"buffer {self.service.name!r} is {self.snapshotter.progress or self._doing}"
-        )
-        requests, left = self.service.resources.requests, None
-        async with contextlib.AsyncExitStack() as held:
-            requests.start_waiting(context)
-            try:
-                for lock in (only,) if only else (self.lock, self.options_lock):
-                    if lock.locked() and left is None:
-                        left = asyncio.ensure_future(context.disconnected())
-                    await held.enter_async_context(lock)
-            finally:
-                requests.stop_waiting(context)
-                still_there = left is None or left.cancel()
-            if not still_there:
-                raise ClientLeftError("the client left")
-            yield
-
-    async def run_once(
-        self,
-        context: Context,
-        operation: str,
-        kind: type[_Outcome],
-        job: Callable[[], Awaitable[_Outcome]],
-        only: asyncio.Lock | None = None,
-    ) -> _Outcome:
-        """Run a job for a request. A retry waits for the first attempt and shares its outcome."""
-
-        async def run() -> _Outcome:
-            async with self.locked_for(context, only):
-                if (recalled := self.service.recall(context, operation, kind)) is not None:
-                    return recalled
-                self._doing = f"in a {operation}"
-                outcome = await job()
-                if (kept := cached_reply(context.key, operation, outcome)) is not None:
-                    self.service.kept.remember(self.service.idempotency_log, kept)
-                return outcome
-
-        # Shutdown cancels slow handlers, and a job must not stop halfway.
-        return await asyncio.shield(run())
-
-    async def list_snapshots(self) -> list[SnapshotFile]:
-        with storage_errors(f"list the snapshots of buffer {self.service.name!r}"):
-            try:
-                return await asyncio.to_thread(self.folder.snapshots)
-            except FileNotFoundError:
-                raise BufferNotFoundError(f"buffer {self.service.name!r} was deleted") from None
-
     async def delete_snapshot(self, name: str, *, missing_ok: bool) -> Empty:
-        buffer, saved = self.service.name, await self.list_snapshots()
-        doomed = [snapshot for snapshot in saved if snapshot.answers_to(name)]
-        if not doomed and missing_ok:
-            return Empty()
-        needed = _choose(saved, name, buffer) is saved[-1]
-        needed &= self._meta().config.durability != "none"
-        if needed and saved[-1].entry.reason != MANUAL:
-            raise ConflictError(
-                f"snapshot {show(name)} cannot be deleted, because buffer {buffer!r} would load it "
-                "at the next start: take another snapshot first"
-            )
-        try:
-            with storage_errors(f"delete a snapshot of buffer {buffer!r}"):
-                await asyncio.to_thread(self.folder.delete, doomed, keep_newest=needed)
-        finally:
-            left = await self.list_snapshots()
-            self.snapshotter.newest = left[-1].entry if left else None
-            await asyncio.to_thread(self.snapshotter.measure)
-        log.info("buffer %r: deleted snapshot %s", buffer, doomed[-1].entry.name)
-        return Empty()
+        return await self.saved.delete(name, self._meta(), missing_ok=missing_ok)
 
     async def restore(self, name: str | None, key: RequestKey | None) -> SnapshotEntry:
         service, meta = self.service, self._meta()
-        source = _choose(await self.list_snapshots(), name, service.name)
-
-        def verify() -> snapshots.SnapshotManifest:
-            with reading(source.path, service.name), source.path.open("rb") as file:
-                manifest = snapshots.verify(file, meta.known_capacities())
-                for fault in self.folder.values.faults(manifest.value_files):
-                    raise StorageError(f"cannot restore snapshot {source.entry.name}: {fault}")
-            return manifest
-
-        def load() -> tuple[Buffer, int]:
-            with reading(source.path, service.name), source.path.open("rb") as file:
-                buffer, _ = snapshots.load(file, meta.known_capacities(), empty)
-            buffer.configure(meta.loading_config())
-            return buffer, buffer.newest_id()
-
-        def empty(needs: MemoryNeeds) -> Buffer:
-            return Buffer(service.name, meta.loading_config(needs.capacity), meta.seed, schema)
-
-        manifest = await asyncio.to_thread(verify)
+        source = await self.saved.find(name)
+        manifest = await asyncio.to_thread(self.saved.verify, source, meta)
         needs = manifest.needs()
         schema = needs.schema or meta.schema
         reservation = service.reservation(meta.loading_config(), needs._replace(schema=schema))
@@ -320,7 +224,7 @@ class BufferLifecycle:
         try:
             service.resources.budget.reserve(*reservation)
             await asyncio.to_thread(free)
-            buffer, newest_id = await asyncio.to_thread(load)
+            buffer, newest_id = await asyncio.to_thread(self.saved.load, source, meta, schema)
         except Exception as error:  # Whatever it was, requests must not stay paused.
             self._give_up(explain(error))
             raise
@@ -380,8 +284,10 @@ class BufferLifecycle:
     async def configure_once(self, context: Context, options: Mapping[str, Any]) -> None:
         # A change of durability starts or stops the journal, which a snapshot divides. One of
         # capacity moves the items that a snapshot reads.
-        only = None if options.keys() & {"durability", "capacity"} else self.options_lock
-        await self.run_once(context, "configure", Empty, lambda: self.configure(options), only)
+        only = None if options.keys() & {"durability", "capacity"} else self.locks.options
+        await self.locks.run_once(
+            context, "configure", Empty, lambda: self.configure(options), only
+        )
 
     async def configure(self, options: Mapping[str, Any], *, as_created: bool = False) -> Empty:
         """With `as_created`, `exist_ok` compares with the new values from now on."""
@@ -421,12 +327,3 @@ class BufferLifecycle:
         level = logging.DEBUG if options.keys() == {"min_version"} else logging.INFO
         log.log(level, "buffer %r: configured %s", service.name, changed or "nothing")
         return Empty()
-
-
-def _choose(saved: list[SnapshotFile], name: str | None, buffer: str) -> SnapshotFile:
-    for snapshot in reversed(saved):
-        if name is None or snapshot.answers_to(name):
-            return snapshot
-    names = [snapshot.entry.name for snapshot in saved]
-    which = "to restore" if name is None else f"named {show(name)}{suggest(name, names)}"
-    raise SnapshotNotFoundError(f"buffer {buffer!r} has no snapshot {which}")

@@ -7,7 +7,7 @@ from replayhub.protocol.members import Members
 from ...monitoring.words import printable
 from ..buffers.buffer_service import BufferService
 from ..buffers.lifecycle import BufferLifecycle
-from ..buffers.membership import template
+from ..buffers.shard.membership import template
 from ..context import Context
 from ..waiting import Blocked
 from .handlers import on_buffer, on_lifecycle

@@ -16,12 +16,12 @@ async def snapshot(
     """Save the buffer. Answers once the snapshot is safely on disk."""
     reason = f"{MANUAL}-{request.tag}" if request.tag else MANUAL
     name = None if request.name is None else check_snapshot_name(request.name)
-    return await lifecycle.run_once(
+    return await lifecycle.locks.run_once(
         context,
         "snapshot",
         messages.SnapshotEntry,
         lambda: lifecycle.snapshotter.snapshot(reason, name),
-        only=lifecycle.lock,
+        only=lifecycle.locks.contents,
     )
 
 
@@ -30,7 +30,7 @@ async def snapshots(
     lifecycle: BufferLifecycle, request: messages.Request, context: Context
 ) -> messages.SnapshotList:
     """List the saved snapshots, oldest first."""
-    saved = await lifecycle.list_snapshots()
+    saved = await lifecycle.saved.listed()
     # A crash can leave these behind, until the next snapshot.
     hidden = replaced(saved)
     return messages.SnapshotList([one.entry for one in saved if one not in hidden])
@@ -41,12 +41,12 @@ async def delete_snapshot(
     lifecycle: BufferLifecycle, request: messages.DeleteSnapshot, context: Context
 ) -> messages.Empty:
     """Remove a snapshot. If a restart needs it, it stays as an automatic one."""
-    return await lifecycle.run_once(
+    return await lifecycle.locks.run_once(
         context,
         "delete-snapshot",
         messages.Empty,
         lambda: lifecycle.delete_snapshot(request.name, missing_ok=request.missing_ok),
-        only=lifecycle.lock,
+        only=lifecycle.locks.contents,
     )
 
 
@@ -56,7 +56,7 @@ async def restore(
 ) -> messages.SnapshotEntry:
     """Replace the contents with a snapshot, by default the newest."""
     name, key = request.name, context.key
-    return await lifecycle.run_once(
+    return await lifecycle.locks.run_once(
         context, "restore", messages.SnapshotEntry, lambda: lifecycle.restore(name, key)
     )
 
@@ -66,7 +66,7 @@ async def add_field(
     lifecycle: BufferLifecycle, request: messages.AddField, context: Context
 ) -> messages.Empty:
     """Add a field. The stored items get its default, and so do new ones that leave it out."""
-    return await lifecycle.run_once(
+    return await lifecycle.locks.run_once(
         context, "add-field", messages.Empty, lambda: lifecycle.add_field(request)
     )
 
@@ -85,6 +85,6 @@ async def clear(
     lifecycle: BufferLifecycle, request: messages.Request, context: Context
 ) -> messages.Empty:
     """Remove every item, keeping the schema."""
-    return await lifecycle.run_once(
+    return await lifecycle.locks.run_once(
         context, "clear", messages.Empty, lambda: lifecycle.clear(context)
     )

@@ -25,7 +25,7 @@ from ...core.storing.form import FittingRows
 from ...core.storing.new_items import NewItems
 from ...monitoring.activity import clock
 from ..buffers.buffer_service import BufferService
-from ..buffers.disk_values import DiskValues
+from ..buffers.values.disk_values import DiskValues
 from ..context import Context
 from ..waiting import Blocked
 from .arguments import read_priorities

@@ -202,7 +202,7 @@ class Drafts:
                 service.commit(plan_seal(contents, draft.size, request.seen))
                 draft.closed = "it is sealed"
 
-        async with lifecycle.lock:
+        async with lifecycle.locks.contents:
             if draft.sealed:
                 return
             self._find(name, request.key)
@@ -250,14 +250,18 @@ class Drafts:
 
     async def _discard(self, name: str) -> None:
         if (draft := self._drafts.get(name)) is not None:
-            async with draft.lifecycle.lock:
+            async with draft.lifecycle.locks.contents:
                 draft.closed, draft.sealed = "it was given up", False
                 await self._remove(draft.lifecycle)
                 del self._drafts[name]
 
     def _overdue(self) -> list[str]:
         now, drafts = time.monotonic(), self._drafts.items()
-        return [name for name, d in drafts if d.deadline < now and not d.lifecycle.lock.locked()]
+        return [
+            name
+            for name, d in drafts
+            if d.deadline < now and not d.lifecycle.locks.contents.locked()
+        ]
 
     async def expire(self) -> None:
         if not self._overdue():

@@ -14,19 +14,19 @@ from replayhub.protocol.data.tree import label
 from replayhub.protocol.errors import ConflictError, SchemaError
 from replayhub.protocol.limits import MAX_LATE_FIELDS
 
-from ...core.change import Change
-from ...core.contents import MemoryNeeds
-from ...core.storage.defaults import AddedField
-from ...core.storing import reshaping
-from ...persistence.disk import storage_errors
-from ...persistence.folder import BufferFolder
-from ...persistence.meta import BufferMeta
-from ...persistence.snapshots import SnapshotManifest
-from .buffer_service import BufferService
+from ....core.change import Change
+from ....core.contents import MemoryNeeds
+from ....core.storage.defaults import AddedField
+from ....core.storing import reshaping
+from ....persistence.disk import storage_errors
+from ....persistence.folder import BufferFolder
+from ....persistence.meta import BufferMeta
+from ....persistence.snapshots import SnapshotManifest
+from ..buffer_service import BufferService
 
 
 class Reshaper:
-    """Its methods take long, so they run as jobs. The lifecycle's locks must be held."""
+    """Its methods take long, so they run as jobs. Both of the `JobLocks` must be held."""
 
     def __init__(self, service: BufferService, folder: BufferFolder) -> None:
         self._service, self._folder = service, folder

@@ -13,10 +13,10 @@ from replayhub.protocol.limits import MAX_LATE_FIELDS, MAX_MEMBER_CHANGES
 from replayhub.protocol.members import Member, Members, ShardSize
 from replayhub.protocol.messages import AddField, ShardTemplate
 
-from ...core.buffer import Buffer
-from ...core.config import Config, parse_options, resolve
-from ...core.shard_options import ShardOptions
-from ...persistence.meta import BufferMeta
+from ....core.buffer import Buffer
+from ....core.config import Config, parse_options, resolve
+from ....core.shard_options import ShardOptions
+from ....persistence.meta import BufferMeta
 
 
 class Membership:

@@ -5,15 +5,15 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from ...core import scratch
-from ...core.change import Blobs, Change
-from ...core.contents import Contents
-from ...core.kernels import Mask
-from ...core.storage.disk_arena import DeferredRead, write_blobs
-from ...core.storage.layout import StorageLayout
-from ...persistence.value_files import MIN_FILE_BYTES, ValueFiles
-from ..allowance import Allowance
-from ..context import Context
+from ....core import scratch
+from ....core.change import Blobs, Change
+from ....core.contents import Contents
+from ....core.kernels import Mask
+from ....core.storage.disk_arena import DeferredRead, write_blobs
+from ....core.storage.layout import StorageLayout
+from ....persistence.value_files import MIN_FILE_BYTES, ValueFiles
+from ...allowance import Allowance
+from ...context import Context
 from .value_faults import ValueFaults
 
 _Result = TypeVar("_Result")

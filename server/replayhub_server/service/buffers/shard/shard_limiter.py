@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from replayhub.protocol import limiter
 from replayhub.protocol.limiter import ShardBalance, Side
 
-from ...core.buffer import Buffer
+from ....core.buffer import Buffer
 
 
 @dataclass(slots=True)

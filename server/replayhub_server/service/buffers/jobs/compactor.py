@@ -9,14 +9,14 @@ import numpy as np
 
 from replayhub.protocol.errors import ReplayHubError
 
-from ...core.change import Change
-from ...core.extents import Extents, Moves
-from ...core.kernels import Ints
-from ...persistence.disk import storage_errors
-from ...persistence.folder import BufferFolder
-from ...persistence.value_files import UnreadableValueError
-from .buffer_service import BufferService
-from .disk_values import DiskValues
+from ....core.change import Change
+from ....core.extents import Extents, Moves
+from ....core.kernels import Ints
+from ....persistence.disk import storage_errors
+from ....persistence.folder import BufferFolder
+from ....persistence.value_files import UnreadableValueError
+from ..buffer_service import BufferService
+from ..values.disk_values import DiskValues
 
 log = logging.getLogger("replayhub")
 

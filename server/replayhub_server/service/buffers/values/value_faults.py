@@ -7,10 +7,10 @@ import numpy as np
 
 from replayhub.protocol.errors import StorageError
 
-from ...core.contents import Contents
-from ...core.extents import OFFSET_BITS, Extents
-from ...core.kernels import Ints
-from ...persistence.value_files import UnreadableValueError, ValueFiles
+from ....core.contents import Contents
+from ....core.extents import OFFSET_BITS, Extents
+from ....core.kernels import Ints
+from ....persistence.value_files import UnreadableValueError, ValueFiles
 
 # Of ids in a sentence, and of sentences among a buffer's problems.
 _SHOWN = 5

@@ -9,13 +9,13 @@ from pathlib import Path
 from replayhub.protocol.errors import StorageError, show_bytes
 from replayhub.protocol.messages import SnapshotEntry
 
-from ...core.change import Change
-from ...core.contents import Contents
-from ...core.snapshot_cursor import SnapshotCursor
-from ...persistence import rollouts, snapshots
-from ...persistence.disk import storage_error, storage_errors
-from ...persistence.folder import BufferFolder
-from .buffer_service import BufferService
+from ....core.change import Change
+from ....core.contents import Contents
+from ....core.snapshot_cursor import SnapshotCursor
+from ....persistence import rollouts, snapshots
+from ....persistence.disk import storage_error, storage_errors
+from ....persistence.folder import BufferFolder
+from ..buffer_service import BufferService
 
 log = logging.getLogger("replayhub")
 
@@ -27,7 +27,7 @@ _BUSY_BYTES = 16 << 20
 
 
 class Snapshotter:
-    """Stores and samples go on meanwhile. The lifecycle's lock must be held for a snapshot."""
+    """Stores and samples go on meanwhile. A snapshot needs `JobLocks.contents`."""
 
     def __init__(self, service: BufferService, folder: BufferFolder, keep: int) -> None:
         self.service, self.folder, self._keep = service, folder, keep

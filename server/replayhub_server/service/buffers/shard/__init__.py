@@ -1,0 +1,1 @@
+"""What a buffer keeps only because it is a shard."""

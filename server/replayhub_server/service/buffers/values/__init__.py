@@ -1,0 +1,1 @@
+"""The values of a buffer with `storage="disk"`."""
