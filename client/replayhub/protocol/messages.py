@@ -271,7 +271,10 @@ class DeleteSnapshot(Request):
 
 
 class Restore(Request):
+    """With `check_only`, nothing changes."""
+
     name: str | None = None
+    check_only: bool = False
 
 
 class Publish(Request):

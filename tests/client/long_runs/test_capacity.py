@@ -9,6 +9,7 @@ import replayhub
 from crash_workloads import FRAMES, SCHEMA, as_sent, columns_of
 from harness import chains, contents, numbered, steps, until, waiting
 from replayhub import ConflictError, Field, InvalidRequestError, MemoryLimitError
+from replayhub.protocol.limits import SERIAL_BITS
 
 pytestmark = pytest.mark.also_on_shards
 one_server = pytest.mark.one_server("each shard evicts, and fills up, by itself")
@@ -325,6 +326,39 @@ def test_a_shard_that_refuses_leaves_the_others_as_they_were(start_server):
     with pytest.raises(MemoryLimitError, match=urls[1]):
         buffer.configure(capacity=10**6)
     assert (len(buffer), buffer.info().capacity, buffer.info().problems) == (10, 10, [])
+
+
+def test_no_shard_evicts_if_another_refuses_an_option_that_came_with_the_capacity(shared_shards):
+    client = replayhub.Client([shard.url for shard in shared_shards])
+    buffer = client.create_buffer("refused-alpha", kind="prioritized", capacity=30, alpha=0.1)
+    ids = buffer.extend(numbered(0, 30))
+    buffer.update_priorities(ids[:1], [1e300])
+    with pytest.raises(InvalidRequestError, match="alpha"):
+        buffer.configure(capacity=6, alpha=1)
+    assert (len(buffer), buffer.info().capacity, buffer.info().config["alpha"]) == (30, 30, 0.1)
+    with pytest.raises(InvalidRequestError, match="capacity"):
+        buffer.configure(capacity=-1, alpha=0.2)
+    assert buffer.info().config["alpha"] == 0.1
+    client.delete_buffer(buffer.name)
+
+
+def test_no_shard_is_restored_if_another_has_too_little_room(shared_shards):
+    client = replayhub.Client([shard.url for shard in shared_shards])
+    queue = client.create_buffer("refused-restore", kind="queue", capacity=30)
+    for x in range(30):
+        queue.add({"x": x})
+    # Now one shard fits two slots, and the others do not.
+    ids = queue.ids()
+    queue.delete(ids[ids >> SERIAL_BITS == ids[0] >> SERIAL_BITS][1:])
+    queue.snapshot("uneven")
+    queue.clear()
+    queue.configure(capacity=6)
+    for x in range(100, 106):
+        queue.add({"x": x})
+    with pytest.raises(ConflictError, match="has since shrunk"):
+        queue.restore("uneven")
+    assert sorted(contents(queue)) == list(range(100, 106))
+    client.delete_buffer(queue.name)
 
 
 def test_a_config_file_grows_a_buffer_and_never_shrinks_it(start_server, tmp_path):

@@ -28,6 +28,8 @@ from .storing.dispatcher import ShardedDispatcher
 
 _Result = TypeVar("_Result")
 
+_PRIORITY_OPTIONS = ("alpha", "epsilon", "max_priority", "initial_priority")
+
 
 class ShardedBufferBackend(BufferBackend):
     def __init__(
@@ -99,17 +101,23 @@ class ShardedBufferBackend(BufferBackend):
         self._with_state(lambda state: state.shard_map.require_all())
         state = self._cache.current()
         shard_map, before = state.shard_map, state.info().config
-        outcomes = call_each(((server, request) for server in shard_map.servers), None)
-        state.stats.all_changed()
-        if "capacity" in options:
-            state.placement.forget()
-        for shard, outcome in zip(shard_map.shards, outcomes, strict=True):
-            if isinstance(outcome, ReplayHubError):
-                # One shard alone may hold a priority that a new alpha makes too large.
-                names = [name for name in options if name in before]
-                undo = configure_request(self.name, {name: before[name] for name in names})
-                call_each((server, undo) for server in shard_map.servers)
-                raise shard_map.error_from(shard, outcome)
+        # One shard alone may hold a priority that these make too large, and it must say so before
+        # the others evict or drop items.
+        first = {name: options[name] for name in _PRIORITY_OPTIONS if name in options}
+        requests = [request]
+        if first and options.keys() & {"capacity", "min_version"}:
+            requests.insert(0, configure_request(self.name, first))
+        for request in requests:
+            outcomes = call_each(((server, request) for server in shard_map.servers), None)
+            state.stats.all_changed()
+            if "capacity" in options:
+                state.placement.forget()
+            for shard, outcome in zip(shard_map.shards, outcomes, strict=True):
+                if isinstance(outcome, ReplayHubError):
+                    names = [name for name in options if name in before]
+                    undo = configure_request(self.name, {name: before[name] for name in names})
+                    call_each((server, undo) for server in shard_map.servers)
+                    raise shard_map.error_from(shard, outcome)
         state.info()
 
     def endpoints(self) -> list[BufferEndpoint]:

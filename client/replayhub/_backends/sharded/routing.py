@@ -217,6 +217,14 @@ def _restore_snapshot_set(
     shard_map = state.shard_map
     saved = snapshot_sets.choose(shard_map, request.name)
     parts = {shard: replace(request, name=one.file or one.name) for shard, one in saved.items()}
+    # No shard can undo a restore, so one that would refuse it must stop the others.
+    checks = {shard: replace(part, check_only=True) for shard, part in parts.items()}
+    try:
+        shard_map.ask(command, checks, every=True)
+    except unless_interrupt(InvalidRequestError) as error:
+        # A server of the first release cannot check.
+        if "unknown field `check_only`" not in str(error):
+            raise
     try:
         with _changing_sizes(state):
             shard_map.ask(command, parts, every=True)

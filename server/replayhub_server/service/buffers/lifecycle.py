@@ -14,7 +14,7 @@ from replayhub.protocol.errors import (
     StorageError,
     show,
 )
-from replayhub.protocol.messages import AddField, Empty, SnapshotEntry, TellMembers
+from replayhub.protocol.messages import AddField, Empty, Restore, SnapshotEntry, TellMembers
 
 from ...core.buffer import Buffer
 from ...core.config import Config, amend
@@ -193,9 +193,9 @@ class BufferLifecycle:
     async def delete_snapshot(self, name: str, *, missing_ok: bool) -> Empty:
         return await self.saved.delete(name, self._meta(), missing_ok=missing_ok)
 
-    async def restore(self, name: str | None, key: RequestKey | None) -> SnapshotEntry:
+    async def restore(self, request: Restore, key: RequestKey | None) -> SnapshotEntry:
         service, meta = self.service, self._meta()
-        source = await self.saved.find(name)
+        source = await self.saved.find(request.name)
         manifest = await asyncio.to_thread(self.saved.verify, source, meta)
         needs = manifest.needs()
         schema = needs.schema or meta.schema
@@ -203,6 +203,8 @@ class BufferLifecycle:
         await service.idle()
         self.reshaper.check_restore(meta, manifest)
         service.resources.budget.check(*reservation)
+        if request.check_only:
+            return source.entry
         service.pause = Blocked(f"snapshot {source.entry.name} is being restored")
         idempotency_log = IdempotencyLog(service.idempotency_log.save())
         idempotency_log.advance(service.next_revision())

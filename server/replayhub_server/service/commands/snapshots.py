@@ -55,9 +55,8 @@ async def restore(
     lifecycle: BufferLifecycle, request: messages.Restore, context: Context
 ) -> messages.SnapshotEntry:
     """Replace the contents with a snapshot, by default the newest."""
-    name, key = request.name, context.key
     return await lifecycle.locks.run_once(
-        context, "restore", messages.SnapshotEntry, lambda: lifecycle.restore(name, key)
+        context, "restore", messages.SnapshotEntry, lambda: lifecycle.restore(request, context.key)
     )
 
 
