@@ -147,6 +147,21 @@ def finish_disk(client: replayhub.Client) -> None:
     buffer.extend(wide([45]))
 
 
+def fill_reshaped(client: replayhub.Client) -> None:
+    """A capacity and a field each in a named snapshot, and others in the journal after it."""
+    buffer = client.create_buffer("reshaped", capacity=4, durability="journal")
+    buffer.extend({"x": np.arange(4)})
+    buffer.snapshot("step 1/é")
+    buffer.configure(capacity=8)
+    buffer.add_field("weight", Field("float32", (2,)), 0.5)
+    buffer.extend({"x": [4, 5], "weight": [[4, 4], [5, 5]]})
+    buffer.snapshot("step-2")
+    buffer.extend({"x": [6, 7]})
+    buffer.add_field("note", Field("str"), "é")
+    buffer.configure(capacity=6)
+    buffer.add({"x": 8, "note": "own"})
+
+
 def copy_running(folder: str | Path, target: Path) -> None:
     """As a crash would leave it: shutdown trims the journal."""
     shutil.copytree(folder, target, ignore=shutil.ignore_patterns("lock"))
@@ -160,6 +175,7 @@ def one_server(target: Path) -> None:
             finish_disk(client)
             fill(client)
             fill_rollouts(client)
+            fill_reshaped(client)
             copy_running(folder, target)
 
 
@@ -176,6 +192,12 @@ def shards(target: Path) -> None:
         buffer.extend({"x": np.arange(4)}, np.arange(1, 5))
         buffer.snapshot()
         buffer.extend({"x": [4, 5]}, [5, 6])
+        buffer = client.create_buffer("reshaped", capacity=8, durability="journal")
+        buffer.extend({"x": np.arange(4)})
+        buffer.snapshot("step 1/é")
+        buffer.configure(capacity=12)
+        buffer.add_field("note", Field("str"), "é")
+        buffer.add({"x": 4, "note": "own"})
         copy_running(folder, target)
 
 

@@ -156,6 +156,20 @@ def test_a_data_folder_of_each_format_opens_whole(fixture, tmp_path):
                 assert rows["row"].tolist() == [list(range(x, x + 40)) for x in numbers]
                 assert rows["text"] == ["é" * x for x in numbers]
                 disk.restore()
+            check_reshaped(client.buffer("reshaped"))
+
+
+def check_reshaped(buffer):
+    assert [saved.name for saved in buffer.snapshots()] == ["step 1/é", "step-2"]
+    assert buffer.get(buffer.ids())["note"] == ["é"] * 5 + ["own"]
+    for snapshot, numbers in (None, range(3, 9)), ("step-2", range(6)), ("step 1/é", range(4)):
+        if snapshot:
+            buffer.restore(snapshot)
+            assert buffer.get(buffer.ids())["note"] == ["é"] * len(numbers)
+        rows = buffer.get(buffer.ids())
+        assert (rows["x"].tolist(), buffer.info().capacity) == (list(numbers), 6)
+        assert rows["weight"].tolist() == [[x if x in (4, 5) else 0.5] * 2 for x in numbers]
+    assert buffer.get(buffer.extend({"x": [9]}))["weight"].tolist() == [[0.5, 0.5]]
 
 
 @pytest.mark.parametrize("fixture", sorted(FIXTURES.glob("shards-*")), ids=lambda path: path.name)
@@ -166,13 +180,22 @@ def test_the_shards_of_each_format_open_whole(fixture, tmp_path):
         replayhub.local(data_dir=folder / "1") as second,
         replayhub.Client([second.url, first.url]) as client,
     ):
-        assert [(i.name, i.capacity, i.problems) for i in client.buffers()] == [("b", 6, [])]
+        reshaped = [("reshaped", 12, [])] if fixture.name >= "shards-4" else []
+        listed = [(info.name, info.capacity, info.problems) for info in client.buffers()]
+        assert listed == [("b", 6, []), *reshaped]
         buffer = client.buffer("b")
         rows = buffer.get(buffer.ids())
         assert sorted(rows["x"]) == list(range(6))
         assert (rows.priorities == rows["x"] + 1).all()
         buffer.restore()
         assert sorted(buffer.get(buffer.ids())["x"]) == list(range(4))
+        if reshaped:
+            buffer, old = client.buffer("reshaped"), dict.fromkeys(range(4), "é")
+            for notes in old | {4: "own"}, old:
+                rows = buffer.get(buffer.ids())
+                assert sorted(zip(rows["x"], rows["note"], strict=True)) == list(notes.items())
+                buffer.restore("step 1/é")
+            assert buffer.info().capacity == 12
 
 
 @pytest.mark.parametrize("name", ["flat.h5", "all.npz"])
