@@ -37,15 +37,16 @@ def test_large_arrays_come_back_whole(client):
 
 
 def test_fetch_waits_for_a_newer_version(client, background):
-    assert client.fetch("policy", timeout=0) is None
-    first = client.publish("policy", {"w": 1})
-    assert client.fetch("policy", newer_than=first, timeout=0) is None
+    # Values outlive their tests on a shared server, so no other test may use this name.
+    assert client.fetch("newer", timeout=0) is None
+    first = client.publish("newer", {"w": 1})
+    assert client.fetch("newer", newer_than=first, timeout=0) is None
     with pytest.raises(
-        WaitTimeoutError, match=f"'policy' has not been published again since version {first}"
+        WaitTimeoutError, match=f"'newer' has not been published again since version {first}"
     ):
-        client.fetch("policy", newer_than=first, timeout=0.01)
-    pending = background(client.fetch, "policy", newer_than=first)
-    second = client.publish("policy", {"w": 2})
+        client.fetch("newer", newer_than=first, timeout=0.01)
+    pending = background(client.fetch, "newer", newer_than=first)
+    second = client.publish("newer", {"w": 2})
     assert (pending.result().version, pending.result().value) == (second, {"w": 2})
     assert second > first
 
