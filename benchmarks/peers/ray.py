@@ -1,18 +1,14 @@
-"""A local Ray cluster, and cpprb in an actor of it, with calls in flight as `batches()` has."""
+"""cpprb in a Ray actor, with calls in flight as `batches()` has."""
 
 import contextlib
-import os
-import tempfile
 from collections import deque
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
-from unittest import mock
 
-from machinery import BENCHMARKS, isolation
 from machinery.loops import Learner, OpenLearner, step_rate
 from peers import cpprb, starting
+from peers.ray_cluster import cluster
 
 
 class Replay:
@@ -35,38 +31,6 @@ class Replay:
         if self._updates != len(indexes):
             raise AssertionError(f"{self._updates:,} of {len(indexes):,} priority updates arrived")
         cpprb.confirm_priorities(self._buffer, indexes, priorities)
-
-
-@contextlib.contextmanager
-def cluster(*import_paths: Path, **options: Any) -> Iterator[None]:
-    isolation.require()
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    # By default its workers yield the CPU to every other process.
-    os.environ.update(RAY_worker_niceness="0")
-    # Ray's workers inherit it, and import the actors' modules by their names.
-    paths = [str(BENCHMARKS), os.environ.get("PYTHONPATH"), *map(str, import_paths)]
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    with (
-        tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True) as folder,
-        # Ray keeps settings and a token in the home folder.
-        mock.patch.dict(os.environ, HOME=folder),
-    ):
-        import ray
-
-        # "local" never joins a cluster that is running already.
-        ray.init(
-            "local",
-            include_dashboard=False,
-            logging_level="error",
-            log_to_driver=False,
-            object_store_memory=256 << 20,
-            _temp_dir=folder,
-            **options,
-        )
-        try:
-            yield
-        finally:
-            ray.shutdown()
 
 
 @contextlib.contextmanager

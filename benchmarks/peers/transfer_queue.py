@@ -13,7 +13,7 @@ from typing import Any
 
 from machinery.rollouts import DTYPES, GROUP_SIZE, PATIENCE_SECONDS
 from machinery.work import Columns
-from peers import ray
+from peers.ray_cluster import cluster
 from peers.transfer_queue_install import HOME
 
 # How rows of different lengths are handed over. Its examples use the first, which is the slower.
@@ -29,7 +29,7 @@ def started() -> Iterator[bytes]:
     os.environ.update(_THREADS)
     sys.path.append(str(HOME))
     # Each of its actors asks for one CPU, and would wait for ever without.
-    with ray.cluster(HOME, num_cpus=4):
+    with cluster(HOME, num_cpus=4):
         import transfer_queue
         from omegaconf import OmegaConf
 
