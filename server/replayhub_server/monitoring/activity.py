@@ -37,6 +37,7 @@ class Activity:
         self.priority_updates = self.stale_updates = 0
         # The drops by reason, and the items that they removed.
         self.drops, self.dropped_items = Counters().drops(), 0
+        self.contents_since = clock()
         self.stored_at: float | None = None
         self.sampled_at: float | None = None
         self.smoothed_return: float | None = None
@@ -46,6 +47,10 @@ class Activity:
         self.writers, self.age_tracker = Writers(), AgeTracker()
         self._points, self._returns = TimeSeries(5), TimeSeries(3)
         self._points.append(clock(), 0, 0, 0, 0)
+
+    def note_new_contents(self) -> None:
+        """The buffer was created, loaded, cleared or restored."""
+        self.contents_since = clock()
 
     def note(self, before: Counters, change: Change) -> None:
         after = change.counters

@@ -21,7 +21,7 @@ from ..core.system_columns import TIMES_SAMPLED
 from . import pictures, selection
 from .activity import clock
 from .ages import AgeTracker
-from .reports import EpisodePosition, FieldPreview, FieldReport, FieldStats, Item, Items, Order
+from .item_reports import EpisodePosition, FieldPreview, FieldReport, FieldStats, Item, Items, Order
 
 MAX_READ_BYTES = 16 << 20
 MAX_SHOWN_FIELDS = 1024

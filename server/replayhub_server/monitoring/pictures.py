@@ -7,7 +7,7 @@ import numpy as np
 from replayhub.protocol.data.dtypes import NDArrayAny
 from replayhub.protocol.data.frames import Stacking
 
-from .reports import Picture
+from .item_reports import Picture
 
 MAX_IMAGES, MAX_SIDE = 16, 256
 

@@ -10,7 +10,7 @@ from msgspec import Struct
 from replayhub import __version__
 from replayhub.protocol.messages import JSON
 
-from ...monitoring import reports
+from ...monitoring import item_reports, reports
 from ...monitoring.activity import clock
 from ...monitoring.inspector import Inspector
 from ...persistence.value_files import UnreadableValueError
@@ -58,18 +58,18 @@ async def buffer_detail(request: Request, name: str, span: reports.Span = "recen
     return _json_reply(status.detail(hub.find(name), span, hub.snapshot_interval))
 
 
-@router.get(INSIDE_PREFIX + "{name}/items", openapi_extra=json_route(reports.Items))
+@router.get(INSIDE_PREFIX + "{name}/items", openapi_extra=json_route(item_reports.Items))
 async def items(
     request: Request,
     name: str,
-    order: reports.Order = "newest",
+    order: item_reports.Order = "newest",
     n: Annotated[int, Query(ge=1, le=32)] = 8,
 ) -> Response:
     """Fewer than n if they are large."""
     return await _inspect(request, name, lambda inspector: inspector.items(order, n))
 
 
-@router.get(INSIDE_PREFIX + "{name}/step", openapi_extra=json_route(reports.Item))
+@router.get(INSIDE_PREFIX + "{name}/step", openapi_extra=json_route(item_reports.Item))
 async def step(
     request: Request, name: str, id: Annotated[int, Query(ge=1, lt=2**63)], move: int = 0
 ) -> Response:
@@ -77,7 +77,7 @@ async def step(
     return await _inspect(request, name, lambda inspector: inspector.step(id, move))
 
 
-@router.get(INSIDE_PREFIX + "{name}/fields", openapi_extra=json_route(reports.FieldReport))
+@router.get(INSIDE_PREFIX + "{name}/fields", openapi_extra=json_route(item_reports.FieldReport))
 async def fields(request: Request, name: str) -> Response:
     """Each field's range, over a bounded random sample."""
     return await _inspect(request, name, Inspector.fields)

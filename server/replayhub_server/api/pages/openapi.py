@@ -17,14 +17,14 @@ from replayhub.protocol.errors import ErrorReply
 from replayhub.protocol.limits import NAME_PATTERN
 
 from ...core.config import CHANGEABLE, Config
-from ...monitoring import reports
+from ...monitoring import item_reports, reports
 from ...service.commands.dispatch import describe
 from ...service.context import DEFAULT_TIMEOUT
 from .. import management
 
 _MANAGEMENT_TYPES = (
     *(ErrorReply, FieldSpec, management.Health, messages.InfoList, messages.Progress),
-    *(reports.Overview, reports.Detail, reports.Items, reports.FieldReport),
+    *(reports.Overview, reports.Detail, item_reports.Items, item_reports.FieldReport),
 )
 
 

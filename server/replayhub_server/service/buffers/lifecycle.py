@@ -60,6 +60,7 @@ class BufferLifecycle:
     def start(self, meta: BufferMeta, buffer: Buffer, pause: Blocked | None = None) -> None:
         """With `pause`, the contents were loaded, and serve nobody until they have caught up."""
         self.service.problem_log = ProblemLog(new=self.meta is None)
+        self.service.activity.note_new_contents()
         self.meta, self.service.created_at = meta, meta.created_at
         self.service.loaded, self.service.pause = buffer, pause
         if meta.config.storage == "disk":
@@ -266,6 +267,7 @@ class BufferLifecycle:
         else:
             await self._start_over()
         service.problem_log = ProblemLog(new=False)
+        service.activity.note_new_contents()
         self.loaded_saved_at = None
         service.queues.wake()
         log.info("buffer %r: cleared", service.name)

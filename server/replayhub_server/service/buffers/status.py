@@ -39,6 +39,7 @@ def summarize(lifecycle: BufferLifecycle) -> BufferSummary:
         loaded=buffer is not None,
         rollouts=_rollouts(buffer) if buffer else None,
         disk_bytes=lifecycle.snapshotter.disk_bytes,
+        contents_since=activity.contents_since,
     )
 
 
