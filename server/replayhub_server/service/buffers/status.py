@@ -1,7 +1,6 @@
 """A buffer's state, for people: in one line, and in full."""
 
 import math
-import re
 
 from ...core.buffer import Buffer
 from ...core.config import Config
@@ -9,10 +8,10 @@ from ...monitoring import priorities
 from ...monitoring.activity import clock
 from ...monitoring.reports import BufferSummary, Detail, RolloutSummary, Saving, Span, State
 from ...monitoring.words import duration
-from ..waiting import WaitQueue
 from .buffer_service import BufferService
 from .info import describe_buffer
 from .lifecycle import BufferLifecycle
+from .waits import who_waits
 
 # Who has been silent for longer than this has stopped.
 QUIET_SECONDS = 10
@@ -91,19 +90,7 @@ def _state(lifecycle: BufferLifecycle) -> tuple[State, str]:
         return "waiting", f"Every call waits, because {service.pause.reason}."
     if fault := service.journal.failure if service.loaded else str(service.fault):
         return "problem", f"{fault[0].upper()}{fault[1:]}."
-    waits = [
-        _who_waits(queue, *words)
-        for queue, *words in (
-            (service.samples, "learner", "a batch"),
-            (service.shard_waits, "learner", "a batch"),
-            (service.steps, "learner", "a step"),
-            (service.late, "worker", "items to fill in"),
-            (service.stores, "writer", "room"),
-            (service.shard_stores, "writer", "room"),
-        )
-        if queue.waiters
-    ]
-    if waits:
+    if waits := who_waits(service):
         sentence = "; and ".join(waits)
         # It is the likely reason for the wait.
         if dropping := service.problem_log.drop_run.problem:
@@ -116,18 +103,6 @@ def _state(lifecycle: BufferLifecycle) -> tuple[State, str]:
         first = suspect[0].sentence
         return "problem", f"{sentence} But {first}{'' if first.endswith('?') else '.'}"
     return state, sentence
-
-
-def _who_waits(queue: WaitQueue, role: str, what: str) -> str:
-    first = queue.waiters[0]
-    waited = clock() - first.since + (first.blocked.waited_before if first.blocked else 0)
-    reason = re.sub(r"^it\b", "the buffer", queue.reason(first))
-    senders = {waiter.sender for waiter in queue.waiters}
-    who = (
-        f"the {role} at {first.sender} has" if len(senders) == 1 else f"{len(senders)} {role}s have"
-    )
-    most = "" if len(senders) == 1 else "up to "
-    return f"{who} waited {most}{duration(waited)} for {what}, as {reason}"
 
 
 def _traffic(service: BufferService) -> tuple[State, str]:
