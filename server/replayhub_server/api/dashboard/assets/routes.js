@@ -11,6 +11,11 @@ export function insideLink(name, order = "newest") {
   return `${activityLink(name)}/inside${order === "newest" ? "" : `?order=${order}`}`;
 }
 
+/** Opens one item. `id` is a string, since JavaScript would round it. */
+export function itemLink(name, id) {
+  return `${insideLink(name)}?${new URLSearchParams({ id })}`;
+}
+
 /** Without a name, it is the overview. */
 export function currentRoute() {
   const [, name, inside, query] =
