@@ -58,7 +58,7 @@ class Tab:
     def check(self):
         def provoked(text):
             failed = text.startswith("Failed to load resource")
-            return text in self.provoked or (failed and any(one in text for one in self.provoked))
+            return failed and any(failure in text for failure in self.provoked)
 
         assert [text for text in self.complaints if not provoked(text)] == []
         assert [url for url in self.requests if not url.startswith(self.url + "/")] == []

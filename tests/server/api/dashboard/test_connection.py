@@ -15,7 +15,8 @@ def requests_within(tab, milliseconds):
     tab.page.clock.run_for(milliseconds)
     # Requests are reported in order, so this one comes after any that the timers made.
     with tab.page.expect_request("**/healthz"):
-        tab.page.evaluate("void fetch('healthz')")
+        # A stopped server may be killed before it answers, which is no error of the page.
+        tab.page.evaluate("void fetch('healthz').catch(() => {})")
     return tab.requests[before:-1]
 
 
@@ -70,8 +71,6 @@ def test_a_server_that_hangs_or_is_gone_is_noticed_and_found_again(timed_tab, se
 
     # A request that is under way at the kill is cut instead of refused.
     tab.provoke("ERR_CONNECTION_REFUSED", "ERR_CONNECTION_RESET", "ERR_EMPTY_RESPONSE")
-    # Now and then the browser reports a failed request of this test in these words too.
-    tab.provoke("Failed to fetch")
     server.kill()
     expect(notice).to_contain_text("cannot be reached")
     expect(page.locator("#connection")).to_have_text("Stale")
