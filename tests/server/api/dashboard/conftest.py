@@ -102,6 +102,14 @@ def timed_tab(browser, client, start_server):
 
 
 @pytest.fixture
+def phone(browser, client, start_server):
+    """A small one, in a time zone far from UTC."""
+    size = {"width": 360, "height": 640}
+    options = {"is_mobile": True, "has_touch": True, "device_scale_factor": 2}
+    yield from checked(browser.new_page(viewport=size, timezone_id="Asia/Tokyo", **options))
+
+
+@pytest.fixture
 def visit(tab, shared_server):
     def visit(buffer=None, rest=""):
         return tab.open(shared_server.url, "" if buffer is None else f"buffers/{buffer.name}{rest}")

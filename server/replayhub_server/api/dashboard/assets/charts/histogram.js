@@ -1,9 +1,8 @@
 // Shares in bins whose edges grow by a constant factor. The first edge may be 0.
 
 import { percent } from "../format.js";
+import { below, beside } from "./labels.js";
 import { LEAST_PAUSE_SECONDS, colour, plot } from "./plot.js";
-
-const LABEL_PIXELS = 44;
 
 /** Each of `bars` has a `name` and a `colour`. `marks(edges)` gives round values for the axis. */
 export function histogram({ bars, format, marks }) {
@@ -14,25 +13,16 @@ export function histogram({ bars, format, marks }) {
   const position = (value) => 1 + Math.log(value / edges[1]) / Math.log(factor());
   const bin = (n) => `${format(edges[n])} to ${format(edges[n + 1])}`;
 
-  function labelled(width) {
-    const bins = edges.length - 1;
-    const kept = [];
-    for (const value of marks(edges)) {
-      const at = position(value);
-      const clear = !kept.length || ((at - position(kept.at(-1))) / bins) * width >= LABEL_PIXELS;
-      if (at > (edges[0] ? -0.01 : 1) && at < bins + 0.01 && clear) kept.push(value);
-    }
-    return kept;
-  }
+  const onAxis = (at) => at > (edges[0] ? -0.01 : 1) && at < edges.length - 0.99;
+  const marked = () => marks(edges).filter((value) => onAxis(position(value)));
 
-  const plotted = (chart) => labelled(chart.width - LABEL_PIXELS);
   const chart = plot({
     scales: {
       x: { time: false, range: () => [-0.02, edges.length - 0.98] },
       y: { range: (_, low, high) => [0, Math.min(high * 1.08, 1) || 1] },
     },
-    x: { splits: (u) => plotted(u).map(position), values: (u) => plotted(u).map(format) },
-    y: { values: (_, splits) => splits.map(percent) },
+    x: { splits: () => marked().map(position), ...below(() => marked().map(format)) },
+    y: beside(percent),
     series: bars.map((bar, n) => ({
       fill: colour(bar.colour),
       width: 0,

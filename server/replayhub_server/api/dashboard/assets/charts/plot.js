@@ -1,11 +1,11 @@
 // What every chart shares: its look, and drawing only when someone can see it.
 
 import { h, setAttribute, setHidden, setText } from "../dom.js";
+import { FONT } from "./labels.js";
 
 // Drawing is most of what the page costs, so charts follow every other poll. Numbers follow each.
 export const LEAST_PAUSE_SECONDS = 1.5;
 
-const FONT = "11px system-ui, sans-serif";
 const colours = new Map();
 addEventListener("themechange", () => colours.clear());
 
@@ -39,8 +39,8 @@ export function plot({ x, y, series, scales, readout }) {
     legend: { show: false },
     cursor: { y: false, drag: { x: false }, points: { show: false } },
     axes: [
-      { ...axis, size: 22, grid: { show: false }, ...x },
-      { ...axis, size: labelWidth, space: 26, grid: { stroke: colour("line"), width: 1 }, ...y },
+      { ...axis, grid: { show: false }, ...x },
+      { ...axis, space: 22, grid: { stroke: colour("line"), width: 1 }, ...y },
     ],
     hooks: { setCursor: [({ cursor }) => point(cursor.idx)] },
   };
@@ -94,8 +94,4 @@ export function plot({ x, y, series, scales, readout }) {
       chart?.destroy();
     },
   };
-}
-
-function labelWidth(chart, labels) {
-  return 10 + 7 * Math.max(3, ...(labels ?? []).map((label) => label?.length ?? 0));
 }
