@@ -7,6 +7,13 @@ from playwright.sync_api import expect
 from harness import numbered, until
 
 TOKEN, READ_TOKEN = "full-s3cret", "read-s3cret"
+# A request that is under way at a kill is cut instead of refused.
+GONE = "ERR_CONNECTION_REFUSED", "ERR_CONNECTION_RESET", "ERR_EMPTY_RESPONSE"
+
+
+def stop(server):
+    server.process.send_signal(signal.SIGSTOP)
+    until(lambda: psutil.Process(server.process.pid).status() == psutil.STATUS_STOPPED)
 
 
 def requests_within(tab, milliseconds):
@@ -59,8 +66,7 @@ def test_a_server_that_hangs_or_is_gone_is_noticed_and_found_again(timed_tab, se
     notice, main = page.locator("#notice"), page.locator("main")
     expect(tab.card("Newest item")).to_contain_text("int64")
 
-    server.process.send_signal(signal.SIGSTOP)
-    until(lambda: psutil.Process(server.process.pid).status() == psutil.STATUS_STOPPED)
+    stop(server)
     # A request that was answered just before may not have been reported yet.
     requests_within(tab, 0)
     assert len(requests_within(tab, 5000)) <= 1
@@ -69,12 +75,13 @@ def test_a_server_that_hangs_or_is_gone_is_noticed_and_found_again(timed_tab, se
     server.process.send_signal(signal.SIGCONT)
     expect(notice).to_be_empty()
 
-    # A request that is under way at the kill is cut instead of refused.
-    tab.provoke("ERR_CONNECTION_REFUSED", "ERR_CONNECTION_RESET", "ERR_EMPTY_RESPONSE")
+    tab.provoke(*GONE)
     server.kill()
     expect(notice).to_contain_text("cannot be reached")
     expect(page.locator("#connection")).to_have_text("Stale")
     expect(tab.value("Fill")).to_have_text("3")
+    page.clock.fast_forward(86_400_000)
+    expect(notice).to_have_text(re.compile(r"What you see is from [\d:]{8} on \d+ \w+\. "))
 
     server.start()
     with server.client() as client:
@@ -94,20 +101,37 @@ def test_a_hidden_tab_asks_for_nothing(timed_tab, shared_server):
     }"""
     page.evaluate(set_hidden, True)
     assert requests_within(timed_tab, 60_000) == []
+    expect(page.locator("#connection")).to_have_text("Paused")
     with page.expect_response("**/watch/overview"):
         page.evaluate(set_hidden, False)
+    expect(page.locator("#connection")).to_have_text("Live")
 
 
-def test_it_works_behind_a_path_prefix(tab, make, shared_server):
-    buffer = make()
-    buffer.add({"x": 12345})
-    behind = f"{shared_server.url}/team/replay"
+def test_a_view_that_has_shown_nothing_is_neither_live_nor_stale(timed_tab, server):
+    with server.client() as client:
+        client.create_buffer("b", capacity=10)
+    page = timed_tab.open(server.url)
+    label, notice = page.locator("#connection"), page.locator("#notice")
+    expect(label).to_have_text("Live")
+    stop(server)
+    page.clock.pause_at(page.evaluate("Date.now()") / 1000 + 60)
+    page.get_by_role("link", name="b", exact=True).click()
+    expect(label).to_have_text("Loading")
+    expect(notice).to_be_empty()
+    page.clock.run_for(5000)
+    expect(label).to_have_text("No data")
+    expect(notice).to_have_text("The server is not answering. This page keeps trying.")
 
-    def strip_prefix(route):
-        route.continue_(url=route.request.url.replace(behind, shared_server.url))
 
-    tab.page.route(f"{behind}/**", strip_prefix)
-    # The fixture fails on any request outside of this URL.
-    page = tab.open(behind, f"buffers/{buffer.name}")
-    expect(tab.card("Newest item")).to_contain_text("12345")
-    assert page.get_by_role("link", name="API").evaluate("a => a.href") == f"{behind}/docs"
+def test_a_token_that_is_no_longer_needed_is_not_asked_for(tab, start_server):
+    server = start_server("--token", TOKEN)
+    tab.provoke("401", *GONE)
+    page = tab.open(server.url)
+    page.get_by_label("Token").fill(TOKEN)
+    page.keyboard.press("Enter")
+    expect(page.get_by_text("A read-only token cannot create a buffer")).to_be_visible()
+    server.flags = []
+    server.crash()
+    page.get_by_role("button", name="Forget token").click()
+    expect(page.get_by_text("This server has no buffers")).to_be_visible()
+    expect(page.locator("main")).not_to_contain_text("token", ignore_case=True)

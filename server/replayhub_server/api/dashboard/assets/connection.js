@@ -1,7 +1,7 @@
 // Says whether what the page shows is current.
 
 import { setAttribute, setText } from "./dom.js";
-import { clock } from "./format.js";
+import { clock, day } from "./format.js";
 
 const label = document.getElementById("connection");
 const notice = document.getElementById("notice");
@@ -19,8 +19,10 @@ export function live() {
 }
 
 export function stale(reason) {
-  const age = answeredAt ? ` What you see is from ${clock(answeredAt)}.` : "";
-  show("stale", "Stale", `${reason}${age} This page keeps trying.`);
+  if (!answeredAt) return show("stale", "No data", `${reason} This page keeps trying.`);
+  const date = day(answeredAt) === day(Date.now() / 1000) ? "" : ` on ${day(answeredAt)}`;
+  const age = `What you see is from ${clock(answeredAt)}${date}.`;
+  show("stale", "Stale", `${reason} ${age} This page keeps trying.`);
 }
 
 export function locked() {
@@ -28,6 +30,12 @@ export function locked() {
 }
 
 /** A new view has shown nothing yet. */
-export function forgetAnswer() {
+export function loading() {
   answeredAt = null;
+  show("loading", "Loading");
+}
+
+/** A hidden tab asks for nothing, so it is not live again before the next answer. */
+export function paused() {
+  if (document.body.dataset.connection === "live") show("paused", "Paused");
 }

@@ -30,11 +30,12 @@ const polling = poller({
     connection.live();
   },
   onError(error) {
-    if (error.status === 401) lock({ refused: Boolean(getToken()) });
+    if (error.status === 401) lock();
     else if (view.refused?.(error)) polling.start();
     else connection.stale(explain(error));
   },
   onSlow: () => connection.stale("The server is not answering."),
+  onPause: connection.paused,
 });
 
 function mount(next) {
@@ -42,36 +43,45 @@ function mount(next) {
   view?.close?.();
   view = next;
   main.replaceChildren(view.element);
-  connection.forgetAnswer();
+  connection.loading();
   if (first) return;
   // What had the focus is gone, and the keyboard would start again from the top.
   main.focus({ preventScroll: true });
   scrollTo(0, 0);
 }
 
-function open() {
+function open({ afresh = false } = {}) {
   const route = currentRoute();
   if (!route.name) mount(overviewView());
-  else if (route.name !== view?.name) mount(bufferView(route.name));
+  else if (afresh || route.name !== view?.name) mount(bufferView(route.name));
   view.navigate?.(route);
   document.title = route.name ? `${route.name} · ReplayHub` : "ReplayHub";
   polling.start();
 }
 
-function lock({ refused }) {
-  polling.stop();
+function forgetToken() {
   setToken(null);
   setHidden(forget, true);
-  connection.locked();
+}
+
+function lock() {
+  const refused = Boolean(getToken());
+  polling.stop();
+  forgetToken();
   mount(
     unlockView(refused, (token) => {
       setToken(token);
       open();
     }),
   );
+  connection.locked();
   view.focus();
 }
 
-forget.addEventListener("click", () => lock({ refused: false }));
-addEventListener("hashchange", open);
+// Whether the server still needs a token is for the server to say.
+forget.addEventListener("click", () => {
+  forgetToken();
+  open({ afresh: true });
+});
+addEventListener("hashchange", () => open());
 open();

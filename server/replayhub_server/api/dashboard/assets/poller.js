@@ -7,7 +7,7 @@ const PERIOD_MS = 1000;
 const REST_MS = 250;
 const SLOW_MS = 3000;
 
-export function poller({ path, onData, onError, onSlow }) {
+export function poller({ path, onData, onError, onSlow, onPause }) {
   let running = false;
   let control, timer;
 
@@ -18,7 +18,8 @@ export function poller({ path, onData, onError, onSlow }) {
 
   async function poll() {
     cancel();
-    if (!running || document.hidden) return;
+    if (!running) return;
+    if (document.hidden) return onPause();
     const { signal } = (control = new AbortController());
     const started = performance.now();
     // The request stays open, since another would only queue up behind it.

@@ -4,6 +4,7 @@ import { paths } from "../api.js";
 import { h, keyedList, setHidden, setText } from "../dom.js";
 import { bytes, count, duration, number, plural } from "../format.js";
 import { activityLink } from "../routes.js";
+import { getToken } from "../token.js";
 import { facts, snippet, status } from "./parts.js";
 import { rolloutNumbers } from "./rollouts.js";
 
@@ -14,10 +15,12 @@ export function overviewView() {
   const empty = h(
     "section.card.empty",
     { hidden: "" },
-    h("h2", "No buffers yet"),
-    h("p", "Run this in Python, and a buffer appears here within a second."),
+    h("h2", "This server has no buffers"),
+    h("p", "Install the SDK with ", h("code", "pip install ."), " in a clone of ReplayHub."),
+    h("p", "Then run this in Python, and a buffer appears here."),
+    getToken() && h("p", "Set REPLAYHUB_TOKEN first. A read-only token cannot create a buffer."),
     snippet(
-      'buffer = client.create_buffer("demo", kind="prioritized", capacity=100_000)',
+      'buffer = client.create_buffer("demo", kind="prioritized", capacity=100_000, exist_ok=True)',
       "with buffer.writer() as writer:",
       "    for step in range(1000):",
       '        writer.add({"obs": [0.1, 0.2], "action": step % 2, "reward": 1.0})',
@@ -27,7 +30,7 @@ export function overviewView() {
     element: h("div.stack", h("div.heading", h("h1", "Buffers"), server), list, empty),
     path: () => paths.overview,
     show({ now, started_at, version, memory_limit, memory_reserved, buffers }) {
-      const memory = `${bytes(memory_reserved)} of ${bytes(memory_limit)} reserved`;
+      const memory = `${bytes(memory_reserved)} of ${bytes(memory_limit)} of memory reserved`;
       const uptime = duration(Math.ceil(now - started_at));
       setText(server, `${memory} · up ${uptime} · version ${version}`);
       setHidden(empty, buffers.length);
@@ -54,16 +57,22 @@ function bufferRow({ name }) {
       if (!summary.loaded) return;
       if (summary.rollouts) rollouts.update(rolloutNumbers(summary.rollouts));
       setText(held, `${count(summary.size)} of ${plural(summary.capacity, "item")}`);
-      level.style.width = `${Math.ceil((100 * summary.size) / summary.capacity)}%`;
+      level.style.width = `${fillPercent(summary)}%`;
       numbers.update({
         "Stored /s": number(summary.store_rate),
         "Sampled /s": number(summary.sample_rate),
         "Replay ratio": number(summary.replay_ratio),
-        Return: number(summary.smoothed_return),
-        Writers: count(summary.writers),
+        "Smoothed return": number(summary.smoothed_return),
+        "Active writers": count(summary.writers),
         Memory: bytes(summary.memory_bytes),
-        Disk: bytes(summary.disk_bytes),
+        "On disk": summary.disk_bytes ? bytes(summary.disk_bytes) : "nothing",
       });
     },
   };
+}
+
+/** The bar looks empty or full only if the buffer is. */
+function fillPercent({ size, capacity }) {
+  if (size >= capacity) return 100;
+  return size && Math.min(Math.max(Math.round((100 * size) / capacity), 2), 97);
 }

@@ -26,7 +26,7 @@ export function unlockView(refused, useToken) {
     "form.card.empty.unlock",
     { onsubmit: submit },
     h("h1", "This server needs a token"),
-    h("p", "The read-only token is enough. It is kept in this tab until you close it."),
+    h("p", "A read-only token is enough. It is kept in this tab until you close it."),
     h("label", { for: "token" }, "Token"),
     h("div.row", input, h("button.primary", "Unlock")),
     error,
