@@ -4,6 +4,7 @@ import contextlib
 import sys
 import time
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -12,7 +13,7 @@ from msgspec.structs import replace
 from replayhub import Client, ServerUnavailableError
 from replayhub.protocol.errors import show_bytes
 
-from ..monitoring.reports import BufferSummary, Overview, RolloutSummary
+from ..monitoring.reports import BufferSummary, Overview, RolloutSummary, State
 from ..monitoring.words import duration, span
 from .options import Json, Token, Url, connect
 from .report import NO_BUFFERS
@@ -30,7 +31,10 @@ _ROLLOUT_HEADERS = (
     *("VERSIONS", "DROPS"),
 )
 _PERIOD_SECONDS = 1
-_SUMMED = ("size", "capacity", "memory_bytes", "disk_bytes", "store_rate", "sample_rate", "writers")
+_SUMMED = (
+    *("size", "capacity", "memory_bytes", "disk_bytes", "store_rate", "sample_rate"),
+    *("writers", "quiet_writers"),
+)
 _STYLES = {"idle": "dim", "active": "", "waiting": "yellow", "problem": "red"}
 
 
@@ -44,7 +48,7 @@ def top(
     # Numbers that stand still while a server hangs would pass for current ones.
     with connect(url, token, fail_fast=True) as client:
         if as_json:
-            show_json(_merged(_overviews(client)))
+            show_json([_whole(parts) for parts in _by_buffer(_overviews(client))])
         elif once or not sys.stdout.isatty():
             show(_screen(client))
         else:
@@ -75,21 +79,28 @@ def _overviews(client: Client) -> dict[str, Overview | ServerUnavailableError]:
     return seen
 
 
-def _merged(seen: dict[str, Overview | ServerUnavailableError]) -> list[BufferSummary]:
-    by_name = defaultdict(list)
-    for overview in seen.values():
+def _by_buffer(seen: dict[str, Overview | ServerUnavailableError]) -> list[list[BufferSummary]]:
+    """Each buffer's shards. Buffers that only have the same name stay apart."""
+    found = defaultdict(list)
+    for url, overview in seen.items():
         for summary in overview.buffers if isinstance(overview, Overview) else ():
-            by_name[summary.name].append(summary)
-    return [parts[0] if len(parts) == 1 else _whole(parts) for _, parts in sorted(by_name.items())]
+            found[summary.name, "" if summary.shards else url].append(summary)
+    return [parts for _, parts in sorted(found.items())]
 
 
 def _whole(shards: list[BufferSummary]) -> BufferSummary:
     """The sentence is that of the shard with the most to tell."""
+    if len(shards) == 1:
+        return shards[0]
     sums = {name: sum(getattr(shard, name) for shard in shards) for name in _SUMMED}
     returns = [shard.smoothed_return for shard in shards if shard.smoothed_return is not None]
+    first = max(shards, key=lambda shard: ([*_STYLES].index(shard.state), shard.store_rate))
+    warnings = (warning for shard in (first, *shards) for warning in shard.warnings)
     return replace(
-        max(shards, key=lambda shard: ([*_STYLES].index(shard.state), shard.store_rate)),
+        first,
         **sums,
+        sentence=f"On{first.kind.partition(',')[2]}: {first.sentence}",
+        warnings=list(dict.fromkeys(warnings)),
         loaded=all(shard.loaded for shard in shards),
         kind=shards[0].kind.partition(",")[0],
         replay_ratio=sums["sample_rate"] / sums["store_rate"] if sums["store_rate"] else None,
@@ -127,25 +138,45 @@ def _rollout_row(name: str, r: RolloutSummary) -> tuple[str, ...]:
     )
 
 
+def _row(b: BufferSummary, parts: list[BufferSummary]) -> tuple[str, ...]:
+    if not b.loaded:
+        return (b.name, *"?" * (len(_HEADERS) - 1))
+    # Shards cannot tell whether they hear the same writers or different ones.
+    writers = span(max(part.writers for part in parts), b.writers)
+    if b.quiet_writers:
+        writers += f", {span(max(part.quiet_writers for part in parts), b.quiet_writers)} quiet"
+    return (
+        *(b.name, f"{b.size:,}", fill(b.size, b.capacity)),
+        *map(show_bytes, (b.memory_bytes, b.disk_bytes)),
+        *map(number, (b.store_rate, b.sample_rate, b.replay_ratio, b.smoothed_return)),
+        writers,
+    )
+
+
+def _lines(b: BufferSummary, parts: int) -> Iterator[tuple[State, str]]:
+    if parts < b.shards:
+        yield "problem", f"The figures are of only {parts} of its {b.shards} shards."
+    yield b.state, b.sentence
+    for warning in b.warnings:
+        # The sentence has the first warning of its own shard.
+        if warning[1:] not in b.sentence:
+            yield "problem", warning
+
+
 def _screen(client: Client) -> "Group":
     from rich.console import Group
     from rich.text import Text
 
     seen = _overviews(client)
-    titles, buffers = [Text(plain(_title(url, own))) for url, own in seen.items()], _merged(seen)
-    rows = [
-        (
-            *(b.name, f"{b.size:,}", fill(b.size, b.capacity), show_bytes(b.memory_bytes)),
-            show_bytes(b.disk_bytes),
-            *map(number, (b.store_rate, b.sample_rate, b.replay_ratio, b.smoothed_return)),
-            b.writers,
-        )
-        if b.loaded
-        else (b.name, *"?" * (len(_HEADERS) - 1))
-        for b in buffers
+    titles = [Text(plain(_title(url, own))) for url, own in seen.items()]
+    buffers = [(_whole(parts), parts) for parts in _by_buffer(seen)]
+    rows = [_row(b, parts) for b, parts in buffers]
+    states = [
+        Text(plain(f"{b.name}: {line}"), _STYLES[state])
+        for b, parts in buffers
+        for state, line in _lines(b, len(parts))
     ]
-    states = [Text(plain(f"{b.name}: {b.sentence}"), _STYLES[b.state]) for b in buffers]
-    rollouts = [_rollout_row(b.name, b.rollouts) for b in buffers if b.rollouts]
+    rollouts = [_rollout_row(b.name, b.rollouts) for b, _ in buffers if b.rollouts]
     more = [table(_ROLLOUT_HEADERS, rollouts), Text()] if rollouts else []
     body = [table(_HEADERS, rows), Text(), *more, *states] if rows else [Text(NO_BUFFERS)]
     return Group(*titles, Text(), *body)

@@ -8,19 +8,25 @@ import numpy as np
 
 from ..core.change import Change, Counters
 from .ages import AgeTracker
-from .reports import BufferHistory, Returns, Span
+from .rate import Rate
+from .reports import BufferHistory, Origin, Returns, Span
 from .time_series import TimeSeries
-from .writers import RATE_SECONDS, Writers
+from .writers import Writers
 
 # About how many episodes the smoothed return looks back.
 SMOOTHING = 50
-_RATIO_POINTS = 10
-_CLOCK_OFFSET = time.time() - time.monotonic()
+_clock_offset = time.time() - time.monotonic()
 
 
 def clock() -> float:
-    """Seconds since 1970, which never jump."""
-    return time.monotonic() + _CLOCK_OFFSET
+    """Seconds since 1970, which never go back."""
+    return time.monotonic() + _clock_offset
+
+
+def catch_up_clock() -> None:
+    """The monotonic clock stands still while the machine sleeps."""
+    global _clock_offset
+    _clock_offset = max(_clock_offset, time.time() - time.monotonic())
 
 
 class Rates(NamedTuple):
@@ -33,16 +39,18 @@ class Activity:
     """Its totals never fall, while a restore or a crash turns a buffer's own counters back."""
 
     def __init__(self) -> None:
-        self.stored = self.sampled = self.evicted = self.episodes = 0
+        self.began_at = self.contents_since = clock()
+        self.origin: Origin = "creation"
+        self.stores, self.samples = Rate(), Rate()
+        # When items were last read by id, as `epoch` does.
+        self.read_at = -math.inf
+        self.evicted = self.episodes = 0
         self.priority_updates = self.stale_updates = 0
         # The drops by reason, and the items that they removed.
         self.drops, self.dropped_items = Counters().drops(), 0
-        self.contents_since = clock()
-        self.stored_at: float | None = None
-        self.sampled_at: float | None = None
         self.smoothed_return: float | None = None
-        # It may be NaN or infinite, which the smoothed return leaves out.
-        self.last_return: float | None = None
+        # Those since `contents_since` that are NaN or infinite, and the time of the last.
+        self.faulty_returns, self.faulty_return_at = 0, 0.0
         self._returns_seen = 0
         self.writers, self.age_tracker = Writers(), AgeTracker()
         self._points, self._returns = TimeSeries(5), TimeSeries(3)
@@ -50,21 +58,19 @@ class Activity:
 
     def note_new_contents(self) -> None:
         """The buffer was created, loaded, cleared or restored."""
-        self.contents_since = clock()
+        self.contents_since, self.faulty_returns = clock(), 0
 
     def note(self, before: Counters, change: Change) -> None:
         after = change.counters
         if after.dropped_items != before.dropped_items:
             self._note_drops(before, after)
         if drawn := after.sampled - before.sampled:
-            self.sampled += drawn
-            self.sampled_at = clock()
+            self.samples.add(drawn, clock())
             return
         if new := after.inserted - before.inserted:
-            self.stored += new
-            self.stored_at = clock()
+            self.stores.add(new, clock())
             if change.ids is not None and len(change.ids):
-                self.age_tracker.stored(int(change.ids[0]), self.stored_at)
+                self.age_tracker.stored(int(change.ids[0]), self.stores.at)
         self.evicted += after.evicted - before.evicted
         self.episodes += after.episodes_ended - before.episodes_ended
         self.priority_updates += after.priority_updates - before.priority_updates
@@ -81,8 +87,8 @@ class Activity:
     def _note_returns(self, totals: list[float]) -> None:
         now, seen, smoothed = clock(), self._returns_seen, self.smoothed_return
         for total in totals:
-            self.last_return = total
             if not math.isfinite(total):
+                self.faulty_returns, self.faulty_return_at = self.faulty_returns + 1, now
                 self._returns.append(now, math.nan, math.nan)
                 continue
             seen += 1
@@ -93,28 +99,29 @@ class Activity:
 
     def tick(self, size: int, memory_bytes: int) -> None:
         """Once a second."""
-        now = clock()
-        self._points.append(now, size, memory_bytes, self.stored, self.sampled)
+        now, rates = clock(), self.rates()
+        before, _, _, stored, sampled = self._points.last()
+        # The areas under the rates, which stay right when points are left out.
+        stored += rates.stores * (now - before)
+        sampled += rates.samples * (now - before)
+        self._points.append(now, size, memory_bytes, stored, sampled)
         self.writers.forget_silent(now)
 
     def rates(self) -> Rates:
-        since, _, _, stored, sampled = self._points.back(RATE_SECONDS)
-        seconds = max(clock() - since, 1)
-        stores, samples = (self.stored - stored) / seconds, (self.sampled - sampled) / seconds
-        _, _, _, stored, sampled = self._points.back(_RATIO_POINTS)
-        ratio = (self.sampled - sampled) / (self.stored - stored) if self.stored > stored else None
-        return Rates(stores, samples, ratio)
+        now = clock()
+        stores, samples = self.writers.uneven_rate(now), self.samples.per_second(now)
+        if stores is None:
+            stores = self.stores.per_second(now)
+        return Rates(stores, samples, samples / stores if stores else None)
 
     def history(self, span: Span) -> BufferHistory:
-        times, size, memory, stored, sampled = self._points.columns(span)
-        rates = np.diff([stored, sampled]) / np.diff(times)
-        # Writers send in bursts, so a ratio over one second would be noise.
-        back = np.maximum(np.arange(1, len(times)) - (_RATIO_POINTS if span == "recent" else 1), 0)
+        times, size, memory, *areas = self._points.columns(span)
+        stores, samples = np.diff(areas) / np.diff(times)
         with np.errstate(divide="ignore", invalid="ignore"):
-            ratio = (sampled[1:] - sampled[back]) / (stored[1:] - stored[back])
-        columns = (times[1:], size[1:], memory[1:], *rates, ratio)
+            columns = (times[1:], size[1:], memory[1:], stores, samples, samples / stores)
         return BufferHistory(*(column.round(3).tolist() for column in columns))
 
     def returns(self, span: Span) -> Returns:
         times, raw, smoothed = self._returns.columns(span)
-        return Returns(times.round(3).tolist(), raw.tolist(), smoothed.tolist())
+        columns = times.round(3).tolist(), raw.tolist(), smoothed.tolist()
+        return Returns(*columns, self.faulty_returns, self.faulty_return_at)

@@ -12,6 +12,9 @@ from replayhub.protocol.messages import Info
 
 State = Literal["active", "idle", "waiting", "problem"]
 Span = Literal["recent", "run"]
+Origin = Literal["creation", "restart", "copy"]
+# One that is `replaced` is quiet too, but its process has opened another writer since.
+WriterState = Literal["quiet", "waiting", "active", "replaced"]
 
 
 class RolloutSummary(Struct):
@@ -54,6 +57,14 @@ class BufferSummary(Struct):
     disk_bytes: int = 0
     # When it was last created, loaded, cleared or restored. Items seen before that may be gone.
     contents_since: float = 0
+    # All that is wrong with it or its use. The sentence has the first too.
+    warnings: list[str] = []
+    # The item that a warning names.
+    item: str | None = None
+    # How many have stopped within the last hour.
+    quiet_writers: int = 0
+    # For a shard, how many there are in all.
+    shards: int = 0
 
 
 class Overview(Struct):
@@ -83,6 +94,9 @@ class Returns(Struct):
     # Both are null for an episode whose return is NaN or infinite.
     raw: list[float | None]
     smoothed: list[float | None]
+    # How many were NaN or infinite since `contents_since`, in any span, and when the last was.
+    faulty: int
+    faulty_at: float
 
 
 class PriorityHistogram(Struct):
@@ -99,6 +113,9 @@ class PriorityHistogram(Struct):
     highest: float
     # How many equally likely items would repeat as seldom. Null for ordered samplers.
     effective_size: float | None
+    # How many items, or groups, can be drawn, and whether the effective size is far below that.
+    drawable: int
+    collapsed: bool
 
 
 class Ages(Struct):
@@ -107,7 +124,7 @@ class Ages(Struct):
     # The first is 0, and the others are spaced by a constant factor.
     edges: list[float]
     counts: list[int]
-    # Those stored before this server started, which no bin holds.
+    # Those that this server did not see stored, which no bin holds.
     unknown: int
     median: float | None
 
@@ -119,7 +136,9 @@ class WriterReport(Struct):
     items: int
     rate: float
     heard_at: float
-    waiting: bool
+    state: WriterState
+    # For how many seconds its store has been unanswered.
+    waited: float
 
 
 class Saving(Struct):
@@ -141,7 +160,15 @@ class Detail(Struct):
     returns: Returns
     priorities: PriorityHistogram | None
     ages: Ages | None
-    # The most recently heard first, and how many there are in all.
+    # Those who need attention first, and how many there are in all.
     writers: list[WriterReport]
     writer_count: int
     saving: Saving
+    # When and how the buffer came to this run of the server, which knows of no earlier activity.
+    began_at: float
+    origin: Origin
+    # How many items are steps of episodes, and whether they have a reward.
+    linked_items: int
+    has_reward: bool
+    # For a shard: the address of each, by number.
+    shard_urls: list[str]

@@ -29,9 +29,8 @@ class TimeSeries:
                 self._run, self._stride = self._run[::2], 2 * self._stride
         self._count += 1
 
-    def back(self, steps: int) -> tuple[float, ...]:
-        """The row so many before the end, or the oldest of the latest."""
-        return self._format.unpack(self._recent[-min(steps, len(self._recent))])
+    def last(self) -> tuple[float, ...]:
+        return self._format.unpack(self._recent[-1])
 
     def columns(self, span: Span) -> Floats:
         rows = list(self._recent if span == "recent" else self._run)

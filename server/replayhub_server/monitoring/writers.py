@@ -1,27 +1,31 @@
 """Who stores into a buffer."""
 
 import itertools
-from collections import OrderedDict
-from dataclasses import dataclass
+from collections import OrderedDict, defaultdict
+from dataclasses import dataclass, field
 from typing import Self
 
-from . import reports
+from .rate import WINDOW_SECONDS, Rate
+from .reports import WriterReport, WriterState
 
 MAX_WRITERS = 2048
 FORGET_SECONDS = 3600
-RATE_SECONDS = 5
+# Any store is unanswered for a moment.
+_MOMENT_SECONDS = 1
 
 
 @dataclass(slots=True)
 class WriterStats:
     name: str
+    sender: str
     streams: int
+    first_heard_at: float
     heard_at: float
-    # Two earlier (time, items). The rate is taken since the older one.
-    older: tuple[float, int]
-    newer: tuple[float, int]
-    items: int = 0
+    rate: Rate = field(default_factory=Rate)
     in_flight: int = 0
+    # When it first asked to store what is not stored yet, and how long its last store took.
+    asked_at: float = 0
+    last_wait: float = 0
 
     def __enter__(self) -> Self:
         """For as long as one of its stores is unanswered."""
@@ -32,17 +36,27 @@ class WriterStats:
         self.in_flight -= 1
 
     def stored(self, count: int, now: float) -> None:
-        if now - self.newer[0] > RATE_SECONDS:
-            self.older, self.newer = self.newer, (now, self.items)
-        self.items += count
-        self.heard_at = now
+        if count:
+            self.rate.add(count, now)
+        self.last_wait = now - self.asked_at
+        self.heard_at = self.asked_at = now
+
+    def waited(self, now: float) -> float:
+        return now - self.asked_at if self.in_flight else 0
+
+    def is_held_up(self, now: float) -> bool:
+        """Where every store waits, as for a slow learner, the usual wait is part of its pace."""
+        return self.waited(now) >= _MOMENT_SECONDS + 2 * self.last_wait
 
     def is_active(self, now: float) -> bool:
-        return self.in_flight > 0 or now - self.heard_at < 2 * RATE_SECONDS
+        return self.in_flight > 0 or now - self.heard_at < WINDOW_SECONDS or self.rate.is_going(now)
 
-    def rate(self, now: float) -> float:
-        since, before = self.older
-        return (self.items - before) / max(now - since, 1) if self.is_active(now) else 0.0
+    def per_second(self, now: float) -> float:
+        return 0.0 if self.is_held_up(now) else self.rate.per_second(now)
+
+    def report(self, state: WriterState, now: float) -> WriterReport:
+        figures = self.streams, self.rate.total, self.per_second(now)
+        return WriterReport(self.name, *figures, self.heard_at, state, self.waited(now))
 
 
 class Writers:
@@ -60,10 +74,12 @@ class Writers:
         key = (sender, channel if streams else "")
         if (writer := self._known.get(key)) is None:
             name = f"{sender} #{next(self._numbers)}" if streams else sender
-            writer = self._known[key] = WriterStats(name, streams, now, (now, 0), (now, 0))
+            writer = self._known[key] = WriterStats(name, sender, streams, now, now)
             if len(self._known) > MAX_WRITERS:
                 self._known.popitem(last=False)
         self._known.move_to_end(key)
+        if not writer.in_flight:
+            writer.asked_at = now
         writer.heard_at, writer.streams = now, streams
         return writer
 
@@ -74,13 +90,49 @@ class Writers:
                 return
             self._known.popitem(last=False)
 
-    def active(self, now: float) -> int:
-        return sum(writer.is_active(now) for writer in self._known.values())
+    def _active(self, now: float) -> list[WriterStats]:
+        return [writer for writer in self._known.values() if writer.is_active(now)]
 
-    def report(self, now: float, most: int) -> list[reports.WriterReport]:
-        return [
-            reports.WriterReport(
-                w.name, w.streams, w.items, w.rate(now), w.heard_at, w.in_flight > 0
-            )
-            for w in itertools.islice(reversed(self._known.values()), most)
-        ]
+    def active(self, now: float) -> int:
+        return len(self._active(now))
+
+    def uneven_rate(self, now: float) -> float | None:
+        """The sum of their rates, if that is better than the rate of all their stores together.
+
+        It is where one writer is held up, or sends bursts that the others would hide.
+        """
+        active = self._active(now)
+        uneven = any(one.rate.in_bursts or one.is_held_up(now) for one in active)
+        # Otherwise some that are active may have been forgotten.
+        if uneven and len(active) < MAX_WRITERS:
+            return sum(one.per_second(now) for one in active)
+        return None
+
+    def by_state(self, now: float) -> dict[WriterState, list[WriterStats]]:
+        """In each state, the one heard last comes first."""
+        newest: dict[str, float] = defaultdict(float)
+        for one in self._known.values():
+            newest[one.sender] = max(newest[one.sender], one.first_heard_at)
+        found: dict[WriterState, list[WriterStats]] = defaultdict(list)
+        for one in reversed(self._known.values()):
+            if one.is_active(now):
+                found["waiting" if one.waited(now) >= _MOMENT_SECONDS else "active"].append(one)
+            else:
+                # Writers that begin together work side by side.
+                replaced = newest[one.sender] > max(
+                    one.heard_at, one.first_heard_at + WINDOW_SECONDS
+                )
+                found["replaced" if replaced else "quiet"].append(one)
+        return found
+
+    def report(self, now: float, most: int) -> list[WriterReport]:
+        """Those who need attention first. Each state leaves room for the next."""
+        found, listed = self.by_state(now), list[WriterReport]()
+        order: tuple[WriterState, ...] = ("quiet", "waiting", "active", "replaced")
+        for position, state in enumerate(order):
+            later = sum(len(found[other]) for other in order[position + 1 : -1])
+            room = most - len(listed)
+            listed += [
+                one.report(state, now) for one in found[state][: max(room // 2, room - later)]
+            ]
+        return listed

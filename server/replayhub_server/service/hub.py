@@ -28,7 +28,7 @@ from ..core.config import Config, parse_options, resolve
 from ..core.contents import MemoryNeeds
 from ..core.idempotency import RequestKey
 from ..core.storage.defaults import AddedField, inherited
-from ..monitoring.activity import clock
+from ..monitoring.activity import catch_up_clock, clock
 from ..persistence.data_dir import DataDir
 from ..persistence.drafts import is_sealed
 from ..persistence.meta import BufferMeta
@@ -86,6 +86,7 @@ class Hub:
                     "move one of them away"
                 )
             self.lifecycles[folder.name] = lifecycle
+            lifecycle.service.activity.origin = "restart"
             lifecycle.load()
         # On a full disk, sampling must still work. A store will report the failure.
         with contextlib.suppress(StorageError):
@@ -235,6 +236,7 @@ class Hub:
     async def record_history(self) -> None:
         while True:
             await asyncio.sleep(1)
+            catch_up_clock()
             self._for_each(_tick)
 
     def _for_each(self, visit: Callable[[BufferService], None]) -> None:

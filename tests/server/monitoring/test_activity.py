@@ -2,12 +2,14 @@
 
 import math
 import os
+import time
 
 import httpx
 import numpy as np
 import pytest
 
 from harness import numbered, steps, until, waiting
+from replayhub import Field
 from replayhub.protocol.data.arrays import bytes_of
 from replayhub_server.core.change import Change, Counters, EpisodeSummary
 from replayhub_server.monitoring import activity, ages, time_series, writers
@@ -34,26 +36,81 @@ def test_history_is_kept_before_anyone_asks_and_a_restore_does_not_turn_it_back(
     buffer.restore()
     buffer.extend(numbered(0, 10))
     seen = until(lambda: (d := detail(buffer))["history"]["size"][-1:] == [10] and d)
-    assert seen["summary"]["replay_ratio"] == 60 / 40
     assert min(seen["history"]["store_rate"]) >= 0 < max(seen["history"]["store_rate"])
 
 
-def test_rates_are_items_a_second(clock):
-    seen, counters = activity.Activity(), Counters()
-    for second in range(1, 21):
-        clock[0] += 1
-        after = Counters(inserted=counters.inserted + (100 if second <= 10 else 0))
-        seen.note(counters, Change(after))
-        seen.note(Counters(), Change(Counters(sampled=400)))
-        seen.tick(after.inserted, 0)
-        counters = after
-        if second == 10:
-            assert seen.rates() == (100, 400, 4)
+def play(clock, seconds, stores, samples=lambda tenth: 0):
+    """`stores` gives each writer's items for a tenth of a second. Returns each second's rates."""
+    seen, rates = activity.Activity(), []
+    for tenth in range(10 * seconds):
+        clock[0] += 0.1
+        for name, count in enumerate(stores(tenth)):
+            if count:
+                seen.note(Counters(), Change(Counters(inserted=count)))
+                seen.writers.note_request(str(name), "", 0, clock[0]).stored(count, clock[0])
+        if count := samples(tenth):
+            seen.note(Counters(), Change(Counters(sampled=count)))
+        if tenth % 10 == 9:
+            seen.tick(0, 0)
+            rates.append(seen.rates())
+    return seen, rates
+
+
+def every(seconds, count, start=0, parts=1):
+    return lambda tenth: count // parts * ((tenth - 10 * start) % (10 * seconds) < parts)
+
+
+def test_steady_rates_are_items_a_second_and_fall_to_0_within_five_seconds(clock):
+    seen, rates = play(clock, 30, lambda tenth: [10 * (tenth < 200)], lambda tenth: 40)
+    assert rates[6:20] == [pytest.approx((100, 400, 4))] * 14
+    falling = [rate.stores for rate in rates[20:25]]
+    assert falling == sorted(falling, reverse=True)
+    assert rates[25:] == [(0, pytest.approx(400), None)] * 5
     history = seen.history("recent")
-    assert history.store_rate == [100] * 10 + [0] * 10
-    assert history.sample_rate == [400] * 20
-    assert history.replay_ratio[:11] == [4] * 10 + [round(4000 / 900, 3)]
-    assert seen.rates() == (0, 400, None)
+    assert history.store_rate == pytest.approx([rate.stores for rate in rates], abs=0.001)
+    assert history.replay_ratio[6:20] == [4] * 14
+
+
+@pytest.mark.parametrize(
+    ("writers", "expected"),
+    [
+        ([every(15, 1500)], 100),
+        ([every(15, 1500, parts=5)], 100),
+        ([every(1.5, 150)], 100),
+        ([every(4, 400)], 100),
+        ([every(30, 3000)], 100),
+        ([every(15, 1500, start) for start in (0, 1, 3)], 300),
+        ([every(15, 1500), every(0.1, 1)], 110),
+    ],
+)
+def test_bursts_give_an_even_rate(clock, writers, expected):
+    stores = lambda tenth: [one(tenth) for one in writers]  # noqa: E731
+    seen, rates = play(clock, 200, stores, every(10, 4000))
+    assert rates[31:] == [pytest.approx((expected, 400, 400 / expected), rel=0.05)] * 169
+    assert seen.history("recent").store_rate[31:] == pytest.approx([expected] * 169, rel=0.05)
+    assert seen.writers.active(clock[0]) == len(writers)
+
+
+def test_bursts_that_stop_give_0_after_two_periods_and_a_lone_store_after_five_seconds(clock):
+    _, rates = play(clock, 100, lambda tenth: [every(15, 1500)(tenth) * (tenth <= 600)])
+    stores = [rate.stores for rate in rates]
+    assert stores[:15] == [300] * 5 + [0] * 10
+    assert stores[15:75] == pytest.approx([100] * 60, rel=0.01)
+    assert stores[90:] == [0] * 10
+
+
+def test_a_rate_is_right_again_soon_after_a_pause(clock):
+    _, rates = play(clock, 100, lambda tenth: [10 * (not 200 <= tenth < 800)])
+    assert [rate.stores for rate in rates[86:]] == pytest.approx([100] * 14)
+
+
+def test_the_clock_catches_up_after_the_machine_slept_and_never_goes_back(monkeypatch):
+    monkeypatch.setattr(activity, "_clock_offset", activity._clock_offset - 3600)
+    activity.catch_up_clock()
+    assert activity.clock() == pytest.approx(time.time(), abs=5)
+    monkeypatch.setattr(activity, "_clock_offset", activity._clock_offset + 3600)
+    activity.catch_up_clock()
+    assert activity.clock() == pytest.approx(time.time() + 3600, abs=5)
 
 
 def test_a_trail_keeps_the_latest_rows_and_the_whole_run_in_bounded_memory():
@@ -75,9 +132,15 @@ def test_returns_come_raw_and_smoothed(make, detail, clock):
     buffer.add_episode(steps(0, 1, "terminated") | {"reward": [math.nan]})
     now = detail(buffer)
     assert now["returns"]["raw"] == [3, 7, 21, None]
-    assert now["summary"]["sentence"].endswith(", but the last episode's return is nan.")
     buffer.add_episode(steps(0, 1, "terminated"))
-    assert detail(buffer)["summary"]["state"] == "active"
+    summary = detail(buffer)["summary"]
+    assert summary["state"] == "problem"
+    assert summary["sentence"].endswith(
+        "But the return of 1 of the last 5 episodes is NaN or infinite."
+    )
+    buffer.clear()
+    now = detail(buffer)
+    assert (now["summary"]["warnings"], now["returns"]["faulty"]) == ([], 0)
 
     seen = activity.Activity()
     ended = [EpisodeSummary(total, 1) for total in [0] * 50 + [math.nan, None] + [1] * 50]
@@ -110,7 +173,7 @@ def test_one_sentence_says_who_waits_for_what(make, detail, background):
         writer.extend(numbered(0, 3))
         waiting(queue)
         assert "for room, as the buffer holds 2 of 2 items" in said(queue)
-        assert [w["waiting"] for w in detail(queue)["writers"]] == [True]
+        until(lambda: [w["state"] for w in detail(queue)["writers"]] == ["waiting"])
         queue.sample(1)
 
 
@@ -139,12 +202,84 @@ def test_a_writers_rate_follows_it_and_writers_are_forgotten():
         now = tenth / 10
         known.note_request("a", "c", 1, now).stored(5 if now < 30 else 1, now)
     assert known.report(60, 9)[0].rate == pytest.approx(10, rel=0.02)
-    assert (known.report(71, 9)[0].rate, known.active(71)) == (0, 0)
+    assert (known.report(65, 9)[0].rate, known.active(65)) == (0, 0)
     for n in range(5000):
         known.note_request("a", str(n), 1, n)
     assert len(known) == writers.MAX_WRITERS
     known.forget_silent(4990 + writers.FORGET_SECONDS)
     assert len(known) == 9
+
+
+def test_a_writer_that_waits_stores_nothing_unless_it_always_waits():
+    known = writers.Writers()
+    for second in range(0, 60, 10):
+        known.note_request("a", "", 0, second).stored(1000, second + 10)
+    known.note_request("b", "", 0, 60).stored(1000, 60)
+    with known.note_request("a", "", 0, 60), known.note_request("b", "", 0, 60):
+        assert [(w.name, w.rate, w.waited) for w in known.report(62, 9)] == [
+            ("b", 0, 2),
+            ("a", 100, 2),
+        ]
+        assert (known.uneven_rate(62), known.uneven_rate(82)) == (100, 0)
+
+
+def test_quiet_writers_come_first_but_leave_room_and_those_replaced_come_last():
+    known = writers.Writers()
+    for n in range(300):
+        known.note_request("episodes", str(n), 1, n).stored(1, n)
+    for n in range(300):
+        known.note_request(f"stopped {n}", "", 0, 300 + n).stored(1, 300 + n)
+    for n in range(300):
+        known.note_request(f"running {n}", "", 0, 1000).stored(1, 1000)
+    listed = known.report(1000, 200)
+    assert [w.state for w in listed] == ["quiet"] * 100 + ["active"] * 100
+    assert listed[0].name == "stopped 299"
+    states = [w.state for w in known.report(1000, 1000)]
+    assert states == ["quiet"] * 306 + ["active"] * 300 + ["replaced"] * 294
+
+
+def test_a_learner_that_reads_epochs_is_not_idle(make, detail):
+    buffer = make()
+    buffer.extend(numbered(0, 4))
+    list(buffer.epoch(2))
+    assert detail(buffer)["summary"]["sentence"].endswith("items are being read by id.")
+
+
+def test_a_copy_does_not_say_that_no_batch_was_ever_drawn(make, detail, client):
+    buffer = make()
+    buffer.extend(numbered(0, 4))
+    copy = buffer.copy_to(client, "copied")
+    assert "no batch has been drawn since the copy " in detail(copy)["summary"]["sentence"]
+
+
+@pytest.mark.parametrize("size", [5, 1000, 50_000])
+def test_a_collapse_is_named_for_as_long_as_it_lasts(make, detail, size):
+    buffer = make("prioritized", capacity=size)
+    ids = buffer.extend(numbered(0, size), np.ones(size))
+    assert detail(buffer)["summary"]["warnings"] == []
+    buffer.update_priorities(ids[3:4], [1e12])
+    for _ in range(3):
+        buffer.sample(10)
+        seen = detail(buffer)
+        assert (seen["summary"]["state"], seen["summary"]["item"]) == ("problem", str(ids[3]))
+        assert seen["priorities"]["collapsed"]
+    assert seen["summary"]["warnings"] == [
+        f"the priorities have collapsed: item {ids[3]} gets over 99% of the draws, "
+        f"and the effective sample size is 1 of {size:,} items"
+    ]
+    buffer.update_priorities(ids[3:4], [2])
+    summary = detail(buffer)["summary"]
+    assert (summary["warnings"], summary["item"]) == ([], None)
+
+
+def test_items_that_cannot_be_drawn_yet_are_no_part_of_a_collapse(client, detail):
+    schema = {"x": Field("int64"), "reward": Field("float32", late=True)}
+    buffer = client.create_buffer("late", kind="prioritized", capacity=100, schema=schema)
+    ids = buffer.extend(numbered(0, 100), [1, 1] + [1e9] * 98)
+    buffer.update(ids[:2], {"reward": [0, 1]})
+    seen = detail(buffer)
+    assert seen["summary"]["warnings"] == []
+    assert (seen["priorities"]["effective_size"], seen["priorities"]["drawable"]) == (2, 2)
 
 
 def test_ages_stay_within_a_few_percent_over_a_long_run():
@@ -169,7 +304,7 @@ def test_items_from_before_a_restart_have_no_age_and_unsaved_changes_show(server
     assert seen()["saving"] == {"unsaved": True, "progress": None, "interval": 600}
     server.restart()
     assert not seen()["saving"]["unsaved"]
-    assert "no item has arrived since the server started" in seen()["summary"]["sentence"]
+    assert "no item has arrived since the restart " in seen()["summary"]["sentence"]
     buffer.extend(numbered(3, 5))
     buffer.sample(5, replace=False)
     assert (seen()["ages"]["unknown"], sum(seen()["ages"]["counts"])) == (3, 2)

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import time
 from collections.abc import Callable, Generator, Iterator
+from operator import attrgetter
 
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector
@@ -32,7 +33,7 @@ def _held(name: str) -> Callable[[BufferLifecycle], float | None]:
 
 
 def _done(name: str) -> Callable[[BufferLifecycle], float | None]:
-    return lambda lifecycle: getattr(lifecycle.service.activity, name)
+    return lambda lifecycle: attrgetter(name)(lifecycle.service.activity)
 
 
 def _snapshot_age(lifecycle: BufferLifecycle) -> float | None:
@@ -69,8 +70,8 @@ _PER_BUFFER: list[
     (Gauge, "snapshot_age_seconds", "The age of the newest snapshot.", _snapshot_age),
     (Gauge, "writers", "Active writers.", lambda one: one.service.activity.writers.active(clock())),
     (Gauge, "episode_return", "The smoothed return of episodes.", _done("smoothed_return")),
-    (Counter, "stored_items", "Items stored.", _done("stored")),
-    (Counter, "sampled_items", "Items sampled.", _done("sampled")),
+    (Counter, "stored_items", "Items stored.", _done("stores.total")),
+    (Counter, "sampled_items", "Items sampled.", _done("samples.total")),
     (Counter, "evicted_items", "Items evicted.", _done("evicted")),
     (Counter, "episodes", "Episodes ended.", _done("episodes")),
     (Counter, "priority_updates", "Priorities set.", _done("priority_updates")),

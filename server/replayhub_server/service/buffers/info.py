@@ -17,17 +17,24 @@ def schema_of(lifecycle: BufferLifecycle | None) -> Schema | None:
     return lifecycle.meta.schema if lifecycle.meta else None
 
 
+def list_problems(lifecycle: BufferLifecycle) -> list[str]:
+    """The gravest first."""
+    service, buffer, membership = lifecycle.service, lifecycle.service.loaded, lifecycle.membership
+    fault = service.pause.reason if service.pause else None if buffer else str(service.fault)
+    problems = [fault, *lifecycle.faults(), *lifecycle.problems, lifecycle.reshaper.problem]
+    problems.append(membership.replaced if membership else None)
+    if buffer:
+        problems += [problem.sentence for problem in service.problem_log.current(buffer)]
+    return [problem for problem in problems if problem]
+
+
 def describe_buffer(lifecycle: BufferLifecycle) -> Info:
     """Works for a buffer that could not be loaded too: `problems` then says why."""
     service, meta, buffer = lifecycle.service, lifecycle.meta, lifecycle.service.loaded
     counters = buffer.counters if buffer else Counters()
     schema = schema_of(lifecycle)
-    fault = service.pause.reason if service.pause else None if buffer else str(service.fault)
-    problems = [fault, *lifecycle.faults(), *lifecycle.problems, lifecycle.reshaper.problem]
     suspect = service.problem_log.current(buffer) if buffer else []
     membership = lifecycle.membership
-    problems.append(membership.replaced if membership else None)
-    problems += [problem.sentence for problem in suspect]
     # A copy, since a call in a thread may add to it.
     recent = tuple(buffer.contents.episodes.recent) if buffer else ()
     raw, stored = (buffer.contents.raw_bytes, buffer.contents.stored_bytes) if buffer else (0, 0)
@@ -57,7 +64,7 @@ def describe_buffer(lifecycle: BufferLifecycle) -> Info:
         loaded_saved_at=lifecycle.loaded_saved_at,
         last_snapshot=lifecycle.snapshotter.newest,
         waiting=service.queues.reasons(),
-        problems=[problem for problem in problems if problem],
+        problems=list_problems(lifecycle),
         end_flags=list(buffer.contents.roles.flags) if buffer else [],
         shard=None if part is None else msgspec.convert(part, Shard, from_attributes=True),
         delivery=meta.config.delivery().traits if meta else None,

@@ -3,6 +3,7 @@
 from replayhub.protocol import commands, messages
 from replayhub.protocol.data.arrays import pack
 
+from ...monitoring.activity import clock
 from ..buffers.buffer_service import BufferService
 from ..context import Context
 from .arguments import read_ids
@@ -24,6 +25,7 @@ async def get(service: BufferService, request: messages.Get, context: Context) -
                 ids, request.fields, coded_frames=coded, reply_limit=context.reply_limit
             )
         rows.problems += log.check_ids(buffer.contents, ids, rows.ids.shape[0], rows.stale)
+        service.activity.read_at = clock()
         return rows
 
     return await service.when_ready(context, service.deferring(context, read))
@@ -37,6 +39,7 @@ async def get_episodes(
 
     def read() -> messages.Rows:
         ids, coded = read_ids(request.ids).reshape(-1), request.coded_frames
+        service.activity.read_at = clock()
         return service.buffer.reader.get_episodes(
             ids, request.fields, coded_frames=coded, reply_limit=context.reply_limit
         )

@@ -231,6 +231,7 @@ class Drafts:
         else:
             # As at start, and so with the loop waiting. Only an interrupted copy gets here.
             lifecycle.load()
+        service.activity.origin = "copy"
         self._show(lifecycle)
         log.info("buffer %r: copied here", service.name)
 

@@ -85,7 +85,7 @@ def test_history_is_there_when_the_page_opens(tab, visit, make, shared_server):
     buffer.add_episode(steps(0, 1, "terminated") | {"reward": [np.nan]})
     with page.expect_response(url + "?span=run"):
         page.get_by_role("link", name="Whole run").click()
-    expect(tab.card("Episode return")).to_contain_text("1 of 3 are NaN or infinite")
+    expect(tab.card("Episode return")).to_contain_text("1 return was NaN or infinite")
 
 
 def test_the_sentence_says_who_waits_and_outlives_a_selection(tab, visit, make, background):
@@ -125,7 +125,7 @@ def test_a_buffer_that_is_unknown_appears_and_is_deleted(tab, client, shared_ser
     expect(tab.value("Fill")).to_have_text("1")
     client.delete_buffer("later")
     tab.hurry()
-    expect(page.get_by_text("This buffer was deleted")).to_be_visible()
+    expect(page.get_by_text("This buffer is gone")).to_be_visible()
     expect(tab.card("Fill")).to_have_count(0)
     # It now watches the list of buffers, instead of failing once a second.
     with page.expect_request("**/watch/**") as poll:

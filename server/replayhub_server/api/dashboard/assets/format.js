@@ -69,6 +69,10 @@ export const ago = (seconds) => (seconds < 2 ? "just now" : `${duration(Math.flo
 export const clock = (time) => timeOfDay(time * 1000);
 export const day = (time) => dayOfYear(time * 1000);
 
+/** The time of day, and the day too unless it is that of `now`. */
+export const moment = (time, now) =>
+  day(time) === day(now) && now - time < 86400 ? clock(time) : `${clock(time)} on ${day(time)}`;
+
 /** As Python writes it. */
 export function shape(axes) {
   return `(${axes.map((length) => length ?? "None").join(", ")}${axes.length === 1 ? "," : ""})`;

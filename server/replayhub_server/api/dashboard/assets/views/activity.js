@@ -4,31 +4,35 @@ import { h, setHidden, setText } from "../dom.js";
 import { SPANS, activityLink } from "../routes.js";
 import { gauges } from "./gauges.js";
 import { glimpse } from "./glimpse.js";
+import { beginning } from "./origin.js";
 import { snippet, switcher } from "./parts.js";
 import { optionsCard, savingCard, schemaCard, writersCard } from "./records.js";
 import { rolloutCards } from "./rollouts.js";
+import { shardNote } from "./shards.js";
 
 const SPAN_NOTES = {
-  recent: "The last 10 minutes and 600 episodes, at most",
-  run: "Since the server started",
+  recent: () => "The last 10 minutes and 600 episodes, at most",
+  run: (detail) => `Since ${beginning(detail)}`,
 };
 
 export function activityTab(name) {
   const spans = switcher(".segments", "Time span", SPANS, (span) => activityLink(name, span));
   const spanNote = h("p.muted");
+  const [nothing, unsaved] = [h("h2"), h("p")];
   const unused = h(
     "section.card.empty",
-    h("h2", "Nothing has been stored yet"),
+    nothing,
+    unsaved,
     h("p", "An actor stores its steps like this."),
     snippet(
       `with client.buffer(${JSON.stringify(name)}).writer() as writer:`,
       '    writer.add({"obs": obs, "action": action, "reward": reward})',
     ),
   );
-  const [rollouts, charts] = [rolloutCards(), gauges()];
+  const [shards, rollouts, charts] = [shardNote(name), rolloutCards(), gauges()];
   const pair = [glimpse(name), writersCard()];
   const records = [schemaCard(), savingCard(), optionsCard()];
-  const cards = [rollouts, ...charts, ...pair, ...records];
+  const cards = [shards, rollouts, ...charts, ...pair, ...records];
   const grid = (selector, members) =>
     h(
       selector,
@@ -41,15 +45,20 @@ export function activityTab(name) {
     grid("div.gauges", charts),
     grid("div.pair", pair),
   );
+  let span;
   return {
-    element: h("div.stack", unused, traffic, grid("div.records", records)),
-    navigate({ span }) {
-      spans.choose(span);
-      setText(spanNote, SPAN_NOTES[span]);
+    element: h("div.stack", shards.element, unused, traffic, grid("div.records", records)),
+    navigate(route) {
+      spans.choose((span = route.span));
       for (const chart of charts) chart.reset?.();
     },
     show(detail) {
       const used = detail.info.inserted || detail.info.size || detail.writer_count;
+      const restarted = detail.origin === "restart";
+      const when = restarted ? `since ${beginning(detail)}` : "yet";
+      setText(nothing, `Nothing has been stored ${when}`);
+      setText(unsaved, restarted ? "Any items from before that were not saved." : "");
+      setText(spanNote, SPAN_NOTES[span](detail));
       setHidden(unused, used);
       setHidden(traffic, !used);
       for (const card of cards) card.update(detail);

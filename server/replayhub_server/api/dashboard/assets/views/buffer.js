@@ -3,7 +3,7 @@
 // A tab has an `element`, `navigate(route)`, `show(data, summary)` and `close()`.
 
 import { paths } from "../api.js";
-import { h, keyedList, setHidden, setText } from "../dom.js";
+import { h, setHidden, setText } from "../dom.js";
 import { activityLink, insideLink } from "../routes.js";
 import { activityTab } from "./activity.js";
 import { insideTab } from "./inside.js";
@@ -12,13 +12,12 @@ import { status, switcher } from "./parts.js";
 const TABS = { activity: "Activity", inside: "Look inside" };
 
 export function bufferView(name) {
-  const [kind, state, problems] = [h("span.chip"), status(), h("ul.problems")];
+  const [kind, state] = [h("span.chip"), status()];
   // The sentence changes too often to be read aloud each time.
   state.badge.role = "status";
-  const listProblems = keyedList(problems, String, (problem) => ({ element: h("li", problem) }));
   const linkTo = (key) => (key === "inside" ? insideLink(name) : activityLink(name));
   const tabs = switcher(".tabs", "Views of this buffer", TABS, linkTo);
-  const banner = h("div.card.banner", { hidden: "" }, state.element, problems);
+  const banner = h("div.card.banner", { hidden: "" }, state.element);
   const [absence, advice] = [h("h2"), h("p")];
   const back = h("a", { href: "#/" }, "See all buffers");
   const absent = h("section.card.empty", { hidden: "" }, absence, advice, back);
@@ -48,13 +47,15 @@ export function bufferView(name) {
     setHidden(tabs.element, !summary?.loaded);
     setText(kind, summary?.kind ?? "");
     if (missing) {
-      const title = seen ? "This buffer was deleted" : "There is no such buffer";
+      // It may have been deleted, or the server may have started again with another data folder.
+      const title = seen ? "This buffer is gone" : "There is no such buffer";
       return showAbsence(title, "If one is created with this name, it appears here.");
     }
     seen = true;
     state.update(summary);
-    const said = (problem) => summary.sentence.toLowerCase().includes(problem.toLowerCase());
-    listProblems((data.info?.problems ?? []).filter((problem) => !said(problem)));
+    if (!summary.loaded && summary.state === "waiting") {
+      return showAbsence("This buffer is being loaded", "It appears here once that is done.");
+    }
     if (!summary.loaded) {
       const text = "Its items cannot be read or counted. The server's log has the details.";
       return showAbsence("This buffer is not loaded", text);

@@ -3,11 +3,10 @@
 import { histogram } from "../charts/histogram.js";
 import { timeline } from "../charts/timeline.js";
 import { h, setAttribute, setText } from "../dom.js";
-import { NONE, brief, bytes, count, duration, number, percent, plural } from "../format.js";
+import { NONE, ago, brief, bytes, count, duration, number, percent, plural } from "../format.js";
+import { beginning, notYet } from "./origin.js";
 import { card } from "./parts.js";
 
-// With an effective size under this share of the items, the remark turns into a warning.
-const COLLAPSED = 0.05;
 const AGE_MARKS = [0.001, 0.01, 0.1, 1, 10, 60, 600, 3600, 21600, 86400, 864000, 8640000];
 const POWERS_OF_TWO = Array.from({ length: 50 }, (_, n) => 2 ** n);
 const WHOLE_STEPS = Array.from({ length: 10 }, (_, n) => [1, 2, 5].map((k) => k * 10 ** n)).flat();
@@ -41,7 +40,7 @@ function gauge(title, chart, read, keys = []) {
 /** A gauge of one column of the history. */
 function trend(title, column, { colour, ...options }, read) {
   const lines = [{ name: title, colour, filled: true }];
-  const chart = timeline({ lines, empty: "No history yet", ...options });
+  const chart = timeline({ lines, empty: () => "No history yet", ...options });
   return gauge(title, chart, (detail) => {
     chart.update(detail.now, detail.history.time, detail.history[column]);
     return read(detail);
@@ -49,11 +48,14 @@ function trend(title, column, { colour, ...options }, read) {
 }
 
 function stored() {
-  return trend("Stored", "store_rate", { colour: "blue" }, ({ summary, info }) => ({
-    value: number(summary.store_rate),
-    unit: "items/s",
-    remark: `${count(info.inserted)} in all · ${plural(summary.writers, "active writer")}`,
-  }));
+  return trend("Stored", "store_rate", { colour: "blue" }, ({ summary, info }) => {
+    const quiet = summary.quiet_writers ? `, ${count(summary.quiet_writers)} quiet` : "";
+    return {
+      value: number(summary.store_rate),
+      unit: "items/s",
+      remark: `${count(info.inserted)} in all · ${plural(summary.writers, "active writer")}${quiet}`,
+    };
+  });
 }
 
 function sampled() {
@@ -65,24 +67,30 @@ function sampled() {
 }
 
 function replayRatio() {
-  const options = { colour: "teal", empty: "No stores to compare with" };
+  const options = { colour: "teal", empty: () => "No stores to compare with" };
   return trend("Replay ratio", "replay_ratio", options, ({ summary, info }) => {
     const limit = info.config.samples_per_insert;
-    const limiter = limit ? `The limiter aims at ${number(limit)}` : "No limiter";
+    const whole = info.shard ? " over all shards" : "";
+    const limiter = limit ? `The limiter aims at ${number(limit)}${whole}` : "No limiter";
     return {
       value: number(summary.replay_ratio),
-      unit: "samples per store",
-      remark: summary.replay_ratio === null ? "Nothing was stored of late" : limiter,
+      unit: "samples per item",
+      remark: summary.replay_ratio === null ? "No items are arriving" : limiter,
     };
   });
 }
 
 function fill() {
-  return trend("Fill", "size", { colour: "blue", steps: WHOLE_STEPS }, ({ summary }) => ({
-    value: count(summary.size),
-    unit: summary.size === 1 ? "item" : "items",
-    remark: `${percent(summary.size / summary.capacity)} of ${count(summary.capacity)}`,
-  }));
+  return trend("Fill", "size", { colour: "blue", steps: WHOLE_STEPS }, ({ summary, info }) => {
+    // It may be what makes the buffer full.
+    const most = info.config.max_bytes / (summary.shards || 1);
+    const byBytes = most ? ` · ${percent(info.stored_bytes / most)} of max_bytes` : "";
+    return {
+      value: count(summary.size),
+      unit: summary.size === 1 ? "item" : "items",
+      remark: `${percent(summary.size / summary.capacity)} of ${count(summary.capacity)}${byBytes}`,
+    };
+  });
 }
 
 function memory() {
@@ -101,29 +109,48 @@ function episodeReturn() {
     { name: "raw", colour: "violet", faint: true },
     { name: "smoothed", colour: "violet" },
   ];
-  const chart = timeline({ lines, signed: true, empty: "No episode with a finite return has ended" });
-  const read = ({ now, returns, summary, info }) => {
+  let whyEmpty;
+  const chart = timeline({ lines, signed: true, empty: () => whyEmpty });
+  const read = (detail) => {
+    const { now, returns, summary, info } = detail;
+    whyEmpty = whyNoReturns(detail);
     chart.update(now, returns.time, returns.raw, returns.smoothed);
-    const faulty = returns.raw.filter((total) => total === null).length;
-    const last = returns.raw.length ? `Last ${number(returns.raw.at(-1))} · ` : "";
+    const { faulty, faulty_at } = returns;
+    const faults = `${plural(faulty, "return")} ${faulty === 1 ? "was" : "were"} NaN or infinite`;
+    // The buffer's own, which outlasts a restart and follows a restore.
+    const last = info.recent_returns.at(-1) ?? null;
+    const episodes = plural(info.episodes_ended, "episode");
+    const usual = last === null ? episodes : `Last ${number(last)} · ${episodes}`;
     return {
       value: number(summary.smoothed_return),
       unit: "smoothed",
-      remark: faulty
-        ? `${count(faulty)} of ${count(returns.raw.length)} are NaN or infinite`
-        : `${last}${plural(info.episodes_ended, "episode")}`,
+      remark: faulty ? `${faults}, last ${ago(now - faulty_at)}` : usual,
       warn: faulty > 0,
     };
   };
   return gauge("Episode return", chart, read, lines);
 }
 
+function whyNoReturns(detail) {
+  const { info, returns, linked_items, has_reward } = detail;
+  if (returns.raw.length) return "Every return shown is NaN or infinite";
+  if (info.size && !linked_items) {
+    return "Items from add() and extend() stand alone. A writer or add_episode() makes episodes.";
+  }
+  if (info.schema && !has_reward) return 'There is no field "reward". Name another with roles=.';
+  if (linked_items && !info.end_flags.length && !info.episodes_ended) {
+    return "No episode has ended: there is no end flag, such as terminated, and no end_episode()";
+  }
+  return notYet(detail, "No episode has ended yet");
+}
+
 function ages() {
   const bars = [{ name: "samples", colour: "teal" }];
   const chart = histogram({ bars, format: duration, marks: () => AGE_MARKS });
-  return gauge("Age when sampled", chart, ({ now, ages }) => {
+  return gauge("Age when sampled", chart, (detail) => {
+    const { now, ages } = detail;
     if (!ages) {
-      chart.showNothing("No batch since the server started");
+      chart.showNothing(notYet(detail, "No batch has been drawn yet"));
       return { value: NONE };
     }
     const total = ages.counts.reduce((sum, n) => sum + n, ages.unknown);
@@ -134,7 +161,7 @@ function ages() {
         ages.counts.map((n) => n / total),
       );
     else chart.showNothing("Their ages are not known");
-    const older = `${percent(ages.unknown / total)} predate the server's start`;
+    const older = `${percent(ages.unknown / total)} are from before ${beginning(detail)}`;
     return {
       value: duration(ages.median),
       unit: "median",
@@ -149,25 +176,27 @@ function priorities() {
     { name: "draws", colour: "teal" },
   ];
   const chart = histogram({ bars, format: roughly, marks: powersOfTen });
-  const read = ({ now, priorities, summary, info }) => {
+  const read = ({ now, priorities, info }) => {
     if (!priorities) {
       chart.showNothing("The buffer is empty");
       return { value: NONE };
     }
-    const { edges, items, draws, zero, highest, effective_size: effective } = priorities;
+    const { edges, items, draws, zero, highest, drawable, collapsed } = priorities;
+    const effective = priorities.effective_size;
     if (highest > 0) chart.update(now, edges, items, draws);
     else chart.showNothing("Every priority is 0");
     if (effective === null) return { value: NONE, remark: "Items are drawn in order" };
-    const share = effective / summary.size;
-    const warn = share < COLLAPSED;
-    const spread = `${warn ? "Collapsed to " : ""}${percent(share)} of the items`;
+    if (!drawable) return { value: NONE, remark: "No item is ready to be drawn" };
+    const ready = info.config.group_by ? "ready groups" : info.rollouts ? "ready items" : "items";
+    const share = `${percent(effective / drawable)} of the ${ready}`;
+    const spread = collapsed ? `Collapsed to ${share}` : share;
     const zeros = zero ? ` · ${percent(zero)} are at 0` : "";
     const ignored = !info.delivery.by_mass && info.delivery.order === null;
     return {
       value: number(effective),
       unit: "effective sample size",
       remark: ignored ? `The ${info.config.sampler} sampler ignores them` : spread + zeros,
-      warn,
+      warn: collapsed,
     };
   };
   return gauge("Priorities", chart, read, bars);

@@ -1,6 +1,7 @@
 // Pieces that several views use.
 
-import { h, keyedList, setAttribute, setText } from "../dom.js";
+import { h, keyedList, setAttribute, setHidden, setText } from "../dom.js";
+import { itemLink } from "../routes.js";
 import { getToken } from "../token.js";
 
 const STATES = { active: "Active", idle: "Idle", waiting: "Waiting", problem: "Problem" };
@@ -9,10 +10,12 @@ export function card(selector, title, ...children) {
   return h(`section.card${selector}`, { "aria-label": title }, h("h2", title), ...children);
 }
 
-/** Who waits for what. */
+/** Who waits for what, and what is wrong. */
 export function status() {
-  const [badge, sentence] = [h("span.badge"), h("p.sentence")];
-  const element = h("div.status", badge, sentence);
+  const [badge, sentence, problems] = [h("span.badge"), h("p.sentence"), h("ul.problems")];
+  const listProblems = keyedList(problems, String, (problem) => ({ element: h("li", problem) }));
+  const link = h("a.named-item");
+  const element = h("div.status", badge, h("div", sentence, link, problems));
   return {
     element,
     badge,
@@ -20,6 +23,11 @@ export function status() {
       setAttribute(element, "data-state", summary.state);
       setText(badge, STATES[summary.state]);
       setText(sentence, summary.sentence);
+      listProblems(summary.warnings.slice(1));
+      setHidden(link, !summary.item);
+      if (!summary.item) return;
+      setText(link, `Open item ${summary.item}`);
+      setAttribute(link, "href", itemLink(summary.name, summary.item));
     },
   };
 }

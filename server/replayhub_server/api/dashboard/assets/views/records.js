@@ -2,40 +2,48 @@
 
 import { h, setHidden, setText } from "../dom.js";
 import { NONE, ago, bytes, count, duration, number, plural, shape } from "../format.js";
+import { notYet } from "./origin.js";
 import { card, facts, table } from "./parts.js";
 
-const SILENT_SECONDS = 10;
+// How long the server remembers a writer.
+const REMEMBERED_SECONDS = 3600;
 const PRIORITY_OPTIONS = ["alpha", "beta", "epsilon", "max_priority", "stratified"];
 // The page says these elsewhere. A seed may be too long for JavaScript to hold exactly.
-const HIDDEN_OPTIONS = ["kind", "durability", "journal_sync", "seed"];
-const byName = new Intl.Collator("en", { numeric: true }).compare;
+const HIDDEN_OPTIONS = ["kind", "durability", "journal_sync", "shard", "seed"];
+const { compare } = new Intl.Collator("en", { numeric: true });
+const byName = (a, b) => compare(a.name, b.name);
 
 export function writersCard() {
   const columns = { Writer: "name", Envs: "num", "Items/s": "num", Items: "num", Heard: "num" };
   const [list, note] = [table("List of writers", columns), h("p.muted")];
   return {
     element: card(".writers", "Writers", list.element, note),
-    update({ now, writers, writer_count }) {
-      // By name, since rows in the order of their last store would never stand still.
-      const sorted = writers.toSorted((a, b) => byName(a.name, b.name));
-      list.update(
-        sorted.map(({ name, streams, rate, items, heard_at, waiting }) => {
-          const silence = now - heard_at;
-          // Any store is in flight for a moment.
-          const held = waiting && silence >= 1;
-          const heard = {
-            text: held ? `waiting ${duration(Math.floor(silence))}` : ago(silence),
-            tone: held || silence > SILENT_SECONDS ? "warn" : null,
-          };
-          return [name, streams ? count(streams) : NONE, number(rate), count(items), heard];
-        }),
-      );
+    update(detail) {
+      const { now, writers, writer_count: total } = detail;
+      // Those at work by name, since rows in the order of their last store never stand still.
+      const states = Object.groupBy(writers, ({ state }) => state);
+      for (const state of ["waiting", "active"]) states[state]?.sort(byName);
+      const rows = Object.values(states).flat();
+      list.update(rows.map((writer) => writerRow(writer, now)));
       setHidden(list.element, !writers.length);
-      const some = `The ${writers.length} heard last, of ${plural(writer_count, "writer")}.`;
-      const none = writers.length ? "" : "No writer was heard in the last hour.";
-      setText(note, writer_count > writers.length ? some : none);
+      const some = `${count(writers.length)} of ${plural(total, "writer")} are listed.`;
+      setText(note, total > writers.length ? some : total ? "" : `${noWriter(detail)}.`);
     },
   };
+}
+
+function writerRow({ name, streams, rate, items, heard_at, state, waited }, now) {
+  const heard = {
+    waiting: { text: `waiting ${duration(Math.floor(waited))}`, tone: "warn" },
+    quiet: { text: `quiet for ${duration(Math.floor(now - heard_at))}`, tone: "warn" },
+  };
+  const figures = [streams ? count(streams) : NONE, number(rate), count(items)];
+  return [name, ...figures, heard[state] ?? ago(now - heard_at)];
+}
+
+function noWriter(detail) {
+  if (detail.now - detail.began_at > REMEMBERED_SECONDS) return "None was heard in the last hour";
+  return notYet(detail, "None has been heard yet");
 }
 
 export function schemaCard() {
@@ -62,12 +70,15 @@ export function savingCard() {
     element: card("", "Snapshots", list.element),
     update({ now, saving, info: { config, last_snapshot: last } }) {
       const sync = config.durability === "journal" ? ` (sync: ${config.journal_sync})` : "";
+      // The journal is then written at once, but reaches the disk a little later.
+      const unsynced = sync && config.journal_sync !== "always" && !saving.unsaved;
       list.update({
-        "Last snapshot": last ? ago(now - last.created_at) : "none yet",
+        "Last snapshot": last ? ago(now - last.created_at) : "none",
         File: last && `${bytes(last.file_bytes)}, ${last.reason}`,
         Now: saving.progress,
         "A crash now": saving.unsaved ? "would lose changes" : "would lose nothing",
-        Timer: saving.interval ? `every ${duration(saving.interval)}` : "off",
+        "A power cut now": unsynced ? "may lose the last second" : null,
+        Timer: saving.interval ? `every ${duration(saving.interval)}, after changes` : "off",
         Durability: config.durability + sync,
       });
     },
