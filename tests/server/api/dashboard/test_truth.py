@@ -154,7 +154,7 @@ def test_the_page_says_why_there_are_no_returns(tab, visit, make):
         one.flush()
         other.flush()
         for buffer, reason in [
-            (alone, "Items from add() and extend() stand alone"),
+            (alone, "Items from buffer.add or extend stand alone"),
             (unrewarded, 'There is no field "reward"'),
             (endless, "there is no end flag"),
             (going, "No episode has ended yet"),

@@ -135,7 +135,7 @@ function whyNoReturns(detail) {
   const { info, returns, linked_items, has_reward } = detail;
   if (returns.raw.length) return "Every return shown is NaN or infinite";
   if (info.size && !linked_items) {
-    return "Items from add() and extend() stand alone. A writer or add_episode() makes episodes.";
+    return "Items from buffer.add or extend stand alone. A writer or add_episode makes episodes.";
   }
   if (info.schema && !has_reward) return 'There is no field "reward". Name another with roles=.';
   if (linked_items && !info.end_flags.length && !info.episodes_ended) {

@@ -89,8 +89,11 @@ export function optionsCard() {
   const list = facts(".facts.options");
   return {
     element: card("", "Options", list.element),
-    update({ info: { config, delivery } }) {
-      const unused = delivery?.by_mass ? [] : PRIORITY_OPTIONS;
+    update({ info: { config, delivery, rollouts } }) {
+      const unused = [
+        ...(delivery?.by_mass ? [] : PRIORITY_OPTIONS),
+        ...(rollouts ? [] : ["group_timeout"]),
+      ];
       const shown = Object.entries(config)
         .filter(([key, value]) => value !== null && ![...HIDDEN_OPTIONS, ...unused].includes(key))
         .map(([key, value]) => [key, typeof value === "string" ? value : JSON.stringify(value)]);
