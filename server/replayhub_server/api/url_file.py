@@ -9,8 +9,6 @@ import socket
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-import filelock
-
 from replayhub.protocol.errors import InvalidRequestError, StorageError
 
 from ..persistence import disk
@@ -36,14 +34,11 @@ class UrlFile:
                 )
             path.parent.mkdir(parents=True, exist_ok=True)
             # With two servers on one file, a client's connections would lead to both.
-            self._lock = filelock.FileLock(path.with_name(f".{path.name}.lock"), thread_local=False)
-            try:
-                self._lock.acquire(blocking=False)
-            except filelock.Timeout:
-                raise StorageError(
-                    f"another ReplayHub server is using the --url-file {path}: stop it, or give "
-                    "each server a file of its own"
-                ) from None
+            in_use = StorageError(
+                f"another ReplayHub server is using the --url-file {path}: stop it, or give "
+                "each server a file of its own"
+            )
+            self._lock = disk.lock(path.with_name(f".{path.name}.lock"), in_use)
             # Also shows that the folder is writable, before a long load.
             disk.partial(path).touch()
             disk.partial(path).unlink()

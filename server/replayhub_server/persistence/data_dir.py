@@ -8,7 +8,6 @@ import shutil
 import threading
 from pathlib import Path
 
-import filelock
 import msgspec
 
 from replayhub.protocol.errors import FolderInUseError
@@ -30,16 +29,13 @@ class DataDir:
     def __init__(self, path: Path) -> None:
         self.path = path = path.expanduser().absolute()
         self._buffers = path / "buffers"
-        self._lock = filelock.FileLock(path / "lock", thread_local=False)
         with disk.storage_errors(f"use {path} as the data folder"):
             self._buffers.mkdir(parents=True, exist_ok=True)
-            try:
-                self._lock.acquire(blocking=False)
-            except filelock.Timeout:
-                raise FolderInUseError(
-                    f"another ReplayHub server is using the data folder {path}: "
-                    "stop it, or choose another folder with --data-dir"
-                ) from None
+            in_use = FolderInUseError(
+                f"another ReplayHub server is using the data folder {path}: "
+                "stop it, or choose another folder with --data-dir"
+            )
+            self._lock = disk.lock(path / "lock", in_use)
             self.serials = Serials(path / "serial")
         # Keeps a retry from deleting a new buffer of the same name.
         self._deletions: dict[RequestKey, str] = {}

@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+import filelock
+
 from replayhub.protocol.errors import StorageError
 from replayhub.protocol.syncing import sync_descriptor, sync_path
 
@@ -23,6 +25,16 @@ def storage_errors(doing: str) -> Iterator[None]:
 def storage_error(doing: str, error: OSError) -> StorageError:
     where = f" ({error.filename})" if error.filename else ""
     return StorageError(f"cannot {doing}: {error.strerror or error}{where}")
+
+
+def lock(path: Path, refusal: StorageError) -> filelock.BaseFileLock:
+    """Raises `refusal` if another process has the lock. It is held for as long as the result is."""
+    held = filelock.FileLock(path, thread_local=False)
+    try:
+        held.acquire(blocking=False)
+    except filelock.Timeout:
+        raise refusal from None
+    return held
 
 
 def partial(path: Path) -> Path:
