@@ -7,7 +7,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-Order = Literal["newest", "random", "priority"]
+Order = Literal[
+    "newest", "oldest", "priority", "lowest_priority", "most_sampled", "least_sampled", "random"
+]
 
 
 class Picture(Struct):
@@ -20,16 +22,38 @@ class Picture(Struct):
     data: bytes
 
 
-class FieldPreview(Struct):
-    """One field of one item: a picture, or else text. `note` says what was scaled or left out."""
+class Cell(Struct):
+    """One string or array. In a list of them, `index` says which."""
+
+    index: list[int]
+    text: str
+    # Whether the text is only its start.
+    cut: bool = False
+
+
+class ItemValue(Struct):
+    """One field of one item, written out."""
+
+    # Such as "300 numbers".
+    size: str
+    cells: list[Cell]
+    # Whether the cells hold all of it.
+    whole: bool
+    # A whole list as one text. Any other value is the text of its one cell.
+    literal: str | None = None
+
+
+class ItemField(Struct):
+    """A picture, a value, or both. `note` says what was scaled or left out."""
 
     name: str
+    path: list[str | int]
     dtype: str
     shape: list[int | None]
-    text: str | None = None
+    value: ItemValue | None = None
     picture: Picture | None = None
     note: str | None = None
-    # A late field that is not filled yet has neither picture nor text.
+    # A late field that is not filled yet has neither.
     missing: bool = False
 
 
@@ -38,26 +62,58 @@ class EpisodePosition(Struct):
 
     index: int
     length: int
-    whole: bool
-    # The episode may be too long to follow to its ends. The above are then of the steps nearby.
-    clipped: bool
+    # The id of the earliest of those, and whether the episode ends with the latest.
+    first_id: str
+    ended: bool
     # Counted from 1 at the episode's true start, if that is known.
     number: int | None
 
 
-class Item(Struct):
+class Rollout(Struct):
+    """`state` is that of the item's group, if it has one."""
+
+    group: str | None
+    version: str | None
+    state: str
+
+
+class ItemFacts(Struct):
     id: str
     priority: float
     times_sampled: int
-    # In seconds. Null if it was stored before this server started.
+    # In seconds. Null if it was stored before the buffer was loaded.
     age: float | None
     # Null for an item that stands alone.
     place: EpisodePosition | None
-    fields: list[FieldPreview]
+    # Null where `Info.rollouts` is.
+    rollout: Rollout | None
 
 
-class Items(Struct):
-    items: list[Item]
+class Item(ItemFacts):
+    fields: list[ItemField]
+
+
+class ListedItem(ItemFacts):
+    # One field's name, and a small picture or the start of its value.
+    field: str
+    thumbnail: Picture | None = None
+    preview: str | None = None
+
+
+class ItemPage(Struct):
+    items: list[ListedItem]
+    # The first of them in full, if that was asked for. A queue may have lost it a moment later.
+    first: Item | None
+    # How many items come before these, and how many there are. The first is null at random.
+    offset: int | None
+    total: int
+    # For `before` and `after`. Null where no items lie that way.
+    previous: str | None
+    next: str | None
+    # As in `Info`, at the time of this page.
+    inserted: int
+    # Whether the buffer has more items on other servers.
+    shard: bool
 
 
 class FieldStats(Struct):
@@ -78,3 +134,5 @@ class FieldStats(Struct):
 
 class FieldReport(Struct):
     fields: list[FieldStats]
+    # How many items the buffer holds.
+    total: int

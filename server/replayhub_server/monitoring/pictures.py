@@ -10,6 +10,7 @@ from replayhub.protocol.data.frames import Stacking
 from .item_reports import Picture
 
 MAX_IMAGES, MAX_SIDE = 16, 256
+_THUMBNAIL_SIDE = 128
 
 
 class Drawing(NamedTuple):
@@ -19,16 +20,27 @@ class Drawing(NamedTuple):
 
 def draw(array: NDArrayAny, stacking: Stacking | None) -> Drawing | None:
     """Stacked frames become separate images, and so do channels other than three."""
+    images = _images(array, stacking)
+    return None if images is None else _drawing(images, MAX_SIDE)
+
+
+def thumbnail(array: NDArrayAny, stacking: Stacking | None) -> Picture | None:
+    """The last image, which in a stack is the latest."""
+    images = _images(array, stacking)
+    return None if images is None else _drawing(images[-1:], _THUMBNAIL_SIDE).picture
+
+
+def _images(array: NDArrayAny, stacking: Stacking | None) -> NDArrayAny | None:
     # A grid world is small, but so is a matrix of floats that is better read as numbers.
     least = 2 if stacking else 5 if array.dtype.itemsize == 1 else 16
     if stacking and stacking.axis is not None:
-        images = _as_images(np.moveaxis(array, stacking.axis, 0), least)
-    else:
-        images = _as_images(array if array.ndim == 4 else array[None], least)
-    if images is None:
-        return None
-    notes = [f"{MAX_IMAGES} of {len(images)} images"] if len(images) > MAX_IMAGES else []
-    step = -(-max(images.shape[1:3]) // MAX_SIDE)
+        return _as_images(np.moveaxis(array, stacking.axis, 0), least)
+    return _as_images(array if array.ndim == 4 else array[None], least)
+
+
+def _drawing(images: NDArrayAny, side: int) -> Drawing:
+    notes = [f"{MAX_IMAGES} of {len(images):,} images"] if len(images) > MAX_IMAGES else []
+    step = -(-max(images.shape[1:3]) // side)
     if step > 1:
         notes.append(f"one pixel in {step}, each way")
     pixels = _as_bytes(images[:MAX_IMAGES, ::step, ::step], notes)
@@ -63,10 +75,10 @@ def _as_bytes(images: NDArrayAny, notes: list[str]) -> NDArrayAny:
         low, high = (values[finite].min(), values[finite].max()) if finite.any() else (0, 1)
         if low >= 0 and high <= 1:
             low, high = 0, 1
-        scale = f"black is {low:.4g}"
-        notes.append(scale if low == high else f"{scale} and white is {high:.4g}")
+        scale = f"black is {low:.6g}"
+        notes.append(scale if low == high else f"{scale} and white is {high:.6g}")
         if not finite.all():
-            notes.append(f"{np.count_nonzero(~finite):,} values are NaN or infinite, and black")
+            notes.append(f"NaN and infinity are black ({np.count_nonzero(~finite):,} shown)")
         # In halves, since the whole range may overflow.
         scaled = (values / 2 - low / 2) / (high / 2 - low / 2 or 1) * 255
     return np.where(finite, scaled, 0).round().astype(np.uint8)

@@ -1,8 +1,9 @@
-"""The routes that show items and field statistics."""
+"""The routes that show one item and field statistics."""
 
 import base64
+import json
+from typing import get_args
 
-import httpx
 import ml_dtypes
 import numpy as np
 import psutil
@@ -11,50 +12,13 @@ import pytest
 from harness import numbered, steps
 from replayhub import Field
 from replayhub.protocol.data.frames import Stacking
-from replayhub_server.monitoring import inspector, pictures
+from replayhub_server.monitoring import pictures
+from replayhub_server.monitoring.item_reports import Order
+from rollout_scene import grouped_queue, set_scene
+
+from .looking import shown, text
 
 pytestmark = pytest.mark.also_on_disk
-
-
-@pytest.fixture
-def web(shared_server):
-    with httpx.Client(base_url=shared_server.url, trust_env=False) as web:
-        yield web
-
-
-@pytest.fixture
-def inspect(web):
-    def inspect(buffer, what, **query):
-        response = web.get(f"/watch/inside/{buffer.name}/{what}", params=query)
-        assert response.status_code == 200, response.text
-        return response.json()
-
-    return inspect
-
-
-def shown(item):
-    return {field["name"]: field for field in item["fields"]}
-
-
-def xs(reply):
-    return [int(shown(item)["x"]["text"]) for item in reply["items"]]
-
-
-def test_newest_highest_and_random_items(make, inspect):
-    buffer = make("prioritized", capacity=150_000)
-    assert inspect(buffer, "items") == {"items": []}
-    assert inspect(buffer, "fields") == {"fields": []}
-    x = np.arange(220_000)
-    ids = buffer.extend({"x": x}, 1 / (1 + np.abs(x - 100_000.2)))
-    assert xs(inspect(buffer, "items", n=3)) == [219_999, 219_998, 219_997]
-    assert inspect(buffer, "items")["items"][0]["id"] == str(ids[-1])
-    assert xs(inspect(buffer, "items", n=3, order="priority")) == [100_000, 100_001, 99_999]
-    drawn = xs(inspect(buffer, "items", n=32, order="random"))
-    assert len(set(drawn)) == 32
-    assert 70_000 <= min(drawn) < 145_000 < max(drawn)
-    buffer.delete(ids[:-2])
-    assert xs(inspect(buffer, "items", order="priority")) == [219_998, 219_999]
-    assert sorted(xs(inspect(buffer, "items", order="random"))) == [219_998, 219_999]
 
 
 @pytest.mark.parametrize(
@@ -67,9 +31,11 @@ def test_inspecting_changes_nothing(make, inspect, web, options):
         buffer.add_episode(steps(0, 20, "terminated"), np.arange(1, 21))
         buffer.sample(4)
     before = watched.info()
-    for order in ("newest", "random", "priority"):
-        first = inspect(watched, "items", order=order)["items"][0]
-    inspect(watched, "step", id=first["id"], move=-3)
+    for order in get_args(Order):
+        page = inspect(watched, "items", order=order, first=True)
+        inspect(watched, "items", order=order, before="end")
+    inspect(watched, "item", id=page["first"]["id"], move=-3)
+    inspect(watched, "value", id=page["first"]["id"], field=0)
     inspect(watched, "fields")
     for path in ("/metrics", "/watch/overview", f"/watch/buffers/{watched.name}"):
         assert web.get(path).status_code == 200
@@ -79,34 +45,47 @@ def test_inspecting_changes_nothing(make, inspect, web, options):
     assert ours.times_sampled.tolist() == theirs.times_sampled.tolist()
 
 
-def test_stepping_stays_in_the_episode(make, inspect, web):
+def test_stepping_stays_in_the_episode(make, inspect):
     buffer = make()
     with buffer.writer() as writer:
         writer.extend(steps(0, 5, "terminated"))
         writer.extend(steps(5, 8))
-    ids = [*buffer.ids(), buffer.extend(steps(9, 10))[0]]
+        writer.flush()
+        ids = [*map(str, buffer.ids()), buffer.extend(steps(9, 10))[0]]
 
-    def step(start, move):
-        item = inspect(buffer, "step", id=ids[start], move=move)
-        return int(shown(item)["x"]["text"]), item["place"] and list(item["place"].values())[:3]
+        def step(start, move):
+            item = inspect(buffer, "item", id=ids[start], move=move)
+            return int(text(shown(item)["x"])), item["place"] and list(item["place"].values())
 
-    assert step(2, 1) == (3, [3, 5, True])
-    assert step(2, 10**30) == (4, [4, 5, True])
-    assert step(6, -9) == (5, [0, 3, False])
-    assert step(8, 1) == (9, None)
-    buffer.delete(ids[:1])
-    assert step(2, -9) == (1, [0, 4, False])
-    gone = web.get(f"/watch/inside/{buffer.name}/step", params={"id": ids[0]})
-    assert (gone.status_code, "any more" in gone.text) == (404, True)
+        assert step(2, 1) == (3, [3, 5, ids[0], True, 4])
+        assert step(2, 10**30) == (4, [4, 5, ids[0], True, 5])
+        assert step(6, -(10**30)) == (5, [0, 3, ids[5], False, 1])
+        assert step(8, 1) == (9, None)
+        buffer.delete([int(ids[0]), int(ids[4])])
+        assert step(2, -9) == (1, [0, 3, ids[1], False, 2])
 
 
-def test_a_long_episode_is_followed_only_so_far(make, inspect):
-    limit = inspector.MAX_WALK
-    buffer = make(capacity=3 * limit)
-    ids = buffer.add_episode(steps(0, 3 * limit, "terminated"))
-    item = inspect(buffer, "step", id=ids[10], move=limit)
-    assert shown(item)["x"]["text"] == str(limit + 10)
-    assert list(item["place"].values()) == [limit, 2 * limit + 1, False, True, limit + 11]
+def test_a_long_episode_is_followed_to_its_ends(make, inspect):
+    buffer = make(capacity=90_000)
+    ids = buffer.add_episode(steps(0, 90_000, "terminated"))
+    item = inspect(buffer, "item", id=ids[10], move=45_000)
+    assert text(shown(item)["x"]) == "45010"
+    assert list(item["place"].values()) == [45_010, 90_000, str(ids[0]), True, 45_011]
+
+
+def test_a_rollout_has_its_group_version_and_state(client, inspect):
+    buffer = grouped_queue(client)
+    leases = [set_scene(buffer), buffer.take(1, missing="<b>reward")]
+    items = inspect(buffer, "items", order="oldest", n=32)["items"]
+    assert [tuple(item["rollout"].values()) for item in items] == [
+        *[(group, "10", "held in a step") for group in "1122"],
+        *[("3", "10", "leased")] * 2,
+        *[(str(10 + n // 2), "11", "ready") for n in range(6)],
+        ("20", "12", "leased, to fill a late field"),
+        *[(str(20 + n // 2), "12", "waits for a late field") for n in range(1, 8)],
+        *[(str(group), "12", "its group lacks members") for group in range(30, 35)],
+    ]
+    leases[0].ack()
 
 
 def test_inspecting_thousands_of_fields_is_brief(make, inspect, shared_server):
@@ -114,7 +93,7 @@ def test_inspecting_thousands_of_fields_is_brief(make, inspect, shared_server):
     buffer.add({f"f{n}": "text" if n % 4 == 0 else n for n in range(4096)})
     server = psutil.Process(shared_server.process.pid)
     before = server.cpu_times().user
-    assert inspect(buffer, "items")["items"][0]["fields"][-1]["text"] == "4095"
+    assert text(inspect(buffer, "items", first=True)["first"]["fields"][-1]) == "4095"
     assert inspect(buffer, "fields")["fields"][-1]["mean"] == 4095
     # Work that grows with the square of the fields takes over 6 s.
     assert server.cpu_times().user - before < 2
@@ -126,16 +105,14 @@ def test_frames_and_text_are_shown(make, inspect):
     schema |= {"say": Field("str"), "blob": Field("bytes"), "v": Field("bfloat16", (2,))}
     buffer = make(schema=schema, frames={"obs": -1})
     buffer.add({"obs": stack, "tokens": [1, 2], "say": "<i>é" * 600, "blob": b"\0", "v": [1, 0.5]})
-    fields = shown(inspect(buffer, "items")["items"][0])
+    fields = shown(inspect(buffer, "items", first=True)["first"])
     picture = fields["obs"]["picture"]
     assert base64.b64decode(picture.pop("data")) == stack.transpose(2, 0, 1).tobytes()
     assert picture == {"count": 3, "height": 6, "width": 7, "channels": 1}
-    assert (fields["say"]["text"], fields["say"]["note"]) == (
-        "<i>é" * 500,
-        "the first 2,000 characters",
-    )
-    texts = [fields[name]["text"] for name in ("tokens", "blob", "v")]
-    assert texts == ["[1, 2] (length 2)", "b'\\x00'", "[1. , 0.5]"]
+    texts = [text(fields[name]) for name in ("say", "tokens", "blob", "v")]
+    assert texts == ["<i>é" * 600, "[1, 2]", "b'\\x00'", "[1.0, 0.5]"]
+    (listed,) = inspect(buffer, "items")["items"]
+    assert base64.b64decode(listed["thumbnail"]["data"]) == stack[..., -1].tobytes()
 
 
 def test_a_frame_that_is_kept_as_a_patch_is_shown(make, inspect):
@@ -144,17 +121,17 @@ def test_a_frame_that_is_kept_as_a_patch_is_shown(make, inspect):
     buffer = make(capacity=60, frames={"obs": None})
     buffer.extend({"obs": frames})
     assert buffer.info().compression_ratio > 10
-    picture = shown(inspect(buffer, "items")["items"][0])["obs"]["picture"]
+    picture = shown(inspect(buffer, "items", first=True)["first"])["obs"]["picture"]
     assert base64.b64decode(picture["data"]) == frames[-1].tobytes()
 
 
 def test_a_clip_of_any_length_is_drawn(make, inspect):
     clip = np.random.default_rng(0).integers(0, 256, (2, 6, 7, 3), np.uint8)
     buffer = make(schema={"clip": Field("uint8", (None, 6, 7, 3))})
-    buffer.extend({"clip": [clip[:0], clip]})
-    full, empty = (shown(item)["clip"] for item in inspect(buffer, "items")["items"])
+    ids = buffer.extend({"clip": [clip[:0], clip]})
+    empty, full = (shown(inspect(buffer, "item", id=one))["clip"] for one in ids)
     assert base64.b64decode(full["picture"]["data"]) == clip.tobytes()
-    assert empty["text"] == "[] (length 0)"
+    assert text(empty) == "[]"
 
 
 @pytest.mark.parametrize(
@@ -184,7 +161,7 @@ def test_other_dtypes_are_scaled_and_say_so():
     image = np.array([[-1, 0], [1, np.nan]], ml_dtypes.bfloat16)
     picture, notes = pictures.draw(image, Stacking("bfloat16", (2, 2), None))
     assert list(picture.data) == [0, 128, 255, 0]
-    assert notes == ["black is -1 and white is 1", "1 values are NaN or infinite, and black"]
+    assert notes == ["black is -1 and white is 1", "NaN and infinity are black (1 shown)"]
 
 
 def test_field_statistics(make, inspect):
@@ -218,14 +195,13 @@ def test_a_request_reads_a_bounded_number_of_bytes(make, inspect):
     buffer = make(capacity=4)
     buffer.extend({"big": np.zeros((4, 6 << 20), np.uint8), **numbered(0, 4)})
     assert [f["looked_at"] for f in inspect(buffer, "fields")["fields"]] == [2, 4]
-    assert xs(inspect(buffer, "items")) == [3, 2]
+    assert [item["preview"] for item in inspect(buffer, "items")["items"]] == ["(6 MiB)"] * 4
     buffer = make(capacity=1)
-    buffer.add({"huge": bytes(17 << 20), "x": 1})
-    (item,) = inspect(buffer, "items")["items"]
-    assert [(f["text"], f["note"]) for f in item["fields"]] == [
-        (None, "17 MiB is too large to show"),
-        ("1", None),
-    ]
+    item_id = buffer.add({"huge": bytes(17 << 20), "x": 1})
+    huge, x = inspect(buffer, "item", id=item_id)["fields"]
+    assert (huge["value"], text(x)) == (None, "1")
+    assert huge["note"] == "17 MiB, which is too much to read with the item"
+    assert "reads at most 16 MiB" in inspect(buffer, "value", 400, id=item_id, field=0)
 
 
 def test_a_page_under_an_outside_name_cannot_look_inside_a_tokenless_server(make, web):
@@ -238,12 +214,14 @@ def test_a_page_under_an_outside_name_cannot_look_inside_a_tokenless_server(make
 def test_json_is_shown_as_text_and_a_missing_value_is_not_counted_as_zero(make, inspect):
     late = {"reward": Field("float32", late=True), "notes": Field("json", late=True)}
     buffer = make(schema={"chat": Field("json"), **late})
-    buffer.extend({"chat": [[{"role": "é"}], "é" * 9000], "reward": [2, 4]})
-    buffer.add({"chat": None})
-    unscored, long, short = map(shown, inspect(buffer, "items")["items"])
-    assert (short["chat"]["text"], unscored["chat"]["text"]) == ('[{"role":"é"}]', "null")
-    assert (long["chat"]["text"], bool(long["chat"]["note"])) == ('"' + "é" * 1999, True)
-    assert (unscored["reward"]["missing"], unscored["reward"]["text"]) == (True, None)
+    ids = buffer.extend({"chat": [[{"n": 2**70 + 1}], "é" * 40_000], "reward": [2, 4]}).tolist()
+    ids.append(buffer.add({"chat": None}))
+    short, long, unscored = (shown(inspect(buffer, "item", id=one)) for one in ids)
+    assert (json.loads(text(short["chat"])), text(unscored["chat"])) == ([{"n": 2**70 + 1}], "null")
+    assert (text(long["chat"]), long["chat"]["value"]["whole"]) == ('"' + "é" * 31_999, False)
+    assert (unscored["reward"]["missing"], unscored["reward"]["value"]) == (True, None)
     assert not short["reward"]["missing"]
+    assert "is not filled" in inspect(buffer, "value", 400, id=ids[2], field=1)
+    assert "the last one is 2" in inspect(buffer, "value", 400, id=ids[2], field=3)
     stats = shown(inspect(buffer, "fields"))
     assert (stats["reward"]["mean"], stats["notes"]["looked_at"]) == (3, 0)

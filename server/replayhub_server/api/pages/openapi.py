@@ -24,7 +24,8 @@ from .. import management
 
 _MANAGEMENT_TYPES = (
     *(ErrorReply, FieldSpec, management.Health, messages.InfoList, messages.Progress),
-    *(reports.Overview, reports.Detail, item_reports.Items, item_reports.FieldReport),
+    *(reports.Overview, reports.Detail),
+    *(item_reports.ItemPage, item_reports.ItemValue, item_reports.FieldReport),
 )
 
 

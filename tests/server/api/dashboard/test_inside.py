@@ -1,7 +1,11 @@
+import re
+
 import numpy as np
 from playwright.sync_api import expect
 
 from harness import numbered, steps
+
+from .items import field, order_by, picks, stored
 
 MARKUP = '<img src="x" onerror="document.title = 1"><b>&amp;</b>'
 
@@ -14,10 +18,6 @@ def pixels(canvas):
     rgba = np.reshape(data, (height, width, 4))
     assert (rgba[..., 3] == 255).all()
     return rgba[..., :3]
-
-
-def field(tab, name):
-    return tab.card("Item").locator(f"dt:has(bdi:text-is('{name}')) + dd")
 
 
 def test_frames_have_the_stored_pixels_and_stand_side_by_side(tab, visit, make):
@@ -46,7 +46,7 @@ def test_markup_and_controls_stay_text(tab, visit, make):
     buffer.add({"text": f"{MARKUP} a\u202eb\x1b[0m\0 שלום\nnext", MARKUP: 1})
     page = visit(buffer, "/inside")
     shown = f"{MARKUP} a\\u202eb\\u001b[0m\\u0000 שלום\nnext"
-    assert field(tab, "text").text_content() == shown
+    assert stored(tab, "text").text_content() == shown
     expect(tab.card("Items")).to_contain_text(MARKUP)
     expect(tab.card("Fields").get_by_role("rowheader")).to_have_text(["text", MARKUP])
     expect(page.locator("main img, main b")).to_have_count(0)
@@ -67,20 +67,19 @@ def test_orders_and_ranges_are_fetched_only_when_asked_for(tab, visit, make):
     cells = tab.card("Fields").get_by_role("row", name="loss").get_by_role("cell")
     expect(cells).to_have_text(["float32", "-1", "1", "18", "2", "1", "20"])
     expect(page.get_by_role("slider")).to_be_hidden()
-    tab.card("Items").get_by_role("button").nth(2).click()
+    picks(tab).nth(2).click()
     expect(field(tab, "x")).to_have_text("17")
     tab.next_poll()
-    assert len(tab.asked("/watch/inside/")) == 2
+    assert len(tab.asked("/watch/inside/")) == 3
+    expect(tab.card("Fields")).to_contain_text("From the 20 items here")
 
-    page.get_by_role("link", name="Highest priority").click()
+    order_by(tab, "Highest priority")
     expect(field(tab, "x")).to_have_text("7")
     page.reload()
     expect(tab.fact("Item", "Priority")).to_have_text("20")
-    with page.expect_response(lambda response: "order=random" in response.url):
-        page.get_by_role("link", name="Random").click()
-    buffer.clear()
-    page.get_by_role("button", name="Refresh").click()
-    expect(page.get_by_text("The buffer is empty")).to_be_visible()
+    visit(buffer, "/inside?order=random")
+    expect(tab.card("Items").get_by_role("status")).to_have_text("10 at random of 20")
+    expect(page.get_by_role("link", name="Next page")).to_be_hidden()
 
 
 def test_an_episode_is_reached_and_stepped_through_by_keyboard(tab, visit, make):
@@ -90,7 +89,7 @@ def test_an_episode_is_reached_and_stepped_through_by_keyboard(tab, visit, make)
 
     def tab_to(target):
         expect(target).to_be_visible()
-        for _ in range(25):
+        for _ in range(30):
             page.keyboard.press("Tab")
             if target.evaluate("element => element === document.activeElement"):
                 return
@@ -116,6 +115,7 @@ def test_an_episode_is_reached_and_stepped_through_by_keyboard(tab, visit, make)
     press("ArrowRight", "ArrowRight", reaching=2)
     tab_to(page.get_by_role("button", name="Next step"))
     press("Space", reaching=3)
+    expect(page).to_have_url(re.compile(f"id={ids[3]}$"))
 
     tab.provoke("404")
     buffer.delete(ids[3:4])

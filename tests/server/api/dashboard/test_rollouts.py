@@ -61,4 +61,4 @@ def test_the_viewer_shows_a_missing_field_as_missing_and_json_as_text(tab, visit
 
     buffer.update([item], {"scores": [[0, 2]]})
     page.get_by_role("button", name="Refresh").click()
-    expect(scores).to_have_text("[0., 2.]")
+    expect(scores.locator("pre")).to_have_text("[0.0, 2.0]")

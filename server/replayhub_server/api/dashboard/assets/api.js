@@ -1,4 +1,4 @@
-// Requests to the server. watch/reports.py describes the replies.
+// Requests to the server. monitoring/reports.py and item_reports.py describe the replies.
 
 import { getToken } from "./token.js";
 
@@ -16,8 +16,10 @@ class Refusal extends Error {
 export const paths = {
   overview: "watch/overview",
   detail: (name, span) => `watch/buffers/${encodeURIComponent(name)}?span=${span}`,
-  inside: (name, what, query = {}) =>
-    `watch/inside/${encodeURIComponent(name)}/${what}?${new URLSearchParams(query)}`,
+  inside(name, what, query = {}) {
+    const given = Object.entries(query).filter(([, value]) => value !== null);
+    return `watch/inside/${encodeURIComponent(name)}/${what}?${new URLSearchParams(given)}`;
+  },
 };
 
 export async function get(path, signal) {
@@ -31,22 +33,6 @@ export async function get(path, signal) {
   const body = await response.json().catch(() => null);
   const foreign = `the server, or a proxy before it, answers with HTTP ${response.status}`;
   throw new Refusal(response.status, body?.error?.message ?? foreign);
-}
-
-/** Looks into one buffer, a request at a time, until `stop`. After that, no look settles. */
-export function looker(name) {
-  const control = new AbortController();
-  let last = Promise.resolve();
-  return {
-    look: (what, query) =>
-      new Promise((resolve, reject) => {
-        const unlessStopped = (settle) => (outcome) => control.signal.aborted || settle(outcome);
-        last = last
-          .then(() => get(paths.inside(name, what, query), control.signal))
-          .then(unlessStopped(resolve), unlessStopped(reject));
-      }),
-    stop: () => control.abort(),
-  };
 }
 
 export function explain(error) {

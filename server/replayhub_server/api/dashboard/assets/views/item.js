@@ -1,8 +1,9 @@
 // The fields of one item.
 
-import { h, marked } from "../dom.js";
+import { h } from "../dom.js";
 import { shape } from "../format.js";
 import { filmstrip } from "./picture.js";
+import { valueStart } from "./value.js";
 
 // Shorter values share a row.
 const SHORT_CHARACTERS = 20;
@@ -14,27 +15,30 @@ export function byInterest(fields) {
   return fields.toSorted((a, b) => rank(a) - rank(b));
 }
 
-export function fieldList(fields) {
-  return h("dl.fields", fields.map(fieldEntry));
+/** `inFull(field)` gives the element for a field that is more than one number. */
+export function fieldList(fields, inFull = start) {
+  return h(
+    "dl.fields",
+    fields.map((field) => fieldEntry(field, isNumber(field) ? start : inFull)),
+  );
 }
+
+const start = ({ value }) => value && valueStart(value);
+const isNumber = ({ dtype, shape: axes }) =>
+  !axes.length && !["str", "bytes", "json"].includes(dtype);
 
 // By its type, so that a field stays in its place from one step to the next.
-function isShort({ name, dtype, shape: axes }) {
-  return !axes.length && !["str", "bytes", "json"].includes(dtype) && name.length <= SHORT_CHARACTERS;
-}
+const isShort = (field) => isNumber(field) && field.name.length <= SHORT_CHARACTERS;
 
-function fieldEntry(field) {
-  const { name, dtype, shape: axes, text, picture, note, missing } = field;
+function fieldEntry(field, written) {
+  const { name, dtype, shape: axes, value, picture, note, missing } = field;
   const type = axes.length ? `${dtype} ${shape(axes)}` : dtype;
+  const drawn = [picture && filmstrip(field), note && h("p.muted", note)];
+  const text = missing ? h("p.muted", "missing") : written(field);
   return h(
     isShort(field) ? "div" : "div.wide",
     h("dt", h("bdi", name), " ", h("span.type", type)),
-    h(
-      "dd",
-      missing && h("p.muted", "missing"),
-      picture && filmstrip(field),
-      text === "" ? h("p.muted", "empty") : text && h("pre.stored", marked(text)),
-      note && h("p.muted", note),
-    ),
+    // A picture that comes with its value is most likely of tokens.
+    h("dd", value ? [text, ...drawn] : [...drawn, text]),
   );
 }

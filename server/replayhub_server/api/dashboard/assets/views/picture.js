@@ -32,7 +32,6 @@ export function filmstrip({ name, picture }) {
   return strip;
 }
 
-/** The last of a stack is the latest. */
-export function thumbnail({ name, picture }) {
-  return canvasOf(picture, atob(picture.data), picture.count - 1, name);
+export function thumbnail(picture, label) {
+  return canvasOf(picture, atob(picture.data), 0, label);
 }

@@ -2,27 +2,40 @@
 
 import { explain } from "../api.js";
 import { h, setHidden, setText } from "../dom.js";
-import { count, precise } from "../format.js";
+import { clock, count, plural, precise } from "../format.js";
 import { card, table } from "./parts.js";
 
-export function rangesCard(look) {
+export function rangesCard(looks) {
   const numbers = ["Minimum", "Mean", "Maximum", "NaN", "Infinite", "Items read"];
   const columns = { Field: "name", Type: "code" };
   for (const heading of numbers) columns[heading] = "num";
   const [list, error] = [table("Ranges of the fields", columns), h("p.error")];
-  const note = h("p.muted", "From a random sample. Of text and blobs, the lengths in bytes.");
+  const note = h("p.muted");
+
+  function show(report, failure) {
+    list.update(report?.fields.map(row) ?? []);
+    setHidden(list.element, !report);
+    setText(note, report ? source(report) : "");
+    setText(error, failure ? explain(failure) : "");
+  }
+
+  const reports = looks.channel(show, (failure) => show(null, failure));
   return {
     element: card(".ranges", "Fields", note, list.element, error),
-    async load() {
-      try {
-        list.update((await look("fields")).fields.map(row));
-        setText(error, "");
-      } catch (failure) {
-        setText(error, explain(failure));
-      }
-      setHidden(list.element, error.textContent);
+    load() {
+      show(null);
+      reports.ask("fields");
     },
   };
+}
+
+function source({ fields, total }) {
+  const items = `${plural(total, "item")} here at ${clock(Date.now() / 1000)}`;
+  const read = fields.every(({ looked_at }) => looked_at === total)
+    ? `From the ${items}.`
+    : `From some of the ${items}, chosen at random, so a rare NaN can be missed.`;
+  const hasText = fields.some(({ dtype }) => ["str", "bytes", "json"].includes(dtype));
+  return hasText ? `${read} For text, blobs and JSON, the figures are lengths in bytes.` : read;
 }
 
 function row({ name, dtype, minimum, mean, maximum, nan, infinite, looked_at }) {

@@ -2,99 +2,152 @@
 
 import { explain } from "../api.js";
 import { h, setAttribute, setHidden, setText } from "../dom.js";
-import { count, duration, plural, precise } from "../format.js";
+import { clock, duration, plural, precise } from "../format.js";
+import { ALONE, episodeId, position } from "./episode.js";
 import { byInterest, fieldList } from "./item.js";
 import { card, facts } from "./parts.js";
+import { valueView } from "./value.js";
 
 const KEYS = { ArrowLeft: -1, ArrowRight: 1 };
 
-/** `onShow(item)` is told of each item that is shown. */
-export function viewer(look, onShow) {
-  const [about, body, position] = [facts(".numbers"), h("div"), h("p.position")];
-  const error = h("p.error", { role: "alert" });
+/**
+ * `onShow(item, stepped)` is told of each item that is shown, and whether a step led to it.
+ * `onAbsent(error)` is told when the item that was asked for cannot be shown.
+ */
+export function viewer(looks, { onShow, onAbsent }) {
+  const [about, body, where] = [facts(".numbers"), h("div"), h("p.position")];
+  const [error, taken] = [h("p.error", { role: "alert" }), h("p.muted.taken")];
   const slider = h("input", { type: "range", min: 1, "aria-label": "Step of the episode" });
   const button = (label, glyph, move) =>
     h("button", { "aria-label": label, title: label, onclick: () => go(move) }, glyph);
   const [back, forth] = [button("Previous step", "←", -1), button("Next step", "→", 1)];
-  const stepper = h("div.stepper", back, slider, forth, position);
+  const stepper = h("div.stepper", back, slider, forth);
+  const contents = h("div", { hidden: "" }, taken, about.element, stepper, where, body);
+  const element = card(".viewer", "Item", error, contents);
   let item = null;
-  // Steps asked for and not shown yet. They add up while a request is under way.
-  let ahead = 0;
-  let busy = false;
+  const values = [];
+  // Steps asked for and not shown yet, and those of them that are under way.
+  let [ahead, moving] = [0, 0];
 
-  async function go(move) {
+  const lookUp = looks.channel(show, (failure) => {
+    clear();
+    setText(error, explain(failure));
+    onAbsent(failure);
+  });
+  const steps = looks.channel(
+    (reached) => {
+      [ahead, moving] = [ahead - moving, 0];
+      draw(reached, true);
+      go(0);
+    },
+    (failure) => {
+      ahead = moving = 0;
+      slider.value = item.place.index + 1;
+      setText(error, explain(failure));
+    },
+  );
+
+  function go(move) {
     if (!item?.place) return;
     ahead += move;
-    if (busy) return;
-    busy = true;
-    while (item.place && (ahead = reachable(item.place, ahead))) {
-      const [from, asked] = [item, ahead];
-      try {
-        const reached = await look("step", { id: from.id, move: asked });
-        if (item !== from) continue;
-        ahead -= asked;
-        draw(reached);
-      } catch (failure) {
-        if (item !== from) continue;
-        ahead = 0;
-        slider.value = from.place.index + 1;
-        setText(error, explain(failure));
-      }
-    }
-    busy = false;
+    if (moving) return;
+    ahead = moving = reachable(item.place, ahead);
+    if (moving) steps.ask("item", { id: item.id, move: moving });
   }
 
-  function draw(next) {
+  function stopLooking() {
+    lookUp.cancel();
+    steps.cancel();
+    ahead = moving = 0;
+  }
+
+  function closeValues() {
+    for (const value of values.splice(0)) value.close();
+  }
+
+  function clear() {
+    item = null;
+    closeValues();
+    body.replaceChildren();
+    setHidden(contents, true);
+    setAttribute(element, "aria-busy", null);
+  }
+
+  function show(next) {
+    stopLooking();
+    draw(next, false);
+  }
+
+  function draw(next, stepped) {
     item = next;
-    const { id, priority, times_sampled, age, place, fields } = item;
+    const { id, priority, times_sampled, age, place, rollout, fields } = item;
+    const inFull = (field) => {
+      values.push(valueView(field, { looks, id, number: fields.indexOf(field) }));
+      return values.at(-1).element;
+    };
+    closeValues();
     setText(error, "");
+    setText(taken, `As of ${clock(Date.now() / 1000)}`);
+    setAttribute(element, "aria-busy", null);
     about.update({
-      Priority: priority === null ? "not finite" : precise(priority),
-      Sampled: plural(times_sampled, "time"),
-      Age: age === null ? "before the server's start" : duration(age),
       Id: id,
+      Priority: precise(priority),
+      Sampled: plural(times_sampled, "time"),
+      Age: age === null ? "unknown: stored before the buffer was loaded" : duration(age),
+      Episode: place ? (episodeId(place) ?? "incomplete") : "none",
+      Group: rollout?.group ?? null,
+      Version: rollout?.version ?? null,
+      State: rollout?.state ?? null,
     });
-    body.replaceChildren(fieldList(byInterest(fields)));
+    body.replaceChildren(fieldList(byInterest(fields), inFull));
+    setHidden(contents, false);
     setHidden(stepper, !place);
+    // Rollouts are whole in themselves, and nobody misses their episodes.
+    setText(where, place ? position(place) : rollout ? "" : ALONE);
     if (place) {
-      setText(position, where(place));
       slider.max = place.length;
       slider.value = place.index + ahead + 1;
       // Not `disabled`, which would drop the focus.
       setAttribute(back, "aria-disabled", !reachable(place, -1));
       setAttribute(forth, "aria-disabled", !reachable(place, 1));
     }
-    onShow(item);
+    onShow(item, stepped);
   }
 
   function onKey(event) {
     const modified = event.altKey || event.ctrlKey || event.metaKey || event.shiftKey;
-    // The slider and a table that scrolls have their own use for the arrows.
+    // Controls and a table that scrolls have their own use for the arrows.
     if (modified || !KEYS[event.key] || !item?.place) return;
-    if (event.target.closest("input, .scroller")) return;
+    if (event.target.closest("input, select, .scroller")) return;
     event.preventDefault();
     go(KEYS[event.key]);
   }
 
-  slider.addEventListener("input", () => go(slider.valueAsNumber - 1 - item.place.index - ahead));
+  slider.addEventListener("input", () => {
+    if (item) go(slider.valueAsNumber - 1 - item.place.index - ahead);
+  });
   document.addEventListener("keydown", onKey);
   return {
-    element: card(".viewer", "Item", about.element, stepper, error, body),
-    show(next) {
-      ahead = 0;
-      draw(next);
+    element,
+    show,
+    /** `id` may be any text that a user pasted. */
+    open(id) {
+      stopLooking();
+      // The item on the page stays until the next comes, but cannot be stepped from.
+      item = null;
+      setAttribute(element, "aria-busy", true);
+      lookUp.ask("item", { id });
+    },
+    clear() {
+      stopLooking();
+      clear();
+      setText(error, "");
     },
     close: () => document.removeEventListener("keydown", onKey),
   };
 }
 
-function where({ index, length, whole, clipped, number }) {
-  if (clipped) return `${number ? `Step ${count(number)}` : "A step"} of a long episode`;
-  const step = `Step ${count(index + 1)} of ${count(length)}`;
-  return whole ? step : `${step} (episode unfinished or cut)`;
-}
-
-/** As much of a move as the episode allows. One that is not whole may have grown meanwhile. */
-function reachable({ index, length, whole }, move) {
-  return Math.min(Math.max(move, -index), whole ? length - 1 - index : Infinity);
+/** As much of a move as the episode allows. One that has not ended may have grown meanwhile. */
+function reachable({ index, length, ended }, move) {
+  return Math.min(Math.max(move, -index), ended ? length - 1 - index : Infinity);
 }
