@@ -37,6 +37,7 @@ NAMES = (
     "shard_limiter",
     "async_adds",
     "watching",
+    "browsing",
     "journal",
     "snapshot",
     "copies",

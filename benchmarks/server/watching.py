@@ -65,6 +65,19 @@ def fetcher(url: str) -> Iterator[Connection]:
         process.join()
 
 
+def while_fetching(orders: Connection, learn: Callable[[], float], *paths: str) -> float:
+    orders.send(paths)
+    rate = learn()
+    if not orders.poll() or not orders.recv():
+        raise AssertionError("a request was refused, or outlasted its round")
+    return rate
+
+
+def lost(rates: dict[str, list[float]], name: str) -> list[float]:
+    """In percent, for each round."""
+    return [100 * (1 - share) for share in ratios(rates[name], rates[ALONE])]
+
+
 class Tab:
     """A page whose browser is stopped between its rounds, so that it is truly quiet."""
 
@@ -129,14 +142,7 @@ def run() -> bool:
         buffer = ours.filled(client, "watched", CAPACITY, chunks(CAPACITY))
         learn = partial(step_rate, partial(ours.through_batches, buffer), seconds=SECONDS)
         orders = stack.enter_context(fetcher(client.url))
-
-        def fetching(*paths: str) -> float:
-            orders.send(paths)
-            rate = learn()
-            if not orders.poll() or not orders.recv():
-                raise AssertionError("a request was refused, or outlasted its round")
-            return rate
-
+        fetching = partial(while_fetching, orders, learn)
         if (chromium := shutil.which("chromium")) is None:
             say("chromium is not on PATH")
             return report("% lost to a dashboard and a scrape", [], most=5)
@@ -152,13 +158,10 @@ def run() -> bool:
             title="Learner steps a second, with a dashboard and a scrape every second",
         )
 
-    def lost(name: str) -> list[float]:
-        return [100 * (1 - share) for share in ratios(rates[name], rates[ALONE])]
-
     report("Chromium's CPU, % of one core", [100 * cpu / SECONDS for cpu in tab.cpu_seconds[1:]])
     return all(
         [
-            report("% lost to a dashboard and a scrape", lost(LOCAL), most=5),
-            report("% lost to their requests, without a browser", lost(REMOTE), most=5),
+            report("% lost to a dashboard and a scrape", lost(rates, LOCAL), most=5),
+            report("% lost to their requests, without a browser", lost(rates, REMOTE), most=5),
         ]
     )
