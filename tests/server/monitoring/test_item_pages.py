@@ -131,19 +131,24 @@ def test_an_absent_id_says_why(make, inspect):
 
 
 def test_each_shard_lists_its_own_items_and_names_the_shard_of_another(shared_shards):
-    urls = sorted(server.url for server in shared_shards)
+    urls = [server.url for server in shared_shards]
+
+    def ask(url, what, **query):
+        return httpx.get(f"{url}/watch/inside/spread/{what}", params=query, trust_env=False).json()
+
     with replayhub.Client(urls) as client:
         buffer = client.create_buffer("spread", capacity=90)
         try:
-            ids = np.array([buffer.add({"x": x}) for x in range(30)])
-            own = ids[ids >> 53 == 1]
-            with httpx.Client(base_url=f"{urls[1]}/watch/inside/spread", trust_env=False) as web:
-                page = web.get("/items", params={"n": 32}).json()
-                refusal = web.get("/item", params={"id": ids[ids >> 53 == 2][0]}).json()
+            ids = [buffer.add({"x": x}) for x in range(30)]
+            pages = [ask(url, "items", n=32) for url in urls]
+            other = ids_of(pages[2])[0]
+            refusal = ask(urls[1], "item", id=other)["error"]["message"]
         finally:
             client.delete_buffer("spread")
-    assert (ids_of(page), page["shard"]) == (own[::-1].tolist(), True)
-    assert f"belongs to shard 2, so open {urls[2]} and" in refusal["error"]["message"]
+    assert [page["shard"] for page in pages] == [True] * 3
+    newest_first = [[one for one in ids[::-1] if one >> 53 == number] for number in range(3)]
+    assert sorted(map(ids_of, pages)) == newest_first
+    assert f"belongs to shard {other >> 53}, so open {urls[2]} and" in refusal
 
 
 def test_an_id_of_a_replaced_shard_is_not_sent_to_its_successor():
