@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
+import replayhub
 from harness import steps, waiting
 
 SIZES = [(360, 640), (390, 844), (844, 390)]
@@ -34,6 +35,7 @@ def test_every_target_is_large_enough_for_a_finger(phone, start_server):
         more = {"obs": np.zeros((200, 16, 16), np.uint8), "text": ["word " * 1000] * 200}
         buffer.add_episode(steps(0, 200, "terminated") | more, priorities=[1] * 199 + [1e12])
         buffer.sample(10)
+    expect(page.locator(".banner a")).to_be_visible()
     check(page, phone.card("Newest item").locator("canvas"))
     page.get_by_role("link", name="Look inside").tap()
     check(page, phone.card("Item").locator("canvas").first)
@@ -59,3 +61,15 @@ def test_the_rates_are_on_the_first_screen_below_a_long_banner(
         expect(phone.value(title)).to_be_in_viewport(ratio=1)
     buffer.add_episode(rows)
     sample.result()
+
+
+def test_a_shards_links_fit_too(phone, shared_shards):
+    with replayhub.Client([server.url for server in shared_shards]) as client:
+        client.create_buffer("on-a-phone", capacity=300).extend(steps(0, 300))
+        try:
+            page = phone.open(shared_shards[0].url, "buffers/on-a-phone")
+            expect(page.locator(".shards a")).to_have_count(2)
+            check(page, page.locator(".shards"))
+        finally:
+            phone.page.goto("about:blank")
+            client.delete_buffer("on-a-phone")

@@ -1,7 +1,7 @@
 // Says whether what the page shows is current.
 
 import { setAttribute, setText } from "./dom.js";
-import { clock, day } from "./format.js";
+import { moment } from "./format.js";
 
 const label = document.getElementById("connection");
 const notice = document.getElementById("notice");
@@ -20,8 +20,7 @@ export function live() {
 
 export function stale(reason) {
   if (!answeredAt) return show("stale", "No data", `${reason} This page keeps trying.`);
-  const date = day(answeredAt) === day(Date.now() / 1000) ? "" : ` on ${day(answeredAt)}`;
-  const age = `What you see is from ${clock(answeredAt)}${date}.`;
+  const age = `What you see is from ${moment(answeredAt, Date.now() / 1000)}.`;
   show("stale", "Stale", `${reason} ${age} This page keeps trying.`);
 }
 
