@@ -4,7 +4,7 @@ import contextlib
 import sys
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -93,7 +93,6 @@ def _whole(shards: list[BufferSummary]) -> BufferSummary:
     if len(shards) == 1:
         return shards[0]
     sums = {name: sum(getattr(shard, name) for shard in shards) for name in _SUMMED}
-    returns = [shard.smoothed_return for shard in shards if shard.smoothed_return is not None]
     first = max(shards, key=lambda shard: ([*_STYLES].index(shard.state), shard.store_rate))
     warnings = (warning for shard in (first, *shards) for warning in shard.warnings)
     return replace(
@@ -104,9 +103,15 @@ def _whole(shards: list[BufferSummary]) -> BufferSummary:
         loaded=all(shard.loaded for shard in shards),
         kind=shards[0].kind.partition(",")[0],
         replay_ratio=sums["sample_rate"] / sums["store_rate"] if sums["store_rate"] else None,
-        smoothed_return=sum(returns) / len(returns) if returns else None,
+        smoothed_return=_mean(shard.smoothed_return for shard in shards),
+        max_bytes_share=_mean(shard.max_bytes_share for shard in shards),
         rollouts=_whole_rollouts([shard.rollouts for shard in shards if shard.rollouts]),
     )
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return sum(known) / len(known) if known else None
 
 
 def _whole_rollouts(shards: list[RolloutSummary]) -> RolloutSummary | None:
@@ -145,8 +150,9 @@ def _row(b: BufferSummary, parts: list[BufferSummary]) -> tuple[str, ...]:
     writers = span(max(part.writers for part in parts), b.writers)
     if b.quiet_writers:
         writers += f", {span(max(part.quiet_writers for part in parts), b.quiet_writers)} quiet"
+    by_bytes = f" ({b.max_bytes_share:.0%} of max_bytes)" if b.max_bytes_share else ""
     return (
-        *(b.name, f"{b.size:,}", fill(b.size, b.capacity)),
+        *(b.name, f"{b.size:,}", fill(b.size, b.capacity) + by_bytes),
         *map(show_bytes, (b.memory_bytes, b.disk_bytes)),
         *map(number, (b.store_rate, b.sample_rate, b.replay_ratio, b.smoothed_return)),
         writers,

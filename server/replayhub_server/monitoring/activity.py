@@ -8,7 +8,7 @@ import numpy as np
 
 from ..core.change import Change, Counters
 from .ages import AgeTracker
-from .rate import Rate
+from .rate import WINDOW_SECONDS, Rate
 from .reports import BufferHistory, Origin, Returns, Span
 from .time_series import TimeSeries
 from .writers import Writers
@@ -55,6 +55,7 @@ class Activity:
         self.writers, self.age_tracker = Writers(), AgeTracker()
         self._points, self._returns = TimeSeries(5), TimeSeries(3)
         self._points.append(clock(), 0, 0, 0, 0)
+        self._totals_at_tick = (0, 0)
 
     def note_new_contents(self) -> None:
         """The buffer was created, loaded, cleared or restored."""
@@ -101,9 +102,14 @@ class Activity:
         """Once a second."""
         now, rates = clock(), self.rates()
         before, _, _, stored, sampled = self._points.last()
-        # The areas under the rates, which stay right when points are left out.
-        stored += rates.stores * (now - before)
-        sampled += rates.samples * (now - before)
+        # A point has the areas under the rates, which stay right when points are left out.
+        if (seconds := now - before) <= WINDOW_SECONDS:
+            stored, sampled = stored + rates.stores * seconds, sampled + rates.samples * seconds
+        else:
+            # The server stood still, and the rates cover only the end of that time.
+            stored += self.stores.total - self._totals_at_tick[0]
+            sampled += self.samples.total - self._totals_at_tick[1]
+        self._totals_at_tick = self.stores.total, self.samples.total
         self._points.append(now, size, memory_bytes, stored, sampled)
         self.writers.forget_silent(now)
 
@@ -119,7 +125,7 @@ class Activity:
         stores, samples = np.diff(areas) / np.diff(times)
         with np.errstate(divide="ignore", invalid="ignore"):
             columns = (times[1:], size[1:], memory[1:], stores, samples, samples / stores)
-        return BufferHistory(*(column.round(3).tolist() for column in columns))
+        return BufferHistory(*(column.round(6).tolist() for column in columns))
 
     def returns(self, span: Span) -> Returns:
         times, raw, smoothed = self._returns.columns(span)

@@ -65,6 +65,8 @@ class BufferSummary(Struct):
     quiet_writers: int = 0
     # For a shard, how many there are in all.
     shards: int = 0
+    # How much of `max_bytes` is in use, if it has that limit. It may be full by that alone.
+    max_bytes_share: float | None = None
 
 
 class Overview(Struct):

@@ -104,6 +104,14 @@ def test_a_rate_is_right_again_soon_after_a_pause(clock):
     assert [rate.stores for rate in rates[86:]] == pytest.approx([100] * 14)
 
 
+def test_the_history_keeps_what_was_stored_before_the_server_stood_still(clock):
+    seen = activity.Activity()
+    seen.note(Counters(), Change(Counters(inserted=1)))
+    clock[0] += 10_000
+    seen.tick(1, 0)
+    assert seen.history("run").store_rate == [0.0001]
+
+
 def test_the_clock_catches_up_after_the_machine_slept_and_never_goes_back(monkeypatch):
     monkeypatch.setattr(activity, "_clock_offset", activity._clock_offset - 3600)
     activity.catch_up_clock()

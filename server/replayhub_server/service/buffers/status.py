@@ -39,7 +39,13 @@ def summarize(lifecycle: BufferLifecycle) -> BufferSummary:
         item=line.item,
         quiet_writers=len(writers["quiet"]),
         shards=len(config.shard.urls) if config and config.shard else 0,
+        max_bytes_share=_max_bytes_share(buffer) if buffer else None,
     )
+
+
+def _max_bytes_share(buffer: Buffer) -> float | None:
+    most = buffer.config.max_bytes
+    return buffer.contents.stored_bytes / most if most else None
 
 
 def _rollouts(buffer: Buffer) -> RolloutSummary | None:

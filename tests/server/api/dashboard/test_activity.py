@@ -6,18 +6,7 @@ from playwright.sync_api import expect
 
 from harness import flip_byte, numbered, steps, until, waiting
 
-
-def inked(chart):
-    """How many pixels of a chart have a colour, which its axes and labels do not."""
-    return chart.locator("canvas").evaluate("""canvas => {
-        const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
-        let count = 0;
-        for (let at = 0; at < data.length; at += 4) {
-            const pixel = data.slice(at, at + 3);
-            count += data[at + 3] > 128 && Math.max(...pixel) - Math.min(...pixel) > 80;
-        }
-        return count;
-    }""")
+from .canvases import INKED
 
 
 def test_the_empty_states_snippet_works_and_the_numbers_move(tab, visit, client, shared_server):
@@ -68,7 +57,7 @@ def test_history_is_there_when_the_page_opens(tab, visit, make, shared_server):
     page = visit(buffer)
     expect(page.locator(".chart canvas")).to_have_count(8)
     for chart in page.locator(".chart").all():
-        assert inked(chart) > 5
+        assert chart.locator("canvas").evaluate(INKED) > 5
 
     def described(title, text):
         label = tab.card(title).get_by_role("img").get_attribute("aria-label")

@@ -167,5 +167,7 @@ def test_a_buffer_that_max_bytes_bounds_does_not_look_nearly_empty(tab, visit, m
     buffer = make(capacity=10_000, max_bytes=100_000)
     for _ in range(2):
         buffer.extend({"text": [np.random.default_rng(0).bytes(10_000)] * 9})
+    share = re.compile(r"of 10,000( items)? · (9\d|>99|100)% of max_bytes")
+    expect(visit().locator(".meter")).to_contain_text(share)
     visit(buffer)
-    expect(tab.card("Fill")).to_contain_text(re.compile(r"of 10,000 · (9\d|>99|100)% of max_bytes"))
+    expect(tab.card("Fill")).to_contain_text(share)

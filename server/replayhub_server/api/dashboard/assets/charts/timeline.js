@@ -18,7 +18,7 @@ const TIME_STEPS = [
 /**
  * Each of `lines` has a `name` and a `colour`, and may be `faint` or `filled`. With `signed`, the
  * axis follows the values instead of starting at 0. `steps` may lie between its labels.
- * `empty` says why there is no line, and may be a function.
+ * `empty()` says why there is no line.
  */
 export function timeline({ lines, empty, format = number, label = brief, signed = false, steps }) {
   let columns = null;
@@ -71,7 +71,7 @@ export function timeline({ lines, empty, format = number, label = brief, signed 
     update(now, times, ...series) {
       if (!series.every((column) => column.some((value) => value !== null))) {
         columns = null;
-        return chart.showNothing(typeof empty === "function" ? empty() : empty);
+        return chart.showNothing(empty());
       }
       const wasDated = dated;
       dated = date(timeRange({ data: [times] })[0]) !== date(now);

@@ -5,7 +5,7 @@ import { timeline } from "../charts/timeline.js";
 import { h, setAttribute, setText } from "../dom.js";
 import { NONE, ago, brief, bytes, count, duration, number, percent, plural } from "../format.js";
 import { beginning, notYet } from "./origin.js";
-import { card } from "./parts.js";
+import { byBytes, card } from "./parts.js";
 
 const AGE_MARKS = [0.001, 0.01, 0.1, 1, 10, 60, 600, 3600, 21600, 86400, 864000, 8640000];
 const POWERS_OF_TWO = Array.from({ length: 50 }, (_, n) => 2 ** n);
@@ -81,14 +81,12 @@ function replayRatio() {
 }
 
 function fill() {
-  return trend("Fill", "size", { colour: "blue", steps: WHOLE_STEPS }, ({ summary, info }) => {
-    // It may be what makes the buffer full.
-    const most = info.config.max_bytes / (summary.shards || 1);
-    const byBytes = most ? ` · ${percent(info.stored_bytes / most)} of max_bytes` : "";
+  return trend("Fill", "size", { colour: "blue", steps: WHOLE_STEPS }, ({ summary }) => {
+    const { size, capacity } = summary;
     return {
-      value: count(summary.size),
-      unit: summary.size === 1 ? "item" : "items",
-      remark: `${percent(summary.size / summary.capacity)} of ${count(summary.capacity)}${byBytes}`,
+      value: count(size),
+      unit: size === 1 ? "item" : "items",
+      remark: `${percent(size / capacity)} of ${count(capacity)}${byBytes(summary)}`,
     };
   });
 }

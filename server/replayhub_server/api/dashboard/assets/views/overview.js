@@ -5,7 +5,7 @@ import { h, keyedList, setHidden, setText } from "../dom.js";
 import { bytes, count, duration, number, plural } from "../format.js";
 import { activityLink } from "../routes.js";
 import { getToken } from "../token.js";
-import { facts, snippet, status } from "./parts.js";
+import { byBytes, facts, snippet, status } from "./parts.js";
 import { rolloutNumbers } from "./rollouts.js";
 
 export function overviewView() {
@@ -56,7 +56,8 @@ function bufferRow({ name }) {
       setHidden(rollouts.element, !summary.rollouts);
       if (!summary.loaded) return;
       if (summary.rollouts) rollouts.update(rolloutNumbers(summary.rollouts));
-      setText(held, `${count(summary.size)} of ${plural(summary.capacity, "item")}`);
+      const items = `${count(summary.size)} of ${plural(summary.capacity, "item")}`;
+      setText(held, items + byBytes(summary));
       level.style.width = `${fillPercent(summary)}%`;
       numbers.update({
         "Stored /s": number(summary.store_rate),
@@ -72,7 +73,8 @@ function bufferRow({ name }) {
 }
 
 /** The bar looks empty or full only if the buffer is. */
-function fillPercent({ size, capacity }) {
-  if (size >= capacity) return 100;
-  return size && Math.min(Math.max(Math.round((100 * size) / capacity), 2), 97);
+function fillPercent({ size, capacity, max_bytes_share }) {
+  const share = Math.max(size / capacity, max_bytes_share ?? 0);
+  if (share >= 1) return 100;
+  return size && Math.min(Math.max(Math.round(100 * share), 2), 97);
 }

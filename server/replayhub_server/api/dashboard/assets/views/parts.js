@@ -1,6 +1,7 @@
 // Pieces that several views use.
 
 import { h, keyedList, setAttribute, setHidden, setText } from "../dom.js";
+import { percent } from "../format.js";
 import { itemLink } from "../routes.js";
 import { getToken } from "../token.js";
 
@@ -13,7 +14,9 @@ export function card(selector, title, ...children) {
 /** Who waits for what, and what is wrong. */
 export function status() {
   const [badge, sentence, problems] = [h("span.badge"), h("p.sentence"), h("ul.problems")];
-  const listProblems = keyedList(problems, String, (problem) => ({ element: h("li", problem) }));
+  const listProblems = keyedList(problems, String, (problem) => ({
+    element: h("li", problem.replace(/[^?]$/u, "$&.")),
+  }));
   const link = h("a.named-item");
   const element = h("div.status", badge, h("div", sentence, link, problems));
   return {
@@ -30,6 +33,11 @@ export function status() {
       setAttribute(link, "href", itemLink(summary.name, summary.item));
     },
   };
+}
+
+/** Follows a count of items, which does not show that a buffer is full by its bytes. */
+export function byBytes({ max_bytes_share: share }) {
+  return share === null ? "" : ` · ${percent(share)} of max_bytes`;
 }
 
 /** Links of which one is the current. `choices` maps keys to labels. */
