@@ -8,6 +8,8 @@ from collections.abc import Iterator
 SHARE = 0.02
 # It may use this many seconds' share at once, so that a few quick pages do not wait.
 _BURST_SECONDS = 2
+# One page of huge items must not make the next one look like a server that hangs.
+_LONGEST_WAIT = 2
 
 
 class Pace:
@@ -26,5 +28,5 @@ class Pace:
         try:
             yield
         finally:
-            earliest = time.monotonic() - _BURST_SECONDS
-            self._due = max(self._due, earliest) + (time.thread_time() - started) / SHARE
+            now, rest = time.monotonic(), (time.thread_time() - started) / SHARE
+            self._due = min(max(self._due, now - _BURST_SECONDS) + rest, now + _LONGEST_WAIT)

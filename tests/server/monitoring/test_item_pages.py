@@ -158,7 +158,7 @@ def test_an_id_of_a_replaced_shard_is_not_sent_to_its_successor():
     assert "open http://c and" in str(item_ids.not_found(3 << 53 | 5, buffer, shards))
 
 
-def test_listing_takes_a_fiftieth_of_the_time_at_most(monkeypatch):
+def test_listing_takes_a_fiftieth_of_the_time_but_never_waits_long(monkeypatch):
     clock = SimpleNamespace(now=100.0)
 
     async def sleep(seconds):
@@ -172,12 +172,13 @@ def test_listing_takes_a_fiftieth_of_the_time_at_most(monkeypatch):
     listing, starts = pace.Pace(), []
 
     async def turn_pages():
-        for _ in range(200):
+        for seconds in [0.01] * 200 + [1, 0]:
             await listing.turn()
             starts.append(clock.now)
             with listing.charged():
-                clock.now += 0.01
+                clock.now += seconds
 
     asyncio.run(turn_pages())
     assert starts[3] == pytest.approx(100.03)
-    assert starts[-1] - starts[-101] == pytest.approx(100 * 0.01 * 50)
+    assert starts[199] - starts[99] == pytest.approx(100 * 0.01 * 50)
+    assert starts[-1] - starts[-2] == pytest.approx(1 + 2)
