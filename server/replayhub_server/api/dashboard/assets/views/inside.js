@@ -48,7 +48,7 @@ export function insideTab(name) {
     clearTimeout(addressTimer);
     orders.value = route.order;
     const turned = ["order", "after", "before"].some((key) => route[key] !== before?.[key]);
-    if (turned || !page || (!route.id && !page.first)) loadPage();
+    if (turned || loading || !page || (!route.id && !page.first)) loadPage();
     else if (!route.id) detail.show(page.first);
     [chosen, outdated] = [Boolean(route.id), false];
     if (route.id) detail.open(route.id);
