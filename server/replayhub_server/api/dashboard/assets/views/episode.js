@@ -9,7 +9,8 @@ const hasStart = ({ number, index }) => number === index + 1;
 
 export function step({ index, length, ended, number }) {
   if (number === null) return "Step number unknown";
-  return `Step ${count(number)} of ${ended ? "" : "at least "}${count(number + length - 1 - index)}`;
+  const last = number + length - 1 - index;
+  return `Step ${count(number)} of ${ended ? "" : "at least "}${count(last)}`;
 }
 
 /** An episode goes by the id of its first step. */

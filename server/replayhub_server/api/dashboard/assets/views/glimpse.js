@@ -25,7 +25,8 @@ export function glimpse(name) {
   function show(content, answer = null) {
     page = answer;
     body.replaceChildren(content);
-    setText(taken, page ? `${page.shard ? "on this shard " : ""}at ${clock(Date.now() / 1000)}` : "");
+    const when = `at ${clock(Date.now() / 1000)}`;
+    setText(taken, page && (page.shard ? `on this shard ${when}` : when));
     setText(since, "");
   }
 

@@ -13,7 +13,8 @@ const EPISODE_DIGITS = 6;
 
 /** `onPick(link)` is told of each click on an item, which is a link. */
 export function listing(name, onPick) {
-  const [range, taken, list] = [h("p.range", { role: "status" }), h("p.muted.taken"), h("ul.picks")];
+  const range = h("p.range", { role: "status" });
+  const [taken, list] = [h("p.muted.taken"), h("ul.picks")];
   const turns = Object.entries(TURNS).map(([label, glyph]) =>
     h("a", { role: "link", "aria-label": label, title: label, tabindex: 0 }, glyph),
   );
