@@ -60,7 +60,7 @@ def chains(buffer, **options):
 
 def waiting(buffer, count=1):
     """Wait until `count` requests wait in one of the buffer's lines."""
-    until(lambda: any(f"for {count} request" in line for line in buffer.info().waiting))
+    until(lambda: any(f"for {count:,} request" in line for line in buffer.info().waiting))
 
 
 def command(*arguments):

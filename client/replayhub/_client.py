@@ -22,7 +22,7 @@ from ._transport.address import Address, split_urls
 from ._transport.origin import Verify
 from ._transport.waiting import BLOCKING
 from .protocol import commands, messages
-from .protocol.errors import InvalidRequestError, ReplayHubError, WaitTimeoutError
+from .protocol.errors import InvalidRequestError, ReplayHubError, WaitTimeoutError, counted
 from .protocol.interrupts import unless_interrupt
 from .protocol.limits import check_count, check_name, check_seconds
 from .protocol.options import Kind
@@ -320,8 +320,8 @@ class Client:
         if info.loaded_saved_at is not None and info.size:
             age = timedelta(seconds=max(round(time.time() - info.loaded_saved_at), 0))
             log.warning(
-                "buffer %r holds %d items and was loaded from disk, as saved %s ago",
-                *(info.name, info.size, age),
+                "buffer %r holds %s and was loaded from disk, as saved %s ago",
+                *(info.name, counted(info.size, "item"), age),
             )
         for problem in info.faults():
             log.warning("buffer %r: %s", info.name, problem)

@@ -124,7 +124,7 @@ def test_info_counts_and_clear_keeps_the_schema(make):
     assert info.memory_bytes >= 5 * 8
     buffer.clear()
     assert (len(buffer), buffer.info().schema) == (0, {"x": Field("int64")})
-    with pytest.raises(WaitTimeoutError, match="holds 0 items"):
+    with pytest.raises(WaitTimeoutError, match="it is empty"):
         buffer.sample(1, timeout=0)
 
 

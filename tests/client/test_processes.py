@@ -283,7 +283,7 @@ def test_at_exit_writers_flush_before_a_private_server_saves_and_stops(program, 
     with replayhub.local(data_dir=tmp_path / "kept", token="secret") as client:
         buffer = client.buffer("b")
         assert contents(buffer) == [7]
-    assert "buffer 'b' holds 1 items and was loaded from disk, as saved 0:00:" in caplog.text
+    assert "buffer 'b' holds 1 item and was loaded from disk, as saved 0:00:" in caplog.text
     with pytest.raises(replayhub.ServerUnavailableError, match=r"stopped by close\(\)"):
         len(buffer)
 

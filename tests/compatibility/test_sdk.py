@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import json
+import re
 
 import httpx
 import pytest
@@ -268,3 +269,22 @@ def test_the_releases_sdk_does_not_notice_that_idle_connections_are_closed(
     """
     urls = ",".join(start_server(prelude=prelude).url for _ in range(count))
     release.run("use_after_pauses", urls, cwd=tmp_path)
+
+
+def test_the_wait_of_the_releases_sdk_goes_on_through_a_retry(
+    release, server, start_proxy, background, tmp_path
+):
+    queue, proxy = server.client().create_buffer("q", kind="queue", capacity=1), start_proxy(server)
+    learner = background(release.run, "use_through_a_cut", proxy.url, cwd=tmp_path)
+
+    def seconds():
+        found = re.search(r"after (\d+) s", "".join(queue.info().waiting))
+        return int(found[1]) if found else 0
+
+    until(lambda: seconds() >= 3, 90)
+    sent = proxy.sent_bytes
+    proxy.hang_up()
+    until(lambda: proxy.sent_bytes > sent)
+    assert until(seconds) >= 3
+    queue.add({"x": 7})
+    assert learner.result().strip() == "7"

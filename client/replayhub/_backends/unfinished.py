@@ -23,6 +23,7 @@ from .._transport.channel import Channel
 from .._transport.requests import PreparedRequest
 from .._transport.transport import Transport
 from ..protocol import messages
+from ..protocol.errors import counted
 from ..protocol.interrupts import is_interrupt
 
 log = logging.getLogger("replayhub")
@@ -177,9 +178,9 @@ class UnfinishedCalls:
         self.forget()
         if lost:
             log.warning(
-                "%d items that an interrupted call took from %r are lost: no later call asked "
+                "%s that an interrupted call took from %r %s lost: no later call asked "
                 "for the same batch",
-                *(lost, self._name),
+                *(counted(lost, "item"), self._name, "is" if lost == 1 else "are"),
             )
         for transport in {call.transport for call in samples if call.transport}:
             transport.free_replies()

@@ -24,7 +24,7 @@ from ..protocol.data.leaves import unpack_reply
 from ..protocol.data.ragged import Ragged
 from ..protocol.data.tree import Path, describe, dotted, flatten, label, select, unflatten
 from ..protocol.data.values import to_array
-from ..protocol.errors import InvalidRequestError, SchemaError, show
+from ..protocol.errors import InvalidRequestError, SchemaError, counted, show
 from ..protocol.interrupts import unless_interrupt
 from .jax_arrays import beside, find_device, import_jax, is_jax, narrowed
 from .leases import Borrowed, Lease, borrow, refuse
@@ -158,7 +158,7 @@ class Batch:
 
     def __repr__(self) -> str:
         fields = (f"{dotted(path)}: {_kind(self, path, c)}" for path, c in _leaves(self).items())
-        return f"<Batch of {len(self)} rows; {', '.join(fields)}>"
+        return f"<Batch of {counted(len(self), 'row')}; {', '.join(fields)}>"
 
     def __enter__(self) -> Self:
         _own_lease(self)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..protocol.data.values import to_array
-from ..protocol.errors import InvalidRequestError, SchemaError, show
+from ..protocol.errors import InvalidRequestError, SchemaError, counted, show
 from ..protocol.interrupts import unless_interrupt
 
 
@@ -24,13 +24,14 @@ def row_numbers(rows: Any, count: int) -> NDArray[np.int64]:
     if chosen.dtype.kind == "b":
         if len(chosen) != count:
             raise InvalidRequestError(
-                f"the mask has {len(chosen)} entries, but the batch has {count} rows"
+                f"the mask has {counted(len(chosen), 'entry', 'entries')}, "
+                f"but the batch has {counted(count, 'row')}"
             )
         return np.flatnonzero(chosen)
     for number in (int(chosen.min()), int(chosen.max())) if chosen.size else ():
         if not -count <= number < count:
             raise InvalidRequestError(
-                f"there is no row {number} in a batch of {count} rows: "
+                f"there is no row {number} in a batch of {counted(count, 'row')}: "
                 "select takes row numbers, not ids"
             )
     return chosen.astype(np.int64)

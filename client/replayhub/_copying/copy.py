@@ -17,7 +17,7 @@ from ..protocol import commands, copying, messages
 from ..protocol.data.arrays import pack
 from ..protocol.data.leaves import pack_tree, pack_values
 from ..protocol.data.values import Value
-from ..protocol.errors import InvalidRequestError, ReplayHubError, ServerUnavailableError
+from ..protocol.errors import InvalidRequestError, ReplayHubError, ServerUnavailableError, counted
 from ..protocol.interrupts import unless_interrupt
 from ..protocol.limits import MAX_ITEMS, check_name
 from .calls import Servers
@@ -89,9 +89,9 @@ def copy_buffer(
         raise
     if cuts := draft.placer.cuts:
         log.warning(
-            "the copy %r has %d more cut(s) in its episodes than its source, since no shard had "
+            "the copy %r has %s in its episodes than its source, since no shard had "
             "room for the rest of one; to avoid that, give it room for one more episode on each",
-            *(name, cuts),
+            *(name, counted(cuts, "more cut")),
         )
     return info
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..protocol.errors import InvalidRequestError, show
+from ..protocol.errors import InvalidRequestError, counted, show
 
 Shares = Sequence[float | Callable[[int], float]] | Callable[[int], Sequence[float]]
 
@@ -37,8 +37,8 @@ class Schedule:
         listed = shares.tolist() if hasattr(shares, "tolist") else shares
         if not isinstance(listed, Sequence) or len(listed) != self._sources:
             raise InvalidRequestError(
-                f"{what} are {show(shares)}, but must be a list of {self._sources} numbers, "
-                "one for each buffer"
+                f"{what} are {show(shares)}, but must be a list of "
+                f"{counted(self._sources, 'number')}, one for each buffer"
             )
         return list(listed)
 

@@ -12,7 +12,7 @@ from .._sampling.priorities import pair_priorities
 from ..protocol import messages
 from ..protocol.data.tree import Path, label, select
 from ..protocol.data.values import check_priorities, to_array, to_ids
-from ..protocol.errors import InvalidRequestError, SchemaError, show
+from ..protocol.errors import InvalidRequestError, SchemaError, counted, show
 from ..protocol.interrupts import unless_interrupt
 from ..protocol.problems import Problem
 
@@ -134,7 +134,7 @@ class Sources:
         for place in (places.min(), places.max()) if places.size else ():
             if not 0 <= place < len(self):
                 raise InvalidRequestError(
-                    f"there is no source {place} in a mixture of {len(self)} buffers"
+                    f"there is no source {place} in a mixture of {counted(len(self), 'buffer')}"
                 )
         if places.shape != shape:
             # As for the `step_ids` of windows.

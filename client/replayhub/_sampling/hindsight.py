@@ -12,7 +12,7 @@ from ..protocol.data.arrays import unpack_owned
 from ..protocol.data.dtypes import NDArrayAny, cast
 from ..protocol.data.tree import Path, label, unflatten
 from ..protocol.data.values import to_array
-from ..protocol.errors import InvalidRequestError, SchemaError, show
+from ..protocol.errors import InvalidRequestError, SchemaError, counted, show
 
 GoalFunction = Callable[[Any, Any, Any], Any]
 
@@ -93,8 +93,8 @@ def relabel(
         values = to_array(result, f"the result of {name}")
         if values.shape not in ((len(rows),), (len(rows), 1)):
             raise InvalidRequestError(
-                f"{name} returned the shape {values.shape} for {len(rows)} rows, but must work on "
-                "whole arrays and return one value per row"
+                f"{name} returned the shape {values.shape} for {counted(len(rows), 'row')}, "
+                "but must work on whole arrays and return one value per row"
             )
         return values.reshape(-1)
 

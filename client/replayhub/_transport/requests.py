@@ -35,6 +35,10 @@ class PreparedRequest(Struct, Generic[ReplyT]):
     headers: str = ""
     method: str = "POST"
     content_type: str = MSGPACK
+    # Seconds that the caller has waited in earlier requests, which are no part of `wait`.
+    waited: float = 0
+    # For a sample that is prefetched: how many earlier batches the caller will take first.
+    ahead: int = 0
 
     def decode_reply(self, body: memoryview) -> ReplyT:
         return decode(body, self.reply, as_json=self.content_type == JSON)

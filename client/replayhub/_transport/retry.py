@@ -22,7 +22,14 @@ from ..protocol.errors import (
     naming_server,
     restate_timeout,
 )
-from ..protocol.messages import KEY_HEADER, REVISION_HEADER, SENDER_HEADER, Empty
+from ..protocol.messages import (
+    AHEAD_HEADER,
+    KEY_HEADER,
+    REVISION_HEADER,
+    SENDER_HEADER,
+    WAITED_HEADER,
+    Empty,
+)
 from .older_servers import advise_upgrade
 from .requests import PreparedRequest
 from .revisions import RevisionTracker
@@ -46,6 +53,8 @@ _SOONEST_CUT_SECONDS = 0.2
 _SMALL_REPLY_BYTES = 512
 _REVISION = REVISION_HEADER.encode()
 _NO_REQUEST = PreparedRequest("", Empty)
+# A shorter wait is not worth a head that the server has to parse.
+_LEAST_TOLD_SECONDS = 0.05
 # How many kinds of call a channel keeps the fixed headers of.
 _KINDS = 16
 
@@ -94,8 +103,14 @@ def _fixed_head(
     wait: float | None,
     content_type: str,
     headers: str,
+    waited: float,
+    ahead: int,
 ) -> bytes:
     """A request's head, up to its number."""
+    if ahead:
+        headers += f"{AHEAD_HEADER}: {ahead}\r\n"
+    elif waited >= _LEAST_TOLD_SECONDS:
+        headers += f"{WAITED_HEADER}: {waited:.3f}\r\n"
     lines = (
         "user-agent: replayhub\r\n"
         f"content-type: {content_type}\r\n{SENDER_HEADER}: {sender}\r\n{headers}"
@@ -123,6 +138,8 @@ class RetryState:
         self._sequence = 0
         self.request: PreparedRequest[Any] = _NO_REQUEST
         self._begun_at = self._waited = self._awaited_at = self._heard_at = self._back_off = 0.0
+        # Since when a caller has waited for the request. None while it is only prefetched.
+        self._wanted_since: float | None = None
         self._failing_since: float | None = None
         self._notices: WaitNotices | None = None
         # The last failure, until the server is heard from again.
@@ -149,10 +166,12 @@ class RetryState:
         self.may_have_arrived = self._answered = False
         self._begun_at = self._awaited_at = self._heard_at = now
         self._waited = waited
+        self._wanted_since = None if request.ahead else now - waited - request.waited
 
     def renew(self, request: PreparedRequest[Any], now: float) -> None:
         """Give an unanswered request's number to one that asks for the same, with a new wait."""
         self.request, self._begun_at, self._waited = request, now, 0
+        self._wanted_since = now
 
     def on_connecting(self) -> None:
         """An attempt needs a new connection, and may fail before it has a head."""
@@ -163,9 +182,13 @@ class RetryState:
 
         What comes before the key is the same for each call of a kind, so a server can remember it.
         """
-        request = self.request
+        request, waited, ahead = self.request, 0.0, 0
         if (wait := request.wait) is not None:
             wait -= self._waited + (now - self._begun_at)
+            if self._wanted_since is None:
+                ahead = request.ahead
+            else:
+                waited = now - self._wanted_since
         self._attempted_at, self._wait_left, self._status = now, wait, 0
         return b"%s%d\r\n%scontent-length: %d\r\n\r\n" % (
             self._fixed_head(
@@ -175,6 +198,8 @@ class RetryState:
                 wait,
                 request.content_type,
                 request.headers,
+                waited,
+                ahead,
             ),
             self._sequence,
             self._revisions.header(request.buffer),
@@ -184,6 +209,8 @@ class RetryState:
     def await_reply(self, now: float) -> None:
         """A caller starts to wait. The time for retries and for notices counts from here."""
         self._awaited_at = self._heard_at = now
+        if self._wanted_since is None:
+            self._wanted_since = now
         self._failing_since = self._notices = None
         self._back_off = 0.0
 

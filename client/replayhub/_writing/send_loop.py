@@ -14,7 +14,7 @@ from typing import Protocol
 
 from .._backends.base import BufferBackend
 from .._cursors import StreamCursors
-from ..protocol.errors import InvalidRequestError, ReplayHubError
+from ..protocol.errors import InvalidRequestError, ReplayHubError, counted
 from ..protocol.heap import expect_churn
 from .backlog import Backlog
 from .codec import RowCodec
@@ -98,7 +98,8 @@ class SendLoop(ABC):
 
     def _stop_for_dropped_writer(self) -> None:
         if failure := self._backlog.failure:
-            log.error("%s; a dropped writer gave up %d items", failure, self._backlog.held)
+            held = counted(self._backlog.held, "item")
+            log.error("%s; a dropped writer gave up %s", failure, held)
         self.stop()
 
     def _sleep(self, seconds: float) -> None:
@@ -217,7 +218,8 @@ def attempt(send: Callable[[], None]) -> ReplayHubError | None:
 
 
 def with_dropped(failure: ReplayHubError, count: int) -> ReplayHubError:
-    return type(failure)(f"{failure}; the writer dropped those {count} items")
+    which = "that item" if count == 1 else f"those {count:,} items"
+    return type(failure)(f"{failure}; the writer dropped {which}")
 
 
 def is_final(failure: ReplayHubError | None) -> bool:

@@ -17,6 +17,7 @@ from ..protocol.errors import (
     ReplayHubError,
     ServerUnavailableError,
     WaitTimeoutError,
+    counted,
 )
 from ..protocol.interrupts import unless_interrupt
 from .backlog import Backlog, closed_error
@@ -90,7 +91,8 @@ class SendQueue:
             del error
 
     def _with_held(self, failure: ReplayHubError) -> ReplayHubError:
-        kept = "" if is_final(failure) else f"; the writer holds {self.backlog.held} items"
+        held = counted(self.backlog.held, "item")
+        kept = "" if is_final(failure) else f"; the writer holds {held}"
         return type(failure)(f"{failure}{kept}")
 
     def _flush(self, timeout: float) -> ReplayHubError | None:
@@ -126,7 +128,7 @@ class SendQueue:
                     stopped, failure = True, None
                 if stopped and not done:
                     message = f"the writer of buffer {self._backend.name!r} gave up"
-                    return InvalidRequestError(f"{message} {backlog.held} items")
+                    return InvalidRequestError(f"{message} {counted(backlog.held, 'item')}")
                 if done or failure:
                     return failure
                 if (left := deadline - (now := time.monotonic())) <= 0:
@@ -146,9 +148,9 @@ class SendQueue:
             loop.waiters.discard(waiter)
 
     def _explain(self, seconds: float, advice: str) -> str:
-        loop, name, held = self._loop, self._backend.name, self.backlog.held
+        loop, name, held = self._loop, self._backend.name, counted(self.backlog.held, "item")
         reason = loop.dispatcher.explain() if loop.is_sending else loop.dispatcher.deferred()[1]
-        said = f"after {seconds:g} s the writer of buffer {name!r} holds {held} items: {reason}"
+        said = f"after {seconds:g} s the writer of buffer {name!r} holds {held}: {reason}"
         return f"{said}; {advice}" if advice else said
 
     def close(self, timeout: float, *, while_moving: bool = False) -> None:
@@ -170,7 +172,8 @@ class SendQueue:
                 raise
             if error is not None:
                 error = self._with_held(error) if error is backlog.failure else error
-                error = type(error)(f"{error}; it closed, and gave those {backlog.held} up")
+                which = "that one" if backlog.held == 1 else f"those {backlog.held:,}"
+                error = type(error)(f"{error}; it closed, and gave {which} up")
             self._refusal = error or self._refusal
             self._loop.stop()
         error, self._refusal = self._refusal, None

@@ -16,7 +16,7 @@ from ..protocol.data.ragged import Ragged
 from ..protocol.data.schema import Schema
 from ..protocol.data.tree import Path
 from ..protocol.data.values import Value
-from ..protocol.errors import ConflictError, InvalidRequestError, SchemaError, show
+from ..protocol.errors import ConflictError, InvalidRequestError, SchemaError, counted, show
 from ..protocol.interrupts import unless_interrupt
 from ..protocol.limits import check_item_size
 from ..protocol.marks import OPENS, RESUME, START
@@ -279,9 +279,10 @@ class Import:
         needed = self.capacity_for(len(buffer._backend.context.urls))
         if not evict and needed > max(self._count, info.capacity - info.size) and self._longest > 1:
             raise ConflictError(
-                f"its episodes of up to {self._longest:,} steps need room for {needed:,} to be "
-                f"sure to fit the shards of buffer {info.name!r}, which has room for "
-                f"{info.capacity - info.size:,}: use a larger buffer, or evict=True (--evict)"
+                f"its episodes of up to {counted(self._longest, 'step')} need room for "
+                f"{needed:,} to be sure to fit the shards of buffer {info.name!r}, which has "
+                f"room for {info.capacity - info.size:,}: use a larger buffer, or evict=True "
+                "(--evict)"
             )
         may_evict = evict and (needed > info.capacity - info.size or info.config["max_bytes"])
         if may_evict and info.size and self._steps.undecoded:
@@ -295,12 +296,12 @@ class Import:
         buffer._backend.expect_episodes(self._longest)
         with progress("Storing", self._count) as advance:
 
-            def counted() -> Iterator[Chunk]:
+            def tallied() -> Iterator[Chunk]:
                 for chunk in self._chunks():
                     yield chunk
                     advance(len(chunk.marks))
 
-            ChunkStorer(buffer, info, self._values, evict=evict).run(counted())
+            ChunkStorer(buffer, info, self._values, evict=evict).run(tallied())
         if state.rollouts is not None:
             warn_of_drops(state, buffer._backend.info())
 
@@ -313,10 +314,14 @@ class Import:
         advice = "use a larger buffer" + ("" if blocks else ", or evict=True (--evict)")
         reserved = self._groups.reserved if blocks else 0
         if self._count + reserved > (room := info.capacity - info.size):
-            more = f", and its open groups reserve {reserved:,} more slots" if reserved else ""
+            more = (
+                f", and its open groups reserve {counted(reserved, 'more slot')}"
+                if reserved
+                else ""
+            )
             raise ConflictError(
-                f"it holds {self._count:,} steps{more}, but buffer {info.name!r} has room for "
-                f"{room:,}: {advice}"
+                f"it holds {counted(self._count, 'step')}{more}, but buffer {info.name!r} "
+                f"has room for {room:,}: {advice}"
             )
         if most and not info.config["frames"] and self._bytes > (room := most - info.stored_bytes):
             raise ConflictError(
@@ -334,6 +339,6 @@ def _stored_bytes(value: Value) -> int:
 def _check_empty(info: BufferInfo, *, append: bool) -> None:
     if info.size and not append:
         raise ConflictError(
-            f"buffer {info.name!r} already holds {info.size:,} items: "
+            f"buffer {info.name!r} already holds {counted(info.size, 'item')}: "
             "clear it, or add to them with append=True (--append)"
         )

@@ -9,7 +9,7 @@ from ..protocol import messages
 from ..protocol.data.dtypes import NDArrayAny
 from ..protocol.data.schema import Schema
 from ..protocol.data.tree import Path, label
-from ..protocol.errors import ConflictError, SchemaError, show
+from ..protocol.errors import ConflictError, SchemaError, counted, show
 from ._columns import LEAVE_OUT, missing_key
 from ._steps import Chunk
 
@@ -51,8 +51,8 @@ def warn_of_drops(before: messages.Info, after: messages.Info) -> None:
     if (items := after.dropped_items - before.dropped_items) > 0:
         reasons = [why for why, n in after.dropped.items() if n > before.dropped.get(why, 0)]
         log.warning(
-            "buffer %r dropped %d items during the import, as %s; dropped() lists them",
-            *(after.name, items, " or ".join(map(repr, reasons))),
+            "buffer %r dropped %s during the import, as %s; dropped() lists them",
+            *(after.name, counted(items, "item"), " or ".join(map(repr, reasons))),
         )
 
 

@@ -24,6 +24,7 @@ from ..protocol.errors import (
     ReplayHubError,
     ServerUnavailableError,
     WaitTimeoutError,
+    counted,
     restate_timeout,
 )
 from ..protocol.interrupts import is_interrupt, unless_interrupt
@@ -146,7 +147,8 @@ class ChunkStorer:
         except unless_interrupt(ReplayHubError):
             return self._remains()
         outcome = "no step of the file is in the buffer"
-        return outcome + (f", but {evicted:,} items were evicted meanwhile" if evicted > 0 else "")
+        gone = counted(evicted, "item was", "items were")
+        return outcome + (f", but {gone} evicted meanwhile" if evicted > 0 else "")
 
     def _remains(self) -> str:
         return (

@@ -198,6 +198,11 @@ def timed_out(lacking: str, seconds: float, reason: str) -> WaitTimeoutError:
     return error
 
 
+def with_subject(reason: str, subject: str = "the buffer") -> str:
+    """The reason for a wait, for a place where the "it" that may start it would mean another."""
+    return f"{subject}{reason[2:]}" if reason.startswith("it ") else reason
+
+
 def restate_timeout(error: WaitTimeoutError, seconds: float) -> WaitTimeoutError:
     """The error for a whole wait of `seconds`. The server knows only its last request's part."""
     if error._lacking is None:
@@ -268,7 +273,14 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return "; there are " + ", ".join(map(show, names[:20])) + (", ..." if names[20:] else "")
 
 
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    """As in "1 item" and "1,200 items"."""
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
 def show_bytes(count: float) -> str:
+    if count == 1:
+        return "1 byte"
     for unit in ("bytes", "KiB", "MiB", "GiB"):
         if count < 1024:
             return f"{count:.4g} {unit}"

@@ -86,11 +86,33 @@ class Place(Struct):
     wanted: bool = False
 
 
-def explain(balance: float, ratio: float, tolerance: float, inserted: int, sampled: int) -> str:
-    """Why one side waits, for a balance that is past the tolerance."""
-    wanted, where = ("samples", "behind") if balance > 0 else ("inserts", "ahead of")
+def explain(
+    balance: float,
+    ratio: float,
+    tolerance: float,
+    min_size: int,
+    inserted: int,
+    sampled: int,
+    *,
+    sharded: bool = False,
+) -> str:
+    """Why one side waits, for a balance that is past the tolerance, with all that makes it up."""
+    wanted, where = ("samples", "behind") if balance > 0 else ("inserts", "ahead")
+    earned, target = ratio * (inserted - min_size), sampled + balance
+    formula = f"{ratio:.12g} * ({inserted:,} - {min_size:,})"
+    # Sums of floats differ in their last digits.
+    if abs(left_out := earned - target) > 1e-5 + 1e-12 * abs(earned):
+        since = "the limiter was last set" + " or a shard was lost" * sharded
+        sign = "minus" if left_out > 0 else "plus"
+        formula += f" = {_figure(earned)}, {sign} {_figure(abs(left_out))} from before {since}"
+    off = _figure(abs(balance))
     return (
-        f"the limiter waits for {wanted}: sampling is {abs(balance):,.10g} items {where} "
-        f"samples_per_insert={ratio:g}, past the tolerance of {tolerance:g} "
-        f"({inserted} inserted, {sampled} sampled)"
+        f"the limiter waits for {wanted}: sampling is {off} item{'s' * (off != '1')} {where}, past "
+        f"the tolerance of {_figure(tolerance)} ({sampled:,} sampled, and the target is "
+        f"samples_per_insert * (inserted - min_size) = {formula} = {_figure(target)})"
     )
+
+
+def _figure(number: float) -> str:
+    # Adding 0 turns -0.0 into 0.0.
+    return f"{round(number, 6) + 0:,.14g}"

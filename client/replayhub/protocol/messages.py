@@ -32,6 +32,10 @@ LOST_HEADER = "replayhub-lost"
 SENDER_HEADER = "replayhub-sender"
 # See `members.shard_tag`. The request is refused unless the buffer is that shard.
 SHARD_HEADER = "replayhub-shard"
+# The seconds that the caller has waited before it sent this request, as for a retry.
+WAITED_HEADER = "replayhub-waited"
+# On a sample that is prefetched: how many earlier batches the caller will take first.
+AHEAD_HEADER = "replayhub-ahead"
 
 # A cursor's `steps` after a gap.
 CUT_STEPS = -1
@@ -194,12 +198,14 @@ class Await(Request):
     """Makes a shard report, until the timeout, that a learner waits for the whole buffer.
 
     `seconds` is how long the learner has waited already. Under a limiter it sets `wants_items`,
-    which lets one store pass if it is true. That store ends the wait.
+    which lets one store pass if it is true. That store ends the wait. With `fills_in`, the caller
+    is a worker that waits for items which lack a late field.
     """
 
     reason: Annotated[str, Meta(max_length=2000)]
     seconds: Annotated[float, Meta(ge=0, le=1e9)]
     wants_items: bool | None = None
+    fills_in: bool = False
 
 
 class Ride(Request):
@@ -695,6 +701,11 @@ class Info(Struct):
     members: Members | None = None
     # The SDK works these out for the whole buffer.
     replacements: list[Replacement] = []
+    # How many items belong to no episode, and whether a field is the reward. Null if not known.
+    stand_alone: int | None = None
+    has_reward: bool | None = None
+    # The server's clock, by which its other times are told.
+    now: float | None = None
 
     def faults(self) -> list[str]:
         """The rest of `problems`."""

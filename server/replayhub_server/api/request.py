@@ -13,11 +13,13 @@ from replayhub.protocol.commands import Command
 from replayhub.protocol.errors import InvalidRequestError, show
 from replayhub.protocol.limits import check_seconds
 from replayhub.protocol.messages import (
+    AHEAD_HEADER,
     CHANNEL_PATTERN,
     KEY_HEADER,
     REVISION_HEADER,
     SENDER_HEADER,
     SHARD_HEADER,
+    WAITED_HEADER,
 )
 
 from ..core.idempotency import RequestKey, Revision
@@ -29,6 +31,7 @@ REVISION_PATTERN = "([0-9]{1,19}):([0-9]{1,18})"
 _KEY, _REVISION = re.compile(KEY_PATTERN.encode()), re.compile(REVISION_PATTERN.encode())
 _KEY_HEADER, _REVISION_HEADER = KEY_HEADER.encode(), REVISION_HEADER.encode()
 _SENDER_HEADER, _SHARD_HEADER = SENDER_HEADER.encode(), SHARD_HEADER.encode()
+_SECONDS, _COUNT = re.compile(rb"[0-9]{1,9}(\.[0-9]{1,20})?"), re.compile(rb"[0-9]{1,9}")
 
 
 # Clients send the same few query strings over and over.
@@ -58,6 +61,8 @@ class Route:
     timeout: float
     sender: str
     has_user_agent: bool
+    waited: float
+    ahead: int
 
     def context(
         self,
@@ -67,7 +72,15 @@ class Route:
         disconnected: Callable[[], Awaitable[object]],
     ) -> Context:
         return Context(
-            key, seen, self.shard, self.timeout, self.sender, request_bytes, disconnected
+            key,
+            seen,
+            self.shard,
+            self.timeout,
+            self.sender,
+            request_bytes,
+            disconnected,
+            self.waited,
+            self.ahead,
         )
 
 
@@ -110,9 +123,18 @@ class HttpRequest:
         given = _timeout(self._query)
         self.context.timeout = default if given is None else given
 
+    def _number(self, header: str, pattern: re.Pattern[bytes], what: str) -> bytes:
+        if not pattern.fullmatch(given := self.headers.get(header.encode(), b"0")):
+            raise InvalidRequestError(
+                f"header {header} is {show(given)}, but must be {what} from 0 to 999,999,999"
+            )
+        return given
+
     def route(self, command: Command[Any, Any], name: str) -> Route:
         if command.waits:
             self.read_timeout()
+            self.context.waited = float(self._number(WAITED_HEADER, _SECONDS, "seconds"))
+            self.context.ahead = int(self._number(AHEAD_HEADER, _COUNT, "a whole number"))
         context, says_msgpack = self.context, b"msgpack" in self.headers.get(b"content-type", b"")
         return Route(
             command,
@@ -122,4 +144,6 @@ class HttpRequest:
             context.timeout,
             context.sender,
             self.has_user_agent,
+            context.waited,
+            context.ahead,
         )

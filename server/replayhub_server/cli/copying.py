@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from replayhub._copying.copy import copy_buffer
-from replayhub.protocol.errors import show
+from replayhub.protocol.errors import counted, show
 
 from ..service.toml_options import wire_options
 from .manage import more_options
@@ -64,5 +64,5 @@ def copy(
         )
     if as_json:
         return show_json(info)
-    items = f"{info.size:,} item{'' if info.size == 1 else 's'}"
+    items = counted(info.size, "item")
     return print(plain(f"Copied {items} of buffer {name!r} to {info.name!r} at {target.url}."))

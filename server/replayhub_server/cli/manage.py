@@ -7,7 +7,7 @@ import typer
 
 from replayhub import InvalidRequestError
 from replayhub.protocol import commands
-from replayhub.protocol.errors import show, show_bytes, suggest
+from replayhub.protocol.errors import counted, show, show_bytes, suggest
 from replayhub.protocol.messages import Info, TakeSnapshot
 from replayhub.protocol.snapshot_names import check_snapshot_name
 
@@ -95,7 +95,7 @@ def snapshot(
 
 
 def _items(info: Info) -> str:
-    return f"{info.size:,} items" if is_counted(info) else "items (number unknown)"
+    return counted(info.size, "item") if is_counted(info) else "items (number unknown)"
 
 
 def _check_listed(name: str, snapshot: str, names: list[str]) -> None:
@@ -140,7 +140,7 @@ def restore(
         _check_listed(name, snapshot, names)
         confirm(f"Replace the {_items(info)} of buffer {name!r} with {snapshot}?", yes)
         buffer.restore(snapshot)
-        print(plain(f"Restored {snapshot}: buffer {name!r} holds {len(buffer):,} items."))
+        print(plain(f"Restored {snapshot}: buffer {name!r} holds {counted(len(buffer), 'item')}."))
 
 
 def clear(name: Name, url: Url = None, token: Token = None, yes: Yes = False) -> None:

@@ -7,7 +7,7 @@ import msgspec
 
 from replayhub.protocol import commands
 from replayhub.protocol.data.tree import dotted
-from replayhub.protocol.errors import show_bytes
+from replayhub.protocol.errors import counted, show_bytes
 from replayhub.protocol.members import Members
 from replayhub.protocol.messages import Info, Request, RolloutInfo, SnapshotEntry
 
@@ -20,8 +20,28 @@ _LISTED_VERSIONS = 8
 _SAMPLER_OPTIONS = ("alpha", "beta", "epsilon", "stratified")
 
 
-def _age(snapshot: SnapshotEntry | None) -> str:
-    return "never" if snapshot is None else f"{duration(time.time() - snapshot.created_at)} ago"
+def _age(snapshot: SnapshotEntry | None, i: Info) -> str:
+    """By the server's clock, which this machine's need not agree with."""
+    if snapshot is None:
+        return "none"
+    return f"{duration((i.now or time.time()) - snapshot.created_at)} ago"
+
+
+def _kind(i: Info) -> str:
+    shard = f", shard {i.shard.number} of {len(i.shard.urls)}" if i.shard else ""
+    return f"{i.config.get('kind', '-')}{shard}"
+
+
+def _max_bytes(i: Info) -> int:
+    """A shard's part of it, or 0 if there is no limit."""
+    return int(i.config.get("max_bytes") or 0) // (len(i.shard.urls) if i.shard else 1)
+
+
+def _full(i: Info) -> str:
+    """By the limit that is nearer."""
+    if (most := _max_bytes(i)) and i.stored_bytes * i.capacity > i.size * most:
+        return f"{fill(i.stored_bytes, most)} of max_bytes"
+    return fill(i.size, i.capacity)
 
 
 def ls(url: Url = None, token: Token = None, as_json: Json = False) -> None:
@@ -32,15 +52,15 @@ def ls(url: Url = None, token: Token = None, as_json: Json = False) -> None:
         return show_json(infos)
     if not infos:
         return print(NO_BUFFERS)
-    headers = ("BUFFER", "KIND", ">ITEMS", ">CAPACITY", ">FULL", ">MEMORY", ">SAMPLED", "SAVED")
+    headers = ("BUFFER", "KIND", ">ITEMS", ">CAPACITY", ">FULL", ">MEMORY", ">SAMPLED", "SNAPSHOT")
     rows = [
         (
-            *(i.name, i.config.get("kind", "-"), f"{i.size:,}", f"{i.capacity:,}"),
-            *(fill(i.size, i.capacity), show_bytes(i.memory_bytes), f"{i.sampled:,}"),
-            _age(i.last_snapshot),
+            *(i.name, _kind(i), f"{i.size:,}", f"{i.capacity:,}"),
+            *(_full(i), show_bytes(i.memory_bytes), f"{i.sampled:,}"),
+            _age(i.last_snapshot, i),
         )
         if is_counted(i)
-        else (i.name, i.config.get("kind", "-"), *"?" * (len(headers) - 2))
+        else (i.name, _kind(i), *"?" * (len(headers) - 2))
         for i in infos
     ]
     problems = [plain(f"{i.name}: {problem}") for i in infos for problem in i.problems]
@@ -58,14 +78,17 @@ def info(name: Name, url: Url = None, token: Token = None, as_json: Json = False
         (dotted(field.path), field.dtype + ", late" * field.late, field.shape)
         for field in state.schema or ()
     ]
-    saved = [(s.name, show_bytes(s.file_bytes), _age(s)) for s in snapshots]
+    saved = [(s.name, show_bytes(s.file_bytes), _age(s, state)) for s in snapshots]
     no_fields = "The first write sets the fields." if is_counted(state) else "No fields are known."
+    no_snapshot = "There is no snapshot."
+    if state.config.get("durability") == "none":
+        no_snapshot += " With durability=none, a restart loses the items unless you take one."
     return show(
         table(("", ""), _facts(state)),
         "",
         table(("FIELD", "DTYPE", "SHAPE"), fields) if fields else no_fields,
         "",
-        table(("SNAPSHOT", ">SIZE", "SAVED"), saved) if saved else "There is no snapshot yet.",
+        table(("SNAPSHOT", ">SIZE", "SAVED"), saved) if saved else no_snapshot,
     )
 
 
@@ -74,9 +97,11 @@ def _facts(i: Info) -> Iterator[tuple[str, str]]:
     if i.shard is not None:
         urls = [own.url for own in (i.members or Members()).current(i.shard.urls)]
         yield "shard", f"number {i.shard.number} of {', '.join(urls)}"
+        yield "", "the counts are this shard's alone, and the options are the whole buffer's"
     for own in i.replacements:
-        lost = "an unknown number of" if own.lost_items is None else f"{own.lost_items:,}"
-        yield "replaced", f"{own.old_url} by {own.new_url}, which lost {lost} items"
+        count = own.lost_items
+        lost = "an unknown number of items" if count is None else counted(count, "item")
+        yield "replaced", f"{own.old_url} by {own.new_url}, which lost {lost}"
     yield from (("problem", problem) for problem in i.problems)
     yield from (("waiting", reason) for reason in i.waiting)
     if is_counted(i):
@@ -88,18 +113,44 @@ def _facts(i: Info) -> Iterator[tuple[str, str]]:
 
 def _counts(i: Info) -> Iterator[tuple[str, str]]:
     yield "items", f"{i.size:,} of {i.capacity:,} ({fill(i.size, i.capacity)})"
-    ratio = f", compressed {i.compression_ratio:.3g} to 1" if i.raw_bytes != i.stored_bytes else ""
-    yield "memory", show_bytes(i.memory_bytes) + ratio
+    yield "values", _values(i)
+    yield "memory", show_bytes(i.memory_bytes)
     yield "disk", show_bytes(i.disk_bytes)
     yield "inserted", f"{i.inserted:,}"
     yield "sampled", f"{i.sampled:,}"
     removed = f"{i.evicted:,} evicted, {i.consumed:,} consumed, {i.deleted:,} deleted"
     yield "removed", removed + (f", {i.dropped_items:,} dropped" if i.rollouts else "")
-    yield "updates", f"{i.priority_updates:,} priorities set, {i.stale_updates:,} stale"
-    episodes = f"{i.episodes:,} whole, {i.episodes_ended:,} ended"
-    yield "episodes", episodes + _returns(i.recent_returns)
+    priorities = counted(i.priority_updates, "priority", "priorities")
+    yield "updates", f"{priorities} set, {counted(i.stale_updates, 'stale id')} skipped"
+    yield "episodes", _episodes(i)
     if i.rollouts:
         yield from _rollouts(i, i.rollouts)
+
+
+def _values(i: Info) -> str:
+    """Their size, which is part of the memory or, for a buffer on disk, mostly of the files."""
+    size = show_bytes(i.stored_bytes)
+    if most := _max_bytes(i):
+        size += f" of {show_bytes(most)} ({fill(i.stored_bytes, most)})"
+    if (ratio := number(i.compression_ratio)) == "1":
+        return size
+    if i.compression_ratio < 1:
+        return f"{size}, though only {show_bytes(i.raw_bytes)} as plain arrays"
+    return f"{size}, compressed {ratio} to 1 from {show_bytes(i.raw_bytes)}"
+
+
+def _episodes(i: Info) -> str:
+    clauses = [f"{i.episodes:,} whole now, {i.episodes_ended:,} ended in all"]
+    if i.recent_returns and i.has_reward is False:
+        clauses.append("no returns, as no field is the reward")
+    elif i.recent_returns:
+        clauses.append(_returns(i.recent_returns))
+    if i.stand_alone:
+        clauses.append(
+            f"{counted(i.stand_alone, 'item stands', 'items stand')} alone, as only writer() and "
+            "add_episode() store steps of episodes"
+        )
+    return "; ".join(clauses)
 
 
 def _rollouts(i: Info, r: RolloutInfo) -> Iterator[tuple[str, str]]:
@@ -109,24 +160,28 @@ def _rollouts(i: Info, r: RolloutInfo) -> Iterator[tuple[str, str]]:
     else:
         yield "progress", full
     if r.missing:
-        yield "missing", ", ".join(f"{name} in {n:,} items" for name, n in r.missing.items())
-    yield "leases", f"{r.leases:,}, with {r.leased_items:,} items"
+        yield (
+            "missing",
+            ", ".join(f"{name} in {counted(n, 'item')}" for name, n in r.missing.items()),
+        )
+    yield "leases", f"{r.leases:,}, with {counted(r.leased_items, 'item')}"
     last = "none" if r.committed_step is None else r.committed_step
-    yield "steps", f"{r.steps:,} uncommitted, with {r.step_items:,} items; last committed: {last}"
+    items = counted(r.step_items, "item")
+    yield "steps", f"{r.steps:,} uncommitted, with {items}; last committed: {last}"
     yield "drops", ", ".join(f"{count:,} {reason}" for reason, count in i.dropped.items())
     if r.versions:
         counts = r.versions.counts
         listed = ", ".join(f"{n:,} of {version}" for version, n in counts[-_LISTED_VERSIONS:])
-        which = "the newest items" if len(counts) > _LISTED_VERSIONS else "items"
+        which = "items of the newest" if len(counts) > _LISTED_VERSIONS else "items"
         spread = span(r.versions.lowest, r.versions.highest)
         yield "versions", spread + (f"; {which}: {listed}" if listed else "")
 
 
 def _returns(recent: list[float | None]) -> str:
     finite = [total for total in recent if total is not None]
+    last = f"the last {len(recent)}" if len(recent) > 1 else "the last one"
     if not finite:
-        return f"; no finite return in the last {len(recent)}" if recent else ""
-    mean = f"; mean return {number(sum(total / len(finite) for total in finite))}"
-    if left_out := len(recent) - len(finite):
-        return f"{mean} in the last {len(recent)}, apart from {left_out} NaN or infinite"
-    return f"{mean} in the last {len(recent)}"
+        return f"NaN or infinite return in {last}"
+    mean = f"mean return {number(sum(total / len(finite) for total in finite))} in {last}"
+    left_out = len(recent) - len(finite)
+    return f"{mean}, apart from {left_out} NaN or infinite" if left_out else mean

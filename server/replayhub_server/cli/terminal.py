@@ -64,4 +64,7 @@ def number(value: float | None) -> str:
 
 
 def fill(size: int, capacity: int) -> str:
-    return f"{100 * size // capacity}%" if capacity else "-"
+    """Only an empty buffer has 0%, and only a full one 100%."""
+    if not capacity:
+        return "-"
+    return "<1%" if 0 < 100 * size < capacity else f"{100 * size // capacity}%"

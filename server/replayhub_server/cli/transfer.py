@@ -18,7 +18,7 @@ from replayhub import (
     InvalidRequestError,
     ReplayHubError,
 )
-from replayhub.protocol.errors import show, show_bytes
+from replayhub.protocol.errors import counted, show, show_bytes
 
 from .options import Json, Name, Token, Url, Yes, confirm, connect, existing
 from .terminal import plain, show_json
@@ -238,9 +238,9 @@ def _report(summary: "Summary", as_json: bool, verb: str, place: str, **more: An
     if as_json:
         show_json(dataclasses.asdict(summary) | more)
         return
-    what = _counted(summary.steps, "stand-alone item")
+    what = counted(summary.steps, "stand-alone item")
     if summary.episodes:
-        what = f"{_counted(summary.steps, 'step')} in {_counted(summary.episodes, 'episode')}"
+        what = f"{counted(summary.steps, 'step')} in {counted(summary.episodes, 'episode')}"
     print(plain(f"{verb} {what} {place} (format {summary.format})."))
     if summary.layout:
         print(f"Layout: {summary.layout}. Alignment: {summary.alignment}.")
@@ -248,7 +248,3 @@ def _report(summary: "Summary", as_json: bool, verb: str, place: str, **more: An
         names = [name for name in summary.skipped if summary.reasons[name] == reason]
         rest = f" and {len(names) - 5:,} more" if names[5:] else ""
         print(plain(f"Skipped as {reason}: {', '.join(map(show, names[:5]))}{rest}."))
-
-
-def _counted(count: int, thing: str) -> str:
-    return f"{count:,} {thing}{'' if count == 1 else 's'}"

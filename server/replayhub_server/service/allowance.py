@@ -113,7 +113,7 @@ class Allowance:
 
     def why_waiting(self) -> str:
         return (
-            f"it waits for memory, since work in flight holds {show_bytes(self.used)} of "
+            f"the call waits for memory, since work in flight holds {show_bytes(self.used)} of "
             f"{show_bytes(self.limit)} (--max-in-flight)"
         )
 

@@ -15,22 +15,21 @@ _UNCHARGED_BYTES = 256 << 10
 
 
 class Blocked(NamedTuple):
-    """Why a request must wait."""
+    """Why a request must wait. An "it" that starts the reason is the buffer."""
 
     reason: str
     # For a sample that lacks items: how many it wants.
     wanted: int = 0
-    # The seconds that its client has waited in requests before this one.
-    waited_before: float = 0
     # It waits only for the server itself, which does not count against its timeout.
     busy: bool = False
     # For a store that waits under `max_bytes`: how many bytes it needs.
     wanted_bytes: int = 0
 
 
-NEEDS_JOB = Blocked("it is large, and waits for its turn", busy=True)
+NEEDS_JOB = Blocked("the call is large, and waits for its turn", busy=True)
 BEHIND_JOB = Blocked("the buffer is busy with a large call", busy=True)
 IN_JOB = Blocked("the server is working on it", busy=True)
+IN_LINE = Blocked("the call is about to be served", busy=True)
 
 
 class _PutOffError(Exception):

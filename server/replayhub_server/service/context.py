@@ -39,6 +39,10 @@ class Context(Struct, eq=False):
     request_bytes: int = 0
     # Returns once the caller has gone.
     disconnected: Callable[[], Awaitable[object]] = _never
+    # The seconds that the caller has waited in earlier requests, as far as that is known.
+    waited: float = 0
+    # Its `AHEAD_HEADER`.
+    ahead: int = 0
     reply_limit: int = MAX_REPLY_BYTES
     # How many times its arrays' size the reply takes beyond them, once it is encoded.
     reply_growth: int = 0
@@ -51,6 +55,8 @@ class Context(Struct, eq=False):
     # Whether a restart took back the change `seen`.
     lost: bool = False
     progress: Callable[[], str] = _working
+    # For a store to a shard: its `after`, which changes once any shard has served its client.
+    stored_after: int | None = None
     # To call once nothing reads the reply's arrays any more, so that they can be used again.
     after_encoding: Callable[[], None] | None = None
     # Reads from the disk that fill the reply's arrays. They are done once the command has returned.

@@ -4,20 +4,25 @@ import asyncio
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from replayhub.protocol.errors import ReplayHubError, timed_out
+from replayhub.protocol.errors import ReplayHubError, counted, timed_out, with_subject
 
 from ..monitoring.activity import clock
-from .attempts import BEHIND_JOB, IN_JOB, NEEDS_JOB, Attempts, Blocked
+from .attempts import BEHIND_JOB, IN_JOB, IN_LINE, NEEDS_JOB, Attempts, Blocked
 from .context import Context
 from .errors import ClientLeftError
 from .requests import ActiveRequests, superseded
 from .worker import Worker
 
-__all__ = ["Blocked", "WaitQueue", "WaitQueues", "Waiter"]
+__all__ = ["Blocked", "EndedWait", "WaitQueue", "WaitQueues", "Waiter"]
 
 _Result = TypeVar("_Result")
+
+# A request that comes this soon after its sender's last one ended unserved goes on with that wait.
+_RETRY_SECONDS = 2.0
+# Waits shorter than the first add up to a share of the time, which fades over the second.
+_SHORT_SECONDS, _FADING_SECONDS = 1.0, 2.0
 
 
 @dataclass(eq=False)
@@ -32,10 +37,21 @@ class Waiter:
     outcome: asyncio.Future[Any]
     sender: str
     since: float = field(default_factory=clock)
+    # When its caller began to wait, perhaps in an earlier request. None while it only prefetches.
+    waiting_since: float | None = None
     # When a job last found it blocked, and how often its queues had been woken by then.
     last_job: tuple[float, int] = (0, -1)
     # Why its wait was ended while its job ran, which cannot be stopped.
     ended_by: ReplayHubError | None = None
+
+
+class EndedWait(NamedTuple):
+    sender: str
+    since: float
+    ended_at: float
+    reason: str
+    # As in `Context`.
+    stored_after: int | None
 
 
 @dataclass(eq=False)
@@ -45,11 +61,68 @@ class WaitQueue:
     # While this is true, only the first waiter can be served.
     ordered: Callable[[], bool] = lambda: False
     waiters: list[Waiter] = field(default_factory=list)
+    # By sender, oldest first: the waits that a timeout or a lost connection has ended lately.
+    unserved: dict[str, EndedWait] = field(default_factory=dict)
+    last_short: EndedWait | None = None
+    # How much of the time before that one's end had a short wait, from 0 to 1.
+    short_share: float = 0
     _waited: float = 0
 
-    def remove(self, waiter: Waiter) -> None:
+    def add(self, waiter: Waiter) -> None:
+        context = waiter.context
+        if context.ahead:
+            self._note_prefetch(waiter)
+        else:
+            if earlier := self._earlier_wait(context, waiter.since):
+                context.waited = max(context.waited, waiter.since - earlier.since)
+            waiter.waiting_since = waiter.since - context.waited
+        self.waiters.append(waiter)
+
+    def _note_prefetch(self, new: Waiter) -> None:
+        """A learner sends one as it asks for a batch, so it waits if that batch is still here."""
+        own = [w for w in self.waiters if w.sender == new.sender and w.check_key == new.check_key]
+        if len(own) >= new.context.ahead and own[0].waiting_since is None:
+            own[0].waiting_since = new.since
+
+    def _earlier_wait(self, context: Context, now: float) -> EndedWait | None:
+        earlier = self.unserved.get(context.sender)
+        if earlier is None or now - earlier.ended_at > _RETRY_SECONDS:
+            return None
+        # Another shard may have served it meanwhile, which only a store shows.
+        if context.shard and (
+            context.stored_after is None or context.stored_after != earlier.stored_after
+        ):
+            return None
+        return earlier
+
+    def remove(self, waiter: Waiter, *, served: bool) -> None:
+        now, since, blocked = clock(), waiter.waiting_since, self.leader(waiter).blocked
         self.waiters.remove(waiter)
-        self._waited += clock() - waiter.since
+        self._waited += now - waiter.since
+        if served:
+            self.unserved.pop(waiter.sender, None)
+        if since is None or not waiter.timeout or blocked is None or blocked.busy:
+            return
+        ended = EndedWait(waiter.sender, since, now, blocked.reason, waiter.context.stored_after)
+        if not served:
+            self._note_unserved(ended, self._earlier_wait(waiter.context, now))
+        if now - since < _SHORT_SECONDS:
+            self._note_short(ended)
+
+    def _note_unserved(self, ended: EndedWait, earlier: EndedWait | None) -> None:
+        unserved = self.unserved
+        unserved.pop(ended.sender, None)
+        unserved[ended.sender] = ended._replace(since=min(ended.since, (earlier or ended).since))
+        while ended.ended_at - (oldest := next(iter(unserved.values()))).ended_at > _RETRY_SECONDS:
+            del unserved[oldest.sender]
+
+    def _note_short(self, ended: EndedWait) -> None:
+        elapsed = ended.ended_at - (self.last_short.ended_at if self.last_short else -math.inf)
+        # Time in which several waited counts once.
+        waited = min(ended.ended_at - ended.since, elapsed)
+        self.short_share *= math.exp(-elapsed / _FADING_SECONDS)
+        self.short_share += 1 - math.exp(-waited / _FADING_SECONDS)
+        self.last_short = ended
 
     def waited(self, now: float) -> float:
         """The seconds that all requests together have spent in the queue."""
@@ -71,12 +144,17 @@ class WaitQueue:
     def reason(self, waiter: Waiter) -> str:
         ahead = self.waiters.index(waiter) if self.ordered() and waiter in self.waiters else 0
         blocked = self.waiters[0].blocked if ahead else waiter.blocked
-        reason = blocked.reason if blocked else "it is about to be served"
-        return f"{ahead} earlier request(s) wait ahead of it: {reason}" if ahead else reason
+        blocked = blocked or IN_LINE
+        if not ahead:
+            return blocked.reason
+        place = f"the call is behind {counted(ahead, 'earlier request')}"
+        if blocked.busy:
+            return place
+        return f"{place}, and the first in line waits as {with_subject(blocked.reason)}"
 
 
 def _in_line() -> Blocked:
-    return Blocked("it is about to be served", busy=True)
+    return IN_LINE
 
 
 class WaitQueues:
@@ -111,12 +189,8 @@ class WaitQueues:
                 self._serve_waiters()
                 return
 
-    def reasons(self) -> list[str]:
-        return [
-            f"{queue.lacking} for {len(queue.waiters)} request(s): {queue.reason(queue.waiters[0])}"
-            for queue in self._queues
-            if queue.waiters
-        ]
+    def in_use(self) -> list[WaitQueue]:
+        return [queue for queue in self._queues if queue.waiters]
 
     async def serve(
         self,
@@ -142,6 +216,8 @@ class WaitQueues:
         elif not self.worker.busy:
             result = self._attempt(context, check, act)
         if not isinstance(result, Blocked):
+            if queue.unserved:
+                queue.unserved.pop(context.sender, None)
             self.wake()
             return result
         timeout = context.timeout if timeout is None else timeout
@@ -197,10 +273,9 @@ class WaitQueues:
 
         asyncio.get_running_loop().call_soon(go_on)
         # Their reasons may be out of date, and must not end them in a timeout.
-        in_line = _in_line()
         for queue in self._queues:
             for waiter in queue.waiters:
-                waiter.blocked = in_line
+                waiter.blocked = IN_LINE
 
     def _advance(self, queue: WaitQueue, large: dict[Waiter, WaitQueue]) -> bool:
         """Serve those who can be served now, and list those who need a job in `large`.
@@ -232,7 +307,7 @@ class WaitQueues:
                         self._allowance.withdraw(waiter.context)
                     continue
                 waiter.outcome.set_result(result)
-            queue.remove(waiter)
+            queue.remove(waiter, served=True)
             served = True
             self._spent += self._attempts.share_of_turn
             if self._spent >= 1:
@@ -264,7 +339,7 @@ class WaitQueues:
             self._wakes += 1
             # A shutdown may have cancelled it.
             if waiter in queue.waiters:
-                queue.remove(waiter)
+                queue.remove(waiter, served=error is None)
                 if error is None:
                     waiter.outcome.set_result(done.result())
                 else:
@@ -277,7 +352,7 @@ class WaitQueues:
         if waiter.blocked is IN_JOB:
             waiter.ended_by = error
         elif not waiter.outcome.done():
-            queue.remove(waiter)
+            queue.remove(waiter, served=False)
             waiter.outcome.set_exception(error)
             if queue.ordered():
                 # Not at once: a retry or a shutdown is still in the middle of its own work.
@@ -302,7 +377,7 @@ class WaitQueues:
         context.blocked = lambda: (
             queue.is_blocked(waiter) or self._allowance.is_wanted_by(queue.leader(waiter).context)
         )
-        queue.waiters.append(waiter)
+        queue.add(waiter)
         # A sample that starts to wait can release a store, which may in turn serve it.
         self.wake()
         timer = None
@@ -321,4 +396,4 @@ class WaitQueues:
             if timer is not None:
                 timer.cancel()
             if waiter in queue.waiters:
-                queue.remove(waiter)
+                queue.remove(waiter, served=False)

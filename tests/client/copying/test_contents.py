@@ -84,7 +84,7 @@ def test_a_full_buffer_fits_shards_of_the_same_capacity_and_its_few_cuts_are_tol
         source.add_episode(steps(start, start + 40, "terminated"))
     copy = source.copy_to(on(3))
     assert contents(copy) == list(range(1000))
-    assert "has 2 more cut(s) in its episodes" in caplog.text
+    assert "has 2 more cuts in its episodes" in caplog.text
     # One episode is in three parts, and no step follows any but its own.
     assert (copy.info().episodes, sum(n == -1 for n, *_ in links(copy).values())) == (24, 27)
     assert all(after in (x + 1, -1) for x, (after, *_) in links(copy).items())

@@ -99,7 +99,7 @@ def test_next_observations_are_preferred_and_metadata_is_skipped(make, write, st
 
 def test_rows_that_do_not_follow_on_are_pointed_out(make, write, caplog):
     load(write(d4rl(next_observations=np.arange(10, dtype=np.float32))), make())
-    assert "at least 7 steps of the file have a next_obs that is not the obs" in caplog.text
+    assert "at least 7 steps of the file, next_obs is not the obs" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -191,7 +191,7 @@ def test_episodes_are_cut_where_next_observations_jump(imported, write, chunk_ro
         summary, _, buffer = imported(path, **options)
         assert chains(buffer, sequence_length=3) == [[0, 1, 2], [10, 11, 12]]
     assert summary.episodes == 2
-    assert "at least 1 steps" in caplog.text
+    assert "at least 1 step of" in caplog.text
     assert imported(path, alignment="stored")[0].episodes == 1
 
 

@@ -141,7 +141,7 @@ def test_groups_that_could_not_be_kept_are_refused_or_warned_of(make, tmp_path, 
     save(source, path)
     with pytest.raises(ConflictError, match="1 open groups"):
         load(path, source, append=True)
-    with pytest.raises(ConflictError, match="reserve 1 more slots"):
+    with pytest.raises(ConflictError, match="reserve 1 more slot,"):
         load(path, make("queue", 7, **GROUPS))
     load(path, make())
     assert "will not form the same groups" in caplog.text

@@ -439,7 +439,7 @@ def test_models_share_a_buffer_and_the_later_one_is_told(adapter, caplog):
     add(first, 1)
     assert (first.size(), caplog.text) == (1, "")
     add(second, 10)
-    assert "already holds 1 steps, which this model will train on" in caplog.text
+    assert "already holds 1 step, which this model will train on" in caplog.text
     add(first, 2)
     add(second, 11)
     until(lambda: first.size() == second.size() == 4)

@@ -124,7 +124,7 @@ def test_groups_leases_and_steps_go_on(make):
     queue.extend({"key": list("ccd"), "x": [6, 7, 8]})
     queue.sample(1)
     step, lease = queue.take_step(0, 1), queue.take(1)
-    with pytest.raises(ConflictError, match="7 items, with 1 more slots reserved"):
+    with pytest.raises(ConflictError, match="7 items, with 1 more slot reserved"):
         queue.configure(capacity=7)
     queue.configure(capacity=8)
     assert queue.take_step(0, 1).ids.tolist() == step.ids.tolist()

@@ -164,7 +164,7 @@ def test_another_structure_is_refused_by_name(make, store, item, message):
         ({"a": [1], "info": {}}, "'info' is an empty dict"),
         ({1: [1]}, "key 1 is not allowed"),
         ({"a\x1b[2J": [1]}, r"key 'a\\x1b\[2J' is not allowed"),
-        ({"a": [1, 2], "b": [1]}, "'b' has 1 rows, but field 'a' has 2"),
+        ({"a": [1, 2], "b": [1]}, "'b' has 1 row, but field 'a' has 2"),
         ({"a": 1}, "'a' is a scalar"),
         ({"a": [2**63, -1]}, "'a'"),
         ({"a": [2**53 + 1, 0.5]}, "no dtype holds all of its numbers exactly"),

@@ -107,7 +107,7 @@ def test_a_request_that_expired_while_the_learner_was_busy_is_no_error(make):
         buffer.add({"x": 2})
         assert [next(batches)["x"][0] for _ in range(4)] == [2] * 4
         buffer.clear()
-        with pytest.raises(WaitTimeoutError, match=r"within 0\.5 s: it holds 0 items"):
+        with pytest.raises(WaitTimeoutError, match=r"within 0\.5 s: it is empty"):
             list(itertools.islice(batches, 3))
 
 
@@ -121,7 +121,7 @@ def test_batches_wait_beyond_the_clients_timeout_and_log_why(
     buffer.add({"x": 1})
     with shared_server.client(timeout=0.3) as hasty:
         pending = background(next, hasty.buffer(buffer.name).batches(2))
-        until(lambda: caplog.text.count("it holds 1 items and min_size is 3") >= 3)
+        until(lambda: caplog.text.count("it holds 1 item and min_size is 3") >= 3)
         buffer.extend(numbered(0, 2))
         assert len(pending.result()) == 2
 

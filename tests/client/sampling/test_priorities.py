@@ -34,7 +34,7 @@ def test_items_of_mass_zero_are_never_drawn(make):
     with pytest.raises(WaitTimeoutError, match="5 items, 2 of them with a priority above 0"):
         buffer.sample(3, replace=False, timeout=0)
     buffer.update_priorities(ids, np.zeros(5))
-    with pytest.raises(WaitTimeoutError, match="all of its 5 items have a priority of 0"):
+    with pytest.raises(WaitTimeoutError, match="holds 5 items, all with a priority of 0"):
         buffer.sample(1, timeout=0.01)
 
 

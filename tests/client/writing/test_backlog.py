@@ -36,7 +36,7 @@ def test_it_holds_exactly_max_backlog_items(make, most, batch_size):
     writer = queue.writer(max_backlog=most, batch_size=batch_size, timeout=0)
     for x in range(3, 3 + most):
         writer.add({"x": x})
-    with pytest.raises(WaitTimeoutError, match=f"holds {most} items"):
+    with pytest.raises(WaitTimeoutError, match=f"holds {most:,} item"):
         writer.add({"x": -1})
     assert [queue.sample(1)["x"][0] for _ in range(3 + most)] == list(range(3 + most))
     writer.close(timeout=20)

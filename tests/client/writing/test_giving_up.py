@@ -7,7 +7,7 @@ from replayhub import Field, InvalidRequestError, WaitTimeoutError
 
 
 @pytest.mark.parametrize("options", [{}, {"group_by": "x", "group_size": 2}])
-@pytest.mark.parametrize(("call", "message"), [("add", "is closed"), ("flush", "gave up 1 items")])
+@pytest.mark.parametrize(("call", "message"), [("add", "is closed"), ("flush", "gave up 1 item$")])
 def test_the_aborted_request_is_not_taken_for_an_outage(
     make, background, monkeypatch, options, call, message
 ):
@@ -26,7 +26,7 @@ def test_the_aborted_request_is_not_taken_for_an_outage(
         until(waited.done)
 
     monkeypatch.setattr(loop, "_abort", abort_and_let_the_others_run)
-    with pytest.raises(WaitTimeoutError, match="gave those 1 up"):
+    with pytest.raises(WaitTimeoutError, match="gave that one up"):
         writer.close(0)
     with pytest.raises(InvalidRequestError, match=message):
         waited.result()

@@ -152,7 +152,7 @@ def test_a_backlog_full_of_waiting_items_is_named(make, monkeypatch, caplog, mos
     queue.add({"key": -1, "x": -1})
     writer = queue.writer(max_backlog=most, timeout=0.2)
     writer.extend({"key": np.arange(count), "x": np.arange(count)})
-    cause = f"holds {count} items.*backlog is full.*complete open groups.*{advice}"
+    cause = f"holds {count:,} items.*backlog is full.*complete open groups.*{advice}"
     with caplog.at_level(logging.WARNING), pytest.raises(WaitTimeoutError, match=cause):
         writer.add({"key": -1, "x": -2})
     assert "backlog is full" in caplog.text
@@ -238,7 +238,7 @@ def test_a_store_that_the_server_refuses_does_not_stop_later_ones(make, client):
         client.delete_buffer(queue.name)
         client.create_buffer(queue.name, **OPTIONS | {"schema": SCHEMA | {"x": Field("int8")}})
         add(writer, 1000)
-        with pytest.raises(InvalidRequestError, match="dropped those 1 items"):
+        with pytest.raises(InvalidRequestError, match="dropped that item"):
             writer.flush()
         add(writer, 10, 11)
     assert contents(queue) == [10, 11]

@@ -126,7 +126,7 @@ def test_the_limiter_counts_dropped_items(reservoir):
     buffer = reservoir(2, samples_per_insert=1, tolerance=0)
     store(buffer, 0, 101, 101)
     buffer.sample(99, timeout=0)
-    with pytest.raises(WaitTimeoutError, match="sampling is 1 items behind"):
+    with pytest.raises(WaitTimeoutError, match="sampling is 1 item behind"):
         buffer.add({"x": 0}, timeout=0)
 
 

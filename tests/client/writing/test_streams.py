@@ -162,7 +162,7 @@ def test_whole_episodes_are_stored_listed_sampled_and_cut(make):
     assert buffer.add_episode(steps(0, 0)).tolist() == []
     with pytest.raises(SchemaError, match="step 1 of these 3 has a true end flag"):
         buffer.add_episode({**steps(0, 3), "terminated": [False, True, False]})
-    with pytest.raises(WaitTimeoutError, match="holds 0 items"):
+    with pytest.raises(WaitTimeoutError, match="it is empty"):
         buffer.sample_episodes(1, timeout=0)
     buffer.add_episode(steps(0, 2))
     buffer.add_episode({**steps(2, 5, "terminated"), "reward": [1, 2, 4]}, [1, 9, 9])
@@ -214,7 +214,7 @@ def test_an_episode_or_a_reply_that_cannot_fit_is_refused(make):
     with pytest.raises(InvalidRequestError, match="100001 steps can never be whole"):
         buffer.add_episode(steps(0, 100_001))
     buffer.add_episode(steps(0, 100_000))
-    with pytest.raises(InvalidRequestError, match="a reply of 100000000000 items"):
+    with pytest.raises(InvalidRequestError, match="a reply of 100,000,000,000 items"):
         buffer.sample_episodes(1_000_000)
 
 

@@ -284,7 +284,7 @@ def test_the_backlog_is_longer_for_small_items_only(server, kind, item_bytes, ba
         try:
             for _ in range(batches):
                 writer.extend(items)
-            with pytest.raises(WaitTimeoutError, match=f"holds {batches * 1024} items"):
+            with pytest.raises(WaitTimeoutError, match=f"holds {batches * 1024:,} items"):
                 writer.extend(items)
         finally:
             server.process.send_signal(signal.SIGCONT)

@@ -176,7 +176,7 @@ def test_a_reply_over_the_limit_is_refused_before_anything_is_consumed(web, clie
     assert "limit is 4 MiB" in refusal(web.post("/v1/buffers/q/sample", json={"n": 1}))
     assert len(queue) == 1
     client.buffer("b").add({"x": np.zeros(1 << 20, np.uint8)})
-    assert "2000 items is 1.953 GiB" in refusal(post(web, "sample", {"n": 2000}))
+    assert "2,000 items is 1.953 GiB" in refusal(post(web, "sample", {"n": 2000}))
 
 
 @pytest.mark.parametrize("shape", [(3 << 19,), (None,)], ids=["fixed", "variable"])

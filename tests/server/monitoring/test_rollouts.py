@@ -17,8 +17,8 @@ def test_the_status_names_those_who_wait_for_a_step_or_for_items_to_score(client
     trainer = background(buffer.take_step, 0, 1)
     scorer = background(buffer.take, 2, missing="<b>reward")
     until(lambda: len(buffer.info().waiting) == 2)
-    assert "for a step, as" in sentence(client)
-    assert "for items to fill in, as" in sentence(client)
+    until(lambda: "for a step, as step 0 is not fixed yet: the buffer is empty" in sentence(client))
+    until(lambda: "for items to fill in, as the buffer has 0 items without" in sentence(client))
     store(buffer, [1], rewards=None)
     with scorer.result() as batch:
         buffer.update(batch.ids, {"<b>reward": [0, 1]})

@@ -71,7 +71,7 @@ def test_items_are_stored_updated_sampled_and_restored(tmp_path):
 def test_a_waiting_sample_is_served_by_a_store_unless_its_caller_has_gone(tmp_path):
     async def scenario():
         async with running(tmp_path, kind="queue") as give:
-            with pytest.raises(WaitTimeoutError, match="holds 0 items"):
+            with pytest.raises(WaitTimeoutError, match="it is empty"):
                 await give(commands.SAMPLE, messages.Sample(2), Context(timeout=0))
             gone = asyncio.Event()
             first = asyncio.create_task(

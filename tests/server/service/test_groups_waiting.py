@@ -170,7 +170,7 @@ def test_a_timeout_says_what_each_group_waits_for(run):
         with pytest.raises(WaitTimeoutError) as caught:
             await queue.keys(commands.TAKE_STEP, TakeStep(1, 2), timeout=0)
         assert str(caught.value).split(": ", 2)[2].split("; ") == [
-            "it has 1 ready group and needs 2",
+            "the buffer has 1 ready group and needs 2",
             "1 group open, waiting for 1 more member",
             "1 group unscored, waiting for 'reward' (1 of 3 items leased for it)",
             "1 group leased, waiting for ack()",

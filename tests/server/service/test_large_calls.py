@@ -165,7 +165,7 @@ def test_the_time_behind_a_large_call_is_not_part_of_a_timeout(run, gate):
         lacking = await started(server.give(commands.SAMPLE, Sample(LARGE), Context(timeout=0)))
         gate.open()
         assert values(await served) == [0, 1]
-        with pytest.raises(WaitTimeoutError, match=f"holds {LARGE - 2} items"):
+        with pytest.raises(WaitTimeoutError, match=f"holds {LARGE - 2:,} items"):
             await lacking
         await large
 

@@ -102,14 +102,14 @@ def test_one_thread_with_a_tight_limiter_makes_progress_or_hears_why_not(make):
     buffer = make(samples_per_insert=1, tolerance=2)
     buffer.add({"x": 0})
     buffer.sample(32)
-    message = "the limiter waits for inserts: sampling is 32 items ahead of samples_per_insert=1"
+    message = "the limiter waits for inserts: sampling is 32 items ahead, past the tolerance"
     with pytest.raises(WaitTimeoutError, match=message):
         buffer.sample(32, timeout=0.01)
     for _ in range(10):
         buffer.extend(numbered(0, 32), timeout=0)
         buffer.sample(32, timeout=0)
     buffer.extend(numbered(0, 40), timeout=0)
-    with pytest.raises(WaitTimeoutError, match="samples: sampling is 8 items behind samples_per"):
+    with pytest.raises(WaitTimeoutError, match="samples: sampling is 8 items behind, past"):
         buffer.add({"x": 0}, timeout=0.01)
     info = buffer.info()
     assert (info.inserted, info.sampled) == (361, 352)

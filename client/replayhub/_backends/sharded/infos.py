@@ -58,6 +58,9 @@ def whole_info(infos: Mapping[_Server, Info], lost: Iterable[Server]) -> Info:
         waiting=[f"{s.url}: {reason}" for s, info in infos.items() for reason in info.waiting],
         problems=problems + faults + [problem.sentence for problem in suspect],
         suspect_calls=suspect,
+        stand_alone=sum(info.stand_alone or 0 for info in parts),
+        # That of the shard whose snapshot gives the whole its age.
+        now=min(parts, key=lambda i: i.last_snapshot.created_at if i.last_snapshot else 0).now,
         shard=None,
         members=None,
         replacements=_replacements(parts),

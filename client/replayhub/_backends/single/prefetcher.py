@@ -78,6 +78,7 @@ class SinglePrefetcher(Prefetcher):
 
     def _prepare(self, step: int, asked_at: float, waited: float = 0) -> _PendingRequest:
         request, last = self._encode(step)
+        request.ahead = step - self._step
         channel = self._endpoint.transport.acquire()
         channel.prepare(request, waited)
         return _PendingRequest(channel, last, asked_at)

@@ -6,6 +6,7 @@ import numpy as np
 
 from ...protocol.data.dtypes import NDArrayAny
 from ...protocol.data.tree import Path
+from ...protocol.errors import counted
 from ...protocol.marks import END, OPENS, START
 from .._agents import has_agents
 from .._columns import Column, differing_rows
@@ -98,7 +99,7 @@ class Jumps:
                 "(--alignment stored)"
             )
         return (
-            f"at least {self.count} steps of the file have a next_obs that is not the obs of the "
-            f"row after, and no end flag, as if its rows were shuffled or it lacked time-outs; "
-            f"{outcome}"
+            f"in at least {counted(self.count, 'step')} of the file, next_obs is not the obs of "
+            f"the row after, and there is no end flag, as if its rows were shuffled or it "
+            f"lacked time-outs; {outcome}"
         )

@@ -25,6 +25,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from ... import Buffer, Client, ConflictError, InvalidRequestError
 from ...protocol.data.dtypes import NDArrayAny
+from ...protocol.errors import counted
 from ...protocol.limits import check_count, check_name
 from . import _opening
 from ._converter import Obs, StepConverter
@@ -282,8 +283,8 @@ class RemoteReplayBuffer(ReplayBuffer):
         info, history = opened.buffer.info(), opened.history
         if info.size and info.inserted - history.added != history.empty_at:
             raise ConflictError(
-                f"reset() would remove all {info.size} steps of buffer {self._name!r}, but this "
-                "model is not the only one that wrote to it; if you mean that, call "
+                f"reset() would remove the {counted(info.size, 'step')} of buffer {self._name!r}, "
+                "but this model is not the only one that wrote to it; if you mean that, call "
                 "replay_buffer.buffer.clear()"
             )
         opened.buffer.clear()

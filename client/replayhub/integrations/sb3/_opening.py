@@ -14,6 +14,7 @@ from ... import (
     InvalidRequestError,
 )
 from ...protocol.data.schema import Schema
+from ...protocol.errors import counted
 from ...protocol.interrupts import unless_interrupt
 from ._converter import StepConverter
 
@@ -56,9 +57,9 @@ def create_or_join(
             seconds=max(round((datetime.now(UTC) - info.created_at).total_seconds()), 0)
         )
         log.warning(
-            "buffer %r was created %s ago and already holds %d steps, which this model will "
+            "buffer %r was created %s ago and already holds %s, which this model will "
             "train on; unless you mean to share or resume it, use another name",
-            *(name, age, info.size),
+            *(name, age, counted(info.size, "step")),
         )
     return buffer, info
 
@@ -68,7 +69,7 @@ def find_again(
 ) -> tuple[Buffer, BufferInfo]:
     """The buffer that a pickle points to. A new one would silently take the place of its steps."""
     advice = (
-        f"the saved replay buffer is only the address of its {size} steps; "
+        f"the saved replay buffer is only the address of its {counted(size, 'step')}; "
         "to go on without them, leave out load_replay_buffer()"
     )
     if not any(info.name == name for info in client.buffers()):
@@ -78,7 +79,8 @@ def find_again(
     if info.created_at != created_at:
         raise ConflictError(f"buffer {name!r} is not the one that was saved, and {advice}")
     if info.size < size:
-        log.warning("buffer %r holds %d steps, but had %d when it was saved", name, info.size, size)
+        held = counted(info.size, "step")
+        log.warning("buffer %r holds %s, but had %d when it was saved", name, held, size)
     return buffer, info
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import InvalidRequestError, SchemaError, show
+from ..errors import InvalidRequestError, SchemaError, counted, show
 from ..interrupts import unless_interrupt
 from ..limits import MAX_BODY_BYTES, MAX_ITEMS, too_large
 from . import frames, json_cells, patches
@@ -158,8 +158,8 @@ class _Tables:
         table, index = self._by_size[size], unpack_as(leaf, "int32", f"the positions of {name}")
         if index.shape[-1:] != (stacking.depth,) or ((index < 0) | (index >= len(table))).any():
             raise InvalidRequestError(
-                f"{name} must have {stacking.depth} positions for each item, "
-                f"each in its table of {len(table)} frames"
+                f"{name} must have {counted(stacking.depth, 'position')} for each item, "
+                f"each in its table of {counted(len(table), 'frame')}"
             )
         if coding.dtype == "bool":
             _check_bools(table, index, size, leaf.path)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import SchemaError, show, show_sizes, suggest
+from ..errors import SchemaError, counted, show, show_sizes, suggest
 from ..interrupts import unless_interrupt
 from ..limits import MAX_BODY_BYTES, MAX_LATE_FIELDS, check_count
 from .arrays import FieldSpec
@@ -244,6 +244,6 @@ def count_items(values: Mapping[Path, Value]) -> int:
             )
         if rows != count:
             raise SchemaError(
-                f"{label(path)} has {rows[0]} rows, but {label(first)} has {count[0]}"
+                f"{label(path)} has {counted(rows[0], 'row')}, but {label(first)} has {count[0]}"
             )
     return check_count(count[0], "the number of items", least=0)

@@ -22,6 +22,7 @@ from replayhub.protocol.errors import (
     MemoryLimitError,
     ReplayHubError,
     StorageError,
+    counted,
 )
 from replayhub.protocol.limits import MAX_REPLY_BYTES
 
@@ -262,7 +263,7 @@ class Instant:
             raise type(self.ended)(str(self.ended))
         if not self._page <= page < self.summary.pages:
             raise InvalidRequestError(
-                f"page is {page}, but the instant has {self.summary.pages:,} pages, "
+                f"page is {page}, but the instant has {counted(self.summary.pages, 'page')}, "
                 f"and those before page {self._page} were given up"
             )
         scratch.need(2 * _COPIES * self._page_bytes)

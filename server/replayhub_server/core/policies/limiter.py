@@ -17,7 +17,7 @@ class Limiter:
         self, samples_per_insert: float | None, tolerance: float | None, min_size: int, shards: int
     ) -> None:
         self._settings = (samples_per_insert, tolerance)
-        self._own_min_size = min_size / shards
+        self._min_size, self._own_min_size = min_size, min_size / shards
         self.ratio = ratio = samples_per_insert or 0.0
         self.tolerance = max(0.1 * ratio * min_size, ratio) if tolerance is None else tolerance
 
@@ -33,13 +33,17 @@ class Limiter:
 
     def why_samples_wait(self, counters: Counters) -> str | None:
         if self.ratio and (balance := self.balance(counters)) < -self.tolerance:
-            return explain(balance, self.ratio, self.tolerance, counters.inserted, counters.sampled)
+            return self._explain(balance, counters)
         return None
 
     def why_stores_wait(self, counters: Counters) -> str | None:
         if self.ratio and (balance := self.balance(counters)) > self.tolerance:
-            return explain(balance, self.ratio, self.tolerance, counters.inserted, counters.sampled)
+            return self._explain(balance, counters)
         return None
+
+    def _explain(self, balance: float, counters: Counters) -> str:
+        counts = self._min_size, counters.inserted, counters.sampled
+        return explain(balance, self.ratio, self.tolerance, *counts)
 
     def balance(self, counters: Counters) -> float:
         earned = self.ratio * (counters.inserted - self._own_min_size)

@@ -4,6 +4,7 @@ import numpy as np
 
 from replayhub.protocol.data.dtypes import NDArrayAny
 from replayhub.protocol.data.tree import dotted
+from replayhub.protocol.errors import counted
 from replayhub.protocol.messages import RolloutInfo, Versions
 
 from ..change import Counters
@@ -91,7 +92,3 @@ def describe_the_rest(tracker: Tracker, holds: Holds, counters: Counters) -> str
 
 def unit_of(tracker: Tracker) -> str:
     return "group" if isinstance(tracker.groups, Groups) else "item"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

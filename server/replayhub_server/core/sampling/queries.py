@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from replayhub.protocol import messages
 from replayhub.protocol.data.schema import Schema
 from replayhub.protocol.data.tree import Path, dotted
-from replayhub.protocol.errors import InvalidRequestError, SchemaError
+from replayhub.protocol.errors import InvalidRequestError, SchemaError, counted
 from replayhub.protocol.limits import MAX_REPLY_BYTES, MAX_STEPS, check_count, too_large
 
 from ..config import Config
@@ -142,7 +142,7 @@ def check_reply(query: Query, rows: int) -> None:
     if (steps := steps + sum(each.neighbours.count for each in query.offsets)) > 1 and rows:
         check_count(rows * steps, "the number of steps that a batch reads")
     if (size := rows * query.row_bytes) > query.reply_limit:
-        what = f"a reply of {rows * query.span} items"
+        what = f"a reply of {counted(rows * query.span, 'item')}"
         raise too_large(what, size, query.reply_limit, "ask for fewer items or fields")
 
 
@@ -283,8 +283,8 @@ def _check_draws(query: Query, name: str, config: Config, delivery: DeliveryPoli
         most = (config.capacity - needed + 1) * (len(config.shard.urls) if config.shard else 1)
         if most < (1 if query.options.replace else request.n):
             raise InvalidRequestError(
-                f"{request.n} windows of sequence_length={length} can never be drawn from buffer "
-                f"{name!r}, whose capacity is {config.capacity}"
+                f"{counted(request.n, 'window')} of sequence_length={length} can never be "
+                f"drawn from buffer {name!r}, whose capacity is {config.capacity}"
             )
     if length or request.whole_episodes:
         delivery.require("windows", "sequence_length" if length else "sample_episodes", name)

@@ -10,7 +10,7 @@ from replayhub.protocol import messages
 from replayhub.protocol.bodies import LARGE_BYTES
 from replayhub.protocol.data.arrays import pack, unpack_as
 from replayhub.protocol.data.values import NO_ID
-from replayhub.protocol.errors import ConflictError, InvalidRequestError
+from replayhub.protocol.errors import ConflictError, InvalidRequestError, counted
 from replayhub.protocol.limits import MAX_REPLY_BYTES
 
 from .. import scratch
@@ -20,7 +20,7 @@ from ..episodes.windows import Window
 from ..kernels import Ints, is_last
 from ..policies import randomness
 from ..policies.samplers import Draw, Sampler, unweighted
-from ..rollouts.report import counted, describe_the_rest, unit_of
+from ..rollouts.report import describe_the_rest, unit_of
 from ..rollouts.tracker import Tracker
 from . import costs
 from .queries import (
@@ -119,17 +119,21 @@ class Reader:
 
     def _lacks_items(self, query: Query) -> str | None:
         contents, wanted = self._contents, query.options
-        size = contents.slots.size
+        size, needed = contents.slots.size, 1 if wanted.replace else wanted.n
         # A shard's min_size is that of the whole buffer, which its client checks.
-        if size < contents.config.min_size and not (contents.config.shard and size):
-            return f"it holds {size} items and min_size is {contents.config.min_size}"
+        if size < (min_size := 1 if contents.config.shard else contents.config.min_size):
+            # A batch that needs as many would wait without it too.
+            if min_size > needed * query.group_size:
+                return f"it holds {counted(size, 'item')} and min_size is {min_size:,}"
+            if not size:
+                return "it is empty"
         sampler, chosen = self._sampler(query), wanted.chosen
         if (
             chosen is not None
             and not ((chosen >= 0) & (sampler.population.masses.masses[chosen] > 0)).all()
         ):
             return "some of the chosen items cannot be drawn any more"
-        drawable, needed = sampler.drawable(), 1 if wanted.replace else wanted.n
+        drawable = sampler.drawable()
         if (tracker := contents.tracker) and (query.window or query.multi_step_option):
             # Linked steps are read without asking the tracker.
             if tracker.must_drop:
@@ -138,16 +142,17 @@ class Reader:
             return _lacks_ready(tracker, drawable, needed)
         if drawable >= needed:
             return None
-        count, things = size, f"{size} items"
+        count, things = size, counted(size, "item")
         if query.window is not None:
             count = sampler.population.size
-            things = f"{count} {_describe(query)}"
             if not count:
-                return f"it holds {size} items, but no {_describe(query)}"
+                return f"it holds {things}, but no {_describe(query, count)}"
+            things = f"{count:,} {_describe(query, count)}"
         if not drawable:
-            return f"all of its {things} have a priority of 0, so none can be drawn"
-        some = "" if drawable == count else f", {drawable} of them with a priority above 0,"
-        return f"it holds {things}{some} and the batch needs {wanted.n} distinct ones"
+            each = ", all" if count > 1 else ""
+            return f"it holds {things}{each} with a priority of 0, so none can be drawn"
+        some = "" if drawable == count else f", {drawable:,} of them with a priority above 0,"
+        return f"it holds {things}{some} and the batch needs {wanted.n:,} distinct ones"
 
     def shard_stats(self, query: Query, *, upcoming: bool = False) -> messages.ShardStats:
         """What this shard could give to `query`. With `upcoming`, also its next items."""
@@ -383,16 +388,17 @@ def _episodes_to_send(totals: Ints, reply_limit: int) -> int:
 
 def _lacks_ready(tracker: Tracker, drawable: int, needed: int) -> str:
     ready = counted(tracker.ready.size, f"ready {unit_of(tracker)}")
-    some = "" if drawable == tracker.ready.size else f", {drawable} with a priority above 0,"
+    some = "" if drawable == tracker.ready.size else f", {drawable:,} with a priority above 0,"
     return f"it has {ready}{some} and needs {needed:,}"
 
 
-def _describe(query: Query) -> str:
+def _describe(query: Query, count: int) -> str:
     assert query.window is not None
     length, stride, cross_episodes = query.window
+    plural, verb = ("", "starts") if count == 1 else ("s", "start")
     if not length:
-        return "whole episodes"
-    windows = f"windows of {length} consecutive steps" if length > 1 else "windows"
+        return f"whole episode{plural}"
+    windows = f"window{plural}" + (f" of {length} consecutive steps" if length > 1 else "")
     within = " of one episode" if length > 1 and not cross_episodes else ""
-    start = f" that start at a multiple of {stride} steps into an episode" if stride > 1 else ""
+    start = f" that {verb} at a multiple of {stride} steps into an episode" if stride > 1 else ""
     return windows + within + start

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from replayhub.protocol.data.schema import Schema
 from replayhub.protocol.data.tree import Path, dotted, label
-from replayhub.protocol.errors import ConflictError, SchemaError, show
+from replayhub.protocol.errors import ConflictError, SchemaError, counted, show
 from replayhub.protocol.limits import MAX_DEPTH, check_item_size
 
 from ..change import Change
@@ -22,10 +22,12 @@ def plan_resize(contents: Contents, capacity: int, noise: Noise) -> Change:
     if contents.eviction is None:
         reserved = tracker.groups.reserved if tracker else 0
         if size + reserved > capacity:
-            also = f", with {reserved:,} more slots reserved for groups," if reserved else ""
+            also = (
+                f", with {counted(reserved, 'more slot')} reserved for groups," if reserved else ""
+            )
             raise ConflictError(
-                f"buffer {contents.name!r} holds {size:,} items{also} and evicts nothing, so it "
-                f"cannot shrink to {capacity:,}: take some out first"
+                f"buffer {contents.name!r} holds {counted(size, 'item')}{also} and evicts "
+                f"nothing, so it cannot shrink to {capacity:,}: take some out first"
             )
     if size <= capacity:
         return Change(contents.counters, capacity=capacity)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from replayhub.protocol import messages
 from replayhub.protocol.data.arrays import pack
 from replayhub.protocol.data.tree import dotted
-from replayhub.protocol.errors import ConflictError, InvalidRequestError, SchemaError, show
+from replayhub.protocol.errors import ConflictError, InvalidRequestError, SchemaError, counted, show
 from replayhub.protocol.limits import MAX_LEASE_SECONDS, MAX_LEASES, check_count
 from replayhub.protocol.rollouts import Take
 
@@ -16,7 +16,7 @@ from ..change import Change, Lease, RolloutChange
 from ..contents import Contents
 from ..index.subset import Subset
 from ..policies.samplers import unweighted
-from ..rollouts.report import counted, describe_the_rest
+from ..rollouts.report import describe_the_rest
 from ..sampling.queries import Query, query_for_get
 from ..sampling.reader import Reader
 from ..storing.costs import need_to_delete
@@ -94,7 +94,7 @@ class Leases:
         name = dotted(contents.tracker.fields.late[take.late])
         reason = f"it has {counted(free, 'item')} without {name!r} and needs {needed:,}"
         if leased := contents.tracker.lacking[take.late] - free:
-            reason += f" ({leased:,} more are leased)"
+            reason += f" ({counted(leased, 'more is', 'more are')} leased)"
         return reason + describe_the_rest(contents.tracker, contents.holds, contents.counters)
 
     def shard_stats(self, take: TakeQuery) -> messages.ShardStats:

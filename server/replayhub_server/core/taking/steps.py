@@ -7,7 +7,14 @@ from replayhub.protocol.data.arrays import pack
 from replayhub.protocol.data.dtypes import DTYPE_NAMES
 from replayhub.protocol.data.fields import unit_bytes
 from replayhub.protocol.data.tree import Path
-from replayhub.protocol.errors import ConflictError, InvalidRequestError, SchemaError, show
+from replayhub.protocol.errors import (
+    ConflictError,
+    InvalidRequestError,
+    SchemaError,
+    counted,
+    show,
+    with_subject,
+)
 from replayhub.protocol.limits import check_count
 from replayhub.protocol.rollouts import TakeStep
 
@@ -16,7 +23,6 @@ from ..change import MAX_STEP, Change, RolloutChange, Step
 from ..contents import Contents
 from ..kernels import Ints
 from ..policies.samplers import Draw
-from ..rollouts.report import counted
 from ..rollouts.shares import cut_into_parts, share_out
 from ..sampling.queries import query_for_draw, query_for_get
 from ..sampling.reader import Reader
@@ -56,7 +62,7 @@ class Steps:
                 "call commit_step() more often, or raise the capacity"
             )
         reason = self._reader.lacks_items(query)
-        return reason and f"step {request.step} is not fixed yet: {reason}"
+        return reason and f"step {request.step} is not fixed yet: {with_subject(reason)}"
 
     def _check(self, request: TakeStep) -> int:
         """Returns how many items the step has."""

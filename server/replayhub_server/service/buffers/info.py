@@ -1,5 +1,7 @@
 """What `info()` reports."""
 
+import time
+
 import msgspec
 
 from replayhub.protocol.data.schema import Schema
@@ -7,6 +9,7 @@ from replayhub.protocol.messages import Info, Shard
 
 from ...core.change import Counters
 from .lifecycle import BufferLifecycle
+from .waits import waiting_requests
 
 
 def schema_of(lifecycle: BufferLifecycle | None) -> Schema | None:
@@ -63,7 +66,7 @@ def describe_buffer(lifecycle: BufferLifecycle) -> Info:
         created_at=meta.created_at if meta else 0.0,
         loaded_saved_at=lifecycle.loaded_saved_at,
         last_snapshot=lifecycle.snapshotter.newest,
-        waiting=service.queues.reasons(),
+        waiting=waiting_requests(service),
         problems=list_problems(lifecycle),
         end_flags=list(buffer.contents.roles.flags) if buffer else [],
         shard=None if part is None else msgspec.convert(part, Shard, from_attributes=True),
@@ -76,4 +79,7 @@ def describe_buffer(lifecycle: BufferLifecycle) -> Info:
         disk_bytes=lifecycle.snapshotter.disk_bytes,
         added_fields=tuple(added.path for added in buffer.contents.added) if buffer else (),
         members=membership.report(buffer) if membership else None,
+        stand_alone=buffer.size - buffer.contents.episodes.links.in_streams if buffer else None,
+        has_reward=buffer.contents.roles.reward is not None if buffer and schema else None,
+        now=time.time(),
     )

@@ -12,6 +12,7 @@ from replayhub.protocol.errors import (
     MemoryLimitError,
     ReplayHubError,
     StorageError,
+    counted,
     show,
 )
 from replayhub.protocol.messages import AddField, Empty, Restore, SnapshotEntry, TellMembers
@@ -110,7 +111,7 @@ class BufferLifecycle:
         service.adopt_log(idempotency_log)
         service.resources.serials.skip_past(buffer.newest_id())
         self.snapshotter.newest, self.loaded_saved_at = recovery.base, recovery.saved_at
-        self.start(self.meta, buffer, Blocked("it is being loaded"))
+        self.start(self.meta, buffer, Blocked("the buffer is being loaded"))
         if recovery.replayed:
             self.snapshotter.mark_unsaved()
             if self.compactor and not service.journal.active:
@@ -121,7 +122,7 @@ class BufferLifecycle:
             self._give_up(explain(error))
             return
         self._resume()
-        log.info("buffer %r: loaded %d items", service.name, buffer.size)
+        log.info("buffer %r: loaded %s", service.name, counted(buffer.size, "item"))
 
     def faults(self) -> list[str]:
         """What is wrong with the buffer's files now."""
@@ -277,7 +278,7 @@ class BufferLifecycle:
         """Bring a buffer that could not be loaded back into use, empty."""
         service, meta, fault = self.service, self._meta(), self.service.fault
         service.loaded = Recovery(self.folder, meta, self._reserve).make_buffer(MemoryNeeds(None))
-        service.pause = Blocked("it is being cleared")
+        service.pause = Blocked("the buffer is being cleared")
         try:
             await self.snapshotter.snapshot("clear")
         except StorageError:

@@ -45,7 +45,7 @@ async def join_line(
 ) -> limiter.Place:
     """Take a place among the calls that the limiter lets pass. A wait ends without an error."""
     lines, stores = service.limiter_lines, request.side == "store"
-    blocked = Blocked(printable(request.reason), waited_before=request.seconds)
+    blocked, context.waited = Blocked(printable(request.reason)), request.seconds
 
     def is_wanted() -> bool:
         if not (stores and lines.is_first(request)):

@@ -3,11 +3,11 @@
 import numpy as np
 
 from replayhub.protocol import messages
-from replayhub.protocol.errors import ConflictError, InvalidRequestError
+from replayhub.protocol.errors import ConflictError, InvalidRequestError, counted
 
 from ...core.kernels import Mask
 from ...core.rollouts.groups import Groups
-from ...core.rollouts.report import counted, describe_the_rest
+from ...core.rollouts.report import describe_the_rest
 from ...core.rollouts.tracker import IN_STEP, LEASED, OPEN, READY, UNSCORED
 from ...core.storing.byte_limit import added_bytes
 from ...core.storing.new_items import NewItems
@@ -100,17 +100,15 @@ class Room:
             )
         if not self._request.partial and (wanted := self._starved_draw()):
             raise ConflictError(
-                f"buffer {name!r} is jammed: with {size} items and a capacity of {capacity}, a "
-                f"store of {needed} waits for room while a sample of {wanted} waits for items; "
-                "raise the capacity, or use writer(), which splits its batches to fit"
+                f"buffer {name!r} is jammed: with {counted(size, 'item')} and a capacity of "
+                f"{capacity}, a store of {needed} waits for room while a sample of {wanted} "
+                "waits for items; raise the capacity, or use writer(), which splits its batches "
+                "to fit"
             )
-        return self._blocked(
-            f"it holds {size} of {capacity} items and the store needs room for {needed}"
-        )
+        return self._blocked(f"{self._fill()} and the store needs room for {needed:,}")
 
     def _lack_of_group_slots(self) -> Blocked:
         keys, groups, name = self._items.keys or [], self._groups, self._buffer.name
-        size, capacity = self._buffer.size, self._buffer.config.capacity
         started = 1 if self._request.partial else groups.admit(keys, len(keys))[1]
         if not self._request.partial:
             self._refuse_if_hopeless(started, joined=len(groups.open.keys() & keys))
@@ -119,9 +117,12 @@ class Room:
             reason = f"an earlier store waits for room in {name!r}"
             return Blocked(reason, busy=first is None or first.busy)
         return self._blocked(
-            f"it holds {size} of {capacity} items, with {counted(groups.reserved, 'slot')} "
+            f"{self._fill()}, with {counted(groups.reserved, 'slot')} "
             f"reserved, and the store needs room for {self._new_groups(started)}"
         )
+
+    def _fill(self) -> str:
+        return f"it holds {self._buffer.size:,} of {counted(self._buffer.config.capacity, 'item')}"
 
     def _new_groups(self, count: int) -> str:
         return f"{counted(count, 'new group')} of {self._groups.size}"
@@ -132,8 +133,8 @@ class Room:
         cure = "store each group in a call of its own, raise the capacity, or use writer()"
         if started * size > capacity:
             raise InvalidRequestError(
-                f"a store that starts {started} groups of {size} can never fit buffer {name!r}, "
-                f"which has a capacity of {capacity} and evicts nothing; {cure}"
+                f"a store that starts {counted(started, 'group')} of {size} can never fit buffer "
+                f"{name!r}, which has a capacity of {capacity} and evicts nothing; {cure}"
             )
         state = f"with a capacity of {capacity}, a store needs room for {self._new_groups(started)}"
         if (started + joined) * size > capacity:
@@ -155,7 +156,10 @@ class Room:
                 f"a store of {size:,} bytes can never fit buffer {buffer.name!r}, which has "
                 f"max_bytes={most:,} and evicts nothing; store fewer at a time, or use writer()"
             )
-        state = f"its {buffer.size} items take {buffer.contents.stored_bytes:,} bytes of {most:,}"
+        state = (
+            f"it holds {counted(buffer.size, 'item')} in {buffer.contents.stored_bytes:,} bytes "
+            f"of {most:,}"
+        )
         # Open groups need bytes too.
         tracker = self._contents.tracker
         if wanted := self._starved_draw(int(tracker.counts[OPEN]) if tracker else 0):

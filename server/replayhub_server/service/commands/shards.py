@@ -46,7 +46,9 @@ async def show_wait(
     service: BufferService, request: messages.Await, context: Context
 ) -> messages.Empty:
     """Show on a shard that a learner waits for the whole buffer. May end in a timeout."""
-    blocked = Blocked(printable(request.reason), bool(request.wants_items), request.seconds)
+    blocked = Blocked(printable(request.reason), bool(request.wants_items))
+    queue = service.late if request.fills_in else service.shard_waits
+    context.waited = request.seconds
     stores = service.limiter_lines.stores
     done = stores.done
 
@@ -54,7 +56,7 @@ async def show_wait(
         return None if request.wants_items and stores.done != done else blocked
 
     try:
-        return await service.queues.serve(service.shard_waits, context, check, messages.Empty)
+        return await service.queues.serve(queue, context, check, messages.Empty)
     except WaitTimeoutError:
         # The learner must hear of a new limiter, which may hold back the items that it waits for.
         if service.loaded and service.loaded.config.shard:

@@ -140,6 +140,7 @@ class _PendingStore:
 
     def __init__(self, service: BufferService, request: messages.Store, context: Context) -> None:
         self._service, self._request, self._context = service, request, context
+        context.stored_after = request.after
         self._checked_under: object = None
         self._new_items: NewItems
         # Which of them have a slot, in a buffer with groups where some have none.

@@ -21,6 +21,7 @@ from replayhub.protocol.errors import (
     InvalidRequestError,
     ReplayHubError,
     StorageError,
+    counted,
 )
 from replayhub.protocol.limits import check_name
 
@@ -142,9 +143,9 @@ class Drafts:
                 lifecycle = await self._make(name, config, schema, _creator(request.key), added)
                 # Its snapshot will have everything, and no group may time out until it is shown.
                 lifecycle.service.journal.rotate(None)
-                lifecycle.service.pause = Blocked("it is being copied")
+                lifecycle.service.pause = Blocked("the buffer is being copied")
                 self._drafts[name] = draft = _Draft(lifecycle, size, serials)
-                log.info("buffer %r: a copy of %d items has begun", name, size)
+                log.info("buffer %r: a copy of %s has begun", name, counted(size, "item"))
         return copying.Draft(draft.serials.start, config.capacity)
 
     async def _reserve_serials(self, config: Config, size: int) -> range:

@@ -8,7 +8,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from replayhub.protocol import copying
-from replayhub.protocol.errors import ConflictError, MemoryLimitError, ReplayHubError, show_bytes
+from replayhub.protocol.errors import (
+    ConflictError,
+    MemoryLimitError,
+    ReplayHubError,
+    counted,
+    show_bytes,
+)
 
 from ...core.copying.instant import Instant, memory_of_instant, need_to_open
 from ...persistence.spill import SpillFile
@@ -72,8 +78,11 @@ class Instants:
         holders = [one.holder for one in self._open.values() if one.holder.held]
         held, most = sum(holder.held for holder in holders), self._allowance.limit // 2
         if len(holders) >= MAX_INSTANTS or held + size > most:
+            who = counted(
+                len(holders), "other copy or export holds", "other copies or exports hold"
+            )
             others = (
-                f"; {len(holders)} other copies or exports hold {show_bytes(held)}, and one that "
+                f"; {who} {show_bytes(held)}, and one that "
                 f"was abandoned ends within {copying.IDLE_SECONDS} s"
             )
             raise MemoryLimitError(

@@ -134,8 +134,8 @@ def test_timeouts_info_and_the_dashboard_give_the_whole_buffers_reason(
     buffer = make(samples_per_insert=2, tolerance=2)
     buffer.extend(numbered(0, 90))
     reason = (
-        r"the limiter waits for samples: sampling is 178 items behind samples_per_insert=2, "
-        r"past the tolerance of 2 \(90 inserted, 0 sampled\)"
+        r"the limiter waits for samples: sampling is 178 items behind, past the tolerance of 2 "
+        r"\(0 sampled, and the target is .* = 2 \* \(90 - 1\) = 178\)"
     )
     with pytest.raises(
         WaitTimeoutError, match=f"^no room in '{buffer.name}' within 0.1 s: {reason}$"
@@ -152,7 +152,7 @@ def test_timeouts_info_and_the_dashboard_give_the_whole_buffers_reason(
         line = f'replayhub_waiting_requests{{buffer="{buffer.name}",call="store"}} 1'
         until(lambda: any(line in httpx.get(page).text for page in pages))
         buffer.sample(200)
-    reason = "the limiter waits for inserts: sampling is 20 items ahead of"
+    reason = "the limiter waits for inserts: sampling is 20 items ahead, past"
     with pytest.raises(WaitTimeoutError, match=reason), buffer.batches(1, timeout=0.1) as batches:
         next(batches)
     learner = background(buffer.sample, 1)
@@ -215,7 +215,7 @@ def test_draws_that_consume_are_held_back_also_as_an_async_clients_leases(make, 
             fifo.extend(numbered(0, 20))
             assert (await buffer.sample(6))["x"].tolist() == list(range(6))
             assert fifo.sample(5)["x"].tolist() == list(range(6, 11))
-            with pytest.raises(WaitTimeoutError, match="1 items ahead"):
+            with pytest.raises(WaitTimeoutError, match="1 item ahead"):
                 await buffer.sample(1, timeout=0)
 
     asyncio.run(main())
@@ -296,7 +296,7 @@ def test_the_limiter_holds_while_each_shard_is_lost_and_when_it_is_back(uneven, 
         goes_on_exactly(uneven)
         # A new client has never seen that shard.
         goes_on_exactly(pickle.loads(pickle.dumps(uneven)))
-        with pytest.raises(WaitTimeoutError, match=f"1 items ahead.*no answer from {server.url}"):
+        with pytest.raises(WaitTimeoutError, match=f"1 item ahead.*no answer from {server.url}"):
             uneven.sample(1, timeout=0)
         server.start()
         until(lambda: not uneven.info().problems)

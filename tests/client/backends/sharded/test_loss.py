@@ -222,7 +222,7 @@ def test_rows_that_filled_no_batch_suit_any_size_and_their_loss_is_told(faulty, 
     assert taken == [[0, 1, 2], [3, 4, 5, 6]]
     queue._client.close()
     del queue
-    until(lambda: (gc.collect(), "3 items that were taken from 'q'" in caplog.text)[1])
+    until(lambda: (gc.collect(), "3 consumed items from 'q'" in caplog.text)[1])
 
 
 def test_a_writer_that_began_without_a_shard_cuts_nothing_when_it_is_back(servers):

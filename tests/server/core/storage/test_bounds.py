@@ -96,7 +96,7 @@ def test_random_eviction_by_size_takes_any_item_alike(make, batch):
 def test_a_queue_waits_for_bytes(make, background):
     queue = make(kind="queue", max_bytes=100)
     queue.extend(blobs(40, 50))
-    with pytest.raises(WaitTimeoutError, match="take 90 bytes of 100"):
+    with pytest.raises(WaitTimeoutError, match="items in 90 bytes of 100"):
         queue.extend(blobs(5, 6), timeout=0)
     with pytest.raises(InvalidRequestError, match="120 bytes can never fit"):
         queue.extend(blobs(60, 60))

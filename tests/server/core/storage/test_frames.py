@@ -299,8 +299,8 @@ def coded(raw=RAW, *, label=RAW, size=None):
         ([coded()[:20] + b"\xff" * (len(coded()) - 20)], 0, "damaged"),
         ([b""], 0, "damaged"),
         ([coded(), coded()], 0, "twice"),
-        ([coded()], 1, "table of 1 frames"),
-        ([coded()], -1, "table of 1 frames"),
+        ([coded()], 1, "table of 1 frame"),
+        ([coded()], -1, "table of 1 frame"),
     ],
 )
 @pytest.mark.one_server("it speaks HTTP itself")

@@ -158,7 +158,8 @@ class ShardedSampler:
     def _pause(self, seconds: float, reason: str, waited: float) -> None:
         """On a shard, so that its dashboard and `info()` tell of the wait."""
         shard, limiter = self._shard_map.live()[0], self._stats.limiter
-        message = messages.Await(reason[:2000], waited, self._is_draw if limiter.active else None)
+        wants_items = self._is_draw if limiter.active else None
+        message = messages.Await(reason[:2000], waited, wants_items, fills_in=not self._is_draw)
         request = shard.endpoint.request(commands.SHOW_WAIT, message, seconds)
         if isinstance(call_each([(shard.server, request)])[0], LimitedShardError):
             limiter.active = True

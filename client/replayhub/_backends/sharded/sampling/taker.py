@@ -12,6 +12,7 @@ from ....protocol.errors import (
     ReplayHubError,
     ServerUnavailableError,
     WaitTimeoutError,
+    counted,
     show,
 )
 from ....protocol.interrupts import unless_interrupt
@@ -83,7 +84,7 @@ class ShardedTaker(ShardedSampler):
         if (free := sum(stats.drawable for stats in all_stats.values())) >= needed:
             return None
         name = show(field if isinstance(field, str) else dotted(field))
-        reason = f"{free:,} of its items lack {name} and are not leased, and it needs {needed:,}"
+        reason = f"it has {counted(free, 'item')} without {name} to lease and needs {needed:,}"
         lost = [str(server.lost) for server in self._shard_map.servers if server.lost]
         return "; ".join([reason, *lost])
 

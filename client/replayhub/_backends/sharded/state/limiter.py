@@ -112,11 +112,9 @@ class Ticket:
         if not self.is_waiting:
             return None
         if past > 0 and not (stores and size < own.min_size):
-            inserted, sampled = (
-                sum(b.inserted for b in balances),
-                sum(b.sampled for b in balances),
-            )
-            reason = limiter.explain(balance, own.ratio, own.tolerance, inserted, sampled)
+            counts = sum(b.inserted for b in balances), sum(b.sampled for b in balances)
+            settings = own.ratio, own.tolerance, own.min_size
+            reason = limiter.explain(balance, *settings, *counts, sharded=True)
         else:
             self.grace = _GRACE_SECONDS
             reason = (

@@ -20,6 +20,7 @@ from ....protocol.errors import (
     BufferNotFoundError,
     ReplayHubError,
     ServerUnavailableError,
+    counted,
     on_shard,
 )
 from ....protocol.interrupts import unless_interrupt
@@ -318,13 +319,14 @@ class ShardMap:
             if self._replacements_told.setdefault(key, token := object()) is not token:
                 continue
             old = [shard for shard in self.instances() if shard.member.identity[:2] == key]
-            held = "an unknown number of" if (n := replacement.lost_items) is None else f"{n:,}"
+            lost = replacement.lost_items
+            held = "an unknown number of items" if lost is None else counted(lost, "item")
             log.warning(
-                "the shard of buffer %r at %s was replaced by an empty one at %s. It held %s items "
-                "when it was last seen, which are lost. In all, it had acknowledged %s items to "
+                "the shard of buffer %r at %s was replaced by an empty one at %s. It held %s "
+                "when it was last seen, and that is lost. In all, it had acknowledged %s to "
                 "this client",
                 *(self.name, replacement.old_url, replacement.new_url, held),
-                f"{sum(shard.acknowledged for shard in old):,}",
+                counted(sum(shard.acknowledged for shard in old), "item"),
             )
 
 

@@ -16,7 +16,7 @@ from ...._collection import when_collected
 from ...._lifecycle import on_fork
 from ...._transport.channel import Channel
 from ....protocol import commands, messages, rollouts
-from ....protocol.errors import InvalidRequestError
+from ....protocol.errors import InvalidRequestError, counted
 from ...unfinished import CallState
 from ..rows import join
 from .limiter import ShardedLimiter
@@ -83,7 +83,7 @@ class Leftovers:
 def _warn_of_loss(name: str, held: CallState, owner: int) -> None:
     if held.rows and os.getpid() == owner:
         count = sum(part.ids.shape[0] for part in held.rows)
-        log.warning("%d items that were taken from %r filled no batch, and are lost", count, name)
+        log.warning("lost %s from %r that filled no batch", counted(count, "consumed item"), name)
 
 
 class StatsCache:
@@ -170,19 +170,21 @@ class StatsCache:
         if unlinked and all(unlinked) and len(all_stats) == len(self._shard_map.shards):
             raise InvalidRequestError(unlinked[0])
         drawable = sum(stats.drawable for stats in all_stats.values())
-        if size >= some.min_size and drawable >= (1 if some.replace else n):
+        needed = 1 if some.replace else n
+        if size >= some.min_size and drawable >= needed:
             return None
         lacks = [f"on {s.server.url}, {own.lack}" for s, own in all_stats.items() if own.lack]
-        if size < some.min_size:
-            reason = f"it holds {size} items and min_size is {some.min_size}"
+        lost = [str(server.lost) for server in self._shard_map.servers if server.lost]
+        if max(size, needed) < some.min_size:
+            reason = f"it holds {counted(size, 'item')} and min_size is {some.min_size:,}"
         elif drawable:
             plain = all(own.drawable == own.size for own in all_stats.values())
-            things = "items" if plain else "that can be drawn"
-            reason = f"it holds {drawable} {things} and the batch needs {n} distinct ones"
+            things = counted(drawable, "item") if plain else f"{drawable:,} that can be drawn"
+            reason = f"it holds {things} and the batch needs {n:,} distinct ones"
             reason = "; ".join([reason, *lacks])
         else:
-            reason = "; ".join(lacks) or "the shards that answer are empty"
-        lost = [str(server.lost) for server in self._shard_map.servers if server.lost]
+            empty = "the shards that answer are empty" if lost else "it is empty"
+            reason = "; ".join(lacks) or empty
         return "; ".join([reason, *lost])
 
     def leftovers(self, request: messages.Sample) -> Leftovers:

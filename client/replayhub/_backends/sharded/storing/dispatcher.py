@@ -12,6 +12,7 @@ from ....protocol.errors import (
     InvalidRequestError,
     ReplayHubError,
     ServerUnavailableError,
+    counted,
 )
 from ...acknowledged import REPLACED, AcknowledgedStores
 from ...size_limit import SizeLimit
@@ -93,7 +94,8 @@ class ShardedDispatcher:
                 self._deferred = others
                 # Not its own class, or the writer would drop the batch that it is sending now.
                 raise ServerUnavailableError(
-                    f"{error}; the writer dropped {store.held} items that had waited for it"
+                    f"{error}; the writer dropped {counted(store.held, 'item')} "
+                    "that had waited for it"
                 ) from None
 
     def deferred(self) -> tuple[int, str]:

@@ -133,6 +133,8 @@ class ShardedStore:
         self._todo = np.ones(count, np.bool_)
         self.pending: StorePart | None = None
         self.reason = "the server has not answered yet"
+        # Since when no shard has taken any of the rows, once a part has timed out.
+        self._refused_since: float | None = None
         # The limiter lets a store pass whole, in however many parts.
         self._admitted = message.admitted
         self._streams = None
@@ -196,12 +198,13 @@ class ShardedStore:
             ):
                 self._await_limiter(ticket, started, timeout, check)
             try:
-                left = max(started + timeout - time.monotonic(), 0)
+                left = max(started + timeout - (asked_at := time.monotonic()), 0)
                 pending = self.pending = self.pending or self._send(min(left, _WAIT_SECONDS))
                 if not self._receive(pending, wait_for_lost):
                     return None
             except unless_interrupt(WaitTimeoutError) as error:
                 self._placement.forget()
+                self._refused_since = self._refused_since or asked_at
                 self.reason = reason_of(error)
                 # The first choice may have gone by old news, while another shard has room.
                 if (now := time.monotonic()) - started >= timeout and asked_afresh:
@@ -224,9 +227,10 @@ class ShardedStore:
             count, lambda count: self._part(shard, planned[:count], moved_by(planned[:count]))
         )
         rows = planned[:count]
-        channel = shard.server.prepare(
-            shard.endpoint.request(commands.STORE, message, wait), once=True
-        )
+        request = shard.endpoint.request(commands.STORE, message, wait)
+        if self._refused_since is not None:
+            request.waited = time.monotonic() - self._refused_since
+        channel = shard.server.prepare(request, once=True)
         return StorePart(shard, rows, moved_by(rows), message, channel)
 
     def _part(self, shard: RemoteShard, rows: Ints, moved: Mask) -> messages.Store:
@@ -365,6 +369,7 @@ class ShardedStore:
             left_out = streams.having(pending.rows) & ~streams.having(stored) & ~streams.closing
             streams.advance(pending.streams & ~left_out, StreamCursors(reply.cursors))
         if len(ids):
+            self._refused_since = None
             self._state.serial = max(self._state.serial, int(ids[-1]) & SERIAL_MASK)
         shard.acknowledged += len(ids)
         shard.note_change(reply.fill)

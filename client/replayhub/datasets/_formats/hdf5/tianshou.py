@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ....protocol.errors import InvalidRequestError, SchemaError, show
+from ....protocol.errors import InvalidRequestError, SchemaError, counted, show
 from ....protocol.marks import RESUME, START
 from ..._columns import Column, joined
 from ..._layouts.bounds import sparse, whole
@@ -59,7 +59,7 @@ def steps_of(file: Any, choice: Choice) -> Steps:
             return column
         if column.rows != slots:
             return Column.refused(
-                name, rows, f"has {column.rows} rows, but there are {slots} slots"
+                name, rows, f"has {counted(column.rows, 'row')}, but there are {slots} slots"
             )
         return joined(column, rows, lambda: (files.rows_of(name, group[name], *s) for s in spans))
 

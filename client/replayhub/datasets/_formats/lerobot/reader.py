@@ -12,7 +12,7 @@ import numpy as np
 
 from ....protocol.data.dtypes import NDArrayAny
 from ....protocol.data.fields import Field
-from ....protocol.errors import InvalidRequestError, SchemaError, StorageError, show
+from ....protocol.errors import InvalidRequestError, SchemaError, StorageError, counted, show
 from ....protocol.interrupts import unless_interrupt
 from ..._columns import LEAVE_OUT, Column, Take, objects
 from ..._names import ARRIVING, LEAVING, Choice, arrive, following
@@ -211,9 +211,9 @@ def _chosen_episodes(metadata: Metadata, choice: Choice) -> list[Episode]:
     numbers = sorted(metadata.episodes)
     if len(numbers) < metadata.info.total_episodes and not isinstance(choice.episodes, frozenset):
         raise StorageError(
-            f"meta/ lists {len(numbers):,} episodes, but total_episodes in its info.json is "
-            f"{metadata.info.total_episodes:,}: download the rest, correct that number, or choose "
-            "episodes by their numbers with episodes= (--episodes)"
+            f"meta/ lists {counted(len(numbers), 'episode')}, but total_episodes in its "
+            f"info.json is {metadata.info.total_episodes:,}: download the rest, correct that "
+            "number, or choose episodes by their numbers with episodes= (--episodes)"
         )
     splits = {name: partial(map, str, members) for name, members in metadata.splits().items()}
     names = selected(choice.episodes, list(map(str, numbers)), splits, numbers)
