@@ -30,7 +30,9 @@ def report(contents: Contents) -> FieldReport:
         if count:
             budget -= int(totals[count - 1])
             _measure(reader.read(path, filled[path][:count]), stats[path])
-    return FieldReport([stats[path] for path in reader.fields], contents.slots.size)
+    total = contents.slots.size
+    complete = len(slots) == total and all(stats[p].looked_at == len(filled[p]) for p in stats)
+    return FieldReport([stats[path] for path in reader.fields], total, complete)
 
 
 def _effort(field: Field) -> int:

@@ -32,6 +32,8 @@ class Inspector:
         self._reader = FieldReader(buffer.contents)
         self._stackings = buffer.contents.columns.layout.stackings
         self._budget = MAX_READ_BYTES
+        # Read once, or the later items of a page would seem older than the earlier.
+        self._now = clock()
 
     def page(self, request: paging.PageRequest, *, with_first: bool) -> ItemPage:
         slots, offset, previous, following = paging.choose(self._slots, request)
@@ -78,7 +80,7 @@ class Inspector:
 
     def _facts(self, slot: Ints) -> dict[str, Any]:
         slots, ids = self._slots, self._slots.ids[slot]
-        age = clock() - float(self._age_tracker.stored_at(ids)[0])
+        age = self._now - float(self._age_tracker.stored_at(ids)[0])
         return {
             "id": str(ids[0]),
             "priority": abs(float(slots.priorities[slot[0]])),
@@ -90,10 +92,8 @@ class Inspector:
 
     def _dullness(self, path: Path) -> tuple[bool, int]:
         """A list shows the field that is likeliest to tell items apart at a glance."""
-        field, rollout_fields = (
-            self._reader.fields[path],
-            self._contents.columns.layout.rollout_fields,
-        )
+        field = self._reader.fields[path]
+        rollout_fields = self._contents.columns.layout.rollout_fields
         is_text, axes = field.dtype in TEXT_TYPES, len(field.shape)
         may_be_image = axes > 2 or (axes == 2 and field.dtype == "uint8")
         kinds = [path in self._stackings, may_be_image and not is_text, is_text, axes > 0, True]

@@ -134,5 +134,6 @@ class FieldStats(Struct):
 
 class FieldReport(Struct):
     fields: list[FieldStats]
-    # How many items the buffer holds.
+    # How many items the buffer holds, and whether every value that they have was read.
     total: int
+    complete: bool

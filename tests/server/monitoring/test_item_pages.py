@@ -34,7 +34,7 @@ def reference(buffer):
 def test_pages_in_both_directions_have_each_item_once(make, inspect):
     buffer, rng = make("prioritized", capacity=5000), np.random.default_rng(0)
     assert inspect(buffer, "items", first=True)["total"] == 0
-    assert inspect(buffer, "fields") == {"fields": [], "total": 0}
+    assert inspect(buffer, "fields") == {"fields": [], "total": 0, "complete": True}
     # The ring has wrapped, most of its slots are empty, and there are many ties.
     buffer.extend(numbered(0, 7000), rng.choice([0, -0.0, 1e-300, 0.1, 1, 1, 3e30], 7000))
     buffer.delete(rng.permutation(buffer.ids())[100:])
@@ -90,6 +90,13 @@ def test_the_newest_is_the_last_stored_after_a_restore_and_in_a_copy(client, mak
         items = inspect(one, "items")["items"]
         assert [item["preview"] for item in items] == ["10", "9", "6", "5", "4"]
         assert None not in [item["age"] for item in items]
+
+
+def test_items_that_were_stored_together_have_one_age(make, inspect):
+    buffer = make()
+    buffer.extend(numbered(0, 10))
+    (age,) = {item["age"] for item in inspect(buffer, "items")["items"]}
+    assert age > 0
 
 
 @pytest.mark.parametrize("place", ["x", "", "1.5_2_3x", "nan_1", "-1_5", "1_" + "9" * 30, "end"])

@@ -89,6 +89,25 @@ def test_an_id_is_looked_up_as_it_was_pasted(tab, visit, make):
     expect(alert).to_contain_text(f"Item {ids[0]} is not in buffer")
     expect(field(tab, "x")).to_have_count(0)
     lists(tab, range(49, 39, -1))
+    picks(tab).nth(1).click()
+    expect(page.get_by_label("Item id")).to_be_empty()
+
+
+def test_going_back_shows_an_item_with_the_time_when_it_was_read(timed_tab, shared_server, make):
+    buffer = make()
+    buffer.extend(numbered(0, 3))
+    tab = timed_tab
+    page = tab.open(shared_server.url, f"buffers/{buffer.name}/inside")
+    expect(field(tab, "x")).to_have_text("2")
+    taken = tab.card("Item").locator(".taken")
+    then = taken.text_content()
+    page.clock.fast_forward("05:00")
+    picks(tab).nth(1).click()
+    expect(field(tab, "x")).to_have_text("1")
+    expect(taken).not_to_have_text(then)
+    page.go_back()
+    expect(field(tab, "x")).to_have_text("2")
+    expect(taken).to_have_text(then)
 
 
 def test_replaced_contents_replace_the_items_on_the_page(tab, visit, client, make):
@@ -187,7 +206,7 @@ def test_a_step_has_its_true_number_when_the_start_or_the_end_is_absent(tab, vis
         writer.flush()
         position = visit(buffer, "/inside").locator(".position")
         expect(position).to_have_text(
-            "Step 80 of 80. Step 30 is not here, so you can go back to step 31."
+            "Step 80 of 80. Step 30 is not here, so the slider starts at step 31."
         )
         writer.extend(steps(0, 3))
         writer.flush()
@@ -202,14 +221,18 @@ def test_a_step_has_its_true_number_when_the_start_or_the_end_is_absent(tab, vis
 
 def test_on_a_phone_the_list_and_the_chosen_item_are_in_view(tab, visit, make):
     buffer = make()
-    buffer.add_episode({**steps(0, 30, "terminated"), "say": ["w" * 3000] * 30})
+    with buffer.writer() as writer:
+        long = {"say": ["w" * 3000] * 30, "photo": np.zeros((30, 8, 8), np.uint8)}
+        writer.extend({**steps(0, 30), **long})
     tab.page.set_viewport_size({"width": 360, "height": 640})
     page = visit(buffer, "/inside")
     expect(picks(tab).first).to_be_in_viewport(ratio=1)
+    episode = picks(tab).first.get_by_text("episode …")
+    assert episode.evaluate("line => line.scrollWidth === line.clientWidth")
     picks(tab).nth(1).click()
     expect(field(tab, "x")).to_have_text("28")
     expect(tab.fact("Item", "Id")).to_be_in_viewport(ratio=1)
-    page.get_by_role("button", name="Show all").click()
+    field(tab, "say").get_by_role("button", name="Show all").click()
     controls = page.locator(":is(.item-controls, .browser) :is(a, button, input, select):visible")
     sides = [min(box["width"], box["height"]) for box in (c.bounding_box() for c in controls.all())]
     assert len(sides) > 20

@@ -88,6 +88,39 @@ def test_each_string_of_a_list_stands_apart(tab, visit, make, copied):
     assert ast.literal_eval(copied("turns")) == turns
 
 
+def test_the_longest_row_is_laid_out_a_block_at_a_time(tab, visit, make):
+    row, say = np.random.default_rng(0).normal(size=250_000), "a" + "😀" * 25_000
+    buffer = make()
+    buffer.add({"row": row, "say": say})
+    visit(buffer, "/inside")
+    assert json.loads(*show_all(tab, "row")) == row.tolist()
+    blocks = stored(tab, "row").locator(".block")
+    expect(blocks.last).to_have_css("content-visibility", "auto")
+    # No number is cut in two, and no character.
+    assert {text[-2:] for text in blocks.all_text_contents()[:-1]} == {", "}
+    assert show_all(tab, "say") == [say]
+    parts = stored(tab, "say").locator(".block").all_text_contents()
+    assert parts == [say[:10_000], say[10_000:20_000], say[20_000:]]
+
+
+def test_a_number_keeps_to_one_line_and_the_start_of_a_blob_has_whole_bytes(tab, visit, make):
+    buffer = make()
+    buffer.add({"x": 1, "long": np.float64(-1.2345678901234567e-300), "blob": bytes(500)})
+    visit(buffer, "/inside")
+    expect(stored(tab, "long")).to_have_text("-1.2345678901234568e-300")
+    assert stored(tab, "long").bounding_box()["height"] == stored(tab, "x").bounding_box()["height"]
+    assert ast.literal_eval(stored(tab, "blob").text_content() + "'") == bytes(149)
+
+
+def test_the_ranges_claim_no_chance_where_every_filled_value_was_read(tab, visit, make):
+    buffer = make(schema={"x": Field("int64"), "reward": Field("float32", late=True)})
+    ids = buffer.extend({"x": np.arange(5)})
+    buffer.update(ids[:2], {"reward": [1, 3]})
+    visit(buffer, "/inside")
+    expect(tab.card("Fields")).to_contain_text("From the 5 items here")
+    expect(tab.card("Fields")).to_contain_text("Late fields that are not filled are left out.")
+
+
 def test_beyond_the_limit_the_page_gives_python_that_reads_the_value(tab, visit, make):
     long, huge = "a " * 500_001, bytes(17 << 20)
     buffer = make(capacity=2)

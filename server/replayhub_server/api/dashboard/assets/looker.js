@@ -17,7 +17,7 @@ export function looker(name, onReplaced) {
   let last = Promise.resolve();
   let since;
 
-  /** For one card, which hears only the outcome of its latest `ask`. */
+  /** For one card, which hears only the outcome of its latest `ask`. Answers get a `takenAt`. */
   function channel(onAnswer, onFailure) {
     let latest;
     const card = {
@@ -33,7 +33,7 @@ export function looker(name, onReplaced) {
         last = last
           .then(() => wanted() && get(paths.inside(name, what, query), control.signal))
           .then(
-            (answer) => wanted() && onAnswer(answer),
+            (answer) => wanted() && onAnswer({ ...answer, takenAt: Date.now() / 1000 }),
             (error) => wanted() && fail(error),
           )
           // A card that cannot show its answer must not end the looks of the others.

@@ -25,7 +25,7 @@ export function position(place) {
   const earliest = number - index;
   const gaps = [
     !hasStart(place) &&
-      `Step ${count(earliest - 1)} is not here, so you can go back to step ${count(earliest)}.`,
+      `Step ${count(earliest - 1)} is not here, so the slider starts at step ${count(earliest)}.`,
     !ended && `Step ${count(earliest + length)} has not arrived, or is no longer here.`,
   ].filter(Boolean);
   return gaps.length ? `${step(place)}. ${gaps.join(" ")}` : step(place);

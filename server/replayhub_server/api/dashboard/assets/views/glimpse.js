@@ -25,8 +25,7 @@ export function glimpse(name) {
   function show(content, answer = null) {
     page = answer;
     body.replaceChildren(content);
-    const when = `at ${clock(Date.now() / 1000)}`;
-    setText(taken, page && (page.shard ? `on this shard ${when}` : when));
+    setText(taken, page && `${page.shard ? "on this shard " : ""}at ${clock(page.takenAt)}`);
     setText(since, "");
   }
 

@@ -49,10 +49,10 @@ export function insideTab(name) {
     orders.value = route.order;
     const turned = ["order", "after", "before"].some((key) => route[key] !== before?.[key]);
     if (turned || loading || !page || (!route.id && !page.first)) loadPage();
-    else if (!route.id) detail.show(page.first);
+    else if (!route.id) showFirst();
     [chosen, outdated] = [Boolean(route.id), false];
     if (route.id) detail.open(route.id);
-    else idInput.value = "";
+    if (route.id !== idInput.value) idInput.value = "";
   }
 
   function loadPage() {
@@ -67,11 +67,15 @@ export function insideTab(name) {
     setText(error, "");
     setText(emptyTitle, page.shard ? "This shard is empty" : "The buffer is empty");
     list.show(page, route);
-    if (!route.id && page.first) detail.show(page.first);
-    else if (!route.id) detail.clear();
+    if (!route.id) showFirst();
     if (rangesDue && page.total) ranges.load();
     rangesDue = !page.total;
     arrange();
+  }
+
+  function showFirst() {
+    if (page.first) detail.show({ ...page.first, takenAt: page.takenAt });
+    else detail.clear();
   }
 
   function arrange() {

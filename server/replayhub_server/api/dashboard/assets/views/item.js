@@ -5,7 +5,8 @@ import { shape } from "../format.js";
 import { filmstrip } from "./picture.js";
 import { valueStart } from "./value.js";
 
-// Shorter values share a row.
+export const TEXT_TYPES = ["str", "bytes", "json"];
+// A number shares a row with others, unless its name is longer than this.
 const SHORT_CHARACTERS = 20;
 
 /** Pictures first, then the larger values, and an observation before the one that follows it. */
@@ -24,8 +25,7 @@ export function fieldList(fields, inFull = start) {
 }
 
 const start = ({ value }) => value && valueStart(value);
-const isNumber = ({ dtype, shape: axes }) =>
-  !axes.length && !["str", "bytes", "json"].includes(dtype);
+const isNumber = ({ dtype, shape: axes }) => !axes.length && !TEXT_TYPES.includes(dtype);
 
 // By its type, so that a field stays in its place from one step to the next.
 const isShort = (field) => isNumber(field) && field.name.length <= SHORT_CHARACTERS;

@@ -30,7 +30,7 @@ export function listing(name, onPick) {
   }
 
   function show(page, route) {
-    const { items, previous, next } = page;
+    const { items, previous, next, takenAt } = page;
     const places = [
       previous && {},
       previous && { before: previous },
@@ -44,7 +44,7 @@ export function listing(name, onPick) {
       setHidden(turn, page.offset === null);
     });
     setText(range, extent(page));
-    setText(taken, `As of ${clock(Date.now() / 1000)}`);
+    setText(taken, `As of ${clock(takenAt)}`);
     const onclick = (event) => onPick(event.currentTarget);
     const link = (id) => ({ href: insideLink(name, { ...route, id }), "data-id": id, onclick });
     list.replaceChildren(...items.map((item) => h("li", h("a", link(item.id), row(item)))));
@@ -70,7 +70,7 @@ function row(item) {
       "span.lines",
       h("span.ends", h("span.id", id), h("span.muted", old)),
       h("span", `Priority ${number(priority)} · sampled ${plural(times_sampled, "time")}`),
-      h("span.muted", belonging(item)),
+      h("span.muted.belonging", belonging(item)),
       preview !== null && h("span.preview", h("bdi", field), " ", h("bdi", preview)),
     ),
   ];

@@ -3,6 +3,7 @@
 import { explain } from "../api.js";
 import { h, setHidden, setText } from "../dom.js";
 import { clock, count, plural, precise } from "../format.js";
+import { TEXT_TYPES } from "./item.js";
 import { card, table } from "./parts.js";
 
 export function rangesCard(looks) {
@@ -29,13 +30,19 @@ export function rangesCard(looks) {
   };
 }
 
-function source({ fields, total }) {
-  const items = `${plural(total, "item")} here at ${clock(Date.now() / 1000)}`;
-  const read = fields.every(({ looked_at }) => looked_at === total)
-    ? `From the ${items}.`
-    : `From some of the ${items}, chosen at random, so a rare NaN can be missed.`;
-  const hasText = fields.some(({ dtype }) => ["str", "bytes", "json"].includes(dtype));
-  return hasText ? `${read} For text, blobs and JSON, the figures are lengths in bytes.` : read;
+function source({ fields, total, complete, takenAt }) {
+  const items = `${plural(total, "item")} here at ${clock(takenAt)}`;
+  const sentences = [
+    complete
+      ? `From the ${items}.`
+      : `From some of the ${items}, chosen at random, so a rare NaN can be missed.`,
+    complete &&
+      fields.some(({ looked_at }) => looked_at < total) &&
+      "Late fields that are not filled are left out.",
+    fields.some(({ dtype }) => TEXT_TYPES.includes(dtype)) &&
+      "For text, blobs and JSON, the figures are lengths in bytes.",
+  ];
+  return sentences.filter(Boolean).join(" ");
 }
 
 function row({ name, dtype, minimum, mean, maximum, nan, infinite, looked_at }) {

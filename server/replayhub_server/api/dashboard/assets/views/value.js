@@ -5,6 +5,8 @@ import { copyText } from "../clipboard.js";
 import { h, marked, setAttribute, setHidden, setText } from "../dom.js";
 
 const FOLDED = { characters: 600, lines: 8, cells: 6 };
+// Up to 10,000 characters that end with a line or a word, if they can.
+const BLOCK = /.{1,10000}$|.{5000,10000}\n|.{5000,10000} |.{10000}/gsu;
 
 /** Only the start, without buttons. */
 export function valueStart(value) {
@@ -105,10 +107,16 @@ function fold({ cells, whole }) {
   return { cells: folded, whole: all };
 }
 
-/** Cuts no number in two, which would make it another, and no character either. */
+/** Cuts no number in two, which would make it another, and no character or byte either. */
 function shortened(text, room) {
   if (text.length <= room) return text;
-  return text.slice(0, room).replace(/(?<=\s)\S{1,30}$|[\ud800-\udbff]$/, "");
+  return text.slice(0, room).replace(/(?<=\s)\S{1,30}$|[\ud800-\udbff]$|\\(x\w?)?$/, "");
+}
+
+/** The browser lays out only the blocks in view. Megabytes at once would freeze the page. */
+function inBlocks(text) {
+  const blocks = text.match(BLOCK) ?? [];
+  return blocks.length > 1 ? blocks.map((block) => h("span.block", marked(block))) : marked(text);
 }
 
 function cellList({ cells, whole }) {
@@ -117,7 +125,7 @@ function cellList({ cells, whole }) {
       "div.cell",
       index.length > 0 && h("span.type", index.map((n) => `[${n}]`).join("")),
       text || cut
-        ? h("pre.stored", { "data-cut": cut || null }, marked(text))
+        ? h("pre.stored", { "data-cut": cut || null }, inBlocks(text))
         : h("p.muted", "empty string"),
     );
   const goesOn = !whole && cells[0].index.length > 0;

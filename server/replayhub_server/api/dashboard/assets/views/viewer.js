@@ -80,14 +80,14 @@ export function viewer(looks, { onShow, onAbsent }) {
 
   function draw(next, stepped) {
     item = next;
-    const { id, priority, times_sampled, age, place, rollout, fields } = item;
+    const { id, priority, times_sampled, age, place, rollout, fields, takenAt } = item;
     const inFull = (field) => {
       values.push(valueView(field, { looks, id, number: fields.indexOf(field) }));
       return values.at(-1).element;
     };
     closeValues();
     setText(error, "");
-    setText(taken, `As of ${clock(Date.now() / 1000)}`);
+    setText(taken, `As of ${clock(takenAt)}`);
     setAttribute(element, "aria-busy", null);
     about.update({
       Id: id,
