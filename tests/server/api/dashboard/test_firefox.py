@@ -98,6 +98,19 @@ def test_an_item_shows_its_picture_and_its_text(page, make, shared_server):
     assert canvas.size["width"] == canvas.size["height"] > 32
 
 
+def test_a_long_text_is_shown_and_copied_whole(page, make, shared_server):
+    text = "".join(f"{n:05} " for n in range(8000)) + "end"
+    buffer = make()
+    buffer.add({"text": text})
+    page.driver.get(f"{shared_server.url}/#/buffers/{buffer.name}/inside")
+    page.find(".tools button").click()
+    assert page.find("[data-open] pre").get_property("textContent") == text
+    page.find(".tools button + button").click()
+    page.shows(".tools [role=status]", "^Copied$")
+    page.find(".look-up input").send_keys(Keys.CONTROL, "v")
+    until(lambda: page.find(".look-up input").get_property("value") == text)
+
+
 def test_the_token_is_asked_for_and_the_page_outlives_its_server(page, start_server):
     server = start_server("--token", "s3cret")
     with server.client(token="s3cret") as client:

@@ -81,10 +81,10 @@ function belonging({ place, rollout }) {
   const { group = null, version = null, state } = rollout ?? {};
   const parts = [
     place && step(place),
-    episode && `episode …${episode.slice(-EPISODE_DIGITS)}`,
+    episode && h("span.episode", `episode …${episode.slice(-EPISODE_DIGITS)}`),
     state,
     version !== null && `version ${version}`,
     group !== null && `group ${group}`,
-  ];
-  return parts.filter(Boolean).join(" · ") || "No episode";
+  ].filter(Boolean);
+  return parts.length ? parts.flatMap((part) => [" · ", part]).slice(1) : "No episode";
 }
