@@ -701,9 +701,9 @@ class Info(Struct):
     members: Members | None = None
     # The SDK works these out for the whole buffer.
     replacements: list[Replacement] = []
-    # How many items belong to no episode, and whether a field is the reward. Null if not known.
+    # How many items belong to no episode, and whether episodes have returns. Null if not known.
     stand_alone: int | None = None
-    has_reward: bool | None = None
+    has_returns: bool | None = None
     # The server's clock, by which its other times are told.
     now: float | None = None
 

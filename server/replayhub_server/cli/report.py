@@ -72,6 +72,7 @@ def info(name: Name, url: Url = None, token: Token = None, as_json: Json = False
     with connect(url, token) as client:
         buffer, state = existing(client, name, or_shard=True)
         snapshots = buffer._backend.call(commands.SNAPSHOTS, Request()).snapshots
+        sharded = len(buffer._backend.context.urls) > 1
     if as_json:
         return show_json({**msgspec.structs.asdict(state), "snapshots": snapshots})
     fields = [
@@ -84,7 +85,7 @@ def info(name: Name, url: Url = None, token: Token = None, as_json: Json = False
     if state.config.get("durability") == "none":
         no_snapshot += " With durability=none, a restart loses the items unless you take one."
     return show(
-        table(("", ""), _facts(state)),
+        table(("", ""), _facts(state, sharded)),
         "",
         table(("FIELD", "DTYPE", "SHAPE"), fields) if fields else no_fields,
         "",
@@ -92,7 +93,7 @@ def info(name: Name, url: Url = None, token: Token = None, as_json: Json = False
     )
 
 
-def _facts(i: Info) -> Iterator[tuple[str, str]]:
+def _facts(i: Info, sharded: bool) -> Iterator[tuple[str, str]]:
     yield "buffer", i.name
     if i.shard is not None:
         urls = [own.url for own in (i.members or Members()).current(i.shard.urls)]
@@ -106,6 +107,8 @@ def _facts(i: Info) -> Iterator[tuple[str, str]]:
     yield from (("waiting", reason) for reason in i.waiting)
     if is_counted(i):
         yield from _counts(i)
+    if i.rollouts:
+        yield from _rollouts(i, i.rollouts, sharded)
     unused = ("capacity", *(() if i.config and i.traits().by_mass else _SAMPLER_OPTIONS))
     options = {key: v for key, v in i.config.items() if v is not None and key not in unused}
     yield "options", " ".join(f"{key}={value}" for key, value in options.items())
@@ -123,8 +126,6 @@ def _counts(i: Info) -> Iterator[tuple[str, str]]:
     priorities = counted(i.priority_updates, "priority", "priorities")
     yield "updates", f"{priorities} set, {counted(i.stale_updates, 'stale id')} skipped"
     yield "episodes", _episodes(i)
-    if i.rollouts:
-        yield from _rollouts(i, i.rollouts)
 
 
 def _values(i: Info) -> str:
@@ -141,8 +142,8 @@ def _values(i: Info) -> str:
 
 def _episodes(i: Info) -> str:
     clauses = [f"{i.episodes:,} whole now, {i.episodes_ended:,} ended in all"]
-    if i.recent_returns and i.has_reward is False:
-        clauses.append("no returns, as no field is the reward")
+    if i.recent_returns and i.has_returns is False:
+        clauses.append("no returns, which need a reward field that is not late")
     elif i.recent_returns:
         clauses.append(_returns(i.recent_returns))
     if i.stand_alone:
@@ -153,7 +154,7 @@ def _episodes(i: Info) -> str:
     return "; ".join(clauses)
 
 
-def _rollouts(i: Info, r: RolloutInfo) -> Iterator[tuple[str, str]]:
+def _rollouts(i: Info, r: RolloutInfo, sharded: bool) -> Iterator[tuple[str, str]]:
     full = f"{r.unscored_groups:,} unscored, {r.ready_groups:,} ready"
     if i.config.get("group_by"):
         yield "groups", f"{r.open_groups:,} open, {full}"
@@ -164,7 +165,8 @@ def _rollouts(i: Info, r: RolloutInfo) -> Iterator[tuple[str, str]]:
             "missing",
             ", ".join(f"{name} in {counted(n, 'item')}" for name, n in r.missing.items()),
         )
-    yield "leases", f"{r.leases:,}, with {counted(r.leased_items, 'item')}"
+    each = " (a lease counts once on each of its shards)" if sharded and r.leases > 1 else ""
+    yield "leases", f"{r.leases:,}{each}, with {counted(r.leased_items, 'item')}"
     last = "none" if r.committed_step is None else r.committed_step
     items = counted(r.step_items, "item")
     yield "steps", f"{r.steps:,} uncommitted, with {items}; last committed: {last}"

@@ -1,6 +1,7 @@
 """Tells ids that were never right from ids whose items have been removed."""
 
 from replayhub.protocol.data.values import NO_ID
+from replayhub.protocol.errors import counted
 from replayhub.protocol.problems import Problem
 
 from ..core.change import Counters
@@ -72,10 +73,11 @@ class StaleRun:
         return None
 
     def _describe(self, buffer: str, removed: int) -> Problem:
+        gone = counted(removed, "item was", "items were")
         return Problem(
             "stale-updates",
             f"buffer {buffer!r} found {self._stale:,} of {self._stale + self._live:,} ids stale in "
-            f"{self._calls} updates in a row, while only {removed:,} items were evicted or "
+            f"{self._calls} updates in a row, while only {gone} evicted or "
             "removed, so these updates change almost nothing. The ids may be another buffer's, "
             "be left from long ago, or have been narrowed or changed on the way; pass the "
             "batch.ids of a recent sample, as int64",

@@ -146,7 +146,7 @@ async def test_a_writers_flush_times_out_while_an_add_waits(amake):
     adding = asyncio.create_task(writer.add({"x": 4}))
     with pytest.raises(replayhub.WaitTimeoutError, match="holds"):
         await writer.flush(0.05)
-    with pytest.raises(replayhub.WaitTimeoutError, match="gave those"):
+    with pytest.raises(replayhub.WaitTimeoutError, match="it closed, and gave"):
         await writer.close(0)
     with pytest.raises(replayhub.ReplayHubError):
         await adding

@@ -188,7 +188,7 @@ def test_an_actor_that_keeps_writing_to_a_full_queue_holds_no_more_memory(make):
     finally:
         tracemalloc.stop()
     assert peak < 20 << 20
-    with pytest.raises(WaitTimeoutError, match="gave those"):
+    with pytest.raises(WaitTimeoutError, match="it closed, and gave"):
         writer.close()
 
 

@@ -12,6 +12,8 @@ from harness import numbered, steps, waiting
 from replayhub import Field
 from replayhub_server.cli import main, report
 
+NO_RETURNS = "; no returns, which need a reward field that is not late"
+
 
 @pytest.fixture
 def lines(client, capsys):
@@ -69,9 +71,15 @@ def test_it_says_why_there_are_no_episodes_or_no_returns(make, fact):
         "store steps of episodes"
     )
     unrewarded.add_episode(numbered(0, 3))
-    assert fact(unrewarded, "episodes").endswith("; no returns, as no field is the reward")
+    assert fact(unrewarded, "episodes").endswith(NO_RETURNS)
     faulty.add_episode(steps(0, 1, "terminated") | {"reward": [math.nan]})
     assert fact(faulty, "episodes").endswith("; NaN or infinite return in the last one")
+
+
+def test_a_reward_that_comes_late_is_not_taken_for_nan(make, fact):
+    buffer = make(schema={"x": Field("int64"), "reward": Field("float32", late=True)})
+    buffer.add_episode(numbered(0, 2))
+    assert fact(buffer, "episodes").endswith(NO_RETURNS)
 
 
 def test_episodes_are_told_after_a_restart_a_clear_and_a_restore(server, lines):
@@ -115,6 +123,16 @@ def test_one_shard_does_not_pass_for_the_buffer(make, lines, shared_shards):
     assert re.search(r"uniform, shard \d of 3 5 10 100% of max_bytes ", lines("ls", url=url)[1])
     told = lines("info", buffer.name, url=url)
     assert "the counts are this shard's alone, and the options are the whole buffer's" in told
+
+
+@pytest.mark.parametrize("client", ["shards"], indirect=True)
+def test_one_lease_of_three_shards_does_not_pass_for_three(make, fact):
+    queue = make("queue", capacity=3)
+    for x in range(3):
+        queue.add({"x": x})
+    with queue.take(3):
+        told = fact(queue, "leases")
+    assert told == "3 (a lease counts once on each of its shards), with 3 items"
 
 
 def test_one_of_a_thing_is_singular(make, lines, background):

@@ -57,8 +57,9 @@ class Steps:
         if holds.step_items + wanted > capacity:
             raise ConflictError(
                 f"step {request.step} of buffer {contents.name!r} could never fill: it needs "
-                f"{wanted:,} items, but of the capacity of {capacity:,}, {holds.step_items:,} are "
-                f"in {counted(len(holds.steps), 'uncommitted step')}, from {min(holds.steps)} on; "
+                f"{counted(wanted, 'item')}, but of the capacity of {capacity:,}, "
+                f"{counted(holds.step_items, 'is', 'are')} in "
+                f"{counted(len(holds.steps), 'uncommitted step')}, from {min(holds.steps)} on; "
                 "call commit_step() more often, or raise the capacity"
             )
         reason = self._reader.lacks_items(query)

@@ -14,7 +14,13 @@ from msgspec import Struct
 
 from replayhub.protocol.bodies import LARGE_BYTES, Pieces, encode_large_body
 from replayhub.protocol.commands import Command
-from replayhub.protocol.errors import MemoryLimitError, ReplayHubError, StorageError, show_bytes
+from replayhub.protocol.errors import (
+    MemoryLimitError,
+    ReplayHubError,
+    StorageError,
+    counted,
+    show_bytes,
+)
 from replayhub.protocol.messages import Fill
 
 from ...core import scratch
@@ -150,7 +156,8 @@ class BufferService:
     def reservation(self, config: Config, needs: MemoryNeeds) -> tuple[object, int, str, str]:
         """The arguments with which to ask the budget for a buffer of this size."""
         config = config.with_capacity(needs.capacity or config.capacity)
-        schema, what = needs.schema, f"buffer {self.name!r}, full with {config.capacity:,} items"
+        schema = needs.schema
+        what = f"buffer {self.name!r}, full with {counted(config.capacity, 'item')}"
         if config.storage == "disk":
             what += " whose narrow fields and indexes stay in memory"
             return self, footprint(self.name, config, needs), f"{what},", ""

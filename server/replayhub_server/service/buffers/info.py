@@ -8,6 +8,7 @@ from replayhub.protocol.data.schema import Schema
 from replayhub.protocol.messages import Info, Shard
 
 from ...core.change import Counters
+from ...core.contents import Contents
 from .lifecycle import BufferLifecycle
 from .waits import waiting_requests
 
@@ -29,6 +30,12 @@ def list_problems(lifecycle: BufferLifecycle) -> list[str]:
     if buffer:
         problems += [problem.sentence for problem in service.problem_log.current(buffer)]
     return [problem for problem in problems if problem]
+
+
+def has_returns(contents: Contents) -> bool:
+    """A return is added up as the steps are stored, when a late reward is not there yet."""
+    reward = contents.roles.reward
+    return reward is not None and reward not in contents.columns.layout.rollout_fields.late
 
 
 def describe_buffer(lifecycle: BufferLifecycle) -> Info:
@@ -80,6 +87,6 @@ def describe_buffer(lifecycle: BufferLifecycle) -> Info:
         added_fields=tuple(added.path for added in buffer.contents.added) if buffer else (),
         members=membership.report(buffer) if membership else None,
         stand_alone=buffer.size - buffer.contents.episodes.links.in_streams if buffer else None,
-        has_reward=buffer.contents.roles.reward is not None if buffer and schema else None,
+        has_returns=has_returns(buffer.contents) if buffer and schema else None,
         now=time.time(),
     )

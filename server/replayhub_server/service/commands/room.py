@@ -38,7 +38,7 @@ def refuse_step_without_bytes(service: BufferService, step: int, n: int) -> None
         raise ConflictError(
             f"step {step} of buffer {contents.name!r} could never fill: a store waits for room, "
             f"since the items take {contents.stored_bytes:,} bytes of max_bytes={most:,}, and "
-            f"{contents.holds.step_items:,} of them are in "
+            f"{counted(contents.holds.step_items, 'of them is', 'of them are')} in "
             f"{counted(len(steps), 'uncommitted step')}, from {min(steps)} on; "
             "call commit_step() more often, or raise max_bytes"
         )

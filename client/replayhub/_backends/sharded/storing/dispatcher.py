@@ -101,9 +101,10 @@ class ShardedDispatcher:
     def deferred(self) -> tuple[int, str]:
         if not (stores := self._deferred):
             return 0, ""
-        reason = f"they were on their way to a shard when it was lost: {stores[0].reason}"
         # One that only ends an episode has no rows, and is waited for all the same.
-        return sum(max(store.held, 1) for store in stores), reason
+        count = sum(max(store.held, 1) for store in stores)
+        which = "it was on its way" if count == 1 else "they were on their way"
+        return count, f"{which} to a shard when that was lost: {stores[0].reason}"
 
     def explain(self) -> str:
         return self._current.reason if self._current else "no shard has answered yet"
