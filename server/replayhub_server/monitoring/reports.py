@@ -169,8 +169,5 @@ class Detail(Struct):
     # When and how the buffer came to this run of the server, which knows of no earlier activity.
     began_at: float
     origin: Origin
-    # How many items are steps of episodes, and whether they have a reward.
-    linked_items: int
-    has_reward: bool
     # For a shard: the address of each, by number.
     shard_urls: list[str]

@@ -3,7 +3,7 @@
 import itertools
 from collections import OrderedDict, defaultdict
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Protocol, Self
 
 from .rate import WINDOW_SECONDS, Rate
 from .reports import WriterReport, WriterState
@@ -12,6 +12,11 @@ MAX_WRITERS = 2048
 FORGET_SECONDS = 3600
 # Any store is unanswered for a moment.
 _MOMENT_SECONDS = 1
+
+
+class StoreRequest(Protocol):
+    # The seconds that its earlier tries have waited, which may be known only once it waits itself.
+    waited: float
 
 
 @dataclass(slots=True)
@@ -23,6 +28,7 @@ class WriterStats:
     heard_at: float
     rate: Rate = field(default_factory=Rate)
     in_flight: int = 0
+    request: StoreRequest | None = None
     # When it first asked to store what is not stored yet, and how long its last store took.
     asked_at: float = 0
     last_wait: float = 0
@@ -34,15 +40,20 @@ class WriterStats:
 
     def __exit__(self, *error: object) -> None:
         self.in_flight -= 1
+        if not self.in_flight:
+            self.request = None
 
     def stored(self, count: int, now: float) -> None:
         if count:
             self.rate.add(count, now)
-        self.last_wait = now - self.asked_at
+        self.last_wait = self._since_asking(now)
         self.heard_at = self.asked_at = now
 
     def waited(self, now: float) -> float:
-        return now - self.asked_at if self.in_flight else 0
+        return self._since_asking(now) if self.in_flight else 0
+
+    def _since_asking(self, now: float) -> float:
+        return now - self.asked_at + (self.request.waited if self.request else 0)
 
     def is_held_up(self, now: float) -> bool:
         """Where every store waits, as for a slow learner, the usual wait is part of its pace."""

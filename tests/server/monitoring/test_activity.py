@@ -8,7 +8,7 @@ import httpx
 import numpy as np
 import pytest
 
-from harness import numbered, steps, until, waiting
+from harness import numbered, steps, until
 from replayhub import Field
 from replayhub.protocol.data.arrays import bytes_of
 from replayhub_server.core.change import Change, Counters, EpisodeSummary
@@ -169,7 +169,7 @@ def test_one_sentence_says_who_waits_for_what(make, detail, background):
     assert said(buffer).startswith("active: Nobody is waiting: items are arriving, and no batch")
     with buffer.batches(3) as batches:
         learner = background(next, batches)
-        waiting(buffer, 3)
+        until(lambda: "has waited" in said(buffer))
         assert said(buffer).startswith("waiting: The learner at ")
         assert f"/{os.getpid()} has waited " in said(buffer)
         assert said(buffer).endswith("for a batch, as the buffer holds 2 items and min_size is 5.")
@@ -179,8 +179,7 @@ def test_one_sentence_says_who_waits_for_what(make, detail, background):
     queue = make("queue", capacity=2)
     with queue.writer(batch_size=1) as writer:
         writer.extend(numbered(0, 3))
-        waiting(queue)
-        assert "for room, as the buffer holds 2 of 2 items" in said(queue)
+        until(lambda: "to store, as the buffer holds 2 of 2 items" in said(queue))
         until(lambda: [w["state"] for w in detail(queue)["writers"]] == ["waiting"])
         queue.sample(1)
 

@@ -91,7 +91,5 @@ def detail(lifecycle: BufferLifecycle, span: Span, snapshot_interval: float) -> 
         ),
         began_at=activity.began_at,
         origin=activity.origin,
-        linked_items=contents.episodes.links.in_streams if contents else 0,
-        has_reward=bool(contents and contents.roles.reward),
         shard_urls=[member.url for member in members],
     )

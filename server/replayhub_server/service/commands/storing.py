@@ -62,11 +62,12 @@ async def store(
         channel = context.key.channel if context.key else ""
         streams = request.streams.cursors.previous.data.nbytes // 8 if request.streams else 0
         writer = service.activity.writers.note_request(context.sender, channel, streams, clock())
+        writer.request = context
         with writer:
             if service.values is not None:
                 await pending.write_ahead(service.values)
             stored = await service.queues.serve(service.stores, context, pending.check, pending.act)
-        writer.stored(stored.count, clock())
+            writer.stored(stored.count, clock())
     ids = pack(await asyncio.to_thread(stored.ids) if stored.count > _MANY_IDS else stored.ids())
     fill = service.shard_fill()
     if request.streams is None:

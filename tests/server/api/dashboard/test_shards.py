@@ -11,13 +11,15 @@ from replayhub.protocol.limits import SERIAL_BITS
 
 
 @pytest.fixture
-def urls(shared_shards):
-    return [server.url for server in shared_shards]
+def urls(buffer, shared_shards):
+    """By the shards' numbers."""
+    url = f"{shared_shards[0].url}/v1/buffers/{buffer.name}"
+    return httpx.get(url, trust_env=False).json()["shard"]["urls"]
 
 
 @pytest.fixture
-def buffer(urls):
-    with Client(urls) as client:
+def buffer(shared_shards):
+    with Client([server.url for server in shared_shards]) as client:
         yield client.create_buffer("parts", kind="prioritized", capacity=900, samples_per_insert=2)
         client.delete_buffer("parts")
 

@@ -2,12 +2,14 @@
 
 import contextlib
 import re
+import threading
 
 import numpy as np
 import pytest
 from playwright.sync_api import expect
 
 from harness import numbered, steps, waiting
+from replayhub import WaitTimeoutError
 
 # Moves the server's clock on by the seconds in the file.
 SKIPPING = """
@@ -73,6 +75,25 @@ def test_a_writer_at_a_full_queue_stores_nothing_a_second(tab, visit, make):
         expect(tab.value("Stored")).to_have_text("0")
         expect(page.locator(".sentence")).to_contain_text("The writer at")
         queue.sample(100)
+
+
+def test_a_writers_wait_goes_on_through_its_retries(tab, visit, make, background):
+    queue = make("queue", capacity=1)
+    queue.add({"x": 1})
+    stop = threading.Event()
+
+    def retry():
+        while not stop.is_set():
+            with contextlib.suppress(WaitTimeoutError):
+                queue.add({"x": 2}, timeout=0.4)
+
+    writer = background(retry)
+    visit(queue)
+    try:
+        expect(rows(tab).locator("td").last).to_have_text(re.compile(r"waiting ([2-9]|\d\d) s"))
+    finally:
+        stop.set()
+        writer.result()
 
 
 def test_an_actor_that_stores_in_bursts_has_an_even_rate(skipping, tab):
@@ -155,7 +176,7 @@ def test_the_page_says_why_there_are_no_returns(tab, visit, make):
         other.flush()
         for buffer, reason in [
             (alone, "Items from buffer.add or extend stand alone"),
-            (unrewarded, 'There is no field "reward"'),
+            (unrewarded, 'Returns need a field "reward"'),
             (endless, "there is no end flag"),
             (going, "No episode has ended yet"),
         ]:

@@ -130,13 +130,16 @@ function episodeReturn() {
 }
 
 function whyNoReturns(detail) {
-  const { info, returns, linked_items, has_reward } = detail;
+  const { info, returns } = detail;
+  const linked = info.size - info.stand_alone;
   if (returns.raw.length) return "Every return shown is NaN or infinite";
-  if (info.size && !linked_items) {
+  if (info.size && !linked) {
     return "Items from buffer.add or extend stand alone. A writer or add_episode makes episodes.";
   }
-  if (info.schema && !has_reward) return 'There is no field "reward". Name another with roles=.';
-  if (linked_items && !info.end_flags.length && !info.episodes_ended) {
+  if (info.has_returns === false) {
+    return 'Returns need a field "reward" that is not late. Name another with roles=.';
+  }
+  if (linked && !info.end_flags.length && !info.episodes_ended) {
     return "No episode has ended: there is no end flag, such as terminated, and no end_episode()";
   }
   return notYet(detail, "No episode has ended yet");
