@@ -4,25 +4,21 @@ import asyncio
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from replayhub.protocol.errors import ReplayHubError, counted, timed_out, with_subject
 
 from ..monitoring.activity import clock
 from .attempts import BEHIND_JOB, IN_JOB, IN_LINE, NEEDS_JOB, Attempts, Blocked
 from .context import Context
+from .ended_waits import EndedWaits
 from .errors import ClientLeftError
 from .requests import ActiveRequests, superseded
 from .worker import Worker
 
-__all__ = ["Blocked", "EndedWait", "WaitQueue", "WaitQueues", "Waiter"]
+__all__ = ["Blocked", "WaitQueue", "WaitQueues", "Waiter"]
 
 _Result = TypeVar("_Result")
-
-# A request that comes this soon after its sender's last one ended unserved goes on with that wait.
-_RETRY_SECONDS = 2.0
-# Waits shorter than the first add up to a share of the time, which fades over the second.
-_SHORT_SECONDS, _FADING_SECONDS = 1.0, 2.0
 
 
 @dataclass(eq=False)
@@ -45,15 +41,6 @@ class Waiter:
     ended_by: ReplayHubError | None = None
 
 
-class EndedWait(NamedTuple):
-    sender: str
-    since: float
-    ended_at: float
-    reason: str
-    # As in `Context`.
-    stored_after: int | None
-
-
 @dataclass(eq=False)
 class WaitQueue:
     # Starts the message of a timeout, as in "no room in 'pong'".
@@ -61,11 +48,7 @@ class WaitQueue:
     # While this is true, only the first waiter can be served.
     ordered: Callable[[], bool] = lambda: False
     waiters: list[Waiter] = field(default_factory=list)
-    # By sender, oldest first: the waits that a timeout or a lost connection has ended lately.
-    unserved: dict[str, EndedWait] = field(default_factory=dict)
-    last_short: EndedWait | None = None
-    # How much of the time before that one's end had a short wait, from 0 to 1.
-    short_share: float = 0
+    ended: EndedWaits = field(default_factory=EndedWaits)
     _waited: float = 0
 
     def add(self, waiter: Waiter) -> None:
@@ -73,8 +56,7 @@ class WaitQueue:
         if context.ahead:
             self._note_prefetch(waiter)
         else:
-            if earlier := self._earlier_wait(context, waiter.since):
-                context.waited = max(context.waited, waiter.since - earlier.since)
+            context.waited = max(context.waited, self.ended.waited_before(context, waiter.since))
             waiter.waiting_since = waiter.since - context.waited
         self.waiters.append(waiter)
 
@@ -84,45 +66,14 @@ class WaitQueue:
         if len(own) >= new.context.ahead and own[0].waiting_since is None:
             own[0].waiting_since = new.since
 
-    def _earlier_wait(self, context: Context, now: float) -> EndedWait | None:
-        earlier = self.unserved.get(context.sender)
-        if earlier is None or now - earlier.ended_at > _RETRY_SECONDS:
-            return None
-        # Another shard may have served it meanwhile, which only a store shows.
-        if context.shard and (
-            context.stored_after is None or context.stored_after != earlier.stored_after
-        ):
-            return None
-        return earlier
-
     def remove(self, waiter: Waiter, *, served: bool) -> None:
         now, since, blocked = clock(), waiter.waiting_since, self.leader(waiter).blocked
         self.waiters.remove(waiter)
         self._waited += now - waiter.since
         if served:
-            self.unserved.pop(waiter.sender, None)
-        if since is None or not waiter.timeout or blocked is None or blocked.busy:
-            return
-        ended = EndedWait(waiter.sender, since, now, blocked.reason, waiter.context.stored_after)
-        if not served:
-            self._note_unserved(ended, self._earlier_wait(waiter.context, now))
-        if now - since < _SHORT_SECONDS:
-            self._note_short(ended)
-
-    def _note_unserved(self, ended: EndedWait, earlier: EndedWait | None) -> None:
-        unserved = self.unserved
-        unserved.pop(ended.sender, None)
-        unserved[ended.sender] = ended._replace(since=min(ended.since, (earlier or ended).since))
-        while ended.ended_at - (oldest := next(iter(unserved.values()))).ended_at > _RETRY_SECONDS:
-            del unserved[oldest.sender]
-
-    def _note_short(self, ended: EndedWait) -> None:
-        elapsed = ended.ended_at - (self.last_short.ended_at if self.last_short else -math.inf)
-        # Time in which several waited counts once.
-        waited = min(ended.ended_at - ended.since, elapsed)
-        self.short_share *= math.exp(-elapsed / _FADING_SECONDS)
-        self.short_share += 1 - math.exp(-waited / _FADING_SECONDS)
-        self.last_short = ended
+            self.ended.unserved.pop(waiter.sender, None)
+        if since is not None and waiter.timeout and blocked is not None and not blocked.busy:
+            self.ended.note(waiter.context, since, now, blocked.reason, served=served)
 
     def waited(self, now: float) -> float:
         """The seconds that all requests together have spent in the queue."""
@@ -216,8 +167,8 @@ class WaitQueues:
         elif not self.worker.busy:
             result = self._attempt(context, check, act)
         if not isinstance(result, Blocked):
-            if queue.unserved:
-                queue.unserved.pop(context.sender, None)
+            if unserved := queue.ended.unserved:
+                unserved.pop(context.sender, None)
             self.wake()
             return result
         timeout = context.timeout if timeout is None else timeout

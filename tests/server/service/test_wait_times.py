@@ -116,4 +116,4 @@ def test_the_wait_of_a_learner_that_prefetches_starts_when_it_asks(scene):
 def test_senders_that_gave_up_are_forgotten(scene):
     for number in range(100):
         scene.wait(1.5, served=False, sender=str(number))
-    assert list(scene.queue.unserved) == ["98", "99"]
+    assert list(scene.queue.ended.unserved) == ["98", "99"]

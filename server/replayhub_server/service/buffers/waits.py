@@ -60,7 +60,7 @@ def _by_sender(queue: WaitQueue, now: float) -> dict[str, _Wait]:
             wait = _Wait(_since(waiter), reason, waiter.waiting_since is None)
             known = waits.get(waiter.sender, wait)
             waits[waiter.sender] = min(known, wait, key=lambda one: (one.prefetching, one.since))
-    for sender, ended in queue.unserved.items():
+    for sender, ended in queue.ended.unserved.items():
         if now - ended.ended_at < _MOMENT_SECONDS:
             waits.setdefault(sender, _Wait(ended.since, ended.reason))
     return {sender: wait for sender, wait in waits.items() if now - wait.since >= _MOMENT_SECONDS}
@@ -102,8 +102,8 @@ def _long_waits(kind: _Kind, now: float) -> Iterator[str]:
 
 
 def _short_waits(kind: _Kind, now: float) -> str | None:
-    last = kind.queue.last_short
-    if last is None or now - last.ended_at > 2 * _MOMENT_SECONDS or kind.queue.short_share < 0.5:
+    last, share = kind.queue.ended.last_short, kind.queue.ended.short_share
+    if last is None or now - last.ended_at > 2 * _MOMENT_SECONDS or share < 0.5:
         return None
     return (
         f"most of the time a {kind.role} is waiting briefly {kind.goal}, last the one at "
