@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import msgspec
 
+from replayhub import ServerUnavailableError
 from replayhub.protocol import commands
 from replayhub.protocol.data.tree import dotted
 from replayhub.protocol.errors import counted, show_bytes
@@ -69,20 +70,24 @@ def ls(url: Url = None, token: Token = None, as_json: Json = False) -> None:
 
 def info(name: Name, url: Url = None, token: Token = None, as_json: Json = False) -> None:
     """Show a buffer's state, options, fields and snapshots."""
-    with connect(url, token) as client:
+    # Listing the snapshots would otherwise wait a minute for a shard that is lost.
+    with connect(url, token, fail_fast=True) as client:
         buffer, state = existing(client, name, or_shard=True)
-        snapshots = buffer._backend.call(commands.SNAPSHOTS, Request()).snapshots
         sharded = len(buffer._backend.context.urls) > 1
+        snapshots, no_snapshot = None, "There is no snapshot."
+        try:
+            snapshots = buffer._backend.call(commands.SNAPSHOTS, Request()).snapshots
+        except ServerUnavailableError as error:
+            no_snapshot = plain(f"The snapshots cannot be listed: {error}")
     if as_json:
         return show_json({**msgspec.structs.asdict(state), "snapshots": snapshots})
     fields = [
         (dotted(field.path), field.dtype + ", late" * field.late, field.shape)
         for field in state.schema or ()
     ]
-    saved = [(s.name, show_bytes(s.file_bytes), _age(s, state)) for s in snapshots]
+    saved = [(s.name, show_bytes(s.file_bytes), _age(s, state)) for s in snapshots or ()]
     no_fields = "The first write sets the fields." if is_counted(state) else "No fields are known."
-    no_snapshot = "There is no snapshot."
-    if state.config.get("durability") == "none":
+    if snapshots is not None and state.config.get("durability") == "none":
         no_snapshot += " With durability=none, a restart loses the items unless you take one."
     return show(
         table(("", ""), _facts(state, sharded)),

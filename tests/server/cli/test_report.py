@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from harness import numbered, steps, waiting
-from replayhub import Field
+from replayhub import Client, Field
 from replayhub_server.cli import main, report
 
 NO_RETURNS = "; no returns, which need a reward field that is not late"
@@ -152,3 +152,16 @@ def test_one_of_a_thing_is_singular(make, lines, background):
     }
     assert any(" for 1 request (of " in line for line in told)
     assert any("; 1 item stands alone" in line for line in told)
+
+
+def test_info_tells_of_a_lost_shard_and_does_not_wait_for_its_snapshots(lines, start_server):
+    servers = [start_server() for _ in range(2)]
+    url = ",".join(server.url for server in servers)
+    with Client(url) as client:
+        buffer = client.create_buffer("b", capacity=10)
+        buffer.extend(numbered(0, 10))
+    servers[1].kill()
+    shown = lines("info", "b", url=url)
+    assert shown[1].startswith("problem a shard is lost")
+    assert "items 5 of 10 (50%)" in shown
+    assert "The snapshots cannot be listed: no answer from" in " ".join(shown)
