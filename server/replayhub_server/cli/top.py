@@ -146,10 +146,11 @@ def _rollout_row(name: str, r: RolloutSummary) -> tuple[str, ...]:
 def _row(b: BufferSummary, parts: list[BufferSummary]) -> tuple[str, ...]:
     if not b.loaded:
         return (b.name, *"?" * (len(_HEADERS) - 1))
-    # Shards cannot tell whether they hear the same writers or different ones.
+    # Shards cannot tell whether they hear the same writers, or whether one has gone to another.
     writers = span(max(part.writers for part in parts), b.writers)
     if b.quiet_writers:
-        writers += f", {span(max(part.quiet_writers for part in parts), b.quiet_writers)} quiet"
+        fewest = max(part.quiet_writers - (b.writers - part.writers) for part in parts)
+        writers += f", {span(max(fewest, 0), b.quiet_writers)} quiet"
     by_bytes = f" ({b.max_bytes_share:.0%} of max_bytes)" if b.max_bytes_share else ""
     return (
         *(b.name, f"{b.size:,}", fill(b.size, b.capacity) + by_bytes),

@@ -61,6 +61,10 @@ class Activity:
         """The buffer was created, loaded, cleared or restored."""
         self.contents_since, self.faulty_returns = clock(), 0
 
+    def restart_smoothing(self) -> None:
+        """After a restore, the latest episodes may no longer be part of the run."""
+        self.smoothed_return, self._returns_seen = None, 0
+
     def note(self, before: Counters, change: Change) -> None:
         after = change.counters
         if after.dropped_items != before.dropped_items:

@@ -39,10 +39,11 @@ class Rate:
 
     def _mark(self, count: int, now: float) -> None:
         pause, marks = now - self.at, [*self._marks, (self.at, self.total)][-_MARKS:]
-        if pause > _LONGEST_PERIOD_SECONDS:
+        # What came steadily before a pause says nothing about what follows it.
+        if pause > (_LONGEST_PERIOD_SECONDS if self._burst else WINDOW_SECONDS):
             self._burst, self._before, marks = (now, self.total + count), self.total, []
         elif pause >= _PAUSE_SECONDS:
-            self._burst = now, self.total + count
+            self._burst, marks = (now, self.total + count), marks if self._burst else marks[-1:]
         elif self._burst:
             if now - self._burst[0] < WINDOW_SECONDS:
                 return

@@ -28,10 +28,13 @@ class WriterStats:
     heard_at: float
     rate: Rate = field(default_factory=Rate)
     in_flight: int = 0
+    # Its newest, until a store is answered. Each of a process's threads may have one.
     request: StoreRequest | None = None
-    # When it first asked to store what is not stored yet, and how long its last store took.
+    # When it first asked to store what is not stored yet.
     asked_at: float = 0
-    last_wait: float = 0
+    # The last wait that tells of its pace, and when that ended.
+    usual_wait: float = 0
+    usual_wait_at: float = 0
 
     def __enter__(self) -> Self:
         """For as long as one of its stores is unanswered."""
@@ -46,18 +49,23 @@ class WriterStats:
     def stored(self, count: int, now: float) -> None:
         if count:
             self.rate.add(count, now)
-        self.last_wait = self._since_asking(now)
+        # A learner that takes many items at once lets many stores pass without a wait.
+        wait = self._since_asking(now)
+        if wait >= self.usual_wait / 2 or now - self.usual_wait_at > WINDOW_SECONDS:
+            self.usual_wait, self.usual_wait_at = wait, now
         self.heard_at = self.asked_at = now
+        self.request = None
 
     def waited(self, now: float) -> float:
         return self._since_asking(now) if self.in_flight else 0
 
     def _since_asking(self, now: float) -> float:
-        return now - self.asked_at + (self.request.waited if self.request else 0)
+        earlier_tries = self.request.waited if self.request else 0
+        return now - min(self.asked_at, self.heard_at - earlier_tries)
 
     def is_held_up(self, now: float) -> bool:
-        """Where every store waits, as for a slow learner, the usual wait is part of its pace."""
-        return self.waited(now) >= _MOMENT_SECONDS + 2 * self.last_wait
+        """Where stores wait regularly, as for a slow learner, that is part of its pace."""
+        return self.waited(now) >= _MOMENT_SECONDS + 2 * self.usual_wait
 
     def is_active(self, now: float) -> bool:
         return self.in_flight > 0 or now - self.heard_at < WINDOW_SECONDS or self.rate.is_going(now)
@@ -81,10 +89,10 @@ class Writers:
         return len(self._known)
 
     def note_request(self, sender: str, channel: str, streams: int, now: float) -> WriterStats:
-        """A writer keeps its channel. A process's plain stores count as one writer."""
+        """A process's plain stores count as one writer, and so do those without a `channel`."""
         key = (sender, channel if streams else "")
         if (writer := self._known.get(key)) is None:
-            name = f"{sender} #{next(self._numbers)}" if streams else sender
+            name = f"{sender} #{next(self._numbers)}" if key[1] else sender
             writer = self._known[key] = WriterStats(name, sender, streams, now, now)
             if len(self._known) > MAX_WRITERS:
                 self._known.popitem(last=False)

@@ -4,10 +4,13 @@ import json
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from harness import numbered
 from replayhub import Client
 from replayhub_server.cli import main
+from replayhub_server.cli.top import _row, _whole
+from replayhub_server.monitoring.reports import BufferSummary
 
 
 @pytest.fixture
@@ -24,7 +27,7 @@ def test_every_warning_is_shown_once(top, client, make):
     ids = buffer.extend({"x": np.arange(50)}, [1] * 49 + [1e12])
     buffer.get(ids, fields={"x": 2})
     shown = top([client.url])
-    assert shown.count(f"collapsed: item {ids[-1]} gets over 99%") == 1
+    assert shown.count(f"collapsed: item {ids[-1]} has over 99%") == 1
     assert shown.count("fields={'x': 2}") == 1
 
 
@@ -39,6 +42,37 @@ def test_it_says_when_a_shard_is_missing_from_the_figures(top, start_server):
     assert "of its 2 shards" not in top(urls)
     servers[1].kill()
     assert "b: The figures are of only 1 of its 2 shards." in top(urls)
+
+
+def test_a_writer_that_is_quiet_on_one_shard_may_be_storing_to_another():
+    def writers(*shards):
+        idle = BufferSummary(*["b"] * 2, *[0] * 5, None, None, 0, "idle", "", True)
+        parts = [replace(idle, writers=active, quiet_writers=quiet) for active, quiet in shards]
+        return _row(_whole(parts), parts)[-1]
+
+    assert writers((1, 0), (0, 1)) == "1, 0 to 1 quiet"
+    assert writers((1, 1), (1, 0)) == "1 to 2, 0 to 1 quiet"
+    assert writers((0, 3), (1, 0)) == "1, 2 to 3 quiet"
+    assert writers((2, 1)) == "2, 1 quiet"
+
+
+def test_a_writer_counts_once_on_a_shard_whichever_connections_it_takes(top, shared_shards):
+    urls = [server.url for server in shared_shards]
+    with Client(urls) as client:
+        buffer, held = client.create_buffer("pooled", capacity=1000), []
+        try:
+            with buffer.writer() as writer:
+                for _ in range(3):
+                    writer.add({"x": 1})
+                    writer.flush()
+                    # As another thread's call would, take the connection that the writer used.
+                    held += [server.transport.acquire() for server in client._backend._servers]
+            (seen,) = [b for b in json.loads(top(urls, "--json")) if b["name"] == "pooled"]
+            assert seen["writers"] + seen["quiet_writers"] == 1
+        finally:
+            for channel in held:
+                channel.close()
+            client.delete_buffer("pooled")
 
 
 def test_buffers_that_only_share_a_name_are_not_added_up(top, shared_shards):

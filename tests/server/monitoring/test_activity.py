@@ -3,6 +3,7 @@
 import math
 import os
 import time
+import types
 
 import httpx
 import numpy as np
@@ -104,6 +105,22 @@ def test_a_rate_is_right_again_soon_after_a_pause(clock):
     assert [rate.stores for rate in rates[86:]] == pytest.approx([100] * 14)
 
 
+@pytest.mark.parametrize("period", [4, 10])
+def test_slow_bursts_owe_nothing_to_the_steady_rate_before_them(clock, period):
+    slow = every(period, period, start=20)
+    _, rates = play(clock, 80, lambda tenth: [1000 if tenth < 200 else slow(tenth)])
+    assert max(rate.stores for rate in rates[25:]) <= 2
+    assert [rate.stores for rate in rates[41:]] == pytest.approx([1] * 39, rel=0.05)
+
+
+def test_the_rates_of_shards_add_up_while_a_writer_changes_between_them(clock):
+    def shard(number):
+        _, rates = play(clock, 100, lambda tenth: [10 * (tenth // 200 % 2 == number)])
+        return np.array([rate.stores for rate in rates])
+
+    assert (shard(0) + shard(1))[5:] == pytest.approx(100, rel=0.2)
+
+
 def test_the_history_keeps_what_was_stored_before_the_server_stood_still(clock):
     seen = activity.Activity()
     seen.note(Counters(), Change(Counters(inserted=1)))
@@ -154,6 +171,17 @@ def test_returns_come_raw_and_smoothed(make, detail, clock):
     ended = [EpisodeSummary(total, 1) for total in [0] * 50 + [math.nan, None] + [1] * 50]
     seen.note(Counters(), Change(Counters(), finished=ended))
     assert seen.smoothed_return == pytest.approx(1 - 0.98**50)
+
+
+def test_the_smoothed_return_follows_a_restore_and_outlasts_a_clear(make, detail):
+    buffer = make()
+    buffer.snapshot()
+    buffer.add_episode(steps(100, 101, "terminated"))
+    buffer.restore()
+    assert detail(buffer)["summary"]["smoothed_return"] is None
+    buffer.add_episode(steps(3, 4, "terminated"))
+    buffer.clear()
+    assert detail(buffer)["summary"]["smoothed_return"] == 3
 
 
 def test_one_sentence_says_who_waits_for_what(make, detail, background):
@@ -230,6 +258,28 @@ def test_a_writer_that_waits_stores_nothing_unless_it_always_waits():
         assert (known.uneven_rate(62), known.uneven_rate(82)) == (100, 0)
 
 
+def test_a_writer_that_waits_for_each_step_of_a_learner_keeps_its_rate():
+    known, rates = writers.Writers(), []
+    for step in range(0, 40, 4):
+        for _ in range(9):
+            known.note_request("a", "c", 1, step).stored(100, step)
+        with known.note_request("a", "c", 1, step) as writer:
+            rates += [writer.per_second(step + second) for second in range(4)]
+            writer.stored(100, step + 4)
+    assert rates[12:] == pytest.approx([250] * 28, rel=0.05)
+    with known.note_request("a", "c", 1, 40) as writer:
+        assert writer.per_second(50) == 0
+
+
+def test_the_waits_of_threads_in_one_process_are_not_added_up():
+    known = writers.Writers()
+    with known.note_request("a", "", 0, 0), known.note_request("a", "", 0, 30) as writer:
+        writer.request = types.SimpleNamespace(waited=30)
+        assert writer.waited(31) == 31
+        writer.stored(1, 32)
+        assert writer.waited(33) == 1
+
+
 def test_quiet_writers_come_first_but_leave_room_and_those_replaced_come_last():
     known = writers.Writers()
     for n in range(300):
@@ -271,7 +321,7 @@ def test_a_collapse_is_named_for_as_long_as_it_lasts(make, detail, size):
         assert (seen["summary"]["state"], seen["summary"]["item"]) == ("problem", str(ids[3]))
         assert seen["priorities"]["collapsed"]
     assert seen["summary"]["warnings"] == [
-        f"the priorities have collapsed: item {ids[3]} gets over 99% of the draws, "
+        f"the priorities have collapsed: item {ids[3]} has over 99% of the probability, "
         f"and the effective sample size is 1 of {size:,} items"
     ]
     buffer.update_priorities(ids[3:4], [2])

@@ -235,6 +235,7 @@ class BufferLifecycle:
         service.resources.serials.skip_past(newest_id)
         buffer.contents.drop_log.skip_past(last_drop)
         service.journal.failure = self.loaded_saved_at = None
+        service.activity.restart_smoothing()
         await self._start_loaded(meta, buffer)
         await service.upkeep.run()
         await self.snapshotter.prune()

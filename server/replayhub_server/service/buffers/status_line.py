@@ -83,10 +83,10 @@ def _collapse(contents: Contents) -> tuple[str | None, str | None]:
         return None, None
     item, share = str(population.ids[spread.likeliest]), spread.probability
     percent = "over 99" if share > 0.99 else f"{100 * share:.2g}"
-    grouped, draws = contents.config.group_by, "this shard's" if contents.config.shard else "the"
+    grouped, whose = contents.config.group_by, "this shard's" if contents.config.shard else "the"
     warning = (
-        f"the priorities have collapsed: {'the group of ' if grouped else ''}item {item} gets "
-        f"{percent}% of {draws} draws, and the effective sample size is "
+        f"the priorities have collapsed: {'the group of ' if grouped else ''}item {item} has "
+        f"{percent}% of {whose} probability, and the effective sample size is "
         f"{spread.effective_size:,.0f} of {population.size:,} {'groups' if grouped else 'items'}"
     )
     return warning, item

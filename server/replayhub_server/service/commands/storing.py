@@ -59,7 +59,8 @@ async def store(
     stored = service.recall(context, "store", _StoreOutcome)
     if stored is None:
         pending = _PendingStore(service, request, context)
-        channel = context.key.channel if context.key else ""
+        # A writer keeps its channel to one server, but takes any that is free to a shard.
+        channel = context.key.channel if context.key and not context.shard else ""
         streams = request.streams.cursors.previous.data.nbytes // 8 if request.streams else 0
         writer = service.activity.writers.note_request(context.sender, channel, streams, clock())
         writer.request = context

@@ -54,6 +54,17 @@ def test_a_shard_does_not_take_its_own_share_of_draws_for_the_whole_buffers(buff
     ids = buffer.extend(numbered(0, 600), np.ones(600))
     buffer.update_priorities(ids[7:8], [1e12])
     page = tab.open(urls[ids[7] >> SERIAL_BITS], "buffers/parts")
-    expect(page.locator(".sentence")).to_contain_text("over 99% of this shard's draws")
+    expect(page.locator(".sentence")).to_contain_text("over 99% of this shard's probability")
     page.get_by_role("link", name=f"Open item {ids[7]}").click()
     expect(tab.card("Item")).to_contain_text(str(ids[7]))
+
+
+def test_a_shard_that_is_empty_or_not_written_to_does_not_speak_for_the_others(buffer, tab, urls):
+    own = buffer.add({"x": 1}) >> SERIAL_BITS
+    page = tab.open(urls[own - 1], "buffers/parts")
+    expect(page.locator(".empty:visible")).to_have_text(
+        "Nothing has been stored on this shard yet", use_inner_text=True
+    )
+    tab.requests.clear()
+    tab.open(urls[own], "buffers/parts")
+    expect(tab.card("Writers").get_by_text("may be storing to another shard")).to_be_visible()

@@ -52,7 +52,7 @@ def test_the_banner_links_to_an_item_that_takes_all_draws(tab, visit, make):
         buffer.sample(10)
         tab.hurry()
         expect(page.get_by_role("status")).to_have_text("Problem")
-        expect(page.locator(".sentence")).to_contain_text(f"item {ids[4321]} gets over 99%")
+        expect(page.locator(".sentence")).to_contain_text(f"item {ids[4321]} has over 99%")
         expect(tab.card("Priorities")).to_contain_text("Collapsed to 0.02% of the items")
 
     page.get_by_role("link", name="Buffers").click()

@@ -19,16 +19,14 @@ export function activityTab(name) {
   const spans = switcher(".segments", "Time span", SPANS, (span) => activityLink(name, span));
   const spanNote = h("p.muted");
   const [nothing, unsaved] = [h("h2"), h("p")];
-  const unused = h(
-    "section.card.empty",
-    nothing,
-    unsaved,
+  const example = [
     h("p", "An actor stores its steps like this."),
     snippet(
       `with client.buffer(${JSON.stringify(name)}).writer() as writer:`,
       '    writer.add({"obs": obs, "action": action, "reward": reward})',
     ),
-  );
+  ];
+  const unused = h("section.card.empty", nothing, unsaved, example);
   const [shards, rollouts, charts] = [shardNote(name), rolloutCards(), gauges()];
   const pair = [glimpse(name), writersCard()];
   const records = [schemaCard(), savingCard(), optionsCard()];
@@ -56,7 +54,10 @@ export function activityTab(name) {
       const used = detail.info.inserted || detail.info.size || detail.writer_count;
       const restarted = detail.origin === "restart";
       const when = restarted ? `since ${beginning(detail)}` : "yet";
-      setText(nothing, `Nothing has been stored ${when}`);
+      const { shard } = detail.info;
+      setText(nothing, `Nothing has been stored${shard ? " on this shard" : ""} ${when}`);
+      // It connects to this server alone.
+      for (const part of example) setHidden(part, shard);
       setText(unsaved, restarted ? "Any items from before that were not saved." : "");
       setText(spanNote, SPAN_NOTES[span](detail));
       setHidden(unused, used);

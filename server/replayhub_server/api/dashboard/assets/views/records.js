@@ -16,8 +16,9 @@ const byName = (a, b) => compare(a.name, b.name);
 export function writersCard() {
   const columns = { Writer: "name", Envs: "num", "Items/s": "num", Items: "num", Heard: "num" };
   const [list, note] = [table("List of writers", columns), h("p.muted")];
+  const elsewhere = h("p.muted", "A writer that is quiet here may be storing to another shard.");
   return {
-    element: card(".writers", "Writers", list.element, note),
+    element: card(".writers", "Writers", list.element, note, elsewhere),
     update(detail) {
       const { now, writers, writer_count: total } = detail;
       // Those at work by name, since rows in the order of their last store never stand still.
@@ -26,6 +27,7 @@ export function writersCard() {
       const rows = Object.values(states).flat();
       list.update(rows.map((writer) => writerRow(writer, now)));
       setHidden(list.element, !writers.length);
+      setHidden(elsewhere, !(detail.info.shard && states.quiet));
       const some = `${count(writers.length)} of ${plural(total, "writer")} are listed.`;
       setText(note, total > writers.length ? some : total ? "" : `${noWriter(detail)}.`);
     },
