@@ -64,8 +64,11 @@ class Rate:
     def per_second(self, now: float) -> float:
         if not self.is_going(now):
             return 0.0
-        if not self._marks:
-            return (self.total - self._before) / WINDOW_SECONDS
+        if self._burst and not self._marks:
+            # A first burst leaves the window as gradually as it came.
+            began, start = self._burst[0], now - WINDOW_SECONDS
+            share = (self.at - start) / (self.at - began) if start > began else 1
+            return share * (self.total - self._before) / WINDOW_SECONDS
         # The time since the last count only counts once the next one is late.
         end = max(self.at, now - self._period)
         start = end - max(WINDOW_SECONDS, _MARKS * self._period)

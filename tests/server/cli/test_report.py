@@ -159,7 +159,8 @@ def test_info_tells_of_a_lost_shard_and_does_not_wait_for_its_snapshots(lines, s
     url = ",".join(server.url for server in servers)
     with Client(url) as client:
         buffer = client.create_buffer("b", capacity=10)
-        buffer.extend(numbered(0, 10))
+        while len(buffer) < 10:
+            buffer.extend(numbered(0, 5))
     servers[1].kill()
     shown = lines("info", "b", url=url)
     assert shown[1].startswith("problem a shard is lost")

@@ -121,6 +121,11 @@ def test_the_rates_of_shards_add_up_while_a_writer_changes_between_them(clock):
     assert (shard(0) + shard(1))[5:] == pytest.approx(100, rel=0.2)
 
 
+def test_a_lone_burst_of_some_seconds_is_counted_once_in_the_rates(clock):
+    _, rates = play(clock, 20, lambda tenth: [10 * (tenth < 45)])
+    assert sum(rate.stores for rate in rates) == pytest.approx(450, rel=0.05)
+
+
 def test_the_history_keeps_what_was_stored_before_the_server_stood_still(clock):
     seen = activity.Activity()
     seen.note(Counters(), Change(Counters(inserted=1)))

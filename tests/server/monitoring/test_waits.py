@@ -6,6 +6,7 @@ import math
 import os
 import re
 import threading
+import time
 
 import httpx
 import pytest
@@ -262,9 +263,10 @@ def test_calls_that_time_out_and_are_repeated_make_one_wait(client, make, backgr
     # That wait is over, and the next is a new one.
     until(lambda: "waited" not in status(client.url, queue.name))
     stop.clear()
-    call = background(repeat)
+    began, call = time.monotonic(), background(repeat)
     try:
-        assert re.search("waited (under )?1 s", status_with("waited", client.url, queue.name))
+        status_with("waited", client.url, queue.name)
+        assert seconds_waited(client.url, queue.name) <= time.monotonic() - began + 0.5
     finally:
         stop.set()
         call.result()

@@ -65,6 +65,8 @@ def test_a_shard_that_is_empty_or_not_written_to_does_not_speak_for_the_others(b
     expect(page.locator(".empty:visible")).to_have_text(
         "Nothing has been stored on this shard yet", use_inner_text=True
     )
+    # The tab is checked for requests to any server but the last.
+    page.goto("about:blank")
     tab.requests.clear()
     tab.open(urls[own], "buffers/parts")
     expect(tab.card("Writers").get_by_text("may be storing to another shard")).to_be_visible()

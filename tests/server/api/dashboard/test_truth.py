@@ -192,3 +192,17 @@ def test_a_buffer_that_max_bytes_bounds_does_not_look_nearly_empty(tab, visit, m
     expect(visit().locator(".meter")).to_contain_text(share)
     visit(buffer)
     expect(tab.card("Fill")).to_contain_text(share)
+
+
+def test_a_replay_ratio_of_one_is_singular(tab, visit, make):
+    def with_ratio_of_one(route):
+        detail = route.fetch().json()
+        detail["summary"]["replay_ratio"] = 1.0001
+        route.fulfill(json=detail)
+
+    buffer = make()
+    buffer.add({"x": 1})
+    tab.page.route(re.compile(rf"/watch/buffers/{buffer.name}(\?|$)"), with_ratio_of_one)
+    visit(buffer)
+    expect(tab.card("Replay ratio")).to_contain_text("1 sample per item")
+    tab.page.unroute_all(behavior="wait")

@@ -72,9 +72,10 @@ function replayRatio() {
     const limit = info.config.samples_per_insert;
     const whole = info.shard ? " over all shards" : "";
     const limiter = limit ? `The limiter aims at ${number(limit)}${whole}` : "No limiter";
+    const value = number(summary.replay_ratio);
     return {
-      value: number(summary.replay_ratio),
-      unit: "samples per item",
+      value,
+      unit: value === "1" ? "sample per item" : "samples per item",
       remark: summary.replay_ratio === null ? "No items are arriving" : limiter,
     };
   });
