@@ -268,5 +268,8 @@ def test_end_episode_truncates_the_step_that_was_added_last(make, when):
         writer.end_episode()
         add(writer, *(x for x in (0, 1, 10, 11, 20, 21) if x not in steps), truncated=False)
         until(lambda: contents(queue) == [0, 1])
+        if when == "passed":
+            # The end is sent after the step, which a sample could consume in between.
+            until(lambda: queue.get(queue.ids())["truncated"].any())
         batch = replayhub.concat(queue.sample(1) for _ in range(3))
     assert batch["x"][batch["truncated"]].tolist() == steps[-1:]

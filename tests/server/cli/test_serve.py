@@ -50,7 +50,8 @@ def test_a_first_start_says_why_it_waits_before_it_has_compiled_much(way, tmp_pa
     with subprocess.Popen(program, stderr=subprocess.PIPE, text=True, env=env) as process:
         try:
             assert "still starting: compiling the server's kernels" in process.stderr.readline()
-            assert len(list(cache.rglob("*.nbc"))) < 5
+            # Of over 70. It goes on compiling while this process waits for a core.
+            assert len(list(cache.rglob("*.nbc"))) < 20
         finally:
             for child in psutil.Process(process.pid).children():
                 child.kill()
