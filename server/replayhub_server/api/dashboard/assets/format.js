@@ -13,7 +13,7 @@ const timeOfDay = dateFormatter({ timeStyle: "medium" });
 const dayOfYear = dateFormatter({ day: "numeric", month: "short" });
 
 const extreme = (x) => x !== 0 && (Math.abs(x) < 1e-3 || Math.abs(x) >= 1e12);
-const scientific = (x, digits) => x.toExponential(digits - 1).replace(/\.?0*e\+?/, "e");
+export const scientific = (x, digits) => x.toExponential(digits - 1).replace(/\.?0*e\+?/, "e");
 
 export const count = whole;
 export const plural = (n, noun) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;

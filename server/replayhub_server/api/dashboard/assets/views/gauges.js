@@ -2,8 +2,19 @@
 
 import { histogram } from "../charts/histogram.js";
 import { timeline } from "../charts/timeline.js";
-import { h, setAttribute, setText } from "../dom.js";
-import { NONE, ago, brief, bytes, count, duration, number, percent, plural } from "../format.js";
+import { h, setAttribute, setHidden, setText } from "../dom.js";
+import {
+  NONE,
+  ago,
+  brief,
+  bytes,
+  count,
+  duration,
+  number,
+  percent,
+  plural,
+  scientific,
+} from "../format.js";
 import { beginning, notYet } from "./origin.js";
 import { byBytes, card } from "./parts.js";
 
@@ -16,7 +27,7 @@ export function gauges() {
   return makers.map((make) => make());
 }
 
-/** `read(detail)` updates the chart, and returns `{value, unit, remark, warn}`. */
+/** `read(detail)` updates the chart, and returns `{value, unit, remark, warn, noLegend}`. */
 function gauge(title, chart, read, keys = []) {
   const [value, unit, remark] = [h("span.value"), h("span.unit"), h("p.remark")];
   const legend = h(
@@ -31,6 +42,7 @@ function gauge(title, chart, read, keys = []) {
       const reading = read(detail);
       setText(value, reading.value);
       setText(unit, reading.value === NONE ? "" : (reading.unit ?? ""));
+      setHidden(legend, reading.noLegend);
       setText(remark, reading.remark ?? "");
       setAttribute(remark, "data-tone", reading.warn ? "warn" : null);
     },
@@ -187,8 +199,9 @@ function priorities() {
     const effective = priorities.effective_size;
     if (highest > 0) chart.update(now, edges, items, draws);
     else chart.showNothing("Every priority is 0");
-    if (effective === null) return { value: NONE, remark: "Items are drawn in order" };
-    if (!drawable) return { value: NONE, remark: "No item is ready to be drawn" };
+    const without = (remark) => ({ value: NONE, remark, noLegend: true });
+    if (effective === null) return without("Items are drawn in order");
+    if (!drawable) return without("No item is ready to be drawn");
     const ready = info.config.group_by ? "ready groups" : info.rollouts ? "ready items" : "items";
     const share = `${percent(effective / drawable)} of the ${ready}`;
     const spread = collapsed ? `Collapsed to ${share}` : share;
@@ -199,13 +212,16 @@ function priorities() {
       unit: "effective sample size",
       remark: ignored ? `The ${info.config.sampler} sampler ignores them` : spread + zeros,
       warn: collapsed,
+      noLegend: !draws,
     };
   };
   return gauge("Priorities", chart, read, bars);
 }
 
 function roughly(x) {
-  return brief(Number(x.toPrecision(3)));
+  const rounded = Number(x.toPrecision(3));
+  // "1B" would read as a byte.
+  return rounded >= 1e9 ? scientific(rounded, 3) : brief(rounded);
 }
 
 function powersOfTen(edges) {
