@@ -7,7 +7,7 @@ from machinery import ours
 from machinery.common import alternate, private_server, report, say
 from machinery.loops import step_rate
 from machinery.work import chunks
-from server.watching import ALONE, SECONDS, fetcher, lost, while_fetching
+from server.watching import ALONE, ROUNDS, SECONDS, fetcher, lost, while_fetching
 
 CAPACITY = 10_000_000
 BROWSED = "ReplayHub, browsed"
@@ -37,7 +37,7 @@ def run() -> bool:
 
         rates = alternate(
             {BROWSED: browsing, ALONE: learn},
-            rounds=18,
+            rounds=ROUNDS,
             title="Learner steps a second, with a page of items turned every second",
         )
     return report("% lost to browsing", lost(rates, BROWSED), most=5)

@@ -24,6 +24,8 @@ CAPACITY = 1_000_000
 SECONDS = 2
 # Rounds of learning that the page sees before anything is timed.
 SETTLE = 3
+# Single rounds swing by several times the loss that is to be measured.
+ROUNDS = 48
 POLL_NOW = "document.dispatchEvent(new Event('visibilitychange'))"
 FLAGS = (ROOT / "tests/server/api/dashboard/chromium-flags.txt").read_text().split()
 # The requests that the page has finished since it was last asked.
@@ -154,7 +156,7 @@ def run() -> bool:
                 ALONE: learn,
                 LOCAL: partial(tab.during, learn, partial(fetching, "/metrics")),
             },
-            rounds=13,
+            rounds=ROUNDS,
             title="Learner steps a second, with a dashboard and a scrape every second",
         )
 
