@@ -1,4 +1,4 @@
-"""Make the README's picture of the dashboard: python scripts/screenshot.py [--seconds 75].
+"""Make the pictures of the dashboard: python scripts/screenshot.py [--seconds 75].
 
 Actors play Ms. Pac-Man at random, and a learner fits a linear value function to their frames.
 It needs the dev extra, and Chromium on PATH.
@@ -18,12 +18,13 @@ import ale_py
 import gymnasium as gym
 import numpy as np
 from PIL import Image
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import Page, sync_playwright
 
 import replayhub
 from replayhub.integrations.gymnasium import Record
 
-PICTURE = Path(__file__).parents[1] / "docs" / "dashboard.png"
+DOCS = Path(__file__).parents[1] / "docs"
+WIDTH = 1320
 NAME, ACTORS = "ms-pacman", 4
 FLAGS = (
     (Path(__file__).parents[1] / "tests/server/api/dashboard/chromium-flags.txt")
@@ -67,17 +68,26 @@ def learn(url: str) -> None:
             time.sleep(0.02)
 
 
-def photograph(chromium: str, url: str) -> bytes:
+def above(page: Page, selector: str) -> bytes:
+    page.locator(".filmstrip").first.wait_for()
+    rest = page.locator(selector).bounding_box()
+    if rest is None:
+        sys.exit("the page does not show the buffer")
+    return page.screenshot(clip={"x": 0, "y": 0, "width": WIDTH, "height": rest["y"]})
+
+
+def photograph(chromium: str, url: str, seconds: float) -> dict[str, bytes]:
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=FLAGS)
-        page = browser.new_page(viewport={"width": 1320, "height": 1200}, color_scheme="light")
+        page = browser.new_page(viewport={"width": WIDTH, "height": 1200}, color_scheme="light")
+        # Only now, since starting a browser would show as a dip in the rates.
+        time.sleep(seconds)
         page.goto(f"{url}/#/buffers/{NAME}")
-        page.locator(".filmstrip").wait_for()
         page.locator(".chart canvas").nth(7).wait_for()
-        rest = page.locator(".records").bounding_box()
-        if rest is None:
-            sys.exit("the page does not show the buffer")
-        return page.screenshot(clip={"x": 0, "y": 0, "width": 1320, "height": rest["y"]})
+        activity = above(page, ".records")
+        page.goto(f"{url}/#/buffers/{NAME}/inside?order=priority")
+        page.locator(".ranges tbody tr").first.wait_for()
+        return {"dashboard.png": activity, "items.png": above(page, ".ranges")}
 
 
 def main() -> None:
@@ -96,16 +106,16 @@ def main() -> None:
         for role in roles:
             role.start()
         try:
-            time.sleep(seconds)
-            png = photograph(chromium, client.url)
+            pictures = photograph(chromium, client.url, seconds)
             if not all(role.is_alive() for role in roles):
                 sys.exit("an actor or the learner failed")
         finally:
             for role in roles:
                 role.terminate()
                 role.join()
-    Image.open(io.BytesIO(png)).convert("RGB").save(PICTURE, optimize=True)
-    print(f"wrote {PICTURE} ({PICTURE.stat().st_size // 1000} kB)")
+    for name, png in pictures.items():
+        Image.open(io.BytesIO(png)).convert("RGB").save(DOCS / name, optimize=True)
+        print(f"wrote {DOCS / name} ({(DOCS / name).stat().st_size // 1000} kB)")
 
 
 if __name__ == "__main__":
