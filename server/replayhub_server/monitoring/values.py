@@ -9,6 +9,7 @@ import numpy as np
 
 from replayhub.protocol.data.dtypes import NDArrayAny
 from replayhub.protocol.data.ragged import JSON, Ragged
+from replayhub.protocol.errors import counted
 
 from .item_reports import Cell, ItemValue
 
@@ -75,7 +76,7 @@ def preview(column: NDArrayAny | Ragged) -> str:
 def _json(stored: bytes, most: int) -> ItemValue:
     """Never parsed, which could round its numbers."""
     text = stored.decode()
-    size = _counted(len(text), "character")
+    size = counted(len(text), "character")
     if len(text) <= most and len(indented := msgspec.json.format(text)) <= most:
         text = indented
     return ItemValue(size, [Cell([], text[:most], len(text) > most)], len(text) <= most)
@@ -117,15 +118,11 @@ def _numbers(array: NDArrayAny, most: int) -> str:
 
 def _size(value: Any, column: NDArrayAny | Ragged) -> str:
     if isinstance(value, str | bytes):
-        return _counted(len(value), "character" if isinstance(value, str) else "byte")
+        return counted(len(value), "character" if isinstance(value, str) else "byte")
     if not isinstance(column, Ragged):
-        return _counted(column.size, "number")
+        return counted(column.size, "number")
     if not column.text:
-        return _counted(column.values.size, "number")
+        return counted(column.values.size, "number")
     while value and isinstance(value[0], list):
         value = [member for inner in value for member in inner]
-    return _counted(len(value), "string" if column.dtype_name == "str" else "blob")
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    return counted(len(value), "string" if column.dtype_name == "str" else "blob")
