@@ -43,8 +43,7 @@ async def _inspect(request: Request, name: str, see: Callable[[Inspector], _Seen
     service, membership = lifecycle.service, lifecycle.membership
 
     def look() -> _Seen:
-        shard = service.buffer.config.shard
-        shards = membership.known.current(shard.urls) if membership and shard else []
+        shards = membership.current() if membership else []
         return see(Inspector(service.buffer, service.activity.age_tracker, shards))
 
     try:

@@ -1,7 +1,5 @@
 """A buffer's state, for people: in brief, and in full."""
 
-from replayhub.protocol.members import Members
-
 from ...core.buffer import Buffer
 from ...core.config import Config
 from ...monitoring import priorities
@@ -72,15 +70,14 @@ def _kind(config: Config) -> str:
 def detail(lifecycle: BufferLifecycle, span: Span, snapshot_interval: float) -> Detail:
     service, activity, now = lifecycle.service, lifecycle.service.activity, clock()
     timed = lifecycle.meta is not None and lifecycle.meta.config.durability != "none"
-    contents, info = service.loaded.contents if service.loaded else None, describe_buffer(lifecycle)
-    members = (info.members or Members()).current(info.shard.urls) if info.shard else []
+    members = lifecycle.membership.current() if lifecycle.membership else []
     return Detail(
         now=now,
         summary=summarize(lifecycle),
-        info=info,
+        info=describe_buffer(lifecycle),
         history=activity.history(span),
         returns=activity.returns(span),
-        priorities=priorities.report(contents) if contents else None,
+        priorities=priorities.report(service.loaded.contents) if service.loaded else None,
         ages=activity.age_tracker.report(),
         writers=activity.writers.report(now, _LISTED_WRITERS),
         writer_count=len(activity.writers),

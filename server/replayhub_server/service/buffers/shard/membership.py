@@ -29,7 +29,7 @@ class Membership:
 
     def adopt(self, known: Members) -> None:
         self.known, shard = known, self._shard
-        own = known.current(shard.urls)[shard.number]
+        own = self.current()[shard.number]
         # Why no client may use this shard any more.
         self.replaced: str | None = None
         if (own.generation, own.instance) > (shard.generation, shard.instance):
@@ -37,6 +37,10 @@ class Membership:
                 f"this shard of buffer {self._name!r} was replaced by the one at {show(own.url)}, "
                 "and is not used any more: delete the buffer on this server alone"
             )
+
+    def current(self) -> list[Member]:
+        """Where each shard is now, by number."""
+        return self.known.current(self._shard.urls)
 
     def is_called(self, tag: bytes) -> bool:
         return tag == self._tag
