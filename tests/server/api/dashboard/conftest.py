@@ -44,6 +44,15 @@ class Tab:
     def fact(self, title, term):
         return self.card(title).locator(f"dt:text-is('{term}') + dd")
 
+    def run_snippet(self):
+        """Runs the page's Python, which must name the address that the page was opened at."""
+        snippet = self.page.locator(".snippet")
+        expect(snippet).to_be_visible()
+        assert f'Client("{self.url}")' in snippet.inner_text()
+        names = {}
+        exec(snippet.inner_text(), names)
+        names["client"].close()
+
     def asked(self, part):
         return [url for url in self.requests if part in url]
 

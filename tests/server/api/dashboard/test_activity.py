@@ -9,17 +9,12 @@ from harness import flip_byte, numbered, steps, until, waiting
 from .canvases import INKED
 
 
-def test_the_empty_states_snippet_works_and_the_numbers_move(tab, visit, client, shared_server):
+def test_the_empty_states_snippet_works_and_the_numbers_move(tab, visit, client):
     page = visit()
-    snippet = page.locator(".snippet")
-    expect(snippet).to_be_visible()
-    assert f'Client("{shared_server.url}")' in snippet.inner_text()
-    names = {}
-    exec(snippet.inner_text(), names)
-    names["client"].close()
+    tab.run_snippet()
     tab.hurry()
     expect(page.get_by_role("listitem")).to_contain_text("1,000 of 100,000 items")
-    expect(snippet).to_be_hidden()
+    expect(page.locator(".snippet")).to_be_hidden()
 
     page.get_by_role("link", name="demo").click()
     expect(tab.value("Fill")).to_have_text("1,000")

@@ -28,12 +28,7 @@ def prefixed(start_nginx, shared_server):
 
 def test_a_run_is_watched_under_a_prefix(prefixed, tab, client):
     page = tab.open(prefixed)
-    snippet = page.locator(".snippet")
-    expect(snippet).to_be_visible()
-    assert f'Client("{prefixed}")' in snippet.inner_text()
-    names = {}
-    exec(snippet.inner_text(), names)
-    names["client"].close()
+    tab.run_snippet()
     assert page.locator(".brand img").evaluate("image => image.naturalWidth") > 0
 
     page.get_by_role("link", name="demo").click()
