@@ -20,20 +20,23 @@ def urls(buffer, shared_shards):
 @pytest.fixture
 def buffer(shared_shards):
     with Client([server.url for server in shared_shards]) as client:
-        yield client.create_buffer("parts", kind="prioritized", capacity=900, samples_per_insert=2)
+        yield client.create_buffer(
+            "parts", kind="prioritized", capacity=900, samples_per_insert=2, seed=0
+        )
         client.delete_buffer("parts")
 
 
 def test_a_shard_shows_its_own_part_and_links_to_the_others(buffer, tab, urls):
-    buffer.extend(numbered(0, 600))
-    own = httpx.get(f"{urls[1]}/watch/overview", trust_env=False).json()["buffers"][0]["size"]
-    assert 0 < own < 600
-    page = tab.open(urls[1], "buffers/parts")
-    expect(tab.value("Fill")).to_have_text(str(own))
+    # More than two shards can hold, so that none is empty wherever the items go.
+    sizes = np.bincount(buffer.extend(numbered(0, 700)) >> SERIAL_BITS, minlength=3)
+    own = sizes.argmin()
+    assert 0 < sizes[own] < 300
+    page = tab.open(urls[own], "buffers/parts")
+    expect(tab.value("Fill")).to_have_text(str(sizes[own]))
     expect(tab.card("Fill")).to_contain_text("of 300")
     expect(page.locator(".shards")).to_contain_text("one of 3 shards")
     links = {a.inner_text(): a.get_attribute("href") for a in page.locator(".shards a").all()}
-    assert links == {f"shard {n}": f"{urls[n]}/#/buffers/parts" for n in (0, 2)}
+    assert links == {f"shard {n}": f"{urls[n]}/#/buffers/parts" for n in range(3) if n != own}
 
 
 def test_a_shard_names_the_learner_that_waits_for_the_whole_buffer(buffer, tab, urls, background):
