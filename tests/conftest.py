@@ -2,13 +2,16 @@ import itertools
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
+import numpy as np
 import pytest
 from hypothesis import settings
 
 import replayhub
 from harness import ALL_ON_DISK, Server
 from proxy import Proxy
+from replayhub._backends.sharded.state.shard_map import ShardMap
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -31,6 +34,22 @@ def pytest_collection_modifyitems(items):
         )
 
     items.sort(key=lambda item: not is_long(item))
+
+
+@pytest.fixture(autouse=True)
+def seeded_choice_of_shards():
+    """A test's clients choose shards the same way in every run, also if the buffer has no seed."""
+    new_generator, seeds, pid = ShardMap.new_generator, itertools.count(), os.getpid()
+
+    def seeded(shard_map):
+        # Forked children would all get the same seed.
+        if shard_map.config["seed"] is None and os.getpid() == pid:
+            return np.random.default_rng(next(seeds))
+        return new_generator(shard_map)
+
+    # Not `monkeypatch`, which would then be undone only after every other fixture has ended.
+    with mock.patch.object(ShardMap, "new_generator", seeded):
+        yield
 
 
 @pytest.fixture(scope="session")
