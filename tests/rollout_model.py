@@ -188,12 +188,12 @@ class Model:
             return min(groups, key=lambda group: order(group.first))
         return next(group for group in groups if group.first.id not in kept_ids)
 
-    def update(self, ids, columns, balance):
+    def update(self, ids, columns):
         items = self.items()
         if "key" in columns and "group_by" in self.config:
             raise InvalidRequestError("a group's key cannot change")
-        if balance in columns and any(item.id in ids for item in members(self.fixed())):
-            raise ConflictError("the shares would change")
+        if any(item.id in ids for item in members(self.fixed())):
+            raise ConflictError("it is fixed in a step")
         for name, column in columns.items():
             for item_id, value in zip(ids, column, strict=True):
                 if item_id in items:

@@ -714,7 +714,8 @@ class Buffer:
 
         The first call for a step fixes its items. Every later call, from any process and with any
         `world_size`, shares out the same ones until `commit_step` frees them. So a trainer that
-        resumes from a checkpoint replays the steps after it exactly.
+        resumes from a checkpoint replays the steps after it exactly. The ranks that train together
+        must pass the same `world_size`, `balance` and `max_tokens`, or their shares do not match.
 
         Args:
             step: The step's number, from 0.
@@ -893,6 +894,7 @@ class Buffer:
         Raises:
             SchemaError: A field does not fit the buffer's schema, or is an end flag such as
                 `terminated` of a step in an episode, which cannot be changed.
+            ConflictError: An item is fixed in a step of `take_step`.
             MemoryLimitError: The new values do not fit under the server's memory limit.
             ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
         """
@@ -916,6 +918,7 @@ class Buffer:
             already gone.
 
         Raises:
+            ConflictError: An item is fixed in a step of `take_step`.
             ReplayHubError: One of the errors of any call to a buffer, which `Buffer` lists.
         """
         request = messages.Delete(pack(to_ids(ids)))

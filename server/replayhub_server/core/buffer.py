@@ -19,7 +19,7 @@ from .config import Config
 from .contents import Contents
 from .kernels import Floats, Ints, find_last, kernel
 from .rollouts.report import rollout_info, version_spread
-from .rollouts.tracker import IN_STEP, Tracker
+from .rollouts.tracker import IN_STEP
 from .sampling.reader import Reader
 from .sampling.walk import walk_page
 from .storage.layout import FieldArrays
@@ -206,13 +206,7 @@ class Buffer:
                 )
         if (key := layout.rollout_fields.key) and key in paths:
             raise SchemaError(f"{label(key)} is the key of group_by, so it cannot be updated")
-        for step in contents.holds.steps.values():
-            balanced = step.balance and step.balance in paths and step.balance in layout.indirect
-            if balanced and np.isin(contents.slots.ids[slots], step.rows.ids).any():
-                raise ConflictError(
-                    f"{label(step.balance or ())} cannot be updated in an item of step "
-                    f"{step.number}, whose ranks got their shares by its lengths"
-                )
+        self._refuse_items_in_steps(slots, "updated")
 
     def _check_sizes(self, slots: Ints, rows: FieldArrays, blobs: Blobs) -> None:
         """An item that grew past `max_bytes` would push out every other, and then itself."""
@@ -229,21 +223,24 @@ class Buffer:
         need_to_delete(len(ids), self.contents)
         found = self._find_last(ids)
         count, removed = len(found.slots), found.slots
+        self._refuse_items_in_steps(removed, "deleted")
         if tracker := self.contents.tracker:
-            self._refuse_items_in_steps(tracker, removed)
             removed = tracker.whole_groups(removed)
         counters = replace(self.counters, deleted=self.counters.deleted + len(removed))
         # An id given twice is gone by its second turn.
         result = messages.Applied(count, found.stale + found.applied - count)
         return Change(counters, removed=removed), result
 
-    def _refuse_items_in_steps(self, tracker: Tracker, slots: Ints) -> None:
+    def _refuse_items_in_steps(self, slots: Ints, changed: str) -> None:
+        """Every rank, and a trainer that resumes, must find the same items with the same values."""
+        if not self.contents.holds.steps or (tracker := self.contents.tracker) is None:
+            return
         if len(fixed := slots[tracker.states[tracker.groups.first_of(slots)] == IN_STEP]):
             item, steps = self.contents.slots.ids[fixed[0]], self.contents.holds.steps.values()
             number = next(step.number for step in steps if item in step.rows.ids)
             raise ConflictError(
-                f"item {item} cannot be deleted, because it is fixed in step {number} of buffer "
-                f"{self.name!r}; commit_step() frees it"
+                f"item {item} cannot be {changed}, because it is fixed in step {number} of buffer "
+                f"{self.name!r}, which must stay as it is until commit_step()"
             )
 
     def plan_clear(self) -> Change:

@@ -116,8 +116,6 @@ class Step(Struct, eq=False):
     """A training step, which has nothing to do with the steps of an episode."""
 
     number: int
-    # The field by whose lengths its first caller had it shared out.
-    balance: Path | None
     rows: HeldRows
 
 

@@ -34,6 +34,7 @@ class _StoredLease(Struct, forbid_unknown_fields=True):
 
 class _StoredStep(Struct, forbid_unknown_fields=True):
     number: Count
+    # Part of the format, but nothing depends on it.
     balance: WirePath | None
     rows: _StoredRows
 
@@ -58,7 +59,7 @@ def to_stored(change: RolloutChange) -> StoredRollouts:
     return StoredRollouts(
         None if change.missing is None else pack(change.missing),
         tuple(_StoredLease(n.name, n.seconds, n.late, rows(n.rows)) for n in change.leases),
-        tuple(_StoredStep(n.number, n.balance, rows(n.rows)) for n in change.steps),
+        tuple(_StoredStep(n.number, None, rows(n.rows)) for n in change.steps),
         tuple(change.ended),
         change.returned,
         change.committed,
@@ -123,7 +124,7 @@ def saved_from_stored(stored: StoredRollouts | None, contents: Contents) -> Save
 def _holds(stored: StoredRollouts, contents: Contents) -> RolloutChange:
     holds, size = contents.holds, contents.config.group_size or 1
     leases = [Lease(n.name, n.seconds, n.late, _rows(n.rows)) for n in stored.leases]
-    steps = [Step(n.number, n.balance, _rows(n.rows)) for n in stored.steps]
+    steps = [Step(n.number, _rows(n.rows)) for n in stored.steps]
     names, numbers, ended = {n.name for n in leases}, {n.number for n in steps}, set(stored.ended)
     require(len(names) == len(leases) and not names & holds.leases.keys(), "a lease twice")
     require(len(numbers) == len(steps) and not numbers & holds.steps.keys(), "a step twice")

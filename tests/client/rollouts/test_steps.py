@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from programs import source_environment
-from replayhub import ConflictError, InvalidRequestError
+from replayhub import ConflictError, Field, InvalidRequestError
 
 pytestmark = pytest.mark.also_on_disk
 
@@ -70,6 +70,24 @@ os.kill(os.getpid(), 9)
     assert after[:3] == before[3:]
     assert [prompt for step in before[:3] + after for prompt in step] == list(range(64))
     assert (len(queue), queue.info().committed_step) == (0, 15)
+
+
+@pytest.mark.parametrize("fields", [{"reward": [1, 1]}, {"tokens": [[7] * 9, [7]]}])
+def test_the_items_of_a_fixed_step_keep_their_values(make, fields):
+    schema = {"tokens": Field("int32", (None,)), "reward": Field("float32", late=True)}
+    queue = make("queue", 8, schema=schema)
+    ids = queue.extend({"tokens": [[1], [2, 2], [3]], "reward": [0, 1, 0]})
+    queue.take_step(5, 2)
+
+    with pytest.raises(ConflictError, match=f"item {ids[0]} cannot be updated.* step 5"):
+        queue.update(ids[[2, 0]], fields)
+    replayed = queue.take_step(5, 2)
+    assert [row.tolist() for row in replayed["tokens"]] == [[1], [2, 2]]
+    assert queue.get(ids)["reward"].tolist() == [0, 1, 0]
+
+    queue.commit_step(5)
+    result = queue.update(ids[[2, 0]], fields)
+    assert (result.applied, result.stale) == (1, 1)
 
 
 def test_a_bad_step_is_refused_and_fixes_nothing(queue):

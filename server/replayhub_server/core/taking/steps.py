@@ -119,7 +119,7 @@ class Steps:
         if (step := contents.holds.steps.get(request.step)) is None:
             query = query_for_draw(contents, request.n)
             held, counters = draw_to_hold(contents, self._reader, query)
-            step = Step(request.step, self._balanced(request), held)
+            step = Step(request.step, held)
             change = Change(counters, rollouts=RolloutChange(steps=[step]))
         whole = as_draw(contents, step.rows)
         own, share = self._share(request, whole.slots)

@@ -249,7 +249,7 @@ class RolloutMachine(RuleBasedStateMachine):
     def update_fields(self, ids, names, random):
         columns = {name: [self.new_value(name, random) for _ in ids] for name in names}
         applied, reply = self.both(
-            lambda: self.model.update(ids, columns, self.balance),
+            lambda: self.model.update(ids, columns),
             commands.UPDATE,
             messages.Update(ids, tree(columns)),
         )
