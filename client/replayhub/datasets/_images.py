@@ -2,18 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TypeVar
 
 import numpy as np
 
 from ..protocol.data.dtypes import NDArrayAny
 from ..protocol.data.fields import Field, is_variable
+from ..protocol.data.tree import Path
 from ..protocol.errors import InvalidRequestError, show
 from ._columns import CHUNK_BYTES, Column, Take
 from ._errors import library
 
 Size = tuple[int, int]
-_Key = TypeVar("_Key")
 
 _CHANNELS = (1, 3, 4)
 # Smaller arrays are more likely to be poses, key points or boards.
@@ -34,17 +33,17 @@ def height_axis(form: Field | str) -> int | None:
     return None
 
 
-def resized(columns: Mapping[_Key, Column], size: Size | None) -> dict[_Key, Column]:
-    """Columns that hold no images stay as they are."""
+def resized(columns: Mapping[Path, Column], size: Size | None) -> dict[Path, Column]:
+    """Columns that hold no images stay as they are, as do actions of any shape."""
     if size is None:
         return dict(columns)
-    forms = [column.form for column in columns.values()]
-    if all(isinstance(form, Field) and height_axis(form) is None for form in forms):
+    others = {path: column for path, column in columns.items() if path[0] != "action"}
+    if all(isinstance(c.form, Field) and height_axis(c.form) is None for c in others.values()):
         raise InvalidRequestError(
             f"resize is {show(size)}, but no column that is imported holds images, such as "
             "(height, width, 3): leave out resize= (--resize)"
         )
-    return {key: scaled(column, size) for key, column in columns.items()}
+    return {**columns, **{path: scaled(column, size) for path, column in others.items()}}
 
 
 def scaled(column: Column, size: Size | None) -> Column:

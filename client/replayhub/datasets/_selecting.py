@@ -36,10 +36,11 @@ def natural(name: str) -> list[Any]:
 
 
 def numbers_of(names: Sequence[str]) -> Sequence[int]:
-    """The number in each name if it has just one, and its own. Otherwise their positions."""
-    found = [re.findall("[0-9]+", name) for name in names]
-    numbers = [int(digits[0]) for digits in found if len(digits) == 1]
-    return numbers if len(set(numbers)) == len(names) else range(len(names))
+    """Each name's last number, if that is its own and all share the others. Or their positions."""
+    found = [list(map(int, re.findall("[0-9]+", name))) for name in names]
+    numbers = [own[-1] for own in found if own and own[:-1] == found[0][:-1]]
+    is_clear = len(set(numbers)) == len(names) and (len(names) != 1 or len(found[0]) == 1)
+    return numbers if is_clear else range(len(names))
 
 
 def positions(wanted: frozenset[int] | str, numbers: Sequence[int]) -> list[int]:

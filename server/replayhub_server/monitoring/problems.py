@@ -133,6 +133,14 @@ def _missing_roles(contents: Contents, query: Query) -> list[Problem]:
             "flags with roles= when you create it"
         )
         missing.append(Problem(ENDLESS, sentence))
+    fields = contents.schema.fields if contents.schema else ()
+    if request.gamma is not None and roles.terminated is None and ("is_terminal",) in fields:
+        sentence = (
+            f"buffer {name!r} has a field is_terminal but none named terminated, so no discount "
+            'is 0; give roles={"terminated": "is_terminal", "truncated": "is_last"} when you '
+            "create it"
+        )
+        missing.append(Problem("no-terminated", sentence))
     if not roles.next and (request.n_step or 1) > 1:
         sentence = (
             f"buffer {name!r} has no field next or next_*, so n_step moves no state on to "

@@ -80,6 +80,16 @@ def test_a_folder_has_an_episode_for_each_file(make, write, tmp_path, suffix):
     assert buffer.info().inserted == 0
 
 
+@pytest.mark.parametrize(
+    ("name", "expected"), [("task2_ep{0}", 1), ("task{0}_ep{0}", 2), ("ep{0}_of_10", 2)]
+)
+def test_files_are_chosen_by_their_last_number_or_position(make, write, tmp_path, name, expected):
+    for number in (1, 2, 10):
+        write({"obs": [number] * 2}, name.format(number) + ".npz")
+    load(tmp_path, buffer := make(), episodes=[1])
+    assert buffer.get(buffer.ids())["obs"].tolist() == [expected] * 2
+
+
 def test_a_folder_of_unmarked_dreamer_episodes(make, write, tmp_path, caplog):
     for name, discount in [("20200101T000000-ab-3.npz", 1), ("20200101T000001-0c-3.npz", 0)]:
         arrays = {"image": [0, 1, 2], "action": [0, 7, 8], "reward": [[0], [1], [2]]}

@@ -126,6 +126,57 @@ def test_rewards_that_rlds_calls_invalid_are_not_lost_in_silence(imported, write
     assert "does not tell" in caplog.text
 
 
+TWO_MARKED = {"obs": [0, 1, 5, 6], "action": [6, 7, 8, 9], "reward": [1.0, 2, 10, 20]}
+TWO_MARKED |= {"is_first": [1, 0, 1, 0]}
+MARK_ROLES = {"terminated": "is_terminal", "truncated": "is_last"}
+WHOLE_STEPS = {"next_obs": [1, 2, 6, 7], "is_last": [0, 1, 0, 1], "is_terminal": [0, 1, 0, 0]}
+
+
+@pytest.mark.parametrize("in_folder", [False, True])
+def test_marks_count_beside_next_observations(make, imported, write, caplog, in_folder):
+    path = write(TWO_MARKED | WHOLE_STEPS, "e0.npz")
+    path = path.parent if in_folder else path
+    _, steps, buffer = imported(path)
+    assert (steps, episodes_of(buffer)) == (TWO_MARKED | WHOLE_STEPS, [[0, 1], [5, 6]])
+    load(path, buffer := make(roles=MARK_ROLES))
+    batch = buffer.get(buffer.ids(), n_step=2, gamma=1)
+    assert (batch["reward"].tolist(), batch.discounts.tolist()) == ([3, 2, 30, 20], [0, 0, 1, 1])
+    assert not caplog.text
+
+
+def test_marked_episodes_are_cut_where_next_observations_jump(imported, write, caplog):
+    arrays = TWO_MARKED | {"next_obs": [1, 2, 6, 7], "is_first": [1, 0, 0, 0]}
+    buffer = imported(write(arrays))[2]
+    assert buffer.get(buffer.ids(), n_step=2, gamma=1)["reward"].tolist() == [3, 2, 30, 20]
+    assert "next_obs is not the obs of the row after" in caplog.text
+
+
+@pytest.mark.parametrize("in_folder", [False, True])
+@pytest.mark.parametrize("alignment", [None, "leaving", "stored"])
+@pytest.mark.parametrize("changes", [{}, {"action": [6, 0, 8, 0], "reward": [1, 0, 10, 0]}])
+def test_marks_count_where_no_alignment_fits(
+    imported, write, caplog, in_folder, alignment, changes
+):
+    path = write(TWO_MARKED | changes, "e0.npz")
+    _, steps, buffer = imported(path.parent if in_folder else path, alignment=alignment)
+    assert episodes_of(buffer) == [[0, 1], [5, 6]]
+    assert steps == TWO_MARKED | changes
+    assert ("alignment='arriving'" in caplog.text) == (alignment is None)
+
+
+def test_an_is_terminal_that_discounts_ignore_is_named(make, write, caplog):
+    path = write(RLDS | {"reward": [0, 0, 0, 1.0]})
+
+    def discounts(**options):
+        load(path, buffer := make(**options), alignment="stored")
+        return buffer.get(buffer.ids(), gamma=0.5).discounts.tolist()
+
+    assert discounts(roles=MARK_ROLES) == [0.5] * 3 + [0]
+    assert not caplog.text
+    assert discounts() == [0.5] * 4
+    assert 'roles={"terminated": "is_terminal", "truncated": "is_last"}' in caplog.text
+
+
 def test_dreamers_own_names_each_get_a_next_one(imported, write):
     arrays = without(DREAMER, "obs") | {"image": [0, 1, 2, 3], "log_score": [5, 6, 7, 8]}
     arrays |= {"discount": [1, 1, 1, 0], "logprob": [0, -1, -2, -3]}
@@ -150,7 +201,7 @@ def test_images_with_time_as_their_last_axis(imported, write):
     "arrays",
     [
         DREAMER | {"next_obs": [1, 2, 3, 4]},
-        without(RLDS, "is_last", "is_terminal"),
+        DREAMER | {"is_first": [1, 5, 0, 0]},
         without(DREAMER, *MARKS) | {"reset": [0, 0, 0, 0], "is_last": [0, 0, 0, 1]},
         without(DREAMER, *MARKS) | {"reset": [1, 5, 0, 0]},
     ],

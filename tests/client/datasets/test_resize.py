@@ -18,6 +18,7 @@ def test_images_of_every_form_are_scaled_and_other_columns_are_not(write, make, 
         "cameras": np.stack([stack, stack], 1),
         "grey": stripes.astype(np.uint8),
         "labels": stripes[..., None].astype(np.int32),
+        "actions": rng.random((3, 3, 16, 14)),
         "points": rng.random((3, 64, 3)),
     }
     datasets.load(write(arrays), buffer := make(capacity=3), resize=(4, 8))
@@ -31,6 +32,7 @@ def test_images_of_every_form_are_scaled_and_other_columns_are_not(write, make, 
     assert rows["labels"].shape == (3, 4, 8, 1)
     assert np.isin(rows["labels"], (0, 200)).all()
     assert np.array_equal(rows["points"], arrays["points"])
+    assert np.array_equal(rows["action"], arrays["actions"])
 
 
 @pytest.mark.parametrize("fields", [None, ["next_obs"]])

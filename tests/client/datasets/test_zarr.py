@@ -136,6 +136,8 @@ def test_an_array_without_its_metadata_is_not_passed_over(write_zarr, buffer, zi
 def test_wrong_or_missing_ends_are_refused(write_zarr, buffer):
     with pytest.raises(StorageError, match="episode_ends must increase"):
         datasets.load(write_zarr(ends=(3, 2, 5)), buffer)
+    with pytest.raises(SchemaError, match="episode_ends ends at 4, but every array has 5 rows"):
+        datasets.load(write_zarr(ends=(3, 4)), buffer)
     with pytest.raises(SchemaError, match="one integer for each episode"):
         datasets.load(path := write_zarr(ends=(2.5, 5)), buffer)
     shutil.rmtree(path / "meta")

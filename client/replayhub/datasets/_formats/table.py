@@ -92,7 +92,8 @@ def read_table(
         needed[_MARKS] = rows.marks
         needed |= _for_deriving(rows.marks, rows.flags, chosen) if sources else {}
     count = common_length(needed)
-    pairs = after.observation_pairs(rows.columns, count) if foreign and rows.flags else {}
+    may_jump = foreign and (rows.flags or (facts.starts and not reading.shifts))
+    pairs = after.observation_pairs(rows.columns, count) if may_jump else {}
     pairs = {path: scaled(column, choice.resize) for path, column in pairs.items()}
 
     def chunks() -> Iterator[Chunk]:
@@ -160,7 +161,7 @@ def _arranged(
         columns, bounds = episodes.shifted_steps(facts, table, columns, flags, bounds)
         return Rows(columns, bounds.marks(), {})
     columns = {path: bounds.cut(column) for path, column in columns.items()}
-    if facts.starts and not flags and reading.alignment != STORED:
+    if facts.starts and facts.adds_flags and not flags and reading.alignment != STORED:
         ended = episodes.end_flags(bounds, np.zeros_like(bounds.ended))
         # Each episode would lose its last step for a next observation.
         return Rows(columns | ended, bounds.marks(), ended if choice.wants_next_obs() else {})

@@ -27,6 +27,8 @@ class Layout:
     per_episode: tuple[str, ...] = ()
     terminal: str | None = None
 
+    # Whether a single file without end flags gets them, with every episode truncated.
+    adds_flags: bool = True
     # Whether an episode has a row for its final observation.
     final_row: bool = False
     action: str = LEAVING
@@ -67,6 +69,8 @@ class Layout:
 
 
 PLAIN = Layout(name="plain")
+# Dreamer's and RLDS's names mark the episodes, but the rows fit neither's alignment.
+MARKED = replace(PLAIN, first="is_first", adds_flags=False)
 _DREAMER = Layout(
     name="Dreamer",
     first="is_first",

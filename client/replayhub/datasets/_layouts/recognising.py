@@ -8,12 +8,17 @@ from ...protocol.marks import START
 from .._columns import Column, read_together
 from .._names import ARRIVING, LEAVING, STORED, Choice, is_flag, role_of
 from .episodes import listed_edges, marked_bounds
-from .known import LAYOUTS, PLAIN, RLDS, Layout
+from .known import LAYOUTS, MARKED, PLAIN, RLDS, Layout
 
 Table = Mapping[str, Column]
 # A role, and the alignment under which its unused rows are all zeros.
 _Zeros = set[tuple[str, str]]
 _OPTION = "alignment='{0}' (--alignment {0})"
+_MARKED_WARNING = (
+    "'is_first' marks the file's episodes, but their first rows hold actions or rewards, so each "
+    f"row is read as a step: give {_OPTION.format(ARRIVING)} if a row's action and reward led to "
+    "its observation, or 'leaving' to confirm"
+)
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,8 @@ def _reading(tables: Callable[[], Iterable[Table]], choice: Choice, *, folder: b
     if choice.names is not None:
         # An array that is left out is no reason to refuse.
         candidates = [layout for layout in candidates if _adds_up(layout, first)]
+    # Before `tables` goes on to another file, and closes this one.
+    is_marked = MARKED.matches(first) and is_flag(first[MARKED.first or ""])
     layout, doubt = _best(candidates, tables)
     asked = choice.alignment
     if asked == ARRIVING:
@@ -53,6 +60,10 @@ def _reading(tables: Callable[[], Iterable[Table]], choice: Choice, *, folder: b
         layout = next(marked, PLAIN) if layout is PLAIN else layout
         action = LEAVING if layout.action_always_leaves else ARRIVING
         return Reading(replace(layout, final_row=True, action=action, reward=ARRIVING), asked)
+    if layout is PLAIN and is_marked:
+        roles = set(map(role_of, first))
+        is_clear = asked or "next_obs" in roles or not roles & {"action", "reward"}
+        return Reading(MARKED, asked or LEAVING, () if is_clear else (_MARKED_WARNING,))
     if not (layout.shifts or folder or (layout.first and asked == STORED)):
         warning = (
             f"the file looks like one of {layout.name}, where a row's action and reward led to its "

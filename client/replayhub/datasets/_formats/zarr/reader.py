@@ -33,6 +33,13 @@ def read(path: pathlib.Path, choice: Choice) -> Iterator[Steps]:
                 f"{show(list(found)) if found else 'no arrays; were its hidden files copied?'}"
             )
         edges = _edges(Array(store, _ENDS, found[_ENDS]))
+        counts = {array.rows for array in arrays.values()} - {None}
+        if len(counts) == 1 and (count := counts.pop()) != edges[-1]:
+            raise SchemaError(
+                f"{_ENDS} ends at {edges[-1]:,}, but every array has {count:,} rows, as if a "
+                f"recording had stopped in an episode: set the last of {_ENDS} to {count:,}, or "
+                "make the arrays as long as it says"
+            )
         sources = {name: Continued(array.pieces) for name, array in arrays.items()}
 
         def column(name: str, start: int, stop: int) -> Column:
