@@ -134,6 +134,15 @@ def test_batches_that_are_smaller_than_a_step_share_the_streams_out_too(make):
     assert sorted(contents(buffer)) == np.repeat(np.arange(20, 30), 60).tolist()
 
 
+@pytest.mark.parametrize("ending", [1, 30])
+def test_an_early_end_does_not_stop_the_streams_being_shared_out(make, ending):
+    buffer = make(capacity=3000)
+    with buffer.writer(num_envs=30, batch_size=60) as writer:
+        for step in range(150):
+            writer.add({"x": np.full(30, step), "done": (np.arange(30) < ending) & (step == 0)})
+    assert sorted(contents(buffer)) == np.repeat(np.arange(50, 150), 30).tolist()
+
+
 def test_one_busy_stream_among_quiet_ones_still_goes_round(make):
     buffer = make(capacity=900)
     with buffer.writer(num_envs=6) as writer:

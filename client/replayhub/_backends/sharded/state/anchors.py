@@ -15,8 +15,8 @@ class Anchors:
     def __init__(self) -> None:
         # How many rows each stream has had of late.
         self._rates = np.zeros(0)
-        # The most steps that an episode has been seen with.
-        self.longest = 0
+        # The most steps that an episode has been seen with, and among how many rows in all.
+        self._longest = self._rows = 0
 
     def note(self, rows: NDArray[np.int64], steps: NDArray[np.int64], memory: int) -> None:
         """A store with so many `rows` for each stream. The last `memory` rows count the most."""
@@ -25,7 +25,15 @@ class Anchors:
         # Long enough for each stream to have had many steps.
         kept = np.exp(-rows.sum() / max(memory, 100 * len(rows)))
         self._rates = self._rates * kept + rows
-        self.longest = max(self.longest, int(steps.max()))
+        self._longest = max(self._longest, int(steps.max()))
+        self._rows += int(rows.sum())
+
+    def episodes_fit(self, streams: int, rows: float) -> bool:
+        """Whether an episode of each stream is known to fit into so many rows together.
+
+        Until that many were stored, an episode that does not fit has had no time to show it.
+        """
+        return self._longest * streams < rows <= self._rows / 2
 
     def assign(self, shard_numbers: list[int]) -> NDArray[np.int64]:
         """For each stream, the shard for its new episodes. Those that are left over get -1."""

@@ -99,7 +99,7 @@ class Placement:
         progress are known to fit one turn together.
         """
         turn = self.longest_episode() * _TURN if self._fills else 0
-        are_short = self.has_seen_an_end and self._anchors.longest * streams < turn
+        are_short = self.has_seen_an_end and self._anchors.episodes_fit(streams, turn)
         if streams < max(len(id_prefixes), 2) or are_short or self.margin:
             return np.full(streams, -1)
         return self._anchors.assign(id_prefixes)
