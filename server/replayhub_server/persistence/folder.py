@@ -24,6 +24,8 @@ from .value_files import ValueFiles
 MANUAL, RESTORE, KEPT = "manual", "restore", "kept"
 ASIDE = ".damaged"
 META_FILE = "buffer.json"
+# Among the files of values. It says that the folder should have a snapshot.
+_SAVED_FILE = "saved"
 _STAMP = "%Y%m%dT%H%M%S%z"
 _SNAPSHOT = re.compile(
     r"(\d+)-(\d{8}T\d{6}Z)-([a-z]+)(?:-[0-9a-f]{8})?(?:=([\w.~%-]+))?\.snapshot", re.ASCII
@@ -57,6 +59,8 @@ class BufferFolder:
         self.values = ValueFiles(path, self.name)
         # By snapshot, the files of values that it needs.
         self._needed: dict[str, set[int]] = {}
+        # The snapshots that are too damaged to tell that.
+        self.unreadable: list[str] = []
 
     def open(self) -> None:
         self.values.open()
@@ -104,20 +108,31 @@ class BufferFolder:
         return sorted(found, key=lambda snapshot: snapshot.number)
 
     def saved_value_files(self) -> tuple[int, set[int]]:
-        """The newest snapshot's number, and the files of values that any snapshot needs."""
-        saved, needed = self.snapshots(), {}
+        """The newest snapshot's number, and the files of values that any snapshot needs.
+
+        A damaged file does not say which it needs, and a good copy of it may yet be put back.
+        """
+        saved, needed, unreadable = self.snapshots(), {}, []
         for snapshot in saved:
             if (numbers := self._needed.get(name := snapshot.path.name)) is None:
                 try:
                     with snapshot.path.open("rb") as file:
                         numbers = snapshots.value_files(file)
-                except (FileNotFoundError, DamagedError):
+                except FileNotFoundError:
+                    continue
+                except DamagedError:
+                    unreadable.append(name)
                     continue
                 except NewerFormatError as error:
                     raise StorageError(f"cannot read {snapshot.path}: {error}") from None
             needed[name] = numbers
-        self._needed = needed
-        return saved[-1].number if saved else 0, set[int]().union(*needed.values())
+        self._needed, self.unreadable = needed, unreadable
+        in_doubt = self.values.found_at_start if unreadable or self.kept_aside() else set()
+        return saved[-1].number if saved else 0, in_doubt.union(*needed.values())
+
+    def had_snapshot(self) -> bool:
+        """Known only of a buffer with files of values, which would be removed without one."""
+        return (self.values.folder / _SAVED_FILE).exists()
 
     def saved_bytes(self) -> int:
         """Of its snapshots, journals and so on, without the files of values."""
@@ -167,7 +182,9 @@ class BufferFolder:
 
         With `keep_newest`, the one that a start would load becomes an automatic snapshot instead.
         """
-        newest = self.snapshots()[-1].number
+        newest = (saved := self.snapshots())[-1].number
+        if len(doomed) == len(saved) and not keep_newest:
+            disk.discard(self.values.folder / _SAVED_FILE)
         for snapshot in doomed:
             if snapshot.number == newest and keep_newest:
                 number, stamp, _ = snapshot.path.name.split("-", 2)
@@ -182,6 +199,8 @@ class BufferFolder:
     def prune(self, keep: int) -> SnapshotEntry:
         """Drop the segments that the newest snapshot covers, and old automatic snapshots."""
         saved = self.snapshots()
+        with contextlib.suppress(OSError):
+            (self.values.folder / _SAVED_FILE).touch()
         for snapshot in replaced(saved):
             _discard_if_ours(snapshot.path, snapshots.FORMAT)
         # A restored snapshot is a link to its source, so the two are one copy.

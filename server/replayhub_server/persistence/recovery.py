@@ -87,6 +87,12 @@ class Recovery:
             )
         if damaged:
             raise StorageError(f"buffer {self.folder.name!r} has no readable snapshot")
+        if self.folder.had_snapshot() and self.meta.config.durability != "none":
+            raise StorageError(
+                f"the snapshots of buffer {self.folder.name!r} are missing from "
+                f"{self.folder.path}, but its values are kept: put one back, and start the server "
+                "again"
+            )
         empty = self.make_buffer(MemoryNeeds(None, capacity=capacities[0]))
         return 0, Replay(empty, IdempotencyLog(), self.reserve, self.remember)
 

@@ -77,6 +77,7 @@ class ValueFiles:
         self.file_bytes = MIN_FILE_BYTES
         self.written = 0
         self._sizes: dict[int, int] = {}
+        self.found_at_start: set[int] = set()
         self._last_number = 0
         # The number of the file that takes the next values, or 0 if they start one.
         self.current = 0
@@ -98,6 +99,7 @@ class ValueFiles:
             if len(mark) == 16 and mark[:8] == mark[8:]:
                 self._synced_below = int.from_bytes(mark[:8], "little")
                 self.skip_past([self._synced_below >> OFFSET_BITS])
+        self.found_at_start = set(self._sizes)
         self.skip_past(self._sizes)
         first = self._synced_below >> OFFSET_BITS
         self._unsynced = {number: None for number in self._sizes if number >= first}

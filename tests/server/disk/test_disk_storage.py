@@ -200,6 +200,85 @@ def test_a_file_that_is_missing_or_cut_is_named_and_can_be_put_back(server, tmp_
     until(lambda: not buffer.info().problems)
 
 
+def wait_for_compaction(server, buffer):
+    """Stores items and deletes them again, until a file of theirs is gone."""
+    before = set(value_files(server))
+    ids = [buffer.extend(rows(0, 50)) for _ in range(10)]
+    first = min(set(value_files(server)) - before)
+    buffer.delete(np.concatenate(ids))
+    until(lambda: not first.exists())
+
+
+def test_a_damaged_snapshot_is_named_and_keeps_its_values(server):
+    buffer = create(server, capacity=1000)
+    fill(buffer, 0, 300)
+    buffer.snapshot("one")
+    buffer.clear()
+    server.stop()
+    (path,) = server.files("b", "*=one.snapshot")
+    flip_byte(path, 60)
+    server.start()
+    wait_for_compaction(server, buffer)
+    assert f"{path.name} is damaged" in buffer.info().problems[0]
+    flip_byte(path, 60)
+    until(lambda: not buffer.info().problems)
+    buffer.restore("one")
+    assert checked(buffer) == list(range(300))
+
+
+def test_a_damaged_journal_keeps_its_values_until_it_is_removed(server):
+    buffer = create(server, capacity=1000, durability="journal")
+    buffer.snapshot()
+    fill(buffer, 0, 300)
+    server.kill()
+    paths = value_files(server)
+    flip_byte(max(server.files("b", "*.journal"), key=lambda path: path.stat().st_size), 60)
+    server.start()
+    buffer = server.client().buffer("b")
+    assert not len(buffer)
+    wait_for_compaction(server, buffer)
+    assert all(path.exists() for path in paths)
+    for aside in server.files("b", "*.damaged"):
+        aside.unlink()
+    until(lambda: not any(path.exists() for path in paths))
+
+
+def test_a_buffer_whose_snapshots_are_missing_says_so_and_keeps_its_values(server, tmp_path):
+    buffer = create(server)
+    fill(buffer, 0, 10)
+    server.stop()
+    (path,) = server.files("b", "*.snapshot")
+    shutil.move(path, tmp_path / "away")
+    server.start()
+    with pytest.raises(StorageError, match="snapshots of buffer 'b' are missing"):
+        buffer.sample(1, timeout=0)
+    server.stop()
+    shutil.move(tmp_path / "away", path)
+    server.start()
+    assert checked(buffer) == list(range(10))
+
+
+def test_a_buffer_that_deleted_its_last_snapshot_misses_none(server):
+    buffer = create(server, durability="none")
+    fill(buffer, 0, 10)
+    buffer.delete_snapshot(buffer.snapshot().name)
+    buffer.configure(durability="snapshot")
+    server.crash()
+    info = server.client().buffer("b").info()
+    assert (info.size, info.problems) == (0, [])
+
+
+def test_a_restore_does_not_forget_damage_that_it_still_needs(server):
+    buffer = create(server)
+    fill(buffer, 0, 10)
+    snapshot = buffer.snapshot()
+    flip_byte(path := value_files(server)[0], 5)
+    with pytest.raises(StorageError, match="is damaged"):
+        checked(buffer)
+    buffer.restore(snapshot)
+    assert f"{path} is damaged" in buffer.info().problems[0]
+
+
 def test_compaction_passes_over_a_damaged_file_and_names_it(server):
     buffer = create(server, capacity=1000)
     fill(buffer, 0, 1000)

@@ -130,6 +130,11 @@ class BufferLifecycle:
         found = [service.journal.failure, self.snapshotter.problem, compactor and compactor.problem]
         if service.values and service.loaded:
             found += service.values.faults.sentences()
+            found += [
+                f"{name} is damaged, so the values that it may need are kept: put back a good "
+                "copy, or delete that snapshot"
+                for name in self.folder.unreadable
+            ]
         return [fault for fault in found if fault]
 
     def _give_up(self, error: ReplayHubError) -> None:

@@ -39,8 +39,15 @@ class ValueFaults:
         return [fault.sentence for _, fault in self._shown()]
 
     def check_sizes(self, contents: Contents) -> None:
-        """Start afresh, with what can be told without reading anything."""
-        self._by_file, sizes = {}, self._files.sizes()
+        """For new contents: what can be told without reading anything."""
+        sizes, self._by_file = (
+            self._files.sizes(),
+            {
+                number: fault
+                for number, fault in self._by_file.items()
+                if fault.address is not None and len(_affected(contents, number, fault.address))
+            },
+        )
         for number, live in contents.columns.disk_arena.bytes_by_file.items():
             if sizes.get(number, 0) < live:
                 what = (
