@@ -114,7 +114,8 @@ def _facts(i: Info, sharded: bool) -> Iterator[tuple[str, str]]:
         yield from _counts(i)
     if i.rollouts:
         yield from _rollouts(i, i.rollouts, sharded)
-    unused = ("capacity", *(() if i.config and i.traits().by_mass else _SAMPLER_OPTIONS))
+    unused = ["capacity", *(() if i.config and i.traits().by_mass else _SAMPLER_OPTIONS)]
+    unused += [] if i.config.get("group_by") else ["group_timeout"]
     options = {key: v for key, v in i.config.items() if v is not None and key not in unused}
     yield "options", " ".join(f"{key}={value}" for key, value in options.items())
 

@@ -171,6 +171,8 @@ class Change(Struct, eq=False):
     capacity: int | None = None
     # `schema` has one more field than the buffer, and `rows` has one row of it, for every item.
     adds_field: bool = False
+    # How many returns that are NaN or infinite `finished` had no room for. It is not journaled.
+    unlisted_faulty: int = 0
 
     @property
     def where(self) -> Ints | slice:

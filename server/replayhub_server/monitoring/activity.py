@@ -80,6 +80,9 @@ class Activity:
         self.episodes += after.episodes_ended - before.episodes_ended
         self.priority_updates += after.priority_updates - before.priority_updates
         self.stale_updates += after.stale_updates - before.stale_updates
+        if change.unlisted_faulty:
+            self.faulty_returns += change.unlisted_faulty
+            self.faulty_return_at = clock()
         if change.finished:
             self._note_returns([total for total, _ in change.finished if total is not None])
 

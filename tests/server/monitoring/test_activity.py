@@ -178,6 +178,17 @@ def test_returns_come_raw_and_smoothed(make, detail, clock):
     assert seen.smoothed_return == pytest.approx(1 - 0.98**50)
 
 
+@pytest.mark.parametrize("by_flag", [True, False])
+def test_faulty_returns_count_however_many_episodes_end_together(make, detail, by_flag):
+    buffer, rewards = make(capacity=200), np.ones(128)
+    rewards[[0, 3, 127]] = math.nan, math.inf, math.nan
+    with buffer.writer(num_envs=128) as writer:
+        writer.add({"reward": rewards, "truncated": np.full(128, by_flag)})
+        writer.flush()
+        writer.end_episode()
+    assert detail(buffer)["returns"]["faulty"] == 3
+
+
 def test_the_smoothed_return_follows_a_restore_and_outlasts_a_clear(make, detail):
     buffer = make()
     buffer.snapshot()

@@ -170,6 +170,7 @@ class LinkedSteps(Struct):
     # How many episodes ended, and the last few of them that were seen from their start.
     episodes: int
     finished: Sequence[EpisodeSummary]
+    unlisted_faulty: int
     cursors: messages.Cursors
 
 
@@ -198,10 +199,10 @@ def link(
     open_ends = np.empty(cursors.shape[1], np.int64)
     _resume(cursors, closing, *slots.table.arrays, links.flags, links.after, open_ends)
 
-    finished, ended_before, closed = [], None, 0
+    finished, faulty, ended_before, closed = list[EpisodeSummary](), 0, None, 0
     if len(closing):
         steps, returns = cursors[_STEPS], cursors[_RETURNS].view(np.float64)
-        finished = _finished(returns[closing], steps[closing], roles)
+        finished, faulty = _finished(returns[closing], steps[closing], roles)
         closed = int(np.count_nonzero(closing & ((open_ends >= 0) | (steps > 0))))
         ending = open_ends[closing & (open_ends >= 0)]
         ending = ending[links.flags[ending] & ENDED == 0]
@@ -224,8 +225,11 @@ def link(
     positions = StepPositions(np.empty(count, np.int64), numbers, np.empty(count, np.uint8))
     episodes = _follow(cursors, streams.stream_of, ended, totals, first_id, *positions)
     if episodes:
-        finished += _finished(totals[ended], numbers[ended], roles)
-    return LinkedSteps(positions, ended_before, closed + episodes, finished, _packed(cursors))
+        listed, unlisted = _finished(totals[ended], numbers[ended], roles)
+        finished, faulty = finished + listed, faulty + unlisted
+    return LinkedSteps(
+        positions, ended_before, closed + episodes, finished, faulty, _packed(cursors)
+    )
 
 
 def _packed(cursors: Ints) -> messages.Cursors:
@@ -238,8 +242,15 @@ def _packed(cursors: Ints) -> messages.Cursors:
     )
 
 
-def _finished(returns: Floats, lengths: NDArrayAny, roles: Roles) -> list[EpisodeSummary]:
+def _finished(
+    returns: Floats, lengths: NDArrayAny, roles: Roles
+) -> tuple[list[EpisodeSummary], int]:
+    """The last few, and how many of the others have a return that is NaN or infinite."""
     pairs = zip(
         returns[-RECENT_EPISODES:].tolist(), lengths[-RECENT_EPISODES:].tolist(), strict=True
     )
-    return [EpisodeSummary(total if roles.reward else None, n) for total, n in pairs if n > 0]
+    listed = [EpisodeSummary(total if roles.reward else None, n) for total, n in pairs if n > 0]
+    if len(returns) <= RECENT_EPISODES:
+        return listed, 0
+    faulty = ~np.isfinite(returns) & (lengths > 0)
+    return listed, int(np.count_nonzero(faulty[:-RECENT_EPISODES]))

@@ -197,6 +197,7 @@ class Storer:
             change.positions, change.ended = linked.positions, linked.ended
             change.truncates_agents = roles.truncated in roles.agent_flags
             change.finished, ended, cursors = linked.finished, linked.episodes, linked.cursors
+            change.unlisted_faulty = linked.unlisted_faulty
         if contents.tracker and count:
             kept, evicted = self._place_tracked(change, new_items, ids, priorities)
         else:

@@ -58,7 +58,8 @@ export function activityTab(name) {
       setText(nothing, `Nothing has been stored${shard ? " on this shard" : ""} ${when}`);
       // It connects to this server alone.
       for (const part of example) setHidden(part, shard);
-      setText(unsaved, restarted ? "Any items from before that were not saved." : "");
+      const mayHaveLost = restarted && detail.info.config.durability !== "journal";
+      setText(unsaved, mayHaveLost ? "Any items from before that were not saved." : "");
       setText(spanNote, SPAN_NOTES[span](detail));
       setHidden(unused, used);
       setHidden(traffic, !used);
