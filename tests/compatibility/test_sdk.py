@@ -72,8 +72,32 @@ def test_the_releases_sdk_is_refused_once_a_shard_was_replaced(release, start_se
     release.run("use_replaced_shards", f"{old.url},{other.url}", client.url, cwd=tmp_path)
 
 
+# Other calls are served between a job's end and the moment when its caller hears of that.
+LATE_NEWS = """
+    import asyncio
+    from replayhub_server.service.waiting import WaitQueues
+
+    async def exclusively(self, job, at_once=WaitQueues.exclusively):
+        result = await at_once(self, job)
+        await asyncio.sleep(0.2)
+        return result
+
+    WaitQueues.exclusively = exclusively
+"""
+
+
 @pytest.mark.parametrize("client", ["one", "shards"], indirect=True)
 def test_the_releases_sdk_goes_on_while_fields_are_added(release, client, tmp_path, background):
+    add_fields_under(release, client, tmp_path, background)
+
+
+def test_the_releases_sdk_sees_no_field_before_add_field_returns(
+    release, start_server, tmp_path, background
+):
+    add_fields_under(release, start_server(prelude=LATE_NEWS).client(), tmp_path, background)
+
+
+def add_fields_under(release, client, tmp_path, background):
     if not release.is_first:
         pytest.skip("later releases see these fields")
     buffer = client.create_buffer("b", capacity=300)

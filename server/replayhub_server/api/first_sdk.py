@@ -41,18 +41,19 @@ def is_caller(context: Context, has_user_agent: bool) -> bool:
 
 def _has_new_fields(lifecycle: BufferLifecycle) -> bool:
     schema = schema_of(lifecycle)
-    if lifecycle.meta and lifecycle.meta.added:
-        schema = lifecycle.meta.first_schema
+    if (meta := lifecycle.reshaper.pending or lifecycle.meta) and meta.added:
+        schema = meta.first_schema
     return schema is not None and bool(schema.late or schema.json)
 
 
 def hide_added_fields(lifecycle: BufferLifecycle, request: object, reply: _Reply) -> _Reply:
     """Except from a request that names them in `fields`."""
-    if not (lifecycle.meta and lifecycle.meta.added):
+    meta = lifecycle.reshaper.pending or lifecycle.meta
+    if not (meta and meta.added):
         return reply
     names = getattr(request, "fields", None) if isinstance(reply, Rows) else None
     named = {name if isinstance(name, str) else dotted(name) for name in names or ()}
-    hidden = {added.path for added in lifecycle.meta.added if dotted(added.path) not in named}
+    hidden = {added.path for added in meta.added if dotted(added.path) not in named}
     if isinstance(reply, Rows):
         return replace(reply, items=[leaf for leaf in reply.items if leaf.path not in hidden])
     if isinstance(reply, Info | SchemaReply) and reply.schema:

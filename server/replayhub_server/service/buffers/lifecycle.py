@@ -258,9 +258,12 @@ class BufferLifecycle:
 
     async def add_field(self, request: AddField) -> Empty:
         before = self._meta()
-        self.meta = await self.service.queues.exclusively(
-            lambda: self.reshaper.add_field(before, request)
-        )
+        try:
+            self.meta = await self.service.queues.exclusively(
+                lambda: self.reshaper.add_field(before, request)
+            )
+        finally:
+            self.reshaper.pending = None
         if self.meta is not before:
             log.info("buffer %r: added field %s", self.service.name, show(request.name))
         return Empty()

@@ -30,6 +30,8 @@ class Reshaper:
 
     def __init__(self, service: BufferService, folder: BufferFolder) -> None:
         self._service, self._folder = service, folder
+        # With the field that is being added, which calls can see before the lifecycle has this.
+        self.pending: BufferMeta | None = None
         # Why the capacity is not the one that was last asked for.
         self.problem: str | None = None
 
@@ -73,6 +75,7 @@ class Reshaper:
             return meta
         first = meta.first_schema or schema
         new = dataclasses.replace(meta, first_schema=first, added=(*meta.added, added))
+        self.pending = new
         self._decide(meta, new, lambda: self._add(added))
         contents.added = new.added
         return new

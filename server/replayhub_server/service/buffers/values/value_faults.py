@@ -40,14 +40,12 @@ class ValueFaults:
 
     def check_sizes(self, contents: Contents) -> None:
         """For new contents: what can be told without reading anything."""
-        sizes, self._by_file = (
-            self._files.sizes(),
-            {
-                number: fault
-                for number, fault in self._by_file.items()
-                if fault.address is not None and len(_affected(contents, number, fault.address))
-            },
-        )
+        self._by_file = {
+            number: fault
+            for number, fault in self._by_file.items()
+            if fault.address is not None and len(_affected(contents, number, fault.address))
+        }
+        sizes = self._files.sizes()
         for number, live in contents.columns.disk_arena.bytes_by_file.items():
             if sizes.get(number, 0) < live:
                 what = (
