@@ -1,6 +1,7 @@
 """Interrupts the main thread, by real signals or at each place in turn where a handler can run."""
 
 import contextlib
+import gc
 import inspect
 import itertools
 import random
@@ -8,6 +9,16 @@ import signal
 import sys
 import threading
 import traceback
+
+
+@contextlib.contextmanager
+def no_collection():
+    """Python drops what is raised in other libraries' gc callbacks, and in finalizers."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 class Interrupter:
@@ -22,6 +33,7 @@ class Interrupter:
         self.count += 1
         raise self._raised
 
+    @no_collection()
     def _run(self, arm, call, disarm):
         """Returns whether the call was interrupted."""
         self._raised = None

@@ -1,7 +1,6 @@
 """A signal handler may raise, flush or close at any place in a writer's calls."""
 
 import contextlib
-import gc
 import itertools
 import math
 import random
@@ -14,6 +13,7 @@ import numpy as np
 import pytest
 
 from harness import contents, numbered, waiting
+from interrupting import no_collection
 from replayhub import (
     Field,
     InvalidRequestError,
@@ -51,14 +51,12 @@ def run_with_handler(call, position, action, *, lines=False):
         return handler
 
     install = sys.settrace if lines else sys.setprofile
-    # Python drops what is raised in the finalizers of other tests' garbage.
-    gc.disable()
-    try:
-        install(handler)
-        call()
-    finally:
-        install(None)
-        gc.enable()
+    with no_collection():
+        try:
+            install(handler)
+            call()
+        finally:
+            install(None)
     return bool(reached)
 
 
@@ -276,7 +274,8 @@ def handling(handler):
     """The timer counts CPU time, and leaves the alarm to pytest's timeout."""
     previous = signal.signal(signal.SIGPROF, handler)
     try:
-        yield lambda seconds: signal.setitimer(signal.ITIMER_PROF, seconds)
+        with no_collection():
+            yield lambda seconds: signal.setitimer(signal.ITIMER_PROF, seconds)
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
         signal.signal(signal.SIGPROF, previous)
@@ -285,7 +284,6 @@ def handling(handler):
 @pytest.mark.also_on_shards
 def test_real_signals_lose_and_double_nothing(make):
     buffer, delays, x = make(capacity=10**6), random.Random(0), 0
-    gc.collect()
     with buffer.writer(batch_size=128) as writer, handling(signal.default_int_handler) as after:
         for _ in range(50):
             with contextlib.suppress(KeyboardInterrupt):
