@@ -1,5 +1,7 @@
 """Real server processes, and waiting for conditions."""
 
+import contextlib
+import gc
 import signal
 import subprocess
 import sys
@@ -51,6 +53,16 @@ def steps(start, stop, *last_flags):
     x = np.arange(start, stop)
     flags = {flag: (x == stop - 1) & (flag in last_flags) for flag in ("terminated", "truncated")}
     return {"x": x, "next_x": x + 1, "reward": x.astype(np.float32), **flags}
+
+
+@contextlib.contextmanager
+def no_collection():
+    """Only reference counts free objects meanwhile, and no gc callback runs."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def chains(buffer, **options):

@@ -1,7 +1,6 @@
 """Interrupts the main thread, by real signals or at each place in turn where a handler can run."""
 
 import contextlib
-import gc
 import inspect
 import itertools
 import random
@@ -10,15 +9,7 @@ import sys
 import threading
 import traceback
 
-
-@contextlib.contextmanager
-def no_collection():
-    """Python drops what is raised in other libraries' gc callbacks, and in finalizers."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
+from harness import no_collection
 
 
 class Interrupter:
@@ -33,6 +24,7 @@ class Interrupter:
         self.count += 1
         raise self._raised
 
+    # Python drops what is raised in other libraries' gc callbacks, and in finalizers.
     @no_collection()
     def _run(self, arm, call, disarm):
         """Returns whether the call was interrupted."""

@@ -12,8 +12,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from harness import contents, numbered, waiting
-from interrupting import no_collection
+from harness import contents, no_collection, numbered, waiting
 from replayhub import (
     Field,
     InvalidRequestError,
@@ -51,6 +50,7 @@ def run_with_handler(call, position, action, *, lines=False):
         return handler
 
     install = sys.settrace if lines else sys.setprofile
+    # Python drops what is raised in the finalizers of other tests' garbage.
     with no_collection():
         try:
             install(handler)

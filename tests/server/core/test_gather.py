@@ -1,11 +1,11 @@
 """Rows come out as NumPy's indexing would have them."""
 
-import gc
 import weakref
 
 import numpy as np
 import pytest
 
+from harness import no_collection
 from replayhub.protocol import messages
 from replayhub.protocol.data.fields import Field
 from replayhub.protocol.data.schema import Schema
@@ -36,13 +36,10 @@ def test_a_prepared_reply_does_not_keep_cleared_columns_alive():
     buffer.apply(buffer.storer.plan(new_items, 1, 4)[0])
     buffer.reader.plan_sample(buffer.reader.query(messages.Sample(2))).release()
     assert buffer.contents.prepared
-    gc.disable()
-    try:
+    with no_collection():
         columns = weakref.ref(buffer.contents.columns)
         buffer.apply(buffer.plan_clear())
         assert columns() is None
-    finally:
-        gc.enable()
 
 
 def test_ever_new_choices_of_fields_keep_a_bounded_number_of_gathers():

@@ -1,6 +1,5 @@
 """Which servers make a buffer."""
 
-import gc
 import json
 import pickle
 import weakref
@@ -8,7 +7,7 @@ import weakref
 import pytest
 
 import replayhub
-from harness import contents, numbered, steps
+from harness import contents, no_collection, numbered, steps
 from replayhub import BufferNotFoundError, Client, ConflictError, InvalidRequestError
 from replayhub_server.cli import main
 
@@ -151,10 +150,7 @@ def test_the_commands_work_on_shards(client, make, shared_shards, capsys, tmp_pa
 def test_a_shards_error_leaves_no_cycle_that_keeps_connections_open(client):
     own = Client(client.url)
     transport = weakref.ref(own._backend._servers[0].transport)
-    gc.disable()
-    try:
+    with no_collection():
         assert own.fetch("never", timeout=0) is None
         del own
         assert transport() is None
-    finally:
-        gc.enable()
